@@ -1,0 +1,8 @@
+module aiter_go
+
+go 1.26.0
+
+require (
+	github.com/DataDog/zstd v1.5.7 // indirect
+	golang.org/x/sys v0.50.0 // indirect
+)

@@ -1,0 +1,79 @@
+package quant
+
+// Precision says how far a Gemm may stray from the exact product.
+type Precision int
+
+// FP8 permits 8-bit tensor cores; a back end that gains nothing from them stays exact.
+const (
+	Exact Precision = iota
+	FP8
+)
+
+// Gemm is Out = Alpha * Global * X @ W^T + Beta * Bias.
+//
+// The pairs of formats are MXFP4 by MXFP4 and NVFP4 by NVFP4, and Dense by MXFP4, NVFP4 or AWQ.
+type Gemm struct {
+	X Operand // [M, K]; its Data is never shuffled
+	W Operand // [N, K]
+	// QuantizeX rounds a Dense X to MXFP4 (Even) first. The result has the bits of doing that in a call of its own.
+	QuantizeX bool
+
+	Alpha, Beta float32
+	Global      Matrix // optional F32 [1, 1]
+	Bias        Matrix // optional floats [M, N]; RowStride 0 repeats one row. It may be Out itself.
+	Out         Matrix // floats [M, N] with any strides
+	Precision   Precision
+
+	// Batches above 1 repeats the product that often, each time BatchStrides elements further on.
+	Batches      int
+	BatchStrides struct{ X, XScales, W, WScales, Out int }
+}
+
+// Batch returns one product of a batched call.
+func (g *Gemm) Batch(index int) Gemm {
+	one := *g
+	one.Batches = 1
+	advance := func(m *Matrix, stride int) { m.Data = m.Data[index*stride*m.DType.Bytes():] }
+	advance(&one.X.Data, g.BatchStrides.X)
+	advance(&one.X.Scales, g.BatchStrides.XScales)
+	advance(&one.W.Data, g.BatchStrides.W)
+	advance(&one.W.Scales, g.BatchStrides.WScales)
+	advance(&one.Out, g.BatchStrides.Out)
+	return one
+}
+
+// Quantized splits a call with QuantizeX in two. Scratch holds the packed X: see QuantizedBytes.
+func (g *Gemm) Quantized(scratch []byte) (Quantize, Gemm) {
+	rows, codeBytes := g.X.Rows, g.X.Rows*g.X.K/2
+	quantize := Quantize{
+		X:        g.X.Data,
+		Codes:    NewMatrix(scratch[:codeBytes], U8, rows, g.X.K/2),
+		Scales:   NewMatrix(scratch[codeBytes:g.QuantizedBytes()], U8, rows, g.X.Blocks()),
+		Rounding: Even,
+	}
+	packed := *g
+	packed.QuantizeX = false
+	packed.X = Operand{Format: MXFP4, Rows: rows, K: g.X.K, Data: quantize.Codes, Scales: quantize.Scales}
+	return quantize, packed
+}
+
+// QuantizedBytes is the size of X as MXFP4.
+func (g *Gemm) QuantizedBytes() int { return g.X.Rows * (g.X.K/2 + g.X.Blocks()) }
+
+// Element is the reference for one element of Out, in a call without QuantizeX or batches.
+func (g *Gemm) Element(m, n int) {
+	var sum float64
+	for k := range g.W.K {
+		sum += g.X.Value(m, k) * g.W.Value(n, k)
+	}
+	g.Finish(m, n, sum)
+}
+
+// Finish scales a sum of products, adds the bias and stores the result, rounded once.
+func (g *Gemm) Finish(m, n int, sum float64) {
+	sum *= float64(g.Alpha) * float64(globalScale(&g.Global))
+	if g.Bias.Present() {
+		sum += float64(g.Beta) * float64(g.Bias.Float(m, n))
+	}
+	g.Out.SetFloat(m, n, sum)
+}
