@@ -1,0 +1,111 @@
+package gpu
+
+// #include "driver.h"
+import "C"
+
+import "fmt"
+
+// Device is one card, used through its primary context: the one that the CUDA runtime, and so torch, uses.
+type Device struct {
+	Ordinal int
+	Name    string
+	Limits
+	driver  *driver
+	context C.uintptr_t
+}
+
+// Limits is what a planner needs to know of a card.
+type Limits struct {
+	Major, Minor         int // compute capability
+	SMs                  int
+	SharedBytesPerBlock  int // the most that a kernel can opt in to
+	SharedBytesPerSM     int
+	ClockKHz             int
+	MemoryBytesPerSecond float64 // peak
+}
+
+// Arch names the compiler's target for the card. On Hopper that is the variant with wgmma, which runs nowhere else.
+func (l Limits) Arch() string {
+	if l.Major == 9 && l.Minor == 0 {
+		return "sm_90a"
+	}
+	return fmt.Sprintf("sm_%d%d", l.Major, l.Minor)
+}
+
+// hasClusters reports whether the card has thread block clusters and programmatic dependent launch.
+func (l Limits) hasClusters() bool { return l.Major >= 9 }
+
+// DriverVersion is the newest CUDA version that the card's driver supports, such as "13.0".
+func (d *Device) DriverVersion() string {
+	return fmt.Sprintf("%d.%d", d.driver.version/1000, d.driver.version%1000/10)
+}
+
+// Open returns the device with this ordinal, loading the driver if need be. After the first success it takes no lock.
+func Open(ordinal int) (*Device, error) {
+	if d := loadedDriver.Load(); d != nil && uint(ordinal) < uint(len(d.devices)) {
+		if device := d.devices[ordinal].Load(); device != nil {
+			return device, nil
+		}
+	}
+	opening.Lock()
+	defer opening.Unlock()
+	d, err := loadDriver()
+	if err != nil {
+		return nil, err
+	}
+	if uint(ordinal) >= uint(len(d.devices)) {
+		return nil, fmt.Errorf("there is no cuda:%d: the driver sees %d device(s)", ordinal, len(d.devices))
+	}
+	if d.devices[ordinal].Load() == nil {
+		device, err := d.open(ordinal)
+		if err != nil {
+			return nil, fmt.Errorf("cannot use cuda:%d: %w", ordinal, err)
+		}
+		d.devices[ordinal].Store(device)
+	}
+	return d.devices[ordinal].Load(), nil
+}
+
+func (d *driver) open(ordinal int) (*Device, error) {
+	var handle C.int
+	var name [256]C.char
+	if status := C.gpu_find_device(d.api, C.int(ordinal), &handle, &name[0], C.int(len(name)-1)); status != 0 {
+		return nil, d.failure(status)
+	}
+	limits, err := d.limits(handle)
+	if err != nil {
+		return nil, err
+	}
+	device := &Device{Ordinal: ordinal, Name: C.GoString(&name[0]), Limits: limits, driver: d}
+	if device.Major < 8 {
+		return nil, fmt.Errorf("%s is %s, and the kernels need sm_80 (Ampere) or later", device.Name, device.Arch())
+	}
+	if status := C.gpu_retain_context(d.api, handle, &device.context); status != 0 {
+		return nil, d.failure(status)
+	}
+	return device, nil
+}
+
+func (d *driver) limits(handle C.int) (Limits, error) {
+	var l Limits
+	var memoryKHz, busBits int
+	for attribute, target := range map[C.int]*int{ // CUdevice_attribute
+		13: &l.ClockKHz,
+		16: &l.SMs,
+		36: &memoryKHz,
+		37: &busBits,
+		75: &l.Major,
+		76: &l.Minor,
+		81: &l.SharedBytesPerSM,
+		97: &l.SharedBytesPerBlock,
+	} {
+		var value C.int
+		if status := C.gpu_device_attribute(d.api, handle, attribute, &value); status != 0 {
+			return Limits{}, d.failure(status)
+		}
+		*target = int(value)
+	}
+	const transfersPerCycle = 2
+	l.MemoryBytesPerSecond = transfersPerCycle * float64(memoryKHz) * 1000 * float64(busBits) / 8
+	return l, nil
+}
