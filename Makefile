@@ -1,0 +1,52 @@
+# Every target creates .venv and builds what is missing. docs/install.md describes them.
+PYTHON ?= python3
+BIN := .venv/bin
+STATICCHECK := honnef.co/go/tools/cmd/staticcheck@v0.8.2
+
+# Go's tests compile every CUDA kernel with the NVRTC that came with torch.
+NVRTC = $(abspath $(firstword $(shell ls .venv/lib/python*/site-packages/nvidia/*/lib/libnvrtc.so.1? 2>/dev/null)))
+
+.PHONY: build demo test test-go test-python lint wheel generate clean tools
+
+build: .venv/.installed
+	@flock .venv $(BIN)/python setup.py --quiet build_ext --inplace
+
+demo: build
+	@$(BIN)/python -m aiter_go bench demo
+
+test: test-go test-python
+
+test-go: .venv/.installed
+	AITER_GO_NVRTC="$${AITER_GO_NVRTC:-$(NVRTC)}" go test ./...
+
+test-python: build
+	$(BIN)/python -m pytest
+
+lint: .venv/.installed
+	@files=$$(gofmt -l gpu kernels pyext quant) && test -z "$$files" || { echo "gofmt would change: $$files"; exit 1; }
+	go vet ./...
+	go run $(STATICCHECK) ./...
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# The wheel is built from the sdist, which proves that the sdist is complete.
+wheel: .venv/.installed
+	rm -rf dist
+	$(BIN)/python -m build --no-isolation
+
+generate: tools
+	go generate ./...
+
+clean:
+	rm -rf build dist python/*.egg-info python/aiter_go/*.so
+
+.venv/.installed: pyproject.toml | tools
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	flock .venv $(BIN)/pip install --disable-pip-version-check --editable ".[dev]"
+	touch $@
+
+# Checked before gigabytes of torch are downloaded.
+tools:
+	@command -v go >/dev/null || { echo "Go 1.26 or newer is needed: see https://go.dev/doc/install"; exit 1; }
+	@command -v $(firstword $(CC)) >/dev/null || { echo "A C compiler is needed: install gcc or clang, or set CC"; exit 1; }
