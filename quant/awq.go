@@ -45,6 +45,11 @@ func (q *QuantizeAWQ) grid(row, first int) (step, zero float32) {
 		v := q.W.Float(row, k)
 		low, high = min(low, v), max(high, v)
 	}
+	return q.Grid(low, high)
+}
+
+// Grid returns the scale and zero point of a group whose values and zero span low..high.
+func (q *QuantizeAWQ) Grid(low, high float32) (step, zero float32) {
 	step = q.Scales.DType.Round(float64(max(high-low, leastAWQRange) / 15))
 	if !finite(step) {
 		return nan(), 0

@@ -43,10 +43,8 @@ func (q *QuantizeNVFP4) Row(row int) {
 	}
 }
 
-// QuantizeNVBlock packs 16 values into codes and returns their scale.
-func QuantizeNVBlock(codes []byte, values *[NVBlock]float32, global float32) byte {
-	clear(codes[:NVBlock/2])
-	largest := math.Float32frombits(largestBits(values[:]))
+// NVScale returns the scale byte of a block with the given largest magnitude.
+func NVScale(largest, global float32) byte {
 	ideal := largest / (6 * global)
 	if !finite(largest) || ideal != ideal {
 		return E4M3NaN
@@ -54,7 +52,16 @@ func QuantizeNVBlock(codes []byte, values *[NVBlock]float32, global float32) byt
 	if ideal == 0 {
 		ideal = 1
 	}
-	scale := EncodeE4M3(max(ideal, 0x1p-9))
+	return EncodeE4M3(max(ideal, 0x1p-9))
+}
+
+// QuantizeNVBlock packs 16 values into codes and returns their scale.
+func QuantizeNVBlock(codes []byte, values *[NVBlock]float32, global float32) byte {
+	clear(codes[:NVBlock/2])
+	scale := NVScale(math.Float32frombits(largestBits(values[:])), global)
+	if scale == E4M3NaN {
+		return scale
+	}
 	step := DecodeE4M3(scale) * global
 	for i, v := range values {
 		if v != 0 { // unlike MXFP4, the recipe drops the sign of -0
