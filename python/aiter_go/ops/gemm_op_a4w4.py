@@ -1,0 +1,47 @@
+"""MXFP4 by MXFP4 products with shuffled scales."""
+
+from aiter_go._api import gemm_a4w4
+from torch import Tensor
+
+from aiter_go import _ops
+from aiter_go._compat import missing_names
+
+__all__ = ["gemm_a4w4", "gemm_a4w4_asm", "gemm_a4w4_blockscale"]
+__getattr__ = missing_names(__name__)
+
+
+def gemm_a4w4_asm(
+    A: Tensor,
+    B: Tensor,
+    A_scale: Tensor,
+    B_scale: Tensor,
+    out: Tensor,
+    kernelName: str = "",
+    bias: Tensor | None = None,
+    alpha: float | None = 1.0,
+    beta: float | None = 0.0,
+    bpreshuffle: bool | None = True,
+    log2_k_split: int | None = None,
+    *,
+    precision: str = "exact",
+) -> Tensor:
+    """`gemm_a4w4` into the first M rows of `out`. `kernelName` and `log2_k_split` tune AMD kernels and are ignored."""
+    return gemm_a4w4(
+        A, B, A_scale, B_scale, bias, alpha=alpha, beta=beta, bpreshuffle=bpreshuffle, out=out, precision=precision
+    )
+
+
+def gemm_a4w4_blockscale(
+    XQ: Tensor,
+    WQ: Tensor,
+    x_scale: Tensor,
+    w_scale: Tensor,
+    Out: Tensor,
+    splitK: int = 0,
+    kernelName: str = "",
+    *,
+    precision: str = "exact",
+) -> Tensor:
+    """`gemm_a4w4` into the first M rows of `Out`. `splitK` and `kernelName` tune AMD kernels and are ignored."""
+    flags = _ops.X_SCALE_SHUFFLED | _ops.W_SHUFFLED | _ops.W_SCALE_SHUFFLED
+    return _ops.gemm("XQ x_scale WQ w_scale Out", XQ, x_scale, WQ, w_scale, flags=flags, out=Out, precision=precision)
