@@ -1,0 +1,154 @@
+package kernels
+
+import (
+	"slices"
+
+	"aiter_go/kernels/backend"
+	"aiter_go/quant"
+)
+
+var precisions = []string{quant.Exact: "exact", quant.FP8: "fp8"}
+
+// Product is Out = Alpha * Global * X @ W^T + Beta * Bias, with FP4 weights.
+type Product struct {
+	// Names lists what the caller calls X, XScale, W, WScale and Out, between spaces; "-" if it has no XScale.
+	Names string
+	// X is MXFP4 [..., K/2] if XScale is present, and floats [..., K] if not. Floats without the flag QuantizeX may
+	// also meet NVFP4 weights.
+	X, XScale, W, WScale Tensor
+	Flags                Flags
+
+	Alpha, Beta float64
+	Global      Tensor // optional: one float32
+	Bias        Tensor // optional: [N], [1, N], [M, N] or the result's shape. It is ignored when Beta is 0.
+	Precision   string // "exact" or "fp8"
+	Out         Tensor // [..., N], or [M or more, N]; any strides
+}
+
+// Gemm computes a Product.
+func Gemm(host backend.Host, p *Product) (err error) {
+	c := begin(host)
+	defer c.end(&err)
+	x, xScale := c.inputOf(p.Names, 0, &p.X), c.inputOf(p.Names, 1, &p.XScale)
+	w, wScale := c.inputOf(p.Names, 2, &p.W), c.inputOf(p.Names, 3, &p.WScale)
+	global, bias := c.input("global_scale", &p.Global), &absent
+	if p.Beta != 0 {
+		bias = c.input("bias", &p.Bias)
+	}
+	out := c.resultOf(p.Names, 4, &p.Out)
+
+	var left operand
+	weightScales := mxScales
+	if xScale.present() || p.Flags&XScaleShuffled != 0 || lacksScale(x, xScale, p.Flags) {
+		left = activationsOf(x, xScale, p.Flags)
+	} else if left = dense(x, floats); p.Flags&QuantizeX == 0 {
+		weightScales = anyScales
+	}
+	w.needRank(codes, 2, "[N, K/2]")
+	right := fp4(w, p.Flags)
+	needSameK(&left, &right)
+	right.scaledBy(wScale, weightScales, p.Flags&WScaleShuffled != 0)
+	global.needGlobal()
+	if p.Flags&Accumulate != 0 && bias.present() {
+		refuse("bias is given with beta = %g, expected none when adding into %v", p.Beta, out.name)
+	}
+
+	c.gemm.Precision = quant.Precision(choose("precision", p.Precision, precisions))
+	c.gemm.QuantizeX = p.Flags&QuantizeX != 0 && left.format == quant.Dense && left.k > 0
+	c.gemm.Alpha, c.gemm.Beta = float32(p.Alpha), float32(p.Beta)
+	return c.multiply(&left, &right, global, bias, out, p.Flags&Accumulate != 0)
+}
+
+// GemmAWQ computes x [..., K] times AWQ weights, plus an optional bias.
+func GemmAWQ(host backend.Host, x, qweight, scales, qzeros, bias, out *Tensor) (err error) {
+	c := begin(host)
+	defer c.end(&err)
+	x = c.input("x", x)
+	right := awq(c.input("qweight", qweight), c.input("scales", scales), c.input("qzeros", qzeros))
+	dtypes := halves[:1]
+	if right.scales.DType != dtypes[0] {
+		dtypes = halves[1:]
+	}
+	left := dense(x, dtypes)
+	needSameK(&left, &right)
+	bias, out = c.input("bias", bias), c.result("result", out)
+	c.gemm.Alpha, c.gemm.Beta = 1, 1
+	return c.multiply(&left, &right, &absent, bias, out, false)
+}
+
+// lacksScale reports a packed x in a call that could have given its scales: then they are at fault, not its dtype.
+func lacksScale(x, scale *Tensor, flags Flags) bool {
+	return slices.Contains(codes, x.DType) && flags&QuantizeX == 0 && scale.name.String() != "-"
+}
+
+// activationsOf checks an MXFP4 x. Its plain scales may be padded, as the fused quantizers pad them.
+func activationsOf(x, scale *Tensor, flags Flags) operand {
+	o := fp4(x, 0)
+	blocks := quant.CeilDiv(o.k, quant.MXBlock)
+	if scale.needType(mxScales); flags&XScaleShuffled == 0 && len(scale.Shape) == 2 && scale.Shape[0] >= o.rows &&
+		(scale.Shape[1] == blocks || scale.Shape[1] == quant.RoundUp(blocks, quant.ScaleTileCols)) {
+		o.scales = scale
+	} else {
+		o.scaledBy(scale, mxScales, flags&XScaleShuffled != 0)
+	}
+	return o
+}
+
+func needSameK(left, right *operand) {
+	if left.k != right.k {
+		refuse("%v of shape %v has K = %d, expected K = %d as in %v of shape %v", right.data.name,
+			shape(right.data.Shape), right.k, left.k, left.data.name, shape(left.data.Shape))
+	}
+}
+
+// multiply finishes c.gemm, whose scalars are set, and runs it.
+func (c *call) multiply(left, right *operand, global, bias, out *Tensor, accumulate bool) error {
+	x, m, n := left.data, left.rows, right.rows
+	if bias.present() {
+		bias.needType(floats)
+		if !bias.is(nil, n) && !bias.isMatrix(1, n) && !bias.isMatrix(m, n) && !bias.is(x.leading(), n) {
+			bias.refuseShape("[%d], [1, %d] or %v", n, n, joined(x.leading(), n))
+		}
+	}
+	if out.present() {
+		if out.needType(floats); !out.is(x.leading(), n) {
+			if len(out.Shape) != 2 || out.Shape[0] < m || out.Shape[1] != n {
+				out.refuseShape("%v, or [%d or more, %d]", joined(x.leading(), n), m, n)
+			}
+			out.Shape = append(c.outShape[:0], m, n)
+		}
+	}
+	if !c.ready() || m == 0 || n == 0 {
+		return nil
+	}
+
+	job := &c.gemm
+	c.operand(left, &job.X)
+	c.operand(right, &job.W)
+	if left.format == quant.MXFP4 && !left.scalesShuffled {
+		job.X.Scales.Rows, job.X.Scales.Cols = m, job.X.Blocks()
+	}
+	job.Global, job.Bias = c.view(global), c.view(bias)
+	if job.Bias.Rows == 1 {
+		job.Bias.Rows, job.Bias.RowStride = m, 0
+	}
+
+	var staged Tensor // takes the result when the leading axes of out do not merge
+	var merges bool
+	if job.Out, merges = out.matrix(); !merges {
+		if staged = c.scratchLike(out); accumulate {
+			c.assign(&staged, out)
+		}
+		job.Out = c.view(&staged)
+	}
+	if accumulate {
+		job.Bias, job.Beta = job.Out, 1
+	} else if !bias.present() {
+		job.Beta = 0
+	}
+	job.Batches = 1
+	if must(c.backend.Gemm(c.host, job)); !merges {
+		c.assign(out, &staged)
+	}
+	return nil
+}

@@ -1,0 +1,96 @@
+package kernels
+
+import "aiter_go/quant"
+
+// Flags say how the operands of a product are laid out, and what to do with them.
+type Flags int
+
+// The values are shared with the Python package.
+const (
+	QuantizeX      Flags = 1 << iota // round a float x to MXFP4 first
+	XScaleShuffled                   // as from ShuffleScales
+	WShuffled                        // as from ShuffleWeight, in groups of 16 rows
+	WScaleShuffled                   // has no effect on NVFP4, whose scales are always plain
+	WGrouped                         // the shuffled w is viewed as [N/16, 8K]
+	Accumulate                       // add the product to what out holds
+)
+
+// operand is a checked quant.Operand whose memory is not yet looked at.
+type operand struct {
+	format                   quant.Format
+	rows, k, group           int
+	data, scales, zeros      *Tensor
+	shuffled, scalesShuffled bool
+}
+
+// absent is never written.
+var absent Tensor
+
+func (c *call) operand(o *operand, into *quant.Operand) {
+	into.Format, into.Rows, into.K, into.Group = o.format, o.rows, o.k, o.group
+	into.Shuffled, into.ScalesShuffled = o.shuffled, o.scalesShuffled
+	into.Data, into.Scales, into.Zeros = c.view(o.data), c.view(o.scales), c.view(o.zeros)
+}
+
+func dense(x *Tensor, dtypes []*DType) operand {
+	x.needRows(dtypes)
+	return operand{format: quant.Dense, rows: x.rows(), k: x.cols(), data: x, scales: &absent, zeros: &absent}
+}
+
+// fp4 checks codes [..., K/2].
+func fp4(q *Tensor, flags Flags) operand {
+	q.needRows(codes)
+	rows, rowBytes := q.rows(), q.cols()
+	switch {
+	case flags&WGrouped != 0:
+		q.needMultiple(-1, quant.WeightGroupRows*quant.PieceBytes, "a row of 16 shuffled rows (8K bytes)")
+		rows, rowBytes = q.needDerived(rows*quant.WeightGroupRows, "N"), rowBytes/quant.WeightGroupRows
+	case flags&WShuffled != 0 && (rows%quant.WeightGroupRows != 0 || rowBytes%quant.PieceBytes != 0):
+		q.refuseShape("shuffled weights, whose dimensions are multiples of 16")
+	}
+	return operand{
+		format: quant.MXFP4, rows: rows, k: q.needDerived(2*rowBytes, "K"),
+		data: q, scales: &absent, zeros: &absent, shuffled: flags&(WShuffled|WGrouped) != 0,
+	}
+}
+
+// scaledBy checks the scales of FP4 codes, whose dtype tells the format. Plain scales must fit exactly, which catches
+// most shuffled ones that are passed by mistake.
+func (o *operand) scaledBy(scale *Tensor, dtypes []*DType, shuffled bool) {
+	scale.needRows(dtypes)
+	o.scales = scale
+	blocks := quant.CeilDiv(o.k, quant.MXBlock)
+	if scale.DType == E4M3 {
+		o.data.needMultiple(-1, quant.NVBlock/2, "the last dimension of NVFP4 codes")
+		o.format, blocks = quant.NVFP4, o.k/quant.NVBlock
+	} else if o.scalesShuffled = shuffled; shuffled {
+		scale.needShuffledScales(o.rows, blocks)
+		return
+	}
+	if scale.isMatrix(o.rows, blocks) {
+		return
+	}
+	if len(o.data.Shape) == 2 {
+		scale.needShape(o.data, []int{o.rows}, blocks)
+	}
+	scale.needShape(o.data, o.data.leading(), blocks)
+}
+
+// awq checks AWQ's three tensors.
+func awq(qweight, scales, qzeros *Tensor) operand {
+	qweight.needRank(onlyWords, 2, "[K, N/8]")
+	scales.needRank(halves, 2, "[K/G, N]")
+	qzeros.needRank(onlyWords, 2, "[K/G, N/8]")
+	k, words, groups := qweight.Shape[0], qweight.Shape[1], scales.Shape[0]
+	n := qweight.needDerived(words*quant.AWQColumns, "N")
+	scales.needShape(qweight, scales.leading(), n)
+	if k > 0 && (groups == 0 || k%groups != 0) {
+		scales.refuseShape("one row for each group: a number that divides K = %d of %v", k, qweight.name)
+	}
+	qzeros.needShape(scales, scales.leading(), words)
+	group := 1
+	if k > 0 {
+		group = k / groups
+	}
+	return operand{format: quant.AWQ, rows: n, k: k, group: group, data: qweight, scales: scales, zeros: qzeros}
+}

@@ -1,0 +1,62 @@
+"""4-bit matrix products (MXFP4, NVFP4, AWQ) for PyTorch on NVIDIA GPUs and CPUs, with aiter's MXFP4 API."""
+
+from aiter_go import dtypes, ops, utility
+from aiter_go._api import (
+    awq_dequantize,
+    awq_gemm,
+    dequantize,
+    dequantize_nvfp4,
+    e8m0_shuffle,
+    e8m0_unshuffle,
+    gemm_a4w4,
+    nvfp4_gemv,
+    quantize,
+    quantize_awq,
+    quantize_nvfp4,
+    shuffle_weight,
+    unshuffle_weight,
+    weight_only_gemm,
+)
+from aiter_go._compat import missing_names as _missing_names
+from aiter_go._dropin import install_as_aiter
+from aiter_go.ops.enum import QuantType
+from aiter_go.ops.gemm_op_a4w4 import gemm_a4w4_asm, gemm_a4w4_blockscale
+from aiter_go.ops.quant import (
+    get_hip_quant,
+    get_torch_quant,
+    get_triton_quant,
+    per_1x32_f4_quant,
+    per_1x32_f4_quant_hip,
+    per_1x32_f4_quant_triton,
+)
+
+__all__ = [
+    "QuantType",
+    "awq_dequantize",
+    "awq_gemm",
+    "dequantize",
+    "dequantize_nvfp4",
+    "dtypes",
+    "e8m0_shuffle",
+    "e8m0_unshuffle",
+    "gemm_a4w4",
+    "gemm_a4w4_asm",
+    "gemm_a4w4_blockscale",
+    "get_hip_quant",
+    "get_torch_quant",
+    "get_triton_quant",
+    "install_as_aiter",
+    "nvfp4_gemv",
+    "ops",
+    "per_1x32_f4_quant",
+    "per_1x32_f4_quant_hip",
+    "per_1x32_f4_quant_triton",
+    "quantize",
+    "quantize_awq",
+    "quantize_nvfp4",
+    "shuffle_weight",
+    "unshuffle_weight",
+    "utility",
+    "weight_only_gemm",
+]
+__getattr__ = _missing_names(__name__)

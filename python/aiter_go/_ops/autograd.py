@@ -1,0 +1,91 @@
+"""Joins the operators to autograd, so that a gradient is passed on, refused or warned about, and never just lost."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from aiter_go._ops.arguments import Signature
+
+# Takes the gradient of the result and the call's arguments. Of those that have a formula, only the shape is kept.
+Gradient = Callable[[Tensor, SimpleNamespace], Tensor]
+
+_library = torch.library.Library("aiter_go", "FRAGMENT")
+
+
+def _refuse(grad: Tensor, message: str, shape: list[int], dtype: torch.dtype) -> Tensor:
+    raise RuntimeError(message)
+
+
+# torch.compile traces the backward pass even of a program that never runs it, so the refusal is an operator.
+_library.define("refuse_gradient(Tensor grad, str message, SymInt[] shape, ScalarType dtype) -> Tensor")
+_library.impl("refuse_gradient", _refuse, "CompositeExplicitAutograd")
+torch.library.register_fake(
+    "aiter_go::refuse_gradient", lambda grad, _, shape, dtype: grad.new_empty(shape, dtype=dtype), lib=_library
+)
+
+
+def _below_autograd(op: Any, args: tuple[Any, ...]) -> Any:
+    with torch._C._AutoDispatchBelowAutograd():
+        return op(*args)
+
+
+class _Differentiable(torch.autograd.Function):
+    """Without a `jvp`, torch refuses forward-mode differentiation."""
+
+    @staticmethod
+    def forward(ctx: Any, operator: tuple[Any, Signature, Mapping[str, Gradient]], *args: Any) -> Tensor:
+        op, signature, gradients = ctx.operator = operator
+        named = dict(zip(signature.names, args, strict=True))
+        tensors = {name: arg for name, arg in named.items() if isinstance(arg, Tensor)}
+        ctx.saved = [name for name in tensors if gradients and name not in gradients]
+        ctx.save_for_backward(*(tensors[name] for name in ctx.saved))
+        ctx.args = named | {name: SimpleNamespace(shape=t.shape, dtype=t.dtype) for name, t in tensors.items()}
+        return _below_autograd(op, args)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        op, signature, gradients = ctx.operator
+        args = SimpleNamespace(**ctx.args | dict(zip(ctx.saved, ctx.saved_tensors, strict=True)))
+
+        def gradient(name: str, callers_name: str) -> Tensor:
+            if name in gradients:
+                return gradients[name](grad, args)
+            message = f"{op.name()} has no gradient for {callers_name}: detach it, or set requires_grad=False"
+            return torch.ops.aiter_go.refuse_gradient(grad, message, ctx.args[name].shape, ctx.args[name].dtype)
+
+        callers_names = signature.callers_names(list(ctx.args.values()))
+        wanted = zip(signature.names, callers_names, ctx.needs_input_grad[1:], strict=True)
+        return None, *(gradient(name, callers_name) if needed else None for name, callers_name, needed in wanted)
+
+
+def _carries_gradient(arg: Any) -> bool:
+    if not isinstance(arg, Tensor):
+        return False
+    return (arg.requires_grad and torch.is_grad_enabled()) or forward_ad.unpack_dual(arg).tangent is not None
+
+
+def differentiate(
+    op: Any, signature: Signature, gradients: Mapping[str, Gradient] | None, args: tuple[Any, ...]
+) -> Any:
+    """The Autograd kernel of every operator."""
+    carriers = [index for index, arg in enumerate(args) if _carries_gradient(arg)]
+    if carriers:
+        names = signature.callers_names(args)
+        if signature.names[-1] == "out":
+            raise RuntimeError(
+                f"{names[carriers[0]]} requires a gradient, which a product written into {names[-1]} cannot pass on: "
+                f"leave {names[-1]} out, or call under torch.no_grad()"
+            )
+        if gradients is not None:
+            return _Differentiable.apply((op, signature, gradients), *args)
+        warnings.warn(
+            f"{op.name()} passes no gradient to {names[carriers[0]]}. Detach it or call under torch.no_grad(); "
+            "to train through 4-bit products, give the float activations to gemm_a16wfp4 or weight_only_gemm.",
+            stacklevel=1,
+        )
+    return _below_autograd(op, args)

@@ -1,0 +1,123 @@
+"""The matrix products and their gradients. Each operator's body allocates its result: see `registry.operator`."""
+
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from aiter_go._ops.formats import awq_dequantize, dequantize
+from aiter_go._ops.registry import operator
+
+# The values are those of kernels.Flags, which documents them.
+QUANTIZE_X, X_SCALE_SHUFFLED, W_SHUFFLED, W_SCALE_SHUFFLED, W_GROUPED, ACCUMULATE = (1 << bit for bit in range(6))
+
+_GEMM = (
+    "(str names, Tensor x, Tensor? x_scale, Tensor w, Tensor w_scale, Tensor? bias, Tensor? global_scale,"
+    " int flags, float alpha, float beta, str precision, "
+)
+_GEMV = "(Tensor a, Tensor b, Tensor sfa, Tensor sfb"
+
+
+def _x_gradient(grad: Tensor, args: SimpleNamespace) -> Tensor:
+    """Straight through the quantizer. The decoded weights live only for this product."""
+    if args.x_scale is not None:
+        raise RuntimeError("packed activations have no gradient: detach them, or set requires_grad=False")
+    # bf16 holds every FP4 weight exactly, and fp16 does not.
+    dtype = torch.bfloat16 if grad.dtype == args.x.dtype == torch.bfloat16 else torch.float32
+    w = args.w.detach()
+    if args.flags & W_GROUPED:
+        w = w.view(torch.uint8).reshape(w.shape[0] * 16, w.shape[1] // 16)
+    gradient = grad.to(dtype) @ dequantize(w, args.w_scale.detach(), None, args.flags & ~W_GROUPED, dtype)
+    if args.global_scale is not None:
+        gradient = gradient * args.global_scale.reshape(())
+    return gradient if args.alpha == 1 else gradient * args.alpha
+
+
+def _bias_gradient(grad: Tensor, args: SimpleNamespace) -> Tensor:
+    grad = grad.float() * getattr(args, "beta", 1.0)
+    if grad.dim() != len(args.bias.shape):
+        grad = torch.atleast_2d(grad).flatten(0, -2)
+    return grad.sum_to_size(args.bias.shape)
+
+
+@operator(_GEMM + "ScalarType? dtype) -> Tensor", {"x": _x_gradient, "bias": _bias_gradient})
+def _gemm(names: str, x: Tensor, x_scale: Any, w: Tensor, *args: Any) -> Tensor:
+    _, _, _, flags, _, _, _, dtype = args
+    *leading, _ = x.shape
+    n = w.shape[0] * 16 if flags & W_GROUPED else w.shape[0]
+    return x.new_empty(*leading, n) if dtype is None or dtype is x.dtype else x.new_empty(*leading, n, dtype=dtype)
+
+
+@operator(_GEMM + "Tensor(a!) out) -> ()")
+def _gemm_out(*args: Any) -> None:
+    return None
+
+
+@operator(
+    "(Tensor x, Tensor qweight, Tensor scales, Tensor qzeros, Tensor? bias) -> Tensor",
+    {
+        "x": lambda grad, args: grad @ awq_dequantize(args.qweight, args.scales.detach(), args.qzeros).T,
+        "bias": _bias_gradient,
+    },
+)
+def awq_gemm(x: Tensor, qweight: Tensor, scales: Tensor, qzeros: Tensor, bias: Tensor | None) -> Tensor:
+    *leading, _ = x.shape
+    return x.new_empty(*leading, 8 * qweight.shape[1])
+
+
+@operator(_GEMV + ") -> Tensor", {})
+def _nvfp4_gemv(a: Tensor, b: Tensor, sfa: Tensor, sfb: Tensor) -> Tensor:
+    m, _, batches = a.shape
+    return a.new_empty(m, 1, batches, dtype=torch.float16)
+
+
+@operator(_GEMV + ", Tensor(a!) out) -> ()")
+def _nvfp4_gemv_out(*args: Any) -> None:
+    return None
+
+
+def _written(out: Tensor) -> Tensor:
+    """Lets autograd notice that a tensor it has saved was overwritten."""
+    if not is_dynamo_compiling():
+        torch._C._increment_version((out,))
+    return out
+
+
+def gemm(
+    names: str,
+    x: Tensor,
+    x_scale: Tensor | None,
+    w: Tensor,
+    w_scale: Tensor,
+    *,
+    flags: int = 0,
+    dtype: torch.dtype | None = torch.bfloat16,
+    out: Tensor | None = None,
+    bias: Tensor | None = None,
+    alpha: float = 1.0,
+    beta: float = 0.0,
+    global_scale: Tensor | float | None = None,
+    precision: str = "exact",
+) -> Tensor:
+    """`alpha * global_scale * x @ w.T + beta * bias` with FP4 weights: see kernels.Product.
+
+    `names` is what the caller calls x, x_scale, w, w_scale and out, with "-" for an x_scale that it does not take.
+    A `dtype` of None is that of x.
+    """
+    if bias is not None and isinstance(beta, (float, int)) and beta == 0:
+        bias = None
+    if global_scale is not None and isinstance(global_scale, (float, int)):
+        alpha, global_scale = alpha * global_scale, None
+    if out is None:
+        return _gemm(names, x, x_scale, w, w_scale, bias, global_scale, flags, alpha, beta, precision, dtype)
+    _gemm_out(names, x, x_scale, w, w_scale, bias, global_scale, flags, alpha, beta, precision, out)
+    return _written(out)
+
+
+def nvfp4_gemv(a: Tensor, b: Tensor, sfa: Tensor, sfb: Tensor, out: Tensor | None) -> Tensor:
+    if out is None:
+        return _nvfp4_gemv(a, b, sfa, sfb)
+    _nvfp4_gemv_out(a, b, sfa, sfb, out)
+    return _written(out)
