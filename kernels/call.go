@@ -5,7 +5,6 @@
 package kernels
 
 import (
-	"fmt"
 	"sync"
 
 	"aiter_go/kernels/backend"
@@ -83,8 +82,8 @@ func (c *call) admit(name name, given *Tensor) *Tensor {
 	if !t.present() {
 		return t
 	}
-	if kind := t.Device.Kind; kind != CPU && kind != CUDA && kind != Meta {
-		must(unserved(name, t.Device))
+	if kind := t.Device.Kind; kind != CPU && kind != CUDA {
+		refuse("%v is on device %v, which aiter_go does not support: expected the CPU or an NVIDIA GPU", name, t.Device)
 	}
 	if first := &c.tensors[0]; first.present() && t.Device != first.Device {
 		refuse("%v is on device %v, expected %v like %v", name, t.Device, first.Device, first.name)
@@ -97,22 +96,8 @@ func (c *call) admit(name name, given *Tensor) *Tensor {
 	return t
 }
 
-func unserved(what any, device Device) error {
-	return ValueError(fmt.Sprintf(
-		"%v is on device %v, which aiter_go does not support: expected the CPU or an NVIDIA GPU", what, device))
-}
-
-// BackendOf returns the back end that serves a device.
-func BackendOf(device Device) (backend.Backend, error) {
-	switch device.Kind {
-	case CPU:
-		return cpu.Backend{}, nil
-	case CUDA:
-		return cuda.Backend{}, nil
-	default:
-		return nil, unserved("the tensor", device)
-	}
-}
+// BackendChooser is a Host that takes the jobs itself, in place of the device's back end: to look at them, say.
+type BackendChooser interface{ Backend() backend.Backend }
 
 // ready makes the checks that look at addresses, and reports whether the operator is to run.
 func (c *call) ready() bool {
@@ -126,9 +111,13 @@ func (c *call) ready() bool {
 	for i := c.inputs; i < len(tensors); i++ {
 		tensors[i].needApartFrom(tensors[:i])
 	}
-	var err error
-	c.backend, err = BackendOf(tensors[0].Device)
-	must(err)
+	if chooser, ok := c.host.(BackendChooser); ok {
+		c.backend = chooser.Backend()
+	} else if tensors[0].Device.Kind == CUDA {
+		c.backend = cuda.Backend{}
+	} else {
+		c.backend = cpu.Backend{}
+	}
 	return true
 }
 

@@ -50,11 +50,10 @@ type Device struct {
 	Index int
 }
 
-// The kinds of device that we serve. A Meta tensor has a shape and no memory.
+// The kinds of device that we serve.
 const (
 	CPU  = "cpu"
 	CUDA = "cuda"
-	Meta = "meta"
 )
 
 func (d Device) String() string {

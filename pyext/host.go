@@ -12,7 +12,6 @@ import (
 	"fmt"
 	"unsafe"
 
-	"aiter_go/kernels"
 	"aiter_go/kernels/backend"
 )
 
@@ -41,11 +40,4 @@ func (h cHost) Scratch(bytes int) ([]byte, error) {
 		return nil, fmt.Errorf("no memory for %d bytes of scratch", bytes)
 	}
 	return unsafe.Slice((*byte)(memory), bytes), nil
-}
-
-// DeviceOf names the device of a tensor, as "cpu" or "cuda:0", or says that it is not served.
-func DeviceOf(address uintptr) (string, error) {
-	device := tensor(address).Device
-	_, err := kernels.BackendOf(device)
-	return device.String(), err
 }

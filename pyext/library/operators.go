@@ -49,7 +49,6 @@ var operators = map[string]func(a args) error{
 	"nvfp4_gemv_out": gemv,
 
 	"set_library_dirs":      func(a args) error { return pyext.SetLibraryDirs(a.text(0)) },
-	"device_of":             func(a args) error { return a.reply(pyext.DeviceOf(a.tensor(0))) },
 	"instruction_sets":      func(a args) error { return a.reply(pyext.InstructionSets()) },
 	"force_instruction_set": func(a args) error { return pyext.ForceInstructionSet(a.text(0)) },
 }
