@@ -16,8 +16,9 @@ demo: build
 
 test: test-go test-python
 
+# Go would reuse results across changes of NVRTC, hence -count=1.
 test-go: .venv/.installed
-	AITER_GO_NVRTC="$${AITER_GO_NVRTC:-$(NVRTC)}" go test ./...
+	AITER_GO_NVRTC="$${AITER_GO_NVRTC:-$(NVRTC)}" go test -count=1 ./...
 
 test-python: build
 	$(BIN)/python -m pytest

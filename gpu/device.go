@@ -40,6 +40,17 @@ func (d *Device) DriverVersion() string {
 	return fmt.Sprintf("%d.%d", d.driver.version/1000, d.driver.version%1000/10)
 }
 
+// DeviceCount returns how many cards the driver sees, loading it if need be.
+func DeviceCount() (int, error) {
+	opening.Lock()
+	defer opening.Unlock()
+	d, err := loadDriver()
+	if err != nil {
+		return 0, err
+	}
+	return len(d.devices), nil
+}
+
 // Open returns the device with this ordinal, loading the driver if need be. After the first success it takes no lock.
 func Open(ordinal int) (*Device, error) {
 	if d := loadedDriver.Load(); d != nil && uint(ordinal) < uint(len(d.devices)) {

@@ -9,6 +9,7 @@ enum {
     LAUNCH_CLUSTER_DIMENSION = 4,
     LAUNCH_PROGRAMMATIC_STREAM_SERIALIZATION = 6,
     FUNCTION_MAX_DYNAMIC_SHARED_BYTES = 8,
+    FUNCTION_PREFERRED_SHARED_PERCENT = 9,
     FUNCTION_NON_PORTABLE_CLUSTER_SIZE_ALLOWED = 14,
     CAPTURE_MODE_RELAXED = 2,
 };
@@ -56,7 +57,7 @@ static launch_config configure(gpu_kernel kernel, gpu_shape shape, launch_attrib
     return (launch_config){
         .grid = {shape.grid[0], shape.grid[1], shape.grid[2]},
         .block = {shape.threads, 1, 1},
-        .shared_bytes = kernel.shared_bytes,
+        .shared_bytes = shape.shared_bytes,
         .stream = shape.stream,
         .attributes = count ? attributes : NULL,
         .attribute_count = count,
@@ -96,6 +97,7 @@ int gpu_load(const driver_api *api, gpu_kernel *kernel, const char *cubin, const
     status = api->module_function(&kernel->function, module, entry);
     if (!status && kernel->shared_bytes) {
         status = api->set_function_attribute(kernel->function, FUNCTION_MAX_DYNAMIC_SHARED_BYTES, kernel->shared_bytes);
+        if (!status) status = api->set_function_attribute(kernel->function, FUNCTION_PREFERRED_SHARED_PERCENT, 100);
     }
     // Permits clusters of 16. A card that refuses still runs smaller ones, so the status does not matter.
     if (!status && has_clusters) {

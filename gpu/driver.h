@@ -49,6 +49,7 @@ typedef struct {
 typedef struct {
     unsigned grid[3], threads, cluster, dependent;
     uintptr_t stream;
+    unsigned shared_bytes;
 } gpu_shape;
 
 int gpu_start(const driver_api *api, int *version, int *device_count);

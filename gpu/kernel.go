@@ -21,9 +21,10 @@ type Kernel struct {
 	loaded C.gpu_kernel
 }
 
-// Load returns the extern "C" function entry of src, which will get sharedBytes of dynamic shared memory. It compiles
-// src unless the disk cache has it. Load may be called during stream capture and in parallel; the caller keeps the
-// Kernel, since each call loads another copy.
+// Load returns the extern "C" function entry of src, compiling it unless the disk cache has it. Its launches may ask
+// for up to sharedBytes of dynamic shared memory. If that is not 0, the kernel prefers shared memory to L1, so that
+// such kernels can share an SM. Load may be called during stream capture and in parallel; the caller keeps the Kernel,
+// since each call loads another copy.
 func (d *Device) Load(src Source, entry string, sharedBytes int) (*Kernel, error) {
 	if sharedBytes < 0 || sharedBytes > d.SharedBytesPerBlock {
 		return nil, fmt.Errorf("%s asks for %d bytes of shared memory, and %s has %d",
@@ -66,9 +67,10 @@ func (d *Device) load(cubin []byte, entry string, sharedBytes int) (*Kernel, err
 
 // Launch says how and where a kernel runs.
 type Launch struct {
-	Grid    [3]int // thread blocks; a zero in y or z counts as 1
-	Threads int    // per block
-	Cluster int    // blocks per cluster, along x; 0 or 1 for none
+	Grid        [3]int // thread blocks; a zero in y or z counts as 1
+	Threads     int    // per block
+	SharedBytes int    // dynamic, per block
+	Cluster     int    // blocks per cluster, along x; 0 or 1 for none
 	// Dependent lets the kernel start before the previous one in the stream has ended, so it must execute
 	// griddepcontrol.wait before it touches memory. Cards before sm_90 ignore it.
 	Dependent bool
@@ -78,14 +80,15 @@ type Launch struct {
 // Launch queues the kernel, whose one parameter is the struct at params, and leaves the thread's current context as it
 // was. The struct is copied before Launch returns. Launch does not allocate.
 func (k *Kernel) Launch(l Launch, params unsafe.Pointer) error {
-	if uint(l.Grid[0]|l.Grid[1]|l.Grid[2]|l.Threads|l.Cluster) > math.MaxInt32 {
+	if uint(l.Grid[0]|l.Grid[1]|l.Grid[2]|l.Threads|l.SharedBytes|l.Cluster) > math.MaxInt32 {
 		return fmt.Errorf("cannot launch %s as %+v: a size is out of range", k.entry, l)
 	}
 	shape := C.gpu_shape{
-		grid:      [3]C.uint{C.uint(l.Grid[0]), C.uint(max(l.Grid[1], 1)), C.uint(max(l.Grid[2], 1))},
-		threads:   C.uint(l.Threads),
-		dependent: flag(l.Dependent && k.device.hasClusters()),
-		stream:    C.uintptr_t(l.Stream),
+		grid:         [3]C.uint{C.uint(l.Grid[0]), C.uint(max(l.Grid[1], 1)), C.uint(max(l.Grid[2], 1))},
+		threads:      C.uint(l.Threads),
+		shared_bytes: C.uint(l.SharedBytes),
+		dependent:    flag(l.Dependent && k.device.hasClusters()),
+		stream:       C.uintptr_t(l.Stream),
 	}
 	if l.Cluster > 1 {
 		shape.cluster = C.uint(l.Cluster)
@@ -101,6 +104,7 @@ func (k *Kernel) Launch(l Launch, params unsafe.Pointer) error {
 func (k *Kernel) MaxClusters(threads, cluster int) (int, error) {
 	blocks := C.uint(max(cluster, 1))
 	shape := C.gpu_shape{grid: [3]C.uint{blocks, 1, 1}, threads: C.uint(threads), cluster: blocks}
+	shape.shared_bytes = k.loaded.shared_bytes
 	var count C.int
 	driver := k.device.driver
 	if status := C.gpu_max_clusters(driver.api, k.loaded, shape, &count); status != 0 {

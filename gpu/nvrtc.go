@@ -108,12 +108,12 @@ func loadNVRTC() (*nvrtc, error) {
 	defer nvrtcState.Unlock()
 	var err error
 	if nvrtcState.loaded == nil {
-		nvrtcState.loaded, err = findNVRTC(nvrtcState.dirs)
+		nvrtcState.loaded, err = findNVRTC(nvrtcCandidates(nvrtcState.dirs))
 	}
 	return nvrtcState.loaded, err
 }
 
-func findNVRTC(dirs []string) (*nvrtc, error) {
+func findNVRTC(candidates []string) (*nvrtc, error) {
 	if file := getenv("AITER_GO_NVRTC"); file != "" {
 		compiler, err := openNVRTC(file)
 		if err != nil {
@@ -122,7 +122,7 @@ func findNVRTC(dirs []string) (*nvrtc, error) {
 		return compiler, nil
 	}
 	var problems []string
-	for _, file := range nvrtcCandidates(dirs) {
+	for _, file := range candidates {
 		compiler, err := openNVRTC(file)
 		if err == nil {
 			return compiler, nil
@@ -135,7 +135,7 @@ func findNVRTC(dirs []string) (*nvrtc, error) {
 }
 
 // nvrtcCandidates lists the files to try, best first. A bare name is looked up by the system.
-var nvrtcCandidates = func(dirs []string) []string {
+func nvrtcCandidates(dirs []string) []string {
 	names := []string{"libnvrtc.so.13", "libnvrtc.so.12"}
 	if d := loadedDriver.Load(); d != nil && d.version < 13000 {
 		names = names[1:] // a driver cannot load the code of a later major version

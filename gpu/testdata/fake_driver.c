@@ -1,0 +1,119 @@
+// A CUDA driver with three cards and no hardware. It is compiled against NVIDIA's cuda.h, so it also checks our
+// declarations of the ABI. Every thread starts as a torch thread might: device 0 current, a global capture under way.
+#include <cuda.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { DEVICES = 3 };
+static const int capability[DEVICES] = {90, 86, 75};
+
+struct CUctx_st { int device; };
+struct CUmod_st { CUcontext context; };
+struct CUfunc_st { CUcontext context; unsigned shared_limit; };
+
+static struct CUctx_st contexts[DEVICES] = {{0}, {1}, {2}};
+static __thread CUcontext stack[8] = {&contexts[0]};
+static __thread int depth, pushes;
+static __thread CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+
+// A launch writes what it saw over its parameter.
+typedef struct {
+    int64_t device, depth, pushes, capture_mode, grid[3], block[3], cluster[3], dependent, shared_bytes, stream;
+} report;
+
+CUresult cuInit(unsigned flags) { return getenv("FAKE_NO_DEVICE") ? CUDA_ERROR_NO_DEVICE : CUDA_SUCCESS; }
+CUresult cuDriverGetVersion(int *version) { return *version = 13020, CUDA_SUCCESS; }
+CUresult cuDeviceGetCount(int *count) { return *count = DEVICES, CUDA_SUCCESS; }
+CUresult cuDeviceGet(CUdevice *device, int ordinal) { return *device = ordinal, CUDA_SUCCESS; }
+CUresult cuDeviceGetName(char *name, int size, CUdevice d) { return snprintf(name, size, "Fake %d", d), CUDA_SUCCESS; }
+CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice d) { return *context = &contexts[d], CUDA_SUCCESS; }
+CUresult cuCtxGetCurrent(CUcontext *context) { return *context = stack[depth], CUDA_SUCCESS; }
+CUresult cuCtxPushCurrent(CUcontext context) { return pushes++, stack[++depth] = context, CUDA_SUCCESS; }
+CUresult cuCtxPopCurrent(CUcontext *context) { return *context = stack[depth--], CUDA_SUCCESS; }
+CUresult cuModuleUnload(CUmodule module) { return free(module), CUDA_SUCCESS; }
+CUresult cuGetErrorString(CUresult status, const char **text) { return *text = "fake failure", CUDA_SUCCESS; }
+
+CUresult cuGetErrorName(CUresult status, const char **name) {
+    *name = status == CUDA_ERROR_NO_DEVICE ? "CUDA_ERROR_NO_DEVICE"
+          : status == CUDA_ERROR_NOT_FOUND ? "CUDA_ERROR_NOT_FOUND" : NULL;
+    return *name ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
+CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device) {
+    switch (attribute) {
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: *value = capability[device] / 10; break;
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: *value = capability[device] % 10; break;
+    case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: *value = 132; break;
+    case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: *value = 232448; break;
+    case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR: *value = 233472; break;
+    case CU_DEVICE_ATTRIBUTE_CLOCK_RATE: *value = 1980000; break;
+    case CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE: *value = 2619000; break;
+    case CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH: *value = 5120; break;
+    default: return CUDA_ERROR_INVALID_VALUE;
+    }
+    return CUDA_SUCCESS;
+}
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) {
+    CUstreamCaptureMode previous = capture_mode;
+    capture_mode = *mode;
+    *mode = previous;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuModuleLoadData(CUmodule *module, const void *image) {
+    if (capture_mode != CU_STREAM_CAPTURE_MODE_RELAXED) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+    if (memcmp(image, "\177ELF", 4)) return CUDA_ERROR_INVALID_IMAGE;
+    *module = malloc(sizeof **module);
+    (*module)->context = stack[depth];
+    return CUDA_SUCCESS;
+}
+
+CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name) {
+    if (strcmp(name, "kernel")) return CUDA_ERROR_NOT_FOUND;
+    *function = malloc(sizeof **function);
+    **function = (struct CUfunc_st){module->context, 48 << 10};
+    return CUDA_SUCCESS;
+}
+
+CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
+    if (attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES) return function->shared_limit = value, CUDA_SUCCESS;
+    if (attribute == CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT) return CUDA_SUCCESS;
+    if (attribute != CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED) abort();
+    return CUDA_SUCCESS;
+}
+
+static CUresult observe(const CUlaunchConfig *c, CUfunction function, report *seen) {
+    if (function->context != stack[depth]) return CUDA_ERROR_INVALID_HANDLE;
+    if (c->sharedMemBytes > function->shared_limit || c->blockDimX > 1024) return CUDA_ERROR_INVALID_VALUE;
+    *seen = (report){
+        stack[depth]->device, depth, pushes, capture_mode, {c->gridDimX, c->gridDimY, c->gridDimZ},
+        {c->blockDimX, c->blockDimY, c->blockDimZ}, .shared_bytes = c->sharedMemBytes, .stream = (int64_t)c->hStream,
+    };
+    for (const CUlaunchAttribute *a = c->attrs; a < c->attrs + c->numAttrs; a++) {
+        if (a->id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION) {
+            seen->cluster[0] = a->value.clusterDim.x;
+            seen->cluster[1] = a->value.clusterDim.y;
+            seen->cluster[2] = a->value.clusterDim.z;
+        } else if (a->id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION) {
+            seen->dependent = a->value.programmaticStreamSerializationAllowed;
+        } else {
+            return CUDA_ERROR_INVALID_VALUE;
+        }
+    }
+    return CUDA_SUCCESS;
+}
+
+CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, void **parameters, void **extra) {
+    return extra ? CUDA_ERROR_INVALID_VALUE : observe(config, function, parameters[0]);
+}
+
+CUresult cuOccupancyMaxActiveClusters(int *count, CUfunction function, const CUlaunchConfig *config) {
+    report seen;
+    CUresult status = observe(config, function, &seen);
+    if (status) return status;
+    if (!seen.cluster[0] || seen.grid[0] % seen.cluster[0]) return CUDA_ERROR_INVALID_CLUSTER_SIZE;
+    return *count = 132 / seen.cluster[0], CUDA_SUCCESS;
+}
