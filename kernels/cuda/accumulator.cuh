@@ -1,0 +1,87 @@
+// A warp's sums for 32 rows of weights by TOKENS tokens, on mma or wgmma.
+//
+// Weights are operand A, from registers, as two tiles of 16 rows; so M pads only to 8. Lane 4g + t ends with its four
+// rows of tokens 8j + 2t and 8j + 2t + 1.
+#pragma once
+#include "tiling.cuh"
+
+struct Accumulator {
+  static constexpr int TOKEN_GROUPS = ceilDiv(TOKENS, 8);
+  float sums[2][4 * TOKEN_GROUPS] = {};
+
+  // This thread's form of the address of a span of activations. Whole spans may be added to it.
+  static INLINE u32 origin(const Worker& me, u32 x);
+  // Adds one octet of each block.
+  INLINE void add(Octet (&rows)[4], u32 x, int octet);
+  // Returns when the activations of every add but the last have been read.
+  INLINE void awaitAllButLast();
+  INLINE void awaitAll();
+
+  // Calls visit(token, sums of four rows).
+  template <class Visit> INLINE void forTokens(const Worker& me, Visit visit) const {
+    UNROLL for (int j = 0; j < TOKEN_GROUPS; j++)
+      UNROLL for (int odd = 0; odd < (TOKENS > 1 ? 2 : 1); odd++) {
+        int i = 4 * j + odd;
+        visit(8 * j + 2 * me.t + odd, float4{sums[0][i], sums[0][i + 2], sums[1][i], sums[1][i + 2]});
+      }
+  }
+};
+
+#ifdef WGMMA_INSTRUCTION  // its text and operands vary with TOKENS, so the launcher writes them
+
+INLINE u32 Accumulator::origin(const Worker&, u32 x) { return x % 0x40000; }  // without the rank in the cluster
+
+INLINE void Accumulator::add(Octet (&rows)[4], u32 x, int octet) {
+  constexpr u64 SWIZZLED_ROWS = 1 << 30 | 1024 / 16;  // 128-byte swizzle, and the distance from one 8 rows to the next
+  // Decoding that sank below the fence would make the assembler serialise every wgmma.
+  UNROLL for (Octet& row : rows) UNROLL for (u32& pair : row.pair) asm volatile("" : "+r"(pair));
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+  UNROLL for (int piece = 0; piece < PIECES; piece++)
+    UNROLL for (int p = 0; p < 4; p += 2) {
+      u64 descriptor = SWIZZLED_ROWS << 32 | x / 16 + (piece * X_PIECE_BYTES + chunkOffset(0, 4 * octet + p)) / 16;
+      UNROLL for (int tile = 0; tile < 2; tile++) {
+        const Octet &upper = rows[2 * tile], &lower = rows[2 * tile + 1];
+        asm volatile(WGMMA_INSTRUCTION : WGMMA_SUMS(sums[tile])
+                     : "r"(upper.pair[p]), "r"(lower.pair[p]), "r"(upper.pair[p + 1]), "r"(lower.pair[p + 1]), "l"(descriptor));
+      }
+    }
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+INLINE void Accumulator::awaitAllButLast() { asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory"); }
+
+INLINE void Accumulator::awaitAll() {
+  asm volatile("wgmma.wait_group.sync.aligned 0;" : WGMMA_SUMS(sums[0]) :: "memory");
+  asm volatile("" : WGMMA_SUMS(sums[1]) :: "memory");
+}
+
+#else
+
+#define MMA(TYPE)                                                                                              \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}," \
+      " {%0, %1, %2, %3};" : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                    \
+      : "r"(upper.pair[p]), "r"(lower.pair[p]), "r"(upper.pair[p + 1]), "r"(lower.pair[p + 1]), "r"(b[p]), "r"(b[p + 1]))
+
+// Below 8 tokens, the spare columns repeat the real ones.
+INLINE u32 Accumulator::origin(const Worker& me, u32 x) { return kept(x + chunkOffset(me.lane % 8 % TOKENS, me.lane / 8)); }
+
+INLINE void Accumulator::add(Octet (&rows)[4], u32 x, int octet) {
+  u32 mine = (x ^ octet % 2 * 64) + octet / 2 * X_HALF_BYTES;
+  UNROLL for (int piece = 0; piece < PIECES; piece++)
+    UNROLL for (int j = 0; j < TOKEN_GROUPS; j++) {
+      u32 b[4];
+      loadMatrices<false>(b, mine + piece * X_PIECE_BYTES + j * 1024);
+      UNROLL for (int p = 0; p < 4; p += 2)
+        UNROLL for (int tile = 0; tile < 2; tile++) {
+          const Octet &upper = rows[2 * tile], &lower = rows[2 * tile + 1];
+          float* d = sums[tile] + 4 * j;
+          if constexpr (MMA_TYPE == BF16) MMA("bf16");
+          else MMA("f16");
+        }
+    }
+}
+
+INLINE void Accumulator::awaitAllButLast() {}
+INLINE void Accumulator::awaitAll() {}
+
+#endif

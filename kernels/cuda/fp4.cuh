@@ -1,0 +1,131 @@
+// E2M1 codes and their scales, eight values at a time.
+#pragma once
+#include "ptx.cuh"
+
+// Eight consecutive values as 16-bit floats. Pair p holds values p and p + 4, as they fall out of a word of codes.
+struct Octet {
+  u32 pair[4];
+};
+
+template <int TYPE> INLINE Octet scaled(Octet v, u32 factors) {
+  UNROLL for (u32& pair : v.pair) pair = mul2<TYPE>(pair, factors);
+  return v;
+}
+
+// From eight 16-bit floats in memory order.
+INLINE Octet interleaved(uint4 v) {
+  return {lowHalves(v.x, v.z), highHalves(v.x, v.z), lowHalves(v.y, v.w), highHalves(v.y, v.w)};
+}
+
+// ---- Decoding
+
+// Moves each code's sign to the float's, and its magnitude to the lowest two exponent bits and the first fraction
+// bit. That is the value times 2^-126 in bf16, and times 2^-14 in fp16.
+template <int TYPE> INLINE Octet unpackCodes(u32 q) {
+  if constexpr (TYPE == BF16) {
+    constexpr u32 MAGNITUDES = twice(0x01DC), FLOAT = twice(0x81C0);
+    u32 low = select(q << 2, q << 8, MAGNITUDES), high = select(q >> 6, q, MAGNITUDES);
+    return {low << 4 & FLOAT, low & FLOAT, high << 4 & FLOAT, high & FLOAT};
+  } else {
+    constexpr u32 SIGNS = 0x80808080, FLOAT = twice(0x8E00);
+    u32 even = select(q << 4, q << 1, SIGNS), odd = select(q, q >> 3, SIGNS);
+    return {even << 8 & FLOAT, odd << 8 & FLOAT, even & FLOAT, odd & FLOAT};
+  }
+}
+
+constexpr u32 E8M0_NAN = 255;
+
+// A pair of bf16 2^exponent, in the normal range.
+constexpr __device__ u32 powerOfTwo(int exponent) { return twice((exponent + 127) << 7); }
+
+// A pair of bf16 that equal an E8M0 byte. Byte 0 is a subnormal.
+INLINE u32 decodeE8M0(u32 scale) { return scale == E8M0_NAN ? twice(0x7FFF) : max(scale * twice(0x80), twice(0x40)); }
+
+INLINE Octet decodeCodes(u32 q) { return scaled<BF16>(unpackCodes<BF16>(q), powerOfTwo(126)); }
+
+// A pair of E4M3 bytes in the low half, times 2^118 in bf16 or 2^7 in fp16: as much as fits.
+template <int TYPE> INLINE u32 decodeRaisedE4M3(u32 bytes) {
+  u32 top = __byte_perm(bytes, 0, 0x1404), magnitudes = top & twice(0x7F00);
+  u32 v = select(top, magnitudes >> (TYPE == BF16 ? 4 : 1), twice(0x8000));
+  v = TYPE == BF16 ? mul2<BF16>(mul2<BF16>(v, powerOfTwo(120)), powerOfTwo(118)) : mul2<F16>(v, twice(0x7800));
+  // The NaN byte has become 480. Times 2.25 (fp16: 1.125) it alone overflows, and infinity times 0 is NaN.
+  return fma2<TYPE>(mul2<TYPE>(v, twice(TYPE == BF16 ? 0x4010 : 0x3C80)), twice(0x8000), v);
+}
+
+// A pair of bf16 that equal an E4M3 byte.
+INLINE u32 decodeE4M3(u32 scale) {
+  u32 raised = decodeRaisedE4M3<BF16>(scale * 0x101);
+  return mul2<BF16>(raised, powerOfTwo(-118));
+}
+
+// ---- Encoding
+
+// Narrows to bf16, rounding to odd. Every decision of the quantizers falls on a value with fewer bits than bf16, so
+// it comes out as it would on the fp32 value.
+INLINE Octet narrowedToOdd(const float (&v)[8]) {
+  Octet r;
+  UNROLL for (int p = 0; p < 4; p++) {
+    u32 a = __float_as_uint(v[p]), b = __float_as_uint(v[p + 4]);
+    r.pair[p] = highHalves(a | (a & 0xFFFF) + 0xFFFF, b | (b & 0xFFFF) + 0xFFFF);
+  }
+  return r;
+}
+
+// The bits of the largest magnitude among the octets of four neighbouring lanes, as fp32. The whole warp calls it.
+INLINE u32 largestOfBlock(Octet v) {
+  UNROLL for (u32& pair : v.pair) pair &= twice(0x7FFF);
+  u32 both = max2(max2(v.pair[0], v.pair[1]), max2(v.pair[2], v.pair[3]));
+  u32 largest = max(both << 16, both & 0xFFFF0000);
+  largest = max(largest, __shfl_xor_sync(ALL_LANES, largest, 1));
+  return max(largest, __shfl_xor_sync(ALL_LANES, largest, 2));
+}
+
+// See quant.Rounding.
+struct Rounding {
+  u32 carry;
+  int leastScale;
+
+  INLINE u32 scale(u32 largest) const {
+    if (largest >= 0x7F800000) return E8M0_NAN;
+    return largest == 0 ? 0 : max(int((largest + carry) >> 23) - 2, leastScale);
+  }
+};
+
+INLINE u32 inverseOfScale(u32 scale) { return powerOfTwo(127) - scale * twice(0x80); }
+
+// Rounds a pair of bf16 below 7 in magnitude to E2M1 values. Their step is half of the value's power of two, which
+// counts as at least 1. Adding 96 times that power leaves exactly this step in the last place.
+INLINE u32 roundToE2M1(u32 pair) {
+  u32 power = max2(pair & twice(0x7F80), powerOfTwo(0));
+  return fma2<BF16>(power, twice(0xC2C0), fma2<BF16>(power, twice(0x42C0), pair));
+}
+
+INLINE u32 encodeCodes(Octet v, u32 factors) {
+  u32 word = 0;
+  UNROLL for (int p = 0; p < 4; p++) {
+    u32 magnitude = min2(mul2<BF16>(v.pair[p] & twice(0x7FFF), factors), twice(0x40C0));
+    u32 bits = mul2<BF16>(roundToE2M1(magnitude), powerOfTwo(-126));
+    word += (bits >> 6 | v.pair[p] >> 12 & twice(8)) << 4 * p;
+  }
+  return word;
+}
+
+// What quantizing ("even") and decoding would give. That rounding leaves every value below 7, so none is limited.
+INLINE Octet roundToMXFP4(Octet v) {
+  u32 scale = Rounding{0x200000, 0}.scale(largestOfBlock(v));
+  v = scaled<BF16>(v, inverseOfScale(scale));
+  UNROLL for (u32& pair : v.pair) pair = roundToE2M1(pair);
+  return scaled<BF16>(v, decodeE8M0(scale));
+}
+
+// ---- AWQ
+
+// A pair of 16-bit floats whose last place is 1, plus nibble `index` of each half of q.
+template <int TYPE> INLINE u32 raisedNibbles(u32 q, int index) {
+  return select(q >> 4 * index, twice(TYPE == BF16 ? 0x4300 : 0x6400), twice(0xF));
+}
+
+// (q - z) * scale. An FMA with a rounded z * scale would change bits.
+template <int TYPE> INLINE u32 decodeAWQ(u32 q, int index, u32 raisedZeros, u32 scales) {
+  return mul2<TYPE>(sub2<TYPE>(raisedNibbles<TYPE>(q, index), raisedZeros), scales);
+}

@@ -1,0 +1,142 @@
+// quant.Matrix and quant.Operand on the device. params.go mirrors the structs.
+#pragma once
+#include "fp4.cuh"
+
+struct Matrix {
+  u8* data;  // null if absent
+  i64 rowStride, colStride;
+  int cols, dtype;
+
+  template <class T> INLINE T& at(i64 row, i64 col) const { return ((T*)data)[row * rowStride + col * colStride]; }
+  template <class T> INLINE T* rowOf(i64 row) const { return (T*)data + row * rowStride; }
+  INLINE u8 flatByte(u64 index) const { return at<u8>(index / u32(cols), index % u32(cols)); }
+
+  template <int TYPE> INLINE float get(i64 row, i64 col) const {
+    if constexpr (TYPE == F32) return at<float>(row, col);
+    else return widen<TYPE>(at<u16>(row, col));
+  }
+
+  template <int TYPE> INLINE void set(i64 row, i64 col, float v) const {
+    if constexpr (TYPE == F32) at<float>(row, col) = v;
+    else at<u16>(row, col) = u16(roundPair<TYPE>(v, v));
+  }
+
+  INLINE float getAny(i64 row, i64 col) const {
+    return dtype == BF16 ? get<BF16>(row, col) : dtype == F16 ? get<F16>(row, col) : get<F32>(row, col);
+  }
+};
+
+// An access is a DType, plus VECTOR if rows are contiguous, aligned and a multiple of 8 values long.
+constexpr int VECTOR = 8;
+
+// Eight consecutive floats of a row as they lie in memory. Loading and using them are apart, so that several loads
+// can be in flight. Columns past the end read as 0 and are not written.
+template <int ACCESS> struct Floats {
+  static constexpr int TYPE = ACCESS % VECTOR, VECTORS = TYPE == F32 ? 2 : 1;
+  union {
+    uint4 vectors[VECTORS];
+    u32 words[4 * VECTORS];
+  };
+
+  INLINE void load(const Matrix& m, i64 row, u32 col, bool wanted = true) {
+    UNROLL for (u32& word : words) word = 0;
+    if constexpr (ACCESS >= VECTOR) {
+      if (wanted && col < m.cols) UNROLL for (int i = 0; i < VECTORS; i++) vectors[i] = place(m, row, col)[i];
+    } else {
+      UNROLL for (int i = 0; i < 8; i++) {
+        if (!wanted || col + i >= m.cols) continue;
+        if constexpr (TYPE == F32) words[i] = m.at<u32>(row, col + i);
+        else words[i / 2] |= u32(m.at<u16>(row, col + i)) << i % 2 * 16;
+      }
+    }
+  }
+
+  INLINE void widenInto(float (&v)[8]) const {
+    UNROLL for (int i = 0; i < 8; i++) {
+      if constexpr (TYPE == F32) v[i] = __uint_as_float(words[i]);
+      else v[i] = widen<TYPE>(words[i / 2], i % 2);
+    }
+  }
+
+  // In bf16, ready for the quantizers.
+  INLINE Octet narrowed() const {
+    if constexpr (TYPE == BF16) return interleaved(vectors[0]);
+    float v[8];
+    widenInto(v);
+    return narrowedToOdd(v);
+  }
+
+  static INLINE void read(float (&v)[8], const Matrix& m, i64 row, u32 col) {
+    Floats raw;
+    raw.load(m, row, col);
+    raw.widenInto(v);
+  }
+
+  static INLINE void write(const Matrix& m, i64 row, u32 col, const float (&v)[8]) {
+    if constexpr (ACCESS >= VECTOR) {
+      Floats raw;
+      UNROLL for (int i = 0; i < 4 * VECTORS; i++) {
+        if constexpr (TYPE == F32) raw.words[i] = __float_as_uint(v[i]);
+        else raw.words[i] = roundPair<TYPE>(v[2 * i], v[2 * i + 1]);
+      }
+      if (col < m.cols) UNROLL for (int i = 0; i < VECTORS; i++) place(m, row, col)[i] = raw.vectors[i];
+    } else {
+      UNROLL for (int i = 0; i < 8; i++) if (col + i < m.cols) m.set<TYPE>(row, col + i, v[i]);
+    }
+  }
+
+  static INLINE uint4* place(const Matrix& m, i64 row, u32 col) {
+    return (uint4*)(m.data + (row * m.rowStride + col) * (2 * VECTORS));
+  }
+};
+
+INLINE i64 shuffledWeightIndex(u32 row, u32 col, int rowBytes) {
+  return i64(row / 16 * 16) * rowBytes + i64(col / 16) * 256 + row % 16 * 16 + col % 16;
+}
+
+INLINE i64 shuffledScaleIndex(u32 row, u32 col, u32 cols) {
+  return (i64(row / 32) * ceilDiv(cols, 8) + col / 8) * 256 + col % 4 * 64 + row % 16 * 4 + col % 8 / 4 * 2 + row % 32 / 16;
+}
+
+enum Format { DENSE, MXFP4, NVFP4, AWQ };
+
+// Where the codes or scales of an FP4 operand lie. A strided shuffled tensor costs a division for each byte.
+enum Layout { PLAIN, SHUFFLED, SHUFFLED_STRIDED };
+
+struct Operand {
+  Matrix data, scales, zeros;
+  int rows, k, blocks, group;
+
+  INLINE Operand advanced(i64 dataBytes, i64 scaleBytes) const {
+    Operand o = *this;
+    o.data.data += dataBytes;
+    o.scales.data += scaleBytes;
+    return o;
+  }
+
+  template <int LAYOUT> INLINE u32 codePair(u32 row, u32 col) const {
+    if constexpr (LAYOUT == PLAIN) return data.at<u8>(row, col);
+    i64 index = shuffledWeightIndex(row, col, k / 2);
+    return LAYOUT == SHUFFLED ? data.data[index] : data.flatByte(index);
+  }
+
+  // The codes of columns col to col + 7, 0 past the end. WORDS: rows are plain, contiguous, aligned, whole words.
+  template <int LAYOUT, bool WORDS> INLINE u32 codeWord(u32 row, u32 col) const {
+    if constexpr (WORDS) return col < k ? *(u32*)(data.rowOf<u8>(row) + col / 2) : 0;
+    u32 word = 0;
+    UNROLL for (int i = 0; i < 4; i++) if (col + 2 * i < k) word |= codePair<LAYOUT>(row, col / 2 + i) << 8 * i;
+    return word;
+  }
+
+  template <int LAYOUT> INLINE u32 scaleByte(u32 row, u32 block) const {
+    if constexpr (LAYOUT == PLAIN) return scales.at<u8>(row, block);
+    i64 index = shuffledScaleIndex(row, block, blocks);
+    return LAYOUT == SHUFFLED ? scales.data[index] : scales.flatByte(index);
+  }
+};
+
+template <int FORMAT> constexpr int BLOCK = FORMAT == NVFP4 ? 16 : 32;
+
+template <int FORMAT> INLINE u32 decodeScale(u32 scale) { return FORMAT == NVFP4 ? decodeE4M3(scale) : decodeE8M0(scale); }
+
+INLINE float optionalScale(const float* scale) { return scale ? *scale : 1.0f; }

@@ -1,0 +1,30 @@
+// The arguments of every GEMM kernel, and how a sum of products becomes a result.
+#pragma once
+#include "matrix.cuh"
+
+struct Product {
+  Operand x, w;
+  Matrix bias, out;
+  const float* global;
+  u8* staged;  // the activations, if a pre-pass has staged them
+  struct {
+    i64 x, xScales, w, wScales, out;
+  } batchStrideBytes;
+  float alpha, beta;
+  u32 batches;
+  u32 rowTiles, tokenTiles, stages;  // of the whole product: see gemm.cu
+
+  INLINE Operand xOf(u32 batch) const { return x.advanced(batch * batchStrideBytes.x, batch * batchStrideBytes.xScales); }
+  INLINE Operand wOf(u32 batch) const { return w.advanced(batch * batchStrideBytes.w, batch * batchStrideBytes.wScales); }
+
+  INLINE Matrix outOf(u32 batch) const {
+    Matrix m = out;
+    m.data += batch * batchStrideBytes.out;
+    return m;
+  }
+
+  INLINE float factor() const { return alpha * optionalScale(global); }
+
+  // Adding -0 changes nothing.
+  INLINE float biasAt(u32 token, u32 row) const { return bias.data ? beta * bias.getAny(token, row) : -0.0f; }
+};

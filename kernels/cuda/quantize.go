@@ -1,0 +1,152 @@
+package cuda
+
+import (
+	"aiter_go/kernels/backend"
+	"aiter_go/quant"
+)
+
+type quantizeVariant struct {
+	xAccess    access
+	octets     int
+	gated      bool
+	activation quant.Activation
+}
+
+type normAccess struct{ x, residual, weight, out, sum access }
+
+type normVariant struct{ first, second normAccess }
+
+type nvfp4Variant struct {
+	xAccess access
+	measure bool
+}
+
+type awqVariant struct{ scaleType quant.DType }
+
+var (
+	quantizeKernel      = &family[quantizeVariant]{name: "quantize"}
+	normQuantizeKernel  = &family[normVariant]{name: "norm_quantize"}
+	quantizeNVFP4Kernel = &family[nvfp4Variant]{name: "quantize_nvfp4"}
+	quantizeAWQKernel   = &family[awqVariant]{name: "quantize_awq"}
+)
+
+// quantized mirrors quantized.cuh.
+type quantized struct {
+	codes, scales                         uintptr
+	carry, leastScale                     uint32
+	rows, k, blocks, scaleRows, scaleCols uint32
+	shuffled                              uint32
+}
+
+func quantizedOf(job *quant.Quantize) quantized {
+	k := 2 * job.Codes.Cols
+	out := quantized{
+		codes: address(job.Codes.Data), scales: address(job.Scales.Data),
+		carry: job.Rounding.Carry(), leastScale: uint32(job.Rounding.LeastScale()),
+		rows: uint32(job.Codes.Rows), k: uint32(k), blocks: uint32(quant.CeilDiv(k, quant.MXBlock)),
+		scaleRows: uint32(job.Scales.Rows), scaleCols: uint32(job.Scales.Cols),
+	}
+	if job.ScalesShuffled {
+		out.shuffled = 1
+	}
+	return out
+}
+
+// paddingThreads is enough threads to clear the padding of the scales with a few stores each.
+func (q *quantized) paddingThreads() int { return int(q.scaleCols) * 16 }
+
+// manyOctets is where several waves of CTAs begin, so that more loads in flight gain more than a longer thread loses.
+const manyOctets = 1 << 19
+
+func runQuantize(host backend.Host, job *quant.Quantize, variant quantizeVariant, x, gate *quant.Matrix) error {
+	params := struct {
+		x, gate matrix
+		out     quantized
+	}{matrixOf(x), matrixOf(gate), quantizedOf(job)}
+	octets := 4 * int(params.out.rows) * int(params.out.blocks)
+	variant.xAccess, variant.octets = floatAccess(x), 1
+	if octets >= manyOctets {
+		variant.octets = 4
+	}
+	threads := max(quant.CeilDiv(octets, variant.octets), params.out.paddingThreads())
+	return run(host, quantizeKernel, variant, threadEach(threads), &params)
+}
+
+// Quantize implements backend.Backend.
+func (Backend) Quantize(host backend.Host, job *quant.Quantize) error {
+	return runQuantize(host, job, quantizeVariant{}, &job.X, &quant.Matrix{})
+}
+
+// GatedQuantize implements backend.Backend.
+func (Backend) GatedQuantize(host backend.Host, job *quant.GatedQuantize) error {
+	gate := job.X
+	gate.Cols /= 2
+	x := gate
+	x.Data = gate.From(0, gate.Cols) // vector access to this half implies it for the other
+	return runQuantize(host, &job.Quantize, quantizeVariant{gated: true, activation: job.Activation}, &x, &gate)
+}
+
+type norm struct {
+	x, residual, weight, out, sum matrix
+	epsilon                       float32
+}
+
+func normOf(n *quant.Norm) (norm, normAccess) {
+	return norm{matrixOf(&n.X), matrixOf(&n.Residual), matrixOf(&n.Weight), matrixOf(&n.Out), matrixOf(&n.Sum), n.Epsilon},
+		normAccess{floatAccess(&n.X), floatAccess(&n.Residual), floatAccess(&n.Weight), floatAccess(&n.Out), floatAccess(&n.Sum)}
+}
+
+// NormQuantize implements backend.Backend.
+func (Backend) NormQuantize(host backend.Host, job *quant.NormQuantize) error {
+	var variant normVariant
+	var params struct {
+		first, second norm
+		out           quantized
+	}
+	params.first, variant.first = normOf(&job.First)
+	params.second, variant.second = normOf(&job.Second)
+	params.out = quantizedOf(&job.Quantize)
+	threads := min(quant.RoundUp(4*int(params.out.blocks), 32), ctaThreads)
+	count := max(job.Codes.Rows, params.out.paddingThreads()/threads)
+	return run(host, normQuantizeKernel, variant, ctas(count, threads), &params)
+}
+
+// QuantizeNVFP4 implements backend.Backend.
+func (Backend) QuantizeNVFP4(host backend.Host, job *quant.QuantizeNVFP4) error {
+	params := struct {
+		x                             matrix
+		codes, scales, global, maxima uintptr
+		blocks, maximaCount           int
+	}{
+		x: matrixOf(&job.X), blocks: job.X.Rows * job.X.Cols / quant.NVBlock,
+		codes: address(job.Codes.Data), scales: address(job.Scales.Data), global: address(job.Global.Data),
+	}
+	// Every CTA of the second launch reads every maximum of the first, so there are few.
+	launch := looping(min(params.blocks, 1024*ctaThreads))
+	variant := nvfp4Variant{xAccess: max(floatAccess(&job.X), access(job.X.DType))}
+	if job.FindGlobal {
+		params.maximaCount = launch.Grid[0]
+		maxima, err := host.Scratch(4 * params.maximaCount)
+		if err != nil {
+			return err
+		}
+		params.maxima = address(maxima)
+		if err := run(host, quantizeNVFP4Kernel, nvfp4Variant{variant.xAccess, true}, launch, &params); err != nil {
+			return err
+		}
+	}
+	return run(host, quantizeNVFP4Kernel, variant, launch, &params)
+}
+
+// QuantizeAWQ implements backend.Backend.
+func (Backend) QuantizeAWQ(host backend.Host, job *quant.QuantizeAWQ) error {
+	params := struct {
+		w                    matrix
+		codes, scales, zeros uintptr
+		rows, group, groups  int
+	}{
+		matrixOf(&job.W), address(job.Codes.Data), address(job.Scales.Data), address(job.Zeros.Data),
+		job.W.Rows, job.Group, job.Scales.Rows,
+	}
+	return run(host, quantizeAWQKernel, awqVariant{job.Scales.DType}, looping(params.rows*params.groups), &params)
+}

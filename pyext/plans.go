@@ -1,0 +1,54 @@
+package pyext
+
+import (
+	"encoding/json"
+	"strconv"
+	"unsafe"
+
+	"aiter_go/kernels"
+	"aiter_go/kernels/cuda"
+)
+
+// DescribePlan says how a layer, which is a cuda.Layer as JSON, would run m rows of activations on a device.
+func DescribePlan(device int, layer string, m int) (string, error) {
+	var l cuda.Layer
+	if err := json.Unmarshal([]byte(layer), &l); err != nil {
+		return "", err
+	}
+	return l.Describe(device, m)
+}
+
+// Precompile loads a layer's kernels for leastM to mostM rows, and returns their number in decimal.
+func Precompile(device int, layer string, leastM, mostM int) (string, error) {
+	var l cuda.Layer
+	if err := json.Unmarshal([]byte(layer), &l); err != nil {
+		return "", err
+	}
+	count, err := l.Precompile(device, leastM, mostM)
+	return strconv.Itoa(count), err
+}
+
+// ForcePlan overrules the planner, for tests and tuning: see cuda.Force.
+func ForcePlan(text string) error {
+	if err := cuda.Force(text); err != nil {
+		return kernels.ValueError(err.Error())
+	}
+	return nil
+}
+
+// Read launches a kernel that only reads two contiguous, aligned CUDA tensors of bytes. The second may be absent.
+func Read(host, first, second uintptr) error {
+	var regions [2][]byte
+	for i, address := range []uintptr{first, second} {
+		if address == 0 {
+			continue
+		}
+		t := tensor(address)
+		if t.Device != tensor(first).Device || t.Device.Kind != kernels.CUDA || t.DType != kernels.U8 ||
+			len(t.Shape) != 1 || t.Strides[0] != 1 || uintptr(t.Data)%16 != 0 {
+			return kernels.ValueError("read takes flat, aligned uint8 tensors on one CUDA device")
+		}
+		regions[i] = unsafe.Slice((*byte)(t.Data), t.Shape[0])
+	}
+	return cuda.Read(hostAt(host), regions[0], regions[1])
+}
