@@ -128,14 +128,14 @@ func (c *call) multiply(left, right *operand, global, bias, out *Tensor, accumul
 	if left.format == quant.MXFP4 && !left.scalesShuffled {
 		job.X.Scales.Rows, job.X.Scales.Cols = m, job.X.Blocks()
 	}
-	job.Global, job.Bias = c.view(global), c.view(bias)
-	if job.Bias.Rows == 1 {
+	c.viewIn(&job.Global, global)
+	if c.viewIn(&job.Bias, bias); job.Bias.Rows == 1 {
 		job.Bias.Rows, job.Bias.RowStride = m, 0
 	}
 
 	var staged Tensor // takes the result when the leading axes of out do not merge
-	var merges bool
-	if job.Out, merges = out.matrix(); !merges {
+	merges := out.asMatrix(&job.Out)
+	if !merges {
 		if staged = c.scratchLike(out); accumulate {
 			c.assign(&staged, out)
 		}

@@ -29,7 +29,9 @@ var absent Tensor
 func (c *call) operand(o *operand, into *quant.Operand) {
 	into.Format, into.Rows, into.K, into.Group = o.format, o.rows, o.k, o.group
 	into.Shuffled, into.ScalesShuffled = o.shuffled, o.scalesShuffled
-	into.Data, into.Scales, into.Zeros = c.view(o.data), c.view(o.scales), c.view(o.zeros)
+	c.viewIn(&into.Data, o.data)
+	c.viewIn(&into.Scales, o.scales)
+	c.viewIn(&into.Zeros, o.zeros)
 }
 
 func dense(x *Tensor, dtypes []*DType) operand {

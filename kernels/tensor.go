@@ -174,20 +174,19 @@ func (t *Tensor) contiguousFrom(first int) bool {
 	return merges && (stride == 1 || product(t.Shape[first:]) <= 1)
 }
 
-// matrix views the leading axes as rows, if they merge. An axis of one element gets the stride of a contiguous
-// matrix, whatever it came with, so that no back end leaves its fast path for a stride that means nothing.
-func (t *Tensor) matrix() (m quant.Matrix, merges bool) {
-	if !t.present() {
-		return m, true
-	}
-	m = quant.NewMatrix(t.bytes(), t.DType.stored(), t.rows(), t.cols())
+// asMatrix views the leading axes as the rows of m, and reports whether they merge. An axis of one element gets the
+// stride of a contiguous matrix, whatever it came with, so that no back end leaves its fast path for a stride that
+// means nothing.
+func (t *Tensor) asMatrix(m *quant.Matrix) (merges bool) {
+	m.Data, m.DType, m.Rows, m.Cols = t.bytes(), t.DType.stored(), t.rows(), t.cols()
+	m.RowStride, m.ColStride = m.Cols, 1
 	if m.Cols > 1 {
 		m.ColStride = t.Strides[len(t.Shape)-1]
 	}
 	if merges = true; m.Rows > 1 {
 		m.RowStride, merges = t.mergedStride(0, len(t.Shape)-1)
 	}
-	return m, merges
+	return merges
 }
 
 // packedLike returns a contiguous tensor of t's shape and type in data.
