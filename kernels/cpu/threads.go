@@ -12,21 +12,24 @@ import (
 const (
 	// threadNanos is the least work that is worth a thread: a goroutine takes about 100 us to start on another core.
 	threadNanos = 100_000
-	// taskNanos is about how much work a thread takes at once.
-	taskNanos = 25_000
+	// rangeNanos is the least work that a thread takes at once.
+	rangeNanos = 10_000
+	// checkNanos is the work between two looks at the clock.
+	checkNanos = 500_000
 	// pollInterval is the time between two questions to Host.Interrupted.
 	pollInterval = 100 * time.Millisecond
 )
 
 // call is the state that the threads of one operator call share.
 type call struct {
+	*instructionSet
 	host     backend.Host
 	nextPoll time.Time
 	failure  atomic.Pointer[error]
 }
 
 func newCall(host backend.Host) *call {
-	return &call{host: host, nextPoll: time.Now().Add(pollInterval)}
+	return &call{instructionSet: chosen.Load(), host: host, nextPoll: time.Now().Add(pollInterval)}
 }
 
 func (c *call) fail(err error) { c.failure.CompareAndSwap(nil, &err) }
@@ -40,7 +43,7 @@ func (c *call) err() error {
 
 // poll must run on the caller's goroutine.
 func (c *call) poll() {
-	if time.Until(c.nextPoll) < 0 {
+	if time.Until(c.nextPoll) <= 0 && c.err() == nil {
 		if c.host.Interrupted() {
 			c.fail(backend.ErrInterrupted)
 		}
@@ -48,43 +51,81 @@ func (c *call) poll() {
 	}
 }
 
-// spread calls do on ranges that cover 0..count, unless the call fails. An item takes roughly itemNanos.
-// Neither the ranges nor the results may depend on the number of threads.
-func (c *call) spread(count, itemNanos int, do func(first, end int)) {
-	itemNanos = max(itemNanos, 1)
-	step := max(taskNanos/itemNanos, 1)
-	var next atomic.Int64
-	work := func(caller bool) {
-		defer func() {
-			if r := recover(); r != nil {
-				c.fail(fmt.Errorf("internal error in the CPU back end: %v", r))
-			}
-		}()
-		for c.err() == nil {
-			first := int(next.Add(int64(step))) - step
-			if first >= count {
-				return
-			}
-			do(first, min(first+step, count))
-			if caller {
-				c.poll()
-			}
-		}
-	}
-	var helpers sync.WaitGroup
-	for range min(c.host.Threads(), count, count/max(threadNanos/itemNanos, 1)) - 1 {
-		helpers.Go(func() { work(false) })
-	}
-	work(true)
-	helpers.Wait()
+// A worker is one thread's part in a call.
+type worker struct {
+	*call
+	*buffers
+	caller    bool
+	unchecked int
 }
 
-// each calls do for every index below count.
-func (c *call) each(count, itemNanos int, do func(index int)) error {
-	c.spread(count, itemNanos, func(first, end int) {
-		for index := first; index < end; index++ {
-			do(index)
+var idleBuffers = sync.Pool{New: func() any { return new(buffers) }}
+
+// proceed notes that work of roughly so many nanoseconds is next, and reports whether the call still wants it.
+func (w *worker) proceed(nanos int) bool {
+	if w.unchecked += nanos; w.caller && w.unchecked >= checkNanos {
+		w.unchecked = 0
+		w.poll()
+	}
+	return w.failure.Load() == nil
+}
+
+// each calls do for every index below count, unless the call fails. One takes roughly itemNanos; if that can be
+// long, do must ask proceed on the way. Results must not depend on which worker gets which index.
+func (c *call) each(count, itemNanos int, do func(w *worker, index int)) error {
+	itemNanos = max(itemNanos, 1)
+	threads := max(min(c.host.Threads(), count/max(threadNanos/itemNanos, 1)), 1)
+	l := &loop{call: c, count: count, itemNanos: itemNanos, threads: threads, do: do, done: make(chan struct{})}
+	l.unfinished.Store(int64(count))
+	for range threads - 1 {
+		go l.work(false)
+	}
+	l.work(true)
+	// Waiting for the items, not the goroutines, spares a short call the wait for one that is slow to start.
+	for l.unfinished.Load() > 0 {
+		select {
+		case <-l.done:
+		case <-time.After(pollInterval):
+			c.poll()
 		}
-	})
+	}
 	return c.err()
+}
+
+// A loop hands out ranges that shrink towards its end: long ones stream well, and short ones balance the threads.
+type loop struct {
+	*call
+	count, itemNanos, threads int
+	do                        func(w *worker, index int)
+	next, unfinished          atomic.Int64
+	done                      chan struct{}
+}
+
+func (l *loop) take() (first, end int) {
+	size := max((l.count-int(l.next.Load()))/(3*l.threads), rangeNanos/l.itemNanos, 1)
+	end = int(l.next.Add(int64(size)))
+	return end - size, min(end, l.count)
+}
+
+func (l *loop) work(caller bool) {
+	defer restoreFloats(standardFloats())
+	w := &worker{call: l.call, buffers: idleBuffers.Get().(*buffers), caller: caller}
+	defer idleBuffers.Put(w.buffers)
+	for first, end := l.take(); first < end; first, end = l.take() {
+		l.run(w, first, end)
+		if l.unfinished.Add(int64(first-end)) == 0 {
+			close(l.done)
+		}
+	}
+}
+
+func (l *loop) run(w *worker, first, end int) {
+	defer func() {
+		if r := recover(); r != nil {
+			l.fail(fmt.Errorf("internal error in the CPU back end: %v", r))
+		}
+	}()
+	for index := first; index < end && w.proceed(l.itemNanos); index++ {
+		l.do(w, index)
+	}
 }

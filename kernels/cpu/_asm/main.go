@@ -1,0 +1,80 @@
+// Command asm writes the vector kernels of package cpu. Each is described once, over a machine of either width.
+// What a kernel computes is said by its portable twin, which has the same name without the suffix.
+package main
+
+import (
+	"flag"
+	"log"
+	"os"
+	"regexp"
+
+	. "github.com/mmcloughlin/avo/build"
+)
+
+// A format says how many elements share a scale.
+type format struct {
+	name  string
+	block int
+}
+
+var formats = []format{{"MX", 32}, {"NV", 16}}
+
+var machines = map[string]*machine{
+	"avx2":   {suffix: "AVX2", lanes: 8},
+	"avx512": {suffix: "AVX512", lanes: 16, wide: true},
+}
+
+func main() {
+	name := flag.String("set", "", "avx2 or avx512")
+	flag.Parse()
+	m, ok := machines[*name]
+	if !ok {
+		log.Fatalf("unknown instruction set %q", *name)
+	}
+	if !m.wide {
+		// AVX-512 borrows this: 16 rows at once would overflow a set of the L1 cache when their stride is a power of 2.
+		m.gather()
+		floatControl()
+	}
+	m.conversions()
+	m.combine()
+	m.scaleDecoders()
+	m.tileProduct()
+	m.awq()
+	for _, f := range formats {
+		m.maxima(f)
+		m.encode(f)
+		m.expand(f)
+		m.intProduct(f)
+		m.floatProduct(f)
+		m.decodeTile(f)
+	}
+	Generate()
+	if !m.wide {
+		refuseHighRegisters(flag.Lookup("out").Value.String())
+	}
+}
+
+// refuseHighRegisters guards against avo's allocator, which silently takes AVX-512's registers when 16 are too few.
+func refuseHighRegisters(path string) {
+	text, err := os.ReadFile(path)
+	if err != nil {
+		log.Fatal(err)
+	}
+	if line := regexp.MustCompile(`.*\b[XY](1[6-9]|[23]\d)\b.*`).Find(text); line != nil {
+		log.Fatalf("%s needs more than 16 vector registers: %s", path, line)
+	}
+}
+
+// floatControl writes the accessors of MXCSR.
+func floatControl() {
+	TEXT("floatControl", NOSPLIT, "func() uint32")
+	result, _ := ReturnIndex(0).Resolve()
+	STMXCSR(result.Addr)
+	RET()
+
+	TEXT("setFloatControl", NOSPLIT, "func(control uint32)")
+	control, _ := Param("control").Resolve()
+	LDMXCSR(control.Addr)
+	RET()
+}

@@ -1,0 +1,106 @@
+package cpu
+
+import (
+	"encoding/binary"
+	"math"
+
+	"aiter_go/quant"
+)
+
+// activations are the rows of a product's X, prepared once for the kernels and padded with zeros to whole pieces.
+type activations struct {
+	data   []byte
+	stride int
+	// block is the size of the intBlocks that make up a row, or 0 for rows of float32.
+	block int
+}
+
+// An intBlock is a block of FP4 activations: twice each value as an int8, in intOrder; an int32 that is -12 times
+// their sum, which undoes the 12 that the vector kernels add to each weight; and a quarter of the scale as a float32.
+type intBlock []byte
+
+const intBlockTrailer = 8
+
+func intBlockAt(row []byte, index, block int) intBlock {
+	return row[index*(block+intBlockTrailer):][:block+intBlockTrailer]
+}
+
+// intOrder puts the even ones of every eight elements first, as the nibbles of a word come apart.
+func intOrder(k int) int { return k&^7 | k&1<<2 | k&7>>1 }
+
+func (b intBlock) quarterScale() float32 {
+	return math.Float32frombits(binary.LittleEndian.Uint32(b[len(b)-4:]))
+}
+
+var (
+	doubledE2M1 = [16]int8(tabulate(16, func(code byte) int8 { return int8(2 * quant.DecodeE2M1(code)) }))
+	pairBytes   = [256]uint64(tabulate(256, func(pair byte) uint64 {
+		return uint64(byte(doubledE2M1[pair&15])) | uint64(byte(doubledE2M1[pair>>4]))<<32
+	}))
+	pairSums = [256]int8(tabulate(256, func(pair byte) int8 { return doubledE2M1[pair&15] + doubledE2M1[pair>>4] }))
+)
+
+func (b intBlock) set(codes []byte, scale float32) {
+	var sum int32
+	var seen uint64
+	for i := 0; i < len(b)-intBlockTrailer; i += 8 {
+		c := (*[4]byte)(codes[i/2:])
+		eight := pairBytes[c[0]] | pairBytes[c[1]]<<8 | pairBytes[c[2]]<<16 | pairBytes[c[3]]<<24
+		binary.LittleEndian.PutUint64(b[i:], eight)
+		sum += int32(pairSums[c[0]] + pairSums[c[1]] + pairSums[c[2]] + pairSums[c[3]])
+		seen |= eight
+	}
+	if seen == 0 && finite(scale) {
+		scale = 0 // a block of zeros has a subnormal scale, and those are slow to multiply on Intel
+	}
+	binary.LittleEndian.PutUint64(b[len(b)-intBlockTrailer:], uint64(uint32(-12*sum))|uint64(math.Float32bits(scale/4))<<32)
+}
+
+// newActivations returns the layout for a job, without its memory.
+func (s *instructionSet) newActivations(job *quant.Gemm) (x activations) {
+	if job.X.Format != quant.Dense || job.QuantizeX {
+		x.block = s.forFormat(job.W.Format).block
+	}
+	// An odd number of cache lines spreads the rows over all sets of the cache.
+	x.stride = 64 * (quant.CeilDiv(x.offset(quant.RoundUp(job.W.K, pieceDepth)), 64) | 1)
+	return x
+}
+
+// offset returns the number of bytes that precede element k, which starts a block, in its row.
+func (x *activations) offset(k int) int {
+	if x.block == 0 {
+		return 4 * k
+	}
+	return k / x.block * (x.block + intBlockTrailer)
+}
+
+func (x *activations) row(m int) []byte { return x.data[m*x.stride:][:x.stride] }
+
+func (x *activations) value(m, k int) float64 {
+	if x.block == 0 {
+		return float64(view[float32](x.row(m))[k])
+	}
+	b := intBlockAt(x.row(m), k/x.block, x.block)
+	return 2 * float64(int8(b[intOrder(k%x.block)])) * float64(b.quarterScale())
+}
+
+// prepare fills dst with a segment of one row of the job's X.
+func (w *worker) prepare(dst []byte, block int, job *quant.Gemm, row, first, count int) {
+	if block == 0 {
+		w.load(view[float32](dst), &job.X.Data, row, first, count)
+		return
+	}
+	scales := w.scaleBytes[:quant.CeilDiv(count, block)]
+	if job.QuantizeX {
+		w.load(w.values[:], &job.X.Data, row, first, count)
+		ahead := address(job.X.Data.From(row, first), segment*job.X.Data.DType.Bytes())
+		w.quantizeMX(w.codeBytes[:len(scales)*quant.PieceBytes], quant.Even, ahead)
+	} else {
+		loadCodes(w.codeBytes[:], &job.X, row, first, count)
+		loadScales(scales, &job.X, row, first/block)
+	}
+	values := scaleValues(block)
+	for i, scale := range scales {
+		intBlockAt(dst, i, block).set(w.codeBytes[i*block/2:], values[scale])
+	}
+}

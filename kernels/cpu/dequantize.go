@@ -1,0 +1,56 @@
+package cpu
+
+import (
+	"aiter_go/kernels/backend"
+	"aiter_go/quant"
+)
+
+// Dequantize turns packed values back into numbers.
+func (Backend) Dequantize(host backend.Host, job *quant.Dequantize) error {
+	c, source, out := newCall(host), &job.Source, &job.Out
+	if source.Format == quant.AWQ {
+		return c.dequantizeAWQ(source, out)
+	}
+	return c.eachSegment(out.Rows, out.Cols, segmentNanos, func(w *worker, row, first, count int) {
+		if job.ScalesOnly() {
+			for i := range count {
+				w.values[i] = e8m0Values[source.Scales.Byte(row, first+i)]
+			}
+		} else {
+			w.expandRow(source, globalScale(&job.Global), row, first, count)
+		}
+		w.store(out, row, first, w.values[:count])
+	})
+}
+
+// expandRow decodes a segment of FP4 into w.values.
+func (w *worker) expandRow(source *quant.Operand, global float32, row, first, count int) {
+	format, scales := w.forFormat(source.Format), allOnes
+	if source.Scales.Present() {
+		bytes, values := w.scaleBytes[:quant.CeilDiv(count, format.block)], scaleValues(format.block)
+		loadScales(bytes, source, row, first/format.block)
+		scales = w.factors[:]
+		for i, b := range bytes {
+			scales[i] = values[b]
+		}
+	}
+	codes, _, pieceStride := codesInPlace(source, row, first, count)
+	if codes == nil {
+		codes, pieceStride = w.codeBytes[:], quant.PieceBytes
+		loadCodes(codes, source, row, first, count)
+	}
+	format.expand(w.values[:], codes, pieceStride, scales, global, quant.CeilDiv(count, pieceDepth))
+}
+
+func (c *call) dequantizeAWQ(source *quant.Operand, out *quant.Matrix) error {
+	bands, strips := quant.CeilDiv(source.K, awqDepth), quant.CeilDiv(source.Rows, segment)
+	nanos := awqDepth * segmentNanos * min(source.Rows, segment) / segment
+	return c.each(bands*strips, nanos, func(w *worker, index int) {
+		start, n := index/strips*awqDepth, index%strips*segment
+		strip := w.awqStrip(source, n, min(segment, source.Rows-n))
+		for k := start; k < min(start+awqDepth, source.K); k++ {
+			strip.decode(w.tile[:], 0, w.panel, k, k+1)
+			w.store(out, k, n, w.tile[:strip.columns])
+		}
+	})
+}

@@ -1,0 +1,202 @@
+//go:build unix
+
+package cpu
+
+import (
+	"bytes"
+	"math"
+	"slices"
+	"testing"
+
+	"aiter_go/quant"
+)
+
+// A product is a kind of Gemm.
+type product struct {
+	name      string
+	x, w      quant.Format
+	quantizeX bool
+}
+
+var products = []product{
+	{"W4A4", quant.MXFP4, quant.MXFP4, false},
+	{"QuantizeX", quant.Dense, quant.MXFP4, true},
+	{"NVFP4", quant.NVFP4, quant.NVFP4, false},
+	{"WeightOnlyMXFP4", quant.Dense, quant.MXFP4, false},
+	{"WeightOnlyNVFP4", quant.Dense, quant.NVFP4, false},
+	{"AWQ", quant.Dense, quant.AWQ, false},
+}
+
+func (m *maker) heavyTailed() float64 { return m.NormFloat64() * math.Exp(m.NormFloat64()) }
+
+// gemm makes a job of at least the given shape.
+func (m *maker) gemm(p product, rows, columns, k int) *quant.Gemm {
+	job, dtype, outType := &quant.Gemm{Alpha: 1, QuantizeX: p.quantizeX}, m.floatType(), m.floatType()
+	switch p.w {
+	case quant.AWQ:
+		dtype = oneOf(m, quant.BF16, quant.F16)
+		group := oneOf(m, 3, 32, 128, max(k, 1))
+		outType, job.W = dtype, m.awq(dtype, quant.RoundUp(columns, 8), quant.CeilDiv(k, group), group, m.NormFloat64)
+	case quant.NVFP4:
+		job.W = m.fp4(p.w, columns, quant.RoundUp(k, quant.NVBlock), true, m.ordinaryScale(p.w))
+		job.Global = oneOf(m, quant.Matrix{}, m.scalar(0.0037))
+	default:
+		job.W = m.fp4(p.w, columns, k, true, m.ordinaryScale(p.w))
+	}
+	if k = job.W.K; p.x == quant.Dense {
+		job.X = quant.Operand{Rows: rows, K: k, Data: m.floats(dtype, rows, k, oneOf(m, m.NormFloat64, m.heavyTailed))}
+	} else {
+		job.X = m.fp4(p.x, rows, k, false, m.ordinaryScale(p.x))
+	}
+	job.Out = m.floats(outType, rows, job.W.Rows, m.NormFloat64)
+	return job
+}
+
+func decoded(o *quant.Operand) [][]float64 {
+	rows := make([][]float64, o.Rows)
+	for row := range rows {
+		for k := range o.K {
+			rows[row] = append(rows[row], o.Value(row, k))
+		}
+	}
+	return rows
+}
+
+// withQuantizedX returns the job after the reference has quantized its X.
+func withQuantizedX(job *quant.Gemm) *quant.Gemm {
+	if !job.QuantizeX {
+		return job
+	}
+	quantize, packed := job.Quantized(make([]byte, job.QuantizedBytes()))
+	upTo(job.X.Rows, quantize.Row)()
+	return &packed
+}
+
+// checkGemm runs a job and holds every element to the error bound against float64.
+func (m *maker) checkGemm(job *quant.Gemm) {
+	m.Helper()
+	bias := job.Bias
+	bias.Data = slices.Clone(bias.Data)
+	m.must(Backend{}.Gemm(threeThreads, job))
+	unit := map[quant.DType]float64{quant.BF16: 0x1p-8, quant.F16: 0x1p-11, quant.F32: 0x1p-24}[job.Out.DType]
+	underflow := map[quant.DType]float64{quant.F16: 0x1p-25}[job.Out.DType]
+	factor := float64(job.Alpha) * float64(globalScale(&job.Global))
+	for batch := range max(job.Batches, 1) {
+		one := job.Batch(batch)
+		ws := decoded(&one.W)
+		for row, x := range decoded(&withQuantizedX(&one).X) {
+			for col, w := range ws {
+				var want, size float64
+				for k := range w {
+					want, size = want+factor*x[k]*w[k], size+math.Abs(factor*x[k]*w[k])
+				}
+				if bias.Present() {
+					want += float64(job.Beta) * float64(bias.Float(row, col))
+				}
+				got, slack := one.Out.Float(row, col), float64(len(w))*0x1p-27*size
+				rounded := func(v float64) bool { return got == job.Out.DType.Round(v) }
+				within := math.Abs(float64(got)-want) <= unit*math.Abs(want)+slack+underflow
+				if !within && !rounded(want-slack) && !rounded(want+slack) && (!math.IsNaN(want) || finite(got)) {
+					m.Fatalf("%d x %d x %d, batch %d at (%d, %d): got %g, want %g", job.X.Rows, len(ws), len(w), batch, row, col, got, want)
+				}
+			}
+		}
+	}
+}
+
+func eachProduct(t *testing.T, cases int, test func(m *maker, p product)) {
+	for _, p := range products {
+		t.Run(p.name, func(t *testing.T) { eachCase(t, cases, func(m *maker) { test(m, p) }) })
+	}
+}
+
+func TestGemm(t *testing.T) {
+	eachProduct(t, 40, func(m *maker, p product) {
+		job := m.gemm(p, oneOf(m, 1, 1, 3, 4, 15, 23), oneOf(m, 1, 16, 21, 48, 144), oneOf(m, 0, 2, 34, 64, 190, 576, 1056, 2096))
+		if m.coin() {
+			job.Alpha, job.Beta = oneOf[float32](m, 1, 0.3), oneOf[float32](m, 1, -1.7)
+			row := m.floats(m.floatType(), 1, job.W.Rows, m.NormFloat64)
+			row.Rows, row.RowStride = job.X.Rows, 0
+			job.Bias = oneOf(m, row, job.Out, quant.Matrix{})
+		}
+		m.checkGemm(job)
+	})
+}
+
+func TestGemmOfSeveralTiles(t *testing.T) {
+	eachProduct(t, 2, func(m *maker, p product) {
+		m.checkGemm(m.gemm(p, 2*tileRows-1, tileColumns+16, 2176))
+		m.checkGemm(m.gemm(p, 1, 3*segment+16, 96))
+	})
+}
+
+func TestQuantizeXHasTheBitsOfTwoCalls(t *testing.T) {
+	eachCase(t, 20, func(m *maker) {
+		job := m.gemm(products[1], oneOf(m, 1, 7), 32, oneOf(m, 6, 70, 1120))
+		job.X.Data = m.floats(m.floatType(), job.X.Rows, job.X.K, oneOf(m, m.NormFloat64, m.hostile()))
+		m.matchReference(func() { m.must(Backend{}.Gemm(oneThread, withQuantizedX(job))) },
+			func() error { return Backend{}.Gemm(oneThread, job) }, &job.Out)
+	})
+}
+
+func TestGemmBatches(t *testing.T) {
+	eachCase(t, 10, func(m *maker) {
+		const batches = 3
+		columns := oneOf(m, 5, 70)
+		job := m.gemm(products[2], batches, batches*columns, oneOf(m, 48, 1040))
+		job.Out = m.strided(quant.F32, batches, columns)
+		job.Batches, job.X.Rows, job.W.Rows = batches, 1, columns
+		strides := &job.BatchStrides
+		strides.X, strides.XScales, strides.Out = job.X.Data.RowStride, job.X.Scales.RowStride, job.Out.RowStride
+		strides.W, strides.WScales = columns*job.W.Data.RowStride, columns*job.W.Scales.RowStride
+		m.checkGemm(job)
+	})
+}
+
+// Every scale byte of the weights meets activations that bring the products back to an ordinary size.
+func TestGemmEveryScale(t *testing.T) {
+	eachCase(t, 1, func(m *maker) {
+		for b := range 256 {
+			for _, p := range products[:5] {
+				job := m.gemm(p, oneOf(m, 1, 6), 16, 64)
+				job.Out.DType, job.Out.Data = quant.BF16, job.Out.Data[:2*job.X.Rows*16]
+				job.W = m.fp4(p.w, 16, 64, true, func() byte { return byte(b) })
+				if inverse := max(254-b, 0); p.x == quant.MXFP4 {
+					job.X = m.fp4(p.x, job.X.Rows, 64, false, func() byte { return byte(inverse) })
+				} else if p.w == quant.MXFP4 {
+					job.X.Data = m.floats(quant.BF16, job.X.Rows, 64, func() float64 {
+						return math.Ldexp(oneOf(m, 1, -1.5, 0), inverse-quant.E8M0One)
+					})
+				}
+				m.checkGemm(job)
+			}
+		}
+	})
+}
+
+func TestNaNReachesOnlyItsOutputs(t *testing.T) {
+	eachProduct(t, 8, func(m *maker, p product) {
+		job := m.gemm(p, oneOf(m, 1, 3, 9), 48, 256)
+		for _, spoilt := range []quant.Matrix{job.W.Scales, oneOf(m, quant.Matrix{}, job.X.Data, job.X.Scales)} {
+			if spoilt.Present() {
+				copy(spoilt.Data, bytes.Repeat([]byte{0xFF}, spoilt.DType.Bytes()))
+			}
+		}
+		m.checkGemm(job)
+		if finite(job.Out.Float(0, 0)) {
+			m.Error("a NaN scale became a number")
+		}
+	})
+}
+
+func TestThreadsChangeNoBit(t *testing.T) {
+	eachProduct(t, 1, func(m *maker, p product) {
+		for _, shape := range [][3]int{{1, 4112, 1280}, {100, 528, 512}} {
+			job := m.gemm(p, shape[0], shape[1], shape[2])
+			for _, threads := range []int{2, 3, 8} {
+				m.matchReference(func() { m.must(Backend{}.Gemm(oneThread, job)) },
+					func() error { return Backend{}.Gemm(testHost{threads: threads}, job) }, &job.Out)
+			}
+		}
+	})
+}

@@ -1,0 +1,95 @@
+package cpu
+
+import (
+	"fmt"
+	"sync/atomic"
+
+	"aiter_go/quant"
+)
+
+// An instructionSet is one version of every kernel. The portable ones say what each computes.
+// Kernels check nothing, and those in assembly not even bounds.
+type instructionSet struct {
+	name string
+	// panel is the number of rows of weights that a product takes at once: two vectors of them.
+	panel int
+	// macsPerNano is roughly the speed of a product, to decide on threads.
+	macsPerNano int
+
+	mx, nv    blockKernels
+	bf16, f16 halfKernels
+
+	combine        func(sums, bias []float32, global, alpha, beta float32, count int)
+	gather         func(dst []byte, dstStride int, src []byte, rowStride, pieceStride, pieces int)
+	scalesShuffled scaleKernel
+	tileProduct    func(sums []float32, sumStride int, x []byte, xStride, rows int, tile []float32, depth int)
+}
+
+// blockKernels are those that differ between MXFP4 and NVFP4.
+type blockKernels struct {
+	block int
+
+	maxima                   func(dst []uint32, values []float32, blocks int)
+	encode                   func(codes []byte, values, factors []float32, pieces int, ahead uintptr)
+	expand                   func(dst []float32, codes []byte, pieceStride int, scales []float32, global float32, pieces int)
+	scalesGathered           scaleKernel
+	decodeTile               func(tile []float32, codes []byte, scales []float32, blocks int, ahead uintptr)
+	intProduct, floatProduct productKernel
+}
+
+// halfKernels are those that differ between bfloat16 and float16.
+type halfKernels struct {
+	widen     func(dst []float32, src []byte, count int)
+	narrow    func(dst []byte, src []float32, count int)
+	awqDecode func(dst []float32, rowStride, panelStride int,
+		codes []byte, codeStride int, zeros, scales []float32, depth, panels int)
+	awqProduct func(sums, x []float32, codes []byte, codeStride int, zeros, scales []float32, depth, panels int)
+}
+
+// A kernel with a parameter ahead prefetches from there as many bytes as it consumes. The address need not be valid.
+type (
+	scaleKernel   func(dst []float32, src []byte, blocks int, skip uint32, ahead uintptr)
+	productKernel func(sums []float32, sumStride int, x []byte, xStride, rows int,
+		codes []byte, scales []float32, blocks int, ahead uintptr)
+)
+
+func (s *instructionSet) forFormat(format quant.Format) *blockKernels {
+	if format == quant.NVFP4 {
+		return &s.nv
+	}
+	return &s.mx
+}
+
+func (s *instructionSet) forHalf(dtype quant.DType) *halfKernels {
+	if dtype == quant.F16 {
+		return &s.f16
+	}
+	return &s.bf16
+}
+
+var (
+	available = append(vectorSets(), &portable)
+	chosen    atomic.Pointer[instructionSet]
+)
+
+func init() { chosen.Store(available[0]) }
+
+// InstructionSets lists the instruction sets that this machine has, best first. The last is "portable".
+func InstructionSets() []string {
+	var names []string
+	for _, set := range available {
+		names = append(names, set.name)
+	}
+	return names
+}
+
+// Force makes later calls use one of InstructionSets. The empty name goes back to the best.
+func Force(name string) error {
+	for _, set := range available {
+		if set.name == name || name == "" {
+			chosen.Store(set)
+			return nil
+		}
+	}
+	return fmt.Errorf("instruction set: got %q, expected one that this machine has: %q", name, InstructionSets())
+}

@@ -1,0 +1,73 @@
+package cpu
+
+//go:generate go run -C _asm . -set avx2 -out ../avx2_amd64.s -stubs ../avx2_amd64.go -pkg cpu
+//go:generate go run -C _asm . -set avx512 -out ../avx512_amd64.s -stubs ../avx512_amd64.go -pkg cpu
+
+import (
+	"runtime"
+
+	"golang.org/x/sys/cpu"
+
+	"aiter_go/quant"
+)
+
+func vectorSets() []*instructionSet {
+	// Package cpu does not report F16C, which every processor with AVX2 and FMA has.
+	switch x := &cpu.X86; {
+	case !x.HasAVX2 || !x.HasFMA:
+		return nil
+	case x.HasAVX512F && x.HasAVX512BW && x.HasAVX512DQ && x.HasAVX512VL && x.HasAVX512VNNI:
+		return []*instructionSet{&avx2, &avx512}
+	default:
+		return []*instructionSet{&avx2}
+	}
+}
+
+var avx2 = instructionSet{
+	name: "avx2", panel: 16, macsPerNano: 40,
+	mx: blockKernels{
+		block: quant.MXBlock, maxima: maximaMXAVX2, encode: encodeMXAVX2, expand: expandMXAVX2,
+		scalesGathered: scalesE8M0AVX2, decodeTile: decodeTileMXAVX2,
+		intProduct: intProductMXAVX2, floatProduct: floatProductMXAVX2,
+	},
+	nv: blockKernels{
+		block: quant.NVBlock, maxima: maximaNVAVX2, encode: encodeNVAVX2, expand: expandNVAVX2,
+		scalesGathered: scalesE4M3AVX2, decodeTile: decodeTileNVAVX2,
+		intProduct: intProductNVAVX2, floatProduct: floatProductNVAVX2,
+	},
+	bf16:    halfKernels{widenBF16AVX2, narrowBF16AVX2, awqDecodeBF16AVX2, awqProductBF16AVX2},
+	f16:     halfKernels{widenF16AVX2, narrowF16AVX2, awqDecodeF16AVX2, awqProductF16AVX2},
+	combine: combineAVX2, gather: gatherAVX2, scalesShuffled: scalesShuffledAVX2, tileProduct: tileProductAVX2,
+}
+
+var avx512 = instructionSet{
+	name: "avx512", panel: 32, macsPerNano: 60,
+	mx: blockKernels{
+		block: quant.MXBlock, maxima: maximaMXAVX512, encode: encodeMXAVX512, expand: expandMXAVX512,
+		scalesGathered: scalesE8M0AVX512, decodeTile: decodeTileMXAVX512,
+		intProduct: intProductMXAVX512, floatProduct: floatProductMXAVX512,
+	},
+	nv: blockKernels{
+		block: quant.NVBlock, maxima: maximaNVAVX512, encode: encodeNVAVX512, expand: expandNVAVX512,
+		scalesGathered: scalesE4M3AVX512, decodeTile: decodeTileNVAVX512,
+		intProduct: intProductNVAVX512, floatProduct: floatProductNVAVX512,
+	},
+	bf16:    halfKernels{widenBF16AVX512, narrowBF16AVX512, awqDecodeBF16AVX512, awqProductBF16AVX512},
+	f16:     halfKernels{widenF16AVX512, narrowF16AVX512, awqDecodeF16AVX512, awqProductF16AVX512},
+	combine: combineAVX512, gather: gatherAVX2, scalesShuffled: scalesShuffledAVX512, tileProduct: tileProductAVX512,
+}
+
+// standardFloats keeps the goroutine on its thread, and makes that keep subnormals until restoreFloats.
+// torch.set_flush_denormal changes this on some threads only, and the scale 2^-127 is a subnormal.
+func standardFloats() (previous uint32) {
+	const standard = 0x1F80
+	runtime.LockOSThread()
+	previous = floatControl()
+	setFloatControl(standard)
+	return previous
+}
+
+func restoreFloats(previous uint32) {
+	setFloatControl(previous)
+	runtime.UnlockOSThread()
+}
