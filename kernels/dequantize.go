@@ -30,7 +30,7 @@ func DecodeE2M1(host backend.Host, x, out *Tensor) (err error) {
 func DecodeE8M0(host backend.Host, scale, out *Tensor) (err error) {
 	c := begin(host)
 	defer c.end(&err)
-	scale = c.input("scale", scale)
+	scale = c.input("scale_e8m0_biased", scale)
 	if scale.needType(mxScales); len(scale.Shape) > 0 {
 		scale.needRows(mxScales)
 	}

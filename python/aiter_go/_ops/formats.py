@@ -81,7 +81,7 @@ def decode_e2m1(x: Tensor) -> Tensor:
     return x.new_empty(*leading, 2 * row_bytes, dtype=torch.float32)
 
 
-@operator("(Tensor scale) -> Tensor", {})
+@operator("(Tensor scale_e8m0_biased) -> Tensor", {})
 def decode_e8m0(scale: Tensor) -> Tensor:
     return scale.new_empty(scale.shape, dtype=torch.float32)
 

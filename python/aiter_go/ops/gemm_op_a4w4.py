@@ -1,9 +1,9 @@
 """MXFP4 by MXFP4 products with shuffled scales."""
 
-from aiter_go._api import gemm_a4w4
 from torch import Tensor
 
 from aiter_go import _ops
+from aiter_go._api import gemm_a4w4
 from aiter_go._compat import missing_names
 
 __all__ = ["gemm_a4w4", "gemm_a4w4_asm", "gemm_a4w4_blockscale"]

@@ -62,8 +62,9 @@ def per_1x32_f4_quant(
         raise ValueError(f"round_mode is {round_mode!r}, expected 0 (RoundDown), 1 (RoundUp), 2 (Even) or 3 (Ceil)")
     rank = getattr(x, "ndim", 0)
     if pack_dim == 0 and rank == 2:
-        q, scales = _quantize(x.T, scale, quant_dtype, shuffle, _ROUNDINGS[round_mode])
-        return _transposed(q), _transposed(scales)
+        # As bytes: Inductor cannot copy fp4x2.
+        q, scales = _quantize(x.T, scale, quant_dtype, shuffle, _ROUNDINGS[round_mode], typed=False)
+        return q.T.contiguous().view(dtypes.fp4x2), scales.T.contiguous().view(dtypes.fp8_e8m0)
     if pack_dim not in (-1, rank - 1):
         raise ValueError(f"pack_dim is {pack_dim!r} and x has {rank} axes, expected -1, or 0 with 2 axes")
     q, scales = _quantize(x, scale, quant_dtype, shuffle, _ROUNDINGS[round_mode])
@@ -86,17 +87,13 @@ def get_torch_quant(qType: QuantType) -> _Quantizer:
 
 
 def _quantize(
-    x: Tensor, scale: Tensor | None, quant_dtype: torch.dtype, shuffle: bool, rounding: str
+    x: Tensor, scale: Tensor | None, quant_dtype: torch.dtype, shuffle: bool, rounding: str, typed: bool = True
 ) -> tuple[Tensor, Tensor]:
     if scale is not None:
         raise refusal("a static scale: MXFP4 scales are computed from x, so scale must be None")
     if quant_dtype != dtypes.fp4x2:
         raise refusal(f"quant_dtype={quant_dtype}, only dtypes.fp4x2")
-    return _ops.quantize(x, rounding, "shuffled" if shuffle else "plain", True)
-
-
-def _transposed(x: Tensor) -> Tensor:
-    return x.view(torch.uint8).T.contiguous().view(x.dtype)  # torch cannot copy fp4x2
+    return _ops.quantize(x, rounding, "shuffled" if shuffle else "plain", typed)
 
 
 def _choose(kind: QuantType, mxfp4: _Quantizer) -> _Quantizer:

@@ -1,9 +1,9 @@
 """Conversions to and from MXFP4."""
 
-from aiter_go._api import e8m0_shuffle
 from torch import Tensor
 
-from aiter_go import _ops, dtypes
+from aiter_go import _ops
+from aiter_go._api import e8m0_shuffle
 from aiter_go._compat import missing_names, require_even
 
 __all__ = ["dynamic_mxfp4_quant", "e8m0_shuffle", "e8m0_to_f32", "f32_to_mxfp4", "mxfp4_to_f32"]
@@ -18,7 +18,7 @@ def dynamic_mxfp4_quant(x: Tensor, scaling_mode: str = "even", shuffle: bool = F
 
 def f32_to_mxfp4(x: Tensor) -> Tensor:
     """Rounds [..., K] to fp4x2 [..., K/2], without scales."""
-    return _ops.round_to_e2m1(x).view(dtypes.fp4x2)
+    return _ops.round_to_e2m1(x)
 
 
 def mxfp4_to_f32(x: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from aiter_go._compat import missing_names, refusal
 __all__ = ["gemm_a16wfp4", "gemm_a16wfp4_preshuffle"]
 __getattr__ = missing_names(__name__)
 
-_NAMES = "x x_scales w w_scales y"
+_NAMES = "x - w w_scales y"
 _PRESHUFFLED = _ops.QUANTIZE_X | _ops.W_SHUFFLED | _ops.W_GROUPED | _ops.W_SCALE_SHUFFLED
 
 
@@ -18,7 +18,7 @@ def gemm_a16wfp4(
     w: Tensor,
     w_scales: Tensor,
     atomic_add: bool | None = False,
-    dtype: torch.dtype = torch.bfloat16,
+    dtype: torch.dtype | None = torch.bfloat16,
     y: Tensor | None = None,
     config: object = None,
     *,
@@ -29,6 +29,7 @@ def gemm_a16wfp4(
     To leave `x` unquantized, use `aiter_go.weight_only_gemm`.
     """
     flags = _ops.QUANTIZE_X | _ops.ACCUMULATE if atomic_add and y is not None else _ops.QUANTIZE_X
+    dtype = dtype or torch.get_default_dtype()
     return _ops.gemm(_NAMES, x, None, w, w_scales, flags=flags, dtype=dtype, out=y, precision=precision)
 
 
@@ -37,7 +38,7 @@ def gemm_a16wfp4_preshuffle(
     w: Tensor,
     w_scales: Tensor,
     prequant: bool | None = True,
-    dtype: torch.dtype = torch.bfloat16,
+    dtype: torch.dtype | None = torch.bfloat16,
     y: Tensor | None = None,
     config: object = None,
     skip_reduce: bool | None = False,
@@ -47,4 +48,5 @@ def gemm_a16wfp4_preshuffle(
     """`quantize(x)` times shuffled `w` [N/16, 8K] with shuffled scales. `skip_reduce` is ignored too."""
     if not prequant:
         raise refusal("prequant=False (aiter_go.weight_only_gemm leaves x unquantized)")
+    dtype = dtype or torch.get_default_dtype()
     return _ops.gemm(_NAMES, x, None, w, w_scales, flags=_PRESHUFFLED, dtype=dtype, out=y, precision=precision)

@@ -25,7 +25,7 @@ def gemm_afp4wfp4(
     w: Tensor,
     x_scales: Tensor,
     w_scales: Tensor,
-    dtype: torch.dtype = torch.bfloat16,
+    dtype: torch.dtype | None = torch.bfloat16,
     y: Tensor | None = None,
     config: object = None,
     skip_reduce: bool | None = False,
@@ -33,6 +33,7 @@ def gemm_afp4wfp4(
     precision: str = "exact",
 ) -> Tensor:
     """`x` [M, K/2] times `w` [N, K/2], with nothing shuffled."""
+    dtype = dtype or torch.get_default_dtype()
     return _ops.gemm(_NAMES, x, x_scales, w, w_scales, dtype=dtype, out=y, precision=precision)
 
 
@@ -41,7 +42,7 @@ def gemm_afp4wfp4_preshuffled_scales(
     w: Tensor,
     x_scales: Tensor,
     w_scales: Tensor,
-    dtype: torch.dtype = torch.bfloat16,
+    dtype: torch.dtype | None = torch.bfloat16,
     y: Tensor | None = None,
     config: object = None,
     *,
@@ -49,6 +50,7 @@ def gemm_afp4wfp4_preshuffled_scales(
 ) -> Tensor:
     """`x` [M, K/2] times plain `w` [N, K/2], with both scales shuffled."""
     flags = _ops.X_SCALE_SHUFFLED | _ops.W_SCALE_SHUFFLED
+    dtype = dtype or torch.get_default_dtype()
     return _ops.gemm(_NAMES, x, x_scales, w, w_scales, flags=flags, dtype=dtype, out=y, precision=precision)
 
 
@@ -57,7 +59,7 @@ def gemm_afp4wfp4_preshuffle(
     w_preshuf: Tensor,
     x_scales: Tensor,
     w_scales: Tensor,
-    dtype: torch.dtype = torch.bfloat16,
+    dtype: torch.dtype | None = torch.bfloat16,
     y: Tensor | None = None,
     config: object = None,
     skip_reduce: bool | None = False,
@@ -66,6 +68,7 @@ def gemm_afp4wfp4_preshuffle(
 ) -> Tensor:
     """`x_fp4` [M, K/2] times shuffled weights [N/16, 8K]. `w_scales` are shuffled, and `x_scales` too from M = 32."""
     names, flags = "x_fp4 x_scales w_preshuf w_scales y", _preshuffle_flags(x_fp4)
+    dtype = dtype or torch.get_default_dtype()
     return _ops.gemm(names, x_fp4, x_scales, w_preshuf, w_scales, flags=flags, dtype=dtype, out=y, precision=precision)
 
 
@@ -74,7 +77,7 @@ def gemm_afp4wfp4_preshuffled_weight_scales(
     w: Tensor,
     x_scales: Tensor,
     w_scales: Tensor,
-    dtype: torch.dtype = torch.bfloat16,
+    dtype: torch.dtype | None = torch.bfloat16,
     y: Tensor | None = None,
     config: object = None,
     *,
@@ -82,6 +85,7 @@ def gemm_afp4wfp4_preshuffled_weight_scales(
 ) -> Tensor:
     """aiter's older name for `gemm_afp4wfp4_preshuffle`, with its older argument names."""
     flags = _preshuffle_flags(x)
+    dtype = dtype or torch.get_default_dtype()
     return _ops.gemm(_NAMES, x, x_scales, w, w_scales, flags=flags, dtype=dtype, out=y, precision=precision)
 
 

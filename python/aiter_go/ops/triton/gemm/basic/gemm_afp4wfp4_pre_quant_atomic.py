@@ -14,7 +14,7 @@ def gemm_afp4wfp4_pre_quant(
     x: Tensor,
     w: Tensor,
     w_scales: Tensor,
-    dtype: torch.dtype = torch.bfloat16,
+    dtype: torch.dtype | None = torch.bfloat16,
     y: Tensor | None = None,
     config: object = None,
     *,
