@@ -1,6 +1,8 @@
 """Runs each test that takes `device` on every back end, and says which back ends this machine lacks."""
 
 import functools
+import os
+import sys
 import zlib
 from pathlib import Path
 
@@ -25,6 +27,12 @@ def why_no_cuda():
 
 def pytest_addoption(parser):
     parser.addoption("--huge", action="store_true", help="also run the tests that need many gigabytes of memory")
+    parser.addoption("--trials", type=int, default=4, help="random cases for each property test")
+
+
+def pytest_generate_tests(metafunc):
+    if "trial" in metafunc.fixturenames:
+        metafunc.parametrize("trial", range(metafunc.config.getoption("--trials")))
 
 
 def pytest_configure(config):
@@ -57,8 +65,8 @@ def device(request):
 
 @pytest.fixture(autouse=True)
 def seed(request):
-    """Gives each test its own random numbers, the same in every run and in any order."""
-    torch.manual_seed(zlib.crc32(request.node.name.encode()))
+    """Gives each test its own random numbers, the same in every run, in any order and on every back end."""
+    torch.manual_seed(zlib.crc32(request.node.name.replace("cuda", "cpu").encode()))
 
 
 @pytest.fixture(scope="session")
@@ -70,3 +78,28 @@ def vectors():
         case, tensor = rest.rsplit(".", 1)
         groups.setdefault(group, {}).setdefault(case, {})[tensor] = value
     return groups
+
+
+@pytest.fixture
+def as_aiter(monkeypatch):
+    """`import aiter` gives aiter_go during one test."""
+    import aiter_go
+
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
+    monkeypatch.setenv("PYTHONPATH", os.environ.get("PYTHONPATH", ""))
+    aiter_go.install_as_aiter()
+    yield
+    for name in [name for name in sys.modules if name.partition(".")[0] == "aiter"]:
+        del sys.modules[name]
+
+
+@pytest.fixture(scope="session")
+def hub():
+    """Skips the test unless GPT-2 can be downloaded. With HF_HUB_OFFLINE=1, nothing is tried."""
+    pytest.importorskip("transformers")
+    client = pytest.importorskip("huggingface_hub")
+    try:
+        client.get_hf_file_metadata(client.hf_hub_url("openai-community/gpt2", "config.json"), timeout=5)
+    except Exception as error:  # its type depends on the client's HTTP library
+        pytest.skip(f"the model hub cannot be reached: {error}")

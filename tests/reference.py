@@ -216,6 +216,10 @@ def assert_product(y, x64, w64, *, hostile=False, alpha=1.0, addend=None):
 # Operands. They are drawn on the CPU, so a seed means the same data on every device.
 
 
+def pick(choices):
+    return choices[torch.randint(len(choices), ()).item()]
+
+
 def random_floats(*shape, device, dtype=torch.bfloat16, kind="normal"):
     x = torch.randn(shape)
     if kind == "heavy":
