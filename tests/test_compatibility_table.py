@@ -1,0 +1,186 @@
+"""Keeps the table in docs/compatibility.md true."""
+
+import importlib
+import importlib.util
+import inspect
+import pkgutil
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves
+
+import aiter_go
+import reference as ref
+from products import BY_NAME
+
+M, N, K = 32, 32, 64
+POINTS_TO_TABLE = r"aiter_go does not .*docs/compatibility\.md"
+TRITON_ONLY = "aiter_go.ops.triton.utils._triton.pid_preprocessing"
+
+
+class Row(NamedTuple):
+    name: str
+    parameters: str  # empty unless it is a function
+    modules: list[str]
+    ignored: list[str]
+    refused: list[str]
+
+    def load(self, module=None):
+        module = module or self.modules[0]
+        if module == TRITON_ONLY:
+            pytest.importorskip("triton")
+        return getattr(importlib.import_module(module), self.name)
+
+    def signature(self):
+        return inspect.signature(eval(f"lambda {self.parameters}: None", dict(vars(aiter_go.dtypes))))
+
+
+def read_table():
+    text = (Path(__file__).parent.parent / "docs" / "compatibility.md").read_text(encoding="utf-8")
+    for line in text.split("## Compatibility table")[1].split("\n## ")[0].splitlines():
+        if line.startswith("| `"):
+            names, paths, ignored, refused = (re.findall("`(.*?)`", cell) for cell in line.split("|")[1:-1])
+            modules = [f"aiter_go.{path}".rstrip(".") for path in paths]
+            modules += [module.replace("gemm.basic.", "") for module in modules if "gemm.basic." in module]
+            for call in names:
+                name, _, parameters = call.removesuffix(")").partition("(")
+                yield Row(name, parameters, modules, ignored, refused)
+
+
+ROWS = list(read_table())
+ON_TENSORS = [row for row in ROWS if row.parameters and not row.name.startswith(("get_", "pid_", "remap_"))]
+
+
+def each(rows):
+    return pytest.mark.parametrize("row", rows, ids=lambda row: row.name)
+
+
+def required_arguments(name, device="cpu"):
+    """The same values at each call, in new tensors."""
+    torch.manual_seed(0)
+    x, out = ref.random_floats(M, K, device=device), torch.ones(M, N, device=device)
+    q, scale = ref.quantize_mxfp4(x)
+    if name.startswith("gemm_"):
+        product = {
+            "a4w4_asm": "a4w4",
+            "a4w4_blockscale": "a4w4",
+            "afp4wfp4_pre_quant": "a16wfp4",
+            "afp4wfp4_preshuffled_scales": "afp4wfp4_scales",
+            "afp4wfp4_preshuffled_weight_scales": "afp4wfp4_preshuffle",
+        }.get(name[5:], name[5:])
+        return BY_NAME[product].random(M, N, K, device)[0] + [out] * name.startswith("gemm_a4w4_")
+    return {
+        "shuffle_weight": [q],
+        "mxfp4_to_f32": [q],
+        "shuffle_scale": [scale],
+        "e8m0_shuffle": [scale],
+        "e8m0_to_f32": [scale],
+        "fused_rms_mxfp4_quant": [x, x[0], 1e-6],
+        "act_mul_and_mxfp4_quant": [x, "silu"],
+    }.get(name, [x])
+
+
+def call_with(row, option, value):
+    """Calls the function with one option set, and with what that option needs in order to matter."""
+    x2 = {"x2": torch.ones(M, 8).bfloat16(), "x2_weight": torch.ones(8).bfloat16()}
+    needs = {
+        "atomic_add": {"y": torch.ones(M, N)},
+        "beta": {"bias": torch.ones(M, N)},
+        "bias": {"beta": 1.0},
+        **dict.fromkeys(["x2", "x2_weight", "x2_epsilon"], x2),
+    }
+    options = {} if value is None else {**needs.get(option, {}), option: value}
+    return row.load()(*required_arguments(row.name), **options)
+
+
+def other_value(option, default):
+    if isinstance(default, bool):
+        return not default
+    return {
+        "bias": torch.ones(M, N),
+        "config": {"NUM_KSPLIT": 4, "BLOCK_SIZE_M": 32},
+        "dtype": torch.float16,
+        "global_A_scale": torch.ones(1),
+        "global_B_scale": torch.ones(1),
+        "inargs": "triton",
+        "kernelName": "any",
+        "layout": (32, 16),
+        "num_rows": torch.tensor([1]),
+        "pack_dim": 0,
+        "quant_dtype": torch.float8_e4m3fn,
+        "res1": torch.ones(M, K).bfloat16(),
+        "scale": torch.ones(1),
+        "scaling_mode": "floor",
+        "x2": torch.ones(M, 8).bfloat16(),
+        "x2_weight": torch.zeros(8).bfloat16(),
+        "y": torch.ones(M, N),
+    }.get(option, 2)
+
+
+def fingerprint(result):
+    return [t if t is None else (t.dtype, t.stride(), ref.bits(t).tolist()) for t in tree_leaves(result)]
+
+
+@each(ROWS)
+def test_each_name_is_one_object_with_the_listed_signature(row):
+    function = row.load()
+    assert all(row.load(module) is function for module in row.modules)
+    if row.parameters:
+        parameters = inspect.signature(getattr(function, "fn", function)).parameters.values()
+        aiters = [(p.name, p.default) for p in parameters if p.kind == p.POSITIONAL_OR_KEYWORD]
+        assert aiters == [(p.name, p.default) for p in row.signature().parameters.values()]
+        assert {*row.ignored, *row.refused} <= set(row.signature().parameters)
+
+
+def test_every_public_name_is_listed():
+    listed = {(module, row.name) for row in ROWS for module in row.modules}
+    names = ["aiter_go.dtypes"]
+    for package in (aiter_go.ops, aiter_go.utility):
+        names += [found.name for found in pkgutil.walk_packages(package.__path__, f"{package.__name__}.")]
+    if not importlib.util.find_spec("triton"):
+        names.remove(TRITON_ONLY)
+    for module in map(importlib.import_module, names):
+        for name in vars(module).get("__all__", ()):
+            assert inspect.ismodule(getattr(module, name)) or (module.__name__, name) in listed
+        with pytest.raises(AttributeError, match=POINTS_TO_TABLE):
+            module.no_such_name  # noqa: B018
+
+
+@each(ON_TENSORS)
+def test_each_option_is_supported_ignored_or_refused_as_listed(row):
+    for option, parameter in row.signature().parameters.items():
+        if parameter.default is parameter.empty:
+            continue
+        other = other_value(option, parameter.default)
+        if option in row.refused:
+            with pytest.raises(NotImplementedError, match=POINTS_TO_TABLE):
+                call_with(row, option, other)
+        else:
+            same = fingerprint(call_with(row, option, other)) == fingerprint(call_with(row, option, parameter.default))
+            assert same == (option in row.ignored), option
+
+
+@each([row for row in ON_TENSORS if row.name.startswith("gemm_")])
+def test_each_gemm_passes_on_its_precision(row):
+    with pytest.raises(ValueError, match="precision"):
+        call_with(row, "precision", "fp4")
+
+
+@each(ON_TENSORS)
+def test_errors_use_the_functions_own_argument_names(row):
+    arguments = required_arguments(row.name)
+    for i, name in enumerate(list(row.signature().parameters)[: len(arguments)]):
+        if isinstance(arguments[i], torch.Tensor):
+            with pytest.raises(TypeError, match=rf"\b{name}\b"):
+                row.load()(*arguments[:i], "no tensor", *arguments[i + 1 :])
+
+
+@each(ON_TENSORS)
+def test_each_function_compiles_to_one_graph(row):
+    function = row.load()
+    torch.compiler.reset()
+    compiled = torch.compile(lambda *arguments: function(*arguments), fullgraph=True, backend="aot_eager")
+    assert fingerprint(compiled(*required_arguments(row.name))) == fingerprint(function(*required_arguments(row.name)))
