@@ -1,0 +1,1 @@
+"""The benchmark behind `python -m aiter_go bench`. docs/benchmark.md describes the method."""

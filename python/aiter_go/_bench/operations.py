@@ -1,0 +1,90 @@
+"""The ways to multiply by 4-bit weights, called as a user calls them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+import aiter_go
+from aiter_go import _plans
+from aiter_go._bench import check
+from aiter_go._bench.timing import Call
+from aiter_go.ops.triton.gemm.basic.gemm_a16wfp4 import gemm_a16wfp4, gemm_a16wfp4_preshuffle
+
+W4A4 = ("fused", "a4w4", "packed")
+NAMES = (
+    *(kind + layout + precision for kind in W4A4 for layout in ("", "-plain") for precision in ("", "-fp8")),
+    *("mxfp4", "mxfp4-plain", "nvfp4", "awq"),
+)
+AWQ_GROUP = 128
+
+
+@dataclass(frozen=True)
+class Operation:
+    kind: str
+    shuffled: bool
+    precision: str
+
+    @classmethod
+    def named(cls, name: str) -> "Operation":
+        kind, *options = name.split("-")
+        shuffled = "plain" not in options and kind not in ("nvfp4", "awq")
+        return cls(kind, shuffled, "fp8" if "fp8" in options else "exact")
+
+    def pack(self, weight: Tensor, columns: Tensor) -> tuple[Sequence[Tensor], Tensor]:
+        """The tensors that hold weight[N,K], and its rows `columns` as they should decode, in float64."""
+        if self.kind == "awq":
+            awq = aiter_go.quantize_awq(weight, AWQ_GROUP)
+            return awq, check.decode_awq(*awq, columns)
+        if self.kind == "nvfp4":
+            q, scale, global_scale = aiter_go.quantize_nvfp4(weight)
+            return (q.view(torch.uint8), scale, global_scale), check.decode_fp4(q, scale, columns) * global_scale
+        q, scale = (tensor.view(torch.uint8) for tensor in aiter_go.quantize(weight))
+        if self.shuffled:
+            q = aiter_go.shuffle_weight(q)
+        if self.shuffled or self.kind in ("a4w4", "packed"):
+            scale = aiter_go.e8m0_shuffle(scale)
+        if self.shuffled and self.kind == "fused":
+            q, scale = q.view(len(q) // 16, -1), scale.view(len(scale) // 32, -1)
+        return (q, scale), check.round_to_mxfp4(weight[columns])
+
+    def decode_activations(self, x: Tensor) -> Tensor:
+        return check.round_to_mxfp4(x) if self.kind in W4A4 else x.double()
+
+    def bind(self, x: Tensor, copies: Sequence[Sequence[Tensor]]) -> list[Call]:
+        """One call for each copy of the packed weights."""
+        if self.kind == "awq":
+            return [partial(aiter_go.awq_gemm, x, *awq) for awq in copies]
+        if self.kind == "nvfp4":
+            return [partial(aiter_go.weight_only_gemm, x, q, scale, global_scale=g) for q, scale, g in copies]
+        if self.kind == "mxfp4":
+            return [partial(aiter_go.weight_only_gemm, x, q, scale, shuffled=self.shuffled) for q, scale in copies]
+        if self.kind == "fused":
+            fused = gemm_a16wfp4_preshuffle if self.shuffled else gemm_a16wfp4
+            return [partial(fused, x, q, scale, dtype=x.dtype, precision=self.precision) for q, scale in copies]
+
+        gemm = partial(aiter_go.gemm_a4w4, dtype=x.dtype, bpreshuffle=self.shuffled, precision=self.precision)
+        if self.kind == "packed":
+            x_q, x_scale = aiter_go.quantize(x, shuffle=True)
+            return [partial(gemm, x_q, q, x_scale, scale) for q, scale in copies]
+
+        def quantize_and_multiply(q: Tensor, scale: Tensor) -> Tensor:
+            x_q, x_scale = aiter_go.quantize(x, shuffle=True)
+            return gemm(x_q, q, x_scale, scale)
+
+        return [partial(quantize_and_multiply, q, scale) for q, scale in copies]
+
+    def describe(self, x: Tensor, n: int) -> str:
+        return _plans.describe(
+            len(x),
+            n,
+            x.shape[1],
+            device=x.device,
+            format="mxfp4" if self.kind in W4A4 else self.kind,
+            activations={"fused": "quantize", "a4w4": "packed", "packed": "packed"}.get(self.kind, "float"),
+            dtype=x.dtype,
+            shuffled=self.shuffled,
+            precision=self.precision,
+        )

@@ -1,0 +1,50 @@
+"""The benchmark's table. It is printed from the rows that the JSON holds, so a saved run reads the same."""
+
+import itertools
+import statistics
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+Row = dict[str, Any]
+
+_RANGES = {"M <= 32": range(1, 33), "M <= 64": range(1, 65), "M >= 128": range(128, 2**31)}
+_LINE = "{:<18}{:>11}{:>10}{:>7}{:>9}{:>10}  {:<18}  {}"
+
+
+def table(rows: Iterable[Row]) -> Iterator[str]:
+    """Lines, each as soon as its row has come."""
+    for title, group in itertools.groupby(rows, key=lambda row: f"{row['set']}: {row['op']}, {row['dtype']}"):
+        section: list[Row] = []
+        for row in group:
+            if not section:
+                yield f"\n{title}"
+                yield _LINE.format(row["axes"], "us", "speed-up", "GB/s", "TFLOP/s", "error", "against (us)", "plan")
+            section.append(row)
+            yield _line(row)
+        yield from _summary(section)
+
+
+def _line(row: Row) -> str:
+    shape = ",".join(map(str, row["shape"]))
+    if "us" not in row:
+        return f"{shape:<18}FAILED: {row['failure']}"
+    formats = {"us": "{:.2f}", "speedup": "{:.2f}x", "gb_per_s": "{:.0f}", "tflop_per_s": "{:.3g}", "error": "{:.1e}"}
+    figures = ["-" if row[key] is None else text.format(row[key]) for key, text in formats.items()]
+    against = ", ".join(f"{name} {us:.2f}" for name, us in row["yardstick_us"].items())
+    # Where the yardstick is a floor, targets are stated as multiples of its time.
+    multiple = f"{1 / row['speedup']:.2f}x the time" if row["speedup"] and not row["tflop_per_s"] else None
+    notes = "; ".join(filter(None, [row["failure"], multiple, row["plan"]]))
+    return _LINE.format(shape, *figures, against, notes).rstrip()
+
+
+def _summary(section: Sequence[Row]) -> Iterator[str]:
+    """Geometric means over the section and over ranges of M. A failed row voids every mean that it belongs to."""
+    parts = {"all": list(section)}
+    if section[0]["axes"] == "M,N,K":
+        for name, ms in _RANGES.items():
+            if (part := [row for row in section if row["shape"][0] in ms]) not in parts.values():
+                parts[name] = part
+    for name, part in parts.items():
+        if len(part) > 1 and all(not row["failure"] and row["speedup"] for row in part):
+            speedups = [row["speedup"] for row in part]
+            yield f"geometric mean, {name}: {statistics.geometric_mean(speedups):.3f}x (lowest {min(speedups):.2f}x)"

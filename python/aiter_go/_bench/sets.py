@@ -1,0 +1,102 @@
+"""The named sets of shapes, and how the command line's words become cases."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from aiter_go._bench import operations
+from aiter_go._bench.cases import Case
+from aiter_go._bench.latency import FirstCall, HostTime
+from aiter_go._bench.products import Product
+from aiter_go._bench.streams import QUANTIZERS, AwqDequantize, Gemv, Quantizer
+
+Shape = tuple[int, ...]
+
+CONTEST = ((4, 2880, 512), (16, 2112, 7168), (32, 4096, 512), (32, 2880, 512), (64, 7168, 2048), (256, 3072, 1536))
+DECODE = ((1, 8192, 8192), (16, 28672, 8192), (64, 8192, 28672))
+PREFILL = ((1024, 8192, 8192), (4096, 4096, 4096), (8192, 8192, 8192))
+# N and K of Llama 3 8B (three), Qwen2.5 7B, Llama 2 13B and Llama 3 70B.
+LAYERS = ((6144, 4096), (28672, 4096), (4096, 14336), (3584, 18944), (15360, 5120), (10240, 8192))
+LAYERS_M = (1, 8, 32, 64, 128, 512, 2048, 8192)
+SWEEP_LAYERS = ((4096, 14336), (8192, 8192), (28672, 4096))
+# One past a power of two is where a tiling wastes most.
+SWEEP_M = (1, 2, 4, 8, 9, 16, 17, 32, 33, 48, 64, 65, 96, 128, 129, 192, 256, 384, 512, 768, 1024, 2048, 4096, 8192)
+GEMV = ((7168, 16384, 1), (4096, 7168, 8), (7168, 2048, 4))
+AWQ_DEQUANTIZE = ((4096, 4096), (4096, 14336), (8192, 28672))
+QUANTIZE = (4096, 8192)
+FIRST_CALL = (CONTEST[0], CONTEST[1], CONTEST[5], PREFILL[1])
+CPU_DECODE, CPU_QUANTIZE = (1, 12288, 8192), (4096, 4096)
+
+SETS = {
+    "demo": "one product, fused and as aiter scripts call it",
+    "contest": "the six shapes of GPU MODE's MXFP4 contest",
+    "decode": "large weights, M up to 64",
+    "prefill": "large weights, M from 1024",
+    "layers": "six layers of 7B to 70B models at eight M",
+    "sweep": "three layers at M from 1 to 8192, for --plot",
+    "quantize": "the quantizers, against a copy of as many bytes",
+    "gemv": "nvfp4_gemv, against only reading its matrix",
+    "awq-dequantize": "awq_dequantize, against fill_ of its result",
+    "host": "host time of eager calls in a tight loop",
+    "host-gaps": "the same with pauses between calls",
+    "first-call": "first calls with an empty kernel cache",
+    "cpu": "decoding in each format, a larger M, and quantize",
+}
+_OWN_OPS = {"quantize": QUANTIZERS, "gemv": ("nvfp4_gemv",), "awq-dequantize": ("awq_dequantize",)}
+_DEFAULT_OPS = {**_OWN_OPS, "demo": ("fused", "a4w4"), "cpu": ("fused", "mxfp4", "nvfp4", "awq")}
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The options that apply to every set. An empty one leaves the choice to the set."""
+
+    device: torch.device
+    ops: Sequence[str] = ()
+    dtype: str | None = None
+    ms: Sequence[int] = ()
+    layers: Sequence[Shape] = ()
+
+    def cases(self, word: str) -> list[tuple[str, Case]]:
+        """Each case of "SET", "M,N,K", or either followed by ":OP,OP", with its set's name."""
+        name, _, listed = word.partition(":")
+        if name not in SETS and not re.fullmatch(r"([1-9]\d*,){2}[1-9]\d*", name):
+            raise ValueError(f"{name!r} is neither M,N,K (three positive integers) nor a set: {', '.join(SETS)}")
+        default = _DEFAULT_OPS.get(name, ("fused",))
+        ops = listed.split(",") if listed else default if name in _OWN_OPS else self.ops or default
+        known = _OWN_OPS.get(name, operations.NAMES)
+        for op in ops:
+            if op not in known:
+                raise ValueError(f"{op!r} is not an operation of {name}: {', '.join(known)}")
+        return [(name if name in SETS else "shapes", case) for op in ops for case in self._cases(name, op)]
+
+    def _cases(self, name: str, op: str) -> Iterator[Case]:
+        where = self.device, self.dtype or ("fp16" if name == "awq-dequantize" else "bf16")
+        match name:
+            case "layers" | "sweep":
+                layers, ms = (LAYERS, LAYERS_M) if name == "layers" else (SWEEP_LAYERS, SWEEP_M)
+                for layer in self.layers or layers:
+                    yield from (Product(op, (m, *layer), *where, with_read=name == "sweep") for m in self.ms or ms)
+            case "quantize":
+                yield Quantizer(op, QUANTIZE, *where)
+            case "gemv":
+                yield from (Gemv(op, shape, self.device, "fp16") for shape in GEMV)
+            case "awq-dequantize":
+                yield from (AwqDequantize(op, shape, *where) for shape in AWQ_DEQUANTIZE)
+            case "host" | "host-gaps":
+                yield from (HostTime(op, shape, *where, gaps=name == "host-gaps") for shape in CONTEST[:2])
+            case "first-call":
+                yield from (FirstCall(op, shape, *where, FIRST_CALL) for shape in FIRST_CALL)
+            case "cpu":
+                yield Product(op, CPU_DECODE, *where)
+                if op == "fused":
+                    yield Product(op, CONTEST[5], *where)
+                    yield Quantizer("quantize", CPU_QUANTIZE, *where)
+            case _:
+                shapes = {"demo": CONTEST[1:2], "contest": CONTEST, "decode": DECODE, "prefill": PREFILL}
+                yield from (Product(op, shape, *where) for shape in shapes.get(name) or [parse_integers(name)])
+
+
+def parse_integers(text: str) -> Shape:
+    return tuple(map(int, text.split(",")))

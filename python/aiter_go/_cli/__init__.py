@@ -1,0 +1,19 @@
+"""`python -m aiter_go COMMAND`. Each command is a module here, with `main(parser, argv) -> exit status`."""
+
+import argparse
+import importlib
+
+COMMANDS = {
+    "run": "run a script or module with `import aiter` resolving to aiter_go",
+    "info": "report the back ends, cards, NVRTC and kernel cache",
+    "bench": "time and check the operators against torch",
+}
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(prog="python -m aiter_go", description="4-bit matrix products for PyTorch.")
+    commands = parser.add_subparsers(dest="command", required=True, title="commands")
+    parsers = {name: commands.add_parser(name, help=text, description=text) for name, text in COMMANDS.items()}
+    # A command parses its own arguments: `run` must pass a script's options on, and only one module is imported.
+    command = parser.parse_args(argv[:1]).command
+    return importlib.import_module(f"{__name__}.{command}").main(parsers[command], argv[1:])
