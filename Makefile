@@ -44,7 +44,7 @@ clean:
 
 .venv/.installed: pyproject.toml | tools
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	flock .venv $(BIN)/pip install --disable-pip-version-check --editable ".[dev]"
+	flock .venv $(BIN)/pip install --disable-pip-version-check --editable ".[dev,models,plot]"
 	touch $@
 
 # Checked before gigabytes of torch are downloaded.
