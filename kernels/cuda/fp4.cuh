@@ -49,7 +49,7 @@ template <int TYPE> INLINE u32 decodeRaisedE4M3(u32 bytes) {
   u32 v = select(top, magnitudes >> (TYPE == BF16 ? 4 : 1), twice(0x8000));
   v = TYPE == BF16 ? mul2<BF16>(mul2<BF16>(v, powerOfTwo(120)), powerOfTwo(118)) : mul2<F16>(v, twice(0x7800));
   // The NaN byte has become 480. Times 2.25 (fp16: 1.125) it alone overflows, and infinity times 0 is NaN.
-  return fma2<TYPE>(mul2<TYPE>(v, twice(TYPE == BF16 ? 0x4010 : 0x3C80)), twice(0x8000), v);
+  return fma2<TYPE>(mul2<TYPE>(v, twice(TYPE == BF16 ? 0x4010 : 0x3C80)), 0, v);
 }
 
 // A pair of bf16 that equal an E4M3 byte.
