@@ -51,6 +51,8 @@ class BuildNative(build_ext):
 
     def build_extension(self, ext: Extension) -> None:
         if ext is not GO_LIBRARY:
+            # Python may add a search path of its own, which means nothing where the wheel is installed.
+            self.compiler.linker_so = [word for word in self.compiler.linker_so if not word.startswith("-Wl,-rpath,")]
             return super().build_extension(ext)
         library = self.get_ext_fullpath(ext.name)
         # The same code as -buildmode=c-shared gives. That mode also wants a C header of each cgo package, finds none
