@@ -17,7 +17,7 @@ func vectorSets() []*instructionSet {
 	case !x.HasAVX2 || !x.HasFMA:
 		return nil
 	case x.HasAVX512F && x.HasAVX512BW && x.HasAVX512DQ && x.HasAVX512VL && x.HasAVX512VNNI:
-		return []*instructionSet{&avx2, &avx512}
+		return []*instructionSet{&avx512, &avx2}
 	default:
 		return []*instructionSet{&avx2}
 	}
