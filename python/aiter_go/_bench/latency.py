@@ -41,7 +41,7 @@ class HostTime(Product):
 
     def measure(self) -> Measurement:
         x, layer = self.operands()
-        calls = [layer.operation.bind(x, [layer.packed])[0], partial(torch.mm, x, layer.dense.T)]
+        calls: list[timing.Call] = [layer.operation.bind(x, [layer.packed])[0], partial(torch.mm, x, layer.dense.T)]
         verdict = layer.judge(x, calls[0]())
         rounds = [[statistics.median(self.burst(call)) for call in calls] for _ in range(ROUNDS)]
         ours, theirs = map(statistics.median, zip(*rounds, strict=True))

@@ -108,7 +108,10 @@ class Gemv(Case):
         m, _, batches = self.shape
         (a, sfa), (b, sfb) = self.operand(m), self.operand(128)
         copies = timing.rotation([a, sfa])
-        sides = [[self.bind(q, scale, b, sfb) for q, scale in copies], [partial(read, *copy) for copy in copies]]
+        sides: list[timing.Side] = [
+            [self.bind(q, scale, b, sfb) for q, scale in copies],
+            [partial(read, *copy) for copy in copies],
+        ]
         ours, reading = timing.compare(sides, self.device)
 
         rows = check.sample(m, self.device)
