@@ -5,14 +5,14 @@ import (
 	"aiter_go/quant"
 )
 
-// Dequantize decodes MXFP4, or NVFP4 if the scales are E4M3. Only NVFP4 may have a global scale.
+// Dequantize decodes MXFP4, or NVFP4 if the scales are E4M3. A global scale implies the flag NVFP4.
 func Dequantize(host backend.Host, q, scale, global *Tensor, flags Flags, out *Tensor) (err error) {
 	c := begin(host)
 	defer c.end(&err)
 	q, scale, global = c.input("q", q), c.input("scale", scale), c.input("global_scale", global)
 	source, dtypes := fp4(q, flags), anyScales
-	if global.needGlobal(); global.present() {
-		dtypes = nvScales[:1]
+	if global.needGlobal(); flags&NVFP4 != 0 || global.present() {
+		dtypes = nvScales
 	}
 	source.scaledBy(scale, dtypes, flags&WScaleShuffled != 0)
 	return c.dequantize(&source, global, out, source.rows, source.k)
@@ -34,7 +34,8 @@ func DecodeE8M0(host backend.Host, scale, out *Tensor) (err error) {
 	if scale.needType(mxScales); len(scale.Shape) > 0 {
 		scale.needRows(mxScales)
 	}
-	source := operand{format: quant.MXFP4, rows: scale.rows(), k: scale.cols(), data: &absent, scales: scale, zeros: &absent}
+	source := operand{format: quant.MXFP4, rows: scale.rows(), k: scale.cols(), scales: scale}
+	source.data, source.zeros = &absent, &absent
 	return c.dequantize(&source, &absent, out, source.rows, source.k)
 }
 

@@ -71,7 +71,9 @@ func TestBadProductsReachNoBackEnd(t *testing.T) {
 		"out overlaps B in memory":                                     func(p *Product) { p.Out.Data = p.W.Data },
 		"out has shape [4, 16] and strides [15, 1], so its elements":   func(p *Product) { p.Out.Strides[0] = 15 },
 		`precision is "fast", expected "exact" or "fp8"`:               func(p *Product) { p.Precision = "fast" },
-		"bias has shape [4], expected [16], [1, 16] or [4, 16]":        func(p *Product) { p.Bias, p.Beta = zeros(F32, 4), 1 },
+		"bias has shape [4], expected [16], [1, 16] or [4, 16]": func(p *Product) {
+			p.Bias, p.Beta = zeros(F32, 4), 1
+		},
 		"out starts at address": func(p *Product) {
 			for _, tensor := range []*Tensor{&p.X, &p.XScale, &p.W, &p.WScale, &p.Out} {
 				tensor.Device.Kind = CUDA

@@ -1,6 +1,10 @@
 package kernels
 
-import "aiter_go/quant"
+import (
+	"slices"
+
+	"aiter_go/quant"
+)
 
 // Flags say how the operands of a product are laid out, and what to do with them.
 type Flags int
@@ -13,6 +17,7 @@ const (
 	WScaleShuffled                   // has no effect on NVFP4, whose scales are always plain
 	WGrouped                         // the shuffled w is viewed as [N/16, 8K]
 	Accumulate                       // add the product to what out holds
+	NVFP4                            // Dequantize: the scales are E4M3 also if their dtype is uint8
 )
 
 // operand is a checked quant.Operand whose memory is not yet looked at.
@@ -62,7 +67,7 @@ func (o *operand) scaledBy(scale *Tensor, dtypes []*DType, shuffled bool) {
 	scale.needRows(dtypes)
 	o.scales = scale
 	blocks := quant.CeilDiv(o.k, quant.MXBlock)
-	if scale.DType == E4M3 {
+	if scale.DType == E4M3 || !slices.Contains(dtypes, E8M0) {
 		o.data.needMultiple(-1, quant.NVBlock/2, "the last dimension of NVFP4 codes")
 		o.format, blocks = quant.NVFP4, o.k/quant.NVBlock
 	} else if o.scalesShuffled = shuffled; shuffled {

@@ -186,7 +186,7 @@ func QuantizeAWQ(host backend.Host, weight *Tensor, group int, qweight, scales, 
 	weight.needMultiple(0, quant.AWQColumns, "N")
 	n, k := weight.Shape[0], weight.Shape[1]
 	if group < 1 || k%group != 0 {
-		refuse("group_size is %d, expected a positive divisor of K = %d", group, k)
+		refuse("group_size is %d, expected a positive divisor of K in weight of shape %v", group, shape(weight.Shape))
 	}
 	qweight.needResult(onlyWords, k, n/quant.AWQColumns)
 	scales.needResult(halves, k/group, n)

@@ -57,11 +57,11 @@ func ShuffleWeight(host backend.Host, x *Tensor, groupRows int, inverse bool, ou
 	return nil
 }
 
-// ShuffleScales is e8m0_shuffle.
-func ShuffleScales(host backend.Host, scale, out *Tensor) (err error) {
+// ShuffleScales is e8m0_shuffle. The name is the caller's for scale.
+func ShuffleScales(host backend.Host, name string, scale, out *Tensor) (err error) {
 	c := begin(host)
 	defer c.end(&err)
-	scale, out = c.input("scale", scale), c.result("result", out)
+	scale, out = c.input(name, scale), c.result("result", out)
 	scale.needRank(mxScales, 2, "[rows, blocks]")
 	out.needPaddedScales(scale.Shape[0], scale.Shape[1])
 	if !c.ready() || scale.empty() {

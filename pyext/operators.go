@@ -73,8 +73,8 @@ func ShuffleWeight(host, x uintptr, groupRows int, inverse bool, out uintptr) er
 }
 
 // ShuffleScales is kernels.ShuffleScales.
-func ShuffleScales(host, scale, out uintptr) error {
-	return kernels.ShuffleScales(hostAt(host), ref(scale), ref(out))
+func ShuffleScales(host uintptr, name string, scale, out uintptr) error {
+	return kernels.ShuffleScales(hostAt(host), name, ref(scale), ref(out))
 }
 
 // UnshuffleScales is kernels.UnshuffleScales.

@@ -2,7 +2,7 @@ package main
 
 import "aiter_go/pyext"
 
-// operators is what Python can call. The positions are those of the schemas in _ops.py, followed by the results.
+// operators is what Python can call. The positions are those of the schemas in aiter_go._ops, followed by the results.
 // A position that is skipped holds an argument, such as a dtype, that only the allocation of the results needs.
 var operators = map[string]func(a args) error{
 	"quantize": func(a args) error {
@@ -35,7 +35,7 @@ var operators = map[string]func(a args) error{
 	"shuffle_weight": func(a args) error {
 		return pyext.ShuffleWeight(a.host(), a.tensor(0), a.integer(1), a.integer(2) != 0, a.tensor(3))
 	},
-	"e8m0_shuffle": func(a args) error { return pyext.ShuffleScales(a.host(), a.tensor(0), a.tensor(1)) },
+	"e8m0_shuffle": func(a args) error { return pyext.ShuffleScales(a.host(), a.text(0), a.tensor(1), a.tensor(2)) },
 	"e8m0_unshuffle": func(a args) error {
 		return pyext.UnshuffleScales(a.host(), a.tensor(0), a.integer(1), a.integer(2), a.tensor(3))
 	},

@@ -27,7 +27,8 @@ static void *allocate_scratch(Host *host, size_t bytes) {
   int64_t size = (int64_t)bytes;
   DLTensor prototype = {.device = self->device, .ndim = 1, .dtype = {DL_UINT, 8, 1}, .shape = &size};
   Scratch *scratch = malloc(sizeof *scratch);
-  if (!scratch || settings.exchange->managed_tensor_allocator(&prototype, &scratch->tensor, self, keep_allocator_error)) {
+  if (!scratch) return NULL;
+  if (settings.exchange->managed_tensor_allocator(&prototype, &scratch->tensor, self, keep_allocator_error)) {
     free(scratch);
     return NULL;
   }

@@ -19,6 +19,7 @@ from aiter_go._api import (
 )
 from aiter_go._compat import missing_names as _missing_names
 from aiter_go._dropin import install_as_aiter
+from aiter_go._plans import precompile
 from aiter_go.ops.enum import QuantType
 from aiter_go.ops.gemm_op_a4w4 import gemm_a4w4_asm, gemm_a4w4_blockscale
 from aiter_go.ops.quant import (
@@ -51,6 +52,7 @@ __all__ = [
     "per_1x32_f4_quant",
     "per_1x32_f4_quant_hip",
     "per_1x32_f4_quant_triton",
+    "precompile",
     "quantize",
     "quantize_awq",
     "quantize_nvfp4",

@@ -63,12 +63,8 @@ def dequantize_nvfp4(
     q: Tensor, scale: Tensor, global_scale: Tensor | float | None = None, dtype: torch.dtype = torch.bfloat16
 ) -> Tensor:
     """Decodes codes [..., K/2] and `float8_e4m3fn` scales [..., K/16], times `global_scale`, to [..., K]."""
-    scale = _tensor("scale", scale)
-    if scale.dtype == torch.uint8:  # the name of this function says what the bytes are
-        scale = scale.view(torch.float8_e4m3fn)
-    elif scale.dtype != torch.float8_e4m3fn:
-        raise TypeError(f"scale has dtype {scale.dtype}, expected float8_e4m3fn or uint8")
-    return _ops.dequantize(q, scale, _global_scale(global_scale, scale), 0, dtype)
+    q = _tensor("q", q)
+    return _ops.dequantize(q, scale, _global_scale(global_scale, q), _ops.NVFP4, dtype)
 
 
 def quantize_awq(weight: Tensor, group_size: int = 128) -> tuple[Tensor, Tensor, Tensor]:
@@ -94,10 +90,15 @@ def e8m0_shuffle(scale: Tensor | None) -> Tensor | None:
 
     As in aiter, None and fp32 tensors pass through unchanged.
     """
+    return shuffle_scales("scale", scale)
+
+
+def shuffle_scales(name: str, scale: Tensor | None) -> Tensor | None:
+    """`e8m0_shuffle`, for a caller that has its own name for the argument."""
     if scale is None:
         return None
-    scale = _tensor("scale", scale)
-    return scale if scale.dtype == torch.float32 else _ops.e8m0_shuffle(scale)
+    scale = _tensor(name, scale)
+    return scale if scale.dtype == torch.float32 else _ops.e8m0_shuffle(name, scale)
 
 
 def e8m0_unshuffle(scale: Tensor, rows: int, cols: int) -> Tensor:

@@ -22,7 +22,7 @@ _OBSERVERS = (
     torch._C._len_torch_dispatch_stack,  # make_fx, export, fake tensors, checkpointing, flop counters
     torch._C._is_torch_function_mode_enabled,
     torch._C._are_functorch_transforms_active,
-    torch._C._is_tracing,  # type: ignore[attr-defined]
+    getattr(torch._C, "_is_tracing", bool),  # torch.jit.trace, which new versions of torch are dropping
     lambda: forward_ad._current_level >= 0,
 )
 

@@ -18,6 +18,7 @@ from aiter_go._ops.formats import (
 )
 from aiter_go._ops.products import (
     ACCUMULATE,
+    NVFP4,
     QUANTIZE_X,
     W_GROUPED,
     W_SCALE_SHUFFLED,
@@ -30,6 +31,7 @@ from aiter_go._ops.products import (
 
 __all__ = [
     "ACCUMULATE",
+    "NVFP4",
     "QUANTIZE_X",
     "W_GROUPED",
     "W_SCALE_SHUFFLED",

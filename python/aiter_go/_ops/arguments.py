@@ -11,7 +11,7 @@ from torch import Tensor
 from aiter_go import _native
 
 _RESULT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-_GEMM_TENSORS = ("x", "x_scale", "w", "w_scale", "out")
+_NEVER_RENAMED = ("bias", "global_scale")
 
 
 def _refuse(name: str, value: object, expected: str) -> TypeError:
@@ -81,10 +81,13 @@ class Signature:
         parameters = [parameter.split() for parameter in schema[1 : schema.index(") ->")].split(",")]
         self.kinds = [kind for kind, _ in parameters]
         self.names = [name for _, name in parameters]
+        self._renamable = [name for kind, name in parameters if "Tensor" in kind and name not in _NEVER_RENAMED]
 
     def callers_names(self, args: Sequence[Any]) -> list[str]:
-        """A GEMM's first argument says what its caller calls the tensors."""
-        renamed = dict(zip(_GEMM_TENSORS, args[0].split(), strict=False)) if self.names[0] == "names" else {}
+        """A first parameter `names` says what the caller calls the tensors."""
+        if self.names[0] != "names":
+            return self.names
+        renamed = dict(zip(self._renamable, args[0].split(), strict=False))
         return [renamed.get(name, name) for name in self.names]
 
     def adopt(self, args: Sequence[Any]) -> tuple[Any, ...]:

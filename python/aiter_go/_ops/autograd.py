@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,7 +12,8 @@ from torch.autograd import forward_ad
 
 from aiter_go._ops.arguments import Signature
 
-# Takes the gradient of the result and the call's arguments. Of those that have a formula, only the shape is kept.
+# Takes the gradient of the result and the call's arguments. Of those that have a formula, only the shape and dtype
+# are kept.
 Gradient = Callable[[Tensor, SimpleNamespace], Tensor]
 
 _library = torch.library.Library("aiter_go", "FRAGMENT")
@@ -29,63 +31,73 @@ torch.library.register_fake(
 )
 
 
-def _below_autograd(op: Any, args: tuple[Any, ...]) -> Any:
-    with torch._C._AutoDispatchBelowAutograd():
-        return op(*args)
-
-
-class _Differentiable(torch.autograd.Function):
-    """Without a `jvp`, torch refuses forward-mode differentiation."""
-
-    @staticmethod
-    def forward(ctx: Any, operator: tuple[Any, Signature, Mapping[str, Gradient]], *args: Any) -> Tensor:
-        op, signature, gradients = ctx.operator = operator
-        named = dict(zip(signature.names, args, strict=True))
-        tensors = {name: arg for name, arg in named.items() if isinstance(arg, Tensor)}
-        ctx.saved = [name for name in tensors if gradients and name not in gradients]
-        ctx.save_for_backward(*(tensors[name] for name in ctx.saved))
-        ctx.args = named | {name: SimpleNamespace(shape=t.shape, dtype=t.dtype) for name, t in tensors.items()}
-        return _below_autograd(op, args)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        op, signature, gradients = ctx.operator
-        args = SimpleNamespace(**ctx.args | dict(zip(ctx.saved, ctx.saved_tensors, strict=True)))
-
-        def gradient(name: str, callers_name: str) -> Tensor:
-            if name in gradients:
-                return gradients[name](grad, args)
-            message = f"{op.name()} has no gradient for {callers_name}: detach it, or set requires_grad=False"
-            return torch.ops.aiter_go.refuse_gradient(grad, message, ctx.args[name].shape, ctx.args[name].dtype)
-
-        callers_names = signature.callers_names(list(ctx.args.values()))
-        wanted = zip(signature.names, callers_names, ctx.needs_input_grad[1:], strict=True)
-        return None, *(gradient(name, callers_name) if needed else None for name, callers_name, needed in wanted)
-
-
-def _carries_gradient(arg: Any) -> bool:
+def carries_gradient(arg: Any) -> bool:
     if not isinstance(arg, Tensor):
         return False
     return (arg.requires_grad and torch.is_grad_enabled()) or forward_ad.unpack_dual(arg).tangent is not None
 
 
-def differentiate(
-    op: Any, signature: Signature, gradients: Mapping[str, Gradient] | None, args: tuple[Any, ...]
-) -> Any:
-    """The Autograd kernel of every operator."""
-    carriers = [index for index, arg in enumerate(args) if _carries_gradient(arg)]
-    if carriers:
-        names = signature.callers_names(args)
-        if signature.names[-1] == "out":
+@dataclass
+class Autograd:
+    """How one operator meets autograd: see `registry.operator`."""
+
+    op: Any
+    signature: Signature
+    gradients: Mapping[str, Gradient] | None
+
+    def below(self, args: tuple[Any, ...]) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return self.op(*args)
+
+    def __call__(self, args: tuple[Any, ...]) -> Any:
+        carrier = next((index for index, arg in enumerate(args) if carries_gradient(arg)), None)
+        if carrier is None:
+            return self.below(args)
+        if self.gradients is not None:
+            return _Differentiable.apply(self, *args)
+        names = self.signature.callers_names(args)
+        if self.signature.names[-1] == "out":
             raise RuntimeError(
-                f"{names[carriers[0]]} requires a gradient, which a product written into {names[-1]} cannot pass on: "
+                f"{names[carrier]} requires a gradient, which a product written into {names[-1]} cannot pass on: "
                 f"leave {names[-1]} out, or call under torch.no_grad()"
             )
-        if gradients is not None:
-            return _Differentiable.apply((op, signature, gradients), *args)
         warnings.warn(
-            f"{op.name()} passes no gradient to {names[carriers[0]]}. Detach it or call under torch.no_grad(); "
+            f"{self.op.name()} passes no gradient to {names[carrier]}. Detach it or call under torch.no_grad(); "
             "to train through 4-bit products, give the float activations to gemm_a16wfp4 or weight_only_gemm.",
             stacklevel=1,
         )
-    return _below_autograd(op, args)
+        return self.below(args)
+
+
+class _Differentiable(torch.autograd.Function):
+    """Without a `jvp`, torch refuses forward-mode differentiation."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(rule: Autograd, *args: Any) -> Tensor:
+        return rule.below(args)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.rule, *args = inputs
+        named, gradients = dict(zip(ctx.rule.signature.names, args, strict=True)), ctx.rule.gradients
+        tensors = {name: arg for name, arg in named.items() if isinstance(arg, Tensor)}
+        ctx.saved = [name for name in tensors if gradients and name not in gradients]
+        ctx.save_for_backward(*(tensors[name] for name in ctx.saved))
+        ctx.args = named | {name: SimpleNamespace(shape=t.shape, dtype=t.dtype) for name, t in tensors.items()}
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        rule = ctx.rule
+        args = SimpleNamespace(**ctx.args | dict(zip(ctx.saved, ctx.saved_tensors, strict=True)))
+
+        def gradient(name: str, callers_name: str) -> Tensor:
+            if name in rule.gradients:
+                return rule.gradients[name](grad, args)
+            message = f"{rule.op.name()} has no gradient for {callers_name}: detach it, or set requires_grad=False"
+            return torch.ops.aiter_go.refuse_gradient(grad, message, ctx.args[name].shape, ctx.args[name].dtype)
+
+        callers_names = rule.signature.callers_names(list(ctx.args.values()))
+        wanted = zip(rule.signature.names, callers_names, ctx.needs_input_grad[1:], strict=True)
+        return None, *(gradient(name, callers_name) if needed else None for name, callers_name, needed in wanted)

@@ -100,8 +100,8 @@ def shuffle_weight(x: Tensor, layout: int, inverse: bool) -> Tensor:
     return x.new_empty(x.shape)
 
 
-@operator("(Tensor scale) -> Tensor", {})
-def e8m0_shuffle(scale: Tensor) -> Tensor:
+@operator("(str names, Tensor scale) -> Tensor", {})
+def e8m0_shuffle(names: str, scale: Tensor) -> Tensor:
     return scale.new_empty(*_padded(*scale.shape))
 
 

@@ -11,7 +11,7 @@ from aiter_go._ops.formats import awq_dequantize, dequantize
 from aiter_go._ops.registry import operator
 
 # The values are those of kernels.Flags, which documents them.
-QUANTIZE_X, X_SCALE_SHUFFLED, W_SHUFFLED, W_SCALE_SHUFFLED, W_GROUPED, ACCUMULATE = (1 << bit for bit in range(6))
+QUANTIZE_X, X_SCALE_SHUFFLED, W_SHUFFLED, W_SCALE_SHUFFLED, W_GROUPED, ACCUMULATE, NVFP4 = (1 << i for i in range(7))
 
 _GEMM = (
     "(str names, Tensor x, Tensor? x_scale, Tensor w, Tensor w_scale, Tensor? bias, Tensor? global_scale,"

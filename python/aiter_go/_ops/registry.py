@@ -1,7 +1,6 @@
 """Makes a row of Go's table a torch operator, with a way past the dispatcher for plain eager calls."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from torch.utils._device import DeviceContext
 from aiter_go import _native
 from aiter_go._native import eager
 from aiter_go._ops.arguments import Signature
-from aiter_go._ops.autograd import Gradient, differentiate
+from aiter_go._ops.autograd import Autograd, Gradient, carries_gradient
 
 _library = torch.library.Library("aiter_go", "FRAGMENT")
 
@@ -21,7 +20,7 @@ class _Operator:
         self.name, self.allocate, self.signature = name, allocate, Signature(schema)
         _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
         self.op = getattr(torch.ops.aiter_go, name).default
-        self.differentiate = partial(differentiate, self.op, self.signature, gradients)
+        self.differentiate = Autograd(self.op, self.signature, gradients)
         _library.impl(name, self.run, "CompositeExplicitAutograd")
         _library.impl(name, self.autograd, "Autograd")
         torch.library.register_fake(self.op, self.fake, lib=_library)
@@ -65,6 +64,9 @@ class _Operator:
                     return results
         with torch._C.DisableTorchFunctionSubclass():
             args = self.signature.adopt(args)
+        # torch.func can differentiate only through an autograd.Function that it meets above the dispatcher.
+        if torch._C._are_functorch_transforms_active() and any(map(carries_gradient, args)):
+            return self.differentiate(args)
         return self.op(*args)
 
 

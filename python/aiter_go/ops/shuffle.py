@@ -2,8 +2,7 @@
 
 from torch import Tensor
 
-from aiter_go import _ops
-from aiter_go._api import e8m0_shuffle, shuffle_weight
+from aiter_go._api import shuffle_scales, shuffle_weight
 from aiter_go._compat import missing_names, refusal
 
 __all__ = ["shuffle_scale", "shuffle_weight"]
@@ -16,4 +15,4 @@ def shuffle_scale(
     """`e8m0_shuffle`. As in aiter, `experts_cnt` and `gate_up` matter only to `is_guinterleave`, which is refused."""
     if is_guinterleave:
         raise refusal("is_guinterleave=True")
-    return e8m0_shuffle(src if src is None or isinstance(src, Tensor) else _ops.as_tensor("src", src))
+    return shuffle_scales("src", src)
