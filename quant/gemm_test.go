@@ -12,7 +12,8 @@ func filled(rows, cols int, b byte) Matrix {
 
 // ones is an MXFP4 operand whose every element is the value of its scale.
 func ones(rows, k int, scale byte) Operand {
-	return Operand{Format: MXFP4, Rows: rows, K: k, Data: filled(rows, k/2, 0x22), Scales: filled(rows, CeilDiv(k, 32), scale)}
+	codes, scales := filled(rows, k/2, 0x22), filled(rows, CeilDiv(k, 32), scale)
+	return Operand{Format: MXFP4, Rows: rows, K: k, Data: codes, Scales: scales}
 }
 
 func TestEveryCodeAtEveryScale(t *testing.T) {
@@ -85,8 +86,8 @@ func TestGemmElement(t *testing.T) {
 }
 
 func TestGemmQuantized(t *testing.T) {
-	job := Gemm{X: Operand{Rows: 1, K: 2, Data: floats(F32, 1, 2, 7, 2.5)}, W: ones(1, 2, 127), QuantizeX: true, Alpha: 1}
-	job.Out = blank(F32, 1, 1)
+	job := Gemm{X: Operand{Rows: 1, K: 2, Data: floats(F32, 1, 2, 7, 2.5)}, W: ones(1, 2, 127), QuantizeX: true}
+	job.Alpha, job.Out = 1, blank(F32, 1, 1)
 	quantize, packed := job.Quantized(make([]byte, job.QuantizedBytes()))
 	quantize.Row(0)
 	packed.Element(0, 0)

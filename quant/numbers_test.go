@@ -42,13 +42,17 @@ var floatFormats = []struct {
 	encode                     func(v float32) int
 }{
 	{"E2M1", 2, 1, 7, false,
-		func(b int) float32 { return DecodeE2M1(byte(b)) }, func(v float32) int { return int(EncodeE2M1(v)) }},
+		func(b int) float32 { return DecodeE2M1(byte(b)) },
+		func(v float32) int { return int(EncodeE2M1(v)) }},
 	{"E4M3", 4, 3, 0x7E, false,
-		func(b int) float32 { return DecodeE4M3(byte(b)) }, func(v float32) int { return int(EncodeE4M3(v)) }},
+		func(b int) float32 { return DecodeE4M3(byte(b)) },
+		func(v float32) int { return int(EncodeE4M3(v)) }},
 	{"F16", 5, 10, 0x7BFF, true,
-		func(b int) float32 { return DecodeF16(uint16(b)) }, func(v float32) int { return int(EncodeF16(float64(v))) }},
+		func(b int) float32 { return DecodeF16(uint16(b)) },
+		func(v float32) int { return int(EncodeF16(float64(v))) }},
 	{"BF16", 8, 7, 0x7F7F, true,
-		func(b int) float32 { return DecodeBF16(uint16(b)) }, func(v float32) int { return int(EncodeBF16(float64(v))) }},
+		func(b int) float32 { return DecodeBF16(uint16(b)) },
+		func(v float32) int { return int(EncodeBF16(float64(v))) }},
 }
 
 func TestEveryValueDecodes(t *testing.T) {

@@ -50,7 +50,8 @@ func TestScaleOfEveryExponent(t *testing.T) {
 					want = max(want, 1)
 				}
 				largest := float32(math.Ldexp(float64(f), e))
-				equal(t, fmt.Sprint("rounding ", rounding, " of ", largest), int(rounding.Scale(math.Float32bits(largest))), want)
+				got := rounding.Scale(math.Float32bits(largest))
+				equal(t, fmt.Sprint("rounding ", rounding, " of ", largest), int(got), want)
 			}
 			equal(t, "zero", rounding.Scale(0), 0)
 		}
@@ -147,8 +148,8 @@ func TestQuantizeAWQ(t *testing.T) {
 func TestNormQuantize(t *testing.T) {
 	job := NormQuantize{Quantize: Quantize{Codes: blank(U8, 1, 2), Scales: blank(U8, 1, 1), Rounding: Even}}
 	job.First = Norm{
-		X: floats(BF16, 1, 4, 1, -1, 0, 3), Residual: floats(BF16, 1, 4, 1, -1, 0, -1), Weight: floats(F32, 1, 4, 6, 1, 1, 2),
-		Epsilon: 1, Out: blank(BF16, 1, 4), Sum: blank(BF16, 1, 4),
+		X: floats(BF16, 1, 4, 1, -1, 0, 3), Residual: floats(BF16, 1, 4, 1, -1, 0, -1),
+		Weight: floats(F32, 1, 4, 6, 1, 1, 2), Epsilon: 1, Out: blank(BF16, 1, 4), Sum: blank(BF16, 1, 4),
 	}
 	job.Second = Norm{X: floats(F16, 1, 2, 4, -4), Weight: floats(F16, 1, 2, 3, 5), Out: blank(F16, 1, 2)}
 	job.Row(0)

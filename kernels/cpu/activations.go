@@ -15,8 +15,8 @@ type activations struct {
 	block int
 }
 
-// An intBlock is a block of FP4 activations: twice each value as an int8, in intOrder; an int32 that is -12 times
-// their sum, which undoes the 12 that the vector kernels add to each weight; and a quarter of the scale as a float32.
+// An intBlock is a block of activations as int8, in intOrder; an int32 that is -12 times their sum, which undoes the
+// 12 that the vector kernels add to each doubled weight; and half of what an int8 of 1 stands for, as a float32.
 type intBlock []byte
 
 const intBlockTrailer = 8
@@ -28,7 +28,7 @@ func intBlockAt(row []byte, index, block int) intBlock {
 // intOrder puts the even ones of every eight elements first, as the nibbles of a word come apart.
 func intOrder(k int) int { return k&^7 | k&1<<2 | k&7>>1 }
 
-func (b intBlock) quarterScale() float32 {
+func (b intBlock) halfUnit() float32 {
 	return math.Float32frombits(binary.LittleEndian.Uint32(b[len(b)-4:]))
 }
 
@@ -40,7 +40,8 @@ var (
 	pairSums = [256]int8(tabulate(256, func(pair byte) int8 { return doubledE2M1[pair&15] + doubledE2M1[pair>>4] }))
 )
 
-func (b intBlock) set(codes []byte, scale float32) {
+// setFP4 stores twice the value of each code.
+func (b intBlock) setFP4(codes []byte, scale float32) {
 	var sum int32
 	var seen uint64
 	for i := 0; i < len(b)-intBlockTrailer; i += 8 {
@@ -53,16 +54,19 @@ func (b intBlock) set(codes []byte, scale float32) {
 	if seen == 0 && finite(scale) {
 		scale = 0 // a block of zeros has a subnormal scale, and those are slow to multiply on Intel
 	}
-	binary.LittleEndian.PutUint64(b[len(b)-intBlockTrailer:], uint64(uint32(-12*sum))|uint64(math.Float32bits(scale/4))<<32)
+	b.setTrailer(sum, scale/4)
 }
 
-// newActivations returns the layout for a job, without its memory.
-func (s *instructionSet) newActivations(job *quant.Gemm) (x activations) {
-	if job.X.Format != quant.Dense || job.QuantizeX {
-		x.block = s.forFormat(job.W.Format).block
-	}
+func (b intBlock) setTrailer(sum int32, halfUnit float32) {
+	binary.LittleEndian.PutUint32(b[len(b)-8:], uint32(-12*sum))
+	binary.LittleEndian.PutUint32(b[len(b)-4:], math.Float32bits(halfUnit))
+}
+
+// newActivations returns a layout, without its memory.
+func newActivations(block, depth int) activations {
+	x := activations{block: block}
 	// An odd number of cache lines spreads the rows over all sets of the cache.
-	x.stride = 64 * (quant.CeilDiv(x.offset(quant.RoundUp(job.W.K, pieceDepth)), 64) | 1)
+	x.stride = 64 * (quant.CeilDiv(x.offset(quant.RoundUp(depth, pieceDepth)), 64) | 1)
 	return x
 }
 
@@ -81,13 +85,18 @@ func (x *activations) value(m, k int) float64 {
 		return float64(view[float32](x.row(m))[k])
 	}
 	b := intBlockAt(x.row(m), k/x.block, x.block)
-	return 2 * float64(int8(b[intOrder(k%x.block)])) * float64(b.quarterScale())
+	return 2 * float64(int8(b[intOrder(k%x.block)])) * float64(b.halfUnit())
 }
 
-// prepare fills dst with a segment of one row of the job's X.
-func (w *worker) prepare(dst []byte, block int, job *quant.Gemm, row, first, count int) {
+// prepare fills the plan's activations with a segment of one row of X. Rows are counted through all batches.
+func (w *worker) prepare(p *plan, index, first, count int) {
+	job, row := p.job.Batch(index/p.job.X.Rows), index%p.job.X.Rows
+	dst, block := p.x.row(index)[p.x.offset(first):], p.x.block
 	if block == 0 {
-		w.load(view[float32](dst), &job.X.Data, row, first, count)
+		values := w.load(view[float32](dst), &job.X.Data, row, first, count)
+		if p.method == splitDirect {
+			w.split(w.forFormat(job.W.Format), &p.digits, values, row, first)
+		}
 		return
 	}
 	scales := w.scaleBytes[:quant.CeilDiv(count, block)]
@@ -101,6 +110,6 @@ func (w *worker) prepare(dst []byte, block int, job *quant.Gemm, row, first, cou
 	}
 	values := scaleValues(block)
 	for i, scale := range scales {
-		intBlockAt(dst, i, block).set(w.codeBytes[i*block/2:], values[scale])
+		intBlockAt(dst, i, block).setFP4(w.codeBytes[i*block/2:], values[scale])
 	}
 }

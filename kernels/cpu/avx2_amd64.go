@@ -25,6 +25,12 @@ func narrowBF16AVX2(dst []byte, src []float32, count int)
 func combineAVX2(sums []float32, bias []float32, global float32, alpha float32, beta float32, count int)
 
 //go:noescape
+func addSquaresAVX2(sums []float64, values []float32, count int)
+
+//go:noescape
+func weighAVX2(values []float32, weights []float32, factor float32, count int)
+
+//go:noescape
 func scalesE8M0AVX2(dst []float32, src []byte, blocks int, skip uint32, ahead uintptr)
 
 //go:noescape
@@ -37,16 +43,13 @@ func scalesShuffledAVX2(dst []float32, src []byte, blocks int, skip uint32, ahea
 func tileProductAVX2(sums []float32, sumStride int, x []byte, xStride int, rows int, tile []float32, depth int)
 
 //go:noescape
-func awqDecodeBF16AVX2(dst []float32, rowStride int, panelStride int, codes []byte, codeStride int, zeros []float32, scales []float32, depth int, panels int)
+func awqExpandAVX2(dst []float32, rowStride int, panelStride int, codes []byte, codeStride int, zeros []float32, scales []float32, rounder float32, depth int, panels int)
 
 //go:noescape
-func awqProductBF16AVX2(sums []float32, x []float32, codes []byte, codeStride int, zeros []float32, scales []float32, depth int, panels int)
+func awqDecodeAVX2(dst []float32, rowStride int, panelStride int, codes []byte, codeStride int, zeros []float32, scales []float32, rounder float32, depth int, panels int)
 
 //go:noescape
-func awqDecodeF16AVX2(dst []float32, rowStride int, panelStride int, codes []byte, codeStride int, zeros []float32, scales []float32, depth int, panels int)
-
-//go:noescape
-func awqProductF16AVX2(sums []float32, x []float32, codes []byte, codeStride int, zeros []float32, scales []float32, depth int, panels int)
+func awqProductAVX2(sums []float32, x []float32, codes []byte, codeStride int, zeros []float32, scales []float32, rounder float32, depth int, panels int)
 
 //go:noescape
 func maximaMXAVX2(dst []uint32, values []float32, blocks int)

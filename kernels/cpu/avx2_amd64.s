@@ -233,6 +233,65 @@ done1:
 	VZEROUPPER
 	RET
 
+// func addSquaresAVX2(sums []float64, values []float32, count int)
+// Requires: AVX, FMA3
+TEXT ·addSquaresAVX2(SB), NOSPLIT, $0-56
+	MOVQ    sums_base+0(FP), AX
+	MOVQ    values_base+24(FP), CX
+	VMOVUPS (AX), Y0
+	VMOVUPS 32(AX), Y1
+	VMOVUPS 64(AX), Y2
+	VMOVUPS 96(AX), Y3
+	MOVQ    count+48(FP), DX
+	SUBQ    $0x00000010, DX
+	JL      done1
+
+loop1:
+	VCVTPS2PD   (CX), Y4
+	VFMADD231PD Y4, Y4, Y0
+	VCVTPS2PD   16(CX), Y4
+	VFMADD231PD Y4, Y4, Y1
+	VCVTPS2PD   32(CX), Y4
+	VFMADD231PD Y4, Y4, Y2
+	VCVTPS2PD   48(CX), Y4
+	VFMADD231PD Y4, Y4, Y3
+	ADDQ        $0x00000040, CX
+	SUBQ        $0x00000010, DX
+	JGE         loop1
+
+done1:
+	ADDQ    $0x00000010, DX
+	VMOVUPS Y0, (AX)
+	VMOVUPS Y1, 32(AX)
+	VMOVUPS Y2, 64(AX)
+	VMOVUPS Y3, 96(AX)
+	VZEROUPPER
+	RET
+
+// func weighAVX2(values []float32, weights []float32, factor float32, count int)
+// Requires: AVX
+TEXT ·weighAVX2(SB), NOSPLIT, $0-64
+	MOVQ         values_base+0(FP), AX
+	MOVQ         weights_base+24(FP), CX
+	VBROADCASTSS factor+48(FP), Y0
+	MOVQ         count+56(FP), DX
+	SUBQ         $0x00000008, DX
+	JL           done1
+
+loop1:
+	VMULPS  (AX), Y0, Y1
+	VMULPS  (CX), Y1, Y1
+	VMOVUPS Y1, (AX)
+	ADDQ    $0x00000020, AX
+	ADDQ    $0x00000020, CX
+	SUBQ    $0x00000008, DX
+	JGE     loop1
+
+done1:
+	ADDQ $0x00000008, DX
+	VZEROUPPER
+	RET
+
 // func scalesE8M0AVX2(dst []float32, src []byte, blocks int, skip uint32, ahead uintptr)
 // Requires: AVX, AVX2, MMX+
 TEXT ·scalesE8M0AVX2(SB), NOSPLIT, $0-72
@@ -1094,53 +1153,46 @@ done7:
 	VZEROUPPER
 	RET
 
-// func awqDecodeBF16AVX2(dst []float32, rowStride int, panelStride int, codes []byte, codeStride int, zeros []float32, scales []float32, depth int, panels int)
+// func awqExpandAVX2(dst []float32, rowStride int, panelStride int, codes []byte, codeStride int, zeros []float32, scales []float32, rounder float32, depth int, panels int)
 // Requires: AVX, AVX2, MMX+
-TEXT ·awqDecodeBF16AVX2(SB), NOSPLIT, $0-136
-	MOVQ dst_base+0(FP), AX
-	MOVQ rowStride+24(FP), CX
-	MOVQ panelStride+32(FP), DX
-	MOVQ codes_base+40(FP), BX
-	MOVQ codeStride+64(FP), SI
-	MOVQ depth+120(FP), DI
-	SUBQ $0x00000001, DI
-	JL   done1
+TEXT ·awqExpandAVX2(SB), NOSPLIT, $0-144
+	MOVQ         dst_base+0(FP), AX
+	MOVQ         rowStride+24(FP), CX
+	MOVQ         panelStride+32(FP), DX
+	MOVQ         codes_base+40(FP), BX
+	MOVQ         codeStride+64(FP), SI
+	VBROADCASTSS rounder+120(FP), Y0
+	VMOVUPS      constant15<>+0(SB), Y0
+	VMOVUPS      constant16<>+0(SB), Y1
+	MOVQ         depth+128(FP), DI
+	SUBQ         $0x00000001, DI
+	JL           done1
 
 loop1:
 	LEAQ (AX), R8
 	LEAQ (BX), R9
 	MOVQ zeros_base+72(FP), R10
 	MOVQ scales_base+96(FP), R11
-	MOVQ panels+128(FP), R12
+	MOVQ panels+136(FP), R12
 	SUBQ $0x00000001, R12
 	JL   done2
 
 loop2:
 	PREFETCHT0   (R9)(SI*8)
-	VBROADCASTSS (R9), Y0
-	VPSRLVD      constant15<>+0(SB), Y0, Y0
-	VANDPS       constant16<>+0(SB), Y0, Y0
-	VCVTDQ2PS    Y0, Y0
-	VSUBPS       (R10), Y0, Y0
-	VMULPS       (R11), Y0, Y0
-	VPSRLD       $0x10, Y0, Y1
-	VANDPS       constant2<>+0(SB), Y1, Y1
-	VPADDD       constant3<>+0(SB), Y0, Y0
-	VPADDD       Y1, Y0, Y0
-	VANDPS       constant17<>+0(SB), Y0, Y0
-	VBROADCASTSS 4(R9), Y1
-	VPSRLVD      constant15<>+0(SB), Y1, Y1
-	VANDPS       constant16<>+0(SB), Y1, Y1
-	VCVTDQ2PS    Y1, Y1
-	VSUBPS       32(R10), Y1, Y1
-	VMULPS       32(R11), Y1, Y1
-	VPSRLD       $0x10, Y1, Y2
-	VANDPS       constant2<>+0(SB), Y2, Y2
-	VPADDD       constant3<>+0(SB), Y1, Y1
-	VPADDD       Y2, Y1, Y1
-	VANDPS       constant17<>+0(SB), Y1, Y1
-	VMOVUPS      Y0, (R8)
-	VMOVUPS      Y1, 32(R8)
+	VBROADCASTSS (R9), Y2
+	VPSRLVD      Y1, Y2, Y2
+	VANDPS       Y0, Y2, Y2
+	VCVTDQ2PS    Y2, Y2
+	VSUBPS       (R10), Y2, Y2
+	VMULPS       (R11), Y2, Y2
+	VBROADCASTSS 4(R9), Y3
+	VPSRLVD      Y1, Y3, Y3
+	VANDPS       Y0, Y3, Y3
+	VCVTDQ2PS    Y3, Y3
+	VSUBPS       32(R10), Y3, Y3
+	VMULPS       32(R11), Y3, Y3
+	VMOVUPS      Y2, (R8)
+	VMOVUPS      Y3, 32(R8)
 	LEAQ         (R8)(DX*4), R8
 	ADDQ         $0x00000008, R9
 	ADDQ         $0x00000040, R10
@@ -1160,132 +1212,64 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant15<>+0(SB)/8, $0x0000001000000000
-DATA constant15<>+8(SB)/8, $0x0000001400000004
-DATA constant15<>+16(SB)/8, $0x0000001800000008
-DATA constant15<>+24(SB)/8, $0x0000001c0000000c
+DATA constant15<>+0(SB)/8, $0x0000000f0000000f
+DATA constant15<>+8(SB)/8, $0x0000000f0000000f
+DATA constant15<>+16(SB)/8, $0x0000000f0000000f
+DATA constant15<>+24(SB)/8, $0x0000000f0000000f
 GLOBL constant15<>(SB), RODATA|NOPTR, $32
 
-DATA constant16<>+0(SB)/8, $0x0000000f0000000f
-DATA constant16<>+8(SB)/8, $0x0000000f0000000f
-DATA constant16<>+16(SB)/8, $0x0000000f0000000f
-DATA constant16<>+24(SB)/8, $0x0000000f0000000f
+DATA constant16<>+0(SB)/8, $0x0000001000000000
+DATA constant16<>+8(SB)/8, $0x0000001400000004
+DATA constant16<>+16(SB)/8, $0x0000001800000008
+DATA constant16<>+24(SB)/8, $0x0000001c0000000c
 GLOBL constant16<>(SB), RODATA|NOPTR, $32
 
-DATA constant17<>+0(SB)/8, $0xffff0000ffff0000
-DATA constant17<>+8(SB)/8, $0xffff0000ffff0000
-DATA constant17<>+16(SB)/8, $0xffff0000ffff0000
-DATA constant17<>+24(SB)/8, $0xffff0000ffff0000
-GLOBL constant17<>(SB), RODATA|NOPTR, $32
-
-// func awqProductBF16AVX2(sums []float32, x []float32, codes []byte, codeStride int, zeros []float32, scales []float32, depth int, panels int)
+// func awqDecodeAVX2(dst []float32, rowStride int, panelStride int, codes []byte, codeStride int, zeros []float32, scales []float32, rounder float32, depth int, panels int)
 // Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·awqProductBF16AVX2(SB), NOSPLIT, $0-144
-	MOVQ x_base+24(FP), AX
-	MOVQ codes_base+48(FP), CX
-	MOVQ codeStride+72(FP), DX
-	MOVQ depth+128(FP), BX
-	SUBQ $0x00000001, BX
-	JL   done1
-
-loop1:
-	MOVQ         sums_base+0(FP), SI
-	VBROADCASTSS (AX), Y0
-	LEAQ         (CX), DI
-	MOVQ         zeros_base+80(FP), R8
-	MOVQ         scales_base+104(FP), R9
-	MOVQ         panels+136(FP), R10
-	SUBQ         $0x00000001, R10
-	JL           done2
-
-loop2:
-	PREFETCHT0   (DI)(DX*8)
-	VBROADCASTSS (DI), Y1
-	VPSRLVD      constant15<>+0(SB), Y1, Y1
-	VANDPS       constant16<>+0(SB), Y1, Y1
-	VCVTDQ2PS    Y1, Y1
-	VSUBPS       (R8), Y1, Y1
-	VMULPS       (R9), Y1, Y1
-	VPSRLD       $0x10, Y1, Y2
-	VANDPS       constant2<>+0(SB), Y2, Y2
-	VPADDD       constant3<>+0(SB), Y1, Y1
-	VPADDD       Y2, Y1, Y1
-	VANDPS       constant17<>+0(SB), Y1, Y1
-	VBROADCASTSS 4(DI), Y2
-	VPSRLVD      constant15<>+0(SB), Y2, Y2
-	VANDPS       constant16<>+0(SB), Y2, Y2
-	VCVTDQ2PS    Y2, Y2
-	VSUBPS       32(R8), Y2, Y2
-	VMULPS       32(R9), Y2, Y2
-	VPSRLD       $0x10, Y2, Y3
-	VANDPS       constant2<>+0(SB), Y3, Y3
-	VPADDD       constant3<>+0(SB), Y2, Y2
-	VPADDD       Y3, Y2, Y2
-	VANDPS       constant17<>+0(SB), Y2, Y2
-	VFMADD213PS  (SI), Y0, Y1
-	VMOVUPS      Y1, (SI)
-	VFMADD213PS  32(SI), Y0, Y2
-	VMOVUPS      Y2, 32(SI)
-	ADDQ         $0x00000040, SI
-	ADDQ         $0x00000008, DI
-	ADDQ         $0x00000040, R8
-	ADDQ         $0x00000040, R9
-	SUBQ         $0x00000001, R10
-	JGE          loop2
-
-done2:
-	ADDQ $0x00000001, R10
-	ADDQ $0x00000004, AX
-	ADDQ DX, CX
-	SUBQ $0x00000001, BX
-	JGE  loop1
-
-done1:
-	ADDQ $0x00000001, BX
-	VZEROUPPER
-	RET
-
-// func awqDecodeF16AVX2(dst []float32, rowStride int, panelStride int, codes []byte, codeStride int, zeros []float32, scales []float32, depth int, panels int)
-// Requires: AVX, AVX2, F16C, MMX+
-TEXT ·awqDecodeF16AVX2(SB), NOSPLIT, $0-136
-	MOVQ dst_base+0(FP), AX
-	MOVQ rowStride+24(FP), CX
-	MOVQ panelStride+32(FP), DX
-	MOVQ codes_base+40(FP), BX
-	MOVQ codeStride+64(FP), SI
-	MOVQ depth+120(FP), DI
-	SUBQ $0x00000001, DI
-	JL   done1
+TEXT ·awqDecodeAVX2(SB), NOSPLIT, $0-144
+	MOVQ         dst_base+0(FP), AX
+	MOVQ         rowStride+24(FP), CX
+	MOVQ         panelStride+32(FP), DX
+	MOVQ         codes_base+40(FP), BX
+	MOVQ         codeStride+64(FP), SI
+	VBROADCASTSS rounder+120(FP), Y0
+	VMOVUPS      constant15<>+0(SB), Y1
+	VMOVUPS      constant16<>+0(SB), Y2
+	MOVQ         depth+128(FP), DI
+	SUBQ         $0x00000001, DI
+	JL           done1
 
 loop1:
 	LEAQ (AX), R8
 	LEAQ (BX), R9
 	MOVQ zeros_base+72(FP), R10
 	MOVQ scales_base+96(FP), R11
-	MOVQ panels+128(FP), R12
+	MOVQ panels+136(FP), R12
 	SUBQ $0x00000001, R12
 	JL   done2
 
 loop2:
 	PREFETCHT0   (R9)(SI*8)
-	VBROADCASTSS (R9), Y0
-	VPSRLVD      constant15<>+0(SB), Y0, Y0
-	VANDPS       constant16<>+0(SB), Y0, Y0
-	VCVTDQ2PS    Y0, Y0
-	VSUBPS       (R10), Y0, Y0
-	VMULPS       (R11), Y0, Y0
-	VCVTPS2PH    $0x00, Y0, X0
-	VCVTPH2PS    X0, Y0
-	VBROADCASTSS 4(R9), Y1
-	VPSRLVD      constant15<>+0(SB), Y1, Y1
-	VANDPS       constant16<>+0(SB), Y1, Y1
-	VCVTDQ2PS    Y1, Y1
-	VSUBPS       32(R10), Y1, Y1
-	VMULPS       32(R11), Y1, Y1
-	VCVTPS2PH    $0x00, Y1, X1
-	VCVTPH2PS    X1, Y1
-	VMOVUPS      Y0, (R8)
-	VMOVUPS      Y1, 32(R8)
+	VBROADCASTSS (R9), Y3
+	VPSRLVD      Y2, Y3, Y3
+	VANDPS       Y1, Y3, Y3
+	VCVTDQ2PS    Y3, Y3
+	VSUBPS       (R10), Y3, Y3
+	VMULPS       (R11), Y3, Y3
+	VMOVUPS      Y3, Y4
+	VFMADD231PS  Y0, Y3, Y4
+	VFNMADD231PS Y0, Y3, Y4
+	VBROADCASTSS 4(R9), Y3
+	VPSRLVD      Y2, Y3, Y3
+	VANDPS       Y1, Y3, Y3
+	VCVTDQ2PS    Y3, Y3
+	VSUBPS       32(R10), Y3, Y3
+	VMULPS       32(R11), Y3, Y3
+	VMOVUPS      Y3, Y5
+	VFMADD231PS  Y0, Y3, Y5
+	VFNMADD231PS Y0, Y3, Y5
+	VMOVUPS      Y4, (R8)
+	VMOVUPS      Y5, 32(R8)
 	LEAQ         (R8)(DX*4), R8
 	ADDQ         $0x00000008, R9
 	ADDQ         $0x00000040, R10
@@ -1305,48 +1289,53 @@ done1:
 	VZEROUPPER
 	RET
 
-// func awqProductF16AVX2(sums []float32, x []float32, codes []byte, codeStride int, zeros []float32, scales []float32, depth int, panels int)
-// Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·awqProductF16AVX2(SB), NOSPLIT, $0-144
-	MOVQ x_base+24(FP), AX
-	MOVQ codes_base+48(FP), CX
-	MOVQ codeStride+72(FP), DX
-	MOVQ depth+128(FP), BX
-	SUBQ $0x00000001, BX
-	JL   done1
+// func awqProductAVX2(sums []float32, x []float32, codes []byte, codeStride int, zeros []float32, scales []float32, rounder float32, depth int, panels int)
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·awqProductAVX2(SB), NOSPLIT, $0-152
+	MOVQ         x_base+24(FP), AX
+	MOVQ         codes_base+48(FP), CX
+	MOVQ         codeStride+72(FP), DX
+	VBROADCASTSS rounder+128(FP), Y0
+	VMOVUPS      constant15<>+0(SB), Y1
+	VMOVUPS      constant16<>+0(SB), Y2
+	MOVQ         depth+136(FP), BX
+	SUBQ         $0x00000001, BX
+	JL           done1
 
 loop1:
 	MOVQ         sums_base+0(FP), SI
-	VBROADCASTSS (AX), Y0
+	VBROADCASTSS (AX), Y3
 	LEAQ         (CX), DI
 	MOVQ         zeros_base+80(FP), R8
 	MOVQ         scales_base+104(FP), R9
-	MOVQ         panels+136(FP), R10
+	MOVQ         panels+144(FP), R10
 	SUBQ         $0x00000001, R10
 	JL           done2
 
 loop2:
 	PREFETCHT0   (DI)(DX*8)
-	VBROADCASTSS (DI), Y1
-	VPSRLVD      constant15<>+0(SB), Y1, Y1
-	VANDPS       constant16<>+0(SB), Y1, Y1
-	VCVTDQ2PS    Y1, Y1
-	VSUBPS       (R8), Y1, Y1
-	VMULPS       (R9), Y1, Y1
-	VCVTPS2PH    $0x00, Y1, X1
-	VCVTPH2PS    X1, Y1
-	VBROADCASTSS 4(DI), Y2
-	VPSRLVD      constant15<>+0(SB), Y2, Y2
-	VANDPS       constant16<>+0(SB), Y2, Y2
-	VCVTDQ2PS    Y2, Y2
-	VSUBPS       32(R8), Y2, Y2
-	VMULPS       32(R9), Y2, Y2
-	VCVTPS2PH    $0x00, Y2, X2
-	VCVTPH2PS    X2, Y2
-	VFMADD213PS  (SI), Y0, Y1
-	VMOVUPS      Y1, (SI)
-	VFMADD213PS  32(SI), Y0, Y2
-	VMOVUPS      Y2, 32(SI)
+	VBROADCASTSS (DI), Y4
+	VPSRLVD      Y2, Y4, Y4
+	VANDPS       Y1, Y4, Y4
+	VCVTDQ2PS    Y4, Y4
+	VSUBPS       (R8), Y4, Y4
+	VMULPS       (R9), Y4, Y4
+	VMOVUPS      Y4, Y5
+	VFMADD231PS  Y0, Y4, Y5
+	VFNMADD231PS Y0, Y4, Y5
+	VBROADCASTSS 4(DI), Y4
+	VPSRLVD      Y2, Y4, Y4
+	VANDPS       Y1, Y4, Y4
+	VCVTDQ2PS    Y4, Y4
+	VSUBPS       32(R8), Y4, Y4
+	VMULPS       32(R9), Y4, Y4
+	VMOVUPS      Y4, Y6
+	VFMADD231PS  Y0, Y4, Y6
+	VFNMADD231PS Y0, Y4, Y6
+	VFMADD213PS  (SI), Y3, Y5
+	VMOVUPS      Y5, (SI)
+	VFMADD213PS  32(SI), Y3, Y6
+	VMOVUPS      Y6, 32(SI)
 	ADDQ         $0x00000040, SI
 	ADDQ         $0x00000008, DI
 	ADDQ         $0x00000040, R8
@@ -1371,7 +1360,7 @@ done1:
 TEXT ·maximaMXAVX2(SB), NOSPLIT, $0-56
 	MOVQ    dst_base+0(FP), AX
 	MOVQ    values_base+24(FP), CX
-	VMOVUPS constant18<>+0(SB), Y0
+	VMOVUPS constant17<>+0(SB), Y0
 	MOVQ    blocks+48(FP), DX
 	SUBQ    $0x00000001, DX
 	JL      done1
@@ -1401,11 +1390,11 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant18<>+0(SB)/8, $0x7fffffff7fffffff
-DATA constant18<>+8(SB)/8, $0x7fffffff7fffffff
-DATA constant18<>+16(SB)/8, $0x7fffffff7fffffff
-DATA constant18<>+24(SB)/8, $0x7fffffff7fffffff
-GLOBL constant18<>(SB), RODATA|NOPTR, $32
+DATA constant17<>+0(SB)/8, $0x7fffffff7fffffff
+DATA constant17<>+8(SB)/8, $0x7fffffff7fffffff
+DATA constant17<>+16(SB)/8, $0x7fffffff7fffffff
+DATA constant17<>+24(SB)/8, $0x7fffffff7fffffff
+GLOBL constant17<>(SB), RODATA|NOPTR, $32
 
 // func encodeMXAVX2(codes []byte, values []float32, factors []float32, pieces int, ahead uintptr)
 // Requires: AVX, AVX2, FMA3, MMX+
@@ -1414,8 +1403,8 @@ TEXT ·encodeMXAVX2(SB), NOSPLIT, $0-88
 	MOVQ    values_base+24(FP), CX
 	MOVQ    factors_base+48(FP), DX
 	MOVQ    ahead+80(FP), BX
-	VMOVUPS constant19<>+0(SB), Y0
-	VMOVUPS constant20<>+0(SB), Y1
+	VMOVUPS constant18<>+0(SB), Y0
+	VMOVUPS constant19<>+0(SB), Y1
 	MOVQ    pieces+72(FP), SI
 	SUBQ    $0x00000001, SI
 	JL      done1
@@ -1423,65 +1412,65 @@ TEXT ·encodeMXAVX2(SB), NOSPLIT, $0-88
 loop1:
 	VBROADCASTSS (DX), Y2
 	VMOVUPS      (CX), Y3
-	VANDPS       constant18<>+0(SB), Y3, Y4
+	VANDPS       constant17<>+0(SB), Y3, Y4
 	VMULPS       Y2, Y4, Y4
 	VMOVUPS      Y4, Y5
-	VADDPS       constant21<>+0(SB), Y4, Y6
-	VFMADD213PS  constant22<>+0(SB), Y0, Y5
-	VFMADD213PS  constant23<>+0(SB), Y1, Y4
+	VADDPS       constant20<>+0(SB), Y4, Y6
+	VFMADD213PS  constant21<>+0(SB), Y0, Y5
+	VFMADD213PS  constant22<>+0(SB), Y1, Y4
 	VPMINSD      Y5, Y4, Y4
-	VPMINSD      constant24<>+0(SB), Y6, Y5
+	VPMINSD      constant23<>+0(SB), Y6, Y5
 	VPMINSD      Y4, Y5, Y6
 	VPSRLD       $0x1c, Y3, Y3
 	VANDPS       constant6<>+0(SB), Y3, Y3
-	VANDPS       constant25<>+0(SB), Y6, Y4
+	VANDPS       constant24<>+0(SB), Y6, Y4
 	VORPS        Y3, Y4, Y3
 	VMOVUPS      32(CX), Y4
-	VANDPS       constant18<>+0(SB), Y4, Y5
+	VANDPS       constant17<>+0(SB), Y4, Y5
 	VMULPS       Y2, Y5, Y5
 	VMOVUPS      Y5, Y6
-	VADDPS       constant21<>+0(SB), Y5, Y7
-	VFMADD213PS  constant22<>+0(SB), Y0, Y6
-	VFMADD213PS  constant23<>+0(SB), Y1, Y5
+	VADDPS       constant20<>+0(SB), Y5, Y7
+	VFMADD213PS  constant21<>+0(SB), Y0, Y6
+	VFMADD213PS  constant22<>+0(SB), Y1, Y5
 	VPMINSD      Y6, Y5, Y5
-	VPMINSD      constant24<>+0(SB), Y7, Y6
+	VPMINSD      constant23<>+0(SB), Y7, Y6
 	VPMINSD      Y5, Y6, Y7
 	VPSRLD       $0x1c, Y4, Y4
 	VANDPS       constant6<>+0(SB), Y4, Y4
-	VANDPS       constant25<>+0(SB), Y7, Y5
+	VANDPS       constant24<>+0(SB), Y7, Y5
 	VORPS        Y4, Y5, Y4
 	VMOVUPS      64(CX), Y5
-	VANDPS       constant18<>+0(SB), Y5, Y6
+	VANDPS       constant17<>+0(SB), Y5, Y6
 	VMULPS       Y2, Y6, Y6
 	VMOVUPS      Y6, Y7
-	VADDPS       constant21<>+0(SB), Y6, Y8
-	VFMADD213PS  constant22<>+0(SB), Y0, Y7
-	VFMADD213PS  constant23<>+0(SB), Y1, Y6
+	VADDPS       constant20<>+0(SB), Y6, Y8
+	VFMADD213PS  constant21<>+0(SB), Y0, Y7
+	VFMADD213PS  constant22<>+0(SB), Y1, Y6
 	VPMINSD      Y7, Y6, Y6
-	VPMINSD      constant24<>+0(SB), Y8, Y7
+	VPMINSD      constant23<>+0(SB), Y8, Y7
 	VPMINSD      Y6, Y7, Y8
 	VPSRLD       $0x1c, Y5, Y5
 	VANDPS       constant6<>+0(SB), Y5, Y5
-	VANDPS       constant25<>+0(SB), Y8, Y6
+	VANDPS       constant24<>+0(SB), Y8, Y6
 	VORPS        Y5, Y6, Y5
 	VMOVUPS      96(CX), Y6
-	VANDPS       constant18<>+0(SB), Y6, Y7
+	VANDPS       constant17<>+0(SB), Y6, Y7
 	VMULPS       Y2, Y7, Y2
 	VMOVUPS      Y2, Y7
-	VADDPS       constant21<>+0(SB), Y2, Y8
-	VFMADD213PS  constant22<>+0(SB), Y0, Y7
-	VFMADD213PS  constant23<>+0(SB), Y1, Y2
+	VADDPS       constant20<>+0(SB), Y2, Y8
+	VFMADD213PS  constant21<>+0(SB), Y0, Y7
+	VFMADD213PS  constant22<>+0(SB), Y1, Y2
 	VPMINSD      Y7, Y2, Y2
-	VPMINSD      constant24<>+0(SB), Y8, Y7
+	VPMINSD      constant23<>+0(SB), Y8, Y7
 	VPMINSD      Y2, Y7, Y8
 	VPSRLD       $0x1c, Y6, Y2
 	VANDPS       constant6<>+0(SB), Y2, Y2
-	VANDPS       constant25<>+0(SB), Y8, Y6
+	VANDPS       constant24<>+0(SB), Y8, Y6
 	VORPS        Y2, Y6, Y2
 	VPACKUSDW    Y2, Y5, Y2
 	VPACKUSDW    Y4, Y3, Y3
 	VPACKUSWB    Y2, Y3, Y2
-	VPMADDUBSW   constant26<>+0(SB), Y2, Y2
+	VPMADDUBSW   constant25<>+0(SB), Y2, Y2
 	VPACKUSWB    Y2, Y2, Y2
 	VEXTRACTI128 $0x01, Y2, X3
 	VPUNPCKLWD   X3, X2, X3
@@ -1499,53 +1488,53 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant19<>+0(SB)/8, $0x4000000040000000
-DATA constant19<>+8(SB)/8, $0x4000000040000000
-DATA constant19<>+16(SB)/8, $0x4000000040000000
-DATA constant19<>+24(SB)/8, $0x4000000040000000
+DATA constant18<>+0(SB)/8, $0x4000000040000000
+DATA constant18<>+8(SB)/8, $0x4000000040000000
+DATA constant18<>+16(SB)/8, $0x4000000040000000
+DATA constant18<>+24(SB)/8, $0x4000000040000000
+GLOBL constant18<>(SB), RODATA|NOPTR, $32
+
+DATA constant19<>+0(SB)/8, $0x3f0000003f000000
+DATA constant19<>+8(SB)/8, $0x3f0000003f000000
+DATA constant19<>+16(SB)/8, $0x3f0000003f000000
+DATA constant19<>+24(SB)/8, $0x3f0000003f000000
 GLOBL constant19<>(SB), RODATA|NOPTR, $32
 
-DATA constant20<>+0(SB)/8, $0x3f0000003f000000
-DATA constant20<>+8(SB)/8, $0x3f0000003f000000
-DATA constant20<>+16(SB)/8, $0x3f0000003f000000
-DATA constant20<>+24(SB)/8, $0x3f0000003f000000
+DATA constant20<>+0(SB)/8, $0x4b0000024b000002
+DATA constant20<>+8(SB)/8, $0x4b0000024b000002
+DATA constant20<>+16(SB)/8, $0x4b0000024b000002
+DATA constant20<>+24(SB)/8, $0x4b0000024b000002
 GLOBL constant20<>(SB), RODATA|NOPTR, $32
 
-DATA constant21<>+0(SB)/8, $0x4b0000024b000002
-DATA constant21<>+8(SB)/8, $0x4b0000024b000002
-DATA constant21<>+16(SB)/8, $0x4b0000024b000002
-DATA constant21<>+24(SB)/8, $0x4b0000024b000002
+DATA constant21<>+0(SB)/8, $0x4b0000004b000000
+DATA constant21<>+8(SB)/8, $0x4b0000004b000000
+DATA constant21<>+16(SB)/8, $0x4b0000004b000000
+DATA constant21<>+24(SB)/8, $0x4b0000004b000000
 GLOBL constant21<>(SB), RODATA|NOPTR, $32
 
-DATA constant22<>+0(SB)/8, $0x4b0000004b000000
-DATA constant22<>+8(SB)/8, $0x4b0000004b000000
-DATA constant22<>+16(SB)/8, $0x4b0000004b000000
-DATA constant22<>+24(SB)/8, $0x4b0000004b000000
+DATA constant22<>+0(SB)/8, $0x4b0000044b000004
+DATA constant22<>+8(SB)/8, $0x4b0000044b000004
+DATA constant22<>+16(SB)/8, $0x4b0000044b000004
+DATA constant22<>+24(SB)/8, $0x4b0000044b000004
 GLOBL constant22<>(SB), RODATA|NOPTR, $32
 
-DATA constant23<>+0(SB)/8, $0x4b0000044b000004
-DATA constant23<>+8(SB)/8, $0x4b0000044b000004
-DATA constant23<>+16(SB)/8, $0x4b0000044b000004
-DATA constant23<>+24(SB)/8, $0x4b0000044b000004
+DATA constant23<>+0(SB)/8, $0x4b0000074b000007
+DATA constant23<>+8(SB)/8, $0x4b0000074b000007
+DATA constant23<>+16(SB)/8, $0x4b0000074b000007
+DATA constant23<>+24(SB)/8, $0x4b0000074b000007
 GLOBL constant23<>(SB), RODATA|NOPTR, $32
 
-DATA constant24<>+0(SB)/8, $0x4b0000074b000007
-DATA constant24<>+8(SB)/8, $0x4b0000074b000007
-DATA constant24<>+16(SB)/8, $0x4b0000074b000007
-DATA constant24<>+24(SB)/8, $0x4b0000074b000007
+DATA constant24<>+0(SB)/8, $0x0000000700000007
+DATA constant24<>+8(SB)/8, $0x0000000700000007
+DATA constant24<>+16(SB)/8, $0x0000000700000007
+DATA constant24<>+24(SB)/8, $0x0000000700000007
 GLOBL constant24<>(SB), RODATA|NOPTR, $32
 
-DATA constant25<>+0(SB)/8, $0x0000000700000007
-DATA constant25<>+8(SB)/8, $0x0000000700000007
-DATA constant25<>+16(SB)/8, $0x0000000700000007
-DATA constant25<>+24(SB)/8, $0x0000000700000007
+DATA constant25<>+0(SB)/8, $0x1001100110011001
+DATA constant25<>+8(SB)/8, $0x1001100110011001
+DATA constant25<>+16(SB)/8, $0x1001100110011001
+DATA constant25<>+24(SB)/8, $0x1001100110011001
 GLOBL constant25<>(SB), RODATA|NOPTR, $32
-
-DATA constant26<>+0(SB)/8, $0x1001100110011001
-DATA constant26<>+8(SB)/8, $0x1001100110011001
-DATA constant26<>+16(SB)/8, $0x1001100110011001
-DATA constant26<>+24(SB)/8, $0x1001100110011001
-GLOBL constant26<>(SB), RODATA|NOPTR, $32
 
 // func expandMXAVX2(dst []float32, codes []byte, pieceStride int, scales []float32, global float32, pieces int)
 // Requires: AVX, AVX2
@@ -1553,53 +1542,54 @@ TEXT ·expandMXAVX2(SB), NOSPLIT, $0-96
 	MOVQ         dst_base+0(FP), AX
 	MOVQ         codes_base+24(FP), CX
 	MOVQ         scales_base+56(FP), DX
-	VMOVUPS      constant27<>+0(SB), Y0
+	VMOVUPS      constant26<>+0(SB), Y0
 	VBROADCASTSS global+80(FP), Y1
+	VMOVUPS      constant27<>+0(SB), Y2
 	MOVQ         pieces+88(FP), BX
 	SUBQ         $0x00000001, BX
 	JL           done1
 
 loop1:
-	VBROADCASTSS (CX), Y2
-	VPSRLVD      constant28<>+0(SB), Y2, Y2
-	VPERMPS      Y0, Y2, Y3
-	VPSLLD       $0x1c, Y2, Y2
-	VANDPS       constant14<>+0(SB), Y2, Y2
-	VORPS        Y2, Y3, Y3
-	VBROADCASTSS (DX), Y2
-	VMULPS       Y2, Y3, Y3
-	VMULPS       Y1, Y3, Y2
-	VMOVUPS      Y2, (AX)
-	VBROADCASTSS 4(CX), Y2
-	VPSRLVD      constant28<>+0(SB), Y2, Y2
-	VPERMPS      Y0, Y2, Y3
-	VPSLLD       $0x1c, Y2, Y2
-	VANDPS       constant14<>+0(SB), Y2, Y2
-	VORPS        Y2, Y3, Y3
-	VBROADCASTSS (DX), Y2
-	VMULPS       Y2, Y3, Y3
-	VMULPS       Y1, Y3, Y2
-	VMOVUPS      Y2, 32(AX)
-	VBROADCASTSS 8(CX), Y2
-	VPSRLVD      constant28<>+0(SB), Y2, Y2
-	VPERMPS      Y0, Y2, Y3
-	VPSLLD       $0x1c, Y2, Y2
-	VANDPS       constant14<>+0(SB), Y2, Y2
-	VORPS        Y2, Y3, Y3
-	VBROADCASTSS (DX), Y2
-	VMULPS       Y2, Y3, Y3
-	VMULPS       Y1, Y3, Y2
-	VMOVUPS      Y2, 64(AX)
-	VBROADCASTSS 12(CX), Y2
-	VPSRLVD      constant28<>+0(SB), Y2, Y2
-	VPERMPS      Y0, Y2, Y3
-	VPSLLD       $0x1c, Y2, Y2
-	VANDPS       constant14<>+0(SB), Y2, Y2
-	VORPS        Y2, Y3, Y3
-	VBROADCASTSS (DX), Y2
-	VMULPS       Y2, Y3, Y3
-	VMULPS       Y1, Y3, Y2
-	VMOVUPS      Y2, 96(AX)
+	VBROADCASTSS (CX), Y3
+	VPSRLVD      Y2, Y3, Y3
+	VPERMPS      Y0, Y3, Y4
+	VPSLLD       $0x1c, Y3, Y3
+	VANDPS       constant14<>+0(SB), Y3, Y3
+	VORPS        Y3, Y4, Y4
+	VBROADCASTSS (DX), Y3
+	VMULPS       Y3, Y4, Y4
+	VMULPS       Y1, Y4, Y3
+	VMOVUPS      Y3, (AX)
+	VBROADCASTSS 4(CX), Y3
+	VPSRLVD      Y2, Y3, Y3
+	VPERMPS      Y0, Y3, Y4
+	VPSLLD       $0x1c, Y3, Y3
+	VANDPS       constant14<>+0(SB), Y3, Y3
+	VORPS        Y3, Y4, Y4
+	VBROADCASTSS (DX), Y3
+	VMULPS       Y3, Y4, Y4
+	VMULPS       Y1, Y4, Y3
+	VMOVUPS      Y3, 32(AX)
+	VBROADCASTSS 8(CX), Y3
+	VPSRLVD      Y2, Y3, Y3
+	VPERMPS      Y0, Y3, Y4
+	VPSLLD       $0x1c, Y3, Y3
+	VANDPS       constant14<>+0(SB), Y3, Y3
+	VORPS        Y3, Y4, Y4
+	VBROADCASTSS (DX), Y3
+	VMULPS       Y3, Y4, Y4
+	VMULPS       Y1, Y4, Y3
+	VMOVUPS      Y3, 64(AX)
+	VBROADCASTSS 12(CX), Y3
+	VPSRLVD      Y2, Y3, Y3
+	VPERMPS      Y0, Y3, Y4
+	VPSLLD       $0x1c, Y3, Y3
+	VANDPS       constant14<>+0(SB), Y3, Y3
+	VORPS        Y3, Y4, Y4
+	VBROADCASTSS (DX), Y3
+	VMULPS       Y3, Y4, Y4
+	VMULPS       Y1, Y4, Y3
+	VMOVUPS      Y3, 96(AX)
 	ADDQ         pieceStride+48(FP), CX
 	ADDQ         $0x00000080, AX
 	ADDQ         $0x00000004, DX
@@ -1611,23 +1601,23 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant27<>+0(SB)/8, $0x3f00000000000000
-DATA constant27<>+8(SB)/8, $0x3fc000003f800000
-DATA constant27<>+16(SB)/8, $0x4040000040000000
-DATA constant27<>+24(SB)/8, $0x40c0000040800000
-GLOBL constant27<>(SB), RODATA|NOPTR, $32
+DATA constant26<>+0(SB)/8, $0x3f00000000000000
+DATA constant26<>+8(SB)/8, $0x3fc000003f800000
+DATA constant26<>+16(SB)/8, $0x4040000040000000
+DATA constant26<>+24(SB)/8, $0x40c0000040800000
+GLOBL constant26<>(SB), RODATA|NOPTR, $32
 
-DATA constant28<>+0(SB)/8, $0x0000000400000000
-DATA constant28<>+8(SB)/8, $0x0000000c00000008
-DATA constant28<>+16(SB)/8, $0x0000001400000010
-DATA constant28<>+24(SB)/8, $0x0000001c00000018
-GLOBL constant28<>(SB), RODATA|NOPTR, $32
+DATA constant27<>+0(SB)/8, $0x0000000400000000
+DATA constant27<>+8(SB)/8, $0x0000000c00000008
+DATA constant27<>+16(SB)/8, $0x0000001400000010
+DATA constant27<>+24(SB)/8, $0x0000001c00000018
+GLOBL constant27<>(SB), RODATA|NOPTR, $32
 
 // func intProductMXAVX2(sums []float32, sumStride int, x []byte, xStride int, rows int, codes []byte, scales []float32, blocks int, ahead uintptr)
 // Requires: AVX, AVX2, FMA3, MMX+
 TEXT ·intProductMXAVX2(SB), NOSPLIT, $0-136
-	VMOVUPS constant29<>+0(SB), Y0
-	VMOVUPS constant30<>+0(SB), Y1
+	VMOVUPS constant28<>+0(SB), Y0
+	VMOVUPS constant29<>+0(SB), Y1
 	MOVQ    sums_base+0(FP), AX
 	MOVQ    x_base+32(FP), CX
 	MOVQ    xStride+56(FP), DX
@@ -1860,15 +1850,15 @@ loop2:
 	VPMADDUBSW   Y12, Y11, Y10
 	VPADDW       Y10, Y3, Y3
 	VBROADCASTSS 36(SI), Y10
+	VPMADDWD     constant30<>+0(SB), Y5, Y5
 	VBROADCASTSS 32(SI), Y11
-	VPMADDWD     constant31<>+0(SB), Y5, Y5
 	VPADDD       Y11, Y5, Y5
 	VMULPS       (R11), Y10, Y11
 	VCVTDQ2PS    Y5, Y5
 	VFMADD213PS  (AX), Y11, Y5
 	VMOVUPS      Y5, (AX)
+	VPMADDWD     constant30<>+0(SB), Y4, Y4
 	VBROADCASTSS 32(SI), Y5
-	VPMADDWD     constant31<>+0(SB), Y4, Y4
 	VPADDD       Y5, Y4, Y4
 	VMULPS       32(R11), Y10, Y5
 	VCVTDQ2PS    Y4, Y4
@@ -1878,48 +1868,48 @@ loop2:
 	MOVQ         sumStride+24(FP), R15
 	LEAQ         (R14)(R15*4), R14
 	VBROADCASTSS 36(DI), Y4
-	VBROADCASTSS 32(DI), Y5
-	VPMADDWD     constant31<>+0(SB), Y7, Y7
-	VPADDD       Y5, Y7, Y5
+	VPMADDWD     constant30<>+0(SB), Y7, Y5
+	VBROADCASTSS 32(DI), Y7
+	VPADDD       Y7, Y5, Y5
 	VMULPS       (R11), Y4, Y7
 	VCVTDQ2PS    Y5, Y5
 	VFMADD213PS  (R14), Y7, Y5
 	VMOVUPS      Y5, (R14)
-	VBROADCASTSS 32(DI), Y5
-	VPMADDWD     constant31<>+0(SB), Y6, Y6
-	VPADDD       Y5, Y6, Y5
+	VPMADDWD     constant30<>+0(SB), Y6, Y5
+	VBROADCASTSS 32(DI), Y6
+	VPADDD       Y6, Y5, Y5
 	VMULPS       32(R11), Y4, Y4
 	VCVTDQ2PS    Y5, Y5
 	VFMADD213PS  32(R14), Y4, Y5
 	VMOVUPS      Y5, 32(R14)
 	LEAQ         (R14)(R15*4), R14
 	VBROADCASTSS 36(R8), Y4
-	VBROADCASTSS 32(R8), Y5
-	VPMADDWD     constant31<>+0(SB), Y9, Y6
-	VPADDD       Y5, Y6, Y5
+	VPMADDWD     constant30<>+0(SB), Y9, Y5
+	VBROADCASTSS 32(R8), Y6
+	VPADDD       Y6, Y5, Y5
 	VMULPS       (R11), Y4, Y6
 	VCVTDQ2PS    Y5, Y5
 	VFMADD213PS  (R14), Y6, Y5
 	VMOVUPS      Y5, (R14)
-	VBROADCASTSS 32(R8), Y5
-	VPMADDWD     constant31<>+0(SB), Y8, Y6
-	VPADDD       Y5, Y6, Y5
+	VPMADDWD     constant30<>+0(SB), Y8, Y5
+	VBROADCASTSS 32(R8), Y6
+	VPADDD       Y6, Y5, Y5
 	VMULPS       32(R11), Y4, Y4
 	VCVTDQ2PS    Y5, Y5
 	VFMADD213PS  32(R14), Y4, Y5
 	VMOVUPS      Y5, 32(R14)
 	LEAQ         (R14)(R15*4), R14
 	VBROADCASTSS 36(R9), Y4
+	VPMADDWD     constant30<>+0(SB), Y2, Y2
 	VBROADCASTSS 32(R9), Y5
-	VPMADDWD     constant31<>+0(SB), Y2, Y2
 	VPADDD       Y5, Y2, Y2
 	VMULPS       (R11), Y4, Y5
 	VCVTDQ2PS    Y2, Y2
 	VFMADD213PS  (R14), Y5, Y2
 	VMOVUPS      Y2, (R14)
-	VBROADCASTSS 32(R9), Y2
-	VPMADDWD     constant31<>+0(SB), Y3, Y3
-	VPADDD       Y2, Y3, Y2
+	VPMADDWD     constant30<>+0(SB), Y3, Y2
+	VBROADCASTSS 32(R9), Y3
+	VPADDD       Y3, Y2, Y2
 	VMULPS       32(R11), Y4, Y3
 	VCVTDQ2PS    Y2, Y2
 	VFMADD213PS  32(R14), Y3, Y2
@@ -1950,10 +1940,271 @@ done2:
 
 done1:
 	ADDQ $0x00000004, BX
-	SUBQ $0x00000002, BX
+	SUBQ $0x00000003, BX
 	JL   done3
 
 loop3:
+	LEAQ (CX), SI
+	LEAQ (SI), DI
+	ADDQ DX, DI
+	LEAQ (DI), R8
+	ADDQ DX, R8
+	MOVQ codes_base+72(FP), R9
+	MOVQ scales_base+96(FP), R10
+	MOVQ ahead+128(FP), R11
+	MOVQ blocks+120(FP), R12
+	SUBQ $0x00000001, R12
+	JL   done4
+
+loop4:
+	VMOVUPS      (R9), Y2
+	VANDPS       Y1, Y2, Y2
+	VPSHUFB      Y2, Y0, Y2
+	VMOVUPS      32(R9), Y3
+	VANDPS       Y1, Y3, Y3
+	VPSHUFB      Y3, Y0, Y3
+	VBROADCASTSS (SI), Y4
+	VPMADDUBSW   Y4, Y2, Y5
+	VPMADDUBSW   Y4, Y3, Y4
+	VBROADCASTSS (DI), Y6
+	VPMADDUBSW   Y6, Y2, Y7
+	VPMADDUBSW   Y6, Y3, Y6
+	VBROADCASTSS (R8), Y8
+	VPMADDUBSW   Y8, Y2, Y2
+	VPMADDUBSW   Y8, Y3, Y3
+	VMOVUPS      (R9), Y8
+	VPSRLD       $0x04, Y8, Y8
+	VANDPS       Y1, Y8, Y8
+	VPSHUFB      Y8, Y0, Y8
+	VMOVUPS      32(R9), Y9
+	VPSRLD       $0x04, Y9, Y9
+	VANDPS       Y1, Y9, Y9
+	VPSHUFB      Y9, Y0, Y9
+	VBROADCASTSS 4(SI), Y10
+	VPMADDUBSW   Y10, Y8, Y11
+	VPADDW       Y11, Y5, Y5
+	VPMADDUBSW   Y10, Y9, Y10
+	VPADDW       Y10, Y4, Y4
+	VBROADCASTSS 4(DI), Y10
+	VPMADDUBSW   Y10, Y8, Y11
+	VPADDW       Y11, Y7, Y7
+	VPMADDUBSW   Y10, Y9, Y10
+	VPADDW       Y10, Y6, Y6
+	VBROADCASTSS 4(R8), Y10
+	VPMADDUBSW   Y10, Y8, Y8
+	VPADDW       Y8, Y2, Y2
+	VPMADDUBSW   Y10, Y9, Y8
+	VPADDW       Y8, Y3, Y3
+	VMOVUPS      64(R9), Y8
+	VANDPS       Y1, Y8, Y8
+	VPSHUFB      Y8, Y0, Y8
+	VMOVUPS      96(R9), Y9
+	VANDPS       Y1, Y9, Y9
+	VPSHUFB      Y9, Y0, Y9
+	VBROADCASTSS 8(SI), Y10
+	VPMADDUBSW   Y10, Y8, Y11
+	VPADDW       Y11, Y5, Y5
+	VPMADDUBSW   Y10, Y9, Y10
+	VPADDW       Y10, Y4, Y4
+	VBROADCASTSS 8(DI), Y10
+	VPMADDUBSW   Y10, Y8, Y11
+	VPADDW       Y11, Y7, Y7
+	VPMADDUBSW   Y10, Y9, Y10
+	VPADDW       Y10, Y6, Y6
+	VBROADCASTSS 8(R8), Y10
+	VPMADDUBSW   Y10, Y8, Y8
+	VPADDW       Y8, Y2, Y2
+	VPMADDUBSW   Y10, Y9, Y8
+	VPADDW       Y8, Y3, Y3
+	VMOVUPS      64(R9), Y8
+	VPSRLD       $0x04, Y8, Y8
+	VANDPS       Y1, Y8, Y8
+	VPSHUFB      Y8, Y0, Y8
+	VMOVUPS      96(R9), Y9
+	VPSRLD       $0x04, Y9, Y9
+	VANDPS       Y1, Y9, Y9
+	VPSHUFB      Y9, Y0, Y9
+	VBROADCASTSS 12(SI), Y10
+	VPMADDUBSW   Y10, Y8, Y11
+	VPADDW       Y11, Y5, Y5
+	VPMADDUBSW   Y10, Y9, Y10
+	VPADDW       Y10, Y4, Y4
+	VBROADCASTSS 12(DI), Y10
+	VPMADDUBSW   Y10, Y8, Y11
+	VPADDW       Y11, Y7, Y7
+	VPMADDUBSW   Y10, Y9, Y10
+	VPADDW       Y10, Y6, Y6
+	VBROADCASTSS 12(R8), Y10
+	VPMADDUBSW   Y10, Y8, Y8
+	VPADDW       Y8, Y2, Y2
+	VPMADDUBSW   Y10, Y9, Y8
+	VPADDW       Y8, Y3, Y3
+	VMOVUPS      128(R9), Y8
+	VANDPS       Y1, Y8, Y8
+	VPSHUFB      Y8, Y0, Y8
+	VMOVUPS      160(R9), Y9
+	VANDPS       Y1, Y9, Y9
+	VPSHUFB      Y9, Y0, Y9
+	VBROADCASTSS 16(SI), Y10
+	VPMADDUBSW   Y10, Y8, Y11
+	VPADDW       Y11, Y5, Y5
+	VPMADDUBSW   Y10, Y9, Y10
+	VPADDW       Y10, Y4, Y4
+	VBROADCASTSS 16(DI), Y10
+	VPMADDUBSW   Y10, Y8, Y11
+	VPADDW       Y11, Y7, Y7
+	VPMADDUBSW   Y10, Y9, Y10
+	VPADDW       Y10, Y6, Y6
+	VBROADCASTSS 16(R8), Y10
+	VPMADDUBSW   Y10, Y8, Y8
+	VPADDW       Y8, Y2, Y2
+	VPMADDUBSW   Y10, Y9, Y8
+	VPADDW       Y8, Y3, Y3
+	VMOVUPS      128(R9), Y8
+	VPSRLD       $0x04, Y8, Y8
+	VANDPS       Y1, Y8, Y8
+	VPSHUFB      Y8, Y0, Y8
+	VMOVUPS      160(R9), Y9
+	VPSRLD       $0x04, Y9, Y9
+	VANDPS       Y1, Y9, Y9
+	VPSHUFB      Y9, Y0, Y9
+	VBROADCASTSS 20(SI), Y10
+	VPMADDUBSW   Y10, Y8, Y11
+	VPADDW       Y11, Y5, Y5
+	VPMADDUBSW   Y10, Y9, Y10
+	VPADDW       Y10, Y4, Y4
+	VBROADCASTSS 20(DI), Y10
+	VPMADDUBSW   Y10, Y8, Y11
+	VPADDW       Y11, Y7, Y7
+	VPMADDUBSW   Y10, Y9, Y10
+	VPADDW       Y10, Y6, Y6
+	VBROADCASTSS 20(R8), Y10
+	VPMADDUBSW   Y10, Y8, Y8
+	VPADDW       Y8, Y2, Y2
+	VPMADDUBSW   Y10, Y9, Y8
+	VPADDW       Y8, Y3, Y3
+	VMOVUPS      192(R9), Y8
+	VANDPS       Y1, Y8, Y8
+	VPSHUFB      Y8, Y0, Y8
+	VMOVUPS      224(R9), Y9
+	VANDPS       Y1, Y9, Y9
+	VPSHUFB      Y9, Y0, Y9
+	VBROADCASTSS 24(SI), Y10
+	VPMADDUBSW   Y10, Y8, Y11
+	VPADDW       Y11, Y5, Y5
+	VPMADDUBSW   Y10, Y9, Y10
+	VPADDW       Y10, Y4, Y4
+	VBROADCASTSS 24(DI), Y10
+	VPMADDUBSW   Y10, Y8, Y11
+	VPADDW       Y11, Y7, Y7
+	VPMADDUBSW   Y10, Y9, Y10
+	VPADDW       Y10, Y6, Y6
+	VBROADCASTSS 24(R8), Y10
+	VPMADDUBSW   Y10, Y8, Y8
+	VPADDW       Y8, Y2, Y2
+	VPMADDUBSW   Y10, Y9, Y8
+	VPADDW       Y8, Y3, Y3
+	VMOVUPS      192(R9), Y8
+	VPSRLD       $0x04, Y8, Y8
+	VANDPS       Y1, Y8, Y8
+	VPSHUFB      Y8, Y0, Y8
+	VMOVUPS      224(R9), Y9
+	VPSRLD       $0x04, Y9, Y9
+	VANDPS       Y1, Y9, Y9
+	VPSHUFB      Y9, Y0, Y9
+	VBROADCASTSS 28(SI), Y10
+	VPMADDUBSW   Y10, Y8, Y11
+	VPADDW       Y11, Y5, Y5
+	VPMADDUBSW   Y10, Y9, Y10
+	VPADDW       Y10, Y4, Y4
+	VBROADCASTSS 28(DI), Y10
+	VPMADDUBSW   Y10, Y8, Y11
+	VPADDW       Y11, Y7, Y7
+	VPMADDUBSW   Y10, Y9, Y10
+	VPADDW       Y10, Y6, Y6
+	VBROADCASTSS 28(R8), Y10
+	VPMADDUBSW   Y10, Y8, Y8
+	VPADDW       Y8, Y2, Y2
+	VPMADDUBSW   Y10, Y9, Y8
+	VPADDW       Y8, Y3, Y3
+	VBROADCASTSS 36(SI), Y8
+	VPMADDWD     constant30<>+0(SB), Y5, Y5
+	VBROADCASTSS 32(SI), Y9
+	VPADDD       Y9, Y5, Y5
+	VMULPS       (R10), Y8, Y9
+	VCVTDQ2PS    Y5, Y5
+	VFMADD213PS  (AX), Y9, Y5
+	VMOVUPS      Y5, (AX)
+	VPMADDWD     constant30<>+0(SB), Y4, Y4
+	VBROADCASTSS 32(SI), Y5
+	VPADDD       Y5, Y4, Y4
+	VMULPS       32(R10), Y8, Y5
+	VCVTDQ2PS    Y4, Y4
+	VFMADD213PS  32(AX), Y5, Y4
+	VMOVUPS      Y4, 32(AX)
+	LEAQ         (AX), R13
+	MOVQ         sumStride+24(FP), R14
+	LEAQ         (R13)(R14*4), R13
+	VBROADCASTSS 36(DI), Y4
+	VPMADDWD     constant30<>+0(SB), Y7, Y5
+	VBROADCASTSS 32(DI), Y7
+	VPADDD       Y7, Y5, Y5
+	VMULPS       (R10), Y4, Y7
+	VCVTDQ2PS    Y5, Y5
+	VFMADD213PS  (R13), Y7, Y5
+	VMOVUPS      Y5, (R13)
+	VPMADDWD     constant30<>+0(SB), Y6, Y5
+	VBROADCASTSS 32(DI), Y6
+	VPADDD       Y6, Y5, Y5
+	VMULPS       32(R10), Y4, Y4
+	VCVTDQ2PS    Y5, Y5
+	VFMADD213PS  32(R13), Y4, Y5
+	VMOVUPS      Y5, 32(R13)
+	LEAQ         (R13)(R14*4), R13
+	VBROADCASTSS 36(R8), Y4
+	VPMADDWD     constant30<>+0(SB), Y2, Y2
+	VBROADCASTSS 32(R8), Y5
+	VPADDD       Y5, Y2, Y2
+	VMULPS       (R10), Y4, Y5
+	VCVTDQ2PS    Y2, Y2
+	VFMADD213PS  (R13), Y5, Y2
+	VMOVUPS      Y2, (R13)
+	VPMADDWD     constant30<>+0(SB), Y3, Y2
+	VBROADCASTSS 32(R8), Y3
+	VPADDD       Y3, Y2, Y2
+	VMULPS       32(R10), Y4, Y3
+	VCVTDQ2PS    Y2, Y2
+	VFMADD213PS  32(R13), Y3, Y2
+	VMOVUPS      Y2, 32(R13)
+	PREFETCHT1   (R11)
+	PREFETCHT1   64(R11)
+	PREFETCHT1   128(R11)
+	PREFETCHT1   192(R11)
+	ADDQ         $0x00000100, R11
+	ADDQ         $0x00000100, R9
+	ADDQ         $0x00000040, R10
+	ADDQ         $0x00000028, SI
+	ADDQ         $0x00000028, DI
+	ADDQ         $0x00000028, R8
+	SUBQ         $0x00000001, R12
+	JGE          loop4
+
+done4:
+	ADDQ   $0x00000001, R12
+	IMUL3Q $0x03, DX, SI
+	ADDQ   SI, CX
+	MOVQ   sumStride+24(FP), SI
+	IMUL3Q $0x0c, SI, SI
+	ADDQ   SI, AX
+	SUBQ   $0x00000003, BX
+	JGE    loop3
+
+done3:
+	ADDQ $0x00000003, BX
+	SUBQ $0x00000002, BX
+	JL   done5
+
+loop5:
 	LEAQ (CX), SI
 	LEAQ (SI), DI
 	ADDQ DX, DI
@@ -1962,9 +2213,9 @@ loop3:
 	MOVQ ahead+128(FP), R10
 	MOVQ blocks+120(FP), R11
 	SUBQ $0x00000001, R11
-	JL   done4
+	JL   done6
 
-loop4:
+loop6:
 	VMOVUPS      (R8), Y2
 	VANDPS       Y1, Y2, Y2
 	VPSHUFB      Y2, Y0, Y2
@@ -2098,15 +2349,15 @@ loop4:
 	VPMADDUBSW   Y8, Y7, Y6
 	VPADDW       Y6, Y3, Y3
 	VBROADCASTSS 36(SI), Y6
+	VPMADDWD     constant30<>+0(SB), Y5, Y5
 	VBROADCASTSS 32(SI), Y7
-	VPMADDWD     constant31<>+0(SB), Y5, Y5
 	VPADDD       Y7, Y5, Y5
 	VMULPS       (R9), Y6, Y7
 	VCVTDQ2PS    Y5, Y5
 	VFMADD213PS  (AX), Y7, Y5
 	VMOVUPS      Y5, (AX)
+	VPMADDWD     constant30<>+0(SB), Y4, Y4
 	VBROADCASTSS 32(SI), Y5
-	VPMADDWD     constant31<>+0(SB), Y4, Y4
 	VPADDD       Y5, Y4, Y4
 	VMULPS       32(R9), Y6, Y5
 	VCVTDQ2PS    Y4, Y4
@@ -2116,16 +2367,16 @@ loop4:
 	MOVQ         sumStride+24(FP), R13
 	LEAQ         (R12)(R13*4), R12
 	VBROADCASTSS 36(DI), Y4
+	VPMADDWD     constant30<>+0(SB), Y2, Y2
 	VBROADCASTSS 32(DI), Y5
-	VPMADDWD     constant31<>+0(SB), Y2, Y2
 	VPADDD       Y5, Y2, Y2
 	VMULPS       (R9), Y4, Y5
 	VCVTDQ2PS    Y2, Y2
 	VFMADD213PS  (R12), Y5, Y2
 	VMOVUPS      Y2, (R12)
-	VBROADCASTSS 32(DI), Y2
-	VPMADDWD     constant31<>+0(SB), Y3, Y3
-	VPADDD       Y2, Y3, Y2
+	VPMADDWD     constant30<>+0(SB), Y3, Y2
+	VBROADCASTSS 32(DI), Y3
+	VPADDD       Y3, Y2, Y2
 	VMULPS       32(R9), Y4, Y3
 	VCVTDQ2PS    Y2, Y2
 	VFMADD213PS  32(R12), Y3, Y2
@@ -2140,9 +2391,9 @@ loop4:
 	ADDQ         $0x00000028, SI
 	ADDQ         $0x00000028, DI
 	SUBQ         $0x00000001, R11
-	JGE          loop4
+	JGE          loop6
 
-done4:
+done6:
 	ADDQ   $0x00000001, R11
 	IMUL3Q $0x02, DX, SI
 	ADDQ   SI, CX
@@ -2150,23 +2401,23 @@ done4:
 	IMUL3Q $0x08, SI, SI
 	ADDQ   SI, AX
 	SUBQ   $0x00000002, BX
-	JGE    loop3
+	JGE    loop5
 
-done3:
+done5:
 	ADDQ $0x00000002, BX
 	SUBQ $0x00000001, BX
-	JL   done5
+	JL   done7
 
-loop5:
+loop7:
 	LEAQ (CX), SI
 	MOVQ codes_base+72(FP), DI
 	MOVQ scales_base+96(FP), R8
 	MOVQ ahead+128(FP), R9
 	MOVQ blocks+120(FP), R10
 	SUBQ $0x00000001, R10
-	JL   done6
+	JL   done8
 
-loop6:
+loop8:
 	VMOVUPS      (DI), Y2
 	VANDPS       Y1, Y2, Y2
 	VPSHUFB      Y2, Y0, Y2
@@ -2262,16 +2513,16 @@ loop6:
 	VPMADDUBSW   Y6, Y5, Y4
 	VPADDW       Y4, Y3, Y3
 	VBROADCASTSS 36(SI), Y4
+	VPMADDWD     constant30<>+0(SB), Y2, Y2
 	VBROADCASTSS 32(SI), Y5
-	VPMADDWD     constant31<>+0(SB), Y2, Y2
 	VPADDD       Y5, Y2, Y2
 	VMULPS       (R8), Y4, Y5
 	VCVTDQ2PS    Y2, Y2
 	VFMADD213PS  (AX), Y5, Y2
 	VMOVUPS      Y2, (AX)
-	VBROADCASTSS 32(SI), Y2
-	VPMADDWD     constant31<>+0(SB), Y3, Y3
-	VPADDD       Y2, Y3, Y2
+	VPMADDWD     constant30<>+0(SB), Y3, Y2
+	VBROADCASTSS 32(SI), Y3
+	VPADDD       Y3, Y2, Y2
 	VMULPS       32(R8), Y4, Y3
 	VCVTDQ2PS    Y2, Y2
 	VFMADD213PS  32(AX), Y3, Y2
@@ -2285,9 +2536,9 @@ loop6:
 	ADDQ         $0x00000040, R8
 	ADDQ         $0x00000028, SI
 	SUBQ         $0x00000001, R10
-	JGE          loop6
+	JGE          loop8
 
-done6:
+done8:
 	ADDQ   $0x00000001, R10
 	IMUL3Q $0x01, DX, SI
 	ADDQ   SI, CX
@@ -2295,36 +2546,36 @@ done6:
 	IMUL3Q $0x04, SI, SI
 	ADDQ   SI, AX
 	SUBQ   $0x00000001, BX
-	JGE    loop5
+	JGE    loop7
 
-done5:
+done7:
 	ADDQ $0x00000001, BX
 	VZEROUPPER
 	RET
 
-DATA constant29<>+0(SB)/8, $0x181412100f0e0d0c
-DATA constant29<>+8(SB)/8, $0x00040608090a0b0c
-DATA constant29<>+16(SB)/8, $0x181412100f0e0d0c
-DATA constant29<>+24(SB)/8, $0x00040608090a0b0c
+DATA constant28<>+0(SB)/8, $0x181412100f0e0d0c
+DATA constant28<>+8(SB)/8, $0x00040608090a0b0c
+DATA constant28<>+16(SB)/8, $0x181412100f0e0d0c
+DATA constant28<>+24(SB)/8, $0x00040608090a0b0c
+GLOBL constant28<>(SB), RODATA|NOPTR, $32
+
+DATA constant29<>+0(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant29<>+8(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant29<>+16(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant29<>+24(SB)/8, $0x0f0f0f0f0f0f0f0f
 GLOBL constant29<>(SB), RODATA|NOPTR, $32
 
-DATA constant30<>+0(SB)/8, $0x0f0f0f0f0f0f0f0f
-DATA constant30<>+8(SB)/8, $0x0f0f0f0f0f0f0f0f
-DATA constant30<>+16(SB)/8, $0x0f0f0f0f0f0f0f0f
-DATA constant30<>+24(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant30<>+0(SB)/8, $0x0001000100010001
+DATA constant30<>+8(SB)/8, $0x0001000100010001
+DATA constant30<>+16(SB)/8, $0x0001000100010001
+DATA constant30<>+24(SB)/8, $0x0001000100010001
 GLOBL constant30<>(SB), RODATA|NOPTR, $32
-
-DATA constant31<>+0(SB)/8, $0x0001000100010001
-DATA constant31<>+8(SB)/8, $0x0001000100010001
-DATA constant31<>+16(SB)/8, $0x0001000100010001
-DATA constant31<>+24(SB)/8, $0x0001000100010001
-GLOBL constant31<>(SB), RODATA|NOPTR, $32
 
 // func floatProductMXAVX2(sums []float32, sumStride int, x []byte, xStride int, rows int, codes []byte, scales []float32, blocks int, ahead uintptr)
 // Requires: AVX, AVX2, FMA3, MMX+
 TEXT ·floatProductMXAVX2(SB), NOSPLIT, $0-136
-	VMOVUPS constant32<>+0(SB), Y0
-	VMOVUPS constant33<>+0(SB), Y1
+	VMOVUPS constant31<>+0(SB), Y0
+	VMOVUPS constant32<>+0(SB), Y1
 	MOVQ    sums_base+0(FP), AX
 	MOVQ    x_base+32(FP), CX
 	MOVQ    xStride+56(FP), DX
@@ -2345,8 +2596,8 @@ loop1:
 
 loop2:
 	VMOVUPS      (R8), Y2
-	VPSHUFB      constant34<>+0(SB), Y2, Y2
-	VANDPS       constant30<>+0(SB), Y2, Y3
+	VPSHUFB      constant33<>+0(SB), Y2, Y2
+	VANDPS       constant29<>+0(SB), Y2, Y3
 	VPSHUFB      Y3, Y0, Y4
 	VPSHUFB      Y3, Y1, Y3
 	VPUNPCKLBW   Y3, Y4, Y5
@@ -2355,7 +2606,7 @@ loop2:
 	VMULPS       Y7, Y6, Y7
 	VBROADCASTSS (DI), Y8
 	VMULPS       Y8, Y6, Y6
-	VANDPS       constant17<>+0(SB), Y5, Y5
+	VANDPS       constant34<>+0(SB), Y5, Y5
 	VBROADCASTSS 8(SI), Y8
 	VMULPS       Y8, Y5, Y8
 	VBROADCASTSS 8(DI), Y9
@@ -2366,13 +2617,13 @@ loop2:
 	VFMADD231PS  Y9, Y4, Y7
 	VBROADCASTSS 16(DI), Y9
 	VFMADD231PS  Y9, Y4, Y6
-	VANDPS       constant17<>+0(SB), Y3, Y3
+	VANDPS       constant34<>+0(SB), Y3, Y3
 	VBROADCASTSS 24(SI), Y4
 	VFMADD231PS  Y4, Y3, Y8
 	VBROADCASTSS 24(DI), Y4
 	VFMADD231PS  Y4, Y3, Y5
 	VPSRLD       $0x04, Y2, Y2
-	VANDPS       constant30<>+0(SB), Y2, Y2
+	VANDPS       constant29<>+0(SB), Y2, Y2
 	VPSHUFB      Y2, Y0, Y3
 	VPSHUFB      Y2, Y1, Y2
 	VPUNPCKLBW   Y2, Y3, Y4
@@ -2381,7 +2632,7 @@ loop2:
 	VMULPS       Y10, Y9, Y10
 	VBROADCASTSS 4(DI), Y11
 	VMULPS       Y11, Y9, Y9
-	VANDPS       constant17<>+0(SB), Y4, Y4
+	VANDPS       constant34<>+0(SB), Y4, Y4
 	VBROADCASTSS 12(SI), Y11
 	VMULPS       Y11, Y4, Y11
 	VBROADCASTSS 12(DI), Y12
@@ -2392,14 +2643,14 @@ loop2:
 	VFMADD231PS  Y12, Y3, Y10
 	VBROADCASTSS 20(DI), Y12
 	VFMADD231PS  Y12, Y3, Y9
-	VANDPS       constant17<>+0(SB), Y2, Y2
+	VANDPS       constant34<>+0(SB), Y2, Y2
 	VBROADCASTSS 28(SI), Y3
 	VFMADD231PS  Y3, Y2, Y11
 	VBROADCASTSS 28(DI), Y3
 	VFMADD231PS  Y3, Y2, Y4
 	VMOVUPS      64(R8), Y2
-	VPSHUFB      constant34<>+0(SB), Y2, Y2
-	VANDPS       constant30<>+0(SB), Y2, Y3
+	VPSHUFB      constant33<>+0(SB), Y2, Y2
+	VANDPS       constant29<>+0(SB), Y2, Y3
 	VPSHUFB      Y3, Y0, Y12
 	VPSHUFB      Y3, Y1, Y3
 	VPUNPCKLBW   Y3, Y12, Y13
@@ -2408,7 +2659,7 @@ loop2:
 	VFMADD231PS  Y15, Y14, Y7
 	VBROADCASTSS 32(DI), Y15
 	VFMADD231PS  Y15, Y14, Y6
-	VANDPS       constant17<>+0(SB), Y13, Y13
+	VANDPS       constant34<>+0(SB), Y13, Y13
 	VBROADCASTSS 40(SI), Y14
 	VFMADD231PS  Y14, Y13, Y8
 	VBROADCASTSS 40(DI), Y14
@@ -2419,13 +2670,13 @@ loop2:
 	VFMADD231PS  Y13, Y12, Y7
 	VBROADCASTSS 48(DI), Y13
 	VFMADD231PS  Y13, Y12, Y6
-	VANDPS       constant17<>+0(SB), Y3, Y3
+	VANDPS       constant34<>+0(SB), Y3, Y3
 	VBROADCASTSS 56(SI), Y12
 	VFMADD231PS  Y12, Y3, Y8
 	VBROADCASTSS 56(DI), Y12
 	VFMADD231PS  Y12, Y3, Y5
 	VPSRLD       $0x04, Y2, Y2
-	VANDPS       constant30<>+0(SB), Y2, Y2
+	VANDPS       constant29<>+0(SB), Y2, Y2
 	VPSHUFB      Y2, Y0, Y3
 	VPSHUFB      Y2, Y1, Y2
 	VPUNPCKLBW   Y2, Y3, Y12
@@ -2434,7 +2685,7 @@ loop2:
 	VFMADD231PS  Y14, Y13, Y10
 	VBROADCASTSS 36(DI), Y14
 	VFMADD231PS  Y14, Y13, Y9
-	VANDPS       constant17<>+0(SB), Y12, Y12
+	VANDPS       constant34<>+0(SB), Y12, Y12
 	VBROADCASTSS 44(SI), Y13
 	VFMADD231PS  Y13, Y12, Y11
 	VBROADCASTSS 44(DI), Y13
@@ -2445,14 +2696,14 @@ loop2:
 	VFMADD231PS  Y12, Y3, Y10
 	VBROADCASTSS 52(DI), Y12
 	VFMADD231PS  Y12, Y3, Y9
-	VANDPS       constant17<>+0(SB), Y2, Y2
+	VANDPS       constant34<>+0(SB), Y2, Y2
 	VBROADCASTSS 60(SI), Y3
 	VFMADD231PS  Y3, Y2, Y11
 	VBROADCASTSS 60(DI), Y3
 	VFMADD231PS  Y3, Y2, Y4
 	VMOVUPS      128(R8), Y2
-	VPSHUFB      constant34<>+0(SB), Y2, Y2
-	VANDPS       constant30<>+0(SB), Y2, Y3
+	VPSHUFB      constant33<>+0(SB), Y2, Y2
+	VANDPS       constant29<>+0(SB), Y2, Y3
 	VPSHUFB      Y3, Y0, Y12
 	VPSHUFB      Y3, Y1, Y3
 	VPUNPCKLBW   Y3, Y12, Y13
@@ -2461,7 +2712,7 @@ loop2:
 	VFMADD231PS  Y15, Y14, Y7
 	VBROADCASTSS 64(DI), Y15
 	VFMADD231PS  Y15, Y14, Y6
-	VANDPS       constant17<>+0(SB), Y13, Y13
+	VANDPS       constant34<>+0(SB), Y13, Y13
 	VBROADCASTSS 72(SI), Y14
 	VFMADD231PS  Y14, Y13, Y8
 	VBROADCASTSS 72(DI), Y14
@@ -2472,13 +2723,13 @@ loop2:
 	VFMADD231PS  Y13, Y12, Y7
 	VBROADCASTSS 80(DI), Y13
 	VFMADD231PS  Y13, Y12, Y6
-	VANDPS       constant17<>+0(SB), Y3, Y3
+	VANDPS       constant34<>+0(SB), Y3, Y3
 	VBROADCASTSS 88(SI), Y12
 	VFMADD231PS  Y12, Y3, Y8
 	VBROADCASTSS 88(DI), Y12
 	VFMADD231PS  Y12, Y3, Y5
 	VPSRLD       $0x04, Y2, Y2
-	VANDPS       constant30<>+0(SB), Y2, Y2
+	VANDPS       constant29<>+0(SB), Y2, Y2
 	VPSHUFB      Y2, Y0, Y3
 	VPSHUFB      Y2, Y1, Y2
 	VPUNPCKLBW   Y2, Y3, Y12
@@ -2487,7 +2738,7 @@ loop2:
 	VFMADD231PS  Y14, Y13, Y10
 	VBROADCASTSS 68(DI), Y14
 	VFMADD231PS  Y14, Y13, Y9
-	VANDPS       constant17<>+0(SB), Y12, Y12
+	VANDPS       constant34<>+0(SB), Y12, Y12
 	VBROADCASTSS 76(SI), Y13
 	VFMADD231PS  Y13, Y12, Y11
 	VBROADCASTSS 76(DI), Y13
@@ -2498,14 +2749,14 @@ loop2:
 	VFMADD231PS  Y12, Y3, Y10
 	VBROADCASTSS 84(DI), Y12
 	VFMADD231PS  Y12, Y3, Y9
-	VANDPS       constant17<>+0(SB), Y2, Y2
+	VANDPS       constant34<>+0(SB), Y2, Y2
 	VBROADCASTSS 92(SI), Y3
 	VFMADD231PS  Y3, Y2, Y11
 	VBROADCASTSS 92(DI), Y3
 	VFMADD231PS  Y3, Y2, Y4
 	VMOVUPS      192(R8), Y2
-	VPSHUFB      constant34<>+0(SB), Y2, Y2
-	VANDPS       constant30<>+0(SB), Y2, Y3
+	VPSHUFB      constant33<>+0(SB), Y2, Y2
+	VANDPS       constant29<>+0(SB), Y2, Y3
 	VPSHUFB      Y3, Y0, Y12
 	VPSHUFB      Y3, Y1, Y3
 	VPUNPCKLBW   Y3, Y12, Y13
@@ -2514,7 +2765,7 @@ loop2:
 	VFMADD231PS  Y15, Y14, Y7
 	VBROADCASTSS 96(DI), Y15
 	VFMADD231PS  Y15, Y14, Y6
-	VANDPS       constant17<>+0(SB), Y13, Y13
+	VANDPS       constant34<>+0(SB), Y13, Y13
 	VBROADCASTSS 104(SI), Y14
 	VFMADD231PS  Y14, Y13, Y8
 	VBROADCASTSS 104(DI), Y14
@@ -2525,13 +2776,13 @@ loop2:
 	VFMADD231PS  Y13, Y12, Y7
 	VBROADCASTSS 112(DI), Y13
 	VFMADD231PS  Y13, Y12, Y6
-	VANDPS       constant17<>+0(SB), Y3, Y3
+	VANDPS       constant34<>+0(SB), Y3, Y3
 	VBROADCASTSS 120(SI), Y12
 	VFMADD231PS  Y12, Y3, Y8
 	VBROADCASTSS 120(DI), Y12
 	VFMADD231PS  Y12, Y3, Y5
 	VPSRLD       $0x04, Y2, Y2
-	VANDPS       constant30<>+0(SB), Y2, Y2
+	VANDPS       constant29<>+0(SB), Y2, Y2
 	VPSHUFB      Y2, Y0, Y3
 	VPSHUFB      Y2, Y1, Y2
 	VPUNPCKLBW   Y2, Y3, Y12
@@ -2540,7 +2791,7 @@ loop2:
 	VFMADD231PS  Y14, Y13, Y10
 	VBROADCASTSS 100(DI), Y14
 	VFMADD231PS  Y14, Y13, Y9
-	VANDPS       constant17<>+0(SB), Y12, Y12
+	VANDPS       constant34<>+0(SB), Y12, Y12
 	VBROADCASTSS 108(SI), Y13
 	VFMADD231PS  Y13, Y12, Y11
 	VBROADCASTSS 108(DI), Y13
@@ -2551,7 +2802,7 @@ loop2:
 	VFMADD231PS  Y12, Y3, Y10
 	VBROADCASTSS 116(DI), Y12
 	VFMADD231PS  Y12, Y3, Y9
-	VANDPS       constant17<>+0(SB), Y2, Y2
+	VANDPS       constant34<>+0(SB), Y2, Y2
 	VBROADCASTSS 124(SI), Y3
 	VFMADD231PS  Y3, Y2, Y11
 	VBROADCASTSS 124(DI), Y3
@@ -2572,8 +2823,8 @@ loop2:
 	VFMADD213PS  (R12), Y3, Y2
 	VMOVUPS      Y2, (R12)
 	VMOVUPS      32(R8), Y2
-	VPSHUFB      constant34<>+0(SB), Y2, Y2
-	VANDPS       constant30<>+0(SB), Y2, Y3
+	VPSHUFB      constant33<>+0(SB), Y2, Y2
+	VANDPS       constant29<>+0(SB), Y2, Y3
 	VPSHUFB      Y3, Y0, Y4
 	VPSHUFB      Y3, Y1, Y3
 	VPUNPCKLBW   Y3, Y4, Y5
@@ -2582,7 +2833,7 @@ loop2:
 	VMULPS       Y7, Y6, Y7
 	VBROADCASTSS (DI), Y8
 	VMULPS       Y8, Y6, Y6
-	VANDPS       constant17<>+0(SB), Y5, Y5
+	VANDPS       constant34<>+0(SB), Y5, Y5
 	VBROADCASTSS 8(SI), Y8
 	VMULPS       Y8, Y5, Y8
 	VBROADCASTSS 8(DI), Y9
@@ -2593,13 +2844,13 @@ loop2:
 	VFMADD231PS  Y9, Y4, Y7
 	VBROADCASTSS 16(DI), Y9
 	VFMADD231PS  Y9, Y4, Y6
-	VANDPS       constant17<>+0(SB), Y3, Y3
+	VANDPS       constant34<>+0(SB), Y3, Y3
 	VBROADCASTSS 24(SI), Y4
 	VFMADD231PS  Y4, Y3, Y8
 	VBROADCASTSS 24(DI), Y4
 	VFMADD231PS  Y4, Y3, Y5
 	VPSRLD       $0x04, Y2, Y2
-	VANDPS       constant30<>+0(SB), Y2, Y2
+	VANDPS       constant29<>+0(SB), Y2, Y2
 	VPSHUFB      Y2, Y0, Y3
 	VPSHUFB      Y2, Y1, Y2
 	VPUNPCKLBW   Y2, Y3, Y4
@@ -2608,7 +2859,7 @@ loop2:
 	VMULPS       Y10, Y9, Y10
 	VBROADCASTSS 4(DI), Y11
 	VMULPS       Y11, Y9, Y9
-	VANDPS       constant17<>+0(SB), Y4, Y4
+	VANDPS       constant34<>+0(SB), Y4, Y4
 	VBROADCASTSS 12(SI), Y11
 	VMULPS       Y11, Y4, Y11
 	VBROADCASTSS 12(DI), Y12
@@ -2619,14 +2870,14 @@ loop2:
 	VFMADD231PS  Y12, Y3, Y10
 	VBROADCASTSS 20(DI), Y12
 	VFMADD231PS  Y12, Y3, Y9
-	VANDPS       constant17<>+0(SB), Y2, Y2
+	VANDPS       constant34<>+0(SB), Y2, Y2
 	VBROADCASTSS 28(SI), Y3
 	VFMADD231PS  Y3, Y2, Y11
 	VBROADCASTSS 28(DI), Y3
 	VFMADD231PS  Y3, Y2, Y4
 	VMOVUPS      96(R8), Y2
-	VPSHUFB      constant34<>+0(SB), Y2, Y2
-	VANDPS       constant30<>+0(SB), Y2, Y3
+	VPSHUFB      constant33<>+0(SB), Y2, Y2
+	VANDPS       constant29<>+0(SB), Y2, Y3
 	VPSHUFB      Y3, Y0, Y12
 	VPSHUFB      Y3, Y1, Y3
 	VPUNPCKLBW   Y3, Y12, Y13
@@ -2635,7 +2886,7 @@ loop2:
 	VFMADD231PS  Y15, Y14, Y7
 	VBROADCASTSS 32(DI), Y15
 	VFMADD231PS  Y15, Y14, Y6
-	VANDPS       constant17<>+0(SB), Y13, Y13
+	VANDPS       constant34<>+0(SB), Y13, Y13
 	VBROADCASTSS 40(SI), Y14
 	VFMADD231PS  Y14, Y13, Y8
 	VBROADCASTSS 40(DI), Y14
@@ -2646,13 +2897,13 @@ loop2:
 	VFMADD231PS  Y13, Y12, Y7
 	VBROADCASTSS 48(DI), Y13
 	VFMADD231PS  Y13, Y12, Y6
-	VANDPS       constant17<>+0(SB), Y3, Y3
+	VANDPS       constant34<>+0(SB), Y3, Y3
 	VBROADCASTSS 56(SI), Y12
 	VFMADD231PS  Y12, Y3, Y8
 	VBROADCASTSS 56(DI), Y12
 	VFMADD231PS  Y12, Y3, Y5
 	VPSRLD       $0x04, Y2, Y2
-	VANDPS       constant30<>+0(SB), Y2, Y2
+	VANDPS       constant29<>+0(SB), Y2, Y2
 	VPSHUFB      Y2, Y0, Y3
 	VPSHUFB      Y2, Y1, Y2
 	VPUNPCKLBW   Y2, Y3, Y12
@@ -2661,7 +2912,7 @@ loop2:
 	VFMADD231PS  Y14, Y13, Y10
 	VBROADCASTSS 36(DI), Y14
 	VFMADD231PS  Y14, Y13, Y9
-	VANDPS       constant17<>+0(SB), Y12, Y12
+	VANDPS       constant34<>+0(SB), Y12, Y12
 	VBROADCASTSS 44(SI), Y13
 	VFMADD231PS  Y13, Y12, Y11
 	VBROADCASTSS 44(DI), Y13
@@ -2672,14 +2923,14 @@ loop2:
 	VFMADD231PS  Y12, Y3, Y10
 	VBROADCASTSS 52(DI), Y12
 	VFMADD231PS  Y12, Y3, Y9
-	VANDPS       constant17<>+0(SB), Y2, Y2
+	VANDPS       constant34<>+0(SB), Y2, Y2
 	VBROADCASTSS 60(SI), Y3
 	VFMADD231PS  Y3, Y2, Y11
 	VBROADCASTSS 60(DI), Y3
 	VFMADD231PS  Y3, Y2, Y4
 	VMOVUPS      160(R8), Y2
-	VPSHUFB      constant34<>+0(SB), Y2, Y2
-	VANDPS       constant30<>+0(SB), Y2, Y3
+	VPSHUFB      constant33<>+0(SB), Y2, Y2
+	VANDPS       constant29<>+0(SB), Y2, Y3
 	VPSHUFB      Y3, Y0, Y12
 	VPSHUFB      Y3, Y1, Y3
 	VPUNPCKLBW   Y3, Y12, Y13
@@ -2688,7 +2939,7 @@ loop2:
 	VFMADD231PS  Y15, Y14, Y7
 	VBROADCASTSS 64(DI), Y15
 	VFMADD231PS  Y15, Y14, Y6
-	VANDPS       constant17<>+0(SB), Y13, Y13
+	VANDPS       constant34<>+0(SB), Y13, Y13
 	VBROADCASTSS 72(SI), Y14
 	VFMADD231PS  Y14, Y13, Y8
 	VBROADCASTSS 72(DI), Y14
@@ -2699,13 +2950,13 @@ loop2:
 	VFMADD231PS  Y13, Y12, Y7
 	VBROADCASTSS 80(DI), Y13
 	VFMADD231PS  Y13, Y12, Y6
-	VANDPS       constant17<>+0(SB), Y3, Y3
+	VANDPS       constant34<>+0(SB), Y3, Y3
 	VBROADCASTSS 88(SI), Y12
 	VFMADD231PS  Y12, Y3, Y8
 	VBROADCASTSS 88(DI), Y12
 	VFMADD231PS  Y12, Y3, Y5
 	VPSRLD       $0x04, Y2, Y2
-	VANDPS       constant30<>+0(SB), Y2, Y2
+	VANDPS       constant29<>+0(SB), Y2, Y2
 	VPSHUFB      Y2, Y0, Y3
 	VPSHUFB      Y2, Y1, Y2
 	VPUNPCKLBW   Y2, Y3, Y12
@@ -2714,7 +2965,7 @@ loop2:
 	VFMADD231PS  Y14, Y13, Y10
 	VBROADCASTSS 68(DI), Y14
 	VFMADD231PS  Y14, Y13, Y9
-	VANDPS       constant17<>+0(SB), Y12, Y12
+	VANDPS       constant34<>+0(SB), Y12, Y12
 	VBROADCASTSS 76(SI), Y13
 	VFMADD231PS  Y13, Y12, Y11
 	VBROADCASTSS 76(DI), Y13
@@ -2725,14 +2976,14 @@ loop2:
 	VFMADD231PS  Y12, Y3, Y10
 	VBROADCASTSS 84(DI), Y12
 	VFMADD231PS  Y12, Y3, Y9
-	VANDPS       constant17<>+0(SB), Y2, Y2
+	VANDPS       constant34<>+0(SB), Y2, Y2
 	VBROADCASTSS 92(SI), Y3
 	VFMADD231PS  Y3, Y2, Y11
 	VBROADCASTSS 92(DI), Y3
 	VFMADD231PS  Y3, Y2, Y4
 	VMOVUPS      224(R8), Y2
-	VPSHUFB      constant34<>+0(SB), Y2, Y2
-	VANDPS       constant30<>+0(SB), Y2, Y3
+	VPSHUFB      constant33<>+0(SB), Y2, Y2
+	VANDPS       constant29<>+0(SB), Y2, Y3
 	VPSHUFB      Y3, Y0, Y12
 	VPSHUFB      Y3, Y1, Y3
 	VPUNPCKLBW   Y3, Y12, Y13
@@ -2741,7 +2992,7 @@ loop2:
 	VFMADD231PS  Y15, Y14, Y7
 	VBROADCASTSS 96(DI), Y15
 	VFMADD231PS  Y15, Y14, Y6
-	VANDPS       constant17<>+0(SB), Y13, Y13
+	VANDPS       constant34<>+0(SB), Y13, Y13
 	VBROADCASTSS 104(SI), Y14
 	VFMADD231PS  Y14, Y13, Y8
 	VBROADCASTSS 104(DI), Y14
@@ -2752,13 +3003,13 @@ loop2:
 	VFMADD231PS  Y13, Y12, Y7
 	VBROADCASTSS 112(DI), Y13
 	VFMADD231PS  Y13, Y12, Y6
-	VANDPS       constant17<>+0(SB), Y3, Y3
+	VANDPS       constant34<>+0(SB), Y3, Y3
 	VBROADCASTSS 120(SI), Y12
 	VFMADD231PS  Y12, Y3, Y8
 	VBROADCASTSS 120(DI), Y12
 	VFMADD231PS  Y12, Y3, Y5
 	VPSRLD       $0x04, Y2, Y2
-	VANDPS       constant30<>+0(SB), Y2, Y2
+	VANDPS       constant29<>+0(SB), Y2, Y2
 	VPSHUFB      Y2, Y0, Y3
 	VPSHUFB      Y2, Y1, Y2
 	VPUNPCKLBW   Y2, Y3, Y12
@@ -2767,7 +3018,7 @@ loop2:
 	VFMADD231PS  Y14, Y13, Y10
 	VBROADCASTSS 100(DI), Y14
 	VFMADD231PS  Y14, Y13, Y9
-	VANDPS       constant17<>+0(SB), Y12, Y12
+	VANDPS       constant34<>+0(SB), Y12, Y12
 	VBROADCASTSS 108(SI), Y13
 	VFMADD231PS  Y13, Y12, Y11
 	VBROADCASTSS 108(DI), Y13
@@ -2778,7 +3029,7 @@ loop2:
 	VFMADD231PS  Y12, Y3, Y10
 	VBROADCASTSS 116(DI), Y12
 	VFMADD231PS  Y12, Y3, Y9
-	VANDPS       constant17<>+0(SB), Y2, Y2
+	VANDPS       constant34<>+0(SB), Y2, Y2
 	VBROADCASTSS 124(SI), Y3
 	VFMADD231PS  Y3, Y2, Y11
 	VBROADCASTSS 124(DI), Y3
@@ -2836,151 +3087,151 @@ loop3:
 
 loop4:
 	VMOVUPS      (DI), Y2
-	VPSHUFB      constant34<>+0(SB), Y2, Y2
-	VANDPS       constant30<>+0(SB), Y2, Y3
+	VPSHUFB      constant33<>+0(SB), Y2, Y2
+	VANDPS       constant29<>+0(SB), Y2, Y3
 	VPSHUFB      Y3, Y0, Y4
 	VPSHUFB      Y3, Y1, Y3
 	VPUNPCKLBW   Y3, Y4, Y5
 	VPSLLD       $0x10, Y5, Y6
 	VBROADCASTSS (SI), Y7
 	VMULPS       Y7, Y6, Y6
-	VANDPS       constant17<>+0(SB), Y5, Y5
+	VANDPS       constant34<>+0(SB), Y5, Y5
 	VBROADCASTSS 8(SI), Y7
 	VMULPS       Y7, Y5, Y5
 	VPUNPCKHBW   Y3, Y4, Y3
 	VPSLLD       $0x10, Y3, Y4
 	VBROADCASTSS 16(SI), Y7
 	VFMADD231PS  Y7, Y4, Y6
-	VANDPS       constant17<>+0(SB), Y3, Y3
+	VANDPS       constant34<>+0(SB), Y3, Y3
 	VBROADCASTSS 24(SI), Y4
 	VFMADD231PS  Y4, Y3, Y5
 	VPSRLD       $0x04, Y2, Y2
-	VANDPS       constant30<>+0(SB), Y2, Y2
+	VANDPS       constant29<>+0(SB), Y2, Y2
 	VPSHUFB      Y2, Y0, Y3
 	VPSHUFB      Y2, Y1, Y2
 	VPUNPCKLBW   Y2, Y3, Y4
 	VPSLLD       $0x10, Y4, Y7
 	VBROADCASTSS 4(SI), Y8
 	VMULPS       Y8, Y7, Y7
-	VANDPS       constant17<>+0(SB), Y4, Y4
+	VANDPS       constant34<>+0(SB), Y4, Y4
 	VBROADCASTSS 12(SI), Y8
 	VMULPS       Y8, Y4, Y4
 	VPUNPCKHBW   Y2, Y3, Y2
 	VPSLLD       $0x10, Y2, Y3
 	VBROADCASTSS 20(SI), Y8
 	VFMADD231PS  Y8, Y3, Y7
-	VANDPS       constant17<>+0(SB), Y2, Y2
+	VANDPS       constant34<>+0(SB), Y2, Y2
 	VBROADCASTSS 28(SI), Y3
 	VFMADD231PS  Y3, Y2, Y4
 	VMOVUPS      64(DI), Y2
-	VPSHUFB      constant34<>+0(SB), Y2, Y2
-	VANDPS       constant30<>+0(SB), Y2, Y3
+	VPSHUFB      constant33<>+0(SB), Y2, Y2
+	VANDPS       constant29<>+0(SB), Y2, Y3
 	VPSHUFB      Y3, Y0, Y8
 	VPSHUFB      Y3, Y1, Y3
 	VPUNPCKLBW   Y3, Y8, Y9
 	VPSLLD       $0x10, Y9, Y10
 	VBROADCASTSS 32(SI), Y11
 	VFMADD231PS  Y11, Y10, Y6
-	VANDPS       constant17<>+0(SB), Y9, Y9
+	VANDPS       constant34<>+0(SB), Y9, Y9
 	VBROADCASTSS 40(SI), Y10
 	VFMADD231PS  Y10, Y9, Y5
 	VPUNPCKHBW   Y3, Y8, Y3
 	VPSLLD       $0x10, Y3, Y8
 	VBROADCASTSS 48(SI), Y9
 	VFMADD231PS  Y9, Y8, Y6
-	VANDPS       constant17<>+0(SB), Y3, Y3
+	VANDPS       constant34<>+0(SB), Y3, Y3
 	VBROADCASTSS 56(SI), Y8
 	VFMADD231PS  Y8, Y3, Y5
 	VPSRLD       $0x04, Y2, Y2
-	VANDPS       constant30<>+0(SB), Y2, Y2
+	VANDPS       constant29<>+0(SB), Y2, Y2
 	VPSHUFB      Y2, Y0, Y3
 	VPSHUFB      Y2, Y1, Y2
 	VPUNPCKLBW   Y2, Y3, Y8
 	VPSLLD       $0x10, Y8, Y9
 	VBROADCASTSS 36(SI), Y10
 	VFMADD231PS  Y10, Y9, Y7
-	VANDPS       constant17<>+0(SB), Y8, Y8
+	VANDPS       constant34<>+0(SB), Y8, Y8
 	VBROADCASTSS 44(SI), Y9
 	VFMADD231PS  Y9, Y8, Y4
 	VPUNPCKHBW   Y2, Y3, Y2
 	VPSLLD       $0x10, Y2, Y3
 	VBROADCASTSS 52(SI), Y8
 	VFMADD231PS  Y8, Y3, Y7
-	VANDPS       constant17<>+0(SB), Y2, Y2
+	VANDPS       constant34<>+0(SB), Y2, Y2
 	VBROADCASTSS 60(SI), Y3
 	VFMADD231PS  Y3, Y2, Y4
 	VMOVUPS      128(DI), Y2
-	VPSHUFB      constant34<>+0(SB), Y2, Y2
-	VANDPS       constant30<>+0(SB), Y2, Y3
+	VPSHUFB      constant33<>+0(SB), Y2, Y2
+	VANDPS       constant29<>+0(SB), Y2, Y3
 	VPSHUFB      Y3, Y0, Y8
 	VPSHUFB      Y3, Y1, Y3
 	VPUNPCKLBW   Y3, Y8, Y9
 	VPSLLD       $0x10, Y9, Y10
 	VBROADCASTSS 64(SI), Y11
 	VFMADD231PS  Y11, Y10, Y6
-	VANDPS       constant17<>+0(SB), Y9, Y9
+	VANDPS       constant34<>+0(SB), Y9, Y9
 	VBROADCASTSS 72(SI), Y10
 	VFMADD231PS  Y10, Y9, Y5
 	VPUNPCKHBW   Y3, Y8, Y3
 	VPSLLD       $0x10, Y3, Y8
 	VBROADCASTSS 80(SI), Y9
 	VFMADD231PS  Y9, Y8, Y6
-	VANDPS       constant17<>+0(SB), Y3, Y3
+	VANDPS       constant34<>+0(SB), Y3, Y3
 	VBROADCASTSS 88(SI), Y8
 	VFMADD231PS  Y8, Y3, Y5
 	VPSRLD       $0x04, Y2, Y2
-	VANDPS       constant30<>+0(SB), Y2, Y2
+	VANDPS       constant29<>+0(SB), Y2, Y2
 	VPSHUFB      Y2, Y0, Y3
 	VPSHUFB      Y2, Y1, Y2
 	VPUNPCKLBW   Y2, Y3, Y8
 	VPSLLD       $0x10, Y8, Y9
 	VBROADCASTSS 68(SI), Y10
 	VFMADD231PS  Y10, Y9, Y7
-	VANDPS       constant17<>+0(SB), Y8, Y8
+	VANDPS       constant34<>+0(SB), Y8, Y8
 	VBROADCASTSS 76(SI), Y9
 	VFMADD231PS  Y9, Y8, Y4
 	VPUNPCKHBW   Y2, Y3, Y2
 	VPSLLD       $0x10, Y2, Y3
 	VBROADCASTSS 84(SI), Y8
 	VFMADD231PS  Y8, Y3, Y7
-	VANDPS       constant17<>+0(SB), Y2, Y2
+	VANDPS       constant34<>+0(SB), Y2, Y2
 	VBROADCASTSS 92(SI), Y3
 	VFMADD231PS  Y3, Y2, Y4
 	VMOVUPS      192(DI), Y2
-	VPSHUFB      constant34<>+0(SB), Y2, Y2
-	VANDPS       constant30<>+0(SB), Y2, Y3
+	VPSHUFB      constant33<>+0(SB), Y2, Y2
+	VANDPS       constant29<>+0(SB), Y2, Y3
 	VPSHUFB      Y3, Y0, Y8
 	VPSHUFB      Y3, Y1, Y3
 	VPUNPCKLBW   Y3, Y8, Y9
 	VPSLLD       $0x10, Y9, Y10
 	VBROADCASTSS 96(SI), Y11
 	VFMADD231PS  Y11, Y10, Y6
-	VANDPS       constant17<>+0(SB), Y9, Y9
+	VANDPS       constant34<>+0(SB), Y9, Y9
 	VBROADCASTSS 104(SI), Y10
 	VFMADD231PS  Y10, Y9, Y5
 	VPUNPCKHBW   Y3, Y8, Y3
 	VPSLLD       $0x10, Y3, Y8
 	VBROADCASTSS 112(SI), Y9
 	VFMADD231PS  Y9, Y8, Y6
-	VANDPS       constant17<>+0(SB), Y3, Y3
+	VANDPS       constant34<>+0(SB), Y3, Y3
 	VBROADCASTSS 120(SI), Y8
 	VFMADD231PS  Y8, Y3, Y5
 	VPSRLD       $0x04, Y2, Y2
-	VANDPS       constant30<>+0(SB), Y2, Y2
+	VANDPS       constant29<>+0(SB), Y2, Y2
 	VPSHUFB      Y2, Y0, Y3
 	VPSHUFB      Y2, Y1, Y2
 	VPUNPCKLBW   Y2, Y3, Y8
 	VPSLLD       $0x10, Y8, Y9
 	VBROADCASTSS 100(SI), Y10
 	VFMADD231PS  Y10, Y9, Y7
-	VANDPS       constant17<>+0(SB), Y8, Y8
+	VANDPS       constant34<>+0(SB), Y8, Y8
 	VBROADCASTSS 108(SI), Y9
 	VFMADD231PS  Y9, Y8, Y4
 	VPUNPCKHBW   Y2, Y3, Y2
 	VPSLLD       $0x10, Y2, Y3
 	VBROADCASTSS 116(SI), Y8
 	VFMADD231PS  Y8, Y3, Y7
-	VANDPS       constant17<>+0(SB), Y2, Y2
+	VANDPS       constant34<>+0(SB), Y2, Y2
 	VBROADCASTSS 124(SI), Y3
 	VFMADD231PS  Y3, Y2, Y4
 	VADDPS       Y6, Y7, Y2
@@ -2990,151 +3241,151 @@ loop4:
 	VFMADD213PS  (AX), Y3, Y2
 	VMOVUPS      Y2, (AX)
 	VMOVUPS      32(DI), Y2
-	VPSHUFB      constant34<>+0(SB), Y2, Y2
-	VANDPS       constant30<>+0(SB), Y2, Y3
+	VPSHUFB      constant33<>+0(SB), Y2, Y2
+	VANDPS       constant29<>+0(SB), Y2, Y3
 	VPSHUFB      Y3, Y0, Y4
 	VPSHUFB      Y3, Y1, Y3
 	VPUNPCKLBW   Y3, Y4, Y5
 	VPSLLD       $0x10, Y5, Y6
 	VBROADCASTSS (SI), Y7
 	VMULPS       Y7, Y6, Y6
-	VANDPS       constant17<>+0(SB), Y5, Y5
+	VANDPS       constant34<>+0(SB), Y5, Y5
 	VBROADCASTSS 8(SI), Y7
 	VMULPS       Y7, Y5, Y5
 	VPUNPCKHBW   Y3, Y4, Y3
 	VPSLLD       $0x10, Y3, Y4
 	VBROADCASTSS 16(SI), Y7
 	VFMADD231PS  Y7, Y4, Y6
-	VANDPS       constant17<>+0(SB), Y3, Y3
+	VANDPS       constant34<>+0(SB), Y3, Y3
 	VBROADCASTSS 24(SI), Y4
 	VFMADD231PS  Y4, Y3, Y5
 	VPSRLD       $0x04, Y2, Y2
-	VANDPS       constant30<>+0(SB), Y2, Y2
+	VANDPS       constant29<>+0(SB), Y2, Y2
 	VPSHUFB      Y2, Y0, Y3
 	VPSHUFB      Y2, Y1, Y2
 	VPUNPCKLBW   Y2, Y3, Y4
 	VPSLLD       $0x10, Y4, Y7
 	VBROADCASTSS 4(SI), Y8
 	VMULPS       Y8, Y7, Y7
-	VANDPS       constant17<>+0(SB), Y4, Y4
+	VANDPS       constant34<>+0(SB), Y4, Y4
 	VBROADCASTSS 12(SI), Y8
 	VMULPS       Y8, Y4, Y4
 	VPUNPCKHBW   Y2, Y3, Y2
 	VPSLLD       $0x10, Y2, Y3
 	VBROADCASTSS 20(SI), Y8
 	VFMADD231PS  Y8, Y3, Y7
-	VANDPS       constant17<>+0(SB), Y2, Y2
+	VANDPS       constant34<>+0(SB), Y2, Y2
 	VBROADCASTSS 28(SI), Y3
 	VFMADD231PS  Y3, Y2, Y4
 	VMOVUPS      96(DI), Y2
-	VPSHUFB      constant34<>+0(SB), Y2, Y2
-	VANDPS       constant30<>+0(SB), Y2, Y3
+	VPSHUFB      constant33<>+0(SB), Y2, Y2
+	VANDPS       constant29<>+0(SB), Y2, Y3
 	VPSHUFB      Y3, Y0, Y8
 	VPSHUFB      Y3, Y1, Y3
 	VPUNPCKLBW   Y3, Y8, Y9
 	VPSLLD       $0x10, Y9, Y10
 	VBROADCASTSS 32(SI), Y11
 	VFMADD231PS  Y11, Y10, Y6
-	VANDPS       constant17<>+0(SB), Y9, Y9
+	VANDPS       constant34<>+0(SB), Y9, Y9
 	VBROADCASTSS 40(SI), Y10
 	VFMADD231PS  Y10, Y9, Y5
 	VPUNPCKHBW   Y3, Y8, Y3
 	VPSLLD       $0x10, Y3, Y8
 	VBROADCASTSS 48(SI), Y9
 	VFMADD231PS  Y9, Y8, Y6
-	VANDPS       constant17<>+0(SB), Y3, Y3
+	VANDPS       constant34<>+0(SB), Y3, Y3
 	VBROADCASTSS 56(SI), Y8
 	VFMADD231PS  Y8, Y3, Y5
 	VPSRLD       $0x04, Y2, Y2
-	VANDPS       constant30<>+0(SB), Y2, Y2
+	VANDPS       constant29<>+0(SB), Y2, Y2
 	VPSHUFB      Y2, Y0, Y3
 	VPSHUFB      Y2, Y1, Y2
 	VPUNPCKLBW   Y2, Y3, Y8
 	VPSLLD       $0x10, Y8, Y9
 	VBROADCASTSS 36(SI), Y10
 	VFMADD231PS  Y10, Y9, Y7
-	VANDPS       constant17<>+0(SB), Y8, Y8
+	VANDPS       constant34<>+0(SB), Y8, Y8
 	VBROADCASTSS 44(SI), Y9
 	VFMADD231PS  Y9, Y8, Y4
 	VPUNPCKHBW   Y2, Y3, Y2
 	VPSLLD       $0x10, Y2, Y3
 	VBROADCASTSS 52(SI), Y8
 	VFMADD231PS  Y8, Y3, Y7
-	VANDPS       constant17<>+0(SB), Y2, Y2
+	VANDPS       constant34<>+0(SB), Y2, Y2
 	VBROADCASTSS 60(SI), Y3
 	VFMADD231PS  Y3, Y2, Y4
 	VMOVUPS      160(DI), Y2
-	VPSHUFB      constant34<>+0(SB), Y2, Y2
-	VANDPS       constant30<>+0(SB), Y2, Y3
+	VPSHUFB      constant33<>+0(SB), Y2, Y2
+	VANDPS       constant29<>+0(SB), Y2, Y3
 	VPSHUFB      Y3, Y0, Y8
 	VPSHUFB      Y3, Y1, Y3
 	VPUNPCKLBW   Y3, Y8, Y9
 	VPSLLD       $0x10, Y9, Y10
 	VBROADCASTSS 64(SI), Y11
 	VFMADD231PS  Y11, Y10, Y6
-	VANDPS       constant17<>+0(SB), Y9, Y9
+	VANDPS       constant34<>+0(SB), Y9, Y9
 	VBROADCASTSS 72(SI), Y10
 	VFMADD231PS  Y10, Y9, Y5
 	VPUNPCKHBW   Y3, Y8, Y3
 	VPSLLD       $0x10, Y3, Y8
 	VBROADCASTSS 80(SI), Y9
 	VFMADD231PS  Y9, Y8, Y6
-	VANDPS       constant17<>+0(SB), Y3, Y3
+	VANDPS       constant34<>+0(SB), Y3, Y3
 	VBROADCASTSS 88(SI), Y8
 	VFMADD231PS  Y8, Y3, Y5
 	VPSRLD       $0x04, Y2, Y2
-	VANDPS       constant30<>+0(SB), Y2, Y2
+	VANDPS       constant29<>+0(SB), Y2, Y2
 	VPSHUFB      Y2, Y0, Y3
 	VPSHUFB      Y2, Y1, Y2
 	VPUNPCKLBW   Y2, Y3, Y8
 	VPSLLD       $0x10, Y8, Y9
 	VBROADCASTSS 68(SI), Y10
 	VFMADD231PS  Y10, Y9, Y7
-	VANDPS       constant17<>+0(SB), Y8, Y8
+	VANDPS       constant34<>+0(SB), Y8, Y8
 	VBROADCASTSS 76(SI), Y9
 	VFMADD231PS  Y9, Y8, Y4
 	VPUNPCKHBW   Y2, Y3, Y2
 	VPSLLD       $0x10, Y2, Y3
 	VBROADCASTSS 84(SI), Y8
 	VFMADD231PS  Y8, Y3, Y7
-	VANDPS       constant17<>+0(SB), Y2, Y2
+	VANDPS       constant34<>+0(SB), Y2, Y2
 	VBROADCASTSS 92(SI), Y3
 	VFMADD231PS  Y3, Y2, Y4
 	VMOVUPS      224(DI), Y2
-	VPSHUFB      constant34<>+0(SB), Y2, Y2
-	VANDPS       constant30<>+0(SB), Y2, Y3
+	VPSHUFB      constant33<>+0(SB), Y2, Y2
+	VANDPS       constant29<>+0(SB), Y2, Y3
 	VPSHUFB      Y3, Y0, Y8
 	VPSHUFB      Y3, Y1, Y3
 	VPUNPCKLBW   Y3, Y8, Y9
 	VPSLLD       $0x10, Y9, Y10
 	VBROADCASTSS 96(SI), Y11
 	VFMADD231PS  Y11, Y10, Y6
-	VANDPS       constant17<>+0(SB), Y9, Y9
+	VANDPS       constant34<>+0(SB), Y9, Y9
 	VBROADCASTSS 104(SI), Y10
 	VFMADD231PS  Y10, Y9, Y5
 	VPUNPCKHBW   Y3, Y8, Y3
 	VPSLLD       $0x10, Y3, Y8
 	VBROADCASTSS 112(SI), Y9
 	VFMADD231PS  Y9, Y8, Y6
-	VANDPS       constant17<>+0(SB), Y3, Y3
+	VANDPS       constant34<>+0(SB), Y3, Y3
 	VBROADCASTSS 120(SI), Y8
 	VFMADD231PS  Y8, Y3, Y5
 	VPSRLD       $0x04, Y2, Y2
-	VANDPS       constant30<>+0(SB), Y2, Y2
+	VANDPS       constant29<>+0(SB), Y2, Y2
 	VPSHUFB      Y2, Y0, Y3
 	VPSHUFB      Y2, Y1, Y2
 	VPUNPCKLBW   Y2, Y3, Y8
 	VPSLLD       $0x10, Y8, Y9
 	VBROADCASTSS 100(SI), Y10
 	VFMADD231PS  Y10, Y9, Y7
-	VANDPS       constant17<>+0(SB), Y8, Y8
+	VANDPS       constant34<>+0(SB), Y8, Y8
 	VBROADCASTSS 108(SI), Y9
 	VFMADD231PS  Y9, Y8, Y4
 	VPUNPCKHBW   Y2, Y3, Y2
 	VPSLLD       $0x10, Y2, Y3
 	VBROADCASTSS 116(SI), Y8
 	VFMADD231PS  Y8, Y3, Y7
-	VANDPS       constant17<>+0(SB), Y2, Y2
+	VANDPS       constant34<>+0(SB), Y2, Y2
 	VBROADCASTSS 124(SI), Y3
 	VFMADD231PS  Y3, Y2, Y4
 	VADDPS       Y6, Y7, Y2
@@ -3169,22 +3420,28 @@ done3:
 	VZEROUPPER
 	RET
 
-DATA constant32<>+0(SB)/8, $0xc0804000c0800000
-DATA constant32<>+8(SB)/8, $0xc0804000c0800000
-DATA constant32<>+16(SB)/8, $0xc0804000c0800000
-DATA constant32<>+24(SB)/8, $0xc0804000c0800000
+DATA constant31<>+0(SB)/8, $0xc0804000c0800000
+DATA constant31<>+8(SB)/8, $0xc0804000c0800000
+DATA constant31<>+16(SB)/8, $0xc0804000c0800000
+DATA constant31<>+24(SB)/8, $0xc0804000c0800000
+GLOBL constant31<>(SB), RODATA|NOPTR, $32
+
+DATA constant32<>+0(SB)/8, $0x404040403f3f3f00
+DATA constant32<>+8(SB)/8, $0xc0c0c0c0bfbfbf80
+DATA constant32<>+16(SB)/8, $0x404040403f3f3f00
+DATA constant32<>+24(SB)/8, $0xc0c0c0c0bfbfbf80
 GLOBL constant32<>(SB), RODATA|NOPTR, $32
 
-DATA constant33<>+0(SB)/8, $0x404040403f3f3f00
-DATA constant33<>+8(SB)/8, $0xc0c0c0c0bfbfbf80
-DATA constant33<>+16(SB)/8, $0x404040403f3f3f00
-DATA constant33<>+24(SB)/8, $0xc0c0c0c0bfbfbf80
+DATA constant33<>+0(SB)/8, $0x0d0c090805040100
+DATA constant33<>+8(SB)/8, $0x0f0e0b0a07060302
+DATA constant33<>+16(SB)/8, $0x0d0c090805040100
+DATA constant33<>+24(SB)/8, $0x0f0e0b0a07060302
 GLOBL constant33<>(SB), RODATA|NOPTR, $32
 
-DATA constant34<>+0(SB)/8, $0x0d0c090805040100
-DATA constant34<>+8(SB)/8, $0x0f0e0b0a07060302
-DATA constant34<>+16(SB)/8, $0x0d0c090805040100
-DATA constant34<>+24(SB)/8, $0x0f0e0b0a07060302
+DATA constant34<>+0(SB)/8, $0xffff0000ffff0000
+DATA constant34<>+8(SB)/8, $0xffff0000ffff0000
+DATA constant34<>+16(SB)/8, $0xffff0000ffff0000
+DATA constant34<>+24(SB)/8, $0xffff0000ffff0000
 GLOBL constant34<>(SB), RODATA|NOPTR, $32
 
 // func decodeTileMXAVX2(tile []float32, codes []byte, scales []float32, blocks int, ahead uintptr)
@@ -3194,8 +3451,8 @@ TEXT ·decodeTileMXAVX2(SB), NOSPLIT, $0-88
 	MOVQ    codes_base+24(FP), CX
 	MOVQ    scales_base+48(FP), DX
 	MOVQ    ahead+80(FP), BX
-	VMOVUPS constant32<>+0(SB), Y0
-	VMOVUPS constant33<>+0(SB), Y1
+	VMOVUPS constant31<>+0(SB), Y0
+	VMOVUPS constant32<>+0(SB), Y1
 	MOVQ    blocks+72(FP), SI
 	SUBQ    $0x00000001, SI
 	JL      done1
@@ -3209,77 +3466,77 @@ loop1:
 
 loop2:
 	VMOVUPS    (CX), Y4
-	VPSHUFB    constant34<>+0(SB), Y4, Y4
-	VANDPS     constant30<>+0(SB), Y4, Y5
+	VPSHUFB    constant33<>+0(SB), Y4, Y4
+	VANDPS     constant29<>+0(SB), Y4, Y5
 	VPSHUFB    Y5, Y0, Y6
 	VPSHUFB    Y5, Y1, Y5
 	VPUNPCKLBW Y5, Y6, Y7
 	VPSLLD     $0x10, Y7, Y8
 	VMULPS     Y2, Y8, Y8
 	VMOVUPS    Y8, (AX)
-	VANDPS     constant17<>+0(SB), Y7, Y7
+	VANDPS     constant34<>+0(SB), Y7, Y7
 	VMULPS     Y2, Y7, Y7
 	VMOVUPS    Y7, 128(AX)
 	VPUNPCKHBW Y5, Y6, Y5
 	VPSLLD     $0x10, Y5, Y6
 	VMULPS     Y2, Y6, Y6
 	VMOVUPS    Y6, 256(AX)
-	VANDPS     constant17<>+0(SB), Y5, Y5
+	VANDPS     constant34<>+0(SB), Y5, Y5
 	VMULPS     Y2, Y5, Y5
 	VMOVUPS    Y5, 384(AX)
 	VPSRLD     $0x04, Y4, Y4
-	VANDPS     constant30<>+0(SB), Y4, Y4
+	VANDPS     constant29<>+0(SB), Y4, Y4
 	VPSHUFB    Y4, Y0, Y5
 	VPSHUFB    Y4, Y1, Y4
 	VPUNPCKLBW Y4, Y5, Y6
 	VPSLLD     $0x10, Y6, Y7
 	VMULPS     Y2, Y7, Y7
 	VMOVUPS    Y7, 64(AX)
-	VANDPS     constant17<>+0(SB), Y6, Y6
+	VANDPS     constant34<>+0(SB), Y6, Y6
 	VMULPS     Y2, Y6, Y6
 	VMOVUPS    Y6, 192(AX)
 	VPUNPCKHBW Y4, Y5, Y4
 	VPSLLD     $0x10, Y4, Y5
 	VMULPS     Y2, Y5, Y5
 	VMOVUPS    Y5, 320(AX)
-	VANDPS     constant17<>+0(SB), Y4, Y4
+	VANDPS     constant34<>+0(SB), Y4, Y4
 	VMULPS     Y2, Y4, Y4
 	VMOVUPS    Y4, 448(AX)
 	VMOVUPS    32(CX), Y4
-	VPSHUFB    constant34<>+0(SB), Y4, Y4
-	VANDPS     constant30<>+0(SB), Y4, Y5
+	VPSHUFB    constant33<>+0(SB), Y4, Y4
+	VANDPS     constant29<>+0(SB), Y4, Y5
 	VPSHUFB    Y5, Y0, Y6
 	VPSHUFB    Y5, Y1, Y5
 	VPUNPCKLBW Y5, Y6, Y7
 	VPSLLD     $0x10, Y7, Y8
 	VMULPS     Y3, Y8, Y8
 	VMOVUPS    Y8, 32(AX)
-	VANDPS     constant17<>+0(SB), Y7, Y7
+	VANDPS     constant34<>+0(SB), Y7, Y7
 	VMULPS     Y3, Y7, Y7
 	VMOVUPS    Y7, 160(AX)
 	VPUNPCKHBW Y5, Y6, Y5
 	VPSLLD     $0x10, Y5, Y6
 	VMULPS     Y3, Y6, Y6
 	VMOVUPS    Y6, 288(AX)
-	VANDPS     constant17<>+0(SB), Y5, Y5
+	VANDPS     constant34<>+0(SB), Y5, Y5
 	VMULPS     Y3, Y5, Y5
 	VMOVUPS    Y5, 416(AX)
 	VPSRLD     $0x04, Y4, Y4
-	VANDPS     constant30<>+0(SB), Y4, Y4
+	VANDPS     constant29<>+0(SB), Y4, Y4
 	VPSHUFB    Y4, Y0, Y5
 	VPSHUFB    Y4, Y1, Y4
 	VPUNPCKLBW Y4, Y5, Y6
 	VPSLLD     $0x10, Y6, Y7
 	VMULPS     Y3, Y7, Y7
 	VMOVUPS    Y7, 96(AX)
-	VANDPS     constant17<>+0(SB), Y6, Y6
+	VANDPS     constant34<>+0(SB), Y6, Y6
 	VMULPS     Y3, Y6, Y6
 	VMOVUPS    Y6, 224(AX)
 	VPUNPCKHBW Y4, Y5, Y4
 	VPSLLD     $0x10, Y4, Y5
 	VMULPS     Y3, Y5, Y5
 	VMOVUPS    Y5, 352(AX)
-	VANDPS     constant17<>+0(SB), Y4, Y4
+	VANDPS     constant34<>+0(SB), Y4, Y4
 	VMULPS     Y3, Y4, Y4
 	VMOVUPS    Y4, 480(AX)
 	PREFETCHT1 (BX)
@@ -3305,7 +3562,7 @@ done1:
 TEXT ·maximaNVAVX2(SB), NOSPLIT, $0-56
 	MOVQ    dst_base+0(FP), AX
 	MOVQ    values_base+24(FP), CX
-	VMOVUPS constant18<>+0(SB), Y0
+	VMOVUPS constant17<>+0(SB), Y0
 	MOVQ    blocks+48(FP), DX
 	SUBQ    $0x00000001, DX
 	JL      done1
@@ -3338,8 +3595,8 @@ TEXT ·encodeNVAVX2(SB), NOSPLIT, $0-88
 	MOVQ    values_base+24(FP), CX
 	MOVQ    factors_base+48(FP), DX
 	MOVQ    ahead+80(FP), BX
-	VMOVUPS constant19<>+0(SB), Y0
-	VMOVUPS constant20<>+0(SB), Y1
+	VMOVUPS constant18<>+0(SB), Y0
+	VMOVUPS constant19<>+0(SB), Y1
 	MOVQ    pieces+72(FP), SI
 	SUBQ    $0x00000001, SI
 	JL      done1
@@ -3348,69 +3605,69 @@ loop1:
 	VBROADCASTSS (DX), Y2
 	VMOVUPS      (CX), Y3
 	VADDPS       constant7<>+0(SB), Y3, Y3
-	VANDPS       constant18<>+0(SB), Y3, Y4
+	VANDPS       constant17<>+0(SB), Y3, Y4
 	VDIVPS       Y2, Y4, Y4
 	VMOVUPS      Y4, Y5
-	VADDPS       constant21<>+0(SB), Y4, Y6
-	VFMADD213PS  constant22<>+0(SB), Y0, Y5
-	VFMADD213PS  constant23<>+0(SB), Y1, Y4
+	VADDPS       constant20<>+0(SB), Y4, Y6
+	VFMADD213PS  constant21<>+0(SB), Y0, Y5
+	VFMADD213PS  constant22<>+0(SB), Y1, Y4
 	VPMINSD      Y5, Y4, Y4
-	VPMINSD      constant24<>+0(SB), Y6, Y5
+	VPMINSD      constant23<>+0(SB), Y6, Y5
 	VPMINSD      Y4, Y5, Y6
 	VPSRLD       $0x1c, Y3, Y3
 	VANDPS       constant6<>+0(SB), Y3, Y3
-	VANDPS       constant25<>+0(SB), Y6, Y4
+	VANDPS       constant24<>+0(SB), Y6, Y4
 	VORPS        Y3, Y4, Y3
 	VMOVUPS      32(CX), Y4
 	VADDPS       constant7<>+0(SB), Y4, Y4
-	VANDPS       constant18<>+0(SB), Y4, Y5
+	VANDPS       constant17<>+0(SB), Y4, Y5
 	VDIVPS       Y2, Y5, Y2
 	VMOVUPS      Y2, Y5
-	VADDPS       constant21<>+0(SB), Y2, Y6
-	VFMADD213PS  constant22<>+0(SB), Y0, Y5
-	VFMADD213PS  constant23<>+0(SB), Y1, Y2
+	VADDPS       constant20<>+0(SB), Y2, Y6
+	VFMADD213PS  constant21<>+0(SB), Y0, Y5
+	VFMADD213PS  constant22<>+0(SB), Y1, Y2
 	VPMINSD      Y5, Y2, Y2
-	VPMINSD      constant24<>+0(SB), Y6, Y5
+	VPMINSD      constant23<>+0(SB), Y6, Y5
 	VPMINSD      Y2, Y5, Y6
 	VPSRLD       $0x1c, Y4, Y2
 	VANDPS       constant6<>+0(SB), Y2, Y2
-	VANDPS       constant25<>+0(SB), Y6, Y4
+	VANDPS       constant24<>+0(SB), Y6, Y4
 	VORPS        Y2, Y4, Y2
 	VBROADCASTSS 4(DX), Y4
 	VMOVUPS      64(CX), Y5
 	VADDPS       constant7<>+0(SB), Y5, Y5
-	VANDPS       constant18<>+0(SB), Y5, Y6
+	VANDPS       constant17<>+0(SB), Y5, Y6
 	VDIVPS       Y4, Y6, Y6
 	VMOVUPS      Y6, Y7
-	VADDPS       constant21<>+0(SB), Y6, Y8
-	VFMADD213PS  constant22<>+0(SB), Y0, Y7
-	VFMADD213PS  constant23<>+0(SB), Y1, Y6
+	VADDPS       constant20<>+0(SB), Y6, Y8
+	VFMADD213PS  constant21<>+0(SB), Y0, Y7
+	VFMADD213PS  constant22<>+0(SB), Y1, Y6
 	VPMINSD      Y7, Y6, Y6
-	VPMINSD      constant24<>+0(SB), Y8, Y7
+	VPMINSD      constant23<>+0(SB), Y8, Y7
 	VPMINSD      Y6, Y7, Y8
 	VPSRLD       $0x1c, Y5, Y5
 	VANDPS       constant6<>+0(SB), Y5, Y5
-	VANDPS       constant25<>+0(SB), Y8, Y6
+	VANDPS       constant24<>+0(SB), Y8, Y6
 	VORPS        Y5, Y6, Y5
 	VMOVUPS      96(CX), Y6
 	VADDPS       constant7<>+0(SB), Y6, Y6
-	VANDPS       constant18<>+0(SB), Y6, Y7
+	VANDPS       constant17<>+0(SB), Y6, Y7
 	VDIVPS       Y4, Y7, Y4
 	VMOVUPS      Y4, Y7
-	VADDPS       constant21<>+0(SB), Y4, Y8
-	VFMADD213PS  constant22<>+0(SB), Y0, Y7
-	VFMADD213PS  constant23<>+0(SB), Y1, Y4
+	VADDPS       constant20<>+0(SB), Y4, Y8
+	VFMADD213PS  constant21<>+0(SB), Y0, Y7
+	VFMADD213PS  constant22<>+0(SB), Y1, Y4
 	VPMINSD      Y7, Y4, Y4
-	VPMINSD      constant24<>+0(SB), Y8, Y7
+	VPMINSD      constant23<>+0(SB), Y8, Y7
 	VPMINSD      Y4, Y7, Y8
 	VPSRLD       $0x1c, Y6, Y4
 	VANDPS       constant6<>+0(SB), Y4, Y4
-	VANDPS       constant25<>+0(SB), Y8, Y6
+	VANDPS       constant24<>+0(SB), Y8, Y6
 	VORPS        Y4, Y6, Y4
 	VPACKUSDW    Y4, Y5, Y4
 	VPACKUSDW    Y2, Y3, Y2
 	VPACKUSWB    Y4, Y2, Y2
-	VPMADDUBSW   constant26<>+0(SB), Y2, Y2
+	VPMADDUBSW   constant25<>+0(SB), Y2, Y2
 	VPACKUSWB    Y2, Y2, Y2
 	VEXTRACTI128 $0x01, Y2, X3
 	VPUNPCKLWD   X3, X2, X3
@@ -3434,53 +3691,54 @@ TEXT ·expandNVAVX2(SB), NOSPLIT, $0-96
 	MOVQ         dst_base+0(FP), AX
 	MOVQ         codes_base+24(FP), CX
 	MOVQ         scales_base+56(FP), DX
-	VMOVUPS      constant27<>+0(SB), Y0
+	VMOVUPS      constant26<>+0(SB), Y0
 	VBROADCASTSS global+80(FP), Y1
+	VMOVUPS      constant27<>+0(SB), Y2
 	MOVQ         pieces+88(FP), BX
 	SUBQ         $0x00000001, BX
 	JL           done1
 
 loop1:
-	VBROADCASTSS (CX), Y2
-	VPSRLVD      constant28<>+0(SB), Y2, Y2
-	VPERMPS      Y0, Y2, Y3
-	VPSLLD       $0x1c, Y2, Y2
-	VANDPS       constant14<>+0(SB), Y2, Y2
-	VORPS        Y2, Y3, Y3
-	VBROADCASTSS (DX), Y2
-	VMULPS       Y2, Y3, Y3
-	VMULPS       Y1, Y3, Y2
-	VMOVUPS      Y2, (AX)
-	VBROADCASTSS 4(CX), Y2
-	VPSRLVD      constant28<>+0(SB), Y2, Y2
-	VPERMPS      Y0, Y2, Y3
-	VPSLLD       $0x1c, Y2, Y2
-	VANDPS       constant14<>+0(SB), Y2, Y2
-	VORPS        Y2, Y3, Y3
-	VBROADCASTSS (DX), Y2
-	VMULPS       Y2, Y3, Y3
-	VMULPS       Y1, Y3, Y2
-	VMOVUPS      Y2, 32(AX)
-	VBROADCASTSS 8(CX), Y2
-	VPSRLVD      constant28<>+0(SB), Y2, Y2
-	VPERMPS      Y0, Y2, Y3
-	VPSLLD       $0x1c, Y2, Y2
-	VANDPS       constant14<>+0(SB), Y2, Y2
-	VORPS        Y2, Y3, Y3
-	VBROADCASTSS 4(DX), Y2
-	VMULPS       Y2, Y3, Y3
-	VMULPS       Y1, Y3, Y2
-	VMOVUPS      Y2, 64(AX)
-	VBROADCASTSS 12(CX), Y2
-	VPSRLVD      constant28<>+0(SB), Y2, Y2
-	VPERMPS      Y0, Y2, Y3
-	VPSLLD       $0x1c, Y2, Y2
-	VANDPS       constant14<>+0(SB), Y2, Y2
-	VORPS        Y2, Y3, Y3
-	VBROADCASTSS 4(DX), Y2
-	VMULPS       Y2, Y3, Y3
-	VMULPS       Y1, Y3, Y2
-	VMOVUPS      Y2, 96(AX)
+	VBROADCASTSS (CX), Y3
+	VPSRLVD      Y2, Y3, Y3
+	VPERMPS      Y0, Y3, Y4
+	VPSLLD       $0x1c, Y3, Y3
+	VANDPS       constant14<>+0(SB), Y3, Y3
+	VORPS        Y3, Y4, Y4
+	VBROADCASTSS (DX), Y3
+	VMULPS       Y3, Y4, Y4
+	VMULPS       Y1, Y4, Y3
+	VMOVUPS      Y3, (AX)
+	VBROADCASTSS 4(CX), Y3
+	VPSRLVD      Y2, Y3, Y3
+	VPERMPS      Y0, Y3, Y4
+	VPSLLD       $0x1c, Y3, Y3
+	VANDPS       constant14<>+0(SB), Y3, Y3
+	VORPS        Y3, Y4, Y4
+	VBROADCASTSS (DX), Y3
+	VMULPS       Y3, Y4, Y4
+	VMULPS       Y1, Y4, Y3
+	VMOVUPS      Y3, 32(AX)
+	VBROADCASTSS 8(CX), Y3
+	VPSRLVD      Y2, Y3, Y3
+	VPERMPS      Y0, Y3, Y4
+	VPSLLD       $0x1c, Y3, Y3
+	VANDPS       constant14<>+0(SB), Y3, Y3
+	VORPS        Y3, Y4, Y4
+	VBROADCASTSS 4(DX), Y3
+	VMULPS       Y3, Y4, Y4
+	VMULPS       Y1, Y4, Y3
+	VMOVUPS      Y3, 64(AX)
+	VBROADCASTSS 12(CX), Y3
+	VPSRLVD      Y2, Y3, Y3
+	VPERMPS      Y0, Y3, Y4
+	VPSLLD       $0x1c, Y3, Y3
+	VANDPS       constant14<>+0(SB), Y3, Y3
+	VORPS        Y3, Y4, Y4
+	VBROADCASTSS 4(DX), Y3
+	VMULPS       Y3, Y4, Y4
+	VMULPS       Y1, Y4, Y3
+	VMOVUPS      Y3, 96(AX)
 	ADDQ         pieceStride+48(FP), CX
 	ADDQ         $0x00000080, AX
 	ADDQ         $0x00000008, DX
@@ -3495,8 +3753,8 @@ done1:
 // func intProductNVAVX2(sums []float32, sumStride int, x []byte, xStride int, rows int, codes []byte, scales []float32, blocks int, ahead uintptr)
 // Requires: AVX, AVX2, FMA3, MMX+
 TEXT ·intProductNVAVX2(SB), NOSPLIT, $0-136
-	VMOVUPS constant29<>+0(SB), Y0
-	VMOVUPS constant30<>+0(SB), Y1
+	VMOVUPS constant28<>+0(SB), Y0
+	VMOVUPS constant29<>+0(SB), Y1
 	MOVQ    sums_base+0(FP), AX
 	MOVQ    x_base+32(FP), CX
 	MOVQ    xStride+56(FP), DX
@@ -3621,15 +3879,15 @@ loop2:
 	VPMADDUBSW   Y12, Y11, Y10
 	VPADDW       Y10, Y3, Y3
 	VBROADCASTSS 20(SI), Y10
+	VPMADDWD     constant30<>+0(SB), Y5, Y5
 	VBROADCASTSS 16(SI), Y11
-	VPMADDWD     constant31<>+0(SB), Y5, Y5
 	VPADDD       Y11, Y5, Y5
 	VMULPS       (R11), Y10, Y11
 	VCVTDQ2PS    Y5, Y5
 	VFMADD213PS  (AX), Y11, Y5
 	VMOVUPS      Y5, (AX)
+	VPMADDWD     constant30<>+0(SB), Y4, Y4
 	VBROADCASTSS 16(SI), Y5
-	VPMADDWD     constant31<>+0(SB), Y4, Y4
 	VPADDD       Y5, Y4, Y4
 	VMULPS       32(R11), Y10, Y5
 	VCVTDQ2PS    Y4, Y4
@@ -3639,48 +3897,48 @@ loop2:
 	MOVQ         sumStride+24(FP), R15
 	LEAQ         (R14)(R15*4), R14
 	VBROADCASTSS 20(DI), Y4
-	VBROADCASTSS 16(DI), Y5
-	VPMADDWD     constant31<>+0(SB), Y7, Y7
-	VPADDD       Y5, Y7, Y5
+	VPMADDWD     constant30<>+0(SB), Y7, Y5
+	VBROADCASTSS 16(DI), Y7
+	VPADDD       Y7, Y5, Y5
 	VMULPS       (R11), Y4, Y7
 	VCVTDQ2PS    Y5, Y5
 	VFMADD213PS  (R14), Y7, Y5
 	VMOVUPS      Y5, (R14)
-	VBROADCASTSS 16(DI), Y5
-	VPMADDWD     constant31<>+0(SB), Y6, Y6
-	VPADDD       Y5, Y6, Y5
+	VPMADDWD     constant30<>+0(SB), Y6, Y5
+	VBROADCASTSS 16(DI), Y6
+	VPADDD       Y6, Y5, Y5
 	VMULPS       32(R11), Y4, Y4
 	VCVTDQ2PS    Y5, Y5
 	VFMADD213PS  32(R14), Y4, Y5
 	VMOVUPS      Y5, 32(R14)
 	LEAQ         (R14)(R15*4), R14
 	VBROADCASTSS 20(R8), Y4
-	VBROADCASTSS 16(R8), Y5
-	VPMADDWD     constant31<>+0(SB), Y9, Y6
-	VPADDD       Y5, Y6, Y5
+	VPMADDWD     constant30<>+0(SB), Y9, Y5
+	VBROADCASTSS 16(R8), Y6
+	VPADDD       Y6, Y5, Y5
 	VMULPS       (R11), Y4, Y6
 	VCVTDQ2PS    Y5, Y5
 	VFMADD213PS  (R14), Y6, Y5
 	VMOVUPS      Y5, (R14)
-	VBROADCASTSS 16(R8), Y5
-	VPMADDWD     constant31<>+0(SB), Y8, Y6
-	VPADDD       Y5, Y6, Y5
+	VPMADDWD     constant30<>+0(SB), Y8, Y5
+	VBROADCASTSS 16(R8), Y6
+	VPADDD       Y6, Y5, Y5
 	VMULPS       32(R11), Y4, Y4
 	VCVTDQ2PS    Y5, Y5
 	VFMADD213PS  32(R14), Y4, Y5
 	VMOVUPS      Y5, 32(R14)
 	LEAQ         (R14)(R15*4), R14
 	VBROADCASTSS 20(R9), Y4
+	VPMADDWD     constant30<>+0(SB), Y2, Y2
 	VBROADCASTSS 16(R9), Y5
-	VPMADDWD     constant31<>+0(SB), Y2, Y2
 	VPADDD       Y5, Y2, Y2
 	VMULPS       (R11), Y4, Y5
 	VCVTDQ2PS    Y2, Y2
 	VFMADD213PS  (R14), Y5, Y2
 	VMOVUPS      Y2, (R14)
-	VBROADCASTSS 16(R9), Y2
-	VPMADDWD     constant31<>+0(SB), Y3, Y3
-	VPADDD       Y2, Y3, Y2
+	VPMADDWD     constant30<>+0(SB), Y3, Y2
+	VBROADCASTSS 16(R9), Y3
+	VPADDD       Y3, Y2, Y2
 	VMULPS       32(R11), Y4, Y3
 	VCVTDQ2PS    Y2, Y2
 	VFMADD213PS  32(R14), Y3, Y2
@@ -3709,10 +3967,181 @@ done2:
 
 done1:
 	ADDQ $0x00000004, BX
-	SUBQ $0x00000002, BX
+	SUBQ $0x00000003, BX
 	JL   done3
 
 loop3:
+	LEAQ (CX), SI
+	LEAQ (SI), DI
+	ADDQ DX, DI
+	LEAQ (DI), R8
+	ADDQ DX, R8
+	MOVQ codes_base+72(FP), R9
+	MOVQ scales_base+96(FP), R10
+	MOVQ ahead+128(FP), R11
+	MOVQ blocks+120(FP), R12
+	SUBQ $0x00000001, R12
+	JL   done4
+
+loop4:
+	VMOVUPS      (R9), Y2
+	VANDPS       Y1, Y2, Y2
+	VPSHUFB      Y2, Y0, Y2
+	VMOVUPS      32(R9), Y3
+	VANDPS       Y1, Y3, Y3
+	VPSHUFB      Y3, Y0, Y3
+	VBROADCASTSS (SI), Y4
+	VPMADDUBSW   Y4, Y2, Y5
+	VPMADDUBSW   Y4, Y3, Y4
+	VBROADCASTSS (DI), Y6
+	VPMADDUBSW   Y6, Y2, Y7
+	VPMADDUBSW   Y6, Y3, Y6
+	VBROADCASTSS (R8), Y8
+	VPMADDUBSW   Y8, Y2, Y2
+	VPMADDUBSW   Y8, Y3, Y3
+	VMOVUPS      (R9), Y8
+	VPSRLD       $0x04, Y8, Y8
+	VANDPS       Y1, Y8, Y8
+	VPSHUFB      Y8, Y0, Y8
+	VMOVUPS      32(R9), Y9
+	VPSRLD       $0x04, Y9, Y9
+	VANDPS       Y1, Y9, Y9
+	VPSHUFB      Y9, Y0, Y9
+	VBROADCASTSS 4(SI), Y10
+	VPMADDUBSW   Y10, Y8, Y11
+	VPADDW       Y11, Y5, Y5
+	VPMADDUBSW   Y10, Y9, Y10
+	VPADDW       Y10, Y4, Y4
+	VBROADCASTSS 4(DI), Y10
+	VPMADDUBSW   Y10, Y8, Y11
+	VPADDW       Y11, Y7, Y7
+	VPMADDUBSW   Y10, Y9, Y10
+	VPADDW       Y10, Y6, Y6
+	VBROADCASTSS 4(R8), Y10
+	VPMADDUBSW   Y10, Y8, Y8
+	VPADDW       Y8, Y2, Y2
+	VPMADDUBSW   Y10, Y9, Y8
+	VPADDW       Y8, Y3, Y3
+	VMOVUPS      64(R9), Y8
+	VANDPS       Y1, Y8, Y8
+	VPSHUFB      Y8, Y0, Y8
+	VMOVUPS      96(R9), Y9
+	VANDPS       Y1, Y9, Y9
+	VPSHUFB      Y9, Y0, Y9
+	VBROADCASTSS 8(SI), Y10
+	VPMADDUBSW   Y10, Y8, Y11
+	VPADDW       Y11, Y5, Y5
+	VPMADDUBSW   Y10, Y9, Y10
+	VPADDW       Y10, Y4, Y4
+	VBROADCASTSS 8(DI), Y10
+	VPMADDUBSW   Y10, Y8, Y11
+	VPADDW       Y11, Y7, Y7
+	VPMADDUBSW   Y10, Y9, Y10
+	VPADDW       Y10, Y6, Y6
+	VBROADCASTSS 8(R8), Y10
+	VPMADDUBSW   Y10, Y8, Y8
+	VPADDW       Y8, Y2, Y2
+	VPMADDUBSW   Y10, Y9, Y8
+	VPADDW       Y8, Y3, Y3
+	VMOVUPS      64(R9), Y8
+	VPSRLD       $0x04, Y8, Y8
+	VANDPS       Y1, Y8, Y8
+	VPSHUFB      Y8, Y0, Y8
+	VMOVUPS      96(R9), Y9
+	VPSRLD       $0x04, Y9, Y9
+	VANDPS       Y1, Y9, Y9
+	VPSHUFB      Y9, Y0, Y9
+	VBROADCASTSS 12(SI), Y10
+	VPMADDUBSW   Y10, Y8, Y11
+	VPADDW       Y11, Y5, Y5
+	VPMADDUBSW   Y10, Y9, Y10
+	VPADDW       Y10, Y4, Y4
+	VBROADCASTSS 12(DI), Y10
+	VPMADDUBSW   Y10, Y8, Y11
+	VPADDW       Y11, Y7, Y7
+	VPMADDUBSW   Y10, Y9, Y10
+	VPADDW       Y10, Y6, Y6
+	VBROADCASTSS 12(R8), Y10
+	VPMADDUBSW   Y10, Y8, Y8
+	VPADDW       Y8, Y2, Y2
+	VPMADDUBSW   Y10, Y9, Y8
+	VPADDW       Y8, Y3, Y3
+	VBROADCASTSS 20(SI), Y8
+	VPMADDWD     constant30<>+0(SB), Y5, Y5
+	VBROADCASTSS 16(SI), Y9
+	VPADDD       Y9, Y5, Y5
+	VMULPS       (R10), Y8, Y9
+	VCVTDQ2PS    Y5, Y5
+	VFMADD213PS  (AX), Y9, Y5
+	VMOVUPS      Y5, (AX)
+	VPMADDWD     constant30<>+0(SB), Y4, Y4
+	VBROADCASTSS 16(SI), Y5
+	VPADDD       Y5, Y4, Y4
+	VMULPS       32(R10), Y8, Y5
+	VCVTDQ2PS    Y4, Y4
+	VFMADD213PS  32(AX), Y5, Y4
+	VMOVUPS      Y4, 32(AX)
+	LEAQ         (AX), R13
+	MOVQ         sumStride+24(FP), R14
+	LEAQ         (R13)(R14*4), R13
+	VBROADCASTSS 20(DI), Y4
+	VPMADDWD     constant30<>+0(SB), Y7, Y5
+	VBROADCASTSS 16(DI), Y7
+	VPADDD       Y7, Y5, Y5
+	VMULPS       (R10), Y4, Y7
+	VCVTDQ2PS    Y5, Y5
+	VFMADD213PS  (R13), Y7, Y5
+	VMOVUPS      Y5, (R13)
+	VPMADDWD     constant30<>+0(SB), Y6, Y5
+	VBROADCASTSS 16(DI), Y6
+	VPADDD       Y6, Y5, Y5
+	VMULPS       32(R10), Y4, Y4
+	VCVTDQ2PS    Y5, Y5
+	VFMADD213PS  32(R13), Y4, Y5
+	VMOVUPS      Y5, 32(R13)
+	LEAQ         (R13)(R14*4), R13
+	VBROADCASTSS 20(R8), Y4
+	VPMADDWD     constant30<>+0(SB), Y2, Y2
+	VBROADCASTSS 16(R8), Y5
+	VPADDD       Y5, Y2, Y2
+	VMULPS       (R10), Y4, Y5
+	VCVTDQ2PS    Y2, Y2
+	VFMADD213PS  (R13), Y5, Y2
+	VMOVUPS      Y2, (R13)
+	VPMADDWD     constant30<>+0(SB), Y3, Y2
+	VBROADCASTSS 16(R8), Y3
+	VPADDD       Y3, Y2, Y2
+	VMULPS       32(R10), Y4, Y3
+	VCVTDQ2PS    Y2, Y2
+	VFMADD213PS  32(R13), Y3, Y2
+	VMOVUPS      Y2, 32(R13)
+	PREFETCHT1   (R11)
+	PREFETCHT1   64(R11)
+	ADDQ         $0x00000080, R11
+	ADDQ         $0x00000080, R9
+	ADDQ         $0x00000040, R10
+	ADDQ         $0x00000018, SI
+	ADDQ         $0x00000018, DI
+	ADDQ         $0x00000018, R8
+	SUBQ         $0x00000001, R12
+	JGE          loop4
+
+done4:
+	ADDQ   $0x00000001, R12
+	IMUL3Q $0x03, DX, SI
+	ADDQ   SI, CX
+	MOVQ   sumStride+24(FP), SI
+	IMUL3Q $0x0c, SI, SI
+	ADDQ   SI, AX
+	SUBQ   $0x00000003, BX
+	JGE    loop3
+
+done3:
+	ADDQ $0x00000003, BX
+	SUBQ $0x00000002, BX
+	JL   done5
+
+loop5:
 	LEAQ (CX), SI
 	LEAQ (SI), DI
 	ADDQ DX, DI
@@ -3721,9 +4150,9 @@ loop3:
 	MOVQ ahead+128(FP), R10
 	MOVQ blocks+120(FP), R11
 	SUBQ $0x00000001, R11
-	JL   done4
+	JL   done6
 
-loop4:
+loop6:
 	VMOVUPS      (R8), Y2
 	VANDPS       Y1, Y2, Y2
 	VPSHUFB      Y2, Y0, Y2
@@ -3789,15 +4218,15 @@ loop4:
 	VPMADDUBSW   Y8, Y7, Y6
 	VPADDW       Y6, Y3, Y3
 	VBROADCASTSS 20(SI), Y6
+	VPMADDWD     constant30<>+0(SB), Y5, Y5
 	VBROADCASTSS 16(SI), Y7
-	VPMADDWD     constant31<>+0(SB), Y5, Y5
 	VPADDD       Y7, Y5, Y5
 	VMULPS       (R9), Y6, Y7
 	VCVTDQ2PS    Y5, Y5
 	VFMADD213PS  (AX), Y7, Y5
 	VMOVUPS      Y5, (AX)
+	VPMADDWD     constant30<>+0(SB), Y4, Y4
 	VBROADCASTSS 16(SI), Y5
-	VPMADDWD     constant31<>+0(SB), Y4, Y4
 	VPADDD       Y5, Y4, Y4
 	VMULPS       32(R9), Y6, Y5
 	VCVTDQ2PS    Y4, Y4
@@ -3807,16 +4236,16 @@ loop4:
 	MOVQ         sumStride+24(FP), R13
 	LEAQ         (R12)(R13*4), R12
 	VBROADCASTSS 20(DI), Y4
+	VPMADDWD     constant30<>+0(SB), Y2, Y2
 	VBROADCASTSS 16(DI), Y5
-	VPMADDWD     constant31<>+0(SB), Y2, Y2
 	VPADDD       Y5, Y2, Y2
 	VMULPS       (R9), Y4, Y5
 	VCVTDQ2PS    Y2, Y2
 	VFMADD213PS  (R12), Y5, Y2
 	VMOVUPS      Y2, (R12)
-	VBROADCASTSS 16(DI), Y2
-	VPMADDWD     constant31<>+0(SB), Y3, Y3
-	VPADDD       Y2, Y3, Y2
+	VPMADDWD     constant30<>+0(SB), Y3, Y2
+	VBROADCASTSS 16(DI), Y3
+	VPADDD       Y3, Y2, Y2
 	VMULPS       32(R9), Y4, Y3
 	VCVTDQ2PS    Y2, Y2
 	VFMADD213PS  32(R12), Y3, Y2
@@ -3829,9 +4258,9 @@ loop4:
 	ADDQ         $0x00000018, SI
 	ADDQ         $0x00000018, DI
 	SUBQ         $0x00000001, R11
-	JGE          loop4
+	JGE          loop6
 
-done4:
+done6:
 	ADDQ   $0x00000001, R11
 	IMUL3Q $0x02, DX, SI
 	ADDQ   SI, CX
@@ -3839,23 +4268,23 @@ done4:
 	IMUL3Q $0x08, SI, SI
 	ADDQ   SI, AX
 	SUBQ   $0x00000002, BX
-	JGE    loop3
+	JGE    loop5
 
-done3:
+done5:
 	ADDQ $0x00000002, BX
 	SUBQ $0x00000001, BX
-	JL   done5
+	JL   done7
 
-loop5:
+loop7:
 	LEAQ (CX), SI
 	MOVQ codes_base+72(FP), DI
 	MOVQ scales_base+96(FP), R8
 	MOVQ ahead+128(FP), R9
 	MOVQ blocks+120(FP), R10
 	SUBQ $0x00000001, R10
-	JL   done6
+	JL   done8
 
-loop6:
+loop8:
 	VMOVUPS      (DI), Y2
 	VANDPS       Y1, Y2, Y2
 	VPSHUFB      Y2, Y0, Y2
@@ -3903,16 +4332,16 @@ loop6:
 	VPMADDUBSW   Y6, Y5, Y4
 	VPADDW       Y4, Y3, Y3
 	VBROADCASTSS 20(SI), Y4
+	VPMADDWD     constant30<>+0(SB), Y2, Y2
 	VBROADCASTSS 16(SI), Y5
-	VPMADDWD     constant31<>+0(SB), Y2, Y2
 	VPADDD       Y5, Y2, Y2
 	VMULPS       (R8), Y4, Y5
 	VCVTDQ2PS    Y2, Y2
 	VFMADD213PS  (AX), Y5, Y2
 	VMOVUPS      Y2, (AX)
-	VBROADCASTSS 16(SI), Y2
-	VPMADDWD     constant31<>+0(SB), Y3, Y3
-	VPADDD       Y2, Y3, Y2
+	VPMADDWD     constant30<>+0(SB), Y3, Y2
+	VBROADCASTSS 16(SI), Y3
+	VPADDD       Y3, Y2, Y2
 	VMULPS       32(R8), Y4, Y3
 	VCVTDQ2PS    Y2, Y2
 	VFMADD213PS  32(AX), Y3, Y2
@@ -3924,9 +4353,9 @@ loop6:
 	ADDQ         $0x00000040, R8
 	ADDQ         $0x00000018, SI
 	SUBQ         $0x00000001, R10
-	JGE          loop6
+	JGE          loop8
 
-done6:
+done8:
 	ADDQ   $0x00000001, R10
 	IMUL3Q $0x01, DX, SI
 	ADDQ   SI, CX
@@ -3934,9 +4363,9 @@ done6:
 	IMUL3Q $0x04, SI, SI
 	ADDQ   SI, AX
 	SUBQ   $0x00000001, BX
-	JGE    loop5
+	JGE    loop7
 
-done5:
+done7:
 	ADDQ $0x00000001, BX
 	VZEROUPPER
 	RET
@@ -3944,8 +4373,8 @@ done5:
 // func floatProductNVAVX2(sums []float32, sumStride int, x []byte, xStride int, rows int, codes []byte, scales []float32, blocks int, ahead uintptr)
 // Requires: AVX, AVX2, FMA3, MMX+
 TEXT ·floatProductNVAVX2(SB), NOSPLIT, $0-136
-	VMOVUPS constant32<>+0(SB), Y0
-	VMOVUPS constant33<>+0(SB), Y1
+	VMOVUPS constant31<>+0(SB), Y0
+	VMOVUPS constant32<>+0(SB), Y1
 	MOVQ    sums_base+0(FP), AX
 	MOVQ    x_base+32(FP), CX
 	MOVQ    xStride+56(FP), DX
@@ -3966,8 +4395,8 @@ loop1:
 
 loop2:
 	VMOVUPS      (R8), Y2
-	VPSHUFB      constant34<>+0(SB), Y2, Y2
-	VANDPS       constant30<>+0(SB), Y2, Y3
+	VPSHUFB      constant33<>+0(SB), Y2, Y2
+	VANDPS       constant29<>+0(SB), Y2, Y3
 	VPSHUFB      Y3, Y0, Y4
 	VPSHUFB      Y3, Y1, Y3
 	VPUNPCKLBW   Y3, Y4, Y5
@@ -3976,7 +4405,7 @@ loop2:
 	VMULPS       Y7, Y6, Y7
 	VBROADCASTSS (DI), Y8
 	VMULPS       Y8, Y6, Y6
-	VANDPS       constant17<>+0(SB), Y5, Y5
+	VANDPS       constant34<>+0(SB), Y5, Y5
 	VBROADCASTSS 8(SI), Y8
 	VMULPS       Y8, Y5, Y8
 	VBROADCASTSS 8(DI), Y9
@@ -3987,13 +4416,13 @@ loop2:
 	VFMADD231PS  Y9, Y4, Y7
 	VBROADCASTSS 16(DI), Y9
 	VFMADD231PS  Y9, Y4, Y6
-	VANDPS       constant17<>+0(SB), Y3, Y3
+	VANDPS       constant34<>+0(SB), Y3, Y3
 	VBROADCASTSS 24(SI), Y4
 	VFMADD231PS  Y4, Y3, Y8
 	VBROADCASTSS 24(DI), Y4
 	VFMADD231PS  Y4, Y3, Y5
 	VPSRLD       $0x04, Y2, Y2
-	VANDPS       constant30<>+0(SB), Y2, Y2
+	VANDPS       constant29<>+0(SB), Y2, Y2
 	VPSHUFB      Y2, Y0, Y3
 	VPSHUFB      Y2, Y1, Y2
 	VPUNPCKLBW   Y2, Y3, Y4
@@ -4002,7 +4431,7 @@ loop2:
 	VMULPS       Y10, Y9, Y10
 	VBROADCASTSS 4(DI), Y11
 	VMULPS       Y11, Y9, Y9
-	VANDPS       constant17<>+0(SB), Y4, Y4
+	VANDPS       constant34<>+0(SB), Y4, Y4
 	VBROADCASTSS 12(SI), Y11
 	VMULPS       Y11, Y4, Y11
 	VBROADCASTSS 12(DI), Y12
@@ -4013,14 +4442,14 @@ loop2:
 	VFMADD231PS  Y12, Y3, Y10
 	VBROADCASTSS 20(DI), Y12
 	VFMADD231PS  Y12, Y3, Y9
-	VANDPS       constant17<>+0(SB), Y2, Y2
+	VANDPS       constant34<>+0(SB), Y2, Y2
 	VBROADCASTSS 28(SI), Y3
 	VFMADD231PS  Y3, Y2, Y11
 	VBROADCASTSS 28(DI), Y3
 	VFMADD231PS  Y3, Y2, Y4
 	VMOVUPS      64(R8), Y2
-	VPSHUFB      constant34<>+0(SB), Y2, Y2
-	VANDPS       constant30<>+0(SB), Y2, Y3
+	VPSHUFB      constant33<>+0(SB), Y2, Y2
+	VANDPS       constant29<>+0(SB), Y2, Y3
 	VPSHUFB      Y3, Y0, Y12
 	VPSHUFB      Y3, Y1, Y3
 	VPUNPCKLBW   Y3, Y12, Y13
@@ -4029,7 +4458,7 @@ loop2:
 	VFMADD231PS  Y15, Y14, Y7
 	VBROADCASTSS 32(DI), Y15
 	VFMADD231PS  Y15, Y14, Y6
-	VANDPS       constant17<>+0(SB), Y13, Y13
+	VANDPS       constant34<>+0(SB), Y13, Y13
 	VBROADCASTSS 40(SI), Y14
 	VFMADD231PS  Y14, Y13, Y8
 	VBROADCASTSS 40(DI), Y14
@@ -4040,13 +4469,13 @@ loop2:
 	VFMADD231PS  Y13, Y12, Y7
 	VBROADCASTSS 48(DI), Y13
 	VFMADD231PS  Y13, Y12, Y6
-	VANDPS       constant17<>+0(SB), Y3, Y3
+	VANDPS       constant34<>+0(SB), Y3, Y3
 	VBROADCASTSS 56(SI), Y12
 	VFMADD231PS  Y12, Y3, Y8
 	VBROADCASTSS 56(DI), Y12
 	VFMADD231PS  Y12, Y3, Y5
 	VPSRLD       $0x04, Y2, Y2
-	VANDPS       constant30<>+0(SB), Y2, Y2
+	VANDPS       constant29<>+0(SB), Y2, Y2
 	VPSHUFB      Y2, Y0, Y3
 	VPSHUFB      Y2, Y1, Y2
 	VPUNPCKLBW   Y2, Y3, Y12
@@ -4055,7 +4484,7 @@ loop2:
 	VFMADD231PS  Y14, Y13, Y10
 	VBROADCASTSS 36(DI), Y14
 	VFMADD231PS  Y14, Y13, Y9
-	VANDPS       constant17<>+0(SB), Y12, Y12
+	VANDPS       constant34<>+0(SB), Y12, Y12
 	VBROADCASTSS 44(SI), Y13
 	VFMADD231PS  Y13, Y12, Y11
 	VBROADCASTSS 44(DI), Y13
@@ -4066,7 +4495,7 @@ loop2:
 	VFMADD231PS  Y12, Y3, Y10
 	VBROADCASTSS 52(DI), Y12
 	VFMADD231PS  Y12, Y3, Y9
-	VANDPS       constant17<>+0(SB), Y2, Y2
+	VANDPS       constant34<>+0(SB), Y2, Y2
 	VBROADCASTSS 60(SI), Y3
 	VFMADD231PS  Y3, Y2, Y11
 	VBROADCASTSS 60(DI), Y3
@@ -4087,8 +4516,8 @@ loop2:
 	VFMADD213PS  (R12), Y3, Y2
 	VMOVUPS      Y2, (R12)
 	VMOVUPS      32(R8), Y2
-	VPSHUFB      constant34<>+0(SB), Y2, Y2
-	VANDPS       constant30<>+0(SB), Y2, Y3
+	VPSHUFB      constant33<>+0(SB), Y2, Y2
+	VANDPS       constant29<>+0(SB), Y2, Y3
 	VPSHUFB      Y3, Y0, Y4
 	VPSHUFB      Y3, Y1, Y3
 	VPUNPCKLBW   Y3, Y4, Y5
@@ -4097,7 +4526,7 @@ loop2:
 	VMULPS       Y7, Y6, Y7
 	VBROADCASTSS (DI), Y8
 	VMULPS       Y8, Y6, Y6
-	VANDPS       constant17<>+0(SB), Y5, Y5
+	VANDPS       constant34<>+0(SB), Y5, Y5
 	VBROADCASTSS 8(SI), Y8
 	VMULPS       Y8, Y5, Y8
 	VBROADCASTSS 8(DI), Y9
@@ -4108,13 +4537,13 @@ loop2:
 	VFMADD231PS  Y9, Y4, Y7
 	VBROADCASTSS 16(DI), Y9
 	VFMADD231PS  Y9, Y4, Y6
-	VANDPS       constant17<>+0(SB), Y3, Y3
+	VANDPS       constant34<>+0(SB), Y3, Y3
 	VBROADCASTSS 24(SI), Y4
 	VFMADD231PS  Y4, Y3, Y8
 	VBROADCASTSS 24(DI), Y4
 	VFMADD231PS  Y4, Y3, Y5
 	VPSRLD       $0x04, Y2, Y2
-	VANDPS       constant30<>+0(SB), Y2, Y2
+	VANDPS       constant29<>+0(SB), Y2, Y2
 	VPSHUFB      Y2, Y0, Y3
 	VPSHUFB      Y2, Y1, Y2
 	VPUNPCKLBW   Y2, Y3, Y4
@@ -4123,7 +4552,7 @@ loop2:
 	VMULPS       Y10, Y9, Y10
 	VBROADCASTSS 4(DI), Y11
 	VMULPS       Y11, Y9, Y9
-	VANDPS       constant17<>+0(SB), Y4, Y4
+	VANDPS       constant34<>+0(SB), Y4, Y4
 	VBROADCASTSS 12(SI), Y11
 	VMULPS       Y11, Y4, Y11
 	VBROADCASTSS 12(DI), Y12
@@ -4134,14 +4563,14 @@ loop2:
 	VFMADD231PS  Y12, Y3, Y10
 	VBROADCASTSS 20(DI), Y12
 	VFMADD231PS  Y12, Y3, Y9
-	VANDPS       constant17<>+0(SB), Y2, Y2
+	VANDPS       constant34<>+0(SB), Y2, Y2
 	VBROADCASTSS 28(SI), Y3
 	VFMADD231PS  Y3, Y2, Y11
 	VBROADCASTSS 28(DI), Y3
 	VFMADD231PS  Y3, Y2, Y4
 	VMOVUPS      96(R8), Y2
-	VPSHUFB      constant34<>+0(SB), Y2, Y2
-	VANDPS       constant30<>+0(SB), Y2, Y3
+	VPSHUFB      constant33<>+0(SB), Y2, Y2
+	VANDPS       constant29<>+0(SB), Y2, Y3
 	VPSHUFB      Y3, Y0, Y12
 	VPSHUFB      Y3, Y1, Y3
 	VPUNPCKLBW   Y3, Y12, Y13
@@ -4150,7 +4579,7 @@ loop2:
 	VFMADD231PS  Y15, Y14, Y7
 	VBROADCASTSS 32(DI), Y15
 	VFMADD231PS  Y15, Y14, Y6
-	VANDPS       constant17<>+0(SB), Y13, Y13
+	VANDPS       constant34<>+0(SB), Y13, Y13
 	VBROADCASTSS 40(SI), Y14
 	VFMADD231PS  Y14, Y13, Y8
 	VBROADCASTSS 40(DI), Y14
@@ -4161,13 +4590,13 @@ loop2:
 	VFMADD231PS  Y13, Y12, Y7
 	VBROADCASTSS 48(DI), Y13
 	VFMADD231PS  Y13, Y12, Y6
-	VANDPS       constant17<>+0(SB), Y3, Y3
+	VANDPS       constant34<>+0(SB), Y3, Y3
 	VBROADCASTSS 56(SI), Y12
 	VFMADD231PS  Y12, Y3, Y8
 	VBROADCASTSS 56(DI), Y12
 	VFMADD231PS  Y12, Y3, Y5
 	VPSRLD       $0x04, Y2, Y2
-	VANDPS       constant30<>+0(SB), Y2, Y2
+	VANDPS       constant29<>+0(SB), Y2, Y2
 	VPSHUFB      Y2, Y0, Y3
 	VPSHUFB      Y2, Y1, Y2
 	VPUNPCKLBW   Y2, Y3, Y12
@@ -4176,7 +4605,7 @@ loop2:
 	VFMADD231PS  Y14, Y13, Y10
 	VBROADCASTSS 36(DI), Y14
 	VFMADD231PS  Y14, Y13, Y9
-	VANDPS       constant17<>+0(SB), Y12, Y12
+	VANDPS       constant34<>+0(SB), Y12, Y12
 	VBROADCASTSS 44(SI), Y13
 	VFMADD231PS  Y13, Y12, Y11
 	VBROADCASTSS 44(DI), Y13
@@ -4187,7 +4616,7 @@ loop2:
 	VFMADD231PS  Y12, Y3, Y10
 	VBROADCASTSS 52(DI), Y12
 	VFMADD231PS  Y12, Y3, Y9
-	VANDPS       constant17<>+0(SB), Y2, Y2
+	VANDPS       constant34<>+0(SB), Y2, Y2
 	VBROADCASTSS 60(SI), Y3
 	VFMADD231PS  Y3, Y2, Y11
 	VBROADCASTSS 60(DI), Y3
@@ -4243,77 +4672,77 @@ loop3:
 
 loop4:
 	VMOVUPS      (DI), Y2
-	VPSHUFB      constant34<>+0(SB), Y2, Y2
-	VANDPS       constant30<>+0(SB), Y2, Y3
+	VPSHUFB      constant33<>+0(SB), Y2, Y2
+	VANDPS       constant29<>+0(SB), Y2, Y3
 	VPSHUFB      Y3, Y0, Y4
 	VPSHUFB      Y3, Y1, Y3
 	VPUNPCKLBW   Y3, Y4, Y5
 	VPSLLD       $0x10, Y5, Y6
 	VBROADCASTSS (SI), Y7
 	VMULPS       Y7, Y6, Y6
-	VANDPS       constant17<>+0(SB), Y5, Y5
+	VANDPS       constant34<>+0(SB), Y5, Y5
 	VBROADCASTSS 8(SI), Y7
 	VMULPS       Y7, Y5, Y5
 	VPUNPCKHBW   Y3, Y4, Y3
 	VPSLLD       $0x10, Y3, Y4
 	VBROADCASTSS 16(SI), Y7
 	VFMADD231PS  Y7, Y4, Y6
-	VANDPS       constant17<>+0(SB), Y3, Y3
+	VANDPS       constant34<>+0(SB), Y3, Y3
 	VBROADCASTSS 24(SI), Y4
 	VFMADD231PS  Y4, Y3, Y5
 	VPSRLD       $0x04, Y2, Y2
-	VANDPS       constant30<>+0(SB), Y2, Y2
+	VANDPS       constant29<>+0(SB), Y2, Y2
 	VPSHUFB      Y2, Y0, Y3
 	VPSHUFB      Y2, Y1, Y2
 	VPUNPCKLBW   Y2, Y3, Y4
 	VPSLLD       $0x10, Y4, Y7
 	VBROADCASTSS 4(SI), Y8
 	VMULPS       Y8, Y7, Y7
-	VANDPS       constant17<>+0(SB), Y4, Y4
+	VANDPS       constant34<>+0(SB), Y4, Y4
 	VBROADCASTSS 12(SI), Y8
 	VMULPS       Y8, Y4, Y4
 	VPUNPCKHBW   Y2, Y3, Y2
 	VPSLLD       $0x10, Y2, Y3
 	VBROADCASTSS 20(SI), Y8
 	VFMADD231PS  Y8, Y3, Y7
-	VANDPS       constant17<>+0(SB), Y2, Y2
+	VANDPS       constant34<>+0(SB), Y2, Y2
 	VBROADCASTSS 28(SI), Y3
 	VFMADD231PS  Y3, Y2, Y4
 	VMOVUPS      64(DI), Y2
-	VPSHUFB      constant34<>+0(SB), Y2, Y2
-	VANDPS       constant30<>+0(SB), Y2, Y3
+	VPSHUFB      constant33<>+0(SB), Y2, Y2
+	VANDPS       constant29<>+0(SB), Y2, Y3
 	VPSHUFB      Y3, Y0, Y8
 	VPSHUFB      Y3, Y1, Y3
 	VPUNPCKLBW   Y3, Y8, Y9
 	VPSLLD       $0x10, Y9, Y10
 	VBROADCASTSS 32(SI), Y11
 	VFMADD231PS  Y11, Y10, Y6
-	VANDPS       constant17<>+0(SB), Y9, Y9
+	VANDPS       constant34<>+0(SB), Y9, Y9
 	VBROADCASTSS 40(SI), Y10
 	VFMADD231PS  Y10, Y9, Y5
 	VPUNPCKHBW   Y3, Y8, Y3
 	VPSLLD       $0x10, Y3, Y8
 	VBROADCASTSS 48(SI), Y9
 	VFMADD231PS  Y9, Y8, Y6
-	VANDPS       constant17<>+0(SB), Y3, Y3
+	VANDPS       constant34<>+0(SB), Y3, Y3
 	VBROADCASTSS 56(SI), Y8
 	VFMADD231PS  Y8, Y3, Y5
 	VPSRLD       $0x04, Y2, Y2
-	VANDPS       constant30<>+0(SB), Y2, Y2
+	VANDPS       constant29<>+0(SB), Y2, Y2
 	VPSHUFB      Y2, Y0, Y3
 	VPSHUFB      Y2, Y1, Y2
 	VPUNPCKLBW   Y2, Y3, Y8
 	VPSLLD       $0x10, Y8, Y9
 	VBROADCASTSS 36(SI), Y10
 	VFMADD231PS  Y10, Y9, Y7
-	VANDPS       constant17<>+0(SB), Y8, Y8
+	VANDPS       constant34<>+0(SB), Y8, Y8
 	VBROADCASTSS 44(SI), Y9
 	VFMADD231PS  Y9, Y8, Y4
 	VPUNPCKHBW   Y2, Y3, Y2
 	VPSLLD       $0x10, Y2, Y3
 	VBROADCASTSS 52(SI), Y8
 	VFMADD231PS  Y8, Y3, Y7
-	VANDPS       constant17<>+0(SB), Y2, Y2
+	VANDPS       constant34<>+0(SB), Y2, Y2
 	VBROADCASTSS 60(SI), Y3
 	VFMADD231PS  Y3, Y2, Y4
 	VADDPS       Y6, Y7, Y2
@@ -4323,77 +4752,77 @@ loop4:
 	VFMADD213PS  (AX), Y3, Y2
 	VMOVUPS      Y2, (AX)
 	VMOVUPS      32(DI), Y2
-	VPSHUFB      constant34<>+0(SB), Y2, Y2
-	VANDPS       constant30<>+0(SB), Y2, Y3
+	VPSHUFB      constant33<>+0(SB), Y2, Y2
+	VANDPS       constant29<>+0(SB), Y2, Y3
 	VPSHUFB      Y3, Y0, Y4
 	VPSHUFB      Y3, Y1, Y3
 	VPUNPCKLBW   Y3, Y4, Y5
 	VPSLLD       $0x10, Y5, Y6
 	VBROADCASTSS (SI), Y7
 	VMULPS       Y7, Y6, Y6
-	VANDPS       constant17<>+0(SB), Y5, Y5
+	VANDPS       constant34<>+0(SB), Y5, Y5
 	VBROADCASTSS 8(SI), Y7
 	VMULPS       Y7, Y5, Y5
 	VPUNPCKHBW   Y3, Y4, Y3
 	VPSLLD       $0x10, Y3, Y4
 	VBROADCASTSS 16(SI), Y7
 	VFMADD231PS  Y7, Y4, Y6
-	VANDPS       constant17<>+0(SB), Y3, Y3
+	VANDPS       constant34<>+0(SB), Y3, Y3
 	VBROADCASTSS 24(SI), Y4
 	VFMADD231PS  Y4, Y3, Y5
 	VPSRLD       $0x04, Y2, Y2
-	VANDPS       constant30<>+0(SB), Y2, Y2
+	VANDPS       constant29<>+0(SB), Y2, Y2
 	VPSHUFB      Y2, Y0, Y3
 	VPSHUFB      Y2, Y1, Y2
 	VPUNPCKLBW   Y2, Y3, Y4
 	VPSLLD       $0x10, Y4, Y7
 	VBROADCASTSS 4(SI), Y8
 	VMULPS       Y8, Y7, Y7
-	VANDPS       constant17<>+0(SB), Y4, Y4
+	VANDPS       constant34<>+0(SB), Y4, Y4
 	VBROADCASTSS 12(SI), Y8
 	VMULPS       Y8, Y4, Y4
 	VPUNPCKHBW   Y2, Y3, Y2
 	VPSLLD       $0x10, Y2, Y3
 	VBROADCASTSS 20(SI), Y8
 	VFMADD231PS  Y8, Y3, Y7
-	VANDPS       constant17<>+0(SB), Y2, Y2
+	VANDPS       constant34<>+0(SB), Y2, Y2
 	VBROADCASTSS 28(SI), Y3
 	VFMADD231PS  Y3, Y2, Y4
 	VMOVUPS      96(DI), Y2
-	VPSHUFB      constant34<>+0(SB), Y2, Y2
-	VANDPS       constant30<>+0(SB), Y2, Y3
+	VPSHUFB      constant33<>+0(SB), Y2, Y2
+	VANDPS       constant29<>+0(SB), Y2, Y3
 	VPSHUFB      Y3, Y0, Y8
 	VPSHUFB      Y3, Y1, Y3
 	VPUNPCKLBW   Y3, Y8, Y9
 	VPSLLD       $0x10, Y9, Y10
 	VBROADCASTSS 32(SI), Y11
 	VFMADD231PS  Y11, Y10, Y6
-	VANDPS       constant17<>+0(SB), Y9, Y9
+	VANDPS       constant34<>+0(SB), Y9, Y9
 	VBROADCASTSS 40(SI), Y10
 	VFMADD231PS  Y10, Y9, Y5
 	VPUNPCKHBW   Y3, Y8, Y3
 	VPSLLD       $0x10, Y3, Y8
 	VBROADCASTSS 48(SI), Y9
 	VFMADD231PS  Y9, Y8, Y6
-	VANDPS       constant17<>+0(SB), Y3, Y3
+	VANDPS       constant34<>+0(SB), Y3, Y3
 	VBROADCASTSS 56(SI), Y8
 	VFMADD231PS  Y8, Y3, Y5
 	VPSRLD       $0x04, Y2, Y2
-	VANDPS       constant30<>+0(SB), Y2, Y2
+	VANDPS       constant29<>+0(SB), Y2, Y2
 	VPSHUFB      Y2, Y0, Y3
 	VPSHUFB      Y2, Y1, Y2
 	VPUNPCKLBW   Y2, Y3, Y8
 	VPSLLD       $0x10, Y8, Y9
 	VBROADCASTSS 36(SI), Y10
 	VFMADD231PS  Y10, Y9, Y7
-	VANDPS       constant17<>+0(SB), Y8, Y8
+	VANDPS       constant34<>+0(SB), Y8, Y8
 	VBROADCASTSS 44(SI), Y9
 	VFMADD231PS  Y9, Y8, Y4
 	VPUNPCKHBW   Y2, Y3, Y2
 	VPSLLD       $0x10, Y2, Y3
 	VBROADCASTSS 52(SI), Y8
 	VFMADD231PS  Y8, Y3, Y7
-	VANDPS       constant17<>+0(SB), Y2, Y2
+	VANDPS       constant34<>+0(SB), Y2, Y2
 	VBROADCASTSS 60(SI), Y3
 	VFMADD231PS  Y3, Y2, Y4
 	VADDPS       Y6, Y7, Y2
@@ -4433,8 +4862,8 @@ TEXT ·decodeTileNVAVX2(SB), NOSPLIT, $0-88
 	MOVQ    codes_base+24(FP), CX
 	MOVQ    scales_base+48(FP), DX
 	MOVQ    ahead+80(FP), BX
-	VMOVUPS constant32<>+0(SB), Y0
-	VMOVUPS constant33<>+0(SB), Y1
+	VMOVUPS constant31<>+0(SB), Y0
+	VMOVUPS constant32<>+0(SB), Y1
 	MOVQ    blocks+72(FP), SI
 	SUBQ    $0x00000001, SI
 	JL      done1
@@ -4448,77 +4877,77 @@ loop1:
 
 loop2:
 	VMOVUPS    (CX), Y4
-	VPSHUFB    constant34<>+0(SB), Y4, Y4
-	VANDPS     constant30<>+0(SB), Y4, Y5
+	VPSHUFB    constant33<>+0(SB), Y4, Y4
+	VANDPS     constant29<>+0(SB), Y4, Y5
 	VPSHUFB    Y5, Y0, Y6
 	VPSHUFB    Y5, Y1, Y5
 	VPUNPCKLBW Y5, Y6, Y7
 	VPSLLD     $0x10, Y7, Y8
 	VMULPS     Y2, Y8, Y8
 	VMOVUPS    Y8, (AX)
-	VANDPS     constant17<>+0(SB), Y7, Y7
+	VANDPS     constant34<>+0(SB), Y7, Y7
 	VMULPS     Y2, Y7, Y7
 	VMOVUPS    Y7, 128(AX)
 	VPUNPCKHBW Y5, Y6, Y5
 	VPSLLD     $0x10, Y5, Y6
 	VMULPS     Y2, Y6, Y6
 	VMOVUPS    Y6, 256(AX)
-	VANDPS     constant17<>+0(SB), Y5, Y5
+	VANDPS     constant34<>+0(SB), Y5, Y5
 	VMULPS     Y2, Y5, Y5
 	VMOVUPS    Y5, 384(AX)
 	VPSRLD     $0x04, Y4, Y4
-	VANDPS     constant30<>+0(SB), Y4, Y4
+	VANDPS     constant29<>+0(SB), Y4, Y4
 	VPSHUFB    Y4, Y0, Y5
 	VPSHUFB    Y4, Y1, Y4
 	VPUNPCKLBW Y4, Y5, Y6
 	VPSLLD     $0x10, Y6, Y7
 	VMULPS     Y2, Y7, Y7
 	VMOVUPS    Y7, 64(AX)
-	VANDPS     constant17<>+0(SB), Y6, Y6
+	VANDPS     constant34<>+0(SB), Y6, Y6
 	VMULPS     Y2, Y6, Y6
 	VMOVUPS    Y6, 192(AX)
 	VPUNPCKHBW Y4, Y5, Y4
 	VPSLLD     $0x10, Y4, Y5
 	VMULPS     Y2, Y5, Y5
 	VMOVUPS    Y5, 320(AX)
-	VANDPS     constant17<>+0(SB), Y4, Y4
+	VANDPS     constant34<>+0(SB), Y4, Y4
 	VMULPS     Y2, Y4, Y4
 	VMOVUPS    Y4, 448(AX)
 	VMOVUPS    32(CX), Y4
-	VPSHUFB    constant34<>+0(SB), Y4, Y4
-	VANDPS     constant30<>+0(SB), Y4, Y5
+	VPSHUFB    constant33<>+0(SB), Y4, Y4
+	VANDPS     constant29<>+0(SB), Y4, Y5
 	VPSHUFB    Y5, Y0, Y6
 	VPSHUFB    Y5, Y1, Y5
 	VPUNPCKLBW Y5, Y6, Y7
 	VPSLLD     $0x10, Y7, Y8
 	VMULPS     Y3, Y8, Y8
 	VMOVUPS    Y8, 32(AX)
-	VANDPS     constant17<>+0(SB), Y7, Y7
+	VANDPS     constant34<>+0(SB), Y7, Y7
 	VMULPS     Y3, Y7, Y7
 	VMOVUPS    Y7, 160(AX)
 	VPUNPCKHBW Y5, Y6, Y5
 	VPSLLD     $0x10, Y5, Y6
 	VMULPS     Y3, Y6, Y6
 	VMOVUPS    Y6, 288(AX)
-	VANDPS     constant17<>+0(SB), Y5, Y5
+	VANDPS     constant34<>+0(SB), Y5, Y5
 	VMULPS     Y3, Y5, Y5
 	VMOVUPS    Y5, 416(AX)
 	VPSRLD     $0x04, Y4, Y4
-	VANDPS     constant30<>+0(SB), Y4, Y4
+	VANDPS     constant29<>+0(SB), Y4, Y4
 	VPSHUFB    Y4, Y0, Y5
 	VPSHUFB    Y4, Y1, Y4
 	VPUNPCKLBW Y4, Y5, Y6
 	VPSLLD     $0x10, Y6, Y7
 	VMULPS     Y3, Y7, Y7
 	VMOVUPS    Y7, 96(AX)
-	VANDPS     constant17<>+0(SB), Y6, Y6
+	VANDPS     constant34<>+0(SB), Y6, Y6
 	VMULPS     Y3, Y6, Y6
 	VMOVUPS    Y6, 224(AX)
 	VPUNPCKHBW Y4, Y5, Y4
 	VPSLLD     $0x10, Y4, Y5
 	VMULPS     Y3, Y5, Y5
 	VMOVUPS    Y5, 352(AX)
-	VANDPS     constant17<>+0(SB), Y4, Y4
+	VANDPS     constant34<>+0(SB), Y4, Y4
 	VMULPS     Y3, Y4, Y4
 	VMOVUPS    Y4, 480(AX)
 	PREFETCHT1 (BX)

@@ -18,6 +18,12 @@ func narrowBF16AVX512(dst []byte, src []float32, count int)
 func combineAVX512(sums []float32, bias []float32, global float32, alpha float32, beta float32, count int)
 
 //go:noescape
+func addSquaresAVX512(sums []float64, values []float32, count int)
+
+//go:noescape
+func weighAVX512(values []float32, weights []float32, factor float32, count int)
+
+//go:noescape
 func scalesE8M0AVX512(dst []float32, src []byte, blocks int, skip uint32, ahead uintptr)
 
 //go:noescape
@@ -30,16 +36,13 @@ func scalesShuffledAVX512(dst []float32, src []byte, blocks int, skip uint32, ah
 func tileProductAVX512(sums []float32, sumStride int, x []byte, xStride int, rows int, tile []float32, depth int)
 
 //go:noescape
-func awqDecodeBF16AVX512(dst []float32, rowStride int, panelStride int, codes []byte, codeStride int, zeros []float32, scales []float32, depth int, panels int)
+func awqExpandAVX512(dst []float32, rowStride int, panelStride int, codes []byte, codeStride int, zeros []float32, scales []float32, rounder float32, depth int, panels int)
 
 //go:noescape
-func awqProductBF16AVX512(sums []float32, x []float32, codes []byte, codeStride int, zeros []float32, scales []float32, depth int, panels int)
+func awqDecodeAVX512(dst []float32, rowStride int, panelStride int, codes []byte, codeStride int, zeros []float32, scales []float32, rounder float32, depth int, panels int)
 
 //go:noescape
-func awqDecodeF16AVX512(dst []float32, rowStride int, panelStride int, codes []byte, codeStride int, zeros []float32, scales []float32, depth int, panels int)
-
-//go:noescape
-func awqProductF16AVX512(sums []float32, x []float32, codes []byte, codeStride int, zeros []float32, scales []float32, depth int, panels int)
+func awqProductAVX512(sums []float32, x []float32, codes []byte, codeStride int, zeros []float32, scales []float32, rounder float32, depth int, panels int)
 
 //go:noescape
 func maximaMXAVX512(dst []uint32, values []float32, blocks int)

@@ -165,6 +165,57 @@ done1:
 	VZEROUPPER
 	RET
 
+// func addSquaresAVX512(sums []float64, values []float32, count int)
+// Requires: AVX, AVX512F
+TEXT ·addSquaresAVX512(SB), NOSPLIT, $0-56
+	MOVQ    sums_base+0(FP), AX
+	MOVQ    values_base+24(FP), CX
+	VMOVUPS (AX), Z0
+	VMOVUPS 64(AX), Z1
+	MOVQ    count+48(FP), DX
+	SUBQ    $0x00000010, DX
+	JL      done1
+
+loop1:
+	VCVTPS2PD   (CX), Z2
+	VFMADD231PD Z2, Z2, Z0
+	VCVTPS2PD   32(CX), Z2
+	VFMADD231PD Z2, Z2, Z1
+	ADDQ        $0x00000040, CX
+	SUBQ        $0x00000010, DX
+	JGE         loop1
+
+done1:
+	ADDQ    $0x00000010, DX
+	VMOVUPS Z0, (AX)
+	VMOVUPS Z1, 64(AX)
+	VZEROUPPER
+	RET
+
+// func weighAVX512(values []float32, weights []float32, factor float32, count int)
+// Requires: AVX, AVX512F
+TEXT ·weighAVX512(SB), NOSPLIT, $0-64
+	MOVQ         values_base+0(FP), AX
+	MOVQ         weights_base+24(FP), CX
+	VBROADCASTSS factor+48(FP), Z0
+	MOVQ         count+56(FP), DX
+	SUBQ         $0x00000010, DX
+	JL           done1
+
+loop1:
+	VMULPS  (AX), Z0, Z1
+	VMULPS  (CX), Z1, Z1
+	VMOVUPS Z1, (AX)
+	ADDQ    $0x00000040, AX
+	ADDQ    $0x00000040, CX
+	SUBQ    $0x00000010, DX
+	JGE     loop1
+
+done1:
+	ADDQ $0x00000010, DX
+	VZEROUPPER
+	RET
+
 // func scalesE8M0AVX512(dst []float32, src []byte, blocks int, skip uint32, ahead uintptr)
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
 TEXT ·scalesE8M0AVX512(SB), NOSPLIT, $0-72
@@ -1259,57 +1310,49 @@ done9:
 	VZEROUPPER
 	RET
 
-// func awqDecodeBF16AVX512(dst []float32, rowStride int, panelStride int, codes []byte, codeStride int, zeros []float32, scales []float32, depth int, panels int)
+// func awqExpandAVX512(dst []float32, rowStride int, panelStride int, codes []byte, codeStride int, zeros []float32, scales []float32, rounder float32, depth int, panels int)
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·awqDecodeBF16AVX512(SB), NOSPLIT, $0-136
-	MOVQ dst_base+0(FP), AX
-	MOVQ rowStride+24(FP), CX
-	MOVQ panelStride+32(FP), DX
-	MOVQ codes_base+40(FP), BX
-	MOVQ codeStride+64(FP), SI
-	MOVQ depth+120(FP), DI
-	SUBQ $0x00000001, DI
-	JL   done1
+TEXT ·awqExpandAVX512(SB), NOSPLIT, $0-144
+	MOVQ         dst_base+0(FP), AX
+	MOVQ         rowStride+24(FP), CX
+	MOVQ         panelStride+32(FP), DX
+	MOVQ         codes_base+40(FP), BX
+	MOVQ         codeStride+64(FP), SI
+	VBROADCASTSS rounder+120(FP), Z0
+	VMOVUPS      constant15<>+0(SB), Z0
+	VMOVUPS      constant16<>+0(SB), Z1
+	VMOVUPS      constant17<>+0(SB), Z2
+	MOVQ         depth+128(FP), DI
+	SUBQ         $0x00000001, DI
+	JL           done1
 
 loop1:
 	LEAQ (AX), R8
 	LEAQ (BX), R9
 	MOVQ zeros_base+72(FP), R10
 	MOVQ scales_base+96(FP), R11
-	MOVQ panels+128(FP), R12
+	MOVQ panels+136(FP), R12
 	SUBQ $0x00000001, R12
 	JL   done2
 
 loop2:
 	PREFETCHT0   (R9)(SI*8)
-	VPBROADCASTQ (R9), Z0
-	VMOVUPS      constant15<>+0(SB), Z1
-	VPERMD       Z0, Z1, Z0
-	VPSRLVD      constant16<>+0(SB), Z0, Z0
-	VANDPS       constant17<>+0(SB), Z0, Z0
-	VCVTDQ2PS    Z0, Z0
-	VSUBPS       (R10), Z0, Z0
-	VMULPS       (R11), Z0, Z0
-	VPSRLD       $0x10, Z0, Z1
-	VANDPS       constant2<>+0(SB), Z1, Z1
-	VPADDD       constant3<>+0(SB), Z0, Z0
-	VPADDD       Z1, Z0, Z0
-	VANDPS       constant18<>+0(SB), Z0, Z0
-	VPBROADCASTQ 8(R9), Z1
-	VMOVUPS      constant15<>+0(SB), Z2
-	VPERMD       Z1, Z2, Z1
-	VPSRLVD      constant16<>+0(SB), Z1, Z1
-	VANDPS       constant17<>+0(SB), Z1, Z1
-	VCVTDQ2PS    Z1, Z1
-	VSUBPS       64(R10), Z1, Z1
-	VMULPS       64(R11), Z1, Z1
-	VPSRLD       $0x10, Z1, Z2
-	VANDPS       constant2<>+0(SB), Z2, Z2
-	VPADDD       constant3<>+0(SB), Z1, Z1
-	VPADDD       Z2, Z1, Z1
-	VANDPS       constant18<>+0(SB), Z1, Z1
-	VMOVUPS      Z0, (R8)
-	VMOVUPS      Z1, 64(R8)
+	VPBROADCASTQ (R9), Z3
+	VPERMD       Z3, Z2, Z3
+	VPSRLVD      Z1, Z3, Z3
+	VANDPS       Z0, Z3, Z3
+	VCVTDQ2PS    Z3, Z3
+	VSUBPS       (R10), Z3, Z3
+	VMULPS       (R11), Z3, Z3
+	VPBROADCASTQ 8(R9), Z4
+	VPERMD       Z4, Z2, Z4
+	VPSRLVD      Z1, Z4, Z4
+	VANDPS       Z0, Z4, Z4
+	VCVTDQ2PS    Z4, Z4
+	VSUBPS       64(R10), Z4, Z4
+	VMULPS       64(R11), Z4, Z4
+	VMOVUPS      Z3, (R8)
+	VMOVUPS      Z4, 64(R8)
 	LEAQ         (R8)(DX*4), R8
 	ADDQ         $0x00000010, R9
 	ADDQ         $0x00000080, R10
@@ -1329,14 +1372,14 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant15<>+0(SB)/8, $0x0000000000000000
-DATA constant15<>+8(SB)/8, $0x0000000000000000
-DATA constant15<>+16(SB)/8, $0x0000000000000000
-DATA constant15<>+24(SB)/8, $0x0000000000000000
-DATA constant15<>+32(SB)/8, $0x0000000100000001
-DATA constant15<>+40(SB)/8, $0x0000000100000001
-DATA constant15<>+48(SB)/8, $0x0000000100000001
-DATA constant15<>+56(SB)/8, $0x0000000100000001
+DATA constant15<>+0(SB)/8, $0x0000000f0000000f
+DATA constant15<>+8(SB)/8, $0x0000000f0000000f
+DATA constant15<>+16(SB)/8, $0x0000000f0000000f
+DATA constant15<>+24(SB)/8, $0x0000000f0000000f
+DATA constant15<>+32(SB)/8, $0x0000000f0000000f
+DATA constant15<>+40(SB)/8, $0x0000000f0000000f
+DATA constant15<>+48(SB)/8, $0x0000000f0000000f
+DATA constant15<>+56(SB)/8, $0x0000000f0000000f
 GLOBL constant15<>(SB), RODATA|NOPTR, $64
 
 DATA constant16<>+0(SB)/8, $0x0000001000000000
@@ -1349,142 +1392,65 @@ DATA constant16<>+48(SB)/8, $0x0000001800000008
 DATA constant16<>+56(SB)/8, $0x0000001c0000000c
 GLOBL constant16<>(SB), RODATA|NOPTR, $64
 
-DATA constant17<>+0(SB)/8, $0x0000000f0000000f
-DATA constant17<>+8(SB)/8, $0x0000000f0000000f
-DATA constant17<>+16(SB)/8, $0x0000000f0000000f
-DATA constant17<>+24(SB)/8, $0x0000000f0000000f
-DATA constant17<>+32(SB)/8, $0x0000000f0000000f
-DATA constant17<>+40(SB)/8, $0x0000000f0000000f
-DATA constant17<>+48(SB)/8, $0x0000000f0000000f
-DATA constant17<>+56(SB)/8, $0x0000000f0000000f
+DATA constant17<>+0(SB)/8, $0x0000000000000000
+DATA constant17<>+8(SB)/8, $0x0000000000000000
+DATA constant17<>+16(SB)/8, $0x0000000000000000
+DATA constant17<>+24(SB)/8, $0x0000000000000000
+DATA constant17<>+32(SB)/8, $0x0000000100000001
+DATA constant17<>+40(SB)/8, $0x0000000100000001
+DATA constant17<>+48(SB)/8, $0x0000000100000001
+DATA constant17<>+56(SB)/8, $0x0000000100000001
 GLOBL constant17<>(SB), RODATA|NOPTR, $64
 
-DATA constant18<>+0(SB)/8, $0xffff0000ffff0000
-DATA constant18<>+8(SB)/8, $0xffff0000ffff0000
-DATA constant18<>+16(SB)/8, $0xffff0000ffff0000
-DATA constant18<>+24(SB)/8, $0xffff0000ffff0000
-DATA constant18<>+32(SB)/8, $0xffff0000ffff0000
-DATA constant18<>+40(SB)/8, $0xffff0000ffff0000
-DATA constant18<>+48(SB)/8, $0xffff0000ffff0000
-DATA constant18<>+56(SB)/8, $0xffff0000ffff0000
-GLOBL constant18<>(SB), RODATA|NOPTR, $64
-
-// func awqProductBF16AVX512(sums []float32, x []float32, codes []byte, codeStride int, zeros []float32, scales []float32, depth int, panels int)
+// func awqDecodeAVX512(dst []float32, rowStride int, panelStride int, codes []byte, codeStride int, zeros []float32, scales []float32, rounder float32, depth int, panels int)
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·awqProductBF16AVX512(SB), NOSPLIT, $0-144
-	MOVQ x_base+24(FP), AX
-	MOVQ codes_base+48(FP), CX
-	MOVQ codeStride+72(FP), DX
-	MOVQ depth+128(FP), BX
-	SUBQ $0x00000001, BX
-	JL   done1
-
-loop1:
-	MOVQ         sums_base+0(FP), SI
-	VBROADCASTSS (AX), Z0
-	LEAQ         (CX), DI
-	MOVQ         zeros_base+80(FP), R8
-	MOVQ         scales_base+104(FP), R9
-	MOVQ         panels+136(FP), R10
-	SUBQ         $0x00000001, R10
-	JL           done2
-
-loop2:
-	PREFETCHT0   (DI)(DX*8)
-	VPBROADCASTQ (DI), Z1
-	VMOVUPS      constant15<>+0(SB), Z2
-	VPERMD       Z1, Z2, Z1
-	VPSRLVD      constant16<>+0(SB), Z1, Z1
-	VANDPS       constant17<>+0(SB), Z1, Z1
-	VCVTDQ2PS    Z1, Z1
-	VSUBPS       (R8), Z1, Z1
-	VMULPS       (R9), Z1, Z1
-	VPSRLD       $0x10, Z1, Z2
-	VANDPS       constant2<>+0(SB), Z2, Z2
-	VPADDD       constant3<>+0(SB), Z1, Z1
-	VPADDD       Z2, Z1, Z1
-	VANDPS       constant18<>+0(SB), Z1, Z1
-	VPBROADCASTQ 8(DI), Z2
-	VMOVUPS      constant15<>+0(SB), Z3
-	VPERMD       Z2, Z3, Z2
-	VPSRLVD      constant16<>+0(SB), Z2, Z2
-	VANDPS       constant17<>+0(SB), Z2, Z2
-	VCVTDQ2PS    Z2, Z2
-	VSUBPS       64(R8), Z2, Z2
-	VMULPS       64(R9), Z2, Z2
-	VPSRLD       $0x10, Z2, Z3
-	VANDPS       constant2<>+0(SB), Z3, Z3
-	VPADDD       constant3<>+0(SB), Z2, Z2
-	VPADDD       Z3, Z2, Z2
-	VANDPS       constant18<>+0(SB), Z2, Z2
-	VFMADD213PS  (SI), Z0, Z1
-	VMOVUPS      Z1, (SI)
-	VFMADD213PS  64(SI), Z0, Z2
-	VMOVUPS      Z2, 64(SI)
-	ADDQ         $0x00000080, SI
-	ADDQ         $0x00000010, DI
-	ADDQ         $0x00000080, R8
-	ADDQ         $0x00000080, R9
-	SUBQ         $0x00000001, R10
-	JGE          loop2
-
-done2:
-	ADDQ $0x00000001, R10
-	ADDQ $0x00000004, AX
-	ADDQ DX, CX
-	SUBQ $0x00000001, BX
-	JGE  loop1
-
-done1:
-	ADDQ $0x00000001, BX
-	VZEROUPPER
-	RET
-
-// func awqDecodeF16AVX512(dst []float32, rowStride int, panelStride int, codes []byte, codeStride int, zeros []float32, scales []float32, depth int, panels int)
-// Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·awqDecodeF16AVX512(SB), NOSPLIT, $0-136
-	MOVQ dst_base+0(FP), AX
-	MOVQ rowStride+24(FP), CX
-	MOVQ panelStride+32(FP), DX
-	MOVQ codes_base+40(FP), BX
-	MOVQ codeStride+64(FP), SI
-	MOVQ depth+120(FP), DI
-	SUBQ $0x00000001, DI
-	JL   done1
+TEXT ·awqDecodeAVX512(SB), NOSPLIT, $0-144
+	MOVQ         dst_base+0(FP), AX
+	MOVQ         rowStride+24(FP), CX
+	MOVQ         panelStride+32(FP), DX
+	MOVQ         codes_base+40(FP), BX
+	MOVQ         codeStride+64(FP), SI
+	VBROADCASTSS rounder+120(FP), Z0
+	VMOVUPS      constant15<>+0(SB), Z1
+	VMOVUPS      constant16<>+0(SB), Z2
+	VMOVUPS      constant17<>+0(SB), Z3
+	MOVQ         depth+128(FP), DI
+	SUBQ         $0x00000001, DI
+	JL           done1
 
 loop1:
 	LEAQ (AX), R8
 	LEAQ (BX), R9
 	MOVQ zeros_base+72(FP), R10
 	MOVQ scales_base+96(FP), R11
-	MOVQ panels+128(FP), R12
+	MOVQ panels+136(FP), R12
 	SUBQ $0x00000001, R12
 	JL   done2
 
 loop2:
 	PREFETCHT0   (R9)(SI*8)
-	VPBROADCASTQ (R9), Z0
-	VMOVUPS      constant15<>+0(SB), Z1
-	VPERMD       Z0, Z1, Z0
-	VPSRLVD      constant16<>+0(SB), Z0, Z0
-	VANDPS       constant17<>+0(SB), Z0, Z0
-	VCVTDQ2PS    Z0, Z0
-	VSUBPS       (R10), Z0, Z0
-	VMULPS       (R11), Z0, Z0
-	VCVTPS2PH    $0x00, Z0, Y0
-	VCVTPH2PS    Y0, Z0
-	VPBROADCASTQ 8(R9), Z1
-	VMOVUPS      constant15<>+0(SB), Z2
-	VPERMD       Z1, Z2, Z1
-	VPSRLVD      constant16<>+0(SB), Z1, Z1
-	VANDPS       constant17<>+0(SB), Z1, Z1
-	VCVTDQ2PS    Z1, Z1
-	VSUBPS       64(R10), Z1, Z1
-	VMULPS       64(R11), Z1, Z1
-	VCVTPS2PH    $0x00, Z1, Y1
-	VCVTPH2PS    Y1, Z1
-	VMOVUPS      Z0, (R8)
-	VMOVUPS      Z1, 64(R8)
+	VPBROADCASTQ (R9), Z4
+	VPERMD       Z4, Z3, Z4
+	VPSRLVD      Z2, Z4, Z4
+	VANDPS       Z1, Z4, Z4
+	VCVTDQ2PS    Z4, Z4
+	VSUBPS       (R10), Z4, Z4
+	VMULPS       (R11), Z4, Z4
+	VMOVUPS      Z4, Z5
+	VFMADD231PS  Z0, Z4, Z5
+	VFNMADD231PS Z0, Z4, Z5
+	VPBROADCASTQ 8(R9), Z4
+	VPERMD       Z4, Z3, Z4
+	VPSRLVD      Z2, Z4, Z4
+	VANDPS       Z1, Z4, Z4
+	VCVTDQ2PS    Z4, Z4
+	VSUBPS       64(R10), Z4, Z4
+	VMULPS       64(R11), Z4, Z4
+	VMOVUPS      Z4, Z6
+	VFMADD231PS  Z0, Z4, Z6
+	VFNMADD231PS Z0, Z4, Z6
+	VMOVUPS      Z5, (R8)
+	VMOVUPS      Z6, 64(R8)
 	LEAQ         (R8)(DX*4), R8
 	ADDQ         $0x00000010, R9
 	ADDQ         $0x00000080, R10
@@ -1504,52 +1470,56 @@ done1:
 	VZEROUPPER
 	RET
 
-// func awqProductF16AVX512(sums []float32, x []float32, codes []byte, codeStride int, zeros []float32, scales []float32, depth int, panels int)
+// func awqProductAVX512(sums []float32, x []float32, codes []byte, codeStride int, zeros []float32, scales []float32, rounder float32, depth int, panels int)
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·awqProductF16AVX512(SB), NOSPLIT, $0-144
-	MOVQ x_base+24(FP), AX
-	MOVQ codes_base+48(FP), CX
-	MOVQ codeStride+72(FP), DX
-	MOVQ depth+128(FP), BX
-	SUBQ $0x00000001, BX
-	JL   done1
+TEXT ·awqProductAVX512(SB), NOSPLIT, $0-152
+	MOVQ         x_base+24(FP), AX
+	MOVQ         codes_base+48(FP), CX
+	MOVQ         codeStride+72(FP), DX
+	VBROADCASTSS rounder+128(FP), Z0
+	VMOVUPS      constant15<>+0(SB), Z1
+	VMOVUPS      constant16<>+0(SB), Z2
+	VMOVUPS      constant17<>+0(SB), Z3
+	MOVQ         depth+136(FP), BX
+	SUBQ         $0x00000001, BX
+	JL           done1
 
 loop1:
 	MOVQ         sums_base+0(FP), SI
-	VBROADCASTSS (AX), Z0
+	VBROADCASTSS (AX), Z4
 	LEAQ         (CX), DI
 	MOVQ         zeros_base+80(FP), R8
 	MOVQ         scales_base+104(FP), R9
-	MOVQ         panels+136(FP), R10
+	MOVQ         panels+144(FP), R10
 	SUBQ         $0x00000001, R10
 	JL           done2
 
 loop2:
 	PREFETCHT0   (DI)(DX*8)
-	VPBROADCASTQ (DI), Z1
-	VMOVUPS      constant15<>+0(SB), Z2
-	VPERMD       Z1, Z2, Z1
-	VPSRLVD      constant16<>+0(SB), Z1, Z1
-	VANDPS       constant17<>+0(SB), Z1, Z1
-	VCVTDQ2PS    Z1, Z1
-	VSUBPS       (R8), Z1, Z1
-	VMULPS       (R9), Z1, Z1
-	VCVTPS2PH    $0x00, Z1, Y1
-	VCVTPH2PS    Y1, Z1
-	VPBROADCASTQ 8(DI), Z2
-	VMOVUPS      constant15<>+0(SB), Z3
-	VPERMD       Z2, Z3, Z2
-	VPSRLVD      constant16<>+0(SB), Z2, Z2
-	VANDPS       constant17<>+0(SB), Z2, Z2
-	VCVTDQ2PS    Z2, Z2
-	VSUBPS       64(R8), Z2, Z2
-	VMULPS       64(R9), Z2, Z2
-	VCVTPS2PH    $0x00, Z2, Y2
-	VCVTPH2PS    Y2, Z2
-	VFMADD213PS  (SI), Z0, Z1
-	VMOVUPS      Z1, (SI)
-	VFMADD213PS  64(SI), Z0, Z2
-	VMOVUPS      Z2, 64(SI)
+	VPBROADCASTQ (DI), Z5
+	VPERMD       Z5, Z3, Z5
+	VPSRLVD      Z2, Z5, Z5
+	VANDPS       Z1, Z5, Z5
+	VCVTDQ2PS    Z5, Z5
+	VSUBPS       (R8), Z5, Z5
+	VMULPS       (R9), Z5, Z5
+	VMOVUPS      Z5, Z6
+	VFMADD231PS  Z0, Z5, Z6
+	VFNMADD231PS Z0, Z5, Z6
+	VPBROADCASTQ 8(DI), Z5
+	VPERMD       Z5, Z3, Z5
+	VPSRLVD      Z2, Z5, Z5
+	VANDPS       Z1, Z5, Z5
+	VCVTDQ2PS    Z5, Z5
+	VSUBPS       64(R8), Z5, Z5
+	VMULPS       64(R9), Z5, Z5
+	VMOVUPS      Z5, Z7
+	VFMADD231PS  Z0, Z5, Z7
+	VFNMADD231PS Z0, Z5, Z7
+	VFMADD213PS  (SI), Z4, Z6
+	VMOVUPS      Z6, (SI)
+	VFMADD213PS  64(SI), Z4, Z7
+	VMOVUPS      Z7, 64(SI)
 	ADDQ         $0x00000080, SI
 	ADDQ         $0x00000010, DI
 	ADDQ         $0x00000080, R8
@@ -1574,7 +1544,7 @@ done1:
 TEXT ·maximaMXAVX512(SB), NOSPLIT, $0-56
 	MOVQ    dst_base+0(FP), AX
 	MOVQ    values_base+24(FP), CX
-	VMOVUPS constant19<>+0(SB), Z0
+	VMOVUPS constant18<>+0(SB), Z0
 	MOVQ    blocks+48(FP), DX
 	SUBQ    $0x00000001, DX
 	JL      done1
@@ -1602,15 +1572,15 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant19<>+0(SB)/8, $0x7fffffff7fffffff
-DATA constant19<>+8(SB)/8, $0x7fffffff7fffffff
-DATA constant19<>+16(SB)/8, $0x7fffffff7fffffff
-DATA constant19<>+24(SB)/8, $0x7fffffff7fffffff
-DATA constant19<>+32(SB)/8, $0x7fffffff7fffffff
-DATA constant19<>+40(SB)/8, $0x7fffffff7fffffff
-DATA constant19<>+48(SB)/8, $0x7fffffff7fffffff
-DATA constant19<>+56(SB)/8, $0x7fffffff7fffffff
-GLOBL constant19<>(SB), RODATA|NOPTR, $64
+DATA constant18<>+0(SB)/8, $0x7fffffff7fffffff
+DATA constant18<>+8(SB)/8, $0x7fffffff7fffffff
+DATA constant18<>+16(SB)/8, $0x7fffffff7fffffff
+DATA constant18<>+24(SB)/8, $0x7fffffff7fffffff
+DATA constant18<>+32(SB)/8, $0x7fffffff7fffffff
+DATA constant18<>+40(SB)/8, $0x7fffffff7fffffff
+DATA constant18<>+48(SB)/8, $0x7fffffff7fffffff
+DATA constant18<>+56(SB)/8, $0x7fffffff7fffffff
+GLOBL constant18<>(SB), RODATA|NOPTR, $64
 
 // func encodeMXAVX512(codes []byte, values []float32, factors []float32, pieces int, ahead uintptr)
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
@@ -1619,8 +1589,8 @@ TEXT ·encodeMXAVX512(SB), NOSPLIT, $0-88
 	MOVQ    values_base+24(FP), CX
 	MOVQ    factors_base+48(FP), DX
 	MOVQ    ahead+80(FP), BX
-	VMOVUPS constant20<>+0(SB), Z0
-	VMOVUPS constant21<>+0(SB), Z1
+	VMOVUPS constant19<>+0(SB), Z0
+	VMOVUPS constant20<>+0(SB), Z1
 	MOVQ    pieces+72(FP), SI
 	SUBQ    $0x00000001, SI
 	JL      done1
@@ -1628,32 +1598,32 @@ TEXT ·encodeMXAVX512(SB), NOSPLIT, $0-88
 loop1:
 	VBROADCASTSS (DX), Z2
 	VMOVUPS      (CX), Z3
-	VANDPS       constant19<>+0(SB), Z3, Z4
+	VANDPS       constant18<>+0(SB), Z3, Z4
 	VMULPS       Z2, Z4, Z4
 	VMOVUPS      Z4, Z5
-	VADDPS       constant22<>+0(SB), Z4, Z6
-	VFMADD213PS  constant23<>+0(SB), Z0, Z5
-	VFMADD213PS  constant24<>+0(SB), Z1, Z4
+	VADDPS       constant21<>+0(SB), Z4, Z6
+	VFMADD213PS  constant22<>+0(SB), Z0, Z5
+	VFMADD213PS  constant23<>+0(SB), Z1, Z4
 	VPMINSD      Z5, Z4, Z4
-	VPMINSD      constant25<>+0(SB), Z6, Z5
+	VPMINSD      constant24<>+0(SB), Z6, Z5
 	VPMINSD      Z4, Z5, Z6
 	VPSRLD       $0x1c, Z3, Z3
 	VANDPS       constant6<>+0(SB), Z3, Z3
-	VANDPS       constant26<>+0(SB), Z6, Z4
+	VANDPS       constant25<>+0(SB), Z6, Z4
 	VORPS        Z3, Z4, Z3
 	VMOVUPS      64(CX), Z4
-	VANDPS       constant19<>+0(SB), Z4, Z5
+	VANDPS       constant18<>+0(SB), Z4, Z5
 	VMULPS       Z2, Z5, Z2
 	VMOVUPS      Z2, Z5
-	VADDPS       constant22<>+0(SB), Z2, Z6
-	VFMADD213PS  constant23<>+0(SB), Z0, Z5
-	VFMADD213PS  constant24<>+0(SB), Z1, Z2
+	VADDPS       constant21<>+0(SB), Z2, Z6
+	VFMADD213PS  constant22<>+0(SB), Z0, Z5
+	VFMADD213PS  constant23<>+0(SB), Z1, Z2
 	VPMINSD      Z5, Z2, Z2
-	VPMINSD      constant25<>+0(SB), Z6, Z5
+	VPMINSD      constant24<>+0(SB), Z6, Z5
 	VPMINSD      Z2, Z5, Z6
 	VPSRLD       $0x1c, Z4, Z2
 	VANDPS       constant6<>+0(SB), Z2, Z2
-	VANDPS       constant26<>+0(SB), Z6, Z4
+	VANDPS       constant25<>+0(SB), Z6, Z4
 	VORPS        Z2, Z4, Z2
 	VPSRLQ       $0x1c, Z3, Z4
 	VORPS        Z3, Z4, Z3
@@ -1674,75 +1644,75 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant20<>+0(SB)/8, $0x4000000040000000
-DATA constant20<>+8(SB)/8, $0x4000000040000000
-DATA constant20<>+16(SB)/8, $0x4000000040000000
-DATA constant20<>+24(SB)/8, $0x4000000040000000
-DATA constant20<>+32(SB)/8, $0x4000000040000000
-DATA constant20<>+40(SB)/8, $0x4000000040000000
-DATA constant20<>+48(SB)/8, $0x4000000040000000
-DATA constant20<>+56(SB)/8, $0x4000000040000000
+DATA constant19<>+0(SB)/8, $0x4000000040000000
+DATA constant19<>+8(SB)/8, $0x4000000040000000
+DATA constant19<>+16(SB)/8, $0x4000000040000000
+DATA constant19<>+24(SB)/8, $0x4000000040000000
+DATA constant19<>+32(SB)/8, $0x4000000040000000
+DATA constant19<>+40(SB)/8, $0x4000000040000000
+DATA constant19<>+48(SB)/8, $0x4000000040000000
+DATA constant19<>+56(SB)/8, $0x4000000040000000
+GLOBL constant19<>(SB), RODATA|NOPTR, $64
+
+DATA constant20<>+0(SB)/8, $0x3f0000003f000000
+DATA constant20<>+8(SB)/8, $0x3f0000003f000000
+DATA constant20<>+16(SB)/8, $0x3f0000003f000000
+DATA constant20<>+24(SB)/8, $0x3f0000003f000000
+DATA constant20<>+32(SB)/8, $0x3f0000003f000000
+DATA constant20<>+40(SB)/8, $0x3f0000003f000000
+DATA constant20<>+48(SB)/8, $0x3f0000003f000000
+DATA constant20<>+56(SB)/8, $0x3f0000003f000000
 GLOBL constant20<>(SB), RODATA|NOPTR, $64
 
-DATA constant21<>+0(SB)/8, $0x3f0000003f000000
-DATA constant21<>+8(SB)/8, $0x3f0000003f000000
-DATA constant21<>+16(SB)/8, $0x3f0000003f000000
-DATA constant21<>+24(SB)/8, $0x3f0000003f000000
-DATA constant21<>+32(SB)/8, $0x3f0000003f000000
-DATA constant21<>+40(SB)/8, $0x3f0000003f000000
-DATA constant21<>+48(SB)/8, $0x3f0000003f000000
-DATA constant21<>+56(SB)/8, $0x3f0000003f000000
+DATA constant21<>+0(SB)/8, $0x4b0000024b000002
+DATA constant21<>+8(SB)/8, $0x4b0000024b000002
+DATA constant21<>+16(SB)/8, $0x4b0000024b000002
+DATA constant21<>+24(SB)/8, $0x4b0000024b000002
+DATA constant21<>+32(SB)/8, $0x4b0000024b000002
+DATA constant21<>+40(SB)/8, $0x4b0000024b000002
+DATA constant21<>+48(SB)/8, $0x4b0000024b000002
+DATA constant21<>+56(SB)/8, $0x4b0000024b000002
 GLOBL constant21<>(SB), RODATA|NOPTR, $64
 
-DATA constant22<>+0(SB)/8, $0x4b0000024b000002
-DATA constant22<>+8(SB)/8, $0x4b0000024b000002
-DATA constant22<>+16(SB)/8, $0x4b0000024b000002
-DATA constant22<>+24(SB)/8, $0x4b0000024b000002
-DATA constant22<>+32(SB)/8, $0x4b0000024b000002
-DATA constant22<>+40(SB)/8, $0x4b0000024b000002
-DATA constant22<>+48(SB)/8, $0x4b0000024b000002
-DATA constant22<>+56(SB)/8, $0x4b0000024b000002
+DATA constant22<>+0(SB)/8, $0x4b0000004b000000
+DATA constant22<>+8(SB)/8, $0x4b0000004b000000
+DATA constant22<>+16(SB)/8, $0x4b0000004b000000
+DATA constant22<>+24(SB)/8, $0x4b0000004b000000
+DATA constant22<>+32(SB)/8, $0x4b0000004b000000
+DATA constant22<>+40(SB)/8, $0x4b0000004b000000
+DATA constant22<>+48(SB)/8, $0x4b0000004b000000
+DATA constant22<>+56(SB)/8, $0x4b0000004b000000
 GLOBL constant22<>(SB), RODATA|NOPTR, $64
 
-DATA constant23<>+0(SB)/8, $0x4b0000004b000000
-DATA constant23<>+8(SB)/8, $0x4b0000004b000000
-DATA constant23<>+16(SB)/8, $0x4b0000004b000000
-DATA constant23<>+24(SB)/8, $0x4b0000004b000000
-DATA constant23<>+32(SB)/8, $0x4b0000004b000000
-DATA constant23<>+40(SB)/8, $0x4b0000004b000000
-DATA constant23<>+48(SB)/8, $0x4b0000004b000000
-DATA constant23<>+56(SB)/8, $0x4b0000004b000000
+DATA constant23<>+0(SB)/8, $0x4b0000044b000004
+DATA constant23<>+8(SB)/8, $0x4b0000044b000004
+DATA constant23<>+16(SB)/8, $0x4b0000044b000004
+DATA constant23<>+24(SB)/8, $0x4b0000044b000004
+DATA constant23<>+32(SB)/8, $0x4b0000044b000004
+DATA constant23<>+40(SB)/8, $0x4b0000044b000004
+DATA constant23<>+48(SB)/8, $0x4b0000044b000004
+DATA constant23<>+56(SB)/8, $0x4b0000044b000004
 GLOBL constant23<>(SB), RODATA|NOPTR, $64
 
-DATA constant24<>+0(SB)/8, $0x4b0000044b000004
-DATA constant24<>+8(SB)/8, $0x4b0000044b000004
-DATA constant24<>+16(SB)/8, $0x4b0000044b000004
-DATA constant24<>+24(SB)/8, $0x4b0000044b000004
-DATA constant24<>+32(SB)/8, $0x4b0000044b000004
-DATA constant24<>+40(SB)/8, $0x4b0000044b000004
-DATA constant24<>+48(SB)/8, $0x4b0000044b000004
-DATA constant24<>+56(SB)/8, $0x4b0000044b000004
+DATA constant24<>+0(SB)/8, $0x4b0000074b000007
+DATA constant24<>+8(SB)/8, $0x4b0000074b000007
+DATA constant24<>+16(SB)/8, $0x4b0000074b000007
+DATA constant24<>+24(SB)/8, $0x4b0000074b000007
+DATA constant24<>+32(SB)/8, $0x4b0000074b000007
+DATA constant24<>+40(SB)/8, $0x4b0000074b000007
+DATA constant24<>+48(SB)/8, $0x4b0000074b000007
+DATA constant24<>+56(SB)/8, $0x4b0000074b000007
 GLOBL constant24<>(SB), RODATA|NOPTR, $64
 
-DATA constant25<>+0(SB)/8, $0x4b0000074b000007
-DATA constant25<>+8(SB)/8, $0x4b0000074b000007
-DATA constant25<>+16(SB)/8, $0x4b0000074b000007
-DATA constant25<>+24(SB)/8, $0x4b0000074b000007
-DATA constant25<>+32(SB)/8, $0x4b0000074b000007
-DATA constant25<>+40(SB)/8, $0x4b0000074b000007
-DATA constant25<>+48(SB)/8, $0x4b0000074b000007
-DATA constant25<>+56(SB)/8, $0x4b0000074b000007
+DATA constant25<>+0(SB)/8, $0x0000000700000007
+DATA constant25<>+8(SB)/8, $0x0000000700000007
+DATA constant25<>+16(SB)/8, $0x0000000700000007
+DATA constant25<>+24(SB)/8, $0x0000000700000007
+DATA constant25<>+32(SB)/8, $0x0000000700000007
+DATA constant25<>+40(SB)/8, $0x0000000700000007
+DATA constant25<>+48(SB)/8, $0x0000000700000007
+DATA constant25<>+56(SB)/8, $0x0000000700000007
 GLOBL constant25<>(SB), RODATA|NOPTR, $64
-
-DATA constant26<>+0(SB)/8, $0x0000000700000007
-DATA constant26<>+8(SB)/8, $0x0000000700000007
-DATA constant26<>+16(SB)/8, $0x0000000700000007
-DATA constant26<>+24(SB)/8, $0x0000000700000007
-DATA constant26<>+32(SB)/8, $0x0000000700000007
-DATA constant26<>+40(SB)/8, $0x0000000700000007
-DATA constant26<>+48(SB)/8, $0x0000000700000007
-DATA constant26<>+56(SB)/8, $0x0000000700000007
-GLOBL constant26<>(SB), RODATA|NOPTR, $64
 
 // func expandMXAVX512(dst []float32, codes []byte, pieceStride int, scales []float32, global float32, pieces int)
 // Requires: AVX, AVX512F
@@ -1750,31 +1720,31 @@ TEXT ·expandMXAVX512(SB), NOSPLIT, $0-96
 	MOVQ         dst_base+0(FP), AX
 	MOVQ         codes_base+24(FP), CX
 	MOVQ         scales_base+56(FP), DX
-	VMOVUPS      constant27<>+0(SB), Z0
+	VMOVUPS      constant26<>+0(SB), Z0
 	VBROADCASTSS global+80(FP), Z1
+	VMOVUPS      constant27<>+0(SB), Z2
+	VMOVUPS      constant17<>+0(SB), Z3
 	MOVQ         pieces+88(FP), BX
 	SUBQ         $0x00000001, BX
 	JL           done1
 
 loop1:
-	VPBROADCASTQ (CX), Z2
-	VMOVUPS      constant15<>+0(SB), Z3
-	VPERMD       Z2, Z3, Z2
-	VPSRLVD      constant28<>+0(SB), Z2, Z2
-	VPERMPS      Z0, Z2, Z2
-	VBROADCASTSS (DX), Z3
-	VMULPS       Z3, Z2, Z2
-	VMULPS       Z1, Z2, Z2
-	VMOVUPS      Z2, (AX)
-	VPBROADCASTQ 8(CX), Z2
-	VMOVUPS      constant15<>+0(SB), Z3
-	VPERMD       Z2, Z3, Z2
-	VPSRLVD      constant28<>+0(SB), Z2, Z2
-	VPERMPS      Z0, Z2, Z2
-	VBROADCASTSS (DX), Z3
-	VMULPS       Z3, Z2, Z2
-	VMULPS       Z1, Z2, Z2
-	VMOVUPS      Z2, 64(AX)
+	VPBROADCASTQ (CX), Z4
+	VPERMD       Z4, Z3, Z4
+	VPSRLVD      Z2, Z4, Z4
+	VPERMPS      Z0, Z4, Z4
+	VBROADCASTSS (DX), Z5
+	VMULPS       Z5, Z4, Z4
+	VMULPS       Z1, Z4, Z4
+	VMOVUPS      Z4, (AX)
+	VPBROADCASTQ 8(CX), Z4
+	VPERMD       Z4, Z3, Z4
+	VPSRLVD      Z2, Z4, Z4
+	VPERMPS      Z0, Z4, Z4
+	VBROADCASTSS (DX), Z5
+	VMULPS       Z5, Z4, Z4
+	VMULPS       Z1, Z4, Z4
+	VMOVUPS      Z4, 64(AX)
 	ADDQ         pieceStride+48(FP), CX
 	ADDQ         $0x00000080, AX
 	ADDQ         $0x00000004, DX
@@ -1786,31 +1756,31 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant27<>+0(SB)/8, $0x3f00000000000000
-DATA constant27<>+8(SB)/8, $0x3fc000003f800000
-DATA constant27<>+16(SB)/8, $0x4040000040000000
-DATA constant27<>+24(SB)/8, $0x40c0000040800000
-DATA constant27<>+32(SB)/8, $0xbf00000080000000
-DATA constant27<>+40(SB)/8, $0xbfc00000bf800000
-DATA constant27<>+48(SB)/8, $0xc0400000c0000000
-DATA constant27<>+56(SB)/8, $0xc0c00000c0800000
-GLOBL constant27<>(SB), RODATA|NOPTR, $64
+DATA constant26<>+0(SB)/8, $0x3f00000000000000
+DATA constant26<>+8(SB)/8, $0x3fc000003f800000
+DATA constant26<>+16(SB)/8, $0x4040000040000000
+DATA constant26<>+24(SB)/8, $0x40c0000040800000
+DATA constant26<>+32(SB)/8, $0xbf00000080000000
+DATA constant26<>+40(SB)/8, $0xbfc00000bf800000
+DATA constant26<>+48(SB)/8, $0xc0400000c0000000
+DATA constant26<>+56(SB)/8, $0xc0c00000c0800000
+GLOBL constant26<>(SB), RODATA|NOPTR, $64
 
-DATA constant28<>+0(SB)/8, $0x0000000400000000
-DATA constant28<>+8(SB)/8, $0x0000000c00000008
-DATA constant28<>+16(SB)/8, $0x0000001400000010
-DATA constant28<>+24(SB)/8, $0x0000001c00000018
-DATA constant28<>+32(SB)/8, $0x0000000400000000
-DATA constant28<>+40(SB)/8, $0x0000000c00000008
-DATA constant28<>+48(SB)/8, $0x0000001400000010
-DATA constant28<>+56(SB)/8, $0x0000001c00000018
-GLOBL constant28<>(SB), RODATA|NOPTR, $64
+DATA constant27<>+0(SB)/8, $0x0000000400000000
+DATA constant27<>+8(SB)/8, $0x0000000c00000008
+DATA constant27<>+16(SB)/8, $0x0000001400000010
+DATA constant27<>+24(SB)/8, $0x0000001c00000018
+DATA constant27<>+32(SB)/8, $0x0000000400000000
+DATA constant27<>+40(SB)/8, $0x0000000c00000008
+DATA constant27<>+48(SB)/8, $0x0000001400000010
+DATA constant27<>+56(SB)/8, $0x0000001c00000018
+GLOBL constant27<>(SB), RODATA|NOPTR, $64
 
 // func intProductMXAVX512(sums []float32, sumStride int, x []byte, xStride int, rows int, codes []byte, scales []float32, blocks int, ahead uintptr)
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VNNI, MMX+
 TEXT ·intProductMXAVX512(SB), NOSPLIT, $0-136
-	VMOVUPS constant29<>+0(SB), Z0
-	VMOVUPS constant30<>+0(SB), Z1
+	VMOVUPS constant28<>+0(SB), Z0
+	VMOVUPS constant29<>+0(SB), Z1
 	MOVQ    sums_base+0(FP), AX
 	MOVQ    x_base+32(FP), CX
 	MOVQ    xStride+56(FP), DX
@@ -2206,10 +2176,326 @@ done2:
 
 done1:
 	ADDQ $0x00000008, BX
-	SUBQ $0x00000004, BX
+	SUBQ $0x00000006, BX
 	JL   done3
 
 loop3:
+	LEAQ (CX), SI
+	LEAQ (SI)(DX*2), DI
+	ADDQ DX, DI
+	MOVQ codes_base+72(FP), R8
+	MOVQ scales_base+96(FP), R9
+	MOVQ ahead+128(FP), R10
+	MOVQ blocks+120(FP), R11
+	SUBQ $0x00000001, R11
+	JL   done4
+
+loop4:
+	VMOVUPS      (R8), Z2
+	VANDPS       Z1, Z2, Z2
+	VPSHUFB      Z2, Z0, Z2
+	VMOVUPS      64(R8), Z3
+	VANDPS       Z1, Z3, Z3
+	VPSHUFB      Z3, Z0, Z3
+	VBROADCASTSS (SI), Z4
+	VBROADCASTSS 32(SI), Z5
+	VPDPBUSD     Z4, Z2, Z5
+	VBROADCASTSS 32(SI), Z6
+	VPDPBUSD     Z4, Z3, Z6
+	VBROADCASTSS (SI)(DX*1), Z4
+	VBROADCASTSS 32(SI)(DX*1), Z7
+	VPDPBUSD     Z4, Z2, Z7
+	VBROADCASTSS 32(SI)(DX*1), Z8
+	VPDPBUSD     Z4, Z3, Z8
+	VBROADCASTSS (SI)(DX*2), Z4
+	VBROADCASTSS 32(SI)(DX*2), Z9
+	VPDPBUSD     Z4, Z2, Z9
+	VBROADCASTSS 32(SI)(DX*2), Z10
+	VPDPBUSD     Z4, Z3, Z10
+	VBROADCASTSS (DI), Z4
+	VBROADCASTSS 32(DI), Z11
+	VPDPBUSD     Z4, Z2, Z11
+	VBROADCASTSS 32(DI), Z12
+	VPDPBUSD     Z4, Z3, Z12
+	VBROADCASTSS (DI)(DX*1), Z4
+	VBROADCASTSS 32(DI)(DX*1), Z13
+	VPDPBUSD     Z4, Z2, Z13
+	VBROADCASTSS 32(DI)(DX*1), Z14
+	VPDPBUSD     Z4, Z3, Z14
+	VBROADCASTSS (DI)(DX*2), Z4
+	VBROADCASTSS 32(DI)(DX*2), Z15
+	VPDPBUSD     Z4, Z2, Z15
+	VBROADCASTSS 32(DI)(DX*2), Z2
+	VPDPBUSD     Z4, Z3, Z2
+	VMOVUPS      (R8), Z3
+	VPSRLD       $0x04, Z3, Z3
+	VANDPS       Z1, Z3, Z3
+	VPSHUFB      Z3, Z0, Z3
+	VMOVUPS      64(R8), Z4
+	VPSRLD       $0x04, Z4, Z4
+	VANDPS       Z1, Z4, Z4
+	VPSHUFB      Z4, Z0, Z4
+	VBROADCASTSS 4(SI), Z16
+	VPDPBUSD     Z16, Z3, Z5
+	VPDPBUSD     Z16, Z4, Z6
+	VBROADCASTSS 4(SI)(DX*1), Z16
+	VPDPBUSD     Z16, Z3, Z7
+	VPDPBUSD     Z16, Z4, Z8
+	VBROADCASTSS 4(SI)(DX*2), Z16
+	VPDPBUSD     Z16, Z3, Z9
+	VPDPBUSD     Z16, Z4, Z10
+	VBROADCASTSS 4(DI), Z16
+	VPDPBUSD     Z16, Z3, Z11
+	VPDPBUSD     Z16, Z4, Z12
+	VBROADCASTSS 4(DI)(DX*1), Z16
+	VPDPBUSD     Z16, Z3, Z13
+	VPDPBUSD     Z16, Z4, Z14
+	VBROADCASTSS 4(DI)(DX*2), Z16
+	VPDPBUSD     Z16, Z3, Z15
+	VPDPBUSD     Z16, Z4, Z2
+	VMOVUPS      128(R8), Z3
+	VANDPS       Z1, Z3, Z3
+	VPSHUFB      Z3, Z0, Z3
+	VMOVUPS      192(R8), Z4
+	VANDPS       Z1, Z4, Z4
+	VPSHUFB      Z4, Z0, Z4
+	VBROADCASTSS 8(SI), Z16
+	VPDPBUSD     Z16, Z3, Z5
+	VPDPBUSD     Z16, Z4, Z6
+	VBROADCASTSS 8(SI)(DX*1), Z16
+	VPDPBUSD     Z16, Z3, Z7
+	VPDPBUSD     Z16, Z4, Z8
+	VBROADCASTSS 8(SI)(DX*2), Z16
+	VPDPBUSD     Z16, Z3, Z9
+	VPDPBUSD     Z16, Z4, Z10
+	VBROADCASTSS 8(DI), Z16
+	VPDPBUSD     Z16, Z3, Z11
+	VPDPBUSD     Z16, Z4, Z12
+	VBROADCASTSS 8(DI)(DX*1), Z16
+	VPDPBUSD     Z16, Z3, Z13
+	VPDPBUSD     Z16, Z4, Z14
+	VBROADCASTSS 8(DI)(DX*2), Z16
+	VPDPBUSD     Z16, Z3, Z15
+	VPDPBUSD     Z16, Z4, Z2
+	VMOVUPS      128(R8), Z3
+	VPSRLD       $0x04, Z3, Z3
+	VANDPS       Z1, Z3, Z3
+	VPSHUFB      Z3, Z0, Z3
+	VMOVUPS      192(R8), Z4
+	VPSRLD       $0x04, Z4, Z4
+	VANDPS       Z1, Z4, Z4
+	VPSHUFB      Z4, Z0, Z4
+	VBROADCASTSS 12(SI), Z16
+	VPDPBUSD     Z16, Z3, Z5
+	VPDPBUSD     Z16, Z4, Z6
+	VBROADCASTSS 12(SI)(DX*1), Z16
+	VPDPBUSD     Z16, Z3, Z7
+	VPDPBUSD     Z16, Z4, Z8
+	VBROADCASTSS 12(SI)(DX*2), Z16
+	VPDPBUSD     Z16, Z3, Z9
+	VPDPBUSD     Z16, Z4, Z10
+	VBROADCASTSS 12(DI), Z16
+	VPDPBUSD     Z16, Z3, Z11
+	VPDPBUSD     Z16, Z4, Z12
+	VBROADCASTSS 12(DI)(DX*1), Z16
+	VPDPBUSD     Z16, Z3, Z13
+	VPDPBUSD     Z16, Z4, Z14
+	VBROADCASTSS 12(DI)(DX*2), Z16
+	VPDPBUSD     Z16, Z3, Z15
+	VPDPBUSD     Z16, Z4, Z2
+	VMOVUPS      256(R8), Z3
+	VANDPS       Z1, Z3, Z3
+	VPSHUFB      Z3, Z0, Z3
+	VMOVUPS      320(R8), Z4
+	VANDPS       Z1, Z4, Z4
+	VPSHUFB      Z4, Z0, Z4
+	VBROADCASTSS 16(SI), Z16
+	VPDPBUSD     Z16, Z3, Z5
+	VPDPBUSD     Z16, Z4, Z6
+	VBROADCASTSS 16(SI)(DX*1), Z16
+	VPDPBUSD     Z16, Z3, Z7
+	VPDPBUSD     Z16, Z4, Z8
+	VBROADCASTSS 16(SI)(DX*2), Z16
+	VPDPBUSD     Z16, Z3, Z9
+	VPDPBUSD     Z16, Z4, Z10
+	VBROADCASTSS 16(DI), Z16
+	VPDPBUSD     Z16, Z3, Z11
+	VPDPBUSD     Z16, Z4, Z12
+	VBROADCASTSS 16(DI)(DX*1), Z16
+	VPDPBUSD     Z16, Z3, Z13
+	VPDPBUSD     Z16, Z4, Z14
+	VBROADCASTSS 16(DI)(DX*2), Z16
+	VPDPBUSD     Z16, Z3, Z15
+	VPDPBUSD     Z16, Z4, Z2
+	VMOVUPS      256(R8), Z3
+	VPSRLD       $0x04, Z3, Z3
+	VANDPS       Z1, Z3, Z3
+	VPSHUFB      Z3, Z0, Z3
+	VMOVUPS      320(R8), Z4
+	VPSRLD       $0x04, Z4, Z4
+	VANDPS       Z1, Z4, Z4
+	VPSHUFB      Z4, Z0, Z4
+	VBROADCASTSS 20(SI), Z16
+	VPDPBUSD     Z16, Z3, Z5
+	VPDPBUSD     Z16, Z4, Z6
+	VBROADCASTSS 20(SI)(DX*1), Z16
+	VPDPBUSD     Z16, Z3, Z7
+	VPDPBUSD     Z16, Z4, Z8
+	VBROADCASTSS 20(SI)(DX*2), Z16
+	VPDPBUSD     Z16, Z3, Z9
+	VPDPBUSD     Z16, Z4, Z10
+	VBROADCASTSS 20(DI), Z16
+	VPDPBUSD     Z16, Z3, Z11
+	VPDPBUSD     Z16, Z4, Z12
+	VBROADCASTSS 20(DI)(DX*1), Z16
+	VPDPBUSD     Z16, Z3, Z13
+	VPDPBUSD     Z16, Z4, Z14
+	VBROADCASTSS 20(DI)(DX*2), Z16
+	VPDPBUSD     Z16, Z3, Z15
+	VPDPBUSD     Z16, Z4, Z2
+	VMOVUPS      384(R8), Z3
+	VANDPS       Z1, Z3, Z3
+	VPSHUFB      Z3, Z0, Z3
+	VMOVUPS      448(R8), Z4
+	VANDPS       Z1, Z4, Z4
+	VPSHUFB      Z4, Z0, Z4
+	VBROADCASTSS 24(SI), Z16
+	VPDPBUSD     Z16, Z3, Z5
+	VPDPBUSD     Z16, Z4, Z6
+	VBROADCASTSS 24(SI)(DX*1), Z16
+	VPDPBUSD     Z16, Z3, Z7
+	VPDPBUSD     Z16, Z4, Z8
+	VBROADCASTSS 24(SI)(DX*2), Z16
+	VPDPBUSD     Z16, Z3, Z9
+	VPDPBUSD     Z16, Z4, Z10
+	VBROADCASTSS 24(DI), Z16
+	VPDPBUSD     Z16, Z3, Z11
+	VPDPBUSD     Z16, Z4, Z12
+	VBROADCASTSS 24(DI)(DX*1), Z16
+	VPDPBUSD     Z16, Z3, Z13
+	VPDPBUSD     Z16, Z4, Z14
+	VBROADCASTSS 24(DI)(DX*2), Z16
+	VPDPBUSD     Z16, Z3, Z15
+	VPDPBUSD     Z16, Z4, Z2
+	VMOVUPS      384(R8), Z3
+	VPSRLD       $0x04, Z3, Z3
+	VANDPS       Z1, Z3, Z3
+	VPSHUFB      Z3, Z0, Z3
+	VMOVUPS      448(R8), Z4
+	VPSRLD       $0x04, Z4, Z4
+	VANDPS       Z1, Z4, Z4
+	VPSHUFB      Z4, Z0, Z4
+	VBROADCASTSS 28(SI), Z16
+	VPDPBUSD     Z16, Z3, Z5
+	VPDPBUSD     Z16, Z4, Z6
+	VBROADCASTSS 28(SI)(DX*1), Z16
+	VPDPBUSD     Z16, Z3, Z7
+	VPDPBUSD     Z16, Z4, Z8
+	VBROADCASTSS 28(SI)(DX*2), Z16
+	VPDPBUSD     Z16, Z3, Z9
+	VPDPBUSD     Z16, Z4, Z10
+	VBROADCASTSS 28(DI), Z16
+	VPDPBUSD     Z16, Z3, Z11
+	VPDPBUSD     Z16, Z4, Z12
+	VBROADCASTSS 28(DI)(DX*1), Z16
+	VPDPBUSD     Z16, Z3, Z13
+	VPDPBUSD     Z16, Z4, Z14
+	VBROADCASTSS 28(DI)(DX*2), Z16
+	VPDPBUSD     Z16, Z3, Z15
+	VPDPBUSD     Z16, Z4, Z2
+	VBROADCASTSS 36(SI), Z3
+	VMULPS       (R9), Z3, Z4
+	VCVTDQ2PS    Z5, Z5
+	VFMADD213PS  (AX), Z4, Z5
+	VMOVUPS      Z5, (AX)
+	VMULPS       64(R9), Z3, Z3
+	VCVTDQ2PS    Z6, Z4
+	VFMADD213PS  64(AX), Z3, Z4
+	VMOVUPS      Z4, 64(AX)
+	LEAQ         (AX), R12
+	MOVQ         sumStride+24(FP), R13
+	LEAQ         (R12)(R13*4), R12
+	VBROADCASTSS 36(SI)(DX*1), Z3
+	VMULPS       (R9), Z3, Z4
+	VCVTDQ2PS    Z7, Z5
+	VFMADD213PS  (R12), Z4, Z5
+	VMOVUPS      Z5, (R12)
+	VMULPS       64(R9), Z3, Z3
+	VCVTDQ2PS    Z8, Z4
+	VFMADD213PS  64(R12), Z3, Z4
+	VMOVUPS      Z4, 64(R12)
+	LEAQ         (R12)(R13*4), R12
+	VBROADCASTSS 36(SI)(DX*2), Z3
+	VMULPS       (R9), Z3, Z4
+	VCVTDQ2PS    Z9, Z5
+	VFMADD213PS  (R12), Z4, Z5
+	VMOVUPS      Z5, (R12)
+	VMULPS       64(R9), Z3, Z3
+	VCVTDQ2PS    Z10, Z4
+	VFMADD213PS  64(R12), Z3, Z4
+	VMOVUPS      Z4, 64(R12)
+	LEAQ         (R12)(R13*4), R12
+	VBROADCASTSS 36(DI), Z3
+	VMULPS       (R9), Z3, Z4
+	VCVTDQ2PS    Z11, Z5
+	VFMADD213PS  (R12), Z4, Z5
+	VMOVUPS      Z5, (R12)
+	VMULPS       64(R9), Z3, Z3
+	VCVTDQ2PS    Z12, Z4
+	VFMADD213PS  64(R12), Z3, Z4
+	VMOVUPS      Z4, 64(R12)
+	LEAQ         (R12)(R13*4), R12
+	VBROADCASTSS 36(DI)(DX*1), Z3
+	VMULPS       (R9), Z3, Z4
+	VCVTDQ2PS    Z13, Z5
+	VFMADD213PS  (R12), Z4, Z5
+	VMOVUPS      Z5, (R12)
+	VMULPS       64(R9), Z3, Z3
+	VCVTDQ2PS    Z14, Z4
+	VFMADD213PS  64(R12), Z3, Z4
+	VMOVUPS      Z4, 64(R12)
+	LEAQ         (R12)(R13*4), R12
+	VBROADCASTSS 36(DI)(DX*2), Z3
+	VMULPS       (R9), Z3, Z4
+	VCVTDQ2PS    Z15, Z5
+	VFMADD213PS  (R12), Z4, Z5
+	VMOVUPS      Z5, (R12)
+	VMULPS       64(R9), Z3, Z3
+	VCVTDQ2PS    Z2, Z2
+	VFMADD213PS  64(R12), Z3, Z2
+	VMOVUPS      Z2, 64(R12)
+	PREFETCHT1   (R10)
+	PREFETCHT1   64(R10)
+	PREFETCHT1   128(R10)
+	PREFETCHT1   192(R10)
+	PREFETCHT1   256(R10)
+	PREFETCHT1   320(R10)
+	PREFETCHT1   384(R10)
+	PREFETCHT1   448(R10)
+	ADDQ         $0x00000200, R10
+	ADDQ         $0x00000200, R8
+	ADDQ         $0x00000080, R9
+	ADDQ         $0x00000028, SI
+	ADDQ         $0x00000028, DI
+	SUBQ         $0x00000001, R11
+	JGE          loop4
+
+done4:
+	ADDQ   $0x00000001, R11
+	IMUL3Q $0x06, DX, SI
+	ADDQ   SI, CX
+	MOVQ   sumStride+24(FP), SI
+	IMUL3Q $0x18, SI, SI
+	ADDQ   SI, AX
+	SUBQ   $0x00000006, BX
+	JGE    loop3
+
+done3:
+	ADDQ $0x00000006, BX
+	SUBQ $0x00000004, BX
+	JL   done5
+
+loop5:
 	LEAQ (CX), SI
 	LEAQ (SI), DI
 	ADDQ DX, DI
@@ -2222,9 +2508,9 @@ loop3:
 	MOVQ ahead+128(FP), R12
 	MOVQ blocks+120(FP), R13
 	SUBQ $0x00000001, R13
-	JL   done4
+	JL   done6
 
-loop4:
+loop6:
 	VMOVUPS      (R10), Z2
 	VANDPS       Z1, Z2, Z2
 	VPSHUFB      Z2, Z0, Z2
@@ -2442,9 +2728,9 @@ loop4:
 	ADDQ         $0x00000028, R8
 	ADDQ         $0x00000028, R9
 	SUBQ         $0x00000001, R13
-	JGE          loop4
+	JGE          loop6
 
-done4:
+done6:
 	ADDQ   $0x00000001, R13
 	IMUL3Q $0x04, DX, SI
 	ADDQ   SI, CX
@@ -2452,14 +2738,225 @@ done4:
 	IMUL3Q $0x10, SI, SI
 	ADDQ   SI, AX
 	SUBQ   $0x00000004, BX
-	JGE    loop3
+	JGE    loop5
 
-done3:
+done5:
 	ADDQ $0x00000004, BX
-	SUBQ $0x00000002, BX
-	JL   done5
+	SUBQ $0x00000003, BX
+	JL   done7
 
-loop5:
+loop7:
+	LEAQ (CX), SI
+	LEAQ (SI), DI
+	ADDQ DX, DI
+	LEAQ (DI), R8
+	ADDQ DX, R8
+	MOVQ codes_base+72(FP), R9
+	MOVQ scales_base+96(FP), R10
+	MOVQ ahead+128(FP), R11
+	MOVQ blocks+120(FP), R12
+	SUBQ $0x00000001, R12
+	JL   done8
+
+loop8:
+	VMOVUPS      (R9), Z2
+	VANDPS       Z1, Z2, Z2
+	VPSHUFB      Z2, Z0, Z2
+	VMOVUPS      64(R9), Z3
+	VANDPS       Z1, Z3, Z3
+	VPSHUFB      Z3, Z0, Z3
+	VBROADCASTSS (SI), Z4
+	VBROADCASTSS 32(SI), Z5
+	VPDPBUSD     Z4, Z2, Z5
+	VBROADCASTSS 32(SI), Z6
+	VPDPBUSD     Z4, Z3, Z6
+	VBROADCASTSS (DI), Z4
+	VBROADCASTSS 32(DI), Z7
+	VPDPBUSD     Z4, Z2, Z7
+	VBROADCASTSS 32(DI), Z8
+	VPDPBUSD     Z4, Z3, Z8
+	VBROADCASTSS (R8), Z4
+	VBROADCASTSS 32(R8), Z9
+	VPDPBUSD     Z4, Z2, Z9
+	VBROADCASTSS 32(R8), Z2
+	VPDPBUSD     Z4, Z3, Z2
+	VMOVUPS      (R9), Z3
+	VPSRLD       $0x04, Z3, Z3
+	VANDPS       Z1, Z3, Z3
+	VPSHUFB      Z3, Z0, Z3
+	VMOVUPS      64(R9), Z4
+	VPSRLD       $0x04, Z4, Z4
+	VANDPS       Z1, Z4, Z4
+	VPSHUFB      Z4, Z0, Z4
+	VBROADCASTSS 4(SI), Z10
+	VPDPBUSD     Z10, Z3, Z5
+	VPDPBUSD     Z10, Z4, Z6
+	VBROADCASTSS 4(DI), Z10
+	VPDPBUSD     Z10, Z3, Z7
+	VPDPBUSD     Z10, Z4, Z8
+	VBROADCASTSS 4(R8), Z10
+	VPDPBUSD     Z10, Z3, Z9
+	VPDPBUSD     Z10, Z4, Z2
+	VMOVUPS      128(R9), Z3
+	VANDPS       Z1, Z3, Z3
+	VPSHUFB      Z3, Z0, Z3
+	VMOVUPS      192(R9), Z4
+	VANDPS       Z1, Z4, Z4
+	VPSHUFB      Z4, Z0, Z4
+	VBROADCASTSS 8(SI), Z10
+	VPDPBUSD     Z10, Z3, Z5
+	VPDPBUSD     Z10, Z4, Z6
+	VBROADCASTSS 8(DI), Z10
+	VPDPBUSD     Z10, Z3, Z7
+	VPDPBUSD     Z10, Z4, Z8
+	VBROADCASTSS 8(R8), Z10
+	VPDPBUSD     Z10, Z3, Z9
+	VPDPBUSD     Z10, Z4, Z2
+	VMOVUPS      128(R9), Z3
+	VPSRLD       $0x04, Z3, Z3
+	VANDPS       Z1, Z3, Z3
+	VPSHUFB      Z3, Z0, Z3
+	VMOVUPS      192(R9), Z4
+	VPSRLD       $0x04, Z4, Z4
+	VANDPS       Z1, Z4, Z4
+	VPSHUFB      Z4, Z0, Z4
+	VBROADCASTSS 12(SI), Z10
+	VPDPBUSD     Z10, Z3, Z5
+	VPDPBUSD     Z10, Z4, Z6
+	VBROADCASTSS 12(DI), Z10
+	VPDPBUSD     Z10, Z3, Z7
+	VPDPBUSD     Z10, Z4, Z8
+	VBROADCASTSS 12(R8), Z10
+	VPDPBUSD     Z10, Z3, Z9
+	VPDPBUSD     Z10, Z4, Z2
+	VMOVUPS      256(R9), Z3
+	VANDPS       Z1, Z3, Z3
+	VPSHUFB      Z3, Z0, Z3
+	VMOVUPS      320(R9), Z4
+	VANDPS       Z1, Z4, Z4
+	VPSHUFB      Z4, Z0, Z4
+	VBROADCASTSS 16(SI), Z10
+	VPDPBUSD     Z10, Z3, Z5
+	VPDPBUSD     Z10, Z4, Z6
+	VBROADCASTSS 16(DI), Z10
+	VPDPBUSD     Z10, Z3, Z7
+	VPDPBUSD     Z10, Z4, Z8
+	VBROADCASTSS 16(R8), Z10
+	VPDPBUSD     Z10, Z3, Z9
+	VPDPBUSD     Z10, Z4, Z2
+	VMOVUPS      256(R9), Z3
+	VPSRLD       $0x04, Z3, Z3
+	VANDPS       Z1, Z3, Z3
+	VPSHUFB      Z3, Z0, Z3
+	VMOVUPS      320(R9), Z4
+	VPSRLD       $0x04, Z4, Z4
+	VANDPS       Z1, Z4, Z4
+	VPSHUFB      Z4, Z0, Z4
+	VBROADCASTSS 20(SI), Z10
+	VPDPBUSD     Z10, Z3, Z5
+	VPDPBUSD     Z10, Z4, Z6
+	VBROADCASTSS 20(DI), Z10
+	VPDPBUSD     Z10, Z3, Z7
+	VPDPBUSD     Z10, Z4, Z8
+	VBROADCASTSS 20(R8), Z10
+	VPDPBUSD     Z10, Z3, Z9
+	VPDPBUSD     Z10, Z4, Z2
+	VMOVUPS      384(R9), Z3
+	VANDPS       Z1, Z3, Z3
+	VPSHUFB      Z3, Z0, Z3
+	VMOVUPS      448(R9), Z4
+	VANDPS       Z1, Z4, Z4
+	VPSHUFB      Z4, Z0, Z4
+	VBROADCASTSS 24(SI), Z10
+	VPDPBUSD     Z10, Z3, Z5
+	VPDPBUSD     Z10, Z4, Z6
+	VBROADCASTSS 24(DI), Z10
+	VPDPBUSD     Z10, Z3, Z7
+	VPDPBUSD     Z10, Z4, Z8
+	VBROADCASTSS 24(R8), Z10
+	VPDPBUSD     Z10, Z3, Z9
+	VPDPBUSD     Z10, Z4, Z2
+	VMOVUPS      384(R9), Z3
+	VPSRLD       $0x04, Z3, Z3
+	VANDPS       Z1, Z3, Z3
+	VPSHUFB      Z3, Z0, Z3
+	VMOVUPS      448(R9), Z4
+	VPSRLD       $0x04, Z4, Z4
+	VANDPS       Z1, Z4, Z4
+	VPSHUFB      Z4, Z0, Z4
+	VBROADCASTSS 28(SI), Z10
+	VPDPBUSD     Z10, Z3, Z5
+	VPDPBUSD     Z10, Z4, Z6
+	VBROADCASTSS 28(DI), Z10
+	VPDPBUSD     Z10, Z3, Z7
+	VPDPBUSD     Z10, Z4, Z8
+	VBROADCASTSS 28(R8), Z10
+	VPDPBUSD     Z10, Z3, Z9
+	VPDPBUSD     Z10, Z4, Z2
+	VBROADCASTSS 36(SI), Z3
+	VMULPS       (R10), Z3, Z4
+	VCVTDQ2PS    Z5, Z5
+	VFMADD213PS  (AX), Z4, Z5
+	VMOVUPS      Z5, (AX)
+	VMULPS       64(R10), Z3, Z3
+	VCVTDQ2PS    Z6, Z4
+	VFMADD213PS  64(AX), Z3, Z4
+	VMOVUPS      Z4, 64(AX)
+	LEAQ         (AX), R13
+	MOVQ         sumStride+24(FP), R14
+	LEAQ         (R13)(R14*4), R13
+	VBROADCASTSS 36(DI), Z3
+	VMULPS       (R10), Z3, Z4
+	VCVTDQ2PS    Z7, Z5
+	VFMADD213PS  (R13), Z4, Z5
+	VMOVUPS      Z5, (R13)
+	VMULPS       64(R10), Z3, Z3
+	VCVTDQ2PS    Z8, Z4
+	VFMADD213PS  64(R13), Z3, Z4
+	VMOVUPS      Z4, 64(R13)
+	LEAQ         (R13)(R14*4), R13
+	VBROADCASTSS 36(R8), Z3
+	VMULPS       (R10), Z3, Z4
+	VCVTDQ2PS    Z9, Z5
+	VFMADD213PS  (R13), Z4, Z5
+	VMOVUPS      Z5, (R13)
+	VMULPS       64(R10), Z3, Z3
+	VCVTDQ2PS    Z2, Z2
+	VFMADD213PS  64(R13), Z3, Z2
+	VMOVUPS      Z2, 64(R13)
+	PREFETCHT1   (R11)
+	PREFETCHT1   64(R11)
+	PREFETCHT1   128(R11)
+	PREFETCHT1   192(R11)
+	PREFETCHT1   256(R11)
+	PREFETCHT1   320(R11)
+	PREFETCHT1   384(R11)
+	PREFETCHT1   448(R11)
+	ADDQ         $0x00000200, R11
+	ADDQ         $0x00000200, R9
+	ADDQ         $0x00000080, R10
+	ADDQ         $0x00000028, SI
+	ADDQ         $0x00000028, DI
+	ADDQ         $0x00000028, R8
+	SUBQ         $0x00000001, R12
+	JGE          loop8
+
+done8:
+	ADDQ   $0x00000001, R12
+	IMUL3Q $0x03, DX, SI
+	ADDQ   SI, CX
+	MOVQ   sumStride+24(FP), SI
+	IMUL3Q $0x0c, SI, SI
+	ADDQ   SI, AX
+	SUBQ   $0x00000003, BX
+	JGE    loop7
+
+done7:
+	ADDQ $0x00000003, BX
+	SUBQ $0x00000002, BX
+	JL   done9
+
+loop9:
 	LEAQ (CX), SI
 	LEAQ (SI), DI
 	ADDQ DX, DI
@@ -2468,9 +2965,9 @@ loop5:
 	MOVQ ahead+128(FP), R10
 	MOVQ blocks+120(FP), R11
 	SUBQ $0x00000001, R11
-	JL   done6
+	JL   done10
 
-loop6:
+loop10:
 	VMOVUPS      (R8), Z2
 	VANDPS       Z1, Z2, Z2
 	VPSHUFB      Z2, Z0, Z2
@@ -2614,9 +3111,9 @@ loop6:
 	ADDQ         $0x00000028, SI
 	ADDQ         $0x00000028, DI
 	SUBQ         $0x00000001, R11
-	JGE          loop6
+	JGE          loop10
 
-done6:
+done10:
 	ADDQ   $0x00000001, R11
 	IMUL3Q $0x02, DX, SI
 	ADDQ   SI, CX
@@ -2624,23 +3121,23 @@ done6:
 	IMUL3Q $0x08, SI, SI
 	ADDQ   SI, AX
 	SUBQ   $0x00000002, BX
-	JGE    loop5
+	JGE    loop9
 
-done5:
+done9:
 	ADDQ $0x00000002, BX
 	SUBQ $0x00000001, BX
-	JL   done7
+	JL   done11
 
-loop7:
+loop11:
 	LEAQ (CX), SI
 	MOVQ codes_base+72(FP), DI
 	MOVQ scales_base+96(FP), R8
 	MOVQ ahead+128(FP), R9
 	MOVQ blocks+120(FP), R10
 	SUBQ $0x00000001, R10
-	JL   done8
+	JL   done12
 
-loop8:
+loop12:
 	VMOVUPS      (DI), Z2
 	VANDPS       Z1, Z2, Z2
 	VPSHUFB      Z2, Z0, Z2
@@ -2745,9 +3242,9 @@ loop8:
 	ADDQ         $0x00000080, R8
 	ADDQ         $0x00000028, SI
 	SUBQ         $0x00000001, R10
-	JGE          loop8
+	JGE          loop12
 
-done8:
+done12:
 	ADDQ   $0x00000001, R10
 	IMUL3Q $0x01, DX, SI
 	ADDQ   SI, CX
@@ -2755,37 +3252,37 @@ done8:
 	IMUL3Q $0x04, SI, SI
 	ADDQ   SI, AX
 	SUBQ   $0x00000001, BX
-	JGE    loop7
+	JGE    loop11
 
-done7:
+done11:
 	ADDQ $0x00000001, BX
 	VZEROUPPER
 	RET
 
-DATA constant29<>+0(SB)/8, $0x181412100f0e0d0c
-DATA constant29<>+8(SB)/8, $0x00040608090a0b0c
-DATA constant29<>+16(SB)/8, $0x181412100f0e0d0c
-DATA constant29<>+24(SB)/8, $0x00040608090a0b0c
-DATA constant29<>+32(SB)/8, $0x181412100f0e0d0c
-DATA constant29<>+40(SB)/8, $0x00040608090a0b0c
-DATA constant29<>+48(SB)/8, $0x181412100f0e0d0c
-DATA constant29<>+56(SB)/8, $0x00040608090a0b0c
-GLOBL constant29<>(SB), RODATA|NOPTR, $64
+DATA constant28<>+0(SB)/8, $0x181412100f0e0d0c
+DATA constant28<>+8(SB)/8, $0x00040608090a0b0c
+DATA constant28<>+16(SB)/8, $0x181412100f0e0d0c
+DATA constant28<>+24(SB)/8, $0x00040608090a0b0c
+DATA constant28<>+32(SB)/8, $0x181412100f0e0d0c
+DATA constant28<>+40(SB)/8, $0x00040608090a0b0c
+DATA constant28<>+48(SB)/8, $0x181412100f0e0d0c
+DATA constant28<>+56(SB)/8, $0x00040608090a0b0c
+GLOBL constant28<>(SB), RODATA|NOPTR, $64
 
-DATA constant30<>+0(SB)/8, $0x0f0f0f0f0f0f0f0f
-DATA constant30<>+8(SB)/8, $0x0f0f0f0f0f0f0f0f
-DATA constant30<>+16(SB)/8, $0x0f0f0f0f0f0f0f0f
-DATA constant30<>+24(SB)/8, $0x0f0f0f0f0f0f0f0f
-DATA constant30<>+32(SB)/8, $0x0f0f0f0f0f0f0f0f
-DATA constant30<>+40(SB)/8, $0x0f0f0f0f0f0f0f0f
-DATA constant30<>+48(SB)/8, $0x0f0f0f0f0f0f0f0f
-DATA constant30<>+56(SB)/8, $0x0f0f0f0f0f0f0f0f
-GLOBL constant30<>(SB), RODATA|NOPTR, $64
+DATA constant29<>+0(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant29<>+8(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant29<>+16(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant29<>+24(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant29<>+32(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant29<>+40(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant29<>+48(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant29<>+56(SB)/8, $0x0f0f0f0f0f0f0f0f
+GLOBL constant29<>(SB), RODATA|NOPTR, $64
 
 // func floatProductMXAVX512(sums []float32, sumStride int, x []byte, xStride int, rows int, codes []byte, scales []float32, blocks int, ahead uintptr)
 // Requires: AVX, AVX512F, MMX+
 TEXT ·floatProductMXAVX512(SB), NOSPLIT, $0-136
-	VMOVUPS constant27<>+0(SB), Z0
+	VMOVUPS constant26<>+0(SB), Z0
 	MOVQ    sums_base+0(FP), AX
 	MOVQ    x_base+32(FP), CX
 	MOVQ    xStride+56(FP), DX
@@ -3920,7 +4417,7 @@ TEXT ·decodeTileMXAVX512(SB), NOSPLIT, $0-88
 	MOVQ    codes_base+24(FP), CX
 	MOVQ    scales_base+48(FP), DX
 	MOVQ    ahead+80(FP), BX
-	VMOVUPS constant27<>+0(SB), Z0
+	VMOVUPS constant26<>+0(SB), Z0
 	MOVQ    blocks+72(FP), SI
 	SUBQ    $0x00000001, SI
 	JL      done1
@@ -4021,7 +4518,7 @@ done1:
 TEXT ·maximaNVAVX512(SB), NOSPLIT, $0-56
 	MOVQ    dst_base+0(FP), AX
 	MOVQ    values_base+24(FP), CX
-	VMOVUPS constant19<>+0(SB), Z0
+	VMOVUPS constant18<>+0(SB), Z0
 	MOVQ    blocks+48(FP), DX
 	SUBQ    $0x00000001, DX
 	JL      done1
@@ -4054,8 +4551,8 @@ TEXT ·encodeNVAVX512(SB), NOSPLIT, $0-88
 	MOVQ    values_base+24(FP), CX
 	MOVQ    factors_base+48(FP), DX
 	MOVQ    ahead+80(FP), BX
-	VMOVUPS constant20<>+0(SB), Z0
-	VMOVUPS constant21<>+0(SB), Z1
+	VMOVUPS constant19<>+0(SB), Z0
+	VMOVUPS constant20<>+0(SB), Z1
 	MOVQ    pieces+72(FP), SI
 	SUBQ    $0x00000001, SI
 	JL      done1
@@ -4064,34 +4561,34 @@ loop1:
 	VBROADCASTSS (DX), Z2
 	VMOVUPS      (CX), Z3
 	VADDPS       constant7<>+0(SB), Z3, Z3
-	VANDPS       constant19<>+0(SB), Z3, Z4
+	VANDPS       constant18<>+0(SB), Z3, Z4
 	VDIVPS       Z2, Z4, Z2
 	VMOVUPS      Z2, Z4
-	VADDPS       constant22<>+0(SB), Z2, Z5
-	VFMADD213PS  constant23<>+0(SB), Z0, Z4
-	VFMADD213PS  constant24<>+0(SB), Z1, Z2
+	VADDPS       constant21<>+0(SB), Z2, Z5
+	VFMADD213PS  constant22<>+0(SB), Z0, Z4
+	VFMADD213PS  constant23<>+0(SB), Z1, Z2
 	VPMINSD      Z4, Z2, Z2
-	VPMINSD      constant25<>+0(SB), Z5, Z4
+	VPMINSD      constant24<>+0(SB), Z5, Z4
 	VPMINSD      Z2, Z4, Z5
 	VPSRLD       $0x1c, Z3, Z2
 	VANDPS       constant6<>+0(SB), Z2, Z2
-	VANDPS       constant26<>+0(SB), Z5, Z3
+	VANDPS       constant25<>+0(SB), Z5, Z3
 	VORPS        Z2, Z3, Z2
 	VBROADCASTSS 4(DX), Z3
 	VMOVUPS      64(CX), Z4
 	VADDPS       constant7<>+0(SB), Z4, Z4
-	VANDPS       constant19<>+0(SB), Z4, Z5
+	VANDPS       constant18<>+0(SB), Z4, Z5
 	VDIVPS       Z3, Z5, Z3
 	VMOVUPS      Z3, Z5
-	VADDPS       constant22<>+0(SB), Z3, Z6
-	VFMADD213PS  constant23<>+0(SB), Z0, Z5
-	VFMADD213PS  constant24<>+0(SB), Z1, Z3
+	VADDPS       constant21<>+0(SB), Z3, Z6
+	VFMADD213PS  constant22<>+0(SB), Z0, Z5
+	VFMADD213PS  constant23<>+0(SB), Z1, Z3
 	VPMINSD      Z5, Z3, Z3
-	VPMINSD      constant25<>+0(SB), Z6, Z5
+	VPMINSD      constant24<>+0(SB), Z6, Z5
 	VPMINSD      Z3, Z5, Z6
 	VPSRLD       $0x1c, Z4, Z3
 	VANDPS       constant6<>+0(SB), Z3, Z3
-	VANDPS       constant26<>+0(SB), Z6, Z4
+	VANDPS       constant25<>+0(SB), Z6, Z4
 	VORPS        Z3, Z4, Z3
 	VPSRLQ       $0x1c, Z2, Z4
 	VORPS        Z2, Z4, Z2
@@ -4118,31 +4615,31 @@ TEXT ·expandNVAVX512(SB), NOSPLIT, $0-96
 	MOVQ         dst_base+0(FP), AX
 	MOVQ         codes_base+24(FP), CX
 	MOVQ         scales_base+56(FP), DX
-	VMOVUPS      constant27<>+0(SB), Z0
+	VMOVUPS      constant26<>+0(SB), Z0
 	VBROADCASTSS global+80(FP), Z1
+	VMOVUPS      constant27<>+0(SB), Z2
+	VMOVUPS      constant17<>+0(SB), Z3
 	MOVQ         pieces+88(FP), BX
 	SUBQ         $0x00000001, BX
 	JL           done1
 
 loop1:
-	VPBROADCASTQ (CX), Z2
-	VMOVUPS      constant15<>+0(SB), Z3
-	VPERMD       Z2, Z3, Z2
-	VPSRLVD      constant28<>+0(SB), Z2, Z2
-	VPERMPS      Z0, Z2, Z2
-	VBROADCASTSS (DX), Z3
-	VMULPS       Z3, Z2, Z2
-	VMULPS       Z1, Z2, Z2
-	VMOVUPS      Z2, (AX)
-	VPBROADCASTQ 8(CX), Z2
-	VMOVUPS      constant15<>+0(SB), Z3
-	VPERMD       Z2, Z3, Z2
-	VPSRLVD      constant28<>+0(SB), Z2, Z2
-	VPERMPS      Z0, Z2, Z2
-	VBROADCASTSS 4(DX), Z3
-	VMULPS       Z3, Z2, Z2
-	VMULPS       Z1, Z2, Z2
-	VMOVUPS      Z2, 64(AX)
+	VPBROADCASTQ (CX), Z4
+	VPERMD       Z4, Z3, Z4
+	VPSRLVD      Z2, Z4, Z4
+	VPERMPS      Z0, Z4, Z4
+	VBROADCASTSS (DX), Z5
+	VMULPS       Z5, Z4, Z4
+	VMULPS       Z1, Z4, Z4
+	VMOVUPS      Z4, (AX)
+	VPBROADCASTQ 8(CX), Z4
+	VPERMD       Z4, Z3, Z4
+	VPSRLVD      Z2, Z4, Z4
+	VPERMPS      Z0, Z4, Z4
+	VBROADCASTSS 4(DX), Z5
+	VMULPS       Z5, Z4, Z4
+	VMULPS       Z1, Z4, Z4
+	VMOVUPS      Z4, 64(AX)
 	ADDQ         pieceStride+48(FP), CX
 	ADDQ         $0x00000080, AX
 	ADDQ         $0x00000008, DX
@@ -4157,8 +4654,8 @@ done1:
 // func intProductNVAVX512(sums []float32, sumStride int, x []byte, xStride int, rows int, codes []byte, scales []float32, blocks int, ahead uintptr)
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VNNI, MMX+
 TEXT ·intProductNVAVX512(SB), NOSPLIT, $0-136
-	VMOVUPS constant29<>+0(SB), Z0
-	VMOVUPS constant30<>+0(SB), Z1
+	VMOVUPS constant28<>+0(SB), Z0
+	VMOVUPS constant29<>+0(SB), Z1
 	MOVQ    sums_base+0(FP), AX
 	MOVQ    x_base+32(FP), CX
 	MOVQ    xStride+56(FP), DX
@@ -4426,10 +4923,222 @@ done2:
 
 done1:
 	ADDQ $0x00000008, BX
-	SUBQ $0x00000004, BX
+	SUBQ $0x00000006, BX
 	JL   done3
 
 loop3:
+	LEAQ (CX), SI
+	LEAQ (SI)(DX*2), DI
+	ADDQ DX, DI
+	MOVQ codes_base+72(FP), R8
+	MOVQ scales_base+96(FP), R9
+	MOVQ ahead+128(FP), R10
+	MOVQ blocks+120(FP), R11
+	SUBQ $0x00000001, R11
+	JL   done4
+
+loop4:
+	VMOVUPS      (R8), Z2
+	VANDPS       Z1, Z2, Z2
+	VPSHUFB      Z2, Z0, Z2
+	VMOVUPS      64(R8), Z3
+	VANDPS       Z1, Z3, Z3
+	VPSHUFB      Z3, Z0, Z3
+	VBROADCASTSS (SI), Z4
+	VBROADCASTSS 16(SI), Z5
+	VPDPBUSD     Z4, Z2, Z5
+	VBROADCASTSS 16(SI), Z6
+	VPDPBUSD     Z4, Z3, Z6
+	VBROADCASTSS (SI)(DX*1), Z4
+	VBROADCASTSS 16(SI)(DX*1), Z7
+	VPDPBUSD     Z4, Z2, Z7
+	VBROADCASTSS 16(SI)(DX*1), Z8
+	VPDPBUSD     Z4, Z3, Z8
+	VBROADCASTSS (SI)(DX*2), Z4
+	VBROADCASTSS 16(SI)(DX*2), Z9
+	VPDPBUSD     Z4, Z2, Z9
+	VBROADCASTSS 16(SI)(DX*2), Z10
+	VPDPBUSD     Z4, Z3, Z10
+	VBROADCASTSS (DI), Z4
+	VBROADCASTSS 16(DI), Z11
+	VPDPBUSD     Z4, Z2, Z11
+	VBROADCASTSS 16(DI), Z12
+	VPDPBUSD     Z4, Z3, Z12
+	VBROADCASTSS (DI)(DX*1), Z4
+	VBROADCASTSS 16(DI)(DX*1), Z13
+	VPDPBUSD     Z4, Z2, Z13
+	VBROADCASTSS 16(DI)(DX*1), Z14
+	VPDPBUSD     Z4, Z3, Z14
+	VBROADCASTSS (DI)(DX*2), Z4
+	VBROADCASTSS 16(DI)(DX*2), Z15
+	VPDPBUSD     Z4, Z2, Z15
+	VBROADCASTSS 16(DI)(DX*2), Z2
+	VPDPBUSD     Z4, Z3, Z2
+	VMOVUPS      (R8), Z3
+	VPSRLD       $0x04, Z3, Z3
+	VANDPS       Z1, Z3, Z3
+	VPSHUFB      Z3, Z0, Z3
+	VMOVUPS      64(R8), Z4
+	VPSRLD       $0x04, Z4, Z4
+	VANDPS       Z1, Z4, Z4
+	VPSHUFB      Z4, Z0, Z4
+	VBROADCASTSS 4(SI), Z16
+	VPDPBUSD     Z16, Z3, Z5
+	VPDPBUSD     Z16, Z4, Z6
+	VBROADCASTSS 4(SI)(DX*1), Z16
+	VPDPBUSD     Z16, Z3, Z7
+	VPDPBUSD     Z16, Z4, Z8
+	VBROADCASTSS 4(SI)(DX*2), Z16
+	VPDPBUSD     Z16, Z3, Z9
+	VPDPBUSD     Z16, Z4, Z10
+	VBROADCASTSS 4(DI), Z16
+	VPDPBUSD     Z16, Z3, Z11
+	VPDPBUSD     Z16, Z4, Z12
+	VBROADCASTSS 4(DI)(DX*1), Z16
+	VPDPBUSD     Z16, Z3, Z13
+	VPDPBUSD     Z16, Z4, Z14
+	VBROADCASTSS 4(DI)(DX*2), Z16
+	VPDPBUSD     Z16, Z3, Z15
+	VPDPBUSD     Z16, Z4, Z2
+	VMOVUPS      128(R8), Z3
+	VANDPS       Z1, Z3, Z3
+	VPSHUFB      Z3, Z0, Z3
+	VMOVUPS      192(R8), Z4
+	VANDPS       Z1, Z4, Z4
+	VPSHUFB      Z4, Z0, Z4
+	VBROADCASTSS 8(SI), Z16
+	VPDPBUSD     Z16, Z3, Z5
+	VPDPBUSD     Z16, Z4, Z6
+	VBROADCASTSS 8(SI)(DX*1), Z16
+	VPDPBUSD     Z16, Z3, Z7
+	VPDPBUSD     Z16, Z4, Z8
+	VBROADCASTSS 8(SI)(DX*2), Z16
+	VPDPBUSD     Z16, Z3, Z9
+	VPDPBUSD     Z16, Z4, Z10
+	VBROADCASTSS 8(DI), Z16
+	VPDPBUSD     Z16, Z3, Z11
+	VPDPBUSD     Z16, Z4, Z12
+	VBROADCASTSS 8(DI)(DX*1), Z16
+	VPDPBUSD     Z16, Z3, Z13
+	VPDPBUSD     Z16, Z4, Z14
+	VBROADCASTSS 8(DI)(DX*2), Z16
+	VPDPBUSD     Z16, Z3, Z15
+	VPDPBUSD     Z16, Z4, Z2
+	VMOVUPS      128(R8), Z3
+	VPSRLD       $0x04, Z3, Z3
+	VANDPS       Z1, Z3, Z3
+	VPSHUFB      Z3, Z0, Z3
+	VMOVUPS      192(R8), Z4
+	VPSRLD       $0x04, Z4, Z4
+	VANDPS       Z1, Z4, Z4
+	VPSHUFB      Z4, Z0, Z4
+	VBROADCASTSS 12(SI), Z16
+	VPDPBUSD     Z16, Z3, Z5
+	VPDPBUSD     Z16, Z4, Z6
+	VBROADCASTSS 12(SI)(DX*1), Z16
+	VPDPBUSD     Z16, Z3, Z7
+	VPDPBUSD     Z16, Z4, Z8
+	VBROADCASTSS 12(SI)(DX*2), Z16
+	VPDPBUSD     Z16, Z3, Z9
+	VPDPBUSD     Z16, Z4, Z10
+	VBROADCASTSS 12(DI), Z16
+	VPDPBUSD     Z16, Z3, Z11
+	VPDPBUSD     Z16, Z4, Z12
+	VBROADCASTSS 12(DI)(DX*1), Z16
+	VPDPBUSD     Z16, Z3, Z13
+	VPDPBUSD     Z16, Z4, Z14
+	VBROADCASTSS 12(DI)(DX*2), Z16
+	VPDPBUSD     Z16, Z3, Z15
+	VPDPBUSD     Z16, Z4, Z2
+	VBROADCASTSS 20(SI), Z3
+	VMULPS       (R9), Z3, Z4
+	VCVTDQ2PS    Z5, Z5
+	VFMADD213PS  (AX), Z4, Z5
+	VMOVUPS      Z5, (AX)
+	VMULPS       64(R9), Z3, Z3
+	VCVTDQ2PS    Z6, Z4
+	VFMADD213PS  64(AX), Z3, Z4
+	VMOVUPS      Z4, 64(AX)
+	LEAQ         (AX), R12
+	MOVQ         sumStride+24(FP), R13
+	LEAQ         (R12)(R13*4), R12
+	VBROADCASTSS 20(SI)(DX*1), Z3
+	VMULPS       (R9), Z3, Z4
+	VCVTDQ2PS    Z7, Z5
+	VFMADD213PS  (R12), Z4, Z5
+	VMOVUPS      Z5, (R12)
+	VMULPS       64(R9), Z3, Z3
+	VCVTDQ2PS    Z8, Z4
+	VFMADD213PS  64(R12), Z3, Z4
+	VMOVUPS      Z4, 64(R12)
+	LEAQ         (R12)(R13*4), R12
+	VBROADCASTSS 20(SI)(DX*2), Z3
+	VMULPS       (R9), Z3, Z4
+	VCVTDQ2PS    Z9, Z5
+	VFMADD213PS  (R12), Z4, Z5
+	VMOVUPS      Z5, (R12)
+	VMULPS       64(R9), Z3, Z3
+	VCVTDQ2PS    Z10, Z4
+	VFMADD213PS  64(R12), Z3, Z4
+	VMOVUPS      Z4, 64(R12)
+	LEAQ         (R12)(R13*4), R12
+	VBROADCASTSS 20(DI), Z3
+	VMULPS       (R9), Z3, Z4
+	VCVTDQ2PS    Z11, Z5
+	VFMADD213PS  (R12), Z4, Z5
+	VMOVUPS      Z5, (R12)
+	VMULPS       64(R9), Z3, Z3
+	VCVTDQ2PS    Z12, Z4
+	VFMADD213PS  64(R12), Z3, Z4
+	VMOVUPS      Z4, 64(R12)
+	LEAQ         (R12)(R13*4), R12
+	VBROADCASTSS 20(DI)(DX*1), Z3
+	VMULPS       (R9), Z3, Z4
+	VCVTDQ2PS    Z13, Z5
+	VFMADD213PS  (R12), Z4, Z5
+	VMOVUPS      Z5, (R12)
+	VMULPS       64(R9), Z3, Z3
+	VCVTDQ2PS    Z14, Z4
+	VFMADD213PS  64(R12), Z3, Z4
+	VMOVUPS      Z4, 64(R12)
+	LEAQ         (R12)(R13*4), R12
+	VBROADCASTSS 20(DI)(DX*2), Z3
+	VMULPS       (R9), Z3, Z4
+	VCVTDQ2PS    Z15, Z5
+	VFMADD213PS  (R12), Z4, Z5
+	VMOVUPS      Z5, (R12)
+	VMULPS       64(R9), Z3, Z3
+	VCVTDQ2PS    Z2, Z2
+	VFMADD213PS  64(R12), Z3, Z2
+	VMOVUPS      Z2, 64(R12)
+	PREFETCHT1   (R10)
+	PREFETCHT1   64(R10)
+	PREFETCHT1   128(R10)
+	PREFETCHT1   192(R10)
+	ADDQ         $0x00000100, R10
+	ADDQ         $0x00000100, R8
+	ADDQ         $0x00000080, R9
+	ADDQ         $0x00000018, SI
+	ADDQ         $0x00000018, DI
+	SUBQ         $0x00000001, R11
+	JGE          loop4
+
+done4:
+	ADDQ   $0x00000001, R11
+	IMUL3Q $0x06, DX, SI
+	ADDQ   SI, CX
+	MOVQ   sumStride+24(FP), SI
+	IMUL3Q $0x18, SI, SI
+	ADDQ   SI, AX
+	SUBQ   $0x00000006, BX
+	JGE    loop3
+
+done3:
+	ADDQ $0x00000006, BX
+	SUBQ $0x00000004, BX
+	JL   done5
+
+loop5:
 	LEAQ (CX), SI
 	LEAQ (SI), DI
 	ADDQ DX, DI
@@ -4442,9 +5151,9 @@ loop3:
 	MOVQ ahead+128(FP), R12
 	MOVQ blocks+120(FP), R13
 	SUBQ $0x00000001, R13
-	JL   done4
+	JL   done6
 
-loop4:
+loop6:
 	VMOVUPS      (R10), Z2
 	VANDPS       Z1, Z2, Z2
 	VPSHUFB      Z2, Z0, Z2
@@ -4582,9 +5291,9 @@ loop4:
 	ADDQ         $0x00000018, R8
 	ADDQ         $0x00000018, R9
 	SUBQ         $0x00000001, R13
-	JGE          loop4
+	JGE          loop6
 
-done4:
+done6:
 	ADDQ   $0x00000001, R13
 	IMUL3Q $0x04, DX, SI
 	ADDQ   SI, CX
@@ -4592,14 +5301,157 @@ done4:
 	IMUL3Q $0x10, SI, SI
 	ADDQ   SI, AX
 	SUBQ   $0x00000004, BX
-	JGE    loop3
+	JGE    loop5
 
-done3:
+done5:
 	ADDQ $0x00000004, BX
-	SUBQ $0x00000002, BX
-	JL   done5
+	SUBQ $0x00000003, BX
+	JL   done7
 
-loop5:
+loop7:
+	LEAQ (CX), SI
+	LEAQ (SI), DI
+	ADDQ DX, DI
+	LEAQ (DI), R8
+	ADDQ DX, R8
+	MOVQ codes_base+72(FP), R9
+	MOVQ scales_base+96(FP), R10
+	MOVQ ahead+128(FP), R11
+	MOVQ blocks+120(FP), R12
+	SUBQ $0x00000001, R12
+	JL   done8
+
+loop8:
+	VMOVUPS      (R9), Z2
+	VANDPS       Z1, Z2, Z2
+	VPSHUFB      Z2, Z0, Z2
+	VMOVUPS      64(R9), Z3
+	VANDPS       Z1, Z3, Z3
+	VPSHUFB      Z3, Z0, Z3
+	VBROADCASTSS (SI), Z4
+	VBROADCASTSS 16(SI), Z5
+	VPDPBUSD     Z4, Z2, Z5
+	VBROADCASTSS 16(SI), Z6
+	VPDPBUSD     Z4, Z3, Z6
+	VBROADCASTSS (DI), Z4
+	VBROADCASTSS 16(DI), Z7
+	VPDPBUSD     Z4, Z2, Z7
+	VBROADCASTSS 16(DI), Z8
+	VPDPBUSD     Z4, Z3, Z8
+	VBROADCASTSS (R8), Z4
+	VBROADCASTSS 16(R8), Z9
+	VPDPBUSD     Z4, Z2, Z9
+	VBROADCASTSS 16(R8), Z2
+	VPDPBUSD     Z4, Z3, Z2
+	VMOVUPS      (R9), Z3
+	VPSRLD       $0x04, Z3, Z3
+	VANDPS       Z1, Z3, Z3
+	VPSHUFB      Z3, Z0, Z3
+	VMOVUPS      64(R9), Z4
+	VPSRLD       $0x04, Z4, Z4
+	VANDPS       Z1, Z4, Z4
+	VPSHUFB      Z4, Z0, Z4
+	VBROADCASTSS 4(SI), Z10
+	VPDPBUSD     Z10, Z3, Z5
+	VPDPBUSD     Z10, Z4, Z6
+	VBROADCASTSS 4(DI), Z10
+	VPDPBUSD     Z10, Z3, Z7
+	VPDPBUSD     Z10, Z4, Z8
+	VBROADCASTSS 4(R8), Z10
+	VPDPBUSD     Z10, Z3, Z9
+	VPDPBUSD     Z10, Z4, Z2
+	VMOVUPS      128(R9), Z3
+	VANDPS       Z1, Z3, Z3
+	VPSHUFB      Z3, Z0, Z3
+	VMOVUPS      192(R9), Z4
+	VANDPS       Z1, Z4, Z4
+	VPSHUFB      Z4, Z0, Z4
+	VBROADCASTSS 8(SI), Z10
+	VPDPBUSD     Z10, Z3, Z5
+	VPDPBUSD     Z10, Z4, Z6
+	VBROADCASTSS 8(DI), Z10
+	VPDPBUSD     Z10, Z3, Z7
+	VPDPBUSD     Z10, Z4, Z8
+	VBROADCASTSS 8(R8), Z10
+	VPDPBUSD     Z10, Z3, Z9
+	VPDPBUSD     Z10, Z4, Z2
+	VMOVUPS      128(R9), Z3
+	VPSRLD       $0x04, Z3, Z3
+	VANDPS       Z1, Z3, Z3
+	VPSHUFB      Z3, Z0, Z3
+	VMOVUPS      192(R9), Z4
+	VPSRLD       $0x04, Z4, Z4
+	VANDPS       Z1, Z4, Z4
+	VPSHUFB      Z4, Z0, Z4
+	VBROADCASTSS 12(SI), Z10
+	VPDPBUSD     Z10, Z3, Z5
+	VPDPBUSD     Z10, Z4, Z6
+	VBROADCASTSS 12(DI), Z10
+	VPDPBUSD     Z10, Z3, Z7
+	VPDPBUSD     Z10, Z4, Z8
+	VBROADCASTSS 12(R8), Z10
+	VPDPBUSD     Z10, Z3, Z9
+	VPDPBUSD     Z10, Z4, Z2
+	VBROADCASTSS 20(SI), Z3
+	VMULPS       (R10), Z3, Z4
+	VCVTDQ2PS    Z5, Z5
+	VFMADD213PS  (AX), Z4, Z5
+	VMOVUPS      Z5, (AX)
+	VMULPS       64(R10), Z3, Z3
+	VCVTDQ2PS    Z6, Z4
+	VFMADD213PS  64(AX), Z3, Z4
+	VMOVUPS      Z4, 64(AX)
+	LEAQ         (AX), R13
+	MOVQ         sumStride+24(FP), R14
+	LEAQ         (R13)(R14*4), R13
+	VBROADCASTSS 20(DI), Z3
+	VMULPS       (R10), Z3, Z4
+	VCVTDQ2PS    Z7, Z5
+	VFMADD213PS  (R13), Z4, Z5
+	VMOVUPS      Z5, (R13)
+	VMULPS       64(R10), Z3, Z3
+	VCVTDQ2PS    Z8, Z4
+	VFMADD213PS  64(R13), Z3, Z4
+	VMOVUPS      Z4, 64(R13)
+	LEAQ         (R13)(R14*4), R13
+	VBROADCASTSS 20(R8), Z3
+	VMULPS       (R10), Z3, Z4
+	VCVTDQ2PS    Z9, Z5
+	VFMADD213PS  (R13), Z4, Z5
+	VMOVUPS      Z5, (R13)
+	VMULPS       64(R10), Z3, Z3
+	VCVTDQ2PS    Z2, Z2
+	VFMADD213PS  64(R13), Z3, Z2
+	VMOVUPS      Z2, 64(R13)
+	PREFETCHT1   (R11)
+	PREFETCHT1   64(R11)
+	PREFETCHT1   128(R11)
+	PREFETCHT1   192(R11)
+	ADDQ         $0x00000100, R11
+	ADDQ         $0x00000100, R9
+	ADDQ         $0x00000080, R10
+	ADDQ         $0x00000018, SI
+	ADDQ         $0x00000018, DI
+	ADDQ         $0x00000018, R8
+	SUBQ         $0x00000001, R12
+	JGE          loop8
+
+done8:
+	ADDQ   $0x00000001, R12
+	IMUL3Q $0x03, DX, SI
+	ADDQ   SI, CX
+	MOVQ   sumStride+24(FP), SI
+	IMUL3Q $0x0c, SI, SI
+	ADDQ   SI, AX
+	SUBQ   $0x00000003, BX
+	JGE    loop7
+
+done7:
+	ADDQ $0x00000003, BX
+	SUBQ $0x00000002, BX
+	JL   done9
+
+loop9:
 	LEAQ (CX), SI
 	LEAQ (SI), DI
 	ADDQ DX, DI
@@ -4608,9 +5460,9 @@ loop5:
 	MOVQ ahead+128(FP), R10
 	MOVQ blocks+120(FP), R11
 	SUBQ $0x00000001, R11
-	JL   done6
+	JL   done10
 
-loop6:
+loop10:
 	VMOVUPS      (R8), Z2
 	VANDPS       Z1, Z2, Z2
 	VPSHUFB      Z2, Z0, Z2
@@ -4698,9 +5550,9 @@ loop6:
 	ADDQ         $0x00000018, SI
 	ADDQ         $0x00000018, DI
 	SUBQ         $0x00000001, R11
-	JGE          loop6
+	JGE          loop10
 
-done6:
+done10:
 	ADDQ   $0x00000001, R11
 	IMUL3Q $0x02, DX, SI
 	ADDQ   SI, CX
@@ -4708,23 +5560,23 @@ done6:
 	IMUL3Q $0x08, SI, SI
 	ADDQ   SI, AX
 	SUBQ   $0x00000002, BX
-	JGE    loop5
+	JGE    loop9
 
-done5:
+done9:
 	ADDQ $0x00000002, BX
 	SUBQ $0x00000001, BX
-	JL   done7
+	JL   done11
 
-loop7:
+loop11:
 	LEAQ (CX), SI
 	MOVQ codes_base+72(FP), DI
 	MOVQ scales_base+96(FP), R8
 	MOVQ ahead+128(FP), R9
 	MOVQ blocks+120(FP), R10
 	SUBQ $0x00000001, R10
-	JL   done8
+	JL   done12
 
-loop8:
+loop12:
 	VMOVUPS      (DI), Z2
 	VANDPS       Z1, Z2, Z2
 	VPSHUFB      Z2, Z0, Z2
@@ -4785,9 +5637,9 @@ loop8:
 	ADDQ         $0x00000080, R8
 	ADDQ         $0x00000018, SI
 	SUBQ         $0x00000001, R10
-	JGE          loop8
+	JGE          loop12
 
-done8:
+done12:
 	ADDQ   $0x00000001, R10
 	IMUL3Q $0x01, DX, SI
 	ADDQ   SI, CX
@@ -4795,9 +5647,9 @@ done8:
 	IMUL3Q $0x04, SI, SI
 	ADDQ   SI, AX
 	SUBQ   $0x00000001, BX
-	JGE    loop7
+	JGE    loop11
 
-done7:
+done11:
 	ADDQ $0x00000001, BX
 	VZEROUPPER
 	RET
@@ -4805,7 +5657,7 @@ done7:
 // func floatProductNVAVX512(sums []float32, sumStride int, x []byte, xStride int, rows int, codes []byte, scales []float32, blocks int, ahead uintptr)
 // Requires: AVX, AVX512F, MMX+
 TEXT ·floatProductNVAVX512(SB), NOSPLIT, $0-136
-	VMOVUPS constant27<>+0(SB), Z0
+	VMOVUPS constant26<>+0(SB), Z0
 	MOVQ    sums_base+0(FP), AX
 	MOVQ    x_base+32(FP), CX
 	MOVQ    xStride+56(FP), DX
@@ -5512,7 +6364,7 @@ TEXT ·decodeTileNVAVX512(SB), NOSPLIT, $0-88
 	MOVQ    codes_base+24(FP), CX
 	MOVQ    scales_base+48(FP), DX
 	MOVQ    ahead+80(FP), BX
-	VMOVUPS constant27<>+0(SB), Z0
+	VMOVUPS constant26<>+0(SB), Z0
 	MOVQ    blocks+72(FP), SI
 	SUBQ    $0x00000001, SI
 	JL      done1

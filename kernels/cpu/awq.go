@@ -1,6 +1,10 @@
 package cpu
 
-import "aiter_go/quant"
+import (
+	"math"
+
+	"aiter_go/quant"
+)
 
 // awqDepth is the number of k that are decoded at once. With tileColumns, that fills the L1 cache.
 const awqDepth = 64
@@ -9,14 +13,13 @@ const awqDepth = 64
 // hand in w.values, and its scales in w.others.
 type awqStrip struct {
 	*worker
-	*halfKernels
 	source                 *quant.Operand
 	first, columns, panels int
 	group                  int
 }
 
 func (w *worker) awqStrip(source *quant.Operand, first, columns int) awqStrip {
-	return awqStrip{w, w.forHalf(source.Scales.DType), source, first, columns, quant.CeilDiv(columns, w.panel), -1}
+	return awqStrip{w, source, first, columns, quant.CeilDiv(columns, w.panel), -1}
 }
 
 // words returns the strip's part of some rows of an I32 matrix, in whole panels, and the distance between the rows.
@@ -43,7 +46,7 @@ func (s *awqStrip) eachRun(k, end int, do func(k, depth int, words []byte, strid
 		if group := k / s.source.Group; group != s.group {
 			s.group = group
 			zeros, _ := s.words(&s.source.Zeros, group, 1)
-			s.awqDecode(s.values[:], 0, s.panel, zeros, 0, allZeros[:], allOnes, 1, s.panels)
+			s.awqExpand(s.values[:], 0, s.panel, zeros, 0, allZeros[:], allOnes, 0, 1, s.panels)
 			s.load(s.others[:], &s.source.Scales, group, s.first, s.columns)
 		}
 		depth := min(end-k, (s.group+1)*s.source.Group-k, stagedRows)
@@ -53,30 +56,42 @@ func (s *awqStrip) eachRun(k, end int, do func(k, depth int, words []byte, strid
 	}
 }
 
-// decode writes the weights of rows start to end.
-func (s *awqStrip) decode(dst []float32, rowStride, panelStride, start, end int) {
-	s.eachRun(start, end, func(k, depth int, words []byte, stride int) {
-		s.awqDecode(dst[(k-start)*rowStride:], rowStride, panelStride, words, stride, s.values[:], s.others[:], depth, s.panels)
-	})
-}
-
 // multiplyAWQ adds the tile's products to w.sums.
 func (w *worker) multiplyAWQ(t *tile) {
 	strip, panelStride := w.awqStrip(&t.W, t.n, t.columns), (awqDepth+1)*w.panel
-	for start := 0; start < t.W.K && w.proceed(t.nanos(w.instructionSet, awqDepth)); start += awqDepth {
+	zeros, scales, rounder := w.values[:], w.others[:], float32(1<<16)
+	if t.W.Scales.DType == quant.F16 {
+		rounder = 1 << 13
+	}
+	for start := 0; start < t.W.K && w.proceed(t.nanos(awqDepth)); start += awqDepth {
 		end := min(start+awqDepth, t.W.K)
-		if t.method == awqDirect {
-			strip.eachRun(start, end, func(k, depth int, words []byte, stride int) {
-				for m := range t.rows {
-					x := view[float32](t.x.row(m))[k:]
-					strip.awqProduct(w.sums[m*t.sumStride:], x, words, stride, w.values[:], w.others[:], depth, strip.panels)
-				}
-			})
-			continue
+		strip.eachRun(start, end, func(k, depth int, words []byte, stride int) {
+			if k%t.W.Group == 0 && t.W.Scales.DType == quant.F16 {
+				w.spoilHugeScales(scales[:t.columns])
+			}
+			if t.method == awqDirect {
+				x := view[float32](t.x.data)[k:]
+				w.awqProduct(w.sums[:], x, words, stride, zeros, scales, rounder, depth, strip.panels)
+			} else {
+				dst := w.tile[(k-start)*w.panel:]
+				w.awqDecode(dst, w.panel, panelStride, words, stride, zeros, scales, rounder, depth, strip.panels)
+			}
+		})
+		for p := 0; p < strip.panels && t.method == awqTiled; p++ {
+			x, decoded := t.x.data[4*start:], w.tile[p*panelStride:]
+			w.tileProduct(w.sums[p*w.panel:], t.sumStride, x, t.x.stride, t.rows, decoded, end-start)
 		}
-		strip.decode(w.tile[:], w.panel, panelStride, start, end)
-		for p := range strip.panels {
-			w.tileProduct(w.sums[p*w.panel:], t.sumStride, t.x.data[4*start:], t.x.stride, t.rows, w.tile[p*panelStride:], end-start)
+	}
+}
+
+// spoilHugeScales leaves to repair the columns whose weights might overflow float16, which the kernels cannot see.
+func (w *worker) spoilHugeScales(scales []float32) {
+	const huge = 4096
+	if w.largestBits(scales) >= math.Float32bits(huge) {
+		for n, scale := range scales {
+			if max(scale, -scale) >= huge {
+				scales[n] = math.Float32frombits(infinityBits)
+			}
 		}
 	}
 }

@@ -35,7 +35,8 @@ func (m *maker) repeated(dtype quant.DType, rows, cols int) quant.Matrix {
 }
 
 func BenchmarkGemm(b *testing.B) {
-	for _, shape := range [][3]int{{1, 12288, 8192}, {1, 1536, 576}, {4, 4096, 4096}, {16, 4096, 4096}, {256, 3072, 1536}} {
+	shapes := [][3]int{{1, 12288, 8192}, {1, 1536, 576}, {4, 4096, 4096}, {16, 4096, 4096}, {256, 3072, 1536}}
+	for _, shape := range shapes {
 		rows, columns, k := shape[0], shape[1], shape[2]
 		for _, p := range products[1:] {
 			for _, layout := range []string{"plain", "shuffled"} {
@@ -48,12 +49,13 @@ func BenchmarkGemm(b *testing.B) {
 					if job.Out = m.contiguous(quant.BF16, rows, columns); p.w == quant.AWQ {
 						job.W = m.awq(quant.F16, columns, k/64, 64, m.NormFloat64)
 					} else {
-						job.W = m.packed(p.w, columns, k, layout == "shuffled", layout == "shuffled", m.ordinaryScale(p.w))
+						shuffled := layout == "shuffled"
+						job.W = m.packed(p.w, columns, k, shuffled, shuffled, m.ordinaryScale(p.w))
 					}
 					if p.x == quant.Dense {
-						job.X = quant.Operand{Rows: rows, K: k, Data: m.repeated(quant.BF16, rows, k)}
+						job.X = quant.Operand{Rows: rows, K: k, Data: m.floats(quant.BF16, rows, k, m.NormFloat64)}
 					}
-					measure(b, 2*rows*columns*k, "GFLOP/s", func(host testHost) error { return Backend{}.Gemm(host, job) })
+					measure(b, 2*rows*columns*k, "GFLOP/s", func(h testHost) error { return Backend{}.Gemm(h, job) })
 				})
 			}
 		}
@@ -68,7 +70,8 @@ func BenchmarkRows(b *testing.B) {
 	nv.FindGlobal = true
 	norm := quant.NormQuantize{Quantize: mx, First: quant.Norm{X: x, Weight: m.repeated(quant.BF16, 1, side)}}
 	gated := quant.GatedQuantize{Quantize: m.quantizeJob(x, side/2)}
-	fromMX := quant.Dequantize{Source: m.packed(quant.MXFP4, side, side, false, false, m.ordinaryScale(quant.MXFP4)), Out: out}
+	packed := m.packed(quant.MXFP4, side, side, false, false, m.ordinaryScale(quant.MXFP4))
+	fromMX := quant.Dequantize{Source: packed, Out: out}
 	fromAWQ := quant.Dequantize{Source: m.awq(quant.BF16, side, side/128, 128, m.NormFloat64), Out: out}
 	run := func(name string, run func(host testHost) error) {
 		b.Run(name, func(b *testing.B) { measure(b, side*side, "Gelements/s", run) })

@@ -42,15 +42,19 @@ func (w *worker) expandRow(source *quant.Operand, global float32, row, first, co
 	format.expand(w.values[:], codes, pieceStride, scales, global, quant.CeilDiv(count, pieceDepth))
 }
 
+// dequantizeAWQ needs out to have the type of the scales: storing is what rounds the weights.
 func (c *call) dequantizeAWQ(source *quant.Operand, out *quant.Matrix) error {
 	bands, strips := quant.CeilDiv(source.K, awqDepth), quant.CeilDiv(source.Rows, segment)
 	nanos := awqDepth * segmentNanos * min(source.Rows, segment) / segment
 	return c.each(bands*strips, nanos, func(w *worker, index int) {
 		start, n := index/strips*awqDepth, index%strips*segment
 		strip := w.awqStrip(source, n, min(segment, source.Rows-n))
-		for k := start; k < min(start+awqDepth, source.K); k++ {
-			strip.decode(w.tile[:], 0, w.panel, k, k+1)
-			w.store(out, k, n, w.tile[:strip.columns])
-		}
+		zeros, scales := w.values[:], w.others[:]
+		strip.eachRun(start, min(start+awqDepth, source.K), func(k, depth int, words []byte, stride int) {
+			for i := range depth {
+				w.awqExpand(w.tile[:], 0, w.panel, words[i*stride:], stride, zeros, scales, 0, 1, strip.panels)
+				w.store(out, k+i, n, w.tile[:strip.columns])
+			}
+		})
 	})
 }

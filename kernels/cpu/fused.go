@@ -11,7 +11,7 @@ import (
 // NormQuantize quantizes an RMS norm.
 func (Backend) NormQuantize(host backend.Host, job *quant.NormQuantize) error {
 	clearPadding(&job.Quantize)
-	return newCall(host).each(job.Codes.Rows, 3*(job.First.X.Cols+job.Second.X.Cols), func(w *worker, row int) {
+	return newCall(host).each(job.Codes.Rows, 100+job.First.X.Cols+job.Second.X.Cols, func(w *worker, row int) {
 		w.normalise(&job.First, row, func(first, count int) {
 			w.storeMX(&job.Quantize, row, first, count, address(job.First.X.From(row, first), 2*job.First.X.RowStride))
 		})
@@ -23,37 +23,39 @@ func (Backend) NormQuantize(host backend.Host, job *quant.NormQuantize) error {
 
 // normalise writes a row of the norm's outputs, and calls use with each segment of the result in w.values.
 func (w *worker) normalise(norm *quant.Norm, row int, use func(first, count int)) {
-	eachInput := func(do func(first int, values []float32)) {
-		for first := 0; first < norm.X.Cols && w.proceed(segment); first += segment {
-			values := w.load(w.values[:], &norm.X, row, first, min(segment, norm.X.Cols-first))
+	eachInput := func(do func(first, count, padded int)) {
+		for first := 0; first < norm.X.Cols && w.proceed(segmentNanos); first += segment {
+			count := min(segment, norm.X.Cols-first)
+			padded := quant.RoundUp(count, vectorFloats)
+			w.load(w.values[:], &norm.X, row, first, count)
 			if norm.Residual.Present() {
-				for i, residual := range w.load(w.others[:], &norm.Residual, row, first, len(values)) {
-					values[i] += residual
-				}
+				w.load(w.others[:], &norm.Residual, row, first, count)
+				w.combine(w.values[:], w.others[:], 1, 1, 1, padded)
 			}
-			do(first, values)
+			do(first, count, padded)
 		}
 	}
-	var squares float64
-	eachInput(func(first int, values []float32) {
+	sums := view[float64](w.factors[:])[:vectorFloats]
+	clear(sums)
+	eachInput(func(first, count, padded int) {
 		if norm.Sum.Present() {
-			w.store(&norm.Sum, row, first, values)
+			w.store(&norm.Sum, row, first, w.values[:count])
 		}
-		sum := squares
-		for _, v := range values {
-			sum += float64(v) * float64(v)
-		}
-		squares = sum
+		w.addSquares(sums, w.values[:], padded)
 	})
+	var squares float64
+	for _, sum := range sums {
+		squares += sum
+	}
 	factor := float32(1 / math.Sqrt(squares/float64(norm.X.Cols)+float64(norm.Epsilon)))
-	eachInput(func(first int, values []float32) {
-		for i, weight := range w.load(w.others[:], &norm.Weight, 0, first, len(values)) {
-			values[i] = values[i] * factor * weight
-		}
+	eachInput(func(first, count, padded int) {
+		w.load(w.others[:], &norm.Weight, 0, first, count)
+		w.weigh(w.values[:], w.others[:], factor, padded)
+		clear(w.values[count:padded]) // an infinite factor made NaN of the zeros there
 		if norm.Out.Present() {
-			w.store(&norm.Out, row, first, values)
+			w.store(&norm.Out, row, first, w.values[:count])
 		}
-		use(first, len(values))
+		use(first, count)
 	})
 }
 
@@ -77,10 +79,11 @@ func (Backend) GatedQuantize(host backend.Host, job *quant.GatedQuantize) error 
 	})
 }
 
-// activationTables hold an activation of every 16-bit float, which is ten times as fast as computing it.
+// activationTables hold an activation of every 16-bit float: looking up is much faster than math.Exp.
 var activationTables = func() (tables [quant.GELUTanh + 1][quant.F16 + 1]func() *[1 << 16]float32) {
+	decoders := map[quant.DType]func(uint16) float32{quant.BF16: quant.DecodeBF16, quant.F16: quant.DecodeF16}
 	for activation := range tables {
-		for dtype, decode := range map[quant.DType]func(uint16) float32{quant.BF16: quant.DecodeBF16, quant.F16: quant.DecodeF16} {
+		for dtype, decode := range decoders {
 			tables[activation][dtype] = sync.OnceValue(func() *[1 << 16]float32 {
 				table := new([1 << 16]float32)
 				for bits := range table {

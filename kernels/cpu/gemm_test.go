@@ -97,7 +97,8 @@ func (m *maker) checkGemm(job *quant.Gemm) {
 				rounded := func(v float64) bool { return got == job.Out.DType.Round(v) }
 				within := math.Abs(float64(got)-want) <= unit*math.Abs(want)+slack+underflow
 				if !within && !rounded(want-slack) && !rounded(want+slack) && (!math.IsNaN(want) || finite(got)) {
-					m.Fatalf("%d x %d x %d, batch %d at (%d, %d): got %g, want %g", job.X.Rows, len(ws), len(w), batch, row, col, got, want)
+					m.Fatalf("%d x %d x %d, batch %d at (%d, %d): got %g, want %g",
+						job.X.Rows, len(ws), len(w), batch, row, col, got, want)
 				}
 			}
 		}
@@ -112,7 +113,8 @@ func eachProduct(t *testing.T, cases int, test func(m *maker, p product)) {
 
 func TestGemm(t *testing.T) {
 	eachProduct(t, 40, func(m *maker, p product) {
-		job := m.gemm(p, oneOf(m, 1, 1, 3, 4, 15, 23), oneOf(m, 1, 16, 21, 48, 144), oneOf(m, 0, 2, 34, 64, 190, 576, 1056, 2096))
+		rows, columns := oneOf(m, 1, 1, 2, 3, 4, 15, 23), oneOf(m, 1, 16, 21, 48, 133, 144)
+		job := m.gemm(p, rows, columns, oneOf(m, 0, 2, 34, 64, 190, 576, 1056, 2096))
 		if m.coin() {
 			job.Alpha, job.Beta = oneOf[float32](m, 1, 0.3), oneOf[float32](m, 1, -1.7)
 			row := m.floats(m.floatType(), 1, job.W.Rows, m.NormFloat64)
@@ -155,16 +157,17 @@ func TestGemmBatches(t *testing.T) {
 
 // Every scale byte of the weights meets activations that bring the products back to an ordinary size.
 func TestGemmEveryScale(t *testing.T) {
+	const side = 128
 	eachCase(t, 1, func(m *maker) {
 		for b := range 256 {
 			for _, p := range products[:5] {
-				job := m.gemm(p, oneOf(m, 1, 6), 16, 64)
-				job.Out.DType, job.Out.Data = quant.BF16, job.Out.Data[:2*job.X.Rows*16]
-				job.W = m.fp4(p.w, 16, 64, true, func() byte { return byte(b) })
+				job := m.gemm(p, oneOf(m, 1, 6), side, side)
+				job.Out = m.contiguous(quant.BF16, job.X.Rows, side)
+				job.W = m.fp4(p.w, side, side, true, func() byte { return byte(b) })
 				if inverse := max(254-b, 0); p.x == quant.MXFP4 {
-					job.X = m.fp4(p.x, job.X.Rows, 64, false, func() byte { return byte(inverse) })
+					job.X = m.fp4(p.x, job.X.Rows, side, false, func() byte { return byte(inverse) })
 				} else if p.w == quant.MXFP4 {
-					job.X.Data = m.floats(quant.BF16, job.X.Rows, 64, func() float64 {
+					job.X.Data = m.floats(quant.BF16, job.X.Rows, side, func() float64 {
 						return math.Ldexp(oneOf(m, 1, -1.5, 0), inverse-quant.E8M0One)
 					})
 				}
@@ -196,6 +199,64 @@ func TestThreadsChangeNoBit(t *testing.T) {
 			for _, threads := range []int{2, 3, 8} {
 				m.matchReference(func() { m.must(Backend{}.Gemm(oneThread, job)) },
 					func() error { return Backend{}.Gemm(testHost{threads: threads}, job) }, &job.Out)
+			}
+		}
+	})
+}
+
+// With one weight of 1 in each row, the result must be x itself, however small beside its neighbours.
+func TestSelectingWeightsKeepEveryBitOfX(t *testing.T) {
+	const k = segment + 96
+	eachCase(t, 24, func(m *maker) {
+		format, dtype, rows := oneOf(m, quant.MXFP4, quant.NVFP4), m.floatType(), oneOf(m, 1, 2, 4, 5)
+		one := map[quant.Format]byte{quant.MXFP4: quant.E8M0One, quant.NVFP4: quant.EncodeE4M3(1)}[format]
+		job := quant.Gemm{W: m.packed(format, k, k, false, false, func() byte { return one }), Alpha: 1}
+		clear(job.W.Data.Data)
+		for n := range k {
+			job.W.Data.From(n, n/2)[0] = quant.EncodeE2M1(1) << (n % 2 * 4)
+		}
+		span := oneOf(m, 1, 6, 10, 13, 17, 20, 21, 40) // around what each number of digits can hold
+		x := m.floats(dtype, rows, k, func() float64 {
+			return math.Ldexp((1+0.999*m.Float64())*oneOf(m, 1.0, -1), 15-m.IntN(span))
+		})
+		job.X, job.Out = quant.Operand{Rows: rows, K: k, Data: x}, m.contiguous(dtype, rows, k)
+		m.matchReference(upTo(rows*k, func(i int) { job.Out.SetFloat(i/k, i%k, float64(x.Float(i/k, i%k))) }),
+			func() error { return Backend{}.Gemm(oneThread, &job) }, &job.Out)
+	})
+}
+
+// The largest codes times the largest digits must not overflow the integer sums.
+func TestGemmOfLargestValues(t *testing.T) {
+	eachProduct(t, 6, func(m *maker, p product) {
+		job, v := m.gemm(p, oneOf(m, 1, 4), 128, 256), oneOf(m, 1.9921875, -1.9921875, 1.015625)
+		for _, codes := range []quant.Matrix{job.W.Data, job.X.Data} {
+			copy(codes.Data, bytes.Repeat([]byte{oneOf[byte](m, 0x77, 0x77, 0xFF)}, len(codes.Data)))
+		}
+		if p.x == quant.Dense {
+			job.X.Data = m.floats(quant.BF16, job.X.Rows, job.X.K, func() float64 { return v })
+		}
+		m.checkGemm(job)
+	})
+}
+
+// A product with one activation of 1 gives the rounded weights themselves, also where those overflow.
+func TestAWQGemmEveryScale(t *testing.T) {
+	eachCase(t, 1, func(m *maker) {
+		for i, dtype := range []quant.DType{quant.BF16, quant.BF16, quant.F16, quant.F16} {
+			const k, columns = 64, 1 << 16
+			rows := 1 + i%2
+			job := quant.Gemm{W: m.awq(dtype, columns, 1, k, m.Float64), Alpha: 1}
+			job.W.Scales, job.Out = m.everyHalf(dtype), m.contiguous(quant.F32, rows, columns)
+			for row := 1; row < k; row++ {
+				copy(job.W.Data.From(row, 0), job.W.Zeros.Data)
+			}
+			job.X = quant.Operand{Rows: rows, K: k, Data: m.floats(dtype, rows, k, func() float64 { return 1 })}
+			m.must(Backend{}.Gemm(threeThreads, &job))
+			for n := range columns {
+				got, want := job.Out.Float(rows-1, n), float32(job.W.Value(n, 0))
+				if got != want && (finite(got) || finite(want)) {
+					m.Fatalf("scale %#x: got %g, want %g", n, got, want)
+				}
 			}
 		}
 	})

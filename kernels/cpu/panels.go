@@ -14,7 +14,7 @@ const (
 // use one segment of X in turn. Either way the kernels prefetch the rows that follow such a group, in memory order.
 func (w *worker) multiplyFP4(t *tile) {
 	format, group, depth := w.forFormat(t.W.Format), w.panel, segment
-	if t.rows*t.x.stride > cachedBytes {
+	if !t.cached() {
 		group = t.columns
 	}
 	if t.rows*t.x.offset(depth) > cachedBytes {
@@ -22,13 +22,13 @@ func (w *worker) multiplyFP4(t *tile) {
 	}
 	for start := 0; start < t.columns; start += group {
 		codesAhead, scalesAhead := rowAddresses(&t.W, t.n+start+group)
-		for k := 0; k < t.W.K && w.proceed(t.nanos(w.instructionSet, depth)*group/t.columns); k += depth {
+		for k := 0; k < t.W.K && w.proceed(t.nanos(depth)*group/t.columns); k += depth {
 			count := min(depth, t.W.K-k)
-			blocks, x := quant.CeilDiv(count, format.block), t.x.data[t.x.offset(k):]
+			blocks := quant.CeilDiv(count, format.block)
 			for column := start; column < min(start+group, t.columns); column += w.panel {
 				w.gatherCodes(&t.W, t.n+column, k, count)
 				w.gatherScales(&t.W, t.n+column, k/format.block, blocks, scalesAhead)
-				w.multiplyPanel(t, w.sums[column:], x, blocks, codesAhead)
+				w.multiplyPanel(t, w.sums[column:], k, blocks, codesAhead)
 				codesAhead += uintptr(w.panel * count / 2)
 				scalesAhead += uintptr(w.panel * blocks)
 			}
@@ -48,11 +48,18 @@ func rowAddresses(o *quant.Operand, row int) (codes, scales uintptr) {
 	return address(o.Data.Data, codeOffset), address(o.Scales.Data, scaleOffset)
 }
 
-// multiplyPanel adds the product of x and the gathered panel to sums.
-func (w *worker) multiplyPanel(t *tile, sums []float32, x []byte, blocks int, ahead uintptr) {
-	switch format := w.forFormat(t.W.Format); t.method {
+// multiplyPanel adds the product of the gathered panel and X, from element first on, to sums.
+func (w *worker) multiplyPanel(t *tile, sums []float32, first, blocks int, ahead uintptr) {
+	switch format, x := w.forFormat(t.W.Format), t.x.data[t.x.offset(first):]; t.method {
 	case intDirect:
 		format.intProduct(sums, t.sumStride, x, t.x.stride, t.rows, w.codes[:], w.scales[:], blocks, ahead)
+	case splitDirect:
+		if rows := t.digits.rowsNeeded(first); rows > 0 {
+			x = t.digits.data[t.digits.offset(first):]
+			format.intProduct(sums, t.sumStride, x, t.digits.stride, rows, w.codes[:], w.scales[:], blocks, ahead)
+			return
+		}
+		fallthrough
 	case floatDirect:
 		format.floatProduct(sums, t.sumStride, x, t.x.stride, t.rows, w.codes[:], w.scales[:], blocks, ahead)
 	default:

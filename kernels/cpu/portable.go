@@ -16,14 +16,18 @@ var portable = instructionSet{
 	bf16: portableHalf(quant.BF16).kernels(),
 	f16:  portableHalf(quant.F16).kernels(),
 
-	combine: combine, gather: gather, scalesShuffled: scalesShuffled, tileProduct: tileProduct,
+	combine: combine, addSquares: addSquares, weigh: weigh,
+	gather: gather, scalesShuffled: scalesShuffled, tileProduct: tileProduct,
+	awqExpand: awqExpand, awqDecode: awqDecode, awqProduct: awqProduct,
 }
 
 // portableFormat is the number of elements in a block.
 type portableFormat int
 
 func (f portableFormat) kernels() blockKernels {
-	return blockKernels{int(f), f.maxima, f.encode, f.expand, f.scalesGathered, f.decodeTile, f.intProduct, f.floatProduct}
+	return blockKernels{
+		int(f), f.maxima, f.encode, f.expand, f.scalesGathered, f.decodeTile, f.intProduct, f.floatProduct,
+	}
 }
 
 // maxima finds the bits of each block's largest magnitude. NaN counts as larger than infinity.
@@ -57,7 +61,8 @@ func (f portableFormat) encode(codes []byte, values, factors []float32, pieces i
 }
 
 // expand decodes pieces of one row, times their scales and then global.
-func (f portableFormat) expand(dst []float32, codes []byte, pieceStride int, scales []float32, global float32, pieces int) {
+func (f portableFormat) expand(dst []float32,
+	codes []byte, pieceStride int, scales []float32, global float32, pieces int) {
 	for block, scale := range scales[:pieces*pieceDepth/int(f)] {
 		k := block * int(f)
 		for i, pair := range codes[k/pieceDepth*pieceStride+k%pieceDepth/2:][:f/2] {
@@ -124,7 +129,7 @@ func (f portableFormat) intProduct(sums []float32, sumStride int, x []byte, xStr
 					term := func(k int) int32 { return int32(doubledE2M1[w>>(4*k)&15]) * int32(int8(v[intOrder(k)])) }
 					dot += term(0) + term(1) + term(2) + term(3) + term(4) + term(5) + term(6) + term(7)
 				}
-				sums[m*sumStride+n] += float32(dot) * (scale * xs.quarterScale())
+				sums[m*sumStride+n] += float32(dot) * (scale * xs.halfUnit())
 			}
 		}
 	}
@@ -140,8 +145,8 @@ func (f portableFormat) floatProduct(sums []float32, sumStride int, x []byte, xS
 				var dot float32
 				for word := block * int(f) / 8; word < (block+1)*int(f)/8; word++ {
 					w, v := panelWord(codes, word, n), (*[8]float32)(xs[8*word:])
-					pair := func(k int) float32 { return e2m1Values[w>>(4*k)&15]*v[k] + e2m1Values[w>>(4*k+4)&15]*v[k+1] }
-					dot += (pair(0) + pair(2)) + (pair(4) + pair(6))
+					term := func(k int) float32 { return e2m1Values[w>>(4*k)&15] * v[k] }
+					dot += (term(0) + term(1) + term(2) + term(3)) + (term(4) + term(5) + term(6) + term(7))
 				}
 				sums[m*sumStride+n] += dot * scale
 			}
@@ -164,18 +169,29 @@ func tileProduct(sums []float32, sumStride int, x []byte, xStride, rows int, til
 	}
 }
 
-// combine scales sums and adds the bias. Here and in widen and narrow, count is a multiple of 16.
+// combine scales sums and adds the bias. In every kernel, count is a multiple of 16.
 func combine(sums, bias []float32, global, alpha, beta float32, count int) {
 	for i, sum := range sums[:count] {
 		sums[i] = float32(float64(sum*global*alpha) + float64(beta)*float64(bias[i]))
 	}
 }
 
+// addSquares adds the square of value i to sum i % 16.
+func addSquares(sums []float64, values []float32, count int) {
+	for i, v := range values[:count] {
+		sums[i%vectorFloats] += float64(v) * float64(v)
+	}
+}
+
+func weigh(values, weights []float32, factor float32, count int) {
+	for i, weight := range weights[:count] {
+		values[i] = values[i] * factor * weight
+	}
+}
+
 type portableHalf quant.DType
 
-func (h portableHalf) kernels() halfKernels {
-	return halfKernels{h.widen, h.narrow, h.awqDecode, h.awqProduct}
-}
+func (h portableHalf) kernels() halfKernels { return halfKernels{h.widen, h.narrow} }
 
 func (h portableHalf) widen(dst []float32, src []byte, count int) {
 	row := quant.NewMatrix(src, quant.DType(h), 1, count)
@@ -192,26 +208,44 @@ func (h portableHalf) narrow(dst []byte, src []float32, count int) {
 	}
 }
 
-func (h portableHalf) awqWeight(words []byte, n int, zeros, scales []float32) float32 {
+func awqWeight(words []byte, n int, zeros, scales []float32) float32 {
 	code := binary.LittleEndian.Uint32(words[n/quant.AWQColumns*4:]) >> quant.AWQShift(n) & 15
-	return quant.DType(h).Round(float64((float32(code) - zeros[n]) * scales[n]))
+	return (float32(code) - zeros[n]) * scales[n]
 }
 
-// awqDecode decodes depth rows of AWQ words that share their zero points and scales.
-func (h portableHalf) awqDecode(dst []float32, rowStride, panelStride int,
-	codes []byte, codeStride int, zeros, scales []float32, depth, panels int) {
+// shorten rounds away the low log2(rounder) bits of a weight, ties to even. Its product with rounder is exact, so it
+// does not matter whether the compiler fuses that.
+func shorten(w, rounder float32) float32 { return float32(w*rounder+w) - w*rounder }
+
+// awqExpand decodes, without rounding, depth rows of AWQ words that share their zero points and scales.
+func awqExpand(dst []float32, rowStride, panelStride int,
+	codes []byte, codeStride int, zeros, scales []float32, _ float32, depth, panels int) {
 	for k := range depth {
 		for n := range panels * portablePanel {
-			dst[k*rowStride+n/portablePanel*panelStride+n%portablePanel] = h.awqWeight(codes[k*codeStride:], n, zeros, scales)
+			at := k*rowStride + n/portablePanel*panelStride + n%portablePanel
+			dst[at] = awqWeight(codes[k*codeStride:], n, zeros, scales)
+		}
+	}
+}
+
+// awqDecode also shortens the weights.
+func awqDecode(dst []float32, rowStride, panelStride int,
+	codes []byte, codeStride int, zeros, scales []float32, rounder float32, depth, panels int) {
+	awqExpand(dst, rowStride, panelStride, codes, codeStride, zeros, scales, 0, depth, panels)
+	for i := range depth * panels {
+		weights := dst[i/panels*rowStride+i%panels*panelStride:][:portablePanel]
+		for n, w := range weights {
+			weights[n] = shorten(w, rounder)
 		}
 	}
 }
 
 // awqProduct adds the product of x and such rows to sums.
-func (h portableHalf) awqProduct(sums, x []float32, codes []byte, codeStride int, zeros, scales []float32, depth, panels int) {
+func awqProduct(sums, x []float32,
+	codes []byte, codeStride int, zeros, scales []float32, rounder float32, depth, panels int) {
 	for k, v := range x[:depth] {
 		for n := range panels * portablePanel {
-			sums[n] += v * h.awqWeight(codes[k*codeStride:], n, zeros, scales)
+			sums[n] += v * shorten(awqWeight(codes[k*codeStride:], n, zeros, scales), rounder)
 		}
 	}
 }

@@ -94,7 +94,7 @@ func (Backend) QuantizeNVFP4(host backend.Host, job *quant.QuantizeNVFP4) error 
 		w.encodeValues(&w.nv, codes, w.factors[:], address(job.X.From(row, first), segment*job.X.DType.Bytes()))
 		for i, step := range steps {
 			if !(step > 0 && finite(step)) {
-				quant.QuantizeNVBlock(codes[i*quant.NVBlock/2:], (*[quant.NVBlock]float32)(values[i*quant.NVBlock:]), global)
+				quant.QuantizeNVBlock(codes[i*quant.NVBlock/2:], &view[[quant.NVBlock]float32](values)[i], global)
 			}
 		}
 	})
@@ -129,55 +129,4 @@ func (w *worker) largestBits(values []float32) (most uint32) {
 		most = max(most, bits)
 	}
 	return most
-}
-
-// QuantizeAWQ rounds weights to nearest into AWQ's layout.
-func (Backend) QuantizeAWQ(host backend.Host, job *quant.QuantizeAWQ) error {
-	const nanosPerWord = 16
-	return newCall(host).each(job.Zeros.Rows*job.Zeros.Cols, job.Group*nanosPerWord, func(w *worker, index int) {
-		group, col := index/job.Zeros.Cols, index%job.Zeros.Cols
-		start, end := group*job.Group, (group+1)*job.Group
-		var steps, zeros [quant.AWQColumns]float32
-		var zeroWord uint32
-		for i := range quant.AWQColumns {
-			row := col*quant.AWQColumns + i
-			steps[i], zeros[i] = job.Grid(w.extremes(&job.W, row, start, end))
-			job.Scales.SetFloat(group, row, float64(steps[i]))
-			zeroWord |= uint32(zeros[i]) << quant.AWQShift(i)
-		}
-		job.Zeros.SetWord(group, col, zeroWord)
-		for first := start; first < end && w.proceed(0); first += segment {
-			words := view[uint32](w.others[:min(segment, end-first)])
-			clear(words)
-			for i, step := range steps {
-				if finite(step) {
-					values := w.load(w.values[:], &job.W, col*quant.AWQColumns+i, first, len(words))
-					addNibbles(words, values, step, int32(zeros[i]), quant.AWQShift(i))
-				}
-			}
-			for k, word := range words {
-				job.Codes.SetWord(first+k, col, word)
-			}
-		}
-	})
-}
-
-// extremes returns the span of zero and part of a row. A NaN there becomes one of its ends.
-func (w *worker) extremes(m *quant.Matrix, row, start, end int) (low, high float32) {
-	lowBits, highBits := uint32(signBit), int32(0)
-	for first := start; first < end && w.proceed(2*min(segment, end-first)); first += segment {
-		for _, bits := range view[uint32](w.load(w.values[:], m, row, first, min(segment, end-first))) {
-			lowBits, highBits = max(lowBits, bits), max(highBits, int32(bits))
-		}
-	}
-	return math.Float32frombits(lowBits), math.Float32frombits(uint32(highBits))
-}
-
-func addNibbles(words []uint32, values []float32, step float32, zero int32, shift int) {
-	const rounder = 3 << 22 // adding it rounds to an integer, which the low bits then hold
-	offset := zero - int32(math.Float32bits(rounder))
-	for k, v := range values[:len(words)] {
-		code := int32(math.Float32bits(v/step+rounder)) + offset
-		words[k] |= uint32(min(max(code, 0), 15)) << (shift & 31)
-	}
 }

@@ -55,7 +55,8 @@ func TestQuantizeEveryHalf(t *testing.T) {
 		if m.odd && job.X.DType == quant.BF16 { // the sign of a float16 NaN is not defined
 			job.Scales, job.ScalesShuffled = quant.Matrix{}, false
 		}
-		m.matchReference(upTo(2, job.Row), func() error { return Backend{}.Quantize(oneThread, &job) }, &job.Codes, &job.Scales)
+		m.matchReference(upTo(2, job.Row), func() error { return Backend{}.Quantize(oneThread, &job) },
+			&job.Codes, &job.Scales)
 	})
 }
 
@@ -76,7 +77,8 @@ func TestQuantizeBesideTies(t *testing.T) {
 
 func (m *maker) norm(dtype quant.DType, rows, k int) quant.Norm {
 	value := oneOf(m, m.NormFloat64, m.NormFloat64, m.hostile())
-	norm := quant.Norm{X: m.floats(dtype, rows, k, value), Weight: m.floats(m.floatType(), 1, k, m.NormFloat64), Epsilon: 1e-6}
+	norm := quant.Norm{X: m.floats(dtype, rows, k, value), Epsilon: oneOf[float32](m, 0, 1e-6)}
+	norm.Weight = m.floats(m.floatType(), 1, k, m.NormFloat64)
 	if m.coin() {
 		norm.Residual, norm.Sum = m.floats(dtype, rows, k, value), m.contiguous(dtype, rows, k)
 	}
@@ -118,7 +120,8 @@ func (m *maker) nvfp4Job(x quant.Matrix, global float64) quant.QuantizeNVFP4 {
 
 func TestQuantizeNVFP4(t *testing.T) {
 	eachCase(t, 80, func(m *maker) {
-		x := m.floats(m.floatType(), oneOf(m, 0, 1, 9, 9), oneOf(m, 16, 48, 1040, 2048), oneOf(m, m.NormFloat64, m.hostile()))
+		rows, k := oneOf(m, 0, 1, 9, 9), oneOf(m, 16, 48, 1040, 2048)
+		x := m.floats(m.floatType(), rows, k, oneOf(m, m.NormFloat64, m.hostile()))
 		job := m.nvfp4Job(x, oneOf(m, 1, 0.0013, 0.0013, 0, -1, 1e-42, 1e38, math.NaN()))
 		outputs := []*quant.Matrix{&job.Codes, &job.Scales}
 		if job.FindGlobal = m.coin(); job.FindGlobal {
@@ -127,30 +130,34 @@ func TestQuantizeNVFP4(t *testing.T) {
 			job.Global.SetFloat(0, 0, float64(quant.GlobalScale(largest)))
 			outputs = append(outputs, &job.Global)
 		}
-		m.matchReference(upTo(x.Rows, job.Row), func() error { return Backend{}.QuantizeNVFP4(threeThreads, &job) }, outputs...)
+		m.matchReference(upTo(x.Rows, job.Row), func() error { return Backend{}.QuantizeNVFP4(threeThreads, &job) },
+			outputs...)
 	})
 }
 
 func (m *maker) awqJob(w quant.Matrix, group int) quant.QuantizeAWQ {
 	groups, words := w.Cols/group, w.Rows/quant.AWQColumns
 	return quant.QuantizeAWQ{
-		W: w, Group: group, Codes: m.contiguous(quant.I32, w.Cols, words), Zeros: m.contiguous(quant.I32, groups, words),
+		W: w, Group: group,
+		Codes: m.contiguous(quant.I32, w.Cols, words), Zeros: m.contiguous(quant.I32, groups, words),
 		Scales: m.contiguous(oneOf(m, quant.BF16, quant.F16), groups, w.Rows),
 	}
 }
 
 func TestQuantizeAWQ(t *testing.T) {
 	eachCase(t, 50, func(m *maker) {
-		group := oneOf(m, 1, 7, 32, 128, 1100)
-		job := m.awqJob(m.floats(m.floatType(), oneOf(m, 8, 24), 3*group, oneOf(m, m.NormFloat64, m.hostile())), group)
-		m.matchReference(upTo(job.Codes.Cols, job.Column), func() error { return Backend{}.QuantizeAWQ(threeThreads, &job) },
+		rows, group := oneOf(m, 8, 24, 136), oneOf(m, 1, 7, 32, 128, 1100)
+		job := m.awqJob(m.floats(m.floatType(), rows, 3*group, oneOf(m, m.NormFloat64, m.hostile())), group)
+		m.matchReference(upTo(job.Codes.Cols, job.Column),
+			func() error { return Backend{}.QuantizeAWQ(threeThreads, &job) },
 			&job.Codes, &job.Scales, &job.Zeros)
 	})
 }
 
 func (m *maker) checkDequantize(job quant.Dequantize) {
 	m.Helper()
-	m.matchReference(upTo(job.Out.Rows, job.Row), func() error { return Backend{}.Dequantize(threeThreads, &job) }, &job.Out)
+	m.matchReference(upTo(job.Out.Rows, job.Row), func() error { return Backend{}.Dequantize(threeThreads, &job) },
+		&job.Out)
 }
 
 func TestDequantizeFP4(t *testing.T) {

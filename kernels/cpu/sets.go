@@ -20,18 +20,25 @@ type instructionSet struct {
 	bf16, f16 halfKernels
 
 	combine        func(sums, bias []float32, global, alpha, beta float32, count int)
+	addSquares     func(sums []float64, values []float32, count int)
+	weigh          func(values, weights []float32, factor float32, count int)
 	gather         func(dst []byte, dstStride int, src []byte, rowStride, pieceStride, pieces int)
 	scalesShuffled scaleKernel
 	tileProduct    func(sums []float32, sumStride int, x []byte, xStride, rows int, tile []float32, depth int)
+
+	awqExpand, awqDecode awqKernel
+	awqProduct           func(sums, x []float32,
+		codes []byte, codeStride int, zeros, scales []float32, rounder float32, depth, panels int)
 }
 
 // blockKernels are those that differ between MXFP4 and NVFP4.
 type blockKernels struct {
 	block int
 
-	maxima                   func(dst []uint32, values []float32, blocks int)
-	encode                   func(codes []byte, values, factors []float32, pieces int, ahead uintptr)
-	expand                   func(dst []float32, codes []byte, pieceStride int, scales []float32, global float32, pieces int)
+	maxima func(dst []uint32, values []float32, blocks int)
+	encode func(codes []byte, values, factors []float32, pieces int, ahead uintptr)
+	expand func(dst []float32,
+		codes []byte, pieceStride int, scales []float32, global float32, pieces int)
 	scalesGathered           scaleKernel
 	decodeTile               func(tile []float32, codes []byte, scales []float32, blocks int, ahead uintptr)
 	intProduct, floatProduct productKernel
@@ -39,11 +46,8 @@ type blockKernels struct {
 
 // halfKernels are those that differ between bfloat16 and float16.
 type halfKernels struct {
-	widen     func(dst []float32, src []byte, count int)
-	narrow    func(dst []byte, src []float32, count int)
-	awqDecode func(dst []float32, rowStride, panelStride int,
-		codes []byte, codeStride int, zeros, scales []float32, depth, panels int)
-	awqProduct func(sums, x []float32, codes []byte, codeStride int, zeros, scales []float32, depth, panels int)
+	widen  func(dst []float32, src []byte, count int)
+	narrow func(dst []byte, src []float32, count int)
 }
 
 // A kernel with a parameter ahead prefetches from there as many bytes as it consumes. The address need not be valid.
@@ -52,6 +56,9 @@ type (
 	productKernel func(sums []float32, sumStride int, x []byte, xStride, rows int,
 		codes []byte, scales []float32, blocks int, ahead uintptr)
 )
+
+type awqKernel func(dst []float32, rowStride, panelStride int,
+	codes []byte, codeStride int, zeros, scales []float32, rounder float32, depth, panels int)
 
 func (s *instructionSet) forFormat(format quant.Format) *blockKernels {
 	if format == quant.NVFP4 {

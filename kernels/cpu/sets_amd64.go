@@ -35,9 +35,11 @@ var avx2 = instructionSet{
 		scalesGathered: scalesE4M3AVX2, decodeTile: decodeTileNVAVX2,
 		intProduct: intProductNVAVX2, floatProduct: floatProductNVAVX2,
 	},
-	bf16:    halfKernels{widenBF16AVX2, narrowBF16AVX2, awqDecodeBF16AVX2, awqProductBF16AVX2},
-	f16:     halfKernels{widenF16AVX2, narrowF16AVX2, awqDecodeF16AVX2, awqProductF16AVX2},
-	combine: combineAVX2, gather: gatherAVX2, scalesShuffled: scalesShuffledAVX2, tileProduct: tileProductAVX2,
+	bf16:    halfKernels{widenBF16AVX2, narrowBF16AVX2},
+	f16:     halfKernels{widenF16AVX2, narrowF16AVX2},
+	combine: combineAVX2, addSquares: addSquaresAVX2, weigh: weighAVX2,
+	gather: gatherAVX2, scalesShuffled: scalesShuffledAVX2, tileProduct: tileProductAVX2,
+	awqExpand: awqExpandAVX2, awqDecode: awqDecodeAVX2, awqProduct: awqProductAVX2,
 }
 
 var avx512 = instructionSet{
@@ -52,9 +54,11 @@ var avx512 = instructionSet{
 		scalesGathered: scalesE4M3AVX512, decodeTile: decodeTileNVAVX512,
 		intProduct: intProductNVAVX512, floatProduct: floatProductNVAVX512,
 	},
-	bf16:    halfKernels{widenBF16AVX512, narrowBF16AVX512, awqDecodeBF16AVX512, awqProductBF16AVX512},
-	f16:     halfKernels{widenF16AVX512, narrowF16AVX512, awqDecodeF16AVX512, awqProductF16AVX512},
-	combine: combineAVX512, gather: gatherAVX2, scalesShuffled: scalesShuffledAVX512, tileProduct: tileProductAVX512,
+	bf16:    halfKernels{widenBF16AVX512, narrowBF16AVX512},
+	f16:     halfKernels{widenF16AVX512, narrowF16AVX512},
+	combine: combineAVX512, addSquares: addSquaresAVX512, weigh: weighAVX512,
+	gather: gatherAVX2, scalesShuffled: scalesShuffledAVX512, tileProduct: tileProductAVX512,
+	awqExpand: awqExpandAVX512, awqDecode: awqDecodeAVX512, awqProduct: awqProductAVX512,
 }
 
 // standardFloats keeps the goroutine on its thread, and makes that keep subnormals until restoreFloats.

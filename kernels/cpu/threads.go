@@ -10,12 +10,14 @@ import (
 )
 
 const (
-	// threadNanos is the least work that is worth a thread: a goroutine takes about 100 us to start on another core.
-	threadNanos = 100_000
+	// threadNanos is the least work that is worth a thread, which takes about that long to wake.
+	threadNanos = 60_000
 	// rangeNanos is the least work that a thread takes at once.
 	rangeNanos = 10_000
 	// checkNanos is the work between two looks at the clock.
 	checkNanos = 500_000
+	// finishTime is how long the caller waits for the others' last items before it sleeps, and must be woken itself.
+	finishTime = 200 * time.Microsecond
 	// pollInterval is the time between two questions to Host.Interrupted.
 	pollInterval = 100 * time.Millisecond
 )
@@ -77,17 +79,12 @@ func (c *call) each(count, itemNanos int, do func(w *worker, index int)) error {
 	threads := max(min(c.host.Threads(), count/max(threadNanos/itemNanos, 1)), 1)
 	l := &loop{call: c, count: count, itemNanos: itemNanos, threads: threads, do: do, done: make(chan struct{})}
 	l.unfinished.Store(int64(count))
-	for range threads - 1 {
-		go l.work(false)
+	if threads > 1 {
+		recruit(l, threads-1)
 	}
 	l.work(true)
-	// Waiting for the items, not the goroutines, spares a short call the wait for one that is slow to start.
-	for l.unfinished.Load() > 0 {
-		select {
-		case <-l.done:
-		case <-time.After(pollInterval):
-			c.poll()
-		}
+	if l.unfinished.Load() > 0 {
+		l.wait()
 	}
 	return c.err()
 }
@@ -105,6 +102,19 @@ func (l *loop) take() (first, end int) {
 	size := max((l.count-int(l.next.Load()))/(3*l.threads), rangeNanos/l.itemNanos, 1)
 	end = int(l.next.Add(int64(size)))
 	return end - size, min(end, l.count)
+}
+
+// wait waits for the items, not for the helpers: one that is slow to wake finds nothing left to do.
+func (l *loop) wait() {
+	for start := time.Now(); l.unfinished.Load() > 0; {
+		if time.Since(start) > finishTime {
+			select {
+			case <-l.done:
+			case <-time.After(pollInterval):
+				l.poll()
+			}
+		}
+	}
 }
 
 func (l *loop) work(caller bool) {

@@ -16,10 +16,12 @@ func TestEachVisitsEveryIndexOnce(t *testing.T) {
 	for threads := range 6 {
 		for _, count := range []int{0, 1, 7, 5000} {
 			visits := make([]atomic.Int32, count)
-			err := newCall(testHost{threads: threads}).each(count, threadNanos/3, func(_ *worker, i int) { visits[i].Add(1) })
+			err := newCall(testHost{threads: threads}).each(count, threadNanos/3, func(_ *worker, i int) {
+				visits[i].Add(1)
+			})
 			for i := range visits {
 				if visits[i].Load() != 1 || err != nil {
-					t.Fatalf("%d threads: index %d of %d had %d visits; error %v", threads, i, count, visits[i].Load(), err)
+					t.Fatalf("%d threads: index %d had %d visits; error %v", threads, i, visits[i].Load(), err)
 				}
 			}
 		}

@@ -33,9 +33,6 @@ func pick[T any](m *machine, narrow, wide T) T {
 
 func (m *machine) vector() vector { return pick(m, YMM, ZMM)() }
 
-// half returns a register for one vector of 16-bit values.
-func (m *machine) half() vector { return pick(m, XMM, YMM)() }
-
 // do emits an instruction whose result is a new vector.
 func (m *machine) do(instruction func(...Op), operands ...Op) vector {
 	result := m.vector()
@@ -146,23 +143,13 @@ func (m *machine) e2m1Table() Mem {
 	return m.table(func(code int) uint32 { return math.Float32bits(e2m1(code)) })
 }
 
-// nibbles loads one nibble into the bottom of each lane, from the word that holds eight lanes' nibbles at the given
-// bit offsets. The higher bits of a lane are garbage.
-func (m *machine) nibbles(from Mem, offset func(lane int) int) vector {
-	var words vector
-	if m.wide {
-		words = m.do(VPERMD, m.do(VPBROADCASTQ, from), m.load(m.table(func(i int) uint32 { return uint32(i / 8) })))
-	} else {
-		words = m.broadcast(from)
+// nibbleLoader returns what loads one nibble into the bottom of each lane, from the word that holds eight lanes'
+// nibbles at the given bit offsets. The higher bits of a lane are garbage.
+func (m *machine) nibbleLoader(offset func(lane int) int) func(from Mem) vector {
+	shifts := m.load(m.table(func(i int) uint32 { return uint32(offset(i % 8)) }))
+	if !m.wide {
+		return func(from Mem) vector { return m.do(VPSRLVD, shifts, m.broadcast(from)) }
 	}
-	return m.do(VPSRLVD, m.table(func(i int) uint32 { return uint32(offset(i % 8)) }), words)
+	word := m.load(m.table(func(i int) uint32 { return uint32(i / 8) }))
+	return func(from Mem) vector { return m.do(VPSRLVD, shifts, m.do(VPERMD, m.do(VPBROADCASTQ, from), word)) }
 }
-
-// roundBF16 leaves the nearest bfloat16 in the high half of each lane. The low half of a NaN must be zero.
-func (m *machine) roundBF16(v vector) vector {
-	odd := m.do(VANDPS, m.bits(1), m.do(VPSRLD, U8(16), v))
-	return m.do(VPADDD, odd, m.do(VPADDD, m.bits(0x7FFF), v))
-}
-
-// toNearestEven is the rounding operand of VCVTPS2PH.
-const toNearestEven = U8(0)

@@ -38,6 +38,7 @@ func main() {
 	}
 	m.conversions()
 	m.combine()
+	m.norms()
 	m.scaleDecoders()
 	m.tileProduct()
 	m.awq()

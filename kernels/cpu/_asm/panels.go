@@ -72,7 +72,9 @@ func (m *machine) gather() {
 // scaleDecoders writes the kernels that turn a panel's scale bytes into floats, eight blocks at a time.
 func (m *machine) scaleDecoders() {
 	// locate says in which vector of words, and in which of their bytes, the scales of a block and a first row lie.
-	decoder := func(name string, step int, locate func(block, row int) (offset, index int), decode func(top vector) vector) {
+	// decode finds each scale in the top byte of its lane.
+	type locator func(block, row int) (offset, index int)
+	decoder := func(name string, step int, locate locator, decode func(vector) vector) {
 		m.kernel(name, "(dst []float32, src []byte, blocks int, skip uint32, ahead uintptr)", func() {
 			dst, src, ahead := pointer("dst"), pointer("src"), Mem{Base: integer("ahead")}
 			skip := m.do(VPSLLD, U8(3), m.scalar("skip"))
@@ -121,7 +123,7 @@ func (m *machine) floatDecoder() func(words Mem, use func(k int, v vector)) {
 			}
 		}
 	}
-	// Look up both bytes of each bfloat16 and interleave them. The first shuffle undoes how that moves them between lanes.
+	// Look up both bytes of each bfloat16 and interleave them. The first shuffle keeps that from mixing the lanes.
 	part := func(shift int) vector {
 		return m.load(m.byteTable(func(code int) byte { return byte(math.Float32bits(e2m1(code)) >> shift) }))
 	}
@@ -150,7 +152,8 @@ func (m *machine) nibbleBytes(bytes vector, which int, mask Op) vector {
 }
 
 func (m *machine) decodeTile(f format) {
-	m.kernel("decodeTile"+f.name, "(tile []float32, codes []byte, scales []float32, blocks int, ahead uintptr)", func() {
+	const signature = "(tile []float32, codes []byte, scales []float32, blocks int, ahead uintptr)"
+	m.kernel("decodeTile"+f.name, signature, func() {
 		tile, codes, scales, ahead := pointer("tile"), pointer("codes"), pointer("scales"), Mem{Base: integer("ahead")}
 		decode := m.floatDecoder()
 		m.while(integer("blocks"), 1, func() {

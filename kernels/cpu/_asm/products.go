@@ -58,7 +58,7 @@ func (m *machine) intProduct(f format) {
 	m.kernel("intProduct"+f.name, packedProduct, func() {
 		table := m.load(m.byteTable(func(code int) byte { return byte(2*e2m1(code) + 12) }))
 		mask := m.load(m.bits(0x0F0F0F0F))
-		m.eachHeight(pick(m, []int{4, 2, 1}, []int{8, 4, 2, 1}), func(height int, sums Mem, x rowCursor) {
+		m.eachHeight(pick(m, []int{4, 3, 2, 1}, []int{8, 6, 4, 3, 2, 1}), func(height int, sums Mem, x rowCursor) {
 			m.eachBlock(f, x, f.block+8, func(codes, scales Mem) {
 				dots := make([][2]vector, height)
 				for step := range f.block / 4 {
@@ -78,7 +78,8 @@ func (m *machine) intProduct(f format) {
 					xScale := m.broadcast(x.row(row).Offset(f.block + 4))
 					for side, dot := range dots[row] {
 						if !m.wide {
-							dot = m.do(VPADDD, m.broadcast(x.row(row).Offset(f.block)), m.do(VPMADDWD, m.bits(0x10001), dot))
+							dot = m.do(VPMADDWD, m.bits(0x10001), dot)
+							VPADDD(m.broadcast(x.row(row).Offset(f.block)), dot, dot)
 						}
 						scale := m.do(VMULPS, scales.Offset(side*m.bytes()), xScale)
 						m.addProduct(at.Offset(side*m.bytes()), m.do(VCVTDQ2PS, dot), scale)

@@ -19,14 +19,16 @@ func (m *machine) conversions() {
 			})
 		})
 	}
+	const toEven = U8(0)
 	const widen, narrow = "(dst []float32, src []byte, count int)", "(dst []byte, src []float32, count int)"
 	convert("widenBF16", widen, 4, 2, func(dst, src Mem) { VMOVUPS(m.do(VPSLLD, U8(16), m.do(VPMOVZXWD, src)), dst) })
 	convert("widenF16", widen, 4, 2, func(dst, src Mem) { VMOVUPS(m.do(VCVTPH2PS, src), dst) })
-	convert("narrowF16", narrow, 2, 4, func(dst, src Mem) { VCVTPS2PH(toNearestEven, m.load(src), dst) })
+	convert("narrowF16", narrow, 2, 4, func(dst, src Mem) { VCVTPS2PH(toEven, m.load(src), dst) })
 	convert("narrowBF16", narrow, 2, 4, func(dst, src Mem) {
 		// The two minima strip the payload of a quiet NaN, which rounding could carry into the sign.
 		v := m.do(VPMINUD, m.bits(0xFFC00000), m.do(VPMINSD, m.bits(0x7FC00000), m.load(src)))
-		v = m.do(VPSRLD, U8(16), m.roundBF16(v))
+		odd := m.do(VANDPS, m.bits(1), m.do(VPSRLD, U8(16), v))
+		v = m.do(VPSRLD, U8(16), m.do(VPADDD, odd, m.do(VPADDD, m.bits(0x7FFF), v)))
 		if m.wide {
 			VPMOVDW(v, dst)
 		} else {
@@ -46,6 +48,35 @@ func (m *machine) combine() {
 			VMOVUPS(v, sums)
 			advance(sums, m.bytes())
 			advance(bias, m.bytes())
+		})
+	})
+}
+
+// norms writes the two passes of an RMS norm.
+func (m *machine) norms() {
+	m.kernel("addSquares", "(sums []float64, values []float32, count int)", func() {
+		sums, values := pointer("sums"), pointer("values")
+		partial := make([]vector, 32/m.lanes)
+		for i := range partial {
+			partial[i] = m.load(sums.Offset(i * m.bytes()))
+		}
+		m.while(integer("count"), 16, func() {
+			for i, sum := range partial {
+				v := m.do(VCVTPS2PD, values.Offset(i*m.bytes()/2))
+				VFMADD231PD(v, v, sum)
+			}
+			advance(values, 4*16)
+		})
+		for i, sum := range partial {
+			VMOVUPS(sum, sums.Offset(i*m.bytes()))
+		}
+	})
+	m.kernel("weigh", "(values, weights []float32, factor float32, count int)", func() {
+		values, weights, factor := pointer("values"), pointer("weights"), m.scalar("factor")
+		m.while(integer("count"), m.lanes, func() {
+			VMOVUPS(m.do(VMULPS, weights, m.do(VMULPS, values, factor)), values)
+			advance(values, m.bytes())
+			advance(weights, m.bytes())
 		})
 	})
 }
@@ -134,9 +165,10 @@ func (m *machine) expand(f format) {
 	m.kernel("expand"+f.name, signature, func() {
 		dst, codes, scales := pointer("dst"), pointer("codes"), pointer("scales")
 		table, global := m.load(m.e2m1Table()), m.scalar("global")
+		nibbles := m.nibbleLoader(func(i int) int { return 4 * i })
 		m.while(integer("pieces"), 1, func() {
 			for lane := 0; lane < 32; lane += m.lanes {
-				code := m.nibbles(codes.Offset(lane/2), func(i int) int { return 4 * i })
+				code := nibbles(codes.Offset(lane / 2))
 				v := m.do(VPERMPS, table, code)
 				if !m.wide { // eight lanes hold only the magnitudes
 					VORPS(m.do(VANDPS, m.bits(1<<31), m.do(VPSLLD, U8(28), code)), v, v)

@@ -152,12 +152,14 @@ func (m *maker) hostile() func() float64 {
 }
 
 // packed returns random codes with the given scales. Shuffled scales have padding 255.
-func (m *maker) packed(format quant.Format, rows, k int, shuffled, scalesShuffled bool, scale func() byte) quant.Operand {
+func (m *maker) packed(format quant.Format, rows, k int, shuffled, scalesShuffled bool,
+	scale func() byte) quant.Operand {
 	o := quant.Operand{Format: format, Rows: rows, K: k, Shuffled: shuffled, ScalesShuffled: scalesShuffled}
 	o.Data = m.randomBytes(quant.U8, rows, k/2)
 	blocks := o.Blocks()
 	if scalesShuffled {
-		o.Scales = m.strided(quant.U8, quant.RoundUp(rows, quant.ScaleTileRows), quant.RoundUp(blocks, quant.ScaleTileCols))
+		padded := quant.RoundUp(blocks, quant.ScaleTileCols)
+		o.Scales = m.strided(quant.U8, quant.RoundUp(rows, quant.ScaleTileRows), padded)
 	} else {
 		o.Scales = m.strided(quant.U8, rows, blocks)
 	}
@@ -214,7 +216,7 @@ func (m *maker) matchReference(reference func(), run func() error, outputs ...*q
 			row, col := j/out.Cols, j%out.Cols
 			got, want := out.From(row, col)[:size], wanted[i].From(row, col)[:size]
 			if !bytes.Equal(got, want) && !(floats && isNaN(out.Float(row, col)) && isNaN(wanted[i].Float(row, col))) {
-				m.Fatalf("output %d [%d, %d] at (%d, %d): got bytes %x, want %x", i, out.Rows, out.Cols, row, col, got, want)
+				m.Fatalf("output %d at (%d, %d): got bytes %x, want %x", i, row, col, got, want)
 			}
 		}
 	}
