@@ -62,9 +62,8 @@ def per_1x32_f4_quant(
         raise ValueError(f"round_mode is {round_mode!r}, expected 0 (RoundDown), 1 (RoundUp), 2 (Even) or 3 (Ceil)")
     rank = getattr(x, "ndim", 0)
     if pack_dim == 0 and rank == 2:
-        # As bytes: Inductor cannot copy fp4x2.
         q, scales = _quantize(x.T, scale, quant_dtype, shuffle, _ROUNDINGS[round_mode], typed=False)
-        return q.T.contiguous().view(dtypes.fp4x2), scales.T.contiguous().view(dtypes.fp8_e8m0)
+        return _transposed(q, dtypes.fp4x2), _transposed(scales, dtypes.fp8_e8m0)
     if pack_dim not in (-1, rank - 1):
         raise ValueError(f"pack_dim is {pack_dim!r} and x has {rank} axes, expected -1, or 0 with 2 axes")
     q, scales = _quantize(x, scale, quant_dtype, shuffle, _ROUNDINGS[round_mode])
@@ -94,6 +93,12 @@ def _quantize(
     if quant_dtype != dtypes.fp4x2:
         raise refusal(f"quant_dtype={quant_dtype}, only dtypes.fp4x2")
     return _ops.quantize(x, rounding, "shuffled" if shuffle else "plain", typed)
+
+
+def _transposed(data: Tensor, dtype: torch.dtype) -> Tensor:
+    """Copies bytes, as Inductor generates no code for fp4x2. `as_strided` stops it fusing the view into the copy."""
+    copy = data.T.contiguous()
+    return copy.as_strided(copy.shape, copy.stride()).view(dtype)
 
 
 def _choose(kind: QuantType, mxfp4: _Quantizer) -> _Quantizer:
