@@ -1,5 +1,6 @@
 """The matrix products and their gradients. Each operator's body allocates its result: see `registry.operator`."""
 
+import numbers
 from types import SimpleNamespace
 from typing import Any
 
@@ -78,6 +79,11 @@ def _nvfp4_gemv_out(*args: Any) -> None:
     return None
 
 
+def _e8m0_as_bytes(scale: Any) -> Any:
+    """Inductor 2.10 fails on an operator that takes an E8M0 tensor and writes to an argument."""
+    return scale.view(torch.uint8) if isinstance(scale, Tensor) and scale.dtype == torch.float8_e8m0fnu else scale
+
+
 def _written(out: Tensor) -> Tensor:
     """Lets autograd notice that a tensor it has saved was overwritten."""
     if not is_dynamo_compiling():
@@ -108,10 +114,12 @@ def gemm(
     """
     if bias is not None and isinstance(beta, (float, int)) and beta == 0:
         bias = None
-    if global_scale is not None and isinstance(global_scale, (float, int)):
-        alpha, global_scale = alpha * global_scale, None
+    if global_scale is not None and not isinstance(global_scale, Tensor) and isinstance(global_scale, numbers.Real):
+        alpha, global_scale = alpha * float(global_scale), None
     if out is None:
         return _gemm(names, x, x_scale, w, w_scale, bias, global_scale, flags, alpha, beta, precision, dtype)
+    if torch.compiler.is_compiling():
+        x_scale, w_scale = _e8m0_as_bytes(x_scale), _e8m0_as_bytes(w_scale)
     _gemm_out(names, x, x_scale, w, w_scale, bias, global_scale, flags, alpha, beta, precision, out)
     return _written(out)
 
