@@ -6,7 +6,7 @@ STATICCHECK := honnef.co/go/tools/cmd/staticcheck@v0.8.2
 # Go's tests compile every CUDA kernel with the NVRTC that came with torch.
 NVRTC = $(abspath $(firstword $(shell ls .venv/lib/python*/site-packages/nvidia/*/lib/libnvrtc.so.1? 2>/dev/null)))
 
-.PHONY: build demo test test-go test-python lint wheel generate clean tools
+.PHONY: build demo test test-go test-python lint lint-go lint-python wheel generate clean tools
 
 build: .venv/.installed
 	@flock .venv $(BIN)/python setup.py --quiet build_ext --inplace
@@ -23,10 +23,14 @@ test-go: .venv/.installed
 test-python: build
 	$(BIN)/python -m pytest
 
-lint: .venv/.installed
+lint: lint-go lint-python
+
+lint-go: tools
 	@files=$$(gofmt -l gpu kernels pyext quant) && test -z "$$files" || { echo "gofmt would change: $$files"; exit 1; }
 	go vet ./...
 	go run $(STATICCHECK) ./...
+
+lint-python: .venv/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -44,7 +48,7 @@ clean:
 
 .venv/.installed: pyproject.toml | tools
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	flock .venv $(BIN)/pip install --disable-pip-version-check --editable ".[dev,models,plot]"
+	flock .venv $(BIN)/pip install --disable-pip-version-check --no-compile --editable ".[dev,models,plot]"
 	touch $@
 
 # Checked before gigabytes of torch are downloaded.
