@@ -48,7 +48,7 @@ clean:
 
 .venv/.installed: pyproject.toml | tools
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	flock .venv $(BIN)/pip install --disable-pip-version-check --no-compile --editable ".[dev,models,plot]"
+	flock .venv $(BIN)/pip install --disable-pip-version-check --editable ".[dev,models,plot]"
 	touch $@
 
 # Checked before gigabytes of torch are downloaded.

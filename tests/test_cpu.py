@@ -47,7 +47,7 @@ def test_every_instruction_set_quantizes(instruction_set, dtype):
 
 
 def test_an_unknown_instruction_set_is_refused():
-    with pytest.raises((ValueError, RuntimeError), match="sse.*portable"):
+    with pytest.raises((ValueError, RuntimeError), match=r"sse.*portable"):
         _native.force_instruction_set("sse")
 
 
