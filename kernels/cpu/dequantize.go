@@ -9,7 +9,7 @@ import (
 func (Backend) Dequantize(host backend.Host, job *quant.Dequantize) error {
 	c, source, out := newCall(host), &job.Source, &job.Out
 	if source.Format == quant.AWQ {
-		return c.dequantizeAWQ(source, out)
+		return c.dequantizeAWQ(job)
 	}
 	return c.eachSegment(out.Rows, out.Cols, segmentNanos, func(w *worker, row, first, count int) {
 		if job.ScalesOnly() {
@@ -42,8 +42,11 @@ func (w *worker) expandRow(source *quant.Operand, global float32, row, first, co
 	format.expand(w.values[:], codes, pieceStride, scales, global, quant.CeilDiv(count, pieceDepth))
 }
 
-// dequantizeAWQ needs out to have the type of the scales: storing is what rounds the weights.
-func (c *call) dequantizeAWQ(source *quant.Operand, out *quant.Matrix) error {
+func (c *call) dequantizeAWQ(job *quant.Dequantize) error {
+	source, out := &job.Source, &job.Out
+	if out.DType != source.Scales.DType { // below, storing is what rounds the weights
+		return c.each(out.Rows, 20*out.Cols, func(_ *worker, row int) { job.Row(row) })
+	}
 	bands, strips := quant.CeilDiv(source.K, awqDepth), quant.CeilDiv(source.Rows, segment)
 	nanos := awqDepth * segmentNanos * min(source.Rows, segment) / segment
 	return c.each(bands*strips, nanos, func(w *worker, index int) {

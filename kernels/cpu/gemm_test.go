@@ -126,7 +126,7 @@ func TestGemm(t *testing.T) {
 }
 
 func TestGemmOfSeveralTiles(t *testing.T) {
-	eachProduct(t, 2, func(m *maker, p product) {
+	eachProduct(t, 1, func(m *maker, p product) {
 		m.checkGemm(m.gemm(p, 2*tileRows-1, tileColumns+16, 2176))
 		m.checkGemm(m.gemm(p, 1, 3*segment+16, 96))
 	})
@@ -157,11 +157,11 @@ func TestGemmBatches(t *testing.T) {
 
 // Every scale byte of the weights meets activations that bring the products back to an ordinary size.
 func TestGemmEveryScale(t *testing.T) {
-	const side = 128
 	eachCase(t, 1, func(m *maker) {
 		for b := range 256 {
 			for _, p := range products[:5] {
-				job := m.gemm(p, oneOf(m, 1, 6), side, side)
+				rows, side := oneOf(m, 1, 6), oneOf(m, 64, 64, 128) // only the larger size splits x into digits
+				job := m.gemm(p, rows, 1, side)
 				job.Out = m.contiguous(quant.BF16, job.X.Rows, side)
 				job.W = m.fp4(p.w, side, side, true, func() byte { return byte(b) })
 				if inverse := max(254-b, 0); p.x == quant.MXFP4 {

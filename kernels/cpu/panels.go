@@ -98,6 +98,16 @@ func (w *worker) gatherScales(o *quant.Operand, n, first, blocks int, ahead uint
 			return
 		}
 	}
+	if !o.ScalesShuffled && o.Scales.RowStride == 1 { // column-major, as aiter's quantizer leaves them
+		values, rows := scaleValues(w.forFormat(o.Format).block), min(w.panel, o.Rows-n)
+		for block := range blocks {
+			dst := w.scales[block*w.panel:][:rows]
+			for i, b := range o.Scales.From(n, first+block)[:rows] {
+				dst[i] = values[b]
+			}
+		}
+		return
+	}
 	pieces := quant.CeilDiv(blocks, quant.PieceBytes)
 	for row := n; row < min(n+w.panel, o.Rows); row += gatherRows {
 		src, rowStride, rows := []byte(nil), o.Scales.RowStride, min(gatherRows, o.Rows-row)

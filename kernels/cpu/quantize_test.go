@@ -188,7 +188,8 @@ func TestDequantizeAWQ(t *testing.T) {
 	eachCase(t, 30, func(m *maker) {
 		dtype := oneOf(m, quant.BF16, quant.F16)
 		source := m.awq(dtype, oneOf(m, 8, 32, 72, 1064), oneOf(m, 1, 3), oneOf(m, 1, 5, 32, 70), m.hostile())
-		m.checkDequantize(quant.Dequantize{Source: source, Out: m.contiguous(dtype, source.K, source.Rows)})
+		out := m.contiguous(oneOf(m, dtype, dtype, quant.F32), source.K, source.Rows)
+		m.checkDequantize(quant.Dequantize{Source: source, Out: out})
 	})
 }
 
