@@ -19,6 +19,11 @@ from aiter_go._api import (
 )
 from aiter_go._compat import missing_names as _missing_names
 from aiter_go._dropin import install_as_aiter
+from aiter_go._models.convert import quantize_model
+from aiter_go._models.linear import QuantizedLinear
+from aiter_go._models.load import from_pretrained
+from aiter_go._models.parallel import ColumnParallelLinear, RowParallelLinear
+from aiter_go._models.save import save_pretrained
 from aiter_go._plans import precompile
 from aiter_go.ops.enum import QuantType
 from aiter_go.ops.gemm_op_a4w4 import gemm_a4w4_asm, gemm_a4w4_blockscale
@@ -32,7 +37,10 @@ from aiter_go.ops.quant import (
 )
 
 __all__ = [
+    "ColumnParallelLinear",
     "QuantType",
+    "QuantizedLinear",
+    "RowParallelLinear",
     "awq_dequantize",
     "awq_gemm",
     "dequantize",
@@ -40,6 +48,7 @@ __all__ = [
     "dtypes",
     "e8m0_shuffle",
     "e8m0_unshuffle",
+    "from_pretrained",
     "gemm_a4w4",
     "gemm_a4w4_asm",
     "gemm_a4w4_blockscale",
@@ -55,7 +64,9 @@ __all__ = [
     "precompile",
     "quantize",
     "quantize_awq",
+    "quantize_model",
     "quantize_nvfp4",
+    "save_pretrained",
     "shuffle_weight",
     "unshuffle_weight",
     "utility",

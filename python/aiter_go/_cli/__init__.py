@@ -7,6 +7,8 @@ COMMANDS = {
     "run": "run a script or module with `import aiter` resolving to aiter_go",
     "info": "report the back ends, cards, NVRTC and kernel cache",
     "bench": "time and check the operators against torch",
+    "quantize": "write a 4-bit checkpoint of a model",
+    "generate": "generate text with a 4-bit model",
 }
 
 

@@ -1,0 +1,65 @@
+"""What the commands `quantize` and `generate` share."""
+
+import argparse
+import contextlib
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import aiter_go
+from aiter_go._cli.bench import choose_device, size
+from aiter_go._models.load import require_libraries
+from aiter_go._models.packed import FORMATS
+
+DEFAULT_FORMAT = "nvfp4"  # the closest to the float model: see the perplexities in docs/models.md
+
+
+def add_arguments(parser: argparse.ArgumentParser, model_help: str) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help=model_help)
+    add("--format", choices=FORMATS, help=f"for a float model (default: {DEFAULT_FORMAT})")
+    add("--activations", action=argparse.BooleanOptionalAction, help="quantize activations too (W4A4)")
+    add("--skip", action="append", default=[], metavar="GLOB", help="leave these layers in floats; repeatable")
+    add("--head", action="store_true", help="quantize the output layer too, unless it is tied")
+    add("--group-size", type=size, metavar="G", help="for awq (default: the largest of 128, 64 and 32 that fits)")
+    add("--dtype", choices=["bfloat16", "float16", "float32"], help="of activations and of the other weights")
+    add("--device", help="cpu, cuda or cuda:N (default: cuda if there is one)")
+    add("--revision", help="a branch, tag or commit on the hub")
+
+
+@contextlib.contextmanager
+def reporting(parser: argparse.ArgumentParser) -> Iterator[None]:
+    """Shows what the user can mend as one line, and hides the libraries' advice."""
+    try:
+        require_libraries()
+        from transformers.utils import logging
+
+        logging.set_verbosity_error()
+        if not sys.stderr.isatty():
+            logging.disable_progress_bar()
+        yield
+    except (ImportError, OSError, ValueError) as error:
+        parser.exit(2, f"{parser.prog}: error: {error}\n")
+
+
+def load(args: argparse.Namespace, format: str | None) -> Any:
+    device = choose_device(args.device)
+    options = {name: getattr(args, name) for name in ("activations", "skip", "head", "group_size", "dtype", "revision")}
+    return aiter_go.from_pretrained(args.model, format, device_map=None if device.type == "cpu" else device, **options)
+
+
+def tokenizer(args: argparse.Namespace, model: Any) -> Any:
+    """None if the model comes without one, for which transformers may make up an empty one."""
+    from transformers import AutoTokenizer
+
+    try:
+        found = AutoTokenizer.from_pretrained(
+            args.model, config=model.config, revision=args.revision, trust_remote_code=False
+        )
+    except Exception as error:  # the tokenizers library raises bare Exceptions
+        folder = Path(args.model)
+        if folder.is_dir() and not any(folder.glob("tokenizer*")):
+            return None
+        raise ValueError(f"the tokenizer of {args.model} cannot be read: {error}") from error
+    return found if len(found) > len(found.all_special_ids) + 1 else None

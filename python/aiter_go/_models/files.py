@@ -1,0 +1,144 @@
+"""Reads the files of a checkpoint, which may be damaged or made to hurt. Nothing is unpickled or run."""
+
+import functools
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+CONFIG, MODELOPT_CONFIG, GENERATION_CONFIG = "config.json", "hf_quant_config.json", "generation_config.json"
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+MAX_CONFIG_BYTES, MAX_INDEX_BYTES = 16 << 20, 128 << 20
+HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
+
+
+def read_json(file: Path, limit: int = MAX_CONFIG_BYTES) -> dict[str, Any]:
+    if not file.is_file():
+        raise FileNotFoundError(f"{file} is missing")
+    if (size := file.stat().st_size) > limit:
+        raise ValueError(f"{file} has {size} bytes, expected at most {limit >> 20} MiB")
+    try:
+        value = json.loads(file.read_bytes(), object_pairs_hook=_without_conflicts)  # from bytes, json reads any BOM
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{file} is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise ValueError(f"{file} holds a {type(value).__name__}, expected a JSON object")
+    return value
+
+
+def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    result: dict[str, Any] = {}
+    for key, value in pairs:
+        if result.setdefault(key, value) is not value and result[key] != value:
+            raise ValueError(f"the key {key!r} has two values")
+    return result
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A tensor in a file, or one expert's part of it."""
+
+    file: Path
+    name: str
+    mapped: Tensor  # takes no memory until it is read
+    expert: int | None = None
+
+    def __str__(self) -> str:
+        return f"{self.file}: tensor {self.name}"
+
+
+class Folder:
+    """A local folder, or a model of the hub, whose weights are downloaded only once its config has been accepted."""
+
+    def __init__(self, path: str | os.PathLike[str], **hub_options: Any) -> None:
+        self.name, self._hub_options = os.fspath(path), hub_options
+        self.path = Path(path).expanduser()
+        self._is_local = self.path.is_dir() and self.name != ""
+        if self.path.is_file():
+            raise NotADirectoryError(f"{self.name} is a file, expected the folder that holds {CONFIG}")
+        self._fetch([CONFIG, MODELOPT_CONFIG, GENERATION_CONFIG, INDEX])
+        self.config = read_json(self.path / CONFIG)
+        self._readers: dict[Path, Any] = {}
+        self._read = functools.lru_cache(maxsize=4)(lambda file, name: self._readers[file].get_tensor(name))
+
+    def _fetch(self, names: list[str]) -> None:
+        if self._is_local:
+            return
+        from huggingface_hub import snapshot_download
+
+        try:
+            self.path = Path(snapshot_download(self.name, allow_patterns=names, **self._hub_options))
+        except (OSError, ValueError) as error:
+            message = f"{self.name!r} is not a folder, and could not be had from the model hub: {error}"
+            raise FileNotFoundError(message) from error
+        self._hub_options["revision"] = self.path.name  # the commit, so that all files are of one version
+
+    def optional(self, name: str) -> dict[str, Any] | None:
+        return read_json(self.path / name) if (self.path / name).exists() else None
+
+    def entries(self) -> dict[str, Entry]:
+        """All the tensors, by name."""
+        # Like transformers, prefer the single file: its saver leaves an older index behind.
+        index = self._index() if (self.path / INDEX).exists() and not (self.path / WEIGHTS).exists() else None
+        shards = sorted(set(index.values())) if index else [WEIGHTS]
+        self._fetch(shards)
+        entries: dict[str, Entry] = {}
+        for shard in shards:
+            file = self.path / shard
+            if not file.is_file():
+                held = next((f"tensor {name}" for name in index or () if index and index[name] == shard), None)
+                hint = f"{INDEX} lists it for {held}" if held else "only safetensors are read, never pickles"
+                raise FileNotFoundError(f"{file} is missing: {hint}")
+            for name, tensor in self._open(file).items():
+                if name in entries:
+                    raise ValueError(f"{entries[name]} is also in {file}")
+                entries[name] = Entry(file, name, tensor)
+        for name, shard in (index or {}).items():
+            if name not in entries or entries[name].file != self.path / shard:
+                raise ValueError(f"{self.path / shard}: tensor {name} is missing, though {INDEX} lists it there")
+        return entries
+
+    def _index(self) -> dict[str, str]:
+        file = self.path / INDEX
+        index = read_json(file, MAX_INDEX_BYTES).get("weight_map")
+        if not index or not isinstance(index, dict):
+            raise ValueError(f"{file} has no weight_map, expected one from tensors to files")
+        for name, shard in index.items():
+            if not isinstance(shard, str) or not shard.endswith(".safetensors") or {"/", "\\", "\0", "*"} & set(shard):
+                raise ValueError(f"{file} puts tensor {name} in {shard!r}, expected a .safetensors file beside it")
+        return index
+
+    def _open(self, file: Path) -> dict[str, Tensor]:
+        from safetensors import SafetensorError, safe_open
+
+        try:
+            self._readers[file] = safe_open(file, "pt", backend="pread")
+            with safe_open(file, "pt") as mapping:
+                return {name: mapping.get_tensor(name) for name in mapping.keys()}  # noqa: SIM118
+        except (SafetensorError, RuntimeError) as error:
+            raise ValueError(f"{file} {_diagnosis(file)} ({error})") from None
+
+    def read(self, entry: Entry) -> Tensor:
+        """Unlike the pages of `entry.mapped`, its memory is freed with it."""
+        if entry.expert is None:
+            return self._readers[entry.file].get_tensor(entry.name)
+        return self._read(entry.file, entry.name)[entry.expert].view(entry.mapped.shape)
+
+
+def _diagnosis(file: Path) -> str:
+    """safetensors does not say which tensor a short file lacks."""
+    with file.open("rb") as stream:
+        start = stream.read(8)
+        header_bytes = int.from_bytes(start, "little")
+        if start == b"version ":
+            return "is a Git LFS pointer, not the weights: run `git lfs pull`"
+        try:
+            header = json.loads(stream.read(min(header_bytes, MAX_CONFIG_BYTES)))
+            data_bytes = file.stat().st_size - 8 - header_bytes
+            ends = {name: value["data_offsets"][1] for name, value in header.items() if name != "__metadata__"}
+            return f"is truncated in tensor {min((end, name) for name, end in ends.items() if end > data_bytes)[1]}"
+        except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
+            return "is truncated, damaged or not a safetensors file"
