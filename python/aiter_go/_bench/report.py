@@ -39,6 +39,8 @@ def _line(row: Row) -> str:
 
 def _summary(section: Sequence[Row]) -> Iterator[str]:
     """Geometric means over the section and over ranges of M. A failed row voids every mean that it belongs to."""
+    if section[0]["axes"] == "tokens":  # decoding and prefill have no useful mean
+        return
     parts = {"all": list(section)}
     if section[0]["axes"] == "M,N,K":
         for name, ms in _RANGES.items():

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
+from aiter_go._bench import model
 from aiter_go._bench.cases import Case
 from aiter_go._bench.products import latest_layer
 from aiter_go._bench.report import Row
@@ -27,6 +28,7 @@ def measure(cases: Sequence[tuple[str, Case]]) -> Iterator[Row]:
             row["failure"] = f"{type(error).__name__}: {error}"
         yield row
     latest_layer.cache_clear()
+    model.release()
 
 
 def _compile(case: Case) -> None:

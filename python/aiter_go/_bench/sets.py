@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from aiter_go._bench import operations
+from aiter_go._bench import llama, model, operations
 from aiter_go._bench.cases import Case
 from aiter_go._bench.latency import FirstCall, HostTime
 from aiter_go._bench.products import Product
@@ -43,9 +43,13 @@ SETS = {
     "host-gaps": "the same with pauses between calls",
     "first-call": "first calls with an empty kernel cache",
     "cpu": "decoding in each format, a larger M, and quantize",
+    "model": "decoding and prefill of a compiled Llama 8B of random weights",
+    "model-toy": "the same on a tiny model, to try it",
 }
 _OWN_OPS = {"quantize": QUANTIZERS, "gemv": ("nvfp4_gemv",), "awq-dequantize": ("awq_dequantize",)}
+_MODELS = {"model": llama.LLAMA_8B, "model-toy": llama.TOY}
 _DEFAULT_OPS = {**_OWN_OPS, "demo": ("fused", "a4w4"), "cpu": ("fused", "mxfp4", "nvfp4", "awq")}
+_DEFAULT_OPS |= dict.fromkeys(_MODELS, ("mxfp4",))
 
 
 @dataclass(frozen=True)
@@ -65,7 +69,7 @@ class Selection:
             raise ValueError(f"{name!r} is neither M,N,K (three positive integers) nor a set: {', '.join(SETS)}")
         default = _DEFAULT_OPS.get(name, ("fused",))
         ops = listed.split(",") if listed else default if name in _OWN_OPS else self.ops or default
-        known = _OWN_OPS.get(name, operations.NAMES)
+        known = model.OPS if name in _MODELS else _OWN_OPS.get(name, operations.NAMES)
         for op in ops:
             if op not in known:
                 raise ValueError(f"{op!r} is not an operation of {name}: {', '.join(known)}")
@@ -88,6 +92,9 @@ class Selection:
                 yield from (HostTime(op, shape, *where, gaps=name == "host-gaps") for shape in CONTEST[:2])
             case "first-call":
                 yield from (FirstCall(op, shape, *where, FIRST_CALL) for shape in FIRST_CALL)
+            case "model" | "model-toy":
+                size = _MODELS[name]
+                yield from (model.ModelStep(op, (tokens,), *where, size) for tokens in self.ms or (1, size.prompt))
             case "cpu":
                 yield Product(op, CPU_DECODE, *where)
                 if op == "fused":

@@ -53,13 +53,16 @@ def rotation(tensors: Sequence[Tensor]) -> list[Sequence[Tensor]]:
     return [tensors, *([tensor.clone() for tensor in tensors] for _ in range(max(count, 2) - 1))]
 
 
-def compare(sides: Sequence[Side], device: torch.device, *, rotate_results: bool = False) -> list[Timing]:
+def compare(
+    sides: Sequence[Side], device: torch.device, *, rotate_results: bool = False, calls: int = 0
+) -> list[Timing]:
     """The median time of each side. The sides take turns, so that all see the same clocks and temperature.
 
-    With `rotate_results`, results stay alive for a whole rotation, so that the memory written is cold too.
+    With `rotate_results`, results stay alive for a whole rotation, so that the memory written is cold too. `calls`
+    fixes the number in a graph, for jobs that are long in themselves.
     """
     results: list[deque[Any]] = [deque(maxlen=len(side) if rotate_results else 1) for side in sides]
-    times = _time_graphs(sides, results, device) if device.type == "cuda" else _time_calls(sides, results)
+    times = _time_graphs(sides, results, device, calls) if device.type == "cuda" else _time_calls(sides, results)
     return [Timing(statistics.median(samples), kept[-1]) for samples, kept in zip(times, results, strict=True)]
 
 
@@ -69,7 +72,9 @@ def calls_per_graph(wanted: int, copies: int) -> int:
     return copies * min(rotations, max(MAX_CALLS // copies, 1))
 
 
-def _time_graphs(sides: Sequence[Side], results: list[deque[Any]], device: torch.device) -> list[list[float]]:
+def _time_graphs(
+    sides: Sequence[Side], results: list[deque[Any]], device: torch.device, calls: int
+) -> list[list[float]]:
     with torch.cuda.device(device):
         torch.cuda.synchronize()
         torch.cuda.empty_cache()  # the pools of earlier graphs cannot be freed once a capture has begun
@@ -77,7 +82,7 @@ def _time_graphs(sides: Sequence[Side], results: list[deque[Any]], device: torch
             first_calls = [side[0] for side in sides]
             _run_between_events(first_calls)  # compiles kernels and makes cuBLAS's workspace
             wanted = math.ceil(GRAPH_MS / max(_run_between_events(first_calls)))
-            counts = [calls_per_graph(wanted, len(side)) for side in sides]
+            counts = [calls or calls_per_graph(wanted, len(side)) for side in sides]
             graphs = [_capture(*job) for job in zip(sides, counts, results, strict=True)]
 
             one_round = [graph.replay for graph in graphs]

@@ -57,7 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--op", type=lambda text: text.split(","), default=(), metavar="OP,...", help=", ".join(operations.NAMES))
     add("--dtype", choices=["bf16", "fp16"], help="of activations and results (default: bf16)")
     add("--device", help="cpu, cuda or cuda:N (default: cuda if there is one)")
-    add("--m", type=sizes, default=(), metavar="M,...", help="other M for layers and sweep")
+    add("--m", type=sizes, default=(), metavar="M,...", help="other M for layers, sweep and model")
     add("--layer", type=layer, action="append", default=[], metavar="N,K", help="other layers for them; repeatable")
     add("--threads", type=size, help="CPU threads, for torch and aiter_go alike")
     add("--instruction-set", metavar="NAME", help="for aiter_go on the CPU: one of those that `info` lists")
