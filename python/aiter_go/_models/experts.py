@@ -36,7 +36,7 @@ class Experts(nn.ModuleList):
         original._parameters.clear()
         self.original = (original,)
 
-    @torch.compiler.disable
+    @torch._disable_dynamo  # unlike torch.compiler.disable, it does not slow `import aiter_go`
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         total = torch.zeros_like(hidden_states, dtype=torch.float32)
         for index in top_k_index.unique().tolist():
