@@ -39,7 +39,7 @@ def exit_codes(children):
 
 
 def work_for_threads():
-    """A trivial call passes even in a Go runtime that has lost its threads; this one does not."""
+    """A call that is large enough to start goroutines."""
     torch.set_num_threads(2)
     ones = torch.full((1, 1), 0x22, dtype=torch.uint8).expand(512, 2048)
     scales = torch.full((1, 1), 127, dtype=torch.uint8).expand(512, 128)
@@ -47,8 +47,15 @@ def work_for_threads():
     assert torch.equal(y, torch.full((4, 512), 4096.0))
 
 
-def go_is_loaded():
-    return "libaiter_go" in Path("/proc/self/maps").read_text()
+def go_libraries():
+    """How many copies are loaded."""
+    return len({line.split()[4] for line in Path("/proc/self/maps").read_text().splitlines() if "libaiter_go" in line})
+
+
+def work_in_a_new_runtime():
+    inherited = go_libraries()
+    work_for_threads()
+    assert go_libraries() == inherited + 1
 
 
 def capture_as_first_call(tensors, want):
@@ -61,7 +68,7 @@ def capture_as_first_call(tensors, want):
 
 
 def descend(generations):
-    work_for_threads()
+    work_in_a_new_runtime()
     if generations:
         assert exit_codes([start(descend, generations - 1)]) == [0]
         work_for_threads()
@@ -75,15 +82,15 @@ def descend_without_descriptors():
             return
         os.closerange(3, 1024)
         signal.alarm(PATIENCE_S)
-        work_for_threads()
+        work_in_a_new_runtime()
 
 
 def fork(device):
-    assert not go_is_loaded()
+    assert go_libraries() == 0
     tensors = CALL.tensors("cpu")
     want = CALL(tensors)
     work_for_threads()
-    assert go_is_loaded() and not torch.cuda.is_initialized()
+    assert go_libraries() == 1 and not torch.cuda.is_initialized()
 
     stop = threading.Event()
     busy = threading.Thread(target=lambda: [work_for_threads() for _ in iter(stop.is_set, True)], daemon=True)

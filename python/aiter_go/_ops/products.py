@@ -44,11 +44,11 @@ def _bias_gradient(grad: Tensor, args: SimpleNamespace) -> Tensor:
 
 
 @operator(_GEMM + "ScalarType? dtype) -> Tensor", {"x": _x_gradient, "bias": _bias_gradient})
-def _gemm(names: str, x: Tensor, x_scale: Any, w: Tensor, *args: Any) -> Tensor:
-    _, _, _, flags, _, _, _, dtype = args
-    *leading, _ = x.shape
-    n = w.shape[0] * 16 if flags & W_GROUPED else w.shape[0]
-    return x.new_empty(*leading, n) if dtype is None or dtype is x.dtype else x.new_empty(*leading, n, dtype=dtype)
+def _gemm(*args: Any) -> Tensor:
+    _, x, _, w, _, _, _, flags, _, _, _, dtype = args
+    shape = [*x.shape]
+    shape[-1] = w.shape[0] * 16 if flags & W_GROUPED else w.shape[0]
+    return x.new_empty(*shape) if dtype is None or dtype is x.dtype else x.new_empty(*shape, dtype=dtype)
 
 
 @operator(_GEMM + "Tensor(a!) out) -> ()")
