@@ -17,14 +17,15 @@ struct Accumulator {
   INLINE void awaitAllButLast();
   INLINE void awaitAll();
 
-  // Calls visit(token, sums of four rows).
-  template <class Visit> INLINE void forTokens(const Worker& me, Visit visit) const {
-    UNROLL for (int j = 0; j < TOKEN_GROUPS; j++)
-      UNROLL for (int odd = 0; odd < (TOKENS > 1 ? 2 : 1); odd++) {
-        int i = 4 * j + odd;
-        visit(8 * j + 2 * me.t + odd, float4{sums[0][i], sums[0][i + 2], sums[1][i], sums[1][i + 2]});
-      }
-  }
+  // A lane's sums as QUADS quads: its four rows of one token.
+  static constexpr int QUADS = TOKENS > 1 ? 2 * TOKEN_GROUPS : 1;
+
+  static INLINE u32 tokenOf(const Worker& me, int quad) { return quad / 2 * 8 + 2 * me.t + quad % 2; }
+
+  INLINE float& at(int quad, int row) { return sums[row / 2][quad / 2 * 4 + quad % 2 + row % 2 * 2]; }
+  INLINE float4 quad(int quad) { return {at(quad, 0), at(quad, 1), at(quad, 2), at(quad, 3)}; }
+
+  INLINE void addToQuad(int quad, float4 v) { at(quad, 0) += v.x, at(quad, 1) += v.y, at(quad, 2) += v.z, at(quad, 3) += v.w; }
 };
 
 #ifdef WGMMA_INSTRUCTION  // its text and operands vary with TOKENS, so the launcher writes them
@@ -34,11 +35,12 @@ INLINE u32 Accumulator::origin(const Worker&, u32 x) { return x % 0x40000; }  //
 INLINE void Accumulator::add(Octet (&rows)[4], u32 x, int octet) {
   constexpr u64 SWIZZLED_ROWS = 1 << 30 | 1024 / 16;  // 128-byte swizzle, and the distance from one 8 rows to the next
   // Decoding that sank below the fence would make the assembler serialise every wgmma.
-  UNROLL for (Octet& row : rows) UNROLL for (u32& pair : row.pair) asm volatile("" : "+r"(pair));
+  constexpr int WORDS = FP8 ? 2 : 4;
+  UNROLL for (Octet& row : rows) UNROLL for (int p = 0; p < WORDS; p++) asm volatile("" : "+r"(row.pair[p]));
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
   UNROLL for (int piece = 0; piece < PIECES; piece++)
-    UNROLL for (int p = 0; p < 4; p += 2) {
-      u64 descriptor = SWIZZLED_ROWS << 32 | x / 16 + (piece * X_PIECE_BYTES + chunkOffset(0, 4 * octet + p)) / 16;
+    UNROLL for (int p = 0; p < WORDS; p += 2) {
+      u64 descriptor = SWIZZLED_ROWS << 32 | x / 16 + (piece * X_PIECE_BYTES + chunkOffset(0, WORDS * octet + p)) / 16;
       UNROLL for (int tile = 0; tile < 2; tile++) {
         const Octet &upper = rows[2 * tile], &lower = rows[2 * tile + 1];
         asm volatile(WGMMA_INSTRUCTION : WGMMA_SUMS(sums[tile])

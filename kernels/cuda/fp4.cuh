@@ -66,18 +66,17 @@ INLINE Octet narrowedToOdd(const float (&v)[8]) {
   Octet r;
   UNROLL for (int p = 0; p < 4; p++) {
     u32 a = __float_as_uint(v[p]), b = __float_as_uint(v[p + 4]);
-    r.pair[p] = highHalves(a | (a & 0xFFFF) + 0xFFFF, b | (b & 0xFFFF) + 0xFFFF);
+    r.pair[p] = highHalves(a, b) | __vminu2(lowHalves(a, b), twice(1));
   }
   return r;
 }
 
-// The bits of the largest magnitude among the octets of four neighbouring lanes, as fp32. The whole warp calls it.
-INLINE u32 largestOfBlock(Octet v) {
-  UNROLL for (u32& pair : v.pair) pair &= twice(0x7FFF);
-  u32 both = max2(max2(v.pair[0], v.pair[1]), max2(v.pair[2], v.pair[3]));
-  u32 largest = max(both << 16, both & 0xFFFF0000);
-  largest = max(largest, __shfl_xor_sync(ALL_LANES, largest, 1));
-  return max(largest, __shfl_xor_sync(ALL_LANES, largest, 2));
+// The largest magnitudes of two blocks, whose octets lie in four neighbouring lanes. The whole warp calls it.
+INLINE u32 largestOfBlocks(Octet a, Octet b) {
+  auto halves = [](Octet v) { return max2(max2(abs2(v.pair[0]), abs2(v.pair[1])), max2(abs2(v.pair[2]), abs2(v.pair[3]))); };
+  u32 largest = max2(lowHalves(halves(a), halves(b)), highHalves(halves(a), halves(b)));
+  largest = max2(largest, __shfl_xor_sync(ALL_LANES, largest, 1));
+  return max2(largest, __shfl_xor_sync(ALL_LANES, largest, 2));
 }
 
 // See quant.Rounding.
@@ -86,8 +85,8 @@ struct Rounding {
   int leastScale;
 
   INLINE u32 scale(u32 largest) const {
-    if (largest >= 0x7F800000) return E8M0_NAN;
-    return largest == 0 ? 0 : max(int((largest + carry) >> 23) - 2, leastScale);
+    u32 ordinary = max(int((largest + carry) >> 23) - 2, largest ? leastScale : 0);
+    return largest < 0x7F800000 ? ordinary : E8M0_NAN;
   }
 };
 
@@ -103,19 +102,26 @@ INLINE u32 roundToE2M1(u32 pair) {
 INLINE u32 encodeCodes(Octet v, u32 factors) {
   u32 word = 0;
   UNROLL for (int p = 0; p < 4; p++) {
-    u32 magnitude = min2(mul2<BF16>(v.pair[p] & twice(0x7FFF), factors), twice(0x40C0));
+    u32 magnitude = min2(mul2<BF16>(abs2(v.pair[p]), factors), twice(0x40C0));
     u32 bits = mul2<BF16>(roundToE2M1(magnitude), powerOfTwo(-126));
     word += (bits >> 6 | v.pair[p] >> 12 & twice(8)) << 4 * p;
   }
   return word;
 }
 
-// What quantizing ("even") and decoding would give. That rounding leaves every value below 7, so none is limited.
-INLINE Octet roundToMXFP4(Octet v) {
-  u32 scale = Rounding{0x200000, 0}.scale(largestOfBlock(v));
-  v = scaled<BF16>(v, inverseOfScale(scale));
-  UNROLL for (u32& pair : v.pair) pair = roundToE2M1(pair);
-  return scaled<BF16>(v, decodeE8M0(scale));
+// What quantizing ("even") and decoding would give, for octets of two blocks. That rounding leaves every value below
+// 7, so none is limited. The halves of each word below belong to one block each.
+INLINE void roundToMXFP4(Octet& a, Octet& b) {
+  u32 largest = largestOfBlocks(a, b);
+  u32 power = min2(largest, twice(0x7F7F)) + twice(0x20) & twice(0x7F80);
+  u32 scaleBytes = max2(power, twice(2 << 7)) - twice(2 << 7);  // in the place of the exponent
+  u32 scales = fma2<BF16>(largest, 0, max2(scaleBytes, twice(0x40)));  // NaN if the largest is not finite
+  auto round = [&](Octet& v, int half) {
+    v = scaled<BF16>(v, spread(powerOfTwo(127) - scaleBytes, half));
+    UNROLL for (u32& pair : v.pair) pair = roundToE2M1(pair);
+    v = scaled<BF16>(v, spread(scales, half));
+  };
+  round(a, 0), round(b, 1);
 }
 
 // ---- AWQ

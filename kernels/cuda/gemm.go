@@ -18,6 +18,8 @@ type gemmVariant struct {
 type stageVariant struct {
 	activations
 	tokens, pieces int
+	fp8            bool
+	wScaleLayout   layout // FP8 only
 }
 
 type plainVariant struct {
@@ -29,6 +31,7 @@ type plainVariant struct {
 var (
 	gemmKernel      = &family[gemmVariant]{name: "gemm", takesSharedMemory: true}
 	stageKernel     = &family[stageVariant]{name: "stage", takesSharedMemory: true}
+	stageFP8Kernel  = &family[stageVariant]{name: "stage_fp8"}
 	gemmPlainKernel = &family[plainVariant]{name: "gemm_plain"}
 )
 
@@ -37,41 +40,47 @@ func variantOf(p *plan, o operands) gemmVariant {
 		o.activations = activations{} // stage.cu has dealt with them
 	}
 	if o.wFormat != quant.AWQ && o.wScaleLayout == plain {
-		o.scaleUnit = min(o.scaleUnit, p.stageSpans()*scalesInSpan(o.wFormat))
+		o.scaleUnit = min(o.scaleUnit, p.kWarps*scalesInSpan(o.wFormat))
 	}
-	return gemmVariant{p.tiling, p.resources, o}
+	t := p.tiling
+	t.prefetch = 0
+	return gemmVariant{t, p.resources, o}
 }
 
-func stageVariantOf(p *plan, o operands) stageVariant {
-	return stageVariant{o.activations, p.tokens, o.pieces}
+func stageOf(p *plan, o operands) (*family[stageVariant], stageVariant) {
+	if p.fp8 {
+		return stageFP8Kernel, stageVariant{o.activations, p.tokens, o.pieces, true, o.wScaleLayout}
+	}
+	return stageKernel, stageVariant{o.activations, p.tokens, o.pieces, false, plain}
 }
 
 func (v gemmVariant) macros() string {
-	text := `#define WEIGHTS_HEADER "weights_fp4.cuh"` + "\n"
-	if v.wFormat == quant.AWQ {
-		text = `#define WEIGHTS_HEADER "weights_awq.cuh"` + "\n"
+	decoder, instruction := v.wFormat.String(), "k16.f32.bf16.bf16 %s, 0"
+	switch {
+	case v.fp8:
+		decoder, instruction = "fp8", "k32.f32.e4m3.e4m3 %s"
+	case v.mmaType == quant.F16:
+		instruction = "k16.f32.f16.f16 %s, 0"
 	}
-	if v.resident {
-		text += "#define READS_ACTIVATIONS\n"
-	}
+	text := fmt.Sprintf("#define WEIGHTS_HEADER \"weights_%s.cuh\"\n", decoder)
 	if v.wgmma {
-		text += wgmmaMacros(v.tokens, v.mmaType)
+		text += wgmmaMacros(v.tokens, instruction)
 	}
 	return text
 }
 
 // wgmmaMacros spells out wgmma for accumulator.cuh: an asm statement cannot take an array.
-func wgmmaMacros(tokens int, dtype quant.DType) string {
+func wgmmaMacros(tokens int, instruction string) string {
 	sums := tokens / 2
 	var numbers, operands []string
 	for i := range sums + 5 {
 		numbers = append(numbers, fmt.Sprintf("%%%d", i))
 		operands = append(operands, fmt.Sprintf(`"+f"(d[%d])`, i))
 	}
-	name := map[quant.DType]string{quant.BF16: "bf16", quant.F16: "f16"}[dtype]
-	return fmt.Sprintf("#define WGMMA_INSTRUCTION \"wgmma.mma_async.sync.aligned.m64n%dk16.f32.%s.%s {%s}, {%s}, %s, 1, 1, 1, 0;\"\n",
-		tokens, name, name, strings.Join(numbers[:sums], ", "), strings.Join(numbers[sums:sums+4], ", "), numbers[sums+4]) +
-		fmt.Sprintf("#define WGMMA_SUMS(d) %s\n", strings.Join(operands[:sums], ", "))
+	arguments := fmt.Sprintf("{%s}, {%s}, %s, 1, 1, 1",
+		strings.Join(numbers[:sums], ", "), strings.Join(numbers[sums:sums+4], ", "), numbers[sums+4])
+	return fmt.Sprintf("#define WGMMA_INSTRUCTION \"wgmma.mma_async.sync.aligned.m64n%d%s;\"\n#define WGMMA_SUMS(d) %s\n",
+		tokens, fmt.Sprintf(instruction, arguments), strings.Join(operands[:sums], ", "))
 }
 
 // Gemm implements backend.Backend.
@@ -89,38 +98,38 @@ func (b Backend) Gemm(host backend.Host, job *quant.Gemm) error {
 		return err
 	}
 	params := productOf(job)
-	params.rowTiles, params.tokenTiles, params.stages = uint32(p.rowTiles), uint32(p.tokenTiles), uint32(p.kStages)
+	params.rowTiles, params.tokenTiles = uint32(p.rowTiles), uint32(p.tokenTiles)
+	params.stages, params.spans = uint32(p.stages), uint32(p.stages*p.kWarps)
+	params.slots, params.prefetchSpans = uint32(p.slots), uint32(quant.CeilDiv(p.prefetch<<10, p.rows()*span/2))
 	if !p.resident {
 		if err := stage(host, p, o, &params); err != nil {
 			return err
 		}
 	}
 	launch := ctas(p.ctas, p.threads())
+	if !p.persistent() {
+		launch.Grid = [3]int{p.tokenTiles * p.split, p.rowTiles, int(params.batches)}
+	}
 	launch.Cluster, launch.SharedBytes = p.split, p.sharedBytes
 	return run(host, gemmKernel, variantOf(p, o), launch, &params)
 }
 
-// stage runs the pre-pass, and tells the product where it leaves the activations.
-func stage(host backend.Host, p *plan, o operands, product *product) error {
-	const threads = 128
-	scratch, err := host.Scratch(p.scratchBytes)
+// stage runs the pre-pass, and tells the product where it leaves its results.
+func stage(host backend.Host, p *plan, o operands, params *product) error {
+	scratch, err := host.Scratch(p.scratchBytes())
 	if err != nil {
 		return err
 	}
-	product.staged = address(scratch)
-	spans := p.kStages * p.stageSpans()
-	ctasInTile := quant.CeilDiv(spans*p.tokens*4, threads)
-	params := struct {
-		x                                       operand
-		batchStrideBytes, scaleBatchStrideBytes int
-		staged                                  uintptr
-		tokenTiles, spans, ctasInTile           uint32
-	}{
-		product.x, product.batchStrideBytes.x, product.batchStrideBytes.xScales, product.staged,
-		product.tokenTiles, uint32(spans), uint32(ctasInTile),
+	params.staged = address(scratch)
+	launch := ctas(int(params.batches)*p.tokenTiles*quant.CeilDiv(int(params.spans)*p.tokens*4, 128), 128)
+	if p.fp8 {
+		params.tokenFactors = params.staged + uintptr(p.stagedBytes)
+		params.rowScales = params.tokenFactors + uintptr(4*p.tokenTiles*p.tokens)
+		threads := min(max(quant.RoundUp(4*int(params.spans), 32), 128), ctaThreads)
+		launch = ctas(quant.CeilDiv(int(params.w.rows), 32)+int(params.x.rows), threads)
 	}
-	launch := ctas(int(product.batches)*p.tokenTiles*ctasInTile, threads)
-	return run(host, stageKernel, stageVariantOf(p, o), launch, &params)
+	kernel, variant := stageOf(p, o)
+	return run(host, kernel, variant, launch, params)
 }
 
 func plainVariantOf(job *quant.Gemm) plainVariant {

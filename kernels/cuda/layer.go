@@ -2,6 +2,7 @@ package cuda
 
 import (
 	"errors"
+	"fmt"
 	"runtime"
 	"sync"
 	"unsafe"
@@ -69,7 +70,8 @@ func (l *Layer) Describe(ordinal, m int) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	return p.String(), nil
+	c, _ := clustersOf(device)
+	return p.String() + fmt.Sprint(c), nil
 }
 
 // Precompile loads every kernel that calls with leastM to mostM rows of activations need, and returns their number.
@@ -96,7 +98,8 @@ func (l *Layer) Precompile(ordinal, leastM, mostM int) (int, error) {
 		}
 		addLoad(loads, device, gemmKernel, variantOf(p, o))
 		if !p.resident {
-			addLoad(loads, device, stageKernel, stageVariantOf(p, o))
+			kernel, variant := stageOf(p, o)
+			addLoad(loads, device, kernel, variant)
 		}
 	}
 	return len(loads), inParallel(loads)

@@ -38,10 +38,12 @@ template <int ACCESS> struct Floats {
     u32 words[4 * VECTORS];
   };
 
-  INLINE void load(const Matrix& m, i64 row, u32 col, bool wanted = true) {
+  INLINE void load(const Matrix& m, i64 row, u32 col, bool wanted = true, int octetsOn = 0) {
     UNROLL for (u32& word : words) word = 0;
+    const uint4* source = place(m, row, col) + octetsOn * VECTORS;
+    col += 8 * octetsOn;
     if constexpr (ACCESS >= VECTOR) {
-      if (wanted && col < m.cols) UNROLL for (int i = 0; i < VECTORS; i++) vectors[i] = place(m, row, col)[i];
+      UNROLL for (int i = 0; i < VECTORS; i++) loadIf(wanted & (col < m.cols), vectors[i], source + i);
     } else {
       UNROLL for (int i = 0; i < 8; i++) {
         if (!wanted || col + i >= m.cols) continue;
@@ -95,7 +97,7 @@ INLINE i64 shuffledWeightIndex(u32 row, u32 col, int rowBytes) {
 }
 
 INLINE i64 shuffledScaleIndex(u32 row, u32 col, u32 cols) {
-  return (i64(row / 32) * ceilDiv(cols, 8) + col / 8) * 256 + col % 4 * 64 + row % 16 * 4 + col % 8 / 4 * 2 + row % 32 / 16;
+  return (i64(row / 32) * ceilDiv(cols, 8) + col / 8) * 256 + (col % 4 * 64 + row % 16 * 4 + col % 8 / 4 * 2 + row % 32 / 16);
 }
 
 enum Format { DENSE, MXFP4, NVFP4, AWQ };

@@ -14,7 +14,8 @@ const (
 	registersInSM = 65536
 	// reservedSharedBytes of an SM's shared memory go to the system for each CTA.
 	reservedSharedBytes = 1024
-	maxStages           = 8
+	maxGridSide         = 65535 // along y and z
+	maxSlots            = 8
 	// ownInboxBytes is the largest inbox that gets a place of its own, which saves a barrier.
 	ownInboxBytes = 36 << 10
 )
@@ -25,52 +26,70 @@ type problem struct {
 	m, n, k, batches    int
 	format              quant.Format
 	pieces, groupBlocks int
+	mayUseFP8           bool
 }
 
 func problemOf(job *quant.Gemm, o operands) problem {
-	return problem{job.X.Rows, job.W.Rows, job.W.K, max(job.Batches, 1), o.wFormat, o.pieces, o.groupBlocks}
+	mayUseFP8 := job.Precision == quant.FP8 && (job.QuantizeX || job.X.Format == quant.MXFP4)
+	return problem{job.X.Rows, job.W.Rows, job.W.K, max(job.Batches, 1), o.wFormat, o.pieces, o.groupBlocks, mayUseFP8}
 }
 
 // tiling holds the free choices of a plan: see gemm.cu.
 type tiling struct {
-	wgmma, resident                        bool
-	tokens, rowWarps, kWarps, spans, split int
-	ctasInSM                               int
-	late                                   bool
-	prefetch                               int
+	wgmma, fp8, resident            bool
+	tokens, rowWarps, kWarps, split int
+	ctasInSM                        int
+	prefetch                        int
 }
 
-func (t *tiling) rows() int       { return 32 * t.rowWarps }
-func (t *tiling) stageSpans() int { return t.kWarps * t.spans }
-func (t *tiling) workers() int    { return 32 * t.rowWarps * t.kWarps }
-func (t *tiling) threads() int    { return loaders + t.workers() }
-func (t *tiling) parts() int      { return t.kWarps * t.split }
+func (t *tiling) rows() int    { return 32 * t.rowWarps }
+func (t *tiling) workers() int { return 32 * t.rowWarps * t.kWarps }
+func (t *tiling) threads() int { return loaders + t.workers() }
+func (t *tiling) parts() int   { return t.kWarps * t.split }
+
+// persistent CTAs loop over tiles. Others have one each, in a grid of [token tile and rank, row tile, batch].
+func (t *tiling) persistent() bool { return t.parts() == 1 && !t.resident }
 
 // resources are the compile-time constants that follow from a tiling.
 type resources struct {
-	stages, weightStageBytes, inboxBytes int
-	ownInbox                             bool
-	loaderRegisters, workerRegisters     int // 0: all threads have the same number
+	weightStageBytes, inboxBytes     int
+	ownInbox                         bool
+	loaderRegisters, workerRegisters int // 0: all threads have the same number
 }
 
 // plan is a tiling, laid out for one problem on one card.
 type plan struct {
 	tiling
 	resources
-	rowTiles, tokenTiles, kStages   int
-	ctas, sharedBytes, scratchBytes int
+	rowTiles, tokenTiles, stages, slots int
+	ctas, sharedBytes, stagedBytes      int
+}
+
+// scratchBytes holds the staged activations, and for FP8 a factor for each token and a scale for each row.
+func (p *plan) scratchBytes() int {
+	if p.fp8 {
+		return p.stagedBytes + 4*p.tokenTiles*p.tokens + p.rowTiles*p.rows()
+	}
+	return p.stagedBytes
+}
+
+const tilingFormat = "%s %s tile=%dx%d kwarps=%d split=%d persm=%d pf=%d"
+
+func (t tiling) String() string {
+	instruction, source := "mma", "staged"
+	if t.fp8 {
+		instruction = "wgmma-fp8"
+	} else if t.wgmma {
+		instruction = "wgmma"
+	}
+	if t.resident {
+		source = "resident"
+	}
+	return fmt.Sprintf(tilingFormat, instruction, source, t.tokens, t.rows(), t.kWarps, t.split, t.ctasInSM, t.prefetch)
 }
 
 func (p *plan) String() string {
-	instruction, source := "mma", "staged"
-	if p.wgmma {
-		instruction = "wgmma"
-	}
-	if p.resident {
-		source = "resident"
-	}
-	return fmt.Sprintf("%s %s tile=%dx%d kwarps=%d spans=%d split=%d stages=%d ctas=%d/%d scratch=%d", instruction, source,
-		p.tokens, p.rows(), p.kWarps, p.spans, p.split, p.stages, p.ctas, p.ctasInSM, p.scratchBytes)
+	return fmt.Sprintf("%v slots=%d ctas=%d scratch=%d", p.tiling, p.slots, p.ctas, p.scratchBytes())
 }
 
 func isHopper(card gpu.Limits) bool { return card.Major == 9 }
@@ -84,11 +103,11 @@ func scalesInSpan(format quant.Format) int {
 
 // weightStageBytes holds a stage of weights in any layout.
 func weightStageBytes(t *tiling, p *problem) int {
-	scaleBytes := max(t.stageSpans()*scalesInSpan(p.format), quant.ScaleTileCols) * t.rows()
+	scaleBytes := max(t.kWarps*scalesInSpan(p.format), quant.ScaleTileCols) * t.rows()
 	if p.format == quant.AWQ {
-		scaleBytes = 4 * t.stageSpans() / p.groupBlocks * t.rows() * 5 / 2
+		scaleBytes = 4 * t.kWarps / p.groupBlocks * t.rows() * 5 / 2
 	}
-	return quant.RoundUp(t.rows()*t.stageSpans()*span/2+scaleBytes, 128)
+	return quant.RoundUp(t.rows()*t.kWarps*span/2+scaleBytes, 128)
 }
 
 // launchRegisters is what each thread gets at launch. Each of an SM's four schedulers has a quarter of the registers.
@@ -98,7 +117,7 @@ func (t *tiling) launchRegisters() int {
 
 // shareRegisters reports false if the workers would spill.
 func (p *plan) shareRegisters(card gpu.Limits) bool {
-	needed := max(p.tokens, 8) + 72
+	needed := max(p.tokens, 8) + 64
 	if p.wgmma {
 		needed += 8
 	}
@@ -121,40 +140,48 @@ func (p *plan) shareRegisters(card gpu.Limits) bool {
 func layOut(t tiling, p *problem, card gpu.Limits) (plan, bool) {
 	out := plan{tiling: t}
 	out.rowTiles, out.tokenTiles = quant.CeilDiv(p.n, t.rows()), quant.CeilDiv(p.m, t.tokens)
-	out.kStages = quant.CeilDiv(p.k, t.stageSpans()*span)
+	out.stages = quant.CeilDiv(p.k, t.kWarps*span)
 	switch {
 	case (t.wgmma || t.split > 1) && !isHopper(card),
 		t.wgmma && (t.rowWarps%4 != 0 || t.tokens < 8),
 		p.format == quant.AWQ && t.rowWarps&(t.rowWarps-1) != 0,
-		t.split > out.kStages,
+		t.fp8 && (!p.mayUseFP8 || t.resident),
+		t.split > out.stages,
+		!t.persistent() && max(out.rowTiles, p.batches) > maxGridSide,
 		!out.shareRegisters(card):
 		return out, false
 	}
 
 	tiles := p.batches * out.rowTiles * out.tokenTiles
-	ownStages := quant.CeilDiv(out.kStages, t.split)
-	xStageBytes := t.stageSpans() * p.pieces * t.tokens * span * 2
+	ownStages := quant.CeilDiv(out.stages, t.split)
+	xStageBytes := t.kWarps * p.pieces * t.tokens * span * 2
+	fixedBytes := 0
+	if t.fp8 {
+		xStageBytes /= 2
+		fixedBytes = t.workers() * t.tokens * 2 // see carry.cuh
+	}
 	out.weightStageBytes = weightStageBytes(&t, p)
 	out.ctas = tiles * t.split
-	fixedBytes, stageBytes, usefulStages := 0, out.weightStageBytes, min(ownStages, maxStages)
+	stageBytes, usefulSlots := out.weightStageBytes, min(ownStages, maxSlots)
 	if t.resident {
 		fixedBytes = ownStages * xStageBytes
 	} else {
 		stageBytes += xStageBytes
-		out.scratchBytes = p.batches * out.tokenTiles * out.kStages * xStageBytes
+		out.stagedBytes = p.batches * out.tokenTiles * out.stages * xStageBytes
 	}
 	if t.parts() > 1 {
-		out.inboxBytes = t.parts() * t.tokens * 16 * (quant.CeilDiv(t.rows()/4, t.split) | 1)
-	} else if !t.resident {
-		out.ctas, usefulStages = min(tiles, card.SMs*t.ctasInSM), maxStages
+		turns := t.rowWarps * min(t.tokens, quant.RoundUp(t.tokens, 8)/4) // see results.cuh
+		out.inboxBytes = (turns*(t.kWarps-1) + quant.CeilDiv(turns, t.split)*(t.split-1)) * 32 * 16
+	} else if t.persistent() {
+		out.ctas, usefulSlots = min(tiles, card.SMs*t.ctasInSM), maxSlots
 	}
 	if out.ownInbox = out.inboxBytes <= ownInboxBytes/t.ctasInSM; out.ownInbox {
 		fixedBytes += out.inboxBytes
 	}
 
-	const barrierBytes = 16*maxStages + 8
+	const barrierBytes = 16*maxSlots + 8
 	budget := min(card.SharedBytesPerBlock, card.SharedBytesPerSM/t.ctasInSM-reservedSharedBytes) - barrierBytes
-	out.stages = min((budget-fixedBytes)/stageBytes, usefulStages)
-	out.sharedBytes = max(fixedBytes+out.stages*stageBytes, out.inboxBytes) + barrierBytes
-	return out, out.stages >= min(usefulStages, 3) && out.inboxBytes <= budget
+	out.slots = min((budget-fixedBytes)/stageBytes, usefulSlots)
+	out.sharedBytes = max(fixedBytes+out.slots*stageBytes, out.inboxBytes) + barrierBytes
+	return out, out.slots >= min(usefulSlots, 3) && out.inboxBytes <= budget
 }

@@ -6,13 +6,16 @@ struct Product {
   Operand x, w;
   Matrix bias, out;
   const float* global;
-  u8* staged;  // the activations, if a pre-pass has staged them
+  u8* staged;           // the activations, if a pre-pass has staged them
+  float* tokenFactors;  // for FP8, what that pass took out of each token
+  u8* rowScales;        // and the largest scale of each row of W; both fill whole tiles
   struct {
     i64 x, xScales, w, wScales, out;
   } batchStrideBytes;
   float alpha, beta;
   u32 batches;
-  u32 rowTiles, tokenTiles, stages;  // of the whole product: see gemm.cu
+  u32 rowTiles, tokenTiles, stages, spans;  // of the whole product, the last as padded to whole stages
+  u32 slots, prefetchSpans;                 // of the ring, and of the weights that a CTA asks L2 for at once
 
   INLINE Operand xOf(u32 batch) const { return x.advanced(batch * batchStrideBytes.x, batch * batchStrideBytes.xScales); }
   INLINE Operand wOf(u32 batch) const { return w.advanced(batch * batchStrideBytes.w, batch * batchStrideBytes.wScales); }

@@ -6,12 +6,13 @@ type batchStrides struct{ x, xScales, w, wScales, out int }
 
 // product mirrors product.cuh.
 type product struct {
-	x, w                                  operand
-	bias, out                             matrix
-	global, staged                        uintptr
-	batchStrideBytes                      batchStrides
-	alpha, beta                           float32
-	batches, rowTiles, tokenTiles, stages uint32
+	x, w                                         operand
+	bias, out                                    matrix
+	global, staged, tokenFactors, rowScales      uintptr
+	batchStrideBytes                             batchStrides
+	alpha, beta                                  float32
+	batches, rowTiles, tokenTiles, stages, spans uint32
+	slots, prefetchSpans                         uint32
 }
 
 func productOf(job *quant.Gemm) product {
@@ -55,6 +56,7 @@ type weights struct {
 type results struct {
 	outType    quant.DType
 	quadStores bool
+	biasType   quant.DType // with quadStores; 0 for no bias
 }
 
 // operands is what gemm.cu needs to know of a call besides its tiling.
@@ -76,8 +78,12 @@ func operandsOf(job *quant.Gemm) (o operands, fast bool) {
 		}
 	}
 	quadBytes := 4 * job.Out.DType.Bytes()
-	o.results = results{job.Out.DType, job.W.Rows%4 == 0 && rowsAligned(&job.Out, quadBytes) &&
-		strides.out%quadBytes == 0 && (!job.Bias.Present() || job.Bias.RowStride == 0 || x.Rows == 1)}
+	o.outType = job.Out.DType
+	o.quadStores = job.W.Rows%4 == 0 && rowsAligned(&job.Out, quadBytes) && strides.out%quadBytes == 0 &&
+		(!job.Bias.Present() || job.Bias.RowStride == 0 || x.Rows == 1)
+	if o.quadStores && job.Bias.Present() {
+		o.biasType = job.Bias.DType
+	}
 
 	o.weights, fast = weightsOf(&job.W, strides)
 	o.pieces = 1

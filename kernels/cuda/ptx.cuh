@@ -18,6 +18,34 @@ constexpr __device__ int larger(int a, int b) { return a > b ? a : b; }
 INLINE i64 threadInGrid() { return i64(blockIdx.x) * blockDim.x + threadIdx.x; }
 INLINE i64 threadsInGrid() { return i64(gridDim.x) * blockDim.x; }
 
+// Pins a value to this place in the program. Left alone, the assembler works offsets out again in every turn of a
+// loop, and puts off until after a wait what could have been done during it. The whole warp calls it.
+INLINE u32 kept(u32 v) { return __shfl_xor_sync(ALL_LANES, v, 0); }
+
+// Leaves v as it is if the load is not wanted. With a branch, each load would get its own address arithmetic.
+INLINE void loadIf(bool wanted, uint4& v, const uint4* source) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+               : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w) : "l"(source), "r"(u32(wanted)));
+}
+
+INLINE void storeIf(bool wanted, void* place, u8 v) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st.global.u8 [%0], %1; }" ::"l"(place), "r"(u32(v)), "r"(u32(wanted)));
+}
+
+INLINE void storeIf(bool wanted, void* place, u32 v) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st.global.u32 [%0], %1; }" ::"l"(place), "r"(v), "r"(u32(wanted)));
+}
+
+INLINE void storeIf(bool wanted, void* place, uint2 v) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p st.global.v2.u32 [%0], {%1, %2}; }"
+               ::"l"(place), "r"(v.x), "r"(v.y), "r"(u32(wanted)));
+}
+
+INLINE void storeIf(bool wanted, void* place, uint4 v) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p st.global.v4.u32 [%0], {%1, %2, %3, %4}; }"
+               ::"l"(place), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "r"(u32(wanted)));
+}
+
 // ---- Bits
 
 // a where mask is set, b elsewhere. The compiler would split this into two instructions.
@@ -25,6 +53,12 @@ INLINE u32 select(u32 a, u32 b, u32 mask) {
   u32 r;
   asm("lop3.b32 %0, %1, %2, %3, 0xE4;" : "=r"(r) : "r"(a), "r"(b), "r"(mask));
   return r;
+}
+
+// __byte_perm without the instruction that masks its selector.
+INLINE u32 permute(u32 a, u32 b, u32 selector) {
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(selector));
+  return a;
 }
 
 INLINE u32 lowHalves(u32 a, u32 b) { return __byte_perm(a, b, 0x5410); }
@@ -41,7 +75,7 @@ INLINE u32 spread(u32 pair, int half) {
 
 // ---- Pairs of 16-bit floats. Subnormals are kept.
 
-enum DType { U8, BF16, F16, F32, I32 };
+enum DType { U8, BF16, F16, F32, I32, E4M3 };
 
 template <int TYPE> INLINE u32 fma2(u32 a, u32 b, u32 c) {
   u32 r;
@@ -66,6 +100,11 @@ template <int TYPE> INLINE u32 sub2(u32 a, u32 b) {
   return r;
 }
 
+INLINE u32 abs2(u32 a) {
+  asm("abs.bf16x2 %0, %0;" : "+r"(a));
+  return a;
+}
+
 // Of bf16 pairs; a NaN wins.
 INLINE u32 max2(u32 a, u32 b) {
   u32 r;
@@ -84,6 +123,14 @@ template <int TYPE> INLINE u32 roundPair(float low, float high) {
   u32 r;
   if constexpr (TYPE == BF16) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(r) : "f"(high), "f"(low));
   else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(r) : "f"(high), "f"(low));
+  return r;
+}
+
+// Four E4M3 bytes, the first lowest (sm_89).
+INLINE u32 roundToE4M3(float a, float b, float c, float d) {
+  u32 r;
+  asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;"
+      "  mov.b32 %0, {low, high}; }" : "=r"(r) : "f"(a), "f"(b), "f"(c), "f"(d));
   return r;
 }
 

@@ -21,6 +21,7 @@ extern "C" __global__ void __launch_bounds__(256) quantize(const __grid_constant
     u64 octet = (u64(blockIdx.x) * OCTETS + i) * 256 + threadIdx.x;
     row[i] = octet / octetsInRow;
     col[i] = octet % octetsInRow * 8;
+    if constexpr (OCTETS == 1) row[i] = kept(row[i]), col[i] = kept(col[i]);
   }
   beginKernel();
 

@@ -5,7 +5,15 @@ import (
 	"aiter_go/quant"
 )
 
+// scaleForm is what quantized.cuh must know when it is compiled.
+type scaleForm struct{ scaled, scalesShuffled bool }
+
+func scaleFormOf(job *quant.Quantize) scaleForm {
+	return scaleForm{job.Scales.Present(), job.ScalesShuffled}
+}
+
 type quantizeVariant struct {
+	scaleForm
 	xAccess    access
 	octets     int
 	gated      bool
@@ -14,7 +22,11 @@ type quantizeVariant struct {
 
 type normAccess struct{ x, residual, weight, out, sum access }
 
-type normVariant struct{ first, second normAccess }
+type normVariant struct {
+	scaleForm
+	first, second   normAccess
+	threads, octets int
+}
 
 type nvfp4Variant struct {
 	xAccess access
@@ -35,21 +47,16 @@ type quantized struct {
 	codes, scales                         uintptr
 	carry, leastScale                     uint32
 	rows, k, blocks, scaleRows, scaleCols uint32
-	shuffled                              uint32
 }
 
 func quantizedOf(job *quant.Quantize) quantized {
 	k := 2 * job.Codes.Cols
-	out := quantized{
+	return quantized{
 		codes: address(job.Codes.Data), scales: address(job.Scales.Data),
 		carry: job.Rounding.Carry(), leastScale: uint32(job.Rounding.LeastScale()),
 		rows: uint32(job.Codes.Rows), k: uint32(k), blocks: uint32(quant.CeilDiv(k, quant.MXBlock)),
 		scaleRows: uint32(job.Scales.Rows), scaleCols: uint32(job.Scales.Cols),
 	}
-	if job.ScalesShuffled {
-		out.shuffled = 1
-	}
-	return out
 }
 
 // paddingThreads is enough threads to clear the padding of the scales with a few stores each.
@@ -64,7 +71,7 @@ func runQuantize(host backend.Host, job *quant.Quantize, variant quantizeVariant
 		out     quantized
 	}{matrixOf(x), matrixOf(gate), quantizedOf(job)}
 	octets := 4 * int(params.out.rows) * int(params.out.blocks)
-	variant.xAccess, variant.octets = floatAccess(x), 1
+	variant.scaleForm, variant.xAccess, variant.octets = scaleFormOf(job), floatAccess(x), 1
 	if octets >= manyOctets {
 		variant.octets = 4
 	}
@@ -98,7 +105,7 @@ func normOf(n *quant.Norm) (norm, normAccess) {
 
 // NormQuantize implements backend.Backend.
 func (Backend) NormQuantize(host backend.Host, job *quant.NormQuantize) error {
-	var variant normVariant
+	variant := normVariant{scaleForm: scaleFormOf(&job.Quantize)}
 	var params struct {
 		first, second norm
 		out           quantized
@@ -106,9 +113,13 @@ func (Backend) NormQuantize(host backend.Host, job *quant.NormQuantize) error {
 	params.first, variant.first = normOf(&job.First)
 	params.second, variant.second = normOf(&job.Second)
 	params.out = quantizedOf(&job.Quantize)
-	threads := min(quant.RoundUp(4*int(params.out.blocks), 32), ctaThreads)
-	count := max(job.Codes.Rows, params.out.paddingThreads()/threads)
-	return run(host, normQuantizeKernel, variant, ctas(count, threads), &params)
+	octets := 4 * int(params.out.blocks)
+	variant.threads, variant.octets = ctaThreads, min(quant.CeilDiv(octets, ctaThreads), 4)
+	if octets <= 64 {
+		variant.threads = 64
+	}
+	count := max(job.Codes.Rows, params.out.paddingThreads()/variant.threads)
+	return run(host, normQuantizeKernel, variant, ctas(count, variant.threads), &params)
 }
 
 // QuantizeNVFP4 implements backend.Backend.

@@ -3,30 +3,29 @@
 #include "matrix.cuh"
 
 struct Quantized {
-  u8 *codes, *scales;  // without scales, values are rounded at scale 1
+  u8 *codes, *scales;  // unless SCALED, values are rounded at scale 1
   Rounding rounding;
   u32 rows, k, blocks;
   u32 scaleRows, scaleCols;  // with padding
-  int shuffled;
 
   INLINE u8& scaleAt(u32 row, u32 block) const {
-    return scales[shuffled ? shuffledScaleIndex(row, block, scaleCols) : i64(row) * scaleCols + block];
+    return scales[SCALES_SHUFFLED ? shuffledScaleIndex(row, block, scaleCols) : i64(row) * scaleCols + block];
   }
 
   // The whole warp calls it. WORDS: 8 divides K.
   template <bool WORDS> INLINE void store(Octet v, u32 row, u32 col, bool wanted) const {
-    u32 scale = scales ? rounding.scale(largestOfBlock(v)) : 127;
-    u32 word = scale == E8M0_NAN ? 0 : encodeCodes(v, inverseOfScale(scale));
-    if (!wanted || col >= k) return;
-    u8* place = codes + i64(row) * (k / 2) + col / 2;
-    if constexpr (WORDS) *(u32*)place = word;
-    else UNROLL for (int i = 0; i < 4; i++) if (col + 2 * i < k) place[i] = word >> 8 * i;
-    if (scales && col % 32 == 0) scaleAt(row, col / 32) = scale;
+    u32 scale = SCALED ? rounding.scale(largestOfBlocks(v, v) << 16) : 127;
+    u32 word = encodeCodes(v, inverseOfScale(scale)) & (scale == E8M0_NAN ? 0 : ~0u);
+    wanted &= col < k;
+    u8* place = codes + u64(row) * (k / 2) + col / 2;
+    if constexpr (WORDS) storeIf(wanted, place, word);
+    else UNROLL for (int i = 0; i < 4; i++) storeIf(wanted & (col + 2 * i < k), place + i, u8(word >> 8 * i));
+    if constexpr (SCALED) storeIf(wanted & (col % 32 == 0), &scaleAt(row, col / 32), u8(scale));
   }
 
   // The whole grid shares the padding: beside the rows, below them in their last tile, and whole tiles of rows.
   INLINE void clearPadding() const {
-    if (!scales || (scaleRows == rows && scaleCols == blocks)) return;
+    if (!SCALED || (scaleRows == rows && scaleCols == blocks)) return;
     u32 tiledRows = ceilDiv(rows, 32) * 32;
     for (u64 i = threadInGrid(); scaleCols > blocks && i < 8ull * rows; i += threadsInGrid())
       if (u32 block = blocks + i % 8; block < scaleCols) scaleAt(i / 8, block) = 0;

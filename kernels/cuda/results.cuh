@@ -1,78 +1,84 @@
 // The end of gemm.cu: adds up the parts of a split K in a fixed order, and stores the results.
 #pragma once
 #include "accumulator.cuh"
-#include "product.cuh"
 
-// Stores a quad: four consecutive rows of one token. QUAD_STORES says that a quad is one aligned vector of the
-// output, and that the bias is the same for every token.
+// Stores a lane's quads. QUAD_STORES says that a quad is one aligned vector of the output, and that any bias is the
+// same for every token and of BIAS_TYPE.
 struct QuadWriter {
   const Product& p;
+  const Worker& me;
   Matrix out;
-  u32 row;
-  float factor, bias[4];
+  u32 firstToken, row;
+  float factor, bias[4] = {-0.0f, -0.0f, -0.0f, -0.0f};
 
-  INLINE QuadWriter(const Product& p, u32 batch, u32 row, float factor) : p(p), out(p.outOf(batch)), row(row), factor(factor) {
-    if constexpr (QUAD_STORES) UNROLL for (int i = 0; i < 4; i++) bias[i] = row < p.w.rows ? p.biasAt(0, row + i) : 0.0f;
+  INLINE QuadWriter(const Product& p, const Worker& me, u32 batch, u32 firstToken, u32 firstRow, float factor)
+      : p(p), me(me), out(p.outOf(batch)), firstToken(firstToken), row(firstRow + 32 * me.rowWarp + 4 * me.g), factor(factor) {
+    if constexpr (QUAD_STORES && BIAS_TYPE != 0)
+      if (row < p.w.rows) UNROLL for (int i = 0; i < 4; i++) bias[i] = p.beta * p.bias.get<BIAS_TYPE>(0, row + i);
   }
 
-  INLINE void write(u32 token, float4 sums) const {
-    if (token >= p.x.rows || row >= p.w.rows) return;
+  INLINE void write(int quad, float4 sums) const {
     float v[4] = {sums.x, sums.y, sums.z, sums.w};
+    u32 first = firstToken + Accumulator::tokenOf(me, 0), further = quad / 2 * 8 + quad % 2;
+    int tokens = row < p.w.rows ? min(TOKENS, p.x.rows - firstToken) - Accumulator::tokenOf(me, 0) : 0;
     if constexpr (QUAD_STORES) {
+      constexpr int BYTES = OUT_TYPE == F32 ? 4 : 2;
+      u8* place = out.data + (first * out.rowStride + row) * BYTES + further * BYTES * out.rowStride;
       UNROLL for (int i = 0; i < 4; i++) v[i] = fmaf(v[i], factor, bias[i]);
-      if constexpr (OUT_TYPE == F32) *(float4*)(out.rowOf<float>(token) + row) = {v[0], v[1], v[2], v[3]};
-      else *(uint2*)(out.rowOf<u16>(token) + row) = {roundPair<OUT_TYPE>(v[0], v[1]), roundPair<OUT_TYPE>(v[2], v[3])};
-    } else {
+      if constexpr (OUT_TYPE == F32) storeIf(int(further) < tokens, place, bitsOf({v[0], v[1], v[2], v[3]}));
+      else storeIf(int(further) < tokens, place, uint2{roundPair<OUT_TYPE>(v[0], v[1]), roundPair<OUT_TYPE>(v[2], v[3])});
+    } else if (int(further) < tokens) {
       _Pragma("unroll 1") for (u32 n = row; n < min(row + 4, p.w.rows); n++) {
-        out.set<OUT_TYPE>(token, n, fmaf(v[0], factor, p.biasAt(token, n)));
+        out.set<OUT_TYPE>(first + further, n, fmaf(v[0], factor, p.biasAt(first + further, n)));
         v[0] = v[1], v[1] = v[2], v[2] = v[3];
       }
     }
   }
 };
 
-// Each CTA of a cluster owns a run of the tile's quads. Every warp sends its sums to their owner's inbox,
-// [part of K][token][quad], and the owner adds the parts in order.
+// Where K is split, several warps hold parts of the same quads, and take turns to own them. First the warps of a
+// CTA send their parts to the owner among them, then those owners send theirs to the owner in the cluster: shared
+// memory is several times faster near than far. An owner adds the others' parts to its own, in order.
 struct Inbox {
-  static constexpr int PARTS = SPLIT * K_WARPS, QUADS = ceilDiv(ROWS / 4, SPLIT);
-  // An odd number of quads keeps the four tokens that 8 lanes store apart in the banks.
-  static constexpr int TOKEN_BYTES = 16 * (QUADS | 1), PART_BYTES = TOKENS * TOKEN_BYTES;
-  static constexpr int BYTES = PARTS > 1 ? PARTS * PART_BYTES : 0;
+  static constexpr int TURNS = ROW_WARPS * Accumulator::QUADS, LETTER_BYTES = 32 * 16;
+  static constexpr int NEAR_TURN_BYTES = (K_WARPS - 1) * LETTER_BYTES, FAR_TURN_BYTES = (SPLIT - 1) * LETTER_BYTES;
+  static constexpr int NEAR_BYTES = TURNS * NEAR_TURN_BYTES, BYTES = NEAR_BYTES + ceilDiv(TURNS, SPLIT) * FAR_TURN_BYTES;
 
-  u32 address;
+  const Worker& me;
+  u32 address, rank;
   Barrier filled;
-  u32 rank, tokens;  // those of the tile that exist
 
-  INLINE int ownQuads() const { return max(min(QUADS, ROWS / 4 - int(rank) * QUADS), 0); }
+  INLINE u32 turnOf(int quad) const { return me.rowWarp * Accumulator::QUADS + quad; }
+  INLINE u32 nearOwner(int quad) const { return turnOf(quad) / SPLIT % K_WARPS; }
+  INLINE u32 farOwner(int quad) const { return turnOf(quad) % SPLIT; }
+  INLINE u32 nearPlace(int quad) const { return address + turnOf(quad) * NEAR_TURN_BYTES + 16 * me.lane; }
+  INLINE u32 farPlace(int quad) const { return address + NEAR_BYTES + turnOf(quad) / SPLIT * FAR_TURN_BYTES + 16 * me.lane; }
+  static INLINE u32 letterOffset(u32 sender, u32 owner) { return (sender - (sender > owner)) * LETTER_BYTES; }
 
-  INLINE void send(const Worker& me, const Accumulator& sums) const {
-    u32 quad = 8 * me.rowWarp + me.g, barrier = filled.address;
-    u32 place = address + (rank * K_WARPS + me.kWarp) * PART_BYTES + quad % QUADS * 16;
-    if constexpr (SPLIT > 1) {
-      place = addressInRank(place, quad / QUADS), barrier = addressInRank(barrier, quad / QUADS);
-      if (me.index == 0) filled.arriveExpecting(PARTS * tokens * ownQuads() * 16);
-    }
-    sums.forTokens(me, [&](u32 token, float4 v) {
-      uint4 bits = bitsOf(Weights::inRowOrder(me, v));
-      if (token >= tokens) return;
-      if constexpr (SPLIT > 1) sendToRank(place + token * TOKEN_BYTES, bits, barrier);
-      else storeShared(place + token * TOKEN_BYTES, bits);
-    });
+  template <int LETTERS> static INLINE void collect(Accumulator& sums, int quad, u32 place) {
+    UNROLL for (int letter = 0; letter < LETTERS; letter++) sums.addToQuad(quad, loadSharedFloats(place + letter * LETTER_BYTES));
   }
 
-  // Calls visit(token, row, sums) for this thread's quads.
-  template <class Visit> INLINE void receive(const Worker& me, Visit visit) const {
-    if constexpr (SPLIT > 1) filled.await(0);
-    else syncSome<WORKERS>();
-    for (u32 item = me.index; item < tokens * QUADS; item += WORKERS) {
-      u32 token = item / QUADS, quad = item % QUADS, place = address + token * TOKEN_BYTES + quad * 16;
-      if (quad >= ownQuads()) continue;
-      float4 sum = loadSharedFloats(place);
-      UNROLL for (int part = 1; part < PARTS; part++) {
-        float4 v = loadSharedFloats(place + part * PART_BYTES);
-        sum = {sum.x + v.x, sum.y + v.y, sum.z + v.z, sum.w + v.w};
-      }
-      visit(token, 4 * (rank * QUADS + quad), sum);
+  // Calls use(quad) for each quad that this warp owns, once it is complete.
+  template <class Use> INLINE void gather(Accumulator& sums, Use use) const {
+    if (SPLIT > 1 && me.index == 0) filled.arriveExpecting(ceilDiv(TURNS - rank, SPLIT) * FAR_TURN_BYTES);
+    auto mineNear = [&](int quad) { return K_WARPS == 1 || nearOwner(quad) == me.kWarp; };
+    if constexpr (K_WARPS > 1) {
+      UNROLL for (int quad = 0; quad < Accumulator::QUADS; quad++)
+        if (!mineNear(quad)) storeShared(nearPlace(quad) + letterOffset(me.kWarp, nearOwner(quad)), bitsOf(sums.quad(quad)));
+      syncSome<WORKERS>();
+    }
+    UNROLL for (int quad = 0; quad < Accumulator::QUADS; quad++) {
+      if (!mineNear(quad)) continue;
+      collect<K_WARPS - 1>(sums, quad, nearPlace(quad));
+      if constexpr (SPLIT == 1) use(quad);
+      else if (u32 owner = farOwner(quad); owner != rank)
+        sendToRank(owner, farPlace(quad) + letterOffset(rank, owner), bitsOf(sums.quad(quad)), filled);
+    }
+    if constexpr (SPLIT > 1) {
+      filled.await(0);
+      UNROLL for (int quad = 0; quad < Accumulator::QUADS; quad++)
+        if (mineNear(quad) && farOwner(quad) == rank) collect<SPLIT - 1>(sums, quad, farPlace(quad)), use(quad);
     }
   }
 };

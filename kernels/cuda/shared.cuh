@@ -57,6 +57,8 @@ INLINE void awaitOwnCopies() { asm volatile("cp.async.wait_all;" ::: "memory"); 
 // Lets wgmma see this thread's earlier stores.
 INLINE void publishToTensorCores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// Unlike __syncthreads, warps may meet from different places in the program.
+INLINE void syncCTA() { asm volatile("barrier.sync 0;" ::: "memory"); }
 template <int THREADS> INLINE void syncSome() { asm volatile("bar.sync 1, %0;" ::"n"(THREADS) : "memory"); }
 
 // An mbarrier. Its phases alternate in parity; each ends when all arrivals and all expected bytes have come.
@@ -102,7 +104,8 @@ struct Barrier {
 // ---- Clusters (sm_90)
 
 INLINE void publishBarriersToCluster() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
-INLINE void syncCluster() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
+INLINE void arriveInCluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+INLINE void awaitCluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
 INLINE u32 addressInRank(u32 address, int rank) {
   asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
@@ -110,7 +113,8 @@ INLINE u32 addressInRank(u32 address, int rank) {
 }
 
 // Stores into another CTA's shared memory and counts the bytes on a barrier there.
-INLINE void sendToRank(u32 address, uint4 v, u32 barrier) {
+INLINE void sendToRank(u32 rank, u32 address, uint4 v, Barrier barrier) {
   asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];"
-               ::"r"(address), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "r"(barrier) : "memory");
+               ::"r"(addressInRank(address, rank)), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w),
+                 "r"(addressInRank(barrier.address, rank)) : "memory");
 }

@@ -1,10 +1,11 @@
 // The sizes that follow from a tiling of gemm.cu, and who a thread is.
 #pragma once
 #include "activations.cuh"
+#include "product.cuh"
 #include "shared.cuh"
 
 constexpr int ROWS = 32 * ROW_WARPS;
-constexpr int STAGE_SPANS = K_WARPS * SPANS, STAGE_BLOCKS = 4 * STAGE_SPANS;
+constexpr int STAGE_SPANS = K_WARPS, STAGE_BLOCKS = 4 * STAGE_SPANS;
 constexpr int LOADERS = 128, WORKERS = 32 * ROW_WARPS * K_WARPS;
 
 // A thread that multiplies. Lane 4g + t owns block t of each span, in four of its warp's 32 rows.
@@ -16,8 +17,19 @@ struct Worker {
   }
 };
 
-// Hides how a value came about. The assembler would rather work an offset out again in every stage than keep it.
-INLINE u32 kept(u32 v) { return __shfl_sync(ALL_LANES, v, threadIdx.x % 32); }
+// What a format's Weights do unless they say otherwise. Each also has STAGE_BYTES, fetch, prefetch, read and decode.
+struct WeightsBase {
+  // What the sums must be multiplied by.
+  static constexpr float FACTOR = 1;
+
+  INLINE void beginTile(const Product&, const Worker&, u32) {}
+  // Whether the span that was read needs the slower decode<true>. Warps that share a wgmma agree.
+  INLINE bool unusual(u32) const { return false; }
+  // Works out what the four octets of a block have in common. `inside` is false for a block past the end of K.
+  template <bool UNUSUAL> INLINE void prepare(bool inside) {}
+  // A lane's sums for one token, as those of rows 4g to 4g + 3 of its warp. The whole warp calls it.
+  INLINE float4 finish(const Product&, const Worker&, u32, float4 sums) const { return sums; }
+};
 
 // Calls visit(loader, step) for each item `loader + step` below COUNT that this loader owns. Where positions are bit
 // fields of an item's number, they add up from the two, and the compiler folds the step's into constants.
@@ -27,20 +39,9 @@ template <int COUNT, class Visit> INLINE void forLoaderItems(Visit visit) {
     if (step + LOADERS <= COUNT || loader + step < COUNT) visit(loader, step);
 }
 
-// The two things that loaders do with the pieces of a stage.
-struct CopyToStage {
-  static constexpr bool WRITES = true;
-  u32 stage;
-
-  template <int BYTES> INLINE void move(u32 offset, const u8* source, bool inside) const {
-    copyAsync<BYTES>(stage + offset, source, inside);
-  }
-};
-
-struct PrefetchStage {
-  static constexpr bool WRITES = false;
-
-  template <int BYTES> INLINE void move(u32, const u8* source, bool inside) const {
-    if (inside) prefetchToL2(source);
-  }
-};
+// The loaders ask L2 for `count` runs of `bytes`, which lie `pitch` apart.
+INLINE void prefetchRuns(const void* first, i64 pitch, u32 count, u32 bytes) {
+  u32 lines = ceilDiv(bytes, 128);
+  _Pragma("unroll 1") for (u32 line = threadIdx.x; line < count * lines; line += LOADERS)
+    prefetchToL2((const u8*)first + line / lines * pitch + line % lines * 128);
+}

@@ -5,73 +5,72 @@
 #pragma once
 #include "tiling.cuh"
 
-struct Weights {
+struct Weights : WeightsBase {
   // A stage holds [k][16 bytes for each warp] of codes, then the scales and zero points of each run of GROUP_BLOCKS.
   static constexpr int CODE_PIECES = STAGE_SPANS * SPAN * ROW_WARPS, RUNS = STAGE_BLOCKS / GROUP_BLOCKS;
   static constexpr int SCALES = 16 * CODE_PIECES, ZEROS = SCALES + RUNS * ROWS * 2, STAGE_BYTES = ZEROS + RUNS * ROWS / 2;
-  static constexpr float FACTOR = 1;
 
   // The XOR spreads the eight k of one matrix over all banks.
-  static INLINE u32 codeOffset(u32 k, u32 rowWarp) {
+  static INLINE u32 offsetOf(u32 k, u32 rowWarp) {
     return 16 * (k * ROW_WARPS + rowWarp ^ k / 32 % 4 ^ (ROW_WARPS > 1 ? k & 4 : 0));
   }
 
-  template <class Mover> static INLINE void fetch(Mover mover, const Operand& w, u32 firstRow, u32 firstSpan) {
+  static INLINE void fetch(u32 stage, const Operand& w, u32 firstRow, u32 firstSpan) {
     u32 firstK = firstSpan * SPAN;
     forLoaderItems<CODE_PIECES>([&](u32 loader, u32 step) {
       u32 k = loader / ROW_WARPS, rowWarp = loader % ROW_WARPS, row = firstRow + 32 * rowWarp;
       const u32* source = w.data.rowOf<u32>(firstK + k) + row / 8 + step / ROW_WARPS * w.data.rowStride;
-      mover.template move<16>(codeOffset(k, rowWarp) ^ codeOffset(step / ROW_WARPS, 0), (const u8*)source,
+      copyAsync<16>(stage + (offsetOf(k, rowWarp) ^ offsetOf(step / ROW_WARPS, 0)), (const u8*)source,
                               row < w.rows && int(step / ROW_WARPS) < w.k - int(firstK + k));
     });
-    fetchRuns<SCALES, 8, 2>(mover, w, w.scales, firstRow, firstK);
-    fetchRuns<ZEROS, 32, 4>(mover, w, w.zeros, firstRow, firstK);
+    fetchRuns<SCALES, 8, 2>(stage, w, w.scales, firstRow, firstK);
+    fetchRuns<ZEROS, 32, 4>(stage, w, w.zeros, firstRow, firstK);
   }
 
-  template <int OFFSET, int ROWS_IN_PIECE, int ELEMENT_BYTES, class Mover>
-  static INLINE void fetchRuns(Mover mover, const Operand& w, const Matrix& m, u32 firstRow, u32 firstK) {
+  template <int OFFSET, int ROWS_IN_PIECE, int ELEMENT_BYTES>
+  static INLINE void fetchRuns(u32 stage, const Operand& w, const Matrix& m, u32 firstRow, u32 firstK) {
     constexpr int IN_RUN = ROWS / ROWS_IN_PIECE;
     forLoaderItems<RUNS * IN_RUN>([&](u32 loader, u32 step) {
       u32 piece = loader + step, k = firstK + piece / IN_RUN * GROUP_BLOCKS * 32, row = firstRow + piece % IN_RUN * ROWS_IN_PIECE;
       const u8* source = m.data + k / w.group * m.rowStride * ELEMENT_BYTES + row / ROWS_IN_PIECE * 16ull;
-      mover.template move<16>(OFFSET + 16 * piece, source, row < w.rows && k < w.k);
+      copyAsync<16>(stage + OFFSET + 16 * piece, source, row < w.rows && k < w.k);
     });
   }
 
+  static INLINE void prefetch(const Operand& w, u32 firstRow, u32 firstSpan, u32 spans) {
+    u32 rows = min(ROWS, w.rows - firstRow), firstK = firstSpan * SPAN, count = min(spans * SPAN, w.k - firstK);
+    u32 firstGroup = firstK / w.group, groups = (firstK + count - 1) / w.group + 1 - firstGroup;
+    prefetchRuns(w.scales.rowOf<u16>(firstGroup) + firstRow, 2 * w.scales.rowStride, groups, 2 * rows);
+    prefetchRuns(w.zeros.rowOf<u32>(firstGroup) + firstRow / 8, 4 * w.zeros.rowStride, groups, rows / 2);
+    prefetchRuns(w.data.rowOf<u32>(firstK) + firstRow / 8, 4 * w.data.rowStride, count, rows / 2);
+  }
+
+  u32 codeOffset, scaleOffset, zeroOffset;
   u32 codes[4][4];  // [octet][pair], with a nibble of each row in each half
   u32 scales[4], zeros[4];
 
-  // Where in a stage a lane finds its first span.
-  struct Places {
-    u32 codes, scales, zeros;
-
-    INLINE explicit Places(const Worker& me) {
-      u32 span = me.kWarp * SPANS, row = (4 * span + me.t) / GROUP_BLOCKS * ROWS + 32 * me.rowWarp;
-      codes = kept(codeOffset(span * SPAN + me.lane % 8 / 2 * 32 + me.lane % 2 * 4 + me.lane / 8, me.rowWarp));
-      scales = kept(SCALES + 2 * (row + me.g / 2 * 8 + me.g % 2));
-      zeros = kept(ZEROS + row / 2 + 2 * me.g);
-    }
-  };
-
-  // Reads the warp's span i of a stage.
-  INLINE Weights(const Places& places, const Operand&, u32 stage, u32, int i) {
-    u32 rowsBefore = 4 * i / GROUP_BLOCKS * ROWS;
-    u32 zeroNibbles = twice(loadShared<2>(stage + places.zeros + rowsBefore / 2));
-    UNROLL for (int r = 0; r < 4; r++) {
-      scales[r] = spread(loadShared<2>(stage + places.scales + 2 * (rowsBefore + 2 * r)), 0);
-      zeros[r] = raisedNibbles<MMA_TYPE>(zeroNibbles, r);
-    }
-    UNROLL for (int octet = 0; octet < 4; octet++)
-      loadMatrices<true>(codes[octet], stage + places.codes + codeOffset(i * SPAN + 8 * octet, 0));
+  INLINE explicit Weights(const Worker& me) {
+    u32 row = (4 * me.kWarp + me.t) / GROUP_BLOCKS * ROWS + 32 * me.rowWarp;
+    codeOffset = kept(offsetOf(me.kWarp * SPAN + me.lane % 8 / 2 * 32 + me.lane % 2 * 4 + me.lane / 8, me.rowWarp));
+    scaleOffset = kept(SCALES + 2 * (row + me.g / 2 * 8 + me.g % 2));
+    zeroOffset = kept(ZEROS + row / 2 + 2 * me.g);
   }
 
-  INLINE void decode(Octet (&rows)[4], int octet) const {
-    UNROLL for (int r = 0; r < 4; r++)
-      UNROLL for (int p = 0; p < 4; p++) rows[r].pair[p] = decodeAWQ<MMA_TYPE>(codes[octet][p], r, zeros[r], scales[r]);
+  INLINE void read(u32 stage, u32) {
+    u32 nibbles = twice(loadShared<2>(stage + zeroOffset));
+    UNROLL for (int r = 0; r < 4; r++) scales[r] = loadShared<2>(stage + scaleOffset + 4 * r);
+    UNROLL for (int octet = 0; octet < 4; octet++) loadMatrices<true>(codes[octet], stage + codeOffset + offsetOf(8 * octet, 0));
+    UNROLL for (int r = 0; r < 4; r++) zeros[r] = raisedNibbles<MMA_TYPE>(nibbles, r);
   }
 
-  // Trades sums with the lane of the neighbouring g, to end with rows 4g to 4g + 3. The whole warp calls it.
-  static INLINE float4 inRowOrder(const Worker& me, float4 v) {
+  template <bool> INLINE Octet decode(int row, int octet) const {
+    Octet v;
+    UNROLL for (int p = 0; p < 4; p++) v.pair[p] = decodeAWQ<MMA_TYPE>(codes[octet][p], row, zeros[row], spread(scales[row], 0));
+    return v;
+  }
+
+  // Trades sums with the lane of the neighbouring g.
+  INLINE float4 finish(const Product&, const Worker& me, u32, float4 v) const {
     bool odd = me.g % 2;
     float a = __shfl_xor_sync(ALL_LANES, odd ? v.x : v.z, 4), b = __shfl_xor_sync(ALL_LANES, odd ? v.y : v.w, 4);
     return odd ? float4{a, v.z, b, v.w} : float4{v.x, a, v.y, b};
