@@ -8,7 +8,7 @@ from typing import Any
 Row = dict[str, Any]
 
 _RANGES = {"M <= 32": range(1, 33), "M <= 64": range(1, 65), "M >= 128": range(128, 2**31)}
-_LINE = "{:<18}{:>11}{:>10}{:>7}{:>9}{:>10}  {:<18}  {}"
+_LINE = "{:<18}{:>11}{:>10}{:>9}{:>9}{:>10}  {:<18}  {}"
 
 
 def table(rows: Iterable[Row]) -> Iterator[str]:
@@ -28,7 +28,7 @@ def _line(row: Row) -> str:
     shape = ",".join(map(str, row["shape"]))
     if "us" not in row:
         return f"{shape:<18}FAILED: {row['failure']}"
-    formats = {"us": "{:.2f}", "speedup": "{:.2f}x", "gb_per_s": "{:.0f}", "tflop_per_s": "{:.3g}", "error": "{:.1e}"}
+    formats = {"us": "{:.2f}", "speedup": "{:.2f}x", "gb_per_s": "{:.1f}", "tflop_per_s": "{:.3g}", "error": "{:.1e}"}
     figures = ["-" if row[key] is None else text.format(row[key]) for key, text in formats.items()]
     against = ", ".join(f"{name} {us:.2f}" for name, us in row["yardstick_us"].items())
     # Where the yardstick is a floor, targets are stated as multiples of its time.
