@@ -112,4 +112,7 @@ func (w *worker) prepare(p *plan, index, first, count int) {
 	for i, scale := range scales {
 		intBlockAt(dst, i, block).setFP4(w.codeBytes[i*block/2:], values[scale])
 	}
+	if p.method == intStreamed {
+		p.streamed.set(&p.x, index, first, first+count)
+	}
 }

@@ -52,6 +52,9 @@ func awqDecodeAVX2(dst []float32, rowStride int, panelStride int, codes []byte, 
 func awqProductAVX2(sums []float32, x []float32, codes []byte, codeStride int, zeros []float32, scales []float32, rounder float32, depth int, panels int)
 
 //go:noescape
+func streamGroupAVX2(sums []float32, x []byte, plane int, first int, codes []byte, scales []float32, blocks int)
+
+//go:noescape
 func maximaMXAVX2(dst []uint32, values []float32, blocks int)
 
 //go:noescape
@@ -64,10 +67,16 @@ func expandMXAVX2(dst []float32, codes []byte, pieceStride int, scales []float32
 func intProductMXAVX2(sums []float32, sumStride int, x []byte, xStride int, rows int, codes []byte, scales []float32, blocks int, ahead uintptr)
 
 //go:noescape
+func intPartialsMXAVX2(sums []float32, sumStride int, x []byte, xStride int, rows int, codes []byte, scales []float32, blocks int, ahead uintptr)
+
+//go:noescape
 func floatProductMXAVX2(sums []float32, sumStride int, x []byte, xStride int, rows int, codes []byte, scales []float32, blocks int, ahead uintptr)
 
 //go:noescape
 func decodeTileMXAVX2(tile []float32, codes []byte, scales []float32, blocks int, ahead uintptr)
+
+//go:noescape
+func streamRowsMXAVX2(sums []float32, x []byte, plane int, codes []byte, codeStride int, scales []byte, scaleStride int, rows int, blocks int)
 
 //go:noescape
 func maximaNVAVX2(dst []uint32, values []float32, blocks int)
@@ -82,7 +91,13 @@ func expandNVAVX2(dst []float32, codes []byte, pieceStride int, scales []float32
 func intProductNVAVX2(sums []float32, sumStride int, x []byte, xStride int, rows int, codes []byte, scales []float32, blocks int, ahead uintptr)
 
 //go:noescape
+func intPartialsNVAVX2(sums []float32, sumStride int, x []byte, xStride int, rows int, codes []byte, scales []float32, blocks int, ahead uintptr)
+
+//go:noescape
 func floatProductNVAVX2(sums []float32, sumStride int, x []byte, xStride int, rows int, codes []byte, scales []float32, blocks int, ahead uintptr)
 
 //go:noescape
 func decodeTileNVAVX2(tile []float32, codes []byte, scales []float32, blocks int, ahead uintptr)
+
+//go:noescape
+func streamRowsNVAVX2(sums []float32, x []byte, plane int, codes []byte, codeStride int, scales []byte, scaleStride int, rows int, blocks int)

@@ -1355,12 +1355,185 @@ done1:
 	VZEROUPPER
 	RET
 
+// func streamGroupAVX2(sums []float32, x []byte, plane int, first int, codes []byte, scales []float32, blocks int)
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·streamGroupAVX2(SB), NOSPLIT, $0-120
+	MOVQ    sums_base+0(FP), AX
+	MOVQ    codes_base+64(FP), CX
+	MOVQ    scales_base+88(FP), DX
+	VMOVUPS constant17<>+0(SB), Y0
+	VMOVUPS constant18<>+0(SB), Y1
+	VMOVUPS constant19<>+0(SB), Y2
+	VMOVUPS constant20<>+0(SB), Y3
+	MOVQ    x_base+24(FP), BX
+	MOVQ    plane+48(FP), SI
+	LEAQ    (BX)(SI*2), DI
+	MOVQ    first+56(FP), R8
+	LEAQ    (DI)(R8*4), DI
+	SHLQ    $0x04, R8
+	ADDQ    R8, BX
+	XORQ    R8, R8
+	MOVQ    blocks+112(FP), R9
+	SUBQ    $0x00000001, R9
+	JL      done1
+
+loop1:
+	VBROADCASTI128 (BX), Y4
+	VBROADCASTI128 (BX)(SI*1), Y5
+	VBROADCASTSS   (DI), Y6
+	VBROADCASTSS   (DI)(SI*1), Y7
+	PREFETCHT1     4096(CX)
+	VMOVUPS        (CX), Y8
+	VANDPS         Y1, Y8, Y9
+	VPSHUFB        Y9, Y0, Y9
+	VPMADDUBSW     Y4, Y9, Y9
+	VPSRLD         $0x04, Y8, Y8
+	VANDPS         Y1, Y8, Y8
+	VPSHUFB        Y8, Y0, Y8
+	VPMADDUBSW     Y5, Y8, Y8
+	VPADDW         Y8, Y9, Y9
+	VPMADDWD       Y2, Y9, Y9
+	VMOVUPS        32(CX), Y8
+	VANDPS         Y1, Y8, Y10
+	VPSHUFB        Y10, Y0, Y10
+	VPMADDUBSW     Y4, Y10, Y10
+	VPSRLD         $0x04, Y8, Y8
+	VANDPS         Y1, Y8, Y8
+	VPSHUFB        Y8, Y0, Y8
+	VPMADDUBSW     Y5, Y8, Y8
+	VPADDW         Y8, Y10, Y10
+	VPMADDWD       Y2, Y10, Y10
+	PREFETCHT1     4160(CX)
+	VMOVUPS        64(CX), Y8
+	VANDPS         Y1, Y8, Y11
+	VPSHUFB        Y11, Y0, Y11
+	VPMADDUBSW     Y4, Y11, Y11
+	VPSRLD         $0x04, Y8, Y8
+	VANDPS         Y1, Y8, Y8
+	VPSHUFB        Y8, Y0, Y8
+	VPMADDUBSW     Y5, Y8, Y8
+	VPADDW         Y8, Y11, Y11
+	VPMADDWD       Y2, Y11, Y11
+	VMOVUPS        96(CX), Y8
+	VANDPS         Y1, Y8, Y12
+	VPSHUFB        Y12, Y0, Y12
+	VPMADDUBSW     Y4, Y12, Y12
+	VPSRLD         $0x04, Y8, Y8
+	VANDPS         Y1, Y8, Y8
+	VPSHUFB        Y8, Y0, Y8
+	VPMADDUBSW     Y5, Y8, Y8
+	VPADDW         Y8, Y12, Y12
+	VPMADDWD       Y2, Y12, Y12
+	VPACKSSDW      Y10, Y9, Y8
+	VPMADDWD       Y2, Y8, Y8
+	VPACKSSDW      Y12, Y11, Y9
+	VPMADDWD       Y2, Y9, Y9
+	VPACKSSDW      Y9, Y8, Y8
+	VPMADDWD       Y2, Y8, Y8
+	VPERMD         Y8, Y3, Y8
+	VMULPS         (DX), Y7, Y9
+	VPADDD         Y6, Y8, Y8
+	VCVTDQ2PS      Y8, Y8
+	VFMADD213PS    (AX)(R8*1), Y9, Y8
+	VMOVUPS        Y8, (AX)(R8*1)
+	PREFETCHT1     4224(CX)
+	VMOVUPS        128(CX), Y8
+	VANDPS         Y1, Y8, Y9
+	VPSHUFB        Y9, Y0, Y9
+	VPMADDUBSW     Y4, Y9, Y9
+	VPSRLD         $0x04, Y8, Y8
+	VANDPS         Y1, Y8, Y8
+	VPSHUFB        Y8, Y0, Y8
+	VPMADDUBSW     Y5, Y8, Y8
+	VPADDW         Y8, Y9, Y9
+	VPMADDWD       Y2, Y9, Y9
+	VMOVUPS        160(CX), Y8
+	VANDPS         Y1, Y8, Y10
+	VPSHUFB        Y10, Y0, Y10
+	VPMADDUBSW     Y4, Y10, Y10
+	VPSRLD         $0x04, Y8, Y8
+	VANDPS         Y1, Y8, Y8
+	VPSHUFB        Y8, Y0, Y8
+	VPMADDUBSW     Y5, Y8, Y8
+	VPADDW         Y8, Y10, Y10
+	VPMADDWD       Y2, Y10, Y10
+	PREFETCHT1     4288(CX)
+	VMOVUPS        192(CX), Y8
+	VANDPS         Y1, Y8, Y11
+	VPSHUFB        Y11, Y0, Y11
+	VPMADDUBSW     Y4, Y11, Y11
+	VPSRLD         $0x04, Y8, Y8
+	VANDPS         Y1, Y8, Y8
+	VPSHUFB        Y8, Y0, Y8
+	VPMADDUBSW     Y5, Y8, Y8
+	VPADDW         Y8, Y11, Y11
+	VPMADDWD       Y2, Y11, Y11
+	VMOVUPS        224(CX), Y8
+	VANDPS         Y1, Y8, Y12
+	VPSHUFB        Y12, Y0, Y12
+	VPMADDUBSW     Y4, Y12, Y4
+	VPSRLD         $0x04, Y8, Y8
+	VANDPS         Y1, Y8, Y8
+	VPSHUFB        Y8, Y0, Y8
+	VPMADDUBSW     Y5, Y8, Y5
+	VPADDW         Y5, Y4, Y4
+	VPMADDWD       Y2, Y4, Y4
+	VPACKSSDW      Y10, Y9, Y5
+	VPMADDWD       Y2, Y5, Y5
+	VPACKSSDW      Y4, Y11, Y4
+	VPMADDWD       Y2, Y4, Y4
+	VPACKSSDW      Y4, Y5, Y4
+	VPMADDWD       Y2, Y4, Y4
+	VPERMD         Y4, Y3, Y4
+	VMULPS         32(DX), Y7, Y5
+	VPADDD         Y6, Y4, Y4
+	VCVTDQ2PS      Y4, Y4
+	VFMADD213PS    32(AX)(R8*1), Y5, Y4
+	VMOVUPS        Y4, 32(AX)(R8*1)
+	ADDQ           $0x00000040, R8
+	ANDQ           $0x000001ff, R8
+	ADDQ           $0x00000100, CX
+	ADDQ           $0x00000010, BX
+	ADDQ           $0x00000004, DI
+	ADDQ           $0x00000040, DX
+	SUBQ           $0x00000001, R9
+	JGE            loop1
+
+done1:
+	ADDQ $0x00000001, R9
+	VZEROUPPER
+	RET
+
+DATA constant17<>+0(SB)/8, $0x181412100f0e0d0c
+DATA constant17<>+8(SB)/8, $0x00040608090a0b0c
+DATA constant17<>+16(SB)/8, $0x181412100f0e0d0c
+DATA constant17<>+24(SB)/8, $0x00040608090a0b0c
+GLOBL constant17<>(SB), RODATA|NOPTR, $32
+
+DATA constant18<>+0(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant18<>+8(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant18<>+16(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant18<>+24(SB)/8, $0x0f0f0f0f0f0f0f0f
+GLOBL constant18<>(SB), RODATA|NOPTR, $32
+
+DATA constant19<>+0(SB)/8, $0x0001000100010001
+DATA constant19<>+8(SB)/8, $0x0001000100010001
+DATA constant19<>+16(SB)/8, $0x0001000100010001
+DATA constant19<>+24(SB)/8, $0x0001000100010001
+GLOBL constant19<>(SB), RODATA|NOPTR, $32
+
+DATA constant20<>+0(SB)/8, $0x0000000400000000
+DATA constant20<>+8(SB)/8, $0x0000000500000001
+DATA constant20<>+16(SB)/8, $0x0000000600000002
+DATA constant20<>+24(SB)/8, $0x0000000700000003
+GLOBL constant20<>(SB), RODATA|NOPTR, $32
+
 // func maximaMXAVX2(dst []uint32, values []float32, blocks int)
 // Requires: AVX, AVX2
 TEXT ·maximaMXAVX2(SB), NOSPLIT, $0-56
 	MOVQ    dst_base+0(FP), AX
 	MOVQ    values_base+24(FP), CX
-	VMOVUPS constant17<>+0(SB), Y0
+	VMOVUPS constant21<>+0(SB), Y0
 	MOVQ    blocks+48(FP), DX
 	SUBQ    $0x00000001, DX
 	JL      done1
@@ -1390,11 +1563,11 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant17<>+0(SB)/8, $0x7fffffff7fffffff
-DATA constant17<>+8(SB)/8, $0x7fffffff7fffffff
-DATA constant17<>+16(SB)/8, $0x7fffffff7fffffff
-DATA constant17<>+24(SB)/8, $0x7fffffff7fffffff
-GLOBL constant17<>(SB), RODATA|NOPTR, $32
+DATA constant21<>+0(SB)/8, $0x7fffffff7fffffff
+DATA constant21<>+8(SB)/8, $0x7fffffff7fffffff
+DATA constant21<>+16(SB)/8, $0x7fffffff7fffffff
+DATA constant21<>+24(SB)/8, $0x7fffffff7fffffff
+GLOBL constant21<>(SB), RODATA|NOPTR, $32
 
 // func encodeMXAVX2(codes []byte, values []float32, factors []float32, pieces int, ahead uintptr)
 // Requires: AVX, AVX2, FMA3, MMX+
@@ -1403,8 +1576,8 @@ TEXT ·encodeMXAVX2(SB), NOSPLIT, $0-88
 	MOVQ    values_base+24(FP), CX
 	MOVQ    factors_base+48(FP), DX
 	MOVQ    ahead+80(FP), BX
-	VMOVUPS constant18<>+0(SB), Y0
-	VMOVUPS constant19<>+0(SB), Y1
+	VMOVUPS constant22<>+0(SB), Y0
+	VMOVUPS constant23<>+0(SB), Y1
 	MOVQ    pieces+72(FP), SI
 	SUBQ    $0x00000001, SI
 	JL      done1
@@ -1412,65 +1585,65 @@ TEXT ·encodeMXAVX2(SB), NOSPLIT, $0-88
 loop1:
 	VBROADCASTSS (DX), Y2
 	VMOVUPS      (CX), Y3
-	VANDPS       constant17<>+0(SB), Y3, Y4
+	VANDPS       constant21<>+0(SB), Y3, Y4
 	VMULPS       Y2, Y4, Y4
 	VMOVUPS      Y4, Y5
-	VADDPS       constant20<>+0(SB), Y4, Y6
-	VFMADD213PS  constant21<>+0(SB), Y0, Y5
-	VFMADD213PS  constant22<>+0(SB), Y1, Y4
+	VADDPS       constant24<>+0(SB), Y4, Y6
+	VFMADD213PS  constant25<>+0(SB), Y0, Y5
+	VFMADD213PS  constant26<>+0(SB), Y1, Y4
 	VPMINSD      Y5, Y4, Y4
-	VPMINSD      constant23<>+0(SB), Y6, Y5
+	VPMINSD      constant27<>+0(SB), Y6, Y5
 	VPMINSD      Y4, Y5, Y6
 	VPSRLD       $0x1c, Y3, Y3
 	VANDPS       constant6<>+0(SB), Y3, Y3
-	VANDPS       constant24<>+0(SB), Y6, Y4
+	VANDPS       constant28<>+0(SB), Y6, Y4
 	VORPS        Y3, Y4, Y3
 	VMOVUPS      32(CX), Y4
-	VANDPS       constant17<>+0(SB), Y4, Y5
+	VANDPS       constant21<>+0(SB), Y4, Y5
 	VMULPS       Y2, Y5, Y5
 	VMOVUPS      Y5, Y6
-	VADDPS       constant20<>+0(SB), Y5, Y7
-	VFMADD213PS  constant21<>+0(SB), Y0, Y6
-	VFMADD213PS  constant22<>+0(SB), Y1, Y5
+	VADDPS       constant24<>+0(SB), Y5, Y7
+	VFMADD213PS  constant25<>+0(SB), Y0, Y6
+	VFMADD213PS  constant26<>+0(SB), Y1, Y5
 	VPMINSD      Y6, Y5, Y5
-	VPMINSD      constant23<>+0(SB), Y7, Y6
+	VPMINSD      constant27<>+0(SB), Y7, Y6
 	VPMINSD      Y5, Y6, Y7
 	VPSRLD       $0x1c, Y4, Y4
 	VANDPS       constant6<>+0(SB), Y4, Y4
-	VANDPS       constant24<>+0(SB), Y7, Y5
+	VANDPS       constant28<>+0(SB), Y7, Y5
 	VORPS        Y4, Y5, Y4
 	VMOVUPS      64(CX), Y5
-	VANDPS       constant17<>+0(SB), Y5, Y6
+	VANDPS       constant21<>+0(SB), Y5, Y6
 	VMULPS       Y2, Y6, Y6
 	VMOVUPS      Y6, Y7
-	VADDPS       constant20<>+0(SB), Y6, Y8
-	VFMADD213PS  constant21<>+0(SB), Y0, Y7
-	VFMADD213PS  constant22<>+0(SB), Y1, Y6
+	VADDPS       constant24<>+0(SB), Y6, Y8
+	VFMADD213PS  constant25<>+0(SB), Y0, Y7
+	VFMADD213PS  constant26<>+0(SB), Y1, Y6
 	VPMINSD      Y7, Y6, Y6
-	VPMINSD      constant23<>+0(SB), Y8, Y7
+	VPMINSD      constant27<>+0(SB), Y8, Y7
 	VPMINSD      Y6, Y7, Y8
 	VPSRLD       $0x1c, Y5, Y5
 	VANDPS       constant6<>+0(SB), Y5, Y5
-	VANDPS       constant24<>+0(SB), Y8, Y6
+	VANDPS       constant28<>+0(SB), Y8, Y6
 	VORPS        Y5, Y6, Y5
 	VMOVUPS      96(CX), Y6
-	VANDPS       constant17<>+0(SB), Y6, Y7
+	VANDPS       constant21<>+0(SB), Y6, Y7
 	VMULPS       Y2, Y7, Y2
 	VMOVUPS      Y2, Y7
-	VADDPS       constant20<>+0(SB), Y2, Y8
-	VFMADD213PS  constant21<>+0(SB), Y0, Y7
-	VFMADD213PS  constant22<>+0(SB), Y1, Y2
+	VADDPS       constant24<>+0(SB), Y2, Y8
+	VFMADD213PS  constant25<>+0(SB), Y0, Y7
+	VFMADD213PS  constant26<>+0(SB), Y1, Y2
 	VPMINSD      Y7, Y2, Y2
-	VPMINSD      constant23<>+0(SB), Y8, Y7
+	VPMINSD      constant27<>+0(SB), Y8, Y7
 	VPMINSD      Y2, Y7, Y8
 	VPSRLD       $0x1c, Y6, Y2
 	VANDPS       constant6<>+0(SB), Y2, Y2
-	VANDPS       constant24<>+0(SB), Y8, Y6
+	VANDPS       constant28<>+0(SB), Y8, Y6
 	VORPS        Y2, Y6, Y2
 	VPACKUSDW    Y2, Y5, Y2
 	VPACKUSDW    Y4, Y3, Y3
 	VPACKUSWB    Y2, Y3, Y2
-	VPMADDUBSW   constant25<>+0(SB), Y2, Y2
+	VPMADDUBSW   constant29<>+0(SB), Y2, Y2
 	VPACKUSWB    Y2, Y2, Y2
 	VEXTRACTI128 $0x01, Y2, X3
 	VPUNPCKLWD   X3, X2, X3
@@ -1488,53 +1661,53 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant18<>+0(SB)/8, $0x4000000040000000
-DATA constant18<>+8(SB)/8, $0x4000000040000000
-DATA constant18<>+16(SB)/8, $0x4000000040000000
-DATA constant18<>+24(SB)/8, $0x4000000040000000
-GLOBL constant18<>(SB), RODATA|NOPTR, $32
-
-DATA constant19<>+0(SB)/8, $0x3f0000003f000000
-DATA constant19<>+8(SB)/8, $0x3f0000003f000000
-DATA constant19<>+16(SB)/8, $0x3f0000003f000000
-DATA constant19<>+24(SB)/8, $0x3f0000003f000000
-GLOBL constant19<>(SB), RODATA|NOPTR, $32
-
-DATA constant20<>+0(SB)/8, $0x4b0000024b000002
-DATA constant20<>+8(SB)/8, $0x4b0000024b000002
-DATA constant20<>+16(SB)/8, $0x4b0000024b000002
-DATA constant20<>+24(SB)/8, $0x4b0000024b000002
-GLOBL constant20<>(SB), RODATA|NOPTR, $32
-
-DATA constant21<>+0(SB)/8, $0x4b0000004b000000
-DATA constant21<>+8(SB)/8, $0x4b0000004b000000
-DATA constant21<>+16(SB)/8, $0x4b0000004b000000
-DATA constant21<>+24(SB)/8, $0x4b0000004b000000
-GLOBL constant21<>(SB), RODATA|NOPTR, $32
-
-DATA constant22<>+0(SB)/8, $0x4b0000044b000004
-DATA constant22<>+8(SB)/8, $0x4b0000044b000004
-DATA constant22<>+16(SB)/8, $0x4b0000044b000004
-DATA constant22<>+24(SB)/8, $0x4b0000044b000004
+DATA constant22<>+0(SB)/8, $0x4000000040000000
+DATA constant22<>+8(SB)/8, $0x4000000040000000
+DATA constant22<>+16(SB)/8, $0x4000000040000000
+DATA constant22<>+24(SB)/8, $0x4000000040000000
 GLOBL constant22<>(SB), RODATA|NOPTR, $32
 
-DATA constant23<>+0(SB)/8, $0x4b0000074b000007
-DATA constant23<>+8(SB)/8, $0x4b0000074b000007
-DATA constant23<>+16(SB)/8, $0x4b0000074b000007
-DATA constant23<>+24(SB)/8, $0x4b0000074b000007
+DATA constant23<>+0(SB)/8, $0x3f0000003f000000
+DATA constant23<>+8(SB)/8, $0x3f0000003f000000
+DATA constant23<>+16(SB)/8, $0x3f0000003f000000
+DATA constant23<>+24(SB)/8, $0x3f0000003f000000
 GLOBL constant23<>(SB), RODATA|NOPTR, $32
 
-DATA constant24<>+0(SB)/8, $0x0000000700000007
-DATA constant24<>+8(SB)/8, $0x0000000700000007
-DATA constant24<>+16(SB)/8, $0x0000000700000007
-DATA constant24<>+24(SB)/8, $0x0000000700000007
+DATA constant24<>+0(SB)/8, $0x4b0000024b000002
+DATA constant24<>+8(SB)/8, $0x4b0000024b000002
+DATA constant24<>+16(SB)/8, $0x4b0000024b000002
+DATA constant24<>+24(SB)/8, $0x4b0000024b000002
 GLOBL constant24<>(SB), RODATA|NOPTR, $32
 
-DATA constant25<>+0(SB)/8, $0x1001100110011001
-DATA constant25<>+8(SB)/8, $0x1001100110011001
-DATA constant25<>+16(SB)/8, $0x1001100110011001
-DATA constant25<>+24(SB)/8, $0x1001100110011001
+DATA constant25<>+0(SB)/8, $0x4b0000004b000000
+DATA constant25<>+8(SB)/8, $0x4b0000004b000000
+DATA constant25<>+16(SB)/8, $0x4b0000004b000000
+DATA constant25<>+24(SB)/8, $0x4b0000004b000000
 GLOBL constant25<>(SB), RODATA|NOPTR, $32
+
+DATA constant26<>+0(SB)/8, $0x4b0000044b000004
+DATA constant26<>+8(SB)/8, $0x4b0000044b000004
+DATA constant26<>+16(SB)/8, $0x4b0000044b000004
+DATA constant26<>+24(SB)/8, $0x4b0000044b000004
+GLOBL constant26<>(SB), RODATA|NOPTR, $32
+
+DATA constant27<>+0(SB)/8, $0x4b0000074b000007
+DATA constant27<>+8(SB)/8, $0x4b0000074b000007
+DATA constant27<>+16(SB)/8, $0x4b0000074b000007
+DATA constant27<>+24(SB)/8, $0x4b0000074b000007
+GLOBL constant27<>(SB), RODATA|NOPTR, $32
+
+DATA constant28<>+0(SB)/8, $0x0000000700000007
+DATA constant28<>+8(SB)/8, $0x0000000700000007
+DATA constant28<>+16(SB)/8, $0x0000000700000007
+DATA constant28<>+24(SB)/8, $0x0000000700000007
+GLOBL constant28<>(SB), RODATA|NOPTR, $32
+
+DATA constant29<>+0(SB)/8, $0x1001100110011001
+DATA constant29<>+8(SB)/8, $0x1001100110011001
+DATA constant29<>+16(SB)/8, $0x1001100110011001
+DATA constant29<>+24(SB)/8, $0x1001100110011001
+GLOBL constant29<>(SB), RODATA|NOPTR, $32
 
 // func expandMXAVX2(dst []float32, codes []byte, pieceStride int, scales []float32, global float32, pieces int)
 // Requires: AVX, AVX2
@@ -1542,9 +1715,9 @@ TEXT ·expandMXAVX2(SB), NOSPLIT, $0-96
 	MOVQ         dst_base+0(FP), AX
 	MOVQ         codes_base+24(FP), CX
 	MOVQ         scales_base+56(FP), DX
-	VMOVUPS      constant26<>+0(SB), Y0
+	VMOVUPS      constant30<>+0(SB), Y0
 	VBROADCASTSS global+80(FP), Y1
-	VMOVUPS      constant27<>+0(SB), Y2
+	VMOVUPS      constant31<>+0(SB), Y2
 	MOVQ         pieces+88(FP), BX
 	SUBQ         $0x00000001, BX
 	JL           done1
@@ -1601,23 +1774,23 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant26<>+0(SB)/8, $0x3f00000000000000
-DATA constant26<>+8(SB)/8, $0x3fc000003f800000
-DATA constant26<>+16(SB)/8, $0x4040000040000000
-DATA constant26<>+24(SB)/8, $0x40c0000040800000
-GLOBL constant26<>(SB), RODATA|NOPTR, $32
+DATA constant30<>+0(SB)/8, $0x3f00000000000000
+DATA constant30<>+8(SB)/8, $0x3fc000003f800000
+DATA constant30<>+16(SB)/8, $0x4040000040000000
+DATA constant30<>+24(SB)/8, $0x40c0000040800000
+GLOBL constant30<>(SB), RODATA|NOPTR, $32
 
-DATA constant27<>+0(SB)/8, $0x0000000400000000
-DATA constant27<>+8(SB)/8, $0x0000000c00000008
-DATA constant27<>+16(SB)/8, $0x0000001400000010
-DATA constant27<>+24(SB)/8, $0x0000001c00000018
-GLOBL constant27<>(SB), RODATA|NOPTR, $32
+DATA constant31<>+0(SB)/8, $0x0000000400000000
+DATA constant31<>+8(SB)/8, $0x0000000c00000008
+DATA constant31<>+16(SB)/8, $0x0000001400000010
+DATA constant31<>+24(SB)/8, $0x0000001c00000018
+GLOBL constant31<>(SB), RODATA|NOPTR, $32
 
 // func intProductMXAVX2(sums []float32, sumStride int, x []byte, xStride int, rows int, codes []byte, scales []float32, blocks int, ahead uintptr)
 // Requires: AVX, AVX2, FMA3, MMX+
 TEXT ·intProductMXAVX2(SB), NOSPLIT, $0-136
-	VMOVUPS constant28<>+0(SB), Y0
-	VMOVUPS constant29<>+0(SB), Y1
+	VMOVUPS constant17<>+0(SB), Y0
+	VMOVUPS constant18<>+0(SB), Y1
 	MOVQ    sums_base+0(FP), AX
 	MOVQ    x_base+32(FP), CX
 	MOVQ    xStride+56(FP), DX
@@ -1850,14 +2023,14 @@ loop2:
 	VPMADDUBSW   Y12, Y11, Y10
 	VPADDW       Y10, Y3, Y3
 	VBROADCASTSS 36(SI), Y10
-	VPMADDWD     constant30<>+0(SB), Y5, Y5
+	VPMADDWD     constant19<>+0(SB), Y5, Y5
 	VBROADCASTSS 32(SI), Y11
 	VPADDD       Y11, Y5, Y5
 	VMULPS       (R11), Y10, Y11
 	VCVTDQ2PS    Y5, Y5
 	VFMADD213PS  (AX), Y11, Y5
 	VMOVUPS      Y5, (AX)
-	VPMADDWD     constant30<>+0(SB), Y4, Y4
+	VPMADDWD     constant19<>+0(SB), Y4, Y4
 	VBROADCASTSS 32(SI), Y5
 	VPADDD       Y5, Y4, Y4
 	VMULPS       32(R11), Y10, Y5
@@ -1868,14 +2041,14 @@ loop2:
 	MOVQ         sumStride+24(FP), R15
 	LEAQ         (R14)(R15*4), R14
 	VBROADCASTSS 36(DI), Y4
-	VPMADDWD     constant30<>+0(SB), Y7, Y5
+	VPMADDWD     constant19<>+0(SB), Y7, Y5
 	VBROADCASTSS 32(DI), Y7
 	VPADDD       Y7, Y5, Y5
 	VMULPS       (R11), Y4, Y7
 	VCVTDQ2PS    Y5, Y5
 	VFMADD213PS  (R14), Y7, Y5
 	VMOVUPS      Y5, (R14)
-	VPMADDWD     constant30<>+0(SB), Y6, Y5
+	VPMADDWD     constant19<>+0(SB), Y6, Y5
 	VBROADCASTSS 32(DI), Y6
 	VPADDD       Y6, Y5, Y5
 	VMULPS       32(R11), Y4, Y4
@@ -1884,14 +2057,14 @@ loop2:
 	VMOVUPS      Y5, 32(R14)
 	LEAQ         (R14)(R15*4), R14
 	VBROADCASTSS 36(R8), Y4
-	VPMADDWD     constant30<>+0(SB), Y9, Y5
+	VPMADDWD     constant19<>+0(SB), Y9, Y5
 	VBROADCASTSS 32(R8), Y6
 	VPADDD       Y6, Y5, Y5
 	VMULPS       (R11), Y4, Y6
 	VCVTDQ2PS    Y5, Y5
 	VFMADD213PS  (R14), Y6, Y5
 	VMOVUPS      Y5, (R14)
-	VPMADDWD     constant30<>+0(SB), Y8, Y5
+	VPMADDWD     constant19<>+0(SB), Y8, Y5
 	VBROADCASTSS 32(R8), Y6
 	VPADDD       Y6, Y5, Y5
 	VMULPS       32(R11), Y4, Y4
@@ -1900,14 +2073,14 @@ loop2:
 	VMOVUPS      Y5, 32(R14)
 	LEAQ         (R14)(R15*4), R14
 	VBROADCASTSS 36(R9), Y4
-	VPMADDWD     constant30<>+0(SB), Y2, Y2
+	VPMADDWD     constant19<>+0(SB), Y2, Y2
 	VBROADCASTSS 32(R9), Y5
 	VPADDD       Y5, Y2, Y2
 	VMULPS       (R11), Y4, Y5
 	VCVTDQ2PS    Y2, Y2
 	VFMADD213PS  (R14), Y5, Y2
 	VMOVUPS      Y2, (R14)
-	VPMADDWD     constant30<>+0(SB), Y3, Y2
+	VPMADDWD     constant19<>+0(SB), Y3, Y2
 	VBROADCASTSS 32(R9), Y3
 	VPADDD       Y3, Y2, Y2
 	VMULPS       32(R11), Y4, Y3
@@ -2128,14 +2301,14 @@ loop4:
 	VPMADDUBSW   Y10, Y9, Y8
 	VPADDW       Y8, Y3, Y3
 	VBROADCASTSS 36(SI), Y8
-	VPMADDWD     constant30<>+0(SB), Y5, Y5
+	VPMADDWD     constant19<>+0(SB), Y5, Y5
 	VBROADCASTSS 32(SI), Y9
 	VPADDD       Y9, Y5, Y5
 	VMULPS       (R10), Y8, Y9
 	VCVTDQ2PS    Y5, Y5
 	VFMADD213PS  (AX), Y9, Y5
 	VMOVUPS      Y5, (AX)
-	VPMADDWD     constant30<>+0(SB), Y4, Y4
+	VPMADDWD     constant19<>+0(SB), Y4, Y4
 	VBROADCASTSS 32(SI), Y5
 	VPADDD       Y5, Y4, Y4
 	VMULPS       32(R10), Y8, Y5
@@ -2146,14 +2319,14 @@ loop4:
 	MOVQ         sumStride+24(FP), R14
 	LEAQ         (R13)(R14*4), R13
 	VBROADCASTSS 36(DI), Y4
-	VPMADDWD     constant30<>+0(SB), Y7, Y5
+	VPMADDWD     constant19<>+0(SB), Y7, Y5
 	VBROADCASTSS 32(DI), Y7
 	VPADDD       Y7, Y5, Y5
 	VMULPS       (R10), Y4, Y7
 	VCVTDQ2PS    Y5, Y5
 	VFMADD213PS  (R13), Y7, Y5
 	VMOVUPS      Y5, (R13)
-	VPMADDWD     constant30<>+0(SB), Y6, Y5
+	VPMADDWD     constant19<>+0(SB), Y6, Y5
 	VBROADCASTSS 32(DI), Y6
 	VPADDD       Y6, Y5, Y5
 	VMULPS       32(R10), Y4, Y4
@@ -2162,14 +2335,14 @@ loop4:
 	VMOVUPS      Y5, 32(R13)
 	LEAQ         (R13)(R14*4), R13
 	VBROADCASTSS 36(R8), Y4
-	VPMADDWD     constant30<>+0(SB), Y2, Y2
+	VPMADDWD     constant19<>+0(SB), Y2, Y2
 	VBROADCASTSS 32(R8), Y5
 	VPADDD       Y5, Y2, Y2
 	VMULPS       (R10), Y4, Y5
 	VCVTDQ2PS    Y2, Y2
 	VFMADD213PS  (R13), Y5, Y2
 	VMOVUPS      Y2, (R13)
-	VPMADDWD     constant30<>+0(SB), Y3, Y2
+	VPMADDWD     constant19<>+0(SB), Y3, Y2
 	VBROADCASTSS 32(R8), Y3
 	VPADDD       Y3, Y2, Y2
 	VMULPS       32(R10), Y4, Y3
@@ -2349,14 +2522,14 @@ loop6:
 	VPMADDUBSW   Y8, Y7, Y6
 	VPADDW       Y6, Y3, Y3
 	VBROADCASTSS 36(SI), Y6
-	VPMADDWD     constant30<>+0(SB), Y5, Y5
+	VPMADDWD     constant19<>+0(SB), Y5, Y5
 	VBROADCASTSS 32(SI), Y7
 	VPADDD       Y7, Y5, Y5
 	VMULPS       (R9), Y6, Y7
 	VCVTDQ2PS    Y5, Y5
 	VFMADD213PS  (AX), Y7, Y5
 	VMOVUPS      Y5, (AX)
-	VPMADDWD     constant30<>+0(SB), Y4, Y4
+	VPMADDWD     constant19<>+0(SB), Y4, Y4
 	VBROADCASTSS 32(SI), Y5
 	VPADDD       Y5, Y4, Y4
 	VMULPS       32(R9), Y6, Y5
@@ -2367,14 +2540,14 @@ loop6:
 	MOVQ         sumStride+24(FP), R13
 	LEAQ         (R12)(R13*4), R12
 	VBROADCASTSS 36(DI), Y4
-	VPMADDWD     constant30<>+0(SB), Y2, Y2
+	VPMADDWD     constant19<>+0(SB), Y2, Y2
 	VBROADCASTSS 32(DI), Y5
 	VPADDD       Y5, Y2, Y2
 	VMULPS       (R9), Y4, Y5
 	VCVTDQ2PS    Y2, Y2
 	VFMADD213PS  (R12), Y5, Y2
 	VMOVUPS      Y2, (R12)
-	VPMADDWD     constant30<>+0(SB), Y3, Y2
+	VPMADDWD     constant19<>+0(SB), Y3, Y2
 	VBROADCASTSS 32(DI), Y3
 	VPADDD       Y3, Y2, Y2
 	VMULPS       32(R9), Y4, Y3
@@ -2513,14 +2686,14 @@ loop8:
 	VPMADDUBSW   Y6, Y5, Y4
 	VPADDW       Y4, Y3, Y3
 	VBROADCASTSS 36(SI), Y4
-	VPMADDWD     constant30<>+0(SB), Y2, Y2
+	VPMADDWD     constant19<>+0(SB), Y2, Y2
 	VBROADCASTSS 32(SI), Y5
 	VPADDD       Y5, Y2, Y2
 	VMULPS       (R8), Y4, Y5
 	VCVTDQ2PS    Y2, Y2
 	VFMADD213PS  (AX), Y5, Y2
 	VMOVUPS      Y2, (AX)
-	VPMADDWD     constant30<>+0(SB), Y3, Y2
+	VPMADDWD     constant19<>+0(SB), Y3, Y2
 	VBROADCASTSS 32(SI), Y3
 	VPADDD       Y3, Y2, Y2
 	VMULPS       32(R8), Y4, Y3
@@ -2553,29 +2726,155 @@ done7:
 	VZEROUPPER
 	RET
 
-DATA constant28<>+0(SB)/8, $0x181412100f0e0d0c
-DATA constant28<>+8(SB)/8, $0x00040608090a0b0c
-DATA constant28<>+16(SB)/8, $0x181412100f0e0d0c
-DATA constant28<>+24(SB)/8, $0x00040608090a0b0c
-GLOBL constant28<>(SB), RODATA|NOPTR, $32
+// func intPartialsMXAVX2(sums []float32, sumStride int, x []byte, xStride int, rows int, codes []byte, scales []float32, blocks int, ahead uintptr)
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·intPartialsMXAVX2(SB), NOSPLIT, $0-136
+	VMOVUPS constant17<>+0(SB), Y0
+	VMOVUPS constant18<>+0(SB), Y1
+	MOVQ    x_base+32(FP), AX
+	LEAQ    (AX), AX
+	MOVQ    sums_base+0(FP), CX
+	XORQ    DX, DX
+	MOVQ    codes_base+72(FP), BX
+	MOVQ    scales_base+96(FP), SI
+	MOVQ    ahead+128(FP), DI
+	MOVQ    blocks+120(FP), R8
+	SUBQ    $0x00000001, R8
+	JL      done1
 
-DATA constant29<>+0(SB)/8, $0x0f0f0f0f0f0f0f0f
-DATA constant29<>+8(SB)/8, $0x0f0f0f0f0f0f0f0f
-DATA constant29<>+16(SB)/8, $0x0f0f0f0f0f0f0f0f
-DATA constant29<>+24(SB)/8, $0x0f0f0f0f0f0f0f0f
-GLOBL constant29<>(SB), RODATA|NOPTR, $32
+loop1:
+	VMOVUPS      (BX), Y2
+	VANDPS       Y1, Y2, Y2
+	VPSHUFB      Y2, Y0, Y2
+	VMOVUPS      32(BX), Y3
+	VANDPS       Y1, Y3, Y3
+	VPSHUFB      Y3, Y0, Y3
+	VBROADCASTSS (AX), Y4
+	VPMADDUBSW   Y4, Y2, Y2
+	VPMADDUBSW   Y4, Y3, Y3
+	VMOVUPS      (BX), Y4
+	VPSRLD       $0x04, Y4, Y4
+	VANDPS       Y1, Y4, Y4
+	VPSHUFB      Y4, Y0, Y4
+	VMOVUPS      32(BX), Y5
+	VPSRLD       $0x04, Y5, Y5
+	VANDPS       Y1, Y5, Y5
+	VPSHUFB      Y5, Y0, Y5
+	VBROADCASTSS 4(AX), Y6
+	VPMADDUBSW   Y6, Y4, Y4
+	VPADDW       Y4, Y2, Y2
+	VPMADDUBSW   Y6, Y5, Y4
+	VPADDW       Y4, Y3, Y3
+	VMOVUPS      64(BX), Y4
+	VANDPS       Y1, Y4, Y4
+	VPSHUFB      Y4, Y0, Y4
+	VMOVUPS      96(BX), Y5
+	VANDPS       Y1, Y5, Y5
+	VPSHUFB      Y5, Y0, Y5
+	VBROADCASTSS 8(AX), Y6
+	VPMADDUBSW   Y6, Y4, Y4
+	VPADDW       Y4, Y2, Y2
+	VPMADDUBSW   Y6, Y5, Y4
+	VPADDW       Y4, Y3, Y3
+	VMOVUPS      64(BX), Y4
+	VPSRLD       $0x04, Y4, Y4
+	VANDPS       Y1, Y4, Y4
+	VPSHUFB      Y4, Y0, Y4
+	VMOVUPS      96(BX), Y5
+	VPSRLD       $0x04, Y5, Y5
+	VANDPS       Y1, Y5, Y5
+	VPSHUFB      Y5, Y0, Y5
+	VBROADCASTSS 12(AX), Y6
+	VPMADDUBSW   Y6, Y4, Y4
+	VPADDW       Y4, Y2, Y2
+	VPMADDUBSW   Y6, Y5, Y4
+	VPADDW       Y4, Y3, Y3
+	VMOVUPS      128(BX), Y4
+	VANDPS       Y1, Y4, Y4
+	VPSHUFB      Y4, Y0, Y4
+	VMOVUPS      160(BX), Y5
+	VANDPS       Y1, Y5, Y5
+	VPSHUFB      Y5, Y0, Y5
+	VBROADCASTSS 16(AX), Y6
+	VPMADDUBSW   Y6, Y4, Y4
+	VPADDW       Y4, Y2, Y2
+	VPMADDUBSW   Y6, Y5, Y4
+	VPADDW       Y4, Y3, Y3
+	VMOVUPS      128(BX), Y4
+	VPSRLD       $0x04, Y4, Y4
+	VANDPS       Y1, Y4, Y4
+	VPSHUFB      Y4, Y0, Y4
+	VMOVUPS      160(BX), Y5
+	VPSRLD       $0x04, Y5, Y5
+	VANDPS       Y1, Y5, Y5
+	VPSHUFB      Y5, Y0, Y5
+	VBROADCASTSS 20(AX), Y6
+	VPMADDUBSW   Y6, Y4, Y4
+	VPADDW       Y4, Y2, Y2
+	VPMADDUBSW   Y6, Y5, Y4
+	VPADDW       Y4, Y3, Y3
+	VMOVUPS      192(BX), Y4
+	VANDPS       Y1, Y4, Y4
+	VPSHUFB      Y4, Y0, Y4
+	VMOVUPS      224(BX), Y5
+	VANDPS       Y1, Y5, Y5
+	VPSHUFB      Y5, Y0, Y5
+	VBROADCASTSS 24(AX), Y6
+	VPMADDUBSW   Y6, Y4, Y4
+	VPADDW       Y4, Y2, Y2
+	VPMADDUBSW   Y6, Y5, Y4
+	VPADDW       Y4, Y3, Y3
+	VMOVUPS      192(BX), Y4
+	VPSRLD       $0x04, Y4, Y4
+	VANDPS       Y1, Y4, Y4
+	VPSHUFB      Y4, Y0, Y4
+	VMOVUPS      224(BX), Y5
+	VPSRLD       $0x04, Y5, Y5
+	VANDPS       Y1, Y5, Y5
+	VPSHUFB      Y5, Y0, Y5
+	VBROADCASTSS 28(AX), Y6
+	VPMADDUBSW   Y6, Y4, Y4
+	VPADDW       Y4, Y2, Y2
+	VPMADDUBSW   Y6, Y5, Y4
+	VPADDW       Y4, Y3, Y3
+	VBROADCASTSS 36(AX), Y4
+	VPMADDWD     constant19<>+0(SB), Y2, Y2
+	VBROADCASTSS 32(AX), Y5
+	VPADDD       Y5, Y2, Y2
+	VMULPS       (SI), Y4, Y5
+	VCVTDQ2PS    Y2, Y2
+	VFMADD213PS  (CX)(DX*1), Y5, Y2
+	VMOVUPS      Y2, (CX)(DX*1)
+	VPMADDWD     constant19<>+0(SB), Y3, Y2
+	VBROADCASTSS 32(AX), Y3
+	VPADDD       Y3, Y2, Y2
+	VMULPS       32(SI), Y4, Y3
+	VCVTDQ2PS    Y2, Y2
+	VFMADD213PS  32(CX)(DX*1), Y3, Y2
+	VMOVUPS      Y2, 32(CX)(DX*1)
+	ADDQ         $0x00000040, DX
+	ANDQ         $0x000001ff, DX
+	PREFETCHT1   (DI)
+	PREFETCHT1   64(DI)
+	PREFETCHT1   128(DI)
+	PREFETCHT1   192(DI)
+	ADDQ         $0x00000100, DI
+	ADDQ         $0x00000100, BX
+	ADDQ         $0x00000040, SI
+	ADDQ         $0x00000028, AX
+	SUBQ         $0x00000001, R8
+	JGE          loop1
 
-DATA constant30<>+0(SB)/8, $0x0001000100010001
-DATA constant30<>+8(SB)/8, $0x0001000100010001
-DATA constant30<>+16(SB)/8, $0x0001000100010001
-DATA constant30<>+24(SB)/8, $0x0001000100010001
-GLOBL constant30<>(SB), RODATA|NOPTR, $32
+done1:
+	ADDQ $0x00000001, R8
+	VZEROUPPER
+	RET
 
 // func floatProductMXAVX2(sums []float32, sumStride int, x []byte, xStride int, rows int, codes []byte, scales []float32, blocks int, ahead uintptr)
 // Requires: AVX, AVX2, FMA3, MMX+
 TEXT ·floatProductMXAVX2(SB), NOSPLIT, $0-136
-	VMOVUPS constant31<>+0(SB), Y0
-	VMOVUPS constant32<>+0(SB), Y1
+	VMOVUPS constant32<>+0(SB), Y0
+	VMOVUPS constant33<>+0(SB), Y1
 	MOVQ    sums_base+0(FP), AX
 	MOVQ    x_base+32(FP), CX
 	MOVQ    xStride+56(FP), DX
@@ -2596,8 +2895,8 @@ loop1:
 
 loop2:
 	VMOVUPS      (R8), Y2
-	VPSHUFB      constant33<>+0(SB), Y2, Y2
-	VANDPS       constant29<>+0(SB), Y2, Y3
+	VPSHUFB      constant34<>+0(SB), Y2, Y2
+	VANDPS       constant18<>+0(SB), Y2, Y3
 	VPSHUFB      Y3, Y0, Y4
 	VPSHUFB      Y3, Y1, Y3
 	VPUNPCKLBW   Y3, Y4, Y5
@@ -2606,7 +2905,7 @@ loop2:
 	VMULPS       Y7, Y6, Y7
 	VBROADCASTSS (DI), Y8
 	VMULPS       Y8, Y6, Y6
-	VANDPS       constant34<>+0(SB), Y5, Y5
+	VANDPS       constant35<>+0(SB), Y5, Y5
 	VBROADCASTSS 8(SI), Y8
 	VMULPS       Y8, Y5, Y8
 	VBROADCASTSS 8(DI), Y9
@@ -2617,13 +2916,13 @@ loop2:
 	VFMADD231PS  Y9, Y4, Y7
 	VBROADCASTSS 16(DI), Y9
 	VFMADD231PS  Y9, Y4, Y6
-	VANDPS       constant34<>+0(SB), Y3, Y3
+	VANDPS       constant35<>+0(SB), Y3, Y3
 	VBROADCASTSS 24(SI), Y4
 	VFMADD231PS  Y4, Y3, Y8
 	VBROADCASTSS 24(DI), Y4
 	VFMADD231PS  Y4, Y3, Y5
 	VPSRLD       $0x04, Y2, Y2
-	VANDPS       constant29<>+0(SB), Y2, Y2
+	VANDPS       constant18<>+0(SB), Y2, Y2
 	VPSHUFB      Y2, Y0, Y3
 	VPSHUFB      Y2, Y1, Y2
 	VPUNPCKLBW   Y2, Y3, Y4
@@ -2632,7 +2931,7 @@ loop2:
 	VMULPS       Y10, Y9, Y10
 	VBROADCASTSS 4(DI), Y11
 	VMULPS       Y11, Y9, Y9
-	VANDPS       constant34<>+0(SB), Y4, Y4
+	VANDPS       constant35<>+0(SB), Y4, Y4
 	VBROADCASTSS 12(SI), Y11
 	VMULPS       Y11, Y4, Y11
 	VBROADCASTSS 12(DI), Y12
@@ -2643,14 +2942,14 @@ loop2:
 	VFMADD231PS  Y12, Y3, Y10
 	VBROADCASTSS 20(DI), Y12
 	VFMADD231PS  Y12, Y3, Y9
-	VANDPS       constant34<>+0(SB), Y2, Y2
+	VANDPS       constant35<>+0(SB), Y2, Y2
 	VBROADCASTSS 28(SI), Y3
 	VFMADD231PS  Y3, Y2, Y11
 	VBROADCASTSS 28(DI), Y3
 	VFMADD231PS  Y3, Y2, Y4
 	VMOVUPS      64(R8), Y2
-	VPSHUFB      constant33<>+0(SB), Y2, Y2
-	VANDPS       constant29<>+0(SB), Y2, Y3
+	VPSHUFB      constant34<>+0(SB), Y2, Y2
+	VANDPS       constant18<>+0(SB), Y2, Y3
 	VPSHUFB      Y3, Y0, Y12
 	VPSHUFB      Y3, Y1, Y3
 	VPUNPCKLBW   Y3, Y12, Y13
@@ -2659,7 +2958,7 @@ loop2:
 	VFMADD231PS  Y15, Y14, Y7
 	VBROADCASTSS 32(DI), Y15
 	VFMADD231PS  Y15, Y14, Y6
-	VANDPS       constant34<>+0(SB), Y13, Y13
+	VANDPS       constant35<>+0(SB), Y13, Y13
 	VBROADCASTSS 40(SI), Y14
 	VFMADD231PS  Y14, Y13, Y8
 	VBROADCASTSS 40(DI), Y14
@@ -2670,13 +2969,13 @@ loop2:
 	VFMADD231PS  Y13, Y12, Y7
 	VBROADCASTSS 48(DI), Y13
 	VFMADD231PS  Y13, Y12, Y6
-	VANDPS       constant34<>+0(SB), Y3, Y3
+	VANDPS       constant35<>+0(SB), Y3, Y3
 	VBROADCASTSS 56(SI), Y12
 	VFMADD231PS  Y12, Y3, Y8
 	VBROADCASTSS 56(DI), Y12
 	VFMADD231PS  Y12, Y3, Y5
 	VPSRLD       $0x04, Y2, Y2
-	VANDPS       constant29<>+0(SB), Y2, Y2
+	VANDPS       constant18<>+0(SB), Y2, Y2
 	VPSHUFB      Y2, Y0, Y3
 	VPSHUFB      Y2, Y1, Y2
 	VPUNPCKLBW   Y2, Y3, Y12
@@ -2685,7 +2984,7 @@ loop2:
 	VFMADD231PS  Y14, Y13, Y10
 	VBROADCASTSS 36(DI), Y14
 	VFMADD231PS  Y14, Y13, Y9
-	VANDPS       constant34<>+0(SB), Y12, Y12
+	VANDPS       constant35<>+0(SB), Y12, Y12
 	VBROADCASTSS 44(SI), Y13
 	VFMADD231PS  Y13, Y12, Y11
 	VBROADCASTSS 44(DI), Y13
@@ -2696,14 +2995,14 @@ loop2:
 	VFMADD231PS  Y12, Y3, Y10
 	VBROADCASTSS 52(DI), Y12
 	VFMADD231PS  Y12, Y3, Y9
-	VANDPS       constant34<>+0(SB), Y2, Y2
+	VANDPS       constant35<>+0(SB), Y2, Y2
 	VBROADCASTSS 60(SI), Y3
 	VFMADD231PS  Y3, Y2, Y11
 	VBROADCASTSS 60(DI), Y3
 	VFMADD231PS  Y3, Y2, Y4
 	VMOVUPS      128(R8), Y2
-	VPSHUFB      constant33<>+0(SB), Y2, Y2
-	VANDPS       constant29<>+0(SB), Y2, Y3
+	VPSHUFB      constant34<>+0(SB), Y2, Y2
+	VANDPS       constant18<>+0(SB), Y2, Y3
 	VPSHUFB      Y3, Y0, Y12
 	VPSHUFB      Y3, Y1, Y3
 	VPUNPCKLBW   Y3, Y12, Y13
@@ -2712,7 +3011,7 @@ loop2:
 	VFMADD231PS  Y15, Y14, Y7
 	VBROADCASTSS 64(DI), Y15
 	VFMADD231PS  Y15, Y14, Y6
-	VANDPS       constant34<>+0(SB), Y13, Y13
+	VANDPS       constant35<>+0(SB), Y13, Y13
 	VBROADCASTSS 72(SI), Y14
 	VFMADD231PS  Y14, Y13, Y8
 	VBROADCASTSS 72(DI), Y14
@@ -2723,13 +3022,13 @@ loop2:
 	VFMADD231PS  Y13, Y12, Y7
 	VBROADCASTSS 80(DI), Y13
 	VFMADD231PS  Y13, Y12, Y6
-	VANDPS       constant34<>+0(SB), Y3, Y3
+	VANDPS       constant35<>+0(SB), Y3, Y3
 	VBROADCASTSS 88(SI), Y12
 	VFMADD231PS  Y12, Y3, Y8
 	VBROADCASTSS 88(DI), Y12
 	VFMADD231PS  Y12, Y3, Y5
 	VPSRLD       $0x04, Y2, Y2
-	VANDPS       constant29<>+0(SB), Y2, Y2
+	VANDPS       constant18<>+0(SB), Y2, Y2
 	VPSHUFB      Y2, Y0, Y3
 	VPSHUFB      Y2, Y1, Y2
 	VPUNPCKLBW   Y2, Y3, Y12
@@ -2738,7 +3037,7 @@ loop2:
 	VFMADD231PS  Y14, Y13, Y10
 	VBROADCASTSS 68(DI), Y14
 	VFMADD231PS  Y14, Y13, Y9
-	VANDPS       constant34<>+0(SB), Y12, Y12
+	VANDPS       constant35<>+0(SB), Y12, Y12
 	VBROADCASTSS 76(SI), Y13
 	VFMADD231PS  Y13, Y12, Y11
 	VBROADCASTSS 76(DI), Y13
@@ -2749,14 +3048,14 @@ loop2:
 	VFMADD231PS  Y12, Y3, Y10
 	VBROADCASTSS 84(DI), Y12
 	VFMADD231PS  Y12, Y3, Y9
-	VANDPS       constant34<>+0(SB), Y2, Y2
+	VANDPS       constant35<>+0(SB), Y2, Y2
 	VBROADCASTSS 92(SI), Y3
 	VFMADD231PS  Y3, Y2, Y11
 	VBROADCASTSS 92(DI), Y3
 	VFMADD231PS  Y3, Y2, Y4
 	VMOVUPS      192(R8), Y2
-	VPSHUFB      constant33<>+0(SB), Y2, Y2
-	VANDPS       constant29<>+0(SB), Y2, Y3
+	VPSHUFB      constant34<>+0(SB), Y2, Y2
+	VANDPS       constant18<>+0(SB), Y2, Y3
 	VPSHUFB      Y3, Y0, Y12
 	VPSHUFB      Y3, Y1, Y3
 	VPUNPCKLBW   Y3, Y12, Y13
@@ -2765,7 +3064,7 @@ loop2:
 	VFMADD231PS  Y15, Y14, Y7
 	VBROADCASTSS 96(DI), Y15
 	VFMADD231PS  Y15, Y14, Y6
-	VANDPS       constant34<>+0(SB), Y13, Y13
+	VANDPS       constant35<>+0(SB), Y13, Y13
 	VBROADCASTSS 104(SI), Y14
 	VFMADD231PS  Y14, Y13, Y8
 	VBROADCASTSS 104(DI), Y14
@@ -2776,13 +3075,13 @@ loop2:
 	VFMADD231PS  Y13, Y12, Y7
 	VBROADCASTSS 112(DI), Y13
 	VFMADD231PS  Y13, Y12, Y6
-	VANDPS       constant34<>+0(SB), Y3, Y3
+	VANDPS       constant35<>+0(SB), Y3, Y3
 	VBROADCASTSS 120(SI), Y12
 	VFMADD231PS  Y12, Y3, Y8
 	VBROADCASTSS 120(DI), Y12
 	VFMADD231PS  Y12, Y3, Y5
 	VPSRLD       $0x04, Y2, Y2
-	VANDPS       constant29<>+0(SB), Y2, Y2
+	VANDPS       constant18<>+0(SB), Y2, Y2
 	VPSHUFB      Y2, Y0, Y3
 	VPSHUFB      Y2, Y1, Y2
 	VPUNPCKLBW   Y2, Y3, Y12
@@ -2791,7 +3090,7 @@ loop2:
 	VFMADD231PS  Y14, Y13, Y10
 	VBROADCASTSS 100(DI), Y14
 	VFMADD231PS  Y14, Y13, Y9
-	VANDPS       constant34<>+0(SB), Y12, Y12
+	VANDPS       constant35<>+0(SB), Y12, Y12
 	VBROADCASTSS 108(SI), Y13
 	VFMADD231PS  Y13, Y12, Y11
 	VBROADCASTSS 108(DI), Y13
@@ -2802,7 +3101,7 @@ loop2:
 	VFMADD231PS  Y12, Y3, Y10
 	VBROADCASTSS 116(DI), Y12
 	VFMADD231PS  Y12, Y3, Y9
-	VANDPS       constant34<>+0(SB), Y2, Y2
+	VANDPS       constant35<>+0(SB), Y2, Y2
 	VBROADCASTSS 124(SI), Y3
 	VFMADD231PS  Y3, Y2, Y11
 	VBROADCASTSS 124(DI), Y3
@@ -2823,8 +3122,8 @@ loop2:
 	VFMADD213PS  (R12), Y3, Y2
 	VMOVUPS      Y2, (R12)
 	VMOVUPS      32(R8), Y2
-	VPSHUFB      constant33<>+0(SB), Y2, Y2
-	VANDPS       constant29<>+0(SB), Y2, Y3
+	VPSHUFB      constant34<>+0(SB), Y2, Y2
+	VANDPS       constant18<>+0(SB), Y2, Y3
 	VPSHUFB      Y3, Y0, Y4
 	VPSHUFB      Y3, Y1, Y3
 	VPUNPCKLBW   Y3, Y4, Y5
@@ -2833,7 +3132,7 @@ loop2:
 	VMULPS       Y7, Y6, Y7
 	VBROADCASTSS (DI), Y8
 	VMULPS       Y8, Y6, Y6
-	VANDPS       constant34<>+0(SB), Y5, Y5
+	VANDPS       constant35<>+0(SB), Y5, Y5
 	VBROADCASTSS 8(SI), Y8
 	VMULPS       Y8, Y5, Y8
 	VBROADCASTSS 8(DI), Y9
@@ -2844,13 +3143,13 @@ loop2:
 	VFMADD231PS  Y9, Y4, Y7
 	VBROADCASTSS 16(DI), Y9
 	VFMADD231PS  Y9, Y4, Y6
-	VANDPS       constant34<>+0(SB), Y3, Y3
+	VANDPS       constant35<>+0(SB), Y3, Y3
 	VBROADCASTSS 24(SI), Y4
 	VFMADD231PS  Y4, Y3, Y8
 	VBROADCASTSS 24(DI), Y4
 	VFMADD231PS  Y4, Y3, Y5
 	VPSRLD       $0x04, Y2, Y2
-	VANDPS       constant29<>+0(SB), Y2, Y2
+	VANDPS       constant18<>+0(SB), Y2, Y2
 	VPSHUFB      Y2, Y0, Y3
 	VPSHUFB      Y2, Y1, Y2
 	VPUNPCKLBW   Y2, Y3, Y4
@@ -2859,7 +3158,7 @@ loop2:
 	VMULPS       Y10, Y9, Y10
 	VBROADCASTSS 4(DI), Y11
 	VMULPS       Y11, Y9, Y9
-	VANDPS       constant34<>+0(SB), Y4, Y4
+	VANDPS       constant35<>+0(SB), Y4, Y4
 	VBROADCASTSS 12(SI), Y11
 	VMULPS       Y11, Y4, Y11
 	VBROADCASTSS 12(DI), Y12
@@ -2870,14 +3169,14 @@ loop2:
 	VFMADD231PS  Y12, Y3, Y10
 	VBROADCASTSS 20(DI), Y12
 	VFMADD231PS  Y12, Y3, Y9
-	VANDPS       constant34<>+0(SB), Y2, Y2
+	VANDPS       constant35<>+0(SB), Y2, Y2
 	VBROADCASTSS 28(SI), Y3
 	VFMADD231PS  Y3, Y2, Y11
 	VBROADCASTSS 28(DI), Y3
 	VFMADD231PS  Y3, Y2, Y4
 	VMOVUPS      96(R8), Y2
-	VPSHUFB      constant33<>+0(SB), Y2, Y2
-	VANDPS       constant29<>+0(SB), Y2, Y3
+	VPSHUFB      constant34<>+0(SB), Y2, Y2
+	VANDPS       constant18<>+0(SB), Y2, Y3
 	VPSHUFB      Y3, Y0, Y12
 	VPSHUFB      Y3, Y1, Y3
 	VPUNPCKLBW   Y3, Y12, Y13
@@ -2886,7 +3185,7 @@ loop2:
 	VFMADD231PS  Y15, Y14, Y7
 	VBROADCASTSS 32(DI), Y15
 	VFMADD231PS  Y15, Y14, Y6
-	VANDPS       constant34<>+0(SB), Y13, Y13
+	VANDPS       constant35<>+0(SB), Y13, Y13
 	VBROADCASTSS 40(SI), Y14
 	VFMADD231PS  Y14, Y13, Y8
 	VBROADCASTSS 40(DI), Y14
@@ -2897,13 +3196,13 @@ loop2:
 	VFMADD231PS  Y13, Y12, Y7
 	VBROADCASTSS 48(DI), Y13
 	VFMADD231PS  Y13, Y12, Y6
-	VANDPS       constant34<>+0(SB), Y3, Y3
+	VANDPS       constant35<>+0(SB), Y3, Y3
 	VBROADCASTSS 56(SI), Y12
 	VFMADD231PS  Y12, Y3, Y8
 	VBROADCASTSS 56(DI), Y12
 	VFMADD231PS  Y12, Y3, Y5
 	VPSRLD       $0x04, Y2, Y2
-	VANDPS       constant29<>+0(SB), Y2, Y2
+	VANDPS       constant18<>+0(SB), Y2, Y2
 	VPSHUFB      Y2, Y0, Y3
 	VPSHUFB      Y2, Y1, Y2
 	VPUNPCKLBW   Y2, Y3, Y12
@@ -2912,7 +3211,7 @@ loop2:
 	VFMADD231PS  Y14, Y13, Y10
 	VBROADCASTSS 36(DI), Y14
 	VFMADD231PS  Y14, Y13, Y9
-	VANDPS       constant34<>+0(SB), Y12, Y12
+	VANDPS       constant35<>+0(SB), Y12, Y12
 	VBROADCASTSS 44(SI), Y13
 	VFMADD231PS  Y13, Y12, Y11
 	VBROADCASTSS 44(DI), Y13
@@ -2923,14 +3222,14 @@ loop2:
 	VFMADD231PS  Y12, Y3, Y10
 	VBROADCASTSS 52(DI), Y12
 	VFMADD231PS  Y12, Y3, Y9
-	VANDPS       constant34<>+0(SB), Y2, Y2
+	VANDPS       constant35<>+0(SB), Y2, Y2
 	VBROADCASTSS 60(SI), Y3
 	VFMADD231PS  Y3, Y2, Y11
 	VBROADCASTSS 60(DI), Y3
 	VFMADD231PS  Y3, Y2, Y4
 	VMOVUPS      160(R8), Y2
-	VPSHUFB      constant33<>+0(SB), Y2, Y2
-	VANDPS       constant29<>+0(SB), Y2, Y3
+	VPSHUFB      constant34<>+0(SB), Y2, Y2
+	VANDPS       constant18<>+0(SB), Y2, Y3
 	VPSHUFB      Y3, Y0, Y12
 	VPSHUFB      Y3, Y1, Y3
 	VPUNPCKLBW   Y3, Y12, Y13
@@ -2939,7 +3238,7 @@ loop2:
 	VFMADD231PS  Y15, Y14, Y7
 	VBROADCASTSS 64(DI), Y15
 	VFMADD231PS  Y15, Y14, Y6
-	VANDPS       constant34<>+0(SB), Y13, Y13
+	VANDPS       constant35<>+0(SB), Y13, Y13
 	VBROADCASTSS 72(SI), Y14
 	VFMADD231PS  Y14, Y13, Y8
 	VBROADCASTSS 72(DI), Y14
@@ -2950,13 +3249,13 @@ loop2:
 	VFMADD231PS  Y13, Y12, Y7
 	VBROADCASTSS 80(DI), Y13
 	VFMADD231PS  Y13, Y12, Y6
-	VANDPS       constant34<>+0(SB), Y3, Y3
+	VANDPS       constant35<>+0(SB), Y3, Y3
 	VBROADCASTSS 88(SI), Y12
 	VFMADD231PS  Y12, Y3, Y8
 	VBROADCASTSS 88(DI), Y12
 	VFMADD231PS  Y12, Y3, Y5
 	VPSRLD       $0x04, Y2, Y2
-	VANDPS       constant29<>+0(SB), Y2, Y2
+	VANDPS       constant18<>+0(SB), Y2, Y2
 	VPSHUFB      Y2, Y0, Y3
 	VPSHUFB      Y2, Y1, Y2
 	VPUNPCKLBW   Y2, Y3, Y12
@@ -2965,7 +3264,7 @@ loop2:
 	VFMADD231PS  Y14, Y13, Y10
 	VBROADCASTSS 68(DI), Y14
 	VFMADD231PS  Y14, Y13, Y9
-	VANDPS       constant34<>+0(SB), Y12, Y12
+	VANDPS       constant35<>+0(SB), Y12, Y12
 	VBROADCASTSS 76(SI), Y13
 	VFMADD231PS  Y13, Y12, Y11
 	VBROADCASTSS 76(DI), Y13
@@ -2976,14 +3275,14 @@ loop2:
 	VFMADD231PS  Y12, Y3, Y10
 	VBROADCASTSS 84(DI), Y12
 	VFMADD231PS  Y12, Y3, Y9
-	VANDPS       constant34<>+0(SB), Y2, Y2
+	VANDPS       constant35<>+0(SB), Y2, Y2
 	VBROADCASTSS 92(SI), Y3
 	VFMADD231PS  Y3, Y2, Y11
 	VBROADCASTSS 92(DI), Y3
 	VFMADD231PS  Y3, Y2, Y4
 	VMOVUPS      224(R8), Y2
-	VPSHUFB      constant33<>+0(SB), Y2, Y2
-	VANDPS       constant29<>+0(SB), Y2, Y3
+	VPSHUFB      constant34<>+0(SB), Y2, Y2
+	VANDPS       constant18<>+0(SB), Y2, Y3
 	VPSHUFB      Y3, Y0, Y12
 	VPSHUFB      Y3, Y1, Y3
 	VPUNPCKLBW   Y3, Y12, Y13
@@ -2992,7 +3291,7 @@ loop2:
 	VFMADD231PS  Y15, Y14, Y7
 	VBROADCASTSS 96(DI), Y15
 	VFMADD231PS  Y15, Y14, Y6
-	VANDPS       constant34<>+0(SB), Y13, Y13
+	VANDPS       constant35<>+0(SB), Y13, Y13
 	VBROADCASTSS 104(SI), Y14
 	VFMADD231PS  Y14, Y13, Y8
 	VBROADCASTSS 104(DI), Y14
@@ -3003,13 +3302,13 @@ loop2:
 	VFMADD231PS  Y13, Y12, Y7
 	VBROADCASTSS 112(DI), Y13
 	VFMADD231PS  Y13, Y12, Y6
-	VANDPS       constant34<>+0(SB), Y3, Y3
+	VANDPS       constant35<>+0(SB), Y3, Y3
 	VBROADCASTSS 120(SI), Y12
 	VFMADD231PS  Y12, Y3, Y8
 	VBROADCASTSS 120(DI), Y12
 	VFMADD231PS  Y12, Y3, Y5
 	VPSRLD       $0x04, Y2, Y2
-	VANDPS       constant29<>+0(SB), Y2, Y2
+	VANDPS       constant18<>+0(SB), Y2, Y2
 	VPSHUFB      Y2, Y0, Y3
 	VPSHUFB      Y2, Y1, Y2
 	VPUNPCKLBW   Y2, Y3, Y12
@@ -3018,7 +3317,7 @@ loop2:
 	VFMADD231PS  Y14, Y13, Y10
 	VBROADCASTSS 100(DI), Y14
 	VFMADD231PS  Y14, Y13, Y9
-	VANDPS       constant34<>+0(SB), Y12, Y12
+	VANDPS       constant35<>+0(SB), Y12, Y12
 	VBROADCASTSS 108(SI), Y13
 	VFMADD231PS  Y13, Y12, Y11
 	VBROADCASTSS 108(DI), Y13
@@ -3029,7 +3328,7 @@ loop2:
 	VFMADD231PS  Y12, Y3, Y10
 	VBROADCASTSS 116(DI), Y12
 	VFMADD231PS  Y12, Y3, Y9
-	VANDPS       constant34<>+0(SB), Y2, Y2
+	VANDPS       constant35<>+0(SB), Y2, Y2
 	VBROADCASTSS 124(SI), Y3
 	VFMADD231PS  Y3, Y2, Y11
 	VBROADCASTSS 124(DI), Y3
@@ -3087,151 +3386,151 @@ loop3:
 
 loop4:
 	VMOVUPS      (DI), Y2
-	VPSHUFB      constant33<>+0(SB), Y2, Y2
-	VANDPS       constant29<>+0(SB), Y2, Y3
+	VPSHUFB      constant34<>+0(SB), Y2, Y2
+	VANDPS       constant18<>+0(SB), Y2, Y3
 	VPSHUFB      Y3, Y0, Y4
 	VPSHUFB      Y3, Y1, Y3
 	VPUNPCKLBW   Y3, Y4, Y5
 	VPSLLD       $0x10, Y5, Y6
 	VBROADCASTSS (SI), Y7
 	VMULPS       Y7, Y6, Y6
-	VANDPS       constant34<>+0(SB), Y5, Y5
+	VANDPS       constant35<>+0(SB), Y5, Y5
 	VBROADCASTSS 8(SI), Y7
 	VMULPS       Y7, Y5, Y5
 	VPUNPCKHBW   Y3, Y4, Y3
 	VPSLLD       $0x10, Y3, Y4
 	VBROADCASTSS 16(SI), Y7
 	VFMADD231PS  Y7, Y4, Y6
-	VANDPS       constant34<>+0(SB), Y3, Y3
+	VANDPS       constant35<>+0(SB), Y3, Y3
 	VBROADCASTSS 24(SI), Y4
 	VFMADD231PS  Y4, Y3, Y5
 	VPSRLD       $0x04, Y2, Y2
-	VANDPS       constant29<>+0(SB), Y2, Y2
+	VANDPS       constant18<>+0(SB), Y2, Y2
 	VPSHUFB      Y2, Y0, Y3
 	VPSHUFB      Y2, Y1, Y2
 	VPUNPCKLBW   Y2, Y3, Y4
 	VPSLLD       $0x10, Y4, Y7
 	VBROADCASTSS 4(SI), Y8
 	VMULPS       Y8, Y7, Y7
-	VANDPS       constant34<>+0(SB), Y4, Y4
+	VANDPS       constant35<>+0(SB), Y4, Y4
 	VBROADCASTSS 12(SI), Y8
 	VMULPS       Y8, Y4, Y4
 	VPUNPCKHBW   Y2, Y3, Y2
 	VPSLLD       $0x10, Y2, Y3
 	VBROADCASTSS 20(SI), Y8
 	VFMADD231PS  Y8, Y3, Y7
-	VANDPS       constant34<>+0(SB), Y2, Y2
+	VANDPS       constant35<>+0(SB), Y2, Y2
 	VBROADCASTSS 28(SI), Y3
 	VFMADD231PS  Y3, Y2, Y4
 	VMOVUPS      64(DI), Y2
-	VPSHUFB      constant33<>+0(SB), Y2, Y2
-	VANDPS       constant29<>+0(SB), Y2, Y3
+	VPSHUFB      constant34<>+0(SB), Y2, Y2
+	VANDPS       constant18<>+0(SB), Y2, Y3
 	VPSHUFB      Y3, Y0, Y8
 	VPSHUFB      Y3, Y1, Y3
 	VPUNPCKLBW   Y3, Y8, Y9
 	VPSLLD       $0x10, Y9, Y10
 	VBROADCASTSS 32(SI), Y11
 	VFMADD231PS  Y11, Y10, Y6
-	VANDPS       constant34<>+0(SB), Y9, Y9
+	VANDPS       constant35<>+0(SB), Y9, Y9
 	VBROADCASTSS 40(SI), Y10
 	VFMADD231PS  Y10, Y9, Y5
 	VPUNPCKHBW   Y3, Y8, Y3
 	VPSLLD       $0x10, Y3, Y8
 	VBROADCASTSS 48(SI), Y9
 	VFMADD231PS  Y9, Y8, Y6
-	VANDPS       constant34<>+0(SB), Y3, Y3
+	VANDPS       constant35<>+0(SB), Y3, Y3
 	VBROADCASTSS 56(SI), Y8
 	VFMADD231PS  Y8, Y3, Y5
 	VPSRLD       $0x04, Y2, Y2
-	VANDPS       constant29<>+0(SB), Y2, Y2
+	VANDPS       constant18<>+0(SB), Y2, Y2
 	VPSHUFB      Y2, Y0, Y3
 	VPSHUFB      Y2, Y1, Y2
 	VPUNPCKLBW   Y2, Y3, Y8
 	VPSLLD       $0x10, Y8, Y9
 	VBROADCASTSS 36(SI), Y10
 	VFMADD231PS  Y10, Y9, Y7
-	VANDPS       constant34<>+0(SB), Y8, Y8
+	VANDPS       constant35<>+0(SB), Y8, Y8
 	VBROADCASTSS 44(SI), Y9
 	VFMADD231PS  Y9, Y8, Y4
 	VPUNPCKHBW   Y2, Y3, Y2
 	VPSLLD       $0x10, Y2, Y3
 	VBROADCASTSS 52(SI), Y8
 	VFMADD231PS  Y8, Y3, Y7
-	VANDPS       constant34<>+0(SB), Y2, Y2
+	VANDPS       constant35<>+0(SB), Y2, Y2
 	VBROADCASTSS 60(SI), Y3
 	VFMADD231PS  Y3, Y2, Y4
 	VMOVUPS      128(DI), Y2
-	VPSHUFB      constant33<>+0(SB), Y2, Y2
-	VANDPS       constant29<>+0(SB), Y2, Y3
+	VPSHUFB      constant34<>+0(SB), Y2, Y2
+	VANDPS       constant18<>+0(SB), Y2, Y3
 	VPSHUFB      Y3, Y0, Y8
 	VPSHUFB      Y3, Y1, Y3
 	VPUNPCKLBW   Y3, Y8, Y9
 	VPSLLD       $0x10, Y9, Y10
 	VBROADCASTSS 64(SI), Y11
 	VFMADD231PS  Y11, Y10, Y6
-	VANDPS       constant34<>+0(SB), Y9, Y9
+	VANDPS       constant35<>+0(SB), Y9, Y9
 	VBROADCASTSS 72(SI), Y10
 	VFMADD231PS  Y10, Y9, Y5
 	VPUNPCKHBW   Y3, Y8, Y3
 	VPSLLD       $0x10, Y3, Y8
 	VBROADCASTSS 80(SI), Y9
 	VFMADD231PS  Y9, Y8, Y6
-	VANDPS       constant34<>+0(SB), Y3, Y3
+	VANDPS       constant35<>+0(SB), Y3, Y3
 	VBROADCASTSS 88(SI), Y8
 	VFMADD231PS  Y8, Y3, Y5
 	VPSRLD       $0x04, Y2, Y2
-	VANDPS       constant29<>+0(SB), Y2, Y2
+	VANDPS       constant18<>+0(SB), Y2, Y2
 	VPSHUFB      Y2, Y0, Y3
 	VPSHUFB      Y2, Y1, Y2
 	VPUNPCKLBW   Y2, Y3, Y8
 	VPSLLD       $0x10, Y8, Y9
 	VBROADCASTSS 68(SI), Y10
 	VFMADD231PS  Y10, Y9, Y7
-	VANDPS       constant34<>+0(SB), Y8, Y8
+	VANDPS       constant35<>+0(SB), Y8, Y8
 	VBROADCASTSS 76(SI), Y9
 	VFMADD231PS  Y9, Y8, Y4
 	VPUNPCKHBW   Y2, Y3, Y2
 	VPSLLD       $0x10, Y2, Y3
 	VBROADCASTSS 84(SI), Y8
 	VFMADD231PS  Y8, Y3, Y7
-	VANDPS       constant34<>+0(SB), Y2, Y2
+	VANDPS       constant35<>+0(SB), Y2, Y2
 	VBROADCASTSS 92(SI), Y3
 	VFMADD231PS  Y3, Y2, Y4
 	VMOVUPS      192(DI), Y2
-	VPSHUFB      constant33<>+0(SB), Y2, Y2
-	VANDPS       constant29<>+0(SB), Y2, Y3
+	VPSHUFB      constant34<>+0(SB), Y2, Y2
+	VANDPS       constant18<>+0(SB), Y2, Y3
 	VPSHUFB      Y3, Y0, Y8
 	VPSHUFB      Y3, Y1, Y3
 	VPUNPCKLBW   Y3, Y8, Y9
 	VPSLLD       $0x10, Y9, Y10
 	VBROADCASTSS 96(SI), Y11
 	VFMADD231PS  Y11, Y10, Y6
-	VANDPS       constant34<>+0(SB), Y9, Y9
+	VANDPS       constant35<>+0(SB), Y9, Y9
 	VBROADCASTSS 104(SI), Y10
 	VFMADD231PS  Y10, Y9, Y5
 	VPUNPCKHBW   Y3, Y8, Y3
 	VPSLLD       $0x10, Y3, Y8
 	VBROADCASTSS 112(SI), Y9
 	VFMADD231PS  Y9, Y8, Y6
-	VANDPS       constant34<>+0(SB), Y3, Y3
+	VANDPS       constant35<>+0(SB), Y3, Y3
 	VBROADCASTSS 120(SI), Y8
 	VFMADD231PS  Y8, Y3, Y5
 	VPSRLD       $0x04, Y2, Y2
-	VANDPS       constant29<>+0(SB), Y2, Y2
+	VANDPS       constant18<>+0(SB), Y2, Y2
 	VPSHUFB      Y2, Y0, Y3
 	VPSHUFB      Y2, Y1, Y2
 	VPUNPCKLBW   Y2, Y3, Y8
 	VPSLLD       $0x10, Y8, Y9
 	VBROADCASTSS 100(SI), Y10
 	VFMADD231PS  Y10, Y9, Y7
-	VANDPS       constant34<>+0(SB), Y8, Y8
+	VANDPS       constant35<>+0(SB), Y8, Y8
 	VBROADCASTSS 108(SI), Y9
 	VFMADD231PS  Y9, Y8, Y4
 	VPUNPCKHBW   Y2, Y3, Y2
 	VPSLLD       $0x10, Y2, Y3
 	VBROADCASTSS 116(SI), Y8
 	VFMADD231PS  Y8, Y3, Y7
-	VANDPS       constant34<>+0(SB), Y2, Y2
+	VANDPS       constant35<>+0(SB), Y2, Y2
 	VBROADCASTSS 124(SI), Y3
 	VFMADD231PS  Y3, Y2, Y4
 	VADDPS       Y6, Y7, Y2
@@ -3241,151 +3540,151 @@ loop4:
 	VFMADD213PS  (AX), Y3, Y2
 	VMOVUPS      Y2, (AX)
 	VMOVUPS      32(DI), Y2
-	VPSHUFB      constant33<>+0(SB), Y2, Y2
-	VANDPS       constant29<>+0(SB), Y2, Y3
+	VPSHUFB      constant34<>+0(SB), Y2, Y2
+	VANDPS       constant18<>+0(SB), Y2, Y3
 	VPSHUFB      Y3, Y0, Y4
 	VPSHUFB      Y3, Y1, Y3
 	VPUNPCKLBW   Y3, Y4, Y5
 	VPSLLD       $0x10, Y5, Y6
 	VBROADCASTSS (SI), Y7
 	VMULPS       Y7, Y6, Y6
-	VANDPS       constant34<>+0(SB), Y5, Y5
+	VANDPS       constant35<>+0(SB), Y5, Y5
 	VBROADCASTSS 8(SI), Y7
 	VMULPS       Y7, Y5, Y5
 	VPUNPCKHBW   Y3, Y4, Y3
 	VPSLLD       $0x10, Y3, Y4
 	VBROADCASTSS 16(SI), Y7
 	VFMADD231PS  Y7, Y4, Y6
-	VANDPS       constant34<>+0(SB), Y3, Y3
+	VANDPS       constant35<>+0(SB), Y3, Y3
 	VBROADCASTSS 24(SI), Y4
 	VFMADD231PS  Y4, Y3, Y5
 	VPSRLD       $0x04, Y2, Y2
-	VANDPS       constant29<>+0(SB), Y2, Y2
+	VANDPS       constant18<>+0(SB), Y2, Y2
 	VPSHUFB      Y2, Y0, Y3
 	VPSHUFB      Y2, Y1, Y2
 	VPUNPCKLBW   Y2, Y3, Y4
 	VPSLLD       $0x10, Y4, Y7
 	VBROADCASTSS 4(SI), Y8
 	VMULPS       Y8, Y7, Y7
-	VANDPS       constant34<>+0(SB), Y4, Y4
+	VANDPS       constant35<>+0(SB), Y4, Y4
 	VBROADCASTSS 12(SI), Y8
 	VMULPS       Y8, Y4, Y4
 	VPUNPCKHBW   Y2, Y3, Y2
 	VPSLLD       $0x10, Y2, Y3
 	VBROADCASTSS 20(SI), Y8
 	VFMADD231PS  Y8, Y3, Y7
-	VANDPS       constant34<>+0(SB), Y2, Y2
+	VANDPS       constant35<>+0(SB), Y2, Y2
 	VBROADCASTSS 28(SI), Y3
 	VFMADD231PS  Y3, Y2, Y4
 	VMOVUPS      96(DI), Y2
-	VPSHUFB      constant33<>+0(SB), Y2, Y2
-	VANDPS       constant29<>+0(SB), Y2, Y3
+	VPSHUFB      constant34<>+0(SB), Y2, Y2
+	VANDPS       constant18<>+0(SB), Y2, Y3
 	VPSHUFB      Y3, Y0, Y8
 	VPSHUFB      Y3, Y1, Y3
 	VPUNPCKLBW   Y3, Y8, Y9
 	VPSLLD       $0x10, Y9, Y10
 	VBROADCASTSS 32(SI), Y11
 	VFMADD231PS  Y11, Y10, Y6
-	VANDPS       constant34<>+0(SB), Y9, Y9
+	VANDPS       constant35<>+0(SB), Y9, Y9
 	VBROADCASTSS 40(SI), Y10
 	VFMADD231PS  Y10, Y9, Y5
 	VPUNPCKHBW   Y3, Y8, Y3
 	VPSLLD       $0x10, Y3, Y8
 	VBROADCASTSS 48(SI), Y9
 	VFMADD231PS  Y9, Y8, Y6
-	VANDPS       constant34<>+0(SB), Y3, Y3
+	VANDPS       constant35<>+0(SB), Y3, Y3
 	VBROADCASTSS 56(SI), Y8
 	VFMADD231PS  Y8, Y3, Y5
 	VPSRLD       $0x04, Y2, Y2
-	VANDPS       constant29<>+0(SB), Y2, Y2
+	VANDPS       constant18<>+0(SB), Y2, Y2
 	VPSHUFB      Y2, Y0, Y3
 	VPSHUFB      Y2, Y1, Y2
 	VPUNPCKLBW   Y2, Y3, Y8
 	VPSLLD       $0x10, Y8, Y9
 	VBROADCASTSS 36(SI), Y10
 	VFMADD231PS  Y10, Y9, Y7
-	VANDPS       constant34<>+0(SB), Y8, Y8
+	VANDPS       constant35<>+0(SB), Y8, Y8
 	VBROADCASTSS 44(SI), Y9
 	VFMADD231PS  Y9, Y8, Y4
 	VPUNPCKHBW   Y2, Y3, Y2
 	VPSLLD       $0x10, Y2, Y3
 	VBROADCASTSS 52(SI), Y8
 	VFMADD231PS  Y8, Y3, Y7
-	VANDPS       constant34<>+0(SB), Y2, Y2
+	VANDPS       constant35<>+0(SB), Y2, Y2
 	VBROADCASTSS 60(SI), Y3
 	VFMADD231PS  Y3, Y2, Y4
 	VMOVUPS      160(DI), Y2
-	VPSHUFB      constant33<>+0(SB), Y2, Y2
-	VANDPS       constant29<>+0(SB), Y2, Y3
+	VPSHUFB      constant34<>+0(SB), Y2, Y2
+	VANDPS       constant18<>+0(SB), Y2, Y3
 	VPSHUFB      Y3, Y0, Y8
 	VPSHUFB      Y3, Y1, Y3
 	VPUNPCKLBW   Y3, Y8, Y9
 	VPSLLD       $0x10, Y9, Y10
 	VBROADCASTSS 64(SI), Y11
 	VFMADD231PS  Y11, Y10, Y6
-	VANDPS       constant34<>+0(SB), Y9, Y9
+	VANDPS       constant35<>+0(SB), Y9, Y9
 	VBROADCASTSS 72(SI), Y10
 	VFMADD231PS  Y10, Y9, Y5
 	VPUNPCKHBW   Y3, Y8, Y3
 	VPSLLD       $0x10, Y3, Y8
 	VBROADCASTSS 80(SI), Y9
 	VFMADD231PS  Y9, Y8, Y6
-	VANDPS       constant34<>+0(SB), Y3, Y3
+	VANDPS       constant35<>+0(SB), Y3, Y3
 	VBROADCASTSS 88(SI), Y8
 	VFMADD231PS  Y8, Y3, Y5
 	VPSRLD       $0x04, Y2, Y2
-	VANDPS       constant29<>+0(SB), Y2, Y2
+	VANDPS       constant18<>+0(SB), Y2, Y2
 	VPSHUFB      Y2, Y0, Y3
 	VPSHUFB      Y2, Y1, Y2
 	VPUNPCKLBW   Y2, Y3, Y8
 	VPSLLD       $0x10, Y8, Y9
 	VBROADCASTSS 68(SI), Y10
 	VFMADD231PS  Y10, Y9, Y7
-	VANDPS       constant34<>+0(SB), Y8, Y8
+	VANDPS       constant35<>+0(SB), Y8, Y8
 	VBROADCASTSS 76(SI), Y9
 	VFMADD231PS  Y9, Y8, Y4
 	VPUNPCKHBW   Y2, Y3, Y2
 	VPSLLD       $0x10, Y2, Y3
 	VBROADCASTSS 84(SI), Y8
 	VFMADD231PS  Y8, Y3, Y7
-	VANDPS       constant34<>+0(SB), Y2, Y2
+	VANDPS       constant35<>+0(SB), Y2, Y2
 	VBROADCASTSS 92(SI), Y3
 	VFMADD231PS  Y3, Y2, Y4
 	VMOVUPS      224(DI), Y2
-	VPSHUFB      constant33<>+0(SB), Y2, Y2
-	VANDPS       constant29<>+0(SB), Y2, Y3
+	VPSHUFB      constant34<>+0(SB), Y2, Y2
+	VANDPS       constant18<>+0(SB), Y2, Y3
 	VPSHUFB      Y3, Y0, Y8
 	VPSHUFB      Y3, Y1, Y3
 	VPUNPCKLBW   Y3, Y8, Y9
 	VPSLLD       $0x10, Y9, Y10
 	VBROADCASTSS 96(SI), Y11
 	VFMADD231PS  Y11, Y10, Y6
-	VANDPS       constant34<>+0(SB), Y9, Y9
+	VANDPS       constant35<>+0(SB), Y9, Y9
 	VBROADCASTSS 104(SI), Y10
 	VFMADD231PS  Y10, Y9, Y5
 	VPUNPCKHBW   Y3, Y8, Y3
 	VPSLLD       $0x10, Y3, Y8
 	VBROADCASTSS 112(SI), Y9
 	VFMADD231PS  Y9, Y8, Y6
-	VANDPS       constant34<>+0(SB), Y3, Y3
+	VANDPS       constant35<>+0(SB), Y3, Y3
 	VBROADCASTSS 120(SI), Y8
 	VFMADD231PS  Y8, Y3, Y5
 	VPSRLD       $0x04, Y2, Y2
-	VANDPS       constant29<>+0(SB), Y2, Y2
+	VANDPS       constant18<>+0(SB), Y2, Y2
 	VPSHUFB      Y2, Y0, Y3
 	VPSHUFB      Y2, Y1, Y2
 	VPUNPCKLBW   Y2, Y3, Y8
 	VPSLLD       $0x10, Y8, Y9
 	VBROADCASTSS 100(SI), Y10
 	VFMADD231PS  Y10, Y9, Y7
-	VANDPS       constant34<>+0(SB), Y8, Y8
+	VANDPS       constant35<>+0(SB), Y8, Y8
 	VBROADCASTSS 108(SI), Y9
 	VFMADD231PS  Y9, Y8, Y4
 	VPUNPCKHBW   Y2, Y3, Y2
 	VPSLLD       $0x10, Y2, Y3
 	VBROADCASTSS 116(SI), Y8
 	VFMADD231PS  Y8, Y3, Y7
-	VANDPS       constant34<>+0(SB), Y2, Y2
+	VANDPS       constant35<>+0(SB), Y2, Y2
 	VBROADCASTSS 124(SI), Y3
 	VFMADD231PS  Y3, Y2, Y4
 	VADDPS       Y6, Y7, Y2
@@ -3420,29 +3719,29 @@ done3:
 	VZEROUPPER
 	RET
 
-DATA constant31<>+0(SB)/8, $0xc0804000c0800000
-DATA constant31<>+8(SB)/8, $0xc0804000c0800000
-DATA constant31<>+16(SB)/8, $0xc0804000c0800000
-DATA constant31<>+24(SB)/8, $0xc0804000c0800000
-GLOBL constant31<>(SB), RODATA|NOPTR, $32
-
-DATA constant32<>+0(SB)/8, $0x404040403f3f3f00
-DATA constant32<>+8(SB)/8, $0xc0c0c0c0bfbfbf80
-DATA constant32<>+16(SB)/8, $0x404040403f3f3f00
-DATA constant32<>+24(SB)/8, $0xc0c0c0c0bfbfbf80
+DATA constant32<>+0(SB)/8, $0xc0804000c0800000
+DATA constant32<>+8(SB)/8, $0xc0804000c0800000
+DATA constant32<>+16(SB)/8, $0xc0804000c0800000
+DATA constant32<>+24(SB)/8, $0xc0804000c0800000
 GLOBL constant32<>(SB), RODATA|NOPTR, $32
 
-DATA constant33<>+0(SB)/8, $0x0d0c090805040100
-DATA constant33<>+8(SB)/8, $0x0f0e0b0a07060302
-DATA constant33<>+16(SB)/8, $0x0d0c090805040100
-DATA constant33<>+24(SB)/8, $0x0f0e0b0a07060302
+DATA constant33<>+0(SB)/8, $0x404040403f3f3f00
+DATA constant33<>+8(SB)/8, $0xc0c0c0c0bfbfbf80
+DATA constant33<>+16(SB)/8, $0x404040403f3f3f00
+DATA constant33<>+24(SB)/8, $0xc0c0c0c0bfbfbf80
 GLOBL constant33<>(SB), RODATA|NOPTR, $32
 
-DATA constant34<>+0(SB)/8, $0xffff0000ffff0000
-DATA constant34<>+8(SB)/8, $0xffff0000ffff0000
-DATA constant34<>+16(SB)/8, $0xffff0000ffff0000
-DATA constant34<>+24(SB)/8, $0xffff0000ffff0000
+DATA constant34<>+0(SB)/8, $0x0d0c090805040100
+DATA constant34<>+8(SB)/8, $0x0f0e0b0a07060302
+DATA constant34<>+16(SB)/8, $0x0d0c090805040100
+DATA constant34<>+24(SB)/8, $0x0f0e0b0a07060302
 GLOBL constant34<>(SB), RODATA|NOPTR, $32
+
+DATA constant35<>+0(SB)/8, $0xffff0000ffff0000
+DATA constant35<>+8(SB)/8, $0xffff0000ffff0000
+DATA constant35<>+16(SB)/8, $0xffff0000ffff0000
+DATA constant35<>+24(SB)/8, $0xffff0000ffff0000
+GLOBL constant35<>(SB), RODATA|NOPTR, $32
 
 // func decodeTileMXAVX2(tile []float32, codes []byte, scales []float32, blocks int, ahead uintptr)
 // Requires: AVX, AVX2, MMX+
@@ -3451,8 +3750,8 @@ TEXT ·decodeTileMXAVX2(SB), NOSPLIT, $0-88
 	MOVQ    codes_base+24(FP), CX
 	MOVQ    scales_base+48(FP), DX
 	MOVQ    ahead+80(FP), BX
-	VMOVUPS constant31<>+0(SB), Y0
-	VMOVUPS constant32<>+0(SB), Y1
+	VMOVUPS constant32<>+0(SB), Y0
+	VMOVUPS constant33<>+0(SB), Y1
 	MOVQ    blocks+72(FP), SI
 	SUBQ    $0x00000001, SI
 	JL      done1
@@ -3466,77 +3765,77 @@ loop1:
 
 loop2:
 	VMOVUPS    (CX), Y4
-	VPSHUFB    constant33<>+0(SB), Y4, Y4
-	VANDPS     constant29<>+0(SB), Y4, Y5
+	VPSHUFB    constant34<>+0(SB), Y4, Y4
+	VANDPS     constant18<>+0(SB), Y4, Y5
 	VPSHUFB    Y5, Y0, Y6
 	VPSHUFB    Y5, Y1, Y5
 	VPUNPCKLBW Y5, Y6, Y7
 	VPSLLD     $0x10, Y7, Y8
 	VMULPS     Y2, Y8, Y8
 	VMOVUPS    Y8, (AX)
-	VANDPS     constant34<>+0(SB), Y7, Y7
+	VANDPS     constant35<>+0(SB), Y7, Y7
 	VMULPS     Y2, Y7, Y7
 	VMOVUPS    Y7, 128(AX)
 	VPUNPCKHBW Y5, Y6, Y5
 	VPSLLD     $0x10, Y5, Y6
 	VMULPS     Y2, Y6, Y6
 	VMOVUPS    Y6, 256(AX)
-	VANDPS     constant34<>+0(SB), Y5, Y5
+	VANDPS     constant35<>+0(SB), Y5, Y5
 	VMULPS     Y2, Y5, Y5
 	VMOVUPS    Y5, 384(AX)
 	VPSRLD     $0x04, Y4, Y4
-	VANDPS     constant29<>+0(SB), Y4, Y4
+	VANDPS     constant18<>+0(SB), Y4, Y4
 	VPSHUFB    Y4, Y0, Y5
 	VPSHUFB    Y4, Y1, Y4
 	VPUNPCKLBW Y4, Y5, Y6
 	VPSLLD     $0x10, Y6, Y7
 	VMULPS     Y2, Y7, Y7
 	VMOVUPS    Y7, 64(AX)
-	VANDPS     constant34<>+0(SB), Y6, Y6
+	VANDPS     constant35<>+0(SB), Y6, Y6
 	VMULPS     Y2, Y6, Y6
 	VMOVUPS    Y6, 192(AX)
 	VPUNPCKHBW Y4, Y5, Y4
 	VPSLLD     $0x10, Y4, Y5
 	VMULPS     Y2, Y5, Y5
 	VMOVUPS    Y5, 320(AX)
-	VANDPS     constant34<>+0(SB), Y4, Y4
+	VANDPS     constant35<>+0(SB), Y4, Y4
 	VMULPS     Y2, Y4, Y4
 	VMOVUPS    Y4, 448(AX)
 	VMOVUPS    32(CX), Y4
-	VPSHUFB    constant33<>+0(SB), Y4, Y4
-	VANDPS     constant29<>+0(SB), Y4, Y5
+	VPSHUFB    constant34<>+0(SB), Y4, Y4
+	VANDPS     constant18<>+0(SB), Y4, Y5
 	VPSHUFB    Y5, Y0, Y6
 	VPSHUFB    Y5, Y1, Y5
 	VPUNPCKLBW Y5, Y6, Y7
 	VPSLLD     $0x10, Y7, Y8
 	VMULPS     Y3, Y8, Y8
 	VMOVUPS    Y8, 32(AX)
-	VANDPS     constant34<>+0(SB), Y7, Y7
+	VANDPS     constant35<>+0(SB), Y7, Y7
 	VMULPS     Y3, Y7, Y7
 	VMOVUPS    Y7, 160(AX)
 	VPUNPCKHBW Y5, Y6, Y5
 	VPSLLD     $0x10, Y5, Y6
 	VMULPS     Y3, Y6, Y6
 	VMOVUPS    Y6, 288(AX)
-	VANDPS     constant34<>+0(SB), Y5, Y5
+	VANDPS     constant35<>+0(SB), Y5, Y5
 	VMULPS     Y3, Y5, Y5
 	VMOVUPS    Y5, 416(AX)
 	VPSRLD     $0x04, Y4, Y4
-	VANDPS     constant29<>+0(SB), Y4, Y4
+	VANDPS     constant18<>+0(SB), Y4, Y4
 	VPSHUFB    Y4, Y0, Y5
 	VPSHUFB    Y4, Y1, Y4
 	VPUNPCKLBW Y4, Y5, Y6
 	VPSLLD     $0x10, Y6, Y7
 	VMULPS     Y3, Y7, Y7
 	VMOVUPS    Y7, 96(AX)
-	VANDPS     constant34<>+0(SB), Y6, Y6
+	VANDPS     constant35<>+0(SB), Y6, Y6
 	VMULPS     Y3, Y6, Y6
 	VMOVUPS    Y6, 224(AX)
 	VPUNPCKHBW Y4, Y5, Y4
 	VPSLLD     $0x10, Y4, Y5
 	VMULPS     Y3, Y5, Y5
 	VMOVUPS    Y5, 352(AX)
-	VANDPS     constant34<>+0(SB), Y4, Y4
+	VANDPS     constant35<>+0(SB), Y4, Y4
 	VMULPS     Y3, Y4, Y4
 	VMOVUPS    Y4, 480(AX)
 	PREFETCHT1 (BX)
@@ -3557,12 +3856,124 @@ done1:
 	VZEROUPPER
 	RET
 
+// func streamRowsMXAVX2(sums []float32, x []byte, plane int, codes []byte, codeStride int, scales []byte, scaleStride int, rows int, blocks int)
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·streamRowsMXAVX2(SB), NOSPLIT, $0-136
+	MOVQ    sums_base+0(FP), AX
+	MOVQ    codes_base+56(FP), CX
+	MOVQ    scales_base+88(FP), DX
+	VMOVUPS constant17<>+0(SB), Y0
+	VMOVUPS constant18<>+0(SB), Y1
+	VMOVUPS constant19<>+0(SB), Y2
+	VMOVUPS constant20<>+0(SB), Y3
+	MOVQ    rows+120(FP), BX
+	SUBQ    $0x00000001, BX
+	JL      done1
+
+loop1:
+	MOVQ    x_base+24(FP), SI
+	MOVQ    plane+48(FP), DI
+	LEAQ    (SI)(DI*2), R8
+	LEAQ    (CX), R9
+	LEAQ    (DX), R10
+	VMOVUPS constant7<>+0(SB), Y4
+	MOVQ    blocks+128(FP), R11
+	SUBQ    $0x00000008, R11
+	JL      done2
+
+loop2:
+	PREFETCHT1  4096(R9)
+	VMOVUPS     (R9), Y5
+	VANDPS      Y1, Y5, Y6
+	VPSHUFB     Y6, Y0, Y6
+	VPMADDUBSW  (SI), Y6, Y6
+	VPSRLD      $0x04, Y5, Y5
+	VANDPS      Y1, Y5, Y5
+	VPSHUFB     Y5, Y0, Y5
+	VPMADDUBSW  (SI)(DI*1), Y5, Y5
+	VPADDW      Y5, Y6, Y6
+	VPMADDWD    Y2, Y6, Y6
+	VMOVUPS     32(R9), Y5
+	VANDPS      Y1, Y5, Y7
+	VPSHUFB     Y7, Y0, Y7
+	VPMADDUBSW  32(SI), Y7, Y7
+	VPSRLD      $0x04, Y5, Y5
+	VANDPS      Y1, Y5, Y5
+	VPSHUFB     Y5, Y0, Y5
+	VPMADDUBSW  32(SI)(DI*1), Y5, Y5
+	VPADDW      Y5, Y7, Y7
+	VPMADDWD    Y2, Y7, Y7
+	PREFETCHT1  4160(R9)
+	VMOVUPS     64(R9), Y5
+	VANDPS      Y1, Y5, Y8
+	VPSHUFB     Y8, Y0, Y8
+	VPMADDUBSW  64(SI), Y8, Y8
+	VPSRLD      $0x04, Y5, Y5
+	VANDPS      Y1, Y5, Y5
+	VPSHUFB     Y5, Y0, Y5
+	VPMADDUBSW  64(SI)(DI*1), Y5, Y5
+	VPADDW      Y5, Y8, Y8
+	VPMADDWD    Y2, Y8, Y8
+	VMOVUPS     96(R9), Y5
+	VANDPS      Y1, Y5, Y9
+	VPSHUFB     Y9, Y0, Y9
+	VPMADDUBSW  96(SI), Y9, Y9
+	VPSRLD      $0x04, Y5, Y5
+	VANDPS      Y1, Y5, Y5
+	VPSHUFB     Y5, Y0, Y5
+	VPMADDUBSW  96(SI)(DI*1), Y5, Y5
+	VPADDW      Y5, Y9, Y9
+	VPMADDWD    Y2, Y9, Y9
+	VPACKSSDW   Y7, Y6, Y5
+	VPMADDWD    Y2, Y5, Y5
+	VPACKSSDW   Y9, Y8, Y6
+	VPMADDWD    Y2, Y6, Y6
+	VPACKSSDW   Y6, Y5, Y5
+	VPMADDWD    Y2, Y5, Y5
+	VPERMD      Y5, Y3, Y5
+	PREFETCHT0  1024(R10)
+	VPMOVZXBD   (R10), Y6
+	VPSLLD      $0x18, Y6, Y6
+	VPSRLD      $0x01, Y6, Y6
+	VANDPS      constant9<>+0(SB), Y6, Y6
+	VPMAXSD     constant8<>+0(SB), Y6, Y6
+	VMULPS      (R8)(DI*1), Y6, Y6
+	VPADDD      (R8), Y5, Y5
+	VCVTDQ2PS   Y5, Y5
+	VFMADD231PS Y5, Y6, Y4
+	ADDQ        $0x00000080, R9
+	ADDQ        $0x00000080, SI
+	ADDQ        $0x00000020, R8
+	ADDQ        $0x00000008, R10
+	SUBQ        $0x00000008, R11
+	JGE         loop2
+
+done2:
+	ADDQ         $0x00000008, R11
+	VEXTRACTI128 $0x01, Y4, X5
+	VADDPS       X5, X4, X4
+	VPSHUFD      $0x4e, X4, X5
+	VADDPS       X5, X4, X4
+	VPSHUFD      $0xb1, X4, X5
+	VADDPS       X5, X4, X4
+	VMOVD        X4, (AX)
+	ADDQ         $0x00000004, AX
+	ADDQ         codeStride+80(FP), CX
+	ADDQ         scaleStride+112(FP), DX
+	SUBQ         $0x00000001, BX
+	JGE          loop1
+
+done1:
+	ADDQ $0x00000001, BX
+	VZEROUPPER
+	RET
+
 // func maximaNVAVX2(dst []uint32, values []float32, blocks int)
 // Requires: AVX, AVX2
 TEXT ·maximaNVAVX2(SB), NOSPLIT, $0-56
 	MOVQ    dst_base+0(FP), AX
 	MOVQ    values_base+24(FP), CX
-	VMOVUPS constant17<>+0(SB), Y0
+	VMOVUPS constant21<>+0(SB), Y0
 	MOVQ    blocks+48(FP), DX
 	SUBQ    $0x00000001, DX
 	JL      done1
@@ -3595,8 +4006,8 @@ TEXT ·encodeNVAVX2(SB), NOSPLIT, $0-88
 	MOVQ    values_base+24(FP), CX
 	MOVQ    factors_base+48(FP), DX
 	MOVQ    ahead+80(FP), BX
-	VMOVUPS constant18<>+0(SB), Y0
-	VMOVUPS constant19<>+0(SB), Y1
+	VMOVUPS constant22<>+0(SB), Y0
+	VMOVUPS constant23<>+0(SB), Y1
 	MOVQ    pieces+72(FP), SI
 	SUBQ    $0x00000001, SI
 	JL      done1
@@ -3605,69 +4016,69 @@ loop1:
 	VBROADCASTSS (DX), Y2
 	VMOVUPS      (CX), Y3
 	VADDPS       constant7<>+0(SB), Y3, Y3
-	VANDPS       constant17<>+0(SB), Y3, Y4
+	VANDPS       constant21<>+0(SB), Y3, Y4
 	VDIVPS       Y2, Y4, Y4
 	VMOVUPS      Y4, Y5
-	VADDPS       constant20<>+0(SB), Y4, Y6
-	VFMADD213PS  constant21<>+0(SB), Y0, Y5
-	VFMADD213PS  constant22<>+0(SB), Y1, Y4
+	VADDPS       constant24<>+0(SB), Y4, Y6
+	VFMADD213PS  constant25<>+0(SB), Y0, Y5
+	VFMADD213PS  constant26<>+0(SB), Y1, Y4
 	VPMINSD      Y5, Y4, Y4
-	VPMINSD      constant23<>+0(SB), Y6, Y5
+	VPMINSD      constant27<>+0(SB), Y6, Y5
 	VPMINSD      Y4, Y5, Y6
 	VPSRLD       $0x1c, Y3, Y3
 	VANDPS       constant6<>+0(SB), Y3, Y3
-	VANDPS       constant24<>+0(SB), Y6, Y4
+	VANDPS       constant28<>+0(SB), Y6, Y4
 	VORPS        Y3, Y4, Y3
 	VMOVUPS      32(CX), Y4
 	VADDPS       constant7<>+0(SB), Y4, Y4
-	VANDPS       constant17<>+0(SB), Y4, Y5
+	VANDPS       constant21<>+0(SB), Y4, Y5
 	VDIVPS       Y2, Y5, Y2
 	VMOVUPS      Y2, Y5
-	VADDPS       constant20<>+0(SB), Y2, Y6
-	VFMADD213PS  constant21<>+0(SB), Y0, Y5
-	VFMADD213PS  constant22<>+0(SB), Y1, Y2
+	VADDPS       constant24<>+0(SB), Y2, Y6
+	VFMADD213PS  constant25<>+0(SB), Y0, Y5
+	VFMADD213PS  constant26<>+0(SB), Y1, Y2
 	VPMINSD      Y5, Y2, Y2
-	VPMINSD      constant23<>+0(SB), Y6, Y5
+	VPMINSD      constant27<>+0(SB), Y6, Y5
 	VPMINSD      Y2, Y5, Y6
 	VPSRLD       $0x1c, Y4, Y2
 	VANDPS       constant6<>+0(SB), Y2, Y2
-	VANDPS       constant24<>+0(SB), Y6, Y4
+	VANDPS       constant28<>+0(SB), Y6, Y4
 	VORPS        Y2, Y4, Y2
 	VBROADCASTSS 4(DX), Y4
 	VMOVUPS      64(CX), Y5
 	VADDPS       constant7<>+0(SB), Y5, Y5
-	VANDPS       constant17<>+0(SB), Y5, Y6
+	VANDPS       constant21<>+0(SB), Y5, Y6
 	VDIVPS       Y4, Y6, Y6
 	VMOVUPS      Y6, Y7
-	VADDPS       constant20<>+0(SB), Y6, Y8
-	VFMADD213PS  constant21<>+0(SB), Y0, Y7
-	VFMADD213PS  constant22<>+0(SB), Y1, Y6
+	VADDPS       constant24<>+0(SB), Y6, Y8
+	VFMADD213PS  constant25<>+0(SB), Y0, Y7
+	VFMADD213PS  constant26<>+0(SB), Y1, Y6
 	VPMINSD      Y7, Y6, Y6
-	VPMINSD      constant23<>+0(SB), Y8, Y7
+	VPMINSD      constant27<>+0(SB), Y8, Y7
 	VPMINSD      Y6, Y7, Y8
 	VPSRLD       $0x1c, Y5, Y5
 	VANDPS       constant6<>+0(SB), Y5, Y5
-	VANDPS       constant24<>+0(SB), Y8, Y6
+	VANDPS       constant28<>+0(SB), Y8, Y6
 	VORPS        Y5, Y6, Y5
 	VMOVUPS      96(CX), Y6
 	VADDPS       constant7<>+0(SB), Y6, Y6
-	VANDPS       constant17<>+0(SB), Y6, Y7
+	VANDPS       constant21<>+0(SB), Y6, Y7
 	VDIVPS       Y4, Y7, Y4
 	VMOVUPS      Y4, Y7
-	VADDPS       constant20<>+0(SB), Y4, Y8
-	VFMADD213PS  constant21<>+0(SB), Y0, Y7
-	VFMADD213PS  constant22<>+0(SB), Y1, Y4
+	VADDPS       constant24<>+0(SB), Y4, Y8
+	VFMADD213PS  constant25<>+0(SB), Y0, Y7
+	VFMADD213PS  constant26<>+0(SB), Y1, Y4
 	VPMINSD      Y7, Y4, Y4
-	VPMINSD      constant23<>+0(SB), Y8, Y7
+	VPMINSD      constant27<>+0(SB), Y8, Y7
 	VPMINSD      Y4, Y7, Y8
 	VPSRLD       $0x1c, Y6, Y4
 	VANDPS       constant6<>+0(SB), Y4, Y4
-	VANDPS       constant24<>+0(SB), Y8, Y6
+	VANDPS       constant28<>+0(SB), Y8, Y6
 	VORPS        Y4, Y6, Y4
 	VPACKUSDW    Y4, Y5, Y4
 	VPACKUSDW    Y2, Y3, Y2
 	VPACKUSWB    Y4, Y2, Y2
-	VPMADDUBSW   constant25<>+0(SB), Y2, Y2
+	VPMADDUBSW   constant29<>+0(SB), Y2, Y2
 	VPACKUSWB    Y2, Y2, Y2
 	VEXTRACTI128 $0x01, Y2, X3
 	VPUNPCKLWD   X3, X2, X3
@@ -3691,9 +4102,9 @@ TEXT ·expandNVAVX2(SB), NOSPLIT, $0-96
 	MOVQ         dst_base+0(FP), AX
 	MOVQ         codes_base+24(FP), CX
 	MOVQ         scales_base+56(FP), DX
-	VMOVUPS      constant26<>+0(SB), Y0
+	VMOVUPS      constant30<>+0(SB), Y0
 	VBROADCASTSS global+80(FP), Y1
-	VMOVUPS      constant27<>+0(SB), Y2
+	VMOVUPS      constant31<>+0(SB), Y2
 	MOVQ         pieces+88(FP), BX
 	SUBQ         $0x00000001, BX
 	JL           done1
@@ -3753,8 +4164,8 @@ done1:
 // func intProductNVAVX2(sums []float32, sumStride int, x []byte, xStride int, rows int, codes []byte, scales []float32, blocks int, ahead uintptr)
 // Requires: AVX, AVX2, FMA3, MMX+
 TEXT ·intProductNVAVX2(SB), NOSPLIT, $0-136
-	VMOVUPS constant28<>+0(SB), Y0
-	VMOVUPS constant29<>+0(SB), Y1
+	VMOVUPS constant17<>+0(SB), Y0
+	VMOVUPS constant18<>+0(SB), Y1
 	MOVQ    sums_base+0(FP), AX
 	MOVQ    x_base+32(FP), CX
 	MOVQ    xStride+56(FP), DX
@@ -3879,14 +4290,14 @@ loop2:
 	VPMADDUBSW   Y12, Y11, Y10
 	VPADDW       Y10, Y3, Y3
 	VBROADCASTSS 20(SI), Y10
-	VPMADDWD     constant30<>+0(SB), Y5, Y5
+	VPMADDWD     constant19<>+0(SB), Y5, Y5
 	VBROADCASTSS 16(SI), Y11
 	VPADDD       Y11, Y5, Y5
 	VMULPS       (R11), Y10, Y11
 	VCVTDQ2PS    Y5, Y5
 	VFMADD213PS  (AX), Y11, Y5
 	VMOVUPS      Y5, (AX)
-	VPMADDWD     constant30<>+0(SB), Y4, Y4
+	VPMADDWD     constant19<>+0(SB), Y4, Y4
 	VBROADCASTSS 16(SI), Y5
 	VPADDD       Y5, Y4, Y4
 	VMULPS       32(R11), Y10, Y5
@@ -3897,14 +4308,14 @@ loop2:
 	MOVQ         sumStride+24(FP), R15
 	LEAQ         (R14)(R15*4), R14
 	VBROADCASTSS 20(DI), Y4
-	VPMADDWD     constant30<>+0(SB), Y7, Y5
+	VPMADDWD     constant19<>+0(SB), Y7, Y5
 	VBROADCASTSS 16(DI), Y7
 	VPADDD       Y7, Y5, Y5
 	VMULPS       (R11), Y4, Y7
 	VCVTDQ2PS    Y5, Y5
 	VFMADD213PS  (R14), Y7, Y5
 	VMOVUPS      Y5, (R14)
-	VPMADDWD     constant30<>+0(SB), Y6, Y5
+	VPMADDWD     constant19<>+0(SB), Y6, Y5
 	VBROADCASTSS 16(DI), Y6
 	VPADDD       Y6, Y5, Y5
 	VMULPS       32(R11), Y4, Y4
@@ -3913,14 +4324,14 @@ loop2:
 	VMOVUPS      Y5, 32(R14)
 	LEAQ         (R14)(R15*4), R14
 	VBROADCASTSS 20(R8), Y4
-	VPMADDWD     constant30<>+0(SB), Y9, Y5
+	VPMADDWD     constant19<>+0(SB), Y9, Y5
 	VBROADCASTSS 16(R8), Y6
 	VPADDD       Y6, Y5, Y5
 	VMULPS       (R11), Y4, Y6
 	VCVTDQ2PS    Y5, Y5
 	VFMADD213PS  (R14), Y6, Y5
 	VMOVUPS      Y5, (R14)
-	VPMADDWD     constant30<>+0(SB), Y8, Y5
+	VPMADDWD     constant19<>+0(SB), Y8, Y5
 	VBROADCASTSS 16(R8), Y6
 	VPADDD       Y6, Y5, Y5
 	VMULPS       32(R11), Y4, Y4
@@ -3929,14 +4340,14 @@ loop2:
 	VMOVUPS      Y5, 32(R14)
 	LEAQ         (R14)(R15*4), R14
 	VBROADCASTSS 20(R9), Y4
-	VPMADDWD     constant30<>+0(SB), Y2, Y2
+	VPMADDWD     constant19<>+0(SB), Y2, Y2
 	VBROADCASTSS 16(R9), Y5
 	VPADDD       Y5, Y2, Y2
 	VMULPS       (R11), Y4, Y5
 	VCVTDQ2PS    Y2, Y2
 	VFMADD213PS  (R14), Y5, Y2
 	VMOVUPS      Y2, (R14)
-	VPMADDWD     constant30<>+0(SB), Y3, Y2
+	VPMADDWD     constant19<>+0(SB), Y3, Y2
 	VBROADCASTSS 16(R9), Y3
 	VPADDD       Y3, Y2, Y2
 	VMULPS       32(R11), Y4, Y3
@@ -4067,14 +4478,14 @@ loop4:
 	VPMADDUBSW   Y10, Y9, Y8
 	VPADDW       Y8, Y3, Y3
 	VBROADCASTSS 20(SI), Y8
-	VPMADDWD     constant30<>+0(SB), Y5, Y5
+	VPMADDWD     constant19<>+0(SB), Y5, Y5
 	VBROADCASTSS 16(SI), Y9
 	VPADDD       Y9, Y5, Y5
 	VMULPS       (R10), Y8, Y9
 	VCVTDQ2PS    Y5, Y5
 	VFMADD213PS  (AX), Y9, Y5
 	VMOVUPS      Y5, (AX)
-	VPMADDWD     constant30<>+0(SB), Y4, Y4
+	VPMADDWD     constant19<>+0(SB), Y4, Y4
 	VBROADCASTSS 16(SI), Y5
 	VPADDD       Y5, Y4, Y4
 	VMULPS       32(R10), Y8, Y5
@@ -4085,14 +4496,14 @@ loop4:
 	MOVQ         sumStride+24(FP), R14
 	LEAQ         (R13)(R14*4), R13
 	VBROADCASTSS 20(DI), Y4
-	VPMADDWD     constant30<>+0(SB), Y7, Y5
+	VPMADDWD     constant19<>+0(SB), Y7, Y5
 	VBROADCASTSS 16(DI), Y7
 	VPADDD       Y7, Y5, Y5
 	VMULPS       (R10), Y4, Y7
 	VCVTDQ2PS    Y5, Y5
 	VFMADD213PS  (R13), Y7, Y5
 	VMOVUPS      Y5, (R13)
-	VPMADDWD     constant30<>+0(SB), Y6, Y5
+	VPMADDWD     constant19<>+0(SB), Y6, Y5
 	VBROADCASTSS 16(DI), Y6
 	VPADDD       Y6, Y5, Y5
 	VMULPS       32(R10), Y4, Y4
@@ -4101,14 +4512,14 @@ loop4:
 	VMOVUPS      Y5, 32(R13)
 	LEAQ         (R13)(R14*4), R13
 	VBROADCASTSS 20(R8), Y4
-	VPMADDWD     constant30<>+0(SB), Y2, Y2
+	VPMADDWD     constant19<>+0(SB), Y2, Y2
 	VBROADCASTSS 16(R8), Y5
 	VPADDD       Y5, Y2, Y2
 	VMULPS       (R10), Y4, Y5
 	VCVTDQ2PS    Y2, Y2
 	VFMADD213PS  (R13), Y5, Y2
 	VMOVUPS      Y2, (R13)
-	VPMADDWD     constant30<>+0(SB), Y3, Y2
+	VPMADDWD     constant19<>+0(SB), Y3, Y2
 	VBROADCASTSS 16(R8), Y3
 	VPADDD       Y3, Y2, Y2
 	VMULPS       32(R10), Y4, Y3
@@ -4218,14 +4629,14 @@ loop6:
 	VPMADDUBSW   Y8, Y7, Y6
 	VPADDW       Y6, Y3, Y3
 	VBROADCASTSS 20(SI), Y6
-	VPMADDWD     constant30<>+0(SB), Y5, Y5
+	VPMADDWD     constant19<>+0(SB), Y5, Y5
 	VBROADCASTSS 16(SI), Y7
 	VPADDD       Y7, Y5, Y5
 	VMULPS       (R9), Y6, Y7
 	VCVTDQ2PS    Y5, Y5
 	VFMADD213PS  (AX), Y7, Y5
 	VMOVUPS      Y5, (AX)
-	VPMADDWD     constant30<>+0(SB), Y4, Y4
+	VPMADDWD     constant19<>+0(SB), Y4, Y4
 	VBROADCASTSS 16(SI), Y5
 	VPADDD       Y5, Y4, Y4
 	VMULPS       32(R9), Y6, Y5
@@ -4236,14 +4647,14 @@ loop6:
 	MOVQ         sumStride+24(FP), R13
 	LEAQ         (R12)(R13*4), R12
 	VBROADCASTSS 20(DI), Y4
-	VPMADDWD     constant30<>+0(SB), Y2, Y2
+	VPMADDWD     constant19<>+0(SB), Y2, Y2
 	VBROADCASTSS 16(DI), Y5
 	VPADDD       Y5, Y2, Y2
 	VMULPS       (R9), Y4, Y5
 	VCVTDQ2PS    Y2, Y2
 	VFMADD213PS  (R12), Y5, Y2
 	VMOVUPS      Y2, (R12)
-	VPMADDWD     constant30<>+0(SB), Y3, Y2
+	VPMADDWD     constant19<>+0(SB), Y3, Y2
 	VBROADCASTSS 16(DI), Y3
 	VPADDD       Y3, Y2, Y2
 	VMULPS       32(R9), Y4, Y3
@@ -4332,14 +4743,14 @@ loop8:
 	VPMADDUBSW   Y6, Y5, Y4
 	VPADDW       Y4, Y3, Y3
 	VBROADCASTSS 20(SI), Y4
-	VPMADDWD     constant30<>+0(SB), Y2, Y2
+	VPMADDWD     constant19<>+0(SB), Y2, Y2
 	VBROADCASTSS 16(SI), Y5
 	VPADDD       Y5, Y2, Y2
 	VMULPS       (R8), Y4, Y5
 	VCVTDQ2PS    Y2, Y2
 	VFMADD213PS  (AX), Y5, Y2
 	VMOVUPS      Y2, (AX)
-	VPMADDWD     constant30<>+0(SB), Y3, Y2
+	VPMADDWD     constant19<>+0(SB), Y3, Y2
 	VBROADCASTSS 16(SI), Y3
 	VPADDD       Y3, Y2, Y2
 	VMULPS       32(R8), Y4, Y3
@@ -4370,11 +4781,105 @@ done7:
 	VZEROUPPER
 	RET
 
+// func intPartialsNVAVX2(sums []float32, sumStride int, x []byte, xStride int, rows int, codes []byte, scales []float32, blocks int, ahead uintptr)
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·intPartialsNVAVX2(SB), NOSPLIT, $0-136
+	VMOVUPS constant17<>+0(SB), Y0
+	VMOVUPS constant18<>+0(SB), Y1
+	MOVQ    x_base+32(FP), AX
+	LEAQ    (AX), AX
+	MOVQ    sums_base+0(FP), CX
+	XORQ    DX, DX
+	MOVQ    codes_base+72(FP), BX
+	MOVQ    scales_base+96(FP), SI
+	MOVQ    ahead+128(FP), DI
+	MOVQ    blocks+120(FP), R8
+	SUBQ    $0x00000001, R8
+	JL      done1
+
+loop1:
+	VMOVUPS      (BX), Y2
+	VANDPS       Y1, Y2, Y2
+	VPSHUFB      Y2, Y0, Y2
+	VMOVUPS      32(BX), Y3
+	VANDPS       Y1, Y3, Y3
+	VPSHUFB      Y3, Y0, Y3
+	VBROADCASTSS (AX), Y4
+	VPMADDUBSW   Y4, Y2, Y2
+	VPMADDUBSW   Y4, Y3, Y3
+	VMOVUPS      (BX), Y4
+	VPSRLD       $0x04, Y4, Y4
+	VANDPS       Y1, Y4, Y4
+	VPSHUFB      Y4, Y0, Y4
+	VMOVUPS      32(BX), Y5
+	VPSRLD       $0x04, Y5, Y5
+	VANDPS       Y1, Y5, Y5
+	VPSHUFB      Y5, Y0, Y5
+	VBROADCASTSS 4(AX), Y6
+	VPMADDUBSW   Y6, Y4, Y4
+	VPADDW       Y4, Y2, Y2
+	VPMADDUBSW   Y6, Y5, Y4
+	VPADDW       Y4, Y3, Y3
+	VMOVUPS      64(BX), Y4
+	VANDPS       Y1, Y4, Y4
+	VPSHUFB      Y4, Y0, Y4
+	VMOVUPS      96(BX), Y5
+	VANDPS       Y1, Y5, Y5
+	VPSHUFB      Y5, Y0, Y5
+	VBROADCASTSS 8(AX), Y6
+	VPMADDUBSW   Y6, Y4, Y4
+	VPADDW       Y4, Y2, Y2
+	VPMADDUBSW   Y6, Y5, Y4
+	VPADDW       Y4, Y3, Y3
+	VMOVUPS      64(BX), Y4
+	VPSRLD       $0x04, Y4, Y4
+	VANDPS       Y1, Y4, Y4
+	VPSHUFB      Y4, Y0, Y4
+	VMOVUPS      96(BX), Y5
+	VPSRLD       $0x04, Y5, Y5
+	VANDPS       Y1, Y5, Y5
+	VPSHUFB      Y5, Y0, Y5
+	VBROADCASTSS 12(AX), Y6
+	VPMADDUBSW   Y6, Y4, Y4
+	VPADDW       Y4, Y2, Y2
+	VPMADDUBSW   Y6, Y5, Y4
+	VPADDW       Y4, Y3, Y3
+	VBROADCASTSS 20(AX), Y4
+	VPMADDWD     constant19<>+0(SB), Y2, Y2
+	VBROADCASTSS 16(AX), Y5
+	VPADDD       Y5, Y2, Y2
+	VMULPS       (SI), Y4, Y5
+	VCVTDQ2PS    Y2, Y2
+	VFMADD213PS  (CX)(DX*1), Y5, Y2
+	VMOVUPS      Y2, (CX)(DX*1)
+	VPMADDWD     constant19<>+0(SB), Y3, Y2
+	VBROADCASTSS 16(AX), Y3
+	VPADDD       Y3, Y2, Y2
+	VMULPS       32(SI), Y4, Y3
+	VCVTDQ2PS    Y2, Y2
+	VFMADD213PS  32(CX)(DX*1), Y3, Y2
+	VMOVUPS      Y2, 32(CX)(DX*1)
+	ADDQ         $0x00000040, DX
+	ANDQ         $0x000001ff, DX
+	PREFETCHT1   (DI)
+	PREFETCHT1   64(DI)
+	ADDQ         $0x00000080, DI
+	ADDQ         $0x00000080, BX
+	ADDQ         $0x00000040, SI
+	ADDQ         $0x00000018, AX
+	SUBQ         $0x00000001, R8
+	JGE          loop1
+
+done1:
+	ADDQ $0x00000001, R8
+	VZEROUPPER
+	RET
+
 // func floatProductNVAVX2(sums []float32, sumStride int, x []byte, xStride int, rows int, codes []byte, scales []float32, blocks int, ahead uintptr)
 // Requires: AVX, AVX2, FMA3, MMX+
 TEXT ·floatProductNVAVX2(SB), NOSPLIT, $0-136
-	VMOVUPS constant31<>+0(SB), Y0
-	VMOVUPS constant32<>+0(SB), Y1
+	VMOVUPS constant32<>+0(SB), Y0
+	VMOVUPS constant33<>+0(SB), Y1
 	MOVQ    sums_base+0(FP), AX
 	MOVQ    x_base+32(FP), CX
 	MOVQ    xStride+56(FP), DX
@@ -4395,8 +4900,8 @@ loop1:
 
 loop2:
 	VMOVUPS      (R8), Y2
-	VPSHUFB      constant33<>+0(SB), Y2, Y2
-	VANDPS       constant29<>+0(SB), Y2, Y3
+	VPSHUFB      constant34<>+0(SB), Y2, Y2
+	VANDPS       constant18<>+0(SB), Y2, Y3
 	VPSHUFB      Y3, Y0, Y4
 	VPSHUFB      Y3, Y1, Y3
 	VPUNPCKLBW   Y3, Y4, Y5
@@ -4405,7 +4910,7 @@ loop2:
 	VMULPS       Y7, Y6, Y7
 	VBROADCASTSS (DI), Y8
 	VMULPS       Y8, Y6, Y6
-	VANDPS       constant34<>+0(SB), Y5, Y5
+	VANDPS       constant35<>+0(SB), Y5, Y5
 	VBROADCASTSS 8(SI), Y8
 	VMULPS       Y8, Y5, Y8
 	VBROADCASTSS 8(DI), Y9
@@ -4416,13 +4921,13 @@ loop2:
 	VFMADD231PS  Y9, Y4, Y7
 	VBROADCASTSS 16(DI), Y9
 	VFMADD231PS  Y9, Y4, Y6
-	VANDPS       constant34<>+0(SB), Y3, Y3
+	VANDPS       constant35<>+0(SB), Y3, Y3
 	VBROADCASTSS 24(SI), Y4
 	VFMADD231PS  Y4, Y3, Y8
 	VBROADCASTSS 24(DI), Y4
 	VFMADD231PS  Y4, Y3, Y5
 	VPSRLD       $0x04, Y2, Y2
-	VANDPS       constant29<>+0(SB), Y2, Y2
+	VANDPS       constant18<>+0(SB), Y2, Y2
 	VPSHUFB      Y2, Y0, Y3
 	VPSHUFB      Y2, Y1, Y2
 	VPUNPCKLBW   Y2, Y3, Y4
@@ -4431,7 +4936,7 @@ loop2:
 	VMULPS       Y10, Y9, Y10
 	VBROADCASTSS 4(DI), Y11
 	VMULPS       Y11, Y9, Y9
-	VANDPS       constant34<>+0(SB), Y4, Y4
+	VANDPS       constant35<>+0(SB), Y4, Y4
 	VBROADCASTSS 12(SI), Y11
 	VMULPS       Y11, Y4, Y11
 	VBROADCASTSS 12(DI), Y12
@@ -4442,14 +4947,14 @@ loop2:
 	VFMADD231PS  Y12, Y3, Y10
 	VBROADCASTSS 20(DI), Y12
 	VFMADD231PS  Y12, Y3, Y9
-	VANDPS       constant34<>+0(SB), Y2, Y2
+	VANDPS       constant35<>+0(SB), Y2, Y2
 	VBROADCASTSS 28(SI), Y3
 	VFMADD231PS  Y3, Y2, Y11
 	VBROADCASTSS 28(DI), Y3
 	VFMADD231PS  Y3, Y2, Y4
 	VMOVUPS      64(R8), Y2
-	VPSHUFB      constant33<>+0(SB), Y2, Y2
-	VANDPS       constant29<>+0(SB), Y2, Y3
+	VPSHUFB      constant34<>+0(SB), Y2, Y2
+	VANDPS       constant18<>+0(SB), Y2, Y3
 	VPSHUFB      Y3, Y0, Y12
 	VPSHUFB      Y3, Y1, Y3
 	VPUNPCKLBW   Y3, Y12, Y13
@@ -4458,7 +4963,7 @@ loop2:
 	VFMADD231PS  Y15, Y14, Y7
 	VBROADCASTSS 32(DI), Y15
 	VFMADD231PS  Y15, Y14, Y6
-	VANDPS       constant34<>+0(SB), Y13, Y13
+	VANDPS       constant35<>+0(SB), Y13, Y13
 	VBROADCASTSS 40(SI), Y14
 	VFMADD231PS  Y14, Y13, Y8
 	VBROADCASTSS 40(DI), Y14
@@ -4469,13 +4974,13 @@ loop2:
 	VFMADD231PS  Y13, Y12, Y7
 	VBROADCASTSS 48(DI), Y13
 	VFMADD231PS  Y13, Y12, Y6
-	VANDPS       constant34<>+0(SB), Y3, Y3
+	VANDPS       constant35<>+0(SB), Y3, Y3
 	VBROADCASTSS 56(SI), Y12
 	VFMADD231PS  Y12, Y3, Y8
 	VBROADCASTSS 56(DI), Y12
 	VFMADD231PS  Y12, Y3, Y5
 	VPSRLD       $0x04, Y2, Y2
-	VANDPS       constant29<>+0(SB), Y2, Y2
+	VANDPS       constant18<>+0(SB), Y2, Y2
 	VPSHUFB      Y2, Y0, Y3
 	VPSHUFB      Y2, Y1, Y2
 	VPUNPCKLBW   Y2, Y3, Y12
@@ -4484,7 +4989,7 @@ loop2:
 	VFMADD231PS  Y14, Y13, Y10
 	VBROADCASTSS 36(DI), Y14
 	VFMADD231PS  Y14, Y13, Y9
-	VANDPS       constant34<>+0(SB), Y12, Y12
+	VANDPS       constant35<>+0(SB), Y12, Y12
 	VBROADCASTSS 44(SI), Y13
 	VFMADD231PS  Y13, Y12, Y11
 	VBROADCASTSS 44(DI), Y13
@@ -4495,7 +5000,7 @@ loop2:
 	VFMADD231PS  Y12, Y3, Y10
 	VBROADCASTSS 52(DI), Y12
 	VFMADD231PS  Y12, Y3, Y9
-	VANDPS       constant34<>+0(SB), Y2, Y2
+	VANDPS       constant35<>+0(SB), Y2, Y2
 	VBROADCASTSS 60(SI), Y3
 	VFMADD231PS  Y3, Y2, Y11
 	VBROADCASTSS 60(DI), Y3
@@ -4516,8 +5021,8 @@ loop2:
 	VFMADD213PS  (R12), Y3, Y2
 	VMOVUPS      Y2, (R12)
 	VMOVUPS      32(R8), Y2
-	VPSHUFB      constant33<>+0(SB), Y2, Y2
-	VANDPS       constant29<>+0(SB), Y2, Y3
+	VPSHUFB      constant34<>+0(SB), Y2, Y2
+	VANDPS       constant18<>+0(SB), Y2, Y3
 	VPSHUFB      Y3, Y0, Y4
 	VPSHUFB      Y3, Y1, Y3
 	VPUNPCKLBW   Y3, Y4, Y5
@@ -4526,7 +5031,7 @@ loop2:
 	VMULPS       Y7, Y6, Y7
 	VBROADCASTSS (DI), Y8
 	VMULPS       Y8, Y6, Y6
-	VANDPS       constant34<>+0(SB), Y5, Y5
+	VANDPS       constant35<>+0(SB), Y5, Y5
 	VBROADCASTSS 8(SI), Y8
 	VMULPS       Y8, Y5, Y8
 	VBROADCASTSS 8(DI), Y9
@@ -4537,13 +5042,13 @@ loop2:
 	VFMADD231PS  Y9, Y4, Y7
 	VBROADCASTSS 16(DI), Y9
 	VFMADD231PS  Y9, Y4, Y6
-	VANDPS       constant34<>+0(SB), Y3, Y3
+	VANDPS       constant35<>+0(SB), Y3, Y3
 	VBROADCASTSS 24(SI), Y4
 	VFMADD231PS  Y4, Y3, Y8
 	VBROADCASTSS 24(DI), Y4
 	VFMADD231PS  Y4, Y3, Y5
 	VPSRLD       $0x04, Y2, Y2
-	VANDPS       constant29<>+0(SB), Y2, Y2
+	VANDPS       constant18<>+0(SB), Y2, Y2
 	VPSHUFB      Y2, Y0, Y3
 	VPSHUFB      Y2, Y1, Y2
 	VPUNPCKLBW   Y2, Y3, Y4
@@ -4552,7 +5057,7 @@ loop2:
 	VMULPS       Y10, Y9, Y10
 	VBROADCASTSS 4(DI), Y11
 	VMULPS       Y11, Y9, Y9
-	VANDPS       constant34<>+0(SB), Y4, Y4
+	VANDPS       constant35<>+0(SB), Y4, Y4
 	VBROADCASTSS 12(SI), Y11
 	VMULPS       Y11, Y4, Y11
 	VBROADCASTSS 12(DI), Y12
@@ -4563,14 +5068,14 @@ loop2:
 	VFMADD231PS  Y12, Y3, Y10
 	VBROADCASTSS 20(DI), Y12
 	VFMADD231PS  Y12, Y3, Y9
-	VANDPS       constant34<>+0(SB), Y2, Y2
+	VANDPS       constant35<>+0(SB), Y2, Y2
 	VBROADCASTSS 28(SI), Y3
 	VFMADD231PS  Y3, Y2, Y11
 	VBROADCASTSS 28(DI), Y3
 	VFMADD231PS  Y3, Y2, Y4
 	VMOVUPS      96(R8), Y2
-	VPSHUFB      constant33<>+0(SB), Y2, Y2
-	VANDPS       constant29<>+0(SB), Y2, Y3
+	VPSHUFB      constant34<>+0(SB), Y2, Y2
+	VANDPS       constant18<>+0(SB), Y2, Y3
 	VPSHUFB      Y3, Y0, Y12
 	VPSHUFB      Y3, Y1, Y3
 	VPUNPCKLBW   Y3, Y12, Y13
@@ -4579,7 +5084,7 @@ loop2:
 	VFMADD231PS  Y15, Y14, Y7
 	VBROADCASTSS 32(DI), Y15
 	VFMADD231PS  Y15, Y14, Y6
-	VANDPS       constant34<>+0(SB), Y13, Y13
+	VANDPS       constant35<>+0(SB), Y13, Y13
 	VBROADCASTSS 40(SI), Y14
 	VFMADD231PS  Y14, Y13, Y8
 	VBROADCASTSS 40(DI), Y14
@@ -4590,13 +5095,13 @@ loop2:
 	VFMADD231PS  Y13, Y12, Y7
 	VBROADCASTSS 48(DI), Y13
 	VFMADD231PS  Y13, Y12, Y6
-	VANDPS       constant34<>+0(SB), Y3, Y3
+	VANDPS       constant35<>+0(SB), Y3, Y3
 	VBROADCASTSS 56(SI), Y12
 	VFMADD231PS  Y12, Y3, Y8
 	VBROADCASTSS 56(DI), Y12
 	VFMADD231PS  Y12, Y3, Y5
 	VPSRLD       $0x04, Y2, Y2
-	VANDPS       constant29<>+0(SB), Y2, Y2
+	VANDPS       constant18<>+0(SB), Y2, Y2
 	VPSHUFB      Y2, Y0, Y3
 	VPSHUFB      Y2, Y1, Y2
 	VPUNPCKLBW   Y2, Y3, Y12
@@ -4605,7 +5110,7 @@ loop2:
 	VFMADD231PS  Y14, Y13, Y10
 	VBROADCASTSS 36(DI), Y14
 	VFMADD231PS  Y14, Y13, Y9
-	VANDPS       constant34<>+0(SB), Y12, Y12
+	VANDPS       constant35<>+0(SB), Y12, Y12
 	VBROADCASTSS 44(SI), Y13
 	VFMADD231PS  Y13, Y12, Y11
 	VBROADCASTSS 44(DI), Y13
@@ -4616,7 +5121,7 @@ loop2:
 	VFMADD231PS  Y12, Y3, Y10
 	VBROADCASTSS 52(DI), Y12
 	VFMADD231PS  Y12, Y3, Y9
-	VANDPS       constant34<>+0(SB), Y2, Y2
+	VANDPS       constant35<>+0(SB), Y2, Y2
 	VBROADCASTSS 60(SI), Y3
 	VFMADD231PS  Y3, Y2, Y11
 	VBROADCASTSS 60(DI), Y3
@@ -4672,77 +5177,77 @@ loop3:
 
 loop4:
 	VMOVUPS      (DI), Y2
-	VPSHUFB      constant33<>+0(SB), Y2, Y2
-	VANDPS       constant29<>+0(SB), Y2, Y3
+	VPSHUFB      constant34<>+0(SB), Y2, Y2
+	VANDPS       constant18<>+0(SB), Y2, Y3
 	VPSHUFB      Y3, Y0, Y4
 	VPSHUFB      Y3, Y1, Y3
 	VPUNPCKLBW   Y3, Y4, Y5
 	VPSLLD       $0x10, Y5, Y6
 	VBROADCASTSS (SI), Y7
 	VMULPS       Y7, Y6, Y6
-	VANDPS       constant34<>+0(SB), Y5, Y5
+	VANDPS       constant35<>+0(SB), Y5, Y5
 	VBROADCASTSS 8(SI), Y7
 	VMULPS       Y7, Y5, Y5
 	VPUNPCKHBW   Y3, Y4, Y3
 	VPSLLD       $0x10, Y3, Y4
 	VBROADCASTSS 16(SI), Y7
 	VFMADD231PS  Y7, Y4, Y6
-	VANDPS       constant34<>+0(SB), Y3, Y3
+	VANDPS       constant35<>+0(SB), Y3, Y3
 	VBROADCASTSS 24(SI), Y4
 	VFMADD231PS  Y4, Y3, Y5
 	VPSRLD       $0x04, Y2, Y2
-	VANDPS       constant29<>+0(SB), Y2, Y2
+	VANDPS       constant18<>+0(SB), Y2, Y2
 	VPSHUFB      Y2, Y0, Y3
 	VPSHUFB      Y2, Y1, Y2
 	VPUNPCKLBW   Y2, Y3, Y4
 	VPSLLD       $0x10, Y4, Y7
 	VBROADCASTSS 4(SI), Y8
 	VMULPS       Y8, Y7, Y7
-	VANDPS       constant34<>+0(SB), Y4, Y4
+	VANDPS       constant35<>+0(SB), Y4, Y4
 	VBROADCASTSS 12(SI), Y8
 	VMULPS       Y8, Y4, Y4
 	VPUNPCKHBW   Y2, Y3, Y2
 	VPSLLD       $0x10, Y2, Y3
 	VBROADCASTSS 20(SI), Y8
 	VFMADD231PS  Y8, Y3, Y7
-	VANDPS       constant34<>+0(SB), Y2, Y2
+	VANDPS       constant35<>+0(SB), Y2, Y2
 	VBROADCASTSS 28(SI), Y3
 	VFMADD231PS  Y3, Y2, Y4
 	VMOVUPS      64(DI), Y2
-	VPSHUFB      constant33<>+0(SB), Y2, Y2
-	VANDPS       constant29<>+0(SB), Y2, Y3
+	VPSHUFB      constant34<>+0(SB), Y2, Y2
+	VANDPS       constant18<>+0(SB), Y2, Y3
 	VPSHUFB      Y3, Y0, Y8
 	VPSHUFB      Y3, Y1, Y3
 	VPUNPCKLBW   Y3, Y8, Y9
 	VPSLLD       $0x10, Y9, Y10
 	VBROADCASTSS 32(SI), Y11
 	VFMADD231PS  Y11, Y10, Y6
-	VANDPS       constant34<>+0(SB), Y9, Y9
+	VANDPS       constant35<>+0(SB), Y9, Y9
 	VBROADCASTSS 40(SI), Y10
 	VFMADD231PS  Y10, Y9, Y5
 	VPUNPCKHBW   Y3, Y8, Y3
 	VPSLLD       $0x10, Y3, Y8
 	VBROADCASTSS 48(SI), Y9
 	VFMADD231PS  Y9, Y8, Y6
-	VANDPS       constant34<>+0(SB), Y3, Y3
+	VANDPS       constant35<>+0(SB), Y3, Y3
 	VBROADCASTSS 56(SI), Y8
 	VFMADD231PS  Y8, Y3, Y5
 	VPSRLD       $0x04, Y2, Y2
-	VANDPS       constant29<>+0(SB), Y2, Y2
+	VANDPS       constant18<>+0(SB), Y2, Y2
 	VPSHUFB      Y2, Y0, Y3
 	VPSHUFB      Y2, Y1, Y2
 	VPUNPCKLBW   Y2, Y3, Y8
 	VPSLLD       $0x10, Y8, Y9
 	VBROADCASTSS 36(SI), Y10
 	VFMADD231PS  Y10, Y9, Y7
-	VANDPS       constant34<>+0(SB), Y8, Y8
+	VANDPS       constant35<>+0(SB), Y8, Y8
 	VBROADCASTSS 44(SI), Y9
 	VFMADD231PS  Y9, Y8, Y4
 	VPUNPCKHBW   Y2, Y3, Y2
 	VPSLLD       $0x10, Y2, Y3
 	VBROADCASTSS 52(SI), Y8
 	VFMADD231PS  Y8, Y3, Y7
-	VANDPS       constant34<>+0(SB), Y2, Y2
+	VANDPS       constant35<>+0(SB), Y2, Y2
 	VBROADCASTSS 60(SI), Y3
 	VFMADD231PS  Y3, Y2, Y4
 	VADDPS       Y6, Y7, Y2
@@ -4752,77 +5257,77 @@ loop4:
 	VFMADD213PS  (AX), Y3, Y2
 	VMOVUPS      Y2, (AX)
 	VMOVUPS      32(DI), Y2
-	VPSHUFB      constant33<>+0(SB), Y2, Y2
-	VANDPS       constant29<>+0(SB), Y2, Y3
+	VPSHUFB      constant34<>+0(SB), Y2, Y2
+	VANDPS       constant18<>+0(SB), Y2, Y3
 	VPSHUFB      Y3, Y0, Y4
 	VPSHUFB      Y3, Y1, Y3
 	VPUNPCKLBW   Y3, Y4, Y5
 	VPSLLD       $0x10, Y5, Y6
 	VBROADCASTSS (SI), Y7
 	VMULPS       Y7, Y6, Y6
-	VANDPS       constant34<>+0(SB), Y5, Y5
+	VANDPS       constant35<>+0(SB), Y5, Y5
 	VBROADCASTSS 8(SI), Y7
 	VMULPS       Y7, Y5, Y5
 	VPUNPCKHBW   Y3, Y4, Y3
 	VPSLLD       $0x10, Y3, Y4
 	VBROADCASTSS 16(SI), Y7
 	VFMADD231PS  Y7, Y4, Y6
-	VANDPS       constant34<>+0(SB), Y3, Y3
+	VANDPS       constant35<>+0(SB), Y3, Y3
 	VBROADCASTSS 24(SI), Y4
 	VFMADD231PS  Y4, Y3, Y5
 	VPSRLD       $0x04, Y2, Y2
-	VANDPS       constant29<>+0(SB), Y2, Y2
+	VANDPS       constant18<>+0(SB), Y2, Y2
 	VPSHUFB      Y2, Y0, Y3
 	VPSHUFB      Y2, Y1, Y2
 	VPUNPCKLBW   Y2, Y3, Y4
 	VPSLLD       $0x10, Y4, Y7
 	VBROADCASTSS 4(SI), Y8
 	VMULPS       Y8, Y7, Y7
-	VANDPS       constant34<>+0(SB), Y4, Y4
+	VANDPS       constant35<>+0(SB), Y4, Y4
 	VBROADCASTSS 12(SI), Y8
 	VMULPS       Y8, Y4, Y4
 	VPUNPCKHBW   Y2, Y3, Y2
 	VPSLLD       $0x10, Y2, Y3
 	VBROADCASTSS 20(SI), Y8
 	VFMADD231PS  Y8, Y3, Y7
-	VANDPS       constant34<>+0(SB), Y2, Y2
+	VANDPS       constant35<>+0(SB), Y2, Y2
 	VBROADCASTSS 28(SI), Y3
 	VFMADD231PS  Y3, Y2, Y4
 	VMOVUPS      96(DI), Y2
-	VPSHUFB      constant33<>+0(SB), Y2, Y2
-	VANDPS       constant29<>+0(SB), Y2, Y3
+	VPSHUFB      constant34<>+0(SB), Y2, Y2
+	VANDPS       constant18<>+0(SB), Y2, Y3
 	VPSHUFB      Y3, Y0, Y8
 	VPSHUFB      Y3, Y1, Y3
 	VPUNPCKLBW   Y3, Y8, Y9
 	VPSLLD       $0x10, Y9, Y10
 	VBROADCASTSS 32(SI), Y11
 	VFMADD231PS  Y11, Y10, Y6
-	VANDPS       constant34<>+0(SB), Y9, Y9
+	VANDPS       constant35<>+0(SB), Y9, Y9
 	VBROADCASTSS 40(SI), Y10
 	VFMADD231PS  Y10, Y9, Y5
 	VPUNPCKHBW   Y3, Y8, Y3
 	VPSLLD       $0x10, Y3, Y8
 	VBROADCASTSS 48(SI), Y9
 	VFMADD231PS  Y9, Y8, Y6
-	VANDPS       constant34<>+0(SB), Y3, Y3
+	VANDPS       constant35<>+0(SB), Y3, Y3
 	VBROADCASTSS 56(SI), Y8
 	VFMADD231PS  Y8, Y3, Y5
 	VPSRLD       $0x04, Y2, Y2
-	VANDPS       constant29<>+0(SB), Y2, Y2
+	VANDPS       constant18<>+0(SB), Y2, Y2
 	VPSHUFB      Y2, Y0, Y3
 	VPSHUFB      Y2, Y1, Y2
 	VPUNPCKLBW   Y2, Y3, Y8
 	VPSLLD       $0x10, Y8, Y9
 	VBROADCASTSS 36(SI), Y10
 	VFMADD231PS  Y10, Y9, Y7
-	VANDPS       constant34<>+0(SB), Y8, Y8
+	VANDPS       constant35<>+0(SB), Y8, Y8
 	VBROADCASTSS 44(SI), Y9
 	VFMADD231PS  Y9, Y8, Y4
 	VPUNPCKHBW   Y2, Y3, Y2
 	VPSLLD       $0x10, Y2, Y3
 	VBROADCASTSS 52(SI), Y8
 	VFMADD231PS  Y8, Y3, Y7
-	VANDPS       constant34<>+0(SB), Y2, Y2
+	VANDPS       constant35<>+0(SB), Y2, Y2
 	VBROADCASTSS 60(SI), Y3
 	VFMADD231PS  Y3, Y2, Y4
 	VADDPS       Y6, Y7, Y2
@@ -4862,8 +5367,8 @@ TEXT ·decodeTileNVAVX2(SB), NOSPLIT, $0-88
 	MOVQ    codes_base+24(FP), CX
 	MOVQ    scales_base+48(FP), DX
 	MOVQ    ahead+80(FP), BX
-	VMOVUPS constant31<>+0(SB), Y0
-	VMOVUPS constant32<>+0(SB), Y1
+	VMOVUPS constant32<>+0(SB), Y0
+	VMOVUPS constant33<>+0(SB), Y1
 	MOVQ    blocks+72(FP), SI
 	SUBQ    $0x00000001, SI
 	JL      done1
@@ -4877,77 +5382,77 @@ loop1:
 
 loop2:
 	VMOVUPS    (CX), Y4
-	VPSHUFB    constant33<>+0(SB), Y4, Y4
-	VANDPS     constant29<>+0(SB), Y4, Y5
+	VPSHUFB    constant34<>+0(SB), Y4, Y4
+	VANDPS     constant18<>+0(SB), Y4, Y5
 	VPSHUFB    Y5, Y0, Y6
 	VPSHUFB    Y5, Y1, Y5
 	VPUNPCKLBW Y5, Y6, Y7
 	VPSLLD     $0x10, Y7, Y8
 	VMULPS     Y2, Y8, Y8
 	VMOVUPS    Y8, (AX)
-	VANDPS     constant34<>+0(SB), Y7, Y7
+	VANDPS     constant35<>+0(SB), Y7, Y7
 	VMULPS     Y2, Y7, Y7
 	VMOVUPS    Y7, 128(AX)
 	VPUNPCKHBW Y5, Y6, Y5
 	VPSLLD     $0x10, Y5, Y6
 	VMULPS     Y2, Y6, Y6
 	VMOVUPS    Y6, 256(AX)
-	VANDPS     constant34<>+0(SB), Y5, Y5
+	VANDPS     constant35<>+0(SB), Y5, Y5
 	VMULPS     Y2, Y5, Y5
 	VMOVUPS    Y5, 384(AX)
 	VPSRLD     $0x04, Y4, Y4
-	VANDPS     constant29<>+0(SB), Y4, Y4
+	VANDPS     constant18<>+0(SB), Y4, Y4
 	VPSHUFB    Y4, Y0, Y5
 	VPSHUFB    Y4, Y1, Y4
 	VPUNPCKLBW Y4, Y5, Y6
 	VPSLLD     $0x10, Y6, Y7
 	VMULPS     Y2, Y7, Y7
 	VMOVUPS    Y7, 64(AX)
-	VANDPS     constant34<>+0(SB), Y6, Y6
+	VANDPS     constant35<>+0(SB), Y6, Y6
 	VMULPS     Y2, Y6, Y6
 	VMOVUPS    Y6, 192(AX)
 	VPUNPCKHBW Y4, Y5, Y4
 	VPSLLD     $0x10, Y4, Y5
 	VMULPS     Y2, Y5, Y5
 	VMOVUPS    Y5, 320(AX)
-	VANDPS     constant34<>+0(SB), Y4, Y4
+	VANDPS     constant35<>+0(SB), Y4, Y4
 	VMULPS     Y2, Y4, Y4
 	VMOVUPS    Y4, 448(AX)
 	VMOVUPS    32(CX), Y4
-	VPSHUFB    constant33<>+0(SB), Y4, Y4
-	VANDPS     constant29<>+0(SB), Y4, Y5
+	VPSHUFB    constant34<>+0(SB), Y4, Y4
+	VANDPS     constant18<>+0(SB), Y4, Y5
 	VPSHUFB    Y5, Y0, Y6
 	VPSHUFB    Y5, Y1, Y5
 	VPUNPCKLBW Y5, Y6, Y7
 	VPSLLD     $0x10, Y7, Y8
 	VMULPS     Y3, Y8, Y8
 	VMOVUPS    Y8, 32(AX)
-	VANDPS     constant34<>+0(SB), Y7, Y7
+	VANDPS     constant35<>+0(SB), Y7, Y7
 	VMULPS     Y3, Y7, Y7
 	VMOVUPS    Y7, 160(AX)
 	VPUNPCKHBW Y5, Y6, Y5
 	VPSLLD     $0x10, Y5, Y6
 	VMULPS     Y3, Y6, Y6
 	VMOVUPS    Y6, 288(AX)
-	VANDPS     constant34<>+0(SB), Y5, Y5
+	VANDPS     constant35<>+0(SB), Y5, Y5
 	VMULPS     Y3, Y5, Y5
 	VMOVUPS    Y5, 416(AX)
 	VPSRLD     $0x04, Y4, Y4
-	VANDPS     constant29<>+0(SB), Y4, Y4
+	VANDPS     constant18<>+0(SB), Y4, Y4
 	VPSHUFB    Y4, Y0, Y5
 	VPSHUFB    Y4, Y1, Y4
 	VPUNPCKLBW Y4, Y5, Y6
 	VPSLLD     $0x10, Y6, Y7
 	VMULPS     Y3, Y7, Y7
 	VMOVUPS    Y7, 96(AX)
-	VANDPS     constant34<>+0(SB), Y6, Y6
+	VANDPS     constant35<>+0(SB), Y6, Y6
 	VMULPS     Y3, Y6, Y6
 	VMOVUPS    Y6, 224(AX)
 	VPUNPCKHBW Y4, Y5, Y4
 	VPSLLD     $0x10, Y4, Y5
 	VMULPS     Y3, Y5, Y5
 	VMOVUPS    Y5, 352(AX)
-	VANDPS     constant34<>+0(SB), Y4, Y4
+	VANDPS     constant35<>+0(SB), Y4, Y4
 	VMULPS     Y3, Y4, Y4
 	VMOVUPS    Y4, 480(AX)
 	PREFETCHT1 (BX)
@@ -4967,3 +5472,104 @@ done1:
 	ADDQ $0x00000001, SI
 	VZEROUPPER
 	RET
+
+// func streamRowsNVAVX2(sums []float32, x []byte, plane int, codes []byte, codeStride int, scales []byte, scaleStride int, rows int, blocks int)
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·streamRowsNVAVX2(SB), NOSPLIT, $0-136
+	MOVQ    sums_base+0(FP), AX
+	MOVQ    codes_base+56(FP), CX
+	MOVQ    scales_base+88(FP), DX
+	VMOVUPS constant17<>+0(SB), Y0
+	VMOVUPS constant18<>+0(SB), Y1
+	VMOVUPS constant19<>+0(SB), Y2
+	VMOVUPS constant36<>+0(SB), Y3
+	MOVQ    rows+120(FP), BX
+	SUBQ    $0x00000001, BX
+	JL      done1
+
+loop1:
+	MOVQ    x_base+24(FP), SI
+	MOVQ    plane+48(FP), DI
+	LEAQ    (SI)(DI*2), R8
+	LEAQ    (CX), R9
+	LEAQ    (DX), R10
+	VMOVUPS constant7<>+0(SB), Y4
+	MOVQ    blocks+128(FP), R11
+	SUBQ    $0x00000008, R11
+	JL      done2
+
+loop2:
+	PREFETCHT1  4096(R9)
+	VMOVUPS     (R9), Y5
+	VANDPS      Y1, Y5, Y6
+	VPSHUFB     Y6, Y0, Y6
+	VPMADDUBSW  (SI), Y6, Y6
+	VPSRLD      $0x04, Y5, Y5
+	VANDPS      Y1, Y5, Y5
+	VPSHUFB     Y5, Y0, Y5
+	VPMADDUBSW  (SI)(DI*1), Y5, Y5
+	VPADDW      Y5, Y6, Y6
+	VPMADDWD    Y2, Y6, Y6
+	VMOVUPS     32(R9), Y5
+	VANDPS      Y1, Y5, Y7
+	VPSHUFB     Y7, Y0, Y7
+	VPMADDUBSW  32(SI), Y7, Y7
+	VPSRLD      $0x04, Y5, Y5
+	VANDPS      Y1, Y5, Y5
+	VPSHUFB     Y5, Y0, Y5
+	VPMADDUBSW  32(SI)(DI*1), Y5, Y5
+	VPADDW      Y5, Y7, Y7
+	VPMADDWD    Y2, Y7, Y7
+	VPACKSSDW   Y7, Y6, Y5
+	VPMADDWD    Y2, Y5, Y5
+	VPERMD      Y5, Y3, Y5
+	PREFETCHT0  1024(R10)
+	VPMOVZXBD   (R10), Y6
+	VPSLLD      $0x18, Y6, Y6
+	VANDPS      constant10<>+0(SB), Y6, Y7
+	VPSRLD      $0x04, Y7, Y8
+	VPADDD      constant11<>+0(SB), Y8, Y8
+	VADDPS      Y8, Y8, Y9
+	VSUBPS      constant12<>+0(SB), Y9, Y9
+	VMINPS      Y8, Y9, Y8
+	VPADDD      constant13<>+0(SB), Y7, Y7
+	VPSRAD      $0x1f, Y7, Y7
+	VANDPS      constant14<>+0(SB), Y6, Y6
+	VORPS       Y8, Y6, Y6
+	VORPS       Y7, Y6, Y6
+	VMULPS      (R8)(DI*1), Y6, Y6
+	VPADDD      (R8), Y5, Y5
+	VCVTDQ2PS   Y5, Y5
+	VFMADD231PS Y5, Y6, Y4
+	ADDQ        $0x00000040, R9
+	ADDQ        $0x00000040, SI
+	ADDQ        $0x00000020, R8
+	ADDQ        $0x00000008, R10
+	SUBQ        $0x00000008, R11
+	JGE         loop2
+
+done2:
+	ADDQ         $0x00000008, R11
+	VEXTRACTI128 $0x01, Y4, X5
+	VADDPS       X5, X4, X4
+	VPSHUFD      $0x4e, X4, X5
+	VADDPS       X5, X4, X4
+	VPSHUFD      $0xb1, X4, X5
+	VADDPS       X5, X4, X4
+	VMOVD        X4, (AX)
+	ADDQ         $0x00000004, AX
+	ADDQ         codeStride+80(FP), CX
+	ADDQ         scaleStride+112(FP), DX
+	SUBQ         $0x00000001, BX
+	JGE          loop1
+
+done1:
+	ADDQ $0x00000001, BX
+	VZEROUPPER
+	RET
+
+DATA constant36<>+0(SB)/8, $0x0000000100000000
+DATA constant36<>+8(SB)/8, $0x0000000500000004
+DATA constant36<>+16(SB)/8, $0x0000000300000002
+DATA constant36<>+24(SB)/8, $0x0000000700000006
+GLOBL constant36<>(SB), RODATA|NOPTR, $32

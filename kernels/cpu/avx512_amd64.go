@@ -45,6 +45,9 @@ func awqDecodeAVX512(dst []float32, rowStride int, panelStride int, codes []byte
 func awqProductAVX512(sums []float32, x []float32, codes []byte, codeStride int, zeros []float32, scales []float32, rounder float32, depth int, panels int)
 
 //go:noescape
+func streamGroupAVX512(sums []float32, x []byte, plane int, first int, codes []byte, scales []float32, blocks int)
+
+//go:noescape
 func maximaMXAVX512(dst []uint32, values []float32, blocks int)
 
 //go:noescape
@@ -57,10 +60,16 @@ func expandMXAVX512(dst []float32, codes []byte, pieceStride int, scales []float
 func intProductMXAVX512(sums []float32, sumStride int, x []byte, xStride int, rows int, codes []byte, scales []float32, blocks int, ahead uintptr)
 
 //go:noescape
+func intPartialsMXAVX512(sums []float32, sumStride int, x []byte, xStride int, rows int, codes []byte, scales []float32, blocks int, ahead uintptr)
+
+//go:noescape
 func floatProductMXAVX512(sums []float32, sumStride int, x []byte, xStride int, rows int, codes []byte, scales []float32, blocks int, ahead uintptr)
 
 //go:noescape
 func decodeTileMXAVX512(tile []float32, codes []byte, scales []float32, blocks int, ahead uintptr)
+
+//go:noescape
+func streamRowsMXAVX512(sums []float32, x []byte, plane int, codes []byte, codeStride int, scales []byte, scaleStride int, rows int, blocks int)
 
 //go:noescape
 func maximaNVAVX512(dst []uint32, values []float32, blocks int)
@@ -75,7 +84,13 @@ func expandNVAVX512(dst []float32, codes []byte, pieceStride int, scales []float
 func intProductNVAVX512(sums []float32, sumStride int, x []byte, xStride int, rows int, codes []byte, scales []float32, blocks int, ahead uintptr)
 
 //go:noescape
+func intPartialsNVAVX512(sums []float32, sumStride int, x []byte, xStride int, rows int, codes []byte, scales []float32, blocks int, ahead uintptr)
+
+//go:noescape
 func floatProductNVAVX512(sums []float32, sumStride int, x []byte, xStride int, rows int, codes []byte, scales []float32, blocks int, ahead uintptr)
 
 //go:noescape
 func decodeTileNVAVX512(tile []float32, codes []byte, scales []float32, blocks int, ahead uintptr)
+
+//go:noescape
+func streamRowsNVAVX512(sums []float32, x []byte, plane int, codes []byte, codeStride int, scales []byte, scaleStride int, rows int, blocks int)

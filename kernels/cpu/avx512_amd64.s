@@ -1539,12 +1539,145 @@ done1:
 	VZEROUPPER
 	RET
 
+// func streamGroupAVX512(sums []float32, x []byte, plane int, first int, codes []byte, scales []float32, blocks int)
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VNNI, MMX+
+TEXT ·streamGroupAVX512(SB), NOSPLIT, $0-120
+	MOVQ    sums_base+0(FP), AX
+	MOVQ    codes_base+64(FP), CX
+	MOVQ    scales_base+88(FP), DX
+	VMOVUPS constant18<>+0(SB), Z0
+	VMOVUPS constant19<>+0(SB), Z1
+	VMOVUPS constant20<>+0(SB), Z2
+	VMOVUPS constant21<>+0(SB), Z3
+	MOVQ    x_base+24(FP), BX
+	MOVQ    plane+48(FP), SI
+	LEAQ    (BX)(SI*2), DI
+	MOVQ    first+56(FP), R8
+	LEAQ    (DI)(R8*4), DI
+	SHLQ    $0x04, R8
+	ADDQ    R8, BX
+	XORQ    R8, R8
+	MOVQ    blocks+112(FP), R9
+	SUBQ    $0x00000001, R9
+	JL      done1
+
+loop1:
+	VBROADCASTI32X4 (BX), Z4
+	VBROADCASTI32X4 (BX)(SI*1), Z5
+	VBROADCASTSS    (DI), Z6
+	VBROADCASTSS    (DI)(SI*1), Z7
+	PREFETCHT1      4096(CX)
+	VMOVUPS         (CX), Z8
+	VANDPS          Z1, Z8, Z9
+	VPSHUFB         Z9, Z0, Z9
+	VBROADCASTSS    constant7<>+0(SB), Z10
+	VPDPBUSD        Z4, Z9, Z10
+	VPSRLD          $0x04, Z8, Z8
+	VANDPS          Z1, Z8, Z8
+	VPSHUFB         Z8, Z0, Z8
+	VPDPBUSD        Z5, Z8, Z10
+	PREFETCHT1      4160(CX)
+	VMOVUPS         64(CX), Z8
+	VANDPS          Z1, Z8, Z9
+	VPSHUFB         Z9, Z0, Z9
+	VBROADCASTSS    constant7<>+0(SB), Z11
+	VPDPBUSD        Z4, Z9, Z11
+	VPSRLD          $0x04, Z8, Z8
+	VANDPS          Z1, Z8, Z8
+	VPSHUFB         Z8, Z0, Z8
+	VPDPBUSD        Z5, Z8, Z11
+	PREFETCHT1      4224(CX)
+	VMOVUPS         128(CX), Z8
+	VANDPS          Z1, Z8, Z9
+	VPSHUFB         Z9, Z0, Z9
+	VBROADCASTSS    constant7<>+0(SB), Z12
+	VPDPBUSD        Z4, Z9, Z12
+	VPSRLD          $0x04, Z8, Z8
+	VANDPS          Z1, Z8, Z8
+	VPSHUFB         Z8, Z0, Z8
+	VPDPBUSD        Z5, Z8, Z12
+	PREFETCHT1      4288(CX)
+	VMOVUPS         192(CX), Z8
+	VANDPS          Z1, Z8, Z9
+	VPSHUFB         Z9, Z0, Z9
+	VBROADCASTSS    constant7<>+0(SB), Z13
+	VPDPBUSD        Z4, Z9, Z13
+	VPSRLD          $0x04, Z8, Z4
+	VANDPS          Z1, Z4, Z4
+	VPSHUFB         Z4, Z0, Z4
+	VPDPBUSD        Z5, Z4, Z13
+	VPACKSSDW       Z11, Z10, Z4
+	VPMADDWD        Z2, Z4, Z4
+	VPACKSSDW       Z13, Z12, Z5
+	VPMADDWD        Z2, Z5, Z5
+	VPACKSSDW       Z5, Z4, Z4
+	VPMADDWD        Z2, Z4, Z4
+	VPERMD          Z4, Z3, Z4
+	VMULPS          (DX), Z7, Z5
+	VPADDD          Z6, Z4, Z4
+	VCVTDQ2PS       Z4, Z4
+	VFMADD213PS     (AX)(R8*1), Z5, Z4
+	VMOVUPS         Z4, (AX)(R8*1)
+	ADDQ            $0x00000080, R8
+	ANDQ            $0x000007ff, R8
+	ADDQ            $0x00000100, CX
+	ADDQ            $0x00000010, BX
+	ADDQ            $0x00000004, DI
+	ADDQ            $0x00000080, DX
+	SUBQ            $0x00000001, R9
+	JGE             loop1
+
+done1:
+	ADDQ $0x00000001, R9
+	VZEROUPPER
+	RET
+
+DATA constant18<>+0(SB)/8, $0x181412100f0e0d0c
+DATA constant18<>+8(SB)/8, $0x00040608090a0b0c
+DATA constant18<>+16(SB)/8, $0x181412100f0e0d0c
+DATA constant18<>+24(SB)/8, $0x00040608090a0b0c
+DATA constant18<>+32(SB)/8, $0x181412100f0e0d0c
+DATA constant18<>+40(SB)/8, $0x00040608090a0b0c
+DATA constant18<>+48(SB)/8, $0x181412100f0e0d0c
+DATA constant18<>+56(SB)/8, $0x00040608090a0b0c
+GLOBL constant18<>(SB), RODATA|NOPTR, $64
+
+DATA constant19<>+0(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant19<>+8(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant19<>+16(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant19<>+24(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant19<>+32(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant19<>+40(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant19<>+48(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant19<>+56(SB)/8, $0x0f0f0f0f0f0f0f0f
+GLOBL constant19<>(SB), RODATA|NOPTR, $64
+
+DATA constant20<>+0(SB)/8, $0x0001000100010001
+DATA constant20<>+8(SB)/8, $0x0001000100010001
+DATA constant20<>+16(SB)/8, $0x0001000100010001
+DATA constant20<>+24(SB)/8, $0x0001000100010001
+DATA constant20<>+32(SB)/8, $0x0001000100010001
+DATA constant20<>+40(SB)/8, $0x0001000100010001
+DATA constant20<>+48(SB)/8, $0x0001000100010001
+DATA constant20<>+56(SB)/8, $0x0001000100010001
+GLOBL constant20<>(SB), RODATA|NOPTR, $64
+
+DATA constant21<>+0(SB)/8, $0x0000000400000000
+DATA constant21<>+8(SB)/8, $0x0000000c00000008
+DATA constant21<>+16(SB)/8, $0x0000000500000001
+DATA constant21<>+24(SB)/8, $0x0000000d00000009
+DATA constant21<>+32(SB)/8, $0x0000000600000002
+DATA constant21<>+40(SB)/8, $0x0000000e0000000a
+DATA constant21<>+48(SB)/8, $0x0000000700000003
+DATA constant21<>+56(SB)/8, $0x0000000f0000000b
+GLOBL constant21<>(SB), RODATA|NOPTR, $64
+
 // func maximaMXAVX512(dst []uint32, values []float32, blocks int)
 // Requires: AVX, AVX2, AVX512DQ, AVX512F
 TEXT ·maximaMXAVX512(SB), NOSPLIT, $0-56
 	MOVQ    dst_base+0(FP), AX
 	MOVQ    values_base+24(FP), CX
-	VMOVUPS constant18<>+0(SB), Z0
+	VMOVUPS constant22<>+0(SB), Z0
 	MOVQ    blocks+48(FP), DX
 	SUBQ    $0x00000001, DX
 	JL      done1
@@ -1572,15 +1705,15 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant18<>+0(SB)/8, $0x7fffffff7fffffff
-DATA constant18<>+8(SB)/8, $0x7fffffff7fffffff
-DATA constant18<>+16(SB)/8, $0x7fffffff7fffffff
-DATA constant18<>+24(SB)/8, $0x7fffffff7fffffff
-DATA constant18<>+32(SB)/8, $0x7fffffff7fffffff
-DATA constant18<>+40(SB)/8, $0x7fffffff7fffffff
-DATA constant18<>+48(SB)/8, $0x7fffffff7fffffff
-DATA constant18<>+56(SB)/8, $0x7fffffff7fffffff
-GLOBL constant18<>(SB), RODATA|NOPTR, $64
+DATA constant22<>+0(SB)/8, $0x7fffffff7fffffff
+DATA constant22<>+8(SB)/8, $0x7fffffff7fffffff
+DATA constant22<>+16(SB)/8, $0x7fffffff7fffffff
+DATA constant22<>+24(SB)/8, $0x7fffffff7fffffff
+DATA constant22<>+32(SB)/8, $0x7fffffff7fffffff
+DATA constant22<>+40(SB)/8, $0x7fffffff7fffffff
+DATA constant22<>+48(SB)/8, $0x7fffffff7fffffff
+DATA constant22<>+56(SB)/8, $0x7fffffff7fffffff
+GLOBL constant22<>(SB), RODATA|NOPTR, $64
 
 // func encodeMXAVX512(codes []byte, values []float32, factors []float32, pieces int, ahead uintptr)
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
@@ -1589,8 +1722,8 @@ TEXT ·encodeMXAVX512(SB), NOSPLIT, $0-88
 	MOVQ    values_base+24(FP), CX
 	MOVQ    factors_base+48(FP), DX
 	MOVQ    ahead+80(FP), BX
-	VMOVUPS constant19<>+0(SB), Z0
-	VMOVUPS constant20<>+0(SB), Z1
+	VMOVUPS constant23<>+0(SB), Z0
+	VMOVUPS constant24<>+0(SB), Z1
 	MOVQ    pieces+72(FP), SI
 	SUBQ    $0x00000001, SI
 	JL      done1
@@ -1598,32 +1731,32 @@ TEXT ·encodeMXAVX512(SB), NOSPLIT, $0-88
 loop1:
 	VBROADCASTSS (DX), Z2
 	VMOVUPS      (CX), Z3
-	VANDPS       constant18<>+0(SB), Z3, Z4
+	VANDPS       constant22<>+0(SB), Z3, Z4
 	VMULPS       Z2, Z4, Z4
 	VMOVUPS      Z4, Z5
-	VADDPS       constant21<>+0(SB), Z4, Z6
-	VFMADD213PS  constant22<>+0(SB), Z0, Z5
-	VFMADD213PS  constant23<>+0(SB), Z1, Z4
+	VADDPS       constant25<>+0(SB), Z4, Z6
+	VFMADD213PS  constant26<>+0(SB), Z0, Z5
+	VFMADD213PS  constant27<>+0(SB), Z1, Z4
 	VPMINSD      Z5, Z4, Z4
-	VPMINSD      constant24<>+0(SB), Z6, Z5
+	VPMINSD      constant28<>+0(SB), Z6, Z5
 	VPMINSD      Z4, Z5, Z6
 	VPSRLD       $0x1c, Z3, Z3
 	VANDPS       constant6<>+0(SB), Z3, Z3
-	VANDPS       constant25<>+0(SB), Z6, Z4
+	VANDPS       constant29<>+0(SB), Z6, Z4
 	VORPS        Z3, Z4, Z3
 	VMOVUPS      64(CX), Z4
-	VANDPS       constant18<>+0(SB), Z4, Z5
+	VANDPS       constant22<>+0(SB), Z4, Z5
 	VMULPS       Z2, Z5, Z2
 	VMOVUPS      Z2, Z5
-	VADDPS       constant21<>+0(SB), Z2, Z6
-	VFMADD213PS  constant22<>+0(SB), Z0, Z5
-	VFMADD213PS  constant23<>+0(SB), Z1, Z2
+	VADDPS       constant25<>+0(SB), Z2, Z6
+	VFMADD213PS  constant26<>+0(SB), Z0, Z5
+	VFMADD213PS  constant27<>+0(SB), Z1, Z2
 	VPMINSD      Z5, Z2, Z2
-	VPMINSD      constant24<>+0(SB), Z6, Z5
+	VPMINSD      constant28<>+0(SB), Z6, Z5
 	VPMINSD      Z2, Z5, Z6
 	VPSRLD       $0x1c, Z4, Z2
 	VANDPS       constant6<>+0(SB), Z2, Z2
-	VANDPS       constant25<>+0(SB), Z6, Z4
+	VANDPS       constant29<>+0(SB), Z6, Z4
 	VORPS        Z2, Z4, Z2
 	VPSRLQ       $0x1c, Z3, Z4
 	VORPS        Z3, Z4, Z3
@@ -1644,75 +1777,75 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant19<>+0(SB)/8, $0x4000000040000000
-DATA constant19<>+8(SB)/8, $0x4000000040000000
-DATA constant19<>+16(SB)/8, $0x4000000040000000
-DATA constant19<>+24(SB)/8, $0x4000000040000000
-DATA constant19<>+32(SB)/8, $0x4000000040000000
-DATA constant19<>+40(SB)/8, $0x4000000040000000
-DATA constant19<>+48(SB)/8, $0x4000000040000000
-DATA constant19<>+56(SB)/8, $0x4000000040000000
-GLOBL constant19<>(SB), RODATA|NOPTR, $64
-
-DATA constant20<>+0(SB)/8, $0x3f0000003f000000
-DATA constant20<>+8(SB)/8, $0x3f0000003f000000
-DATA constant20<>+16(SB)/8, $0x3f0000003f000000
-DATA constant20<>+24(SB)/8, $0x3f0000003f000000
-DATA constant20<>+32(SB)/8, $0x3f0000003f000000
-DATA constant20<>+40(SB)/8, $0x3f0000003f000000
-DATA constant20<>+48(SB)/8, $0x3f0000003f000000
-DATA constant20<>+56(SB)/8, $0x3f0000003f000000
-GLOBL constant20<>(SB), RODATA|NOPTR, $64
-
-DATA constant21<>+0(SB)/8, $0x4b0000024b000002
-DATA constant21<>+8(SB)/8, $0x4b0000024b000002
-DATA constant21<>+16(SB)/8, $0x4b0000024b000002
-DATA constant21<>+24(SB)/8, $0x4b0000024b000002
-DATA constant21<>+32(SB)/8, $0x4b0000024b000002
-DATA constant21<>+40(SB)/8, $0x4b0000024b000002
-DATA constant21<>+48(SB)/8, $0x4b0000024b000002
-DATA constant21<>+56(SB)/8, $0x4b0000024b000002
-GLOBL constant21<>(SB), RODATA|NOPTR, $64
-
-DATA constant22<>+0(SB)/8, $0x4b0000004b000000
-DATA constant22<>+8(SB)/8, $0x4b0000004b000000
-DATA constant22<>+16(SB)/8, $0x4b0000004b000000
-DATA constant22<>+24(SB)/8, $0x4b0000004b000000
-DATA constant22<>+32(SB)/8, $0x4b0000004b000000
-DATA constant22<>+40(SB)/8, $0x4b0000004b000000
-DATA constant22<>+48(SB)/8, $0x4b0000004b000000
-DATA constant22<>+56(SB)/8, $0x4b0000004b000000
-GLOBL constant22<>(SB), RODATA|NOPTR, $64
-
-DATA constant23<>+0(SB)/8, $0x4b0000044b000004
-DATA constant23<>+8(SB)/8, $0x4b0000044b000004
-DATA constant23<>+16(SB)/8, $0x4b0000044b000004
-DATA constant23<>+24(SB)/8, $0x4b0000044b000004
-DATA constant23<>+32(SB)/8, $0x4b0000044b000004
-DATA constant23<>+40(SB)/8, $0x4b0000044b000004
-DATA constant23<>+48(SB)/8, $0x4b0000044b000004
-DATA constant23<>+56(SB)/8, $0x4b0000044b000004
+DATA constant23<>+0(SB)/8, $0x4000000040000000
+DATA constant23<>+8(SB)/8, $0x4000000040000000
+DATA constant23<>+16(SB)/8, $0x4000000040000000
+DATA constant23<>+24(SB)/8, $0x4000000040000000
+DATA constant23<>+32(SB)/8, $0x4000000040000000
+DATA constant23<>+40(SB)/8, $0x4000000040000000
+DATA constant23<>+48(SB)/8, $0x4000000040000000
+DATA constant23<>+56(SB)/8, $0x4000000040000000
 GLOBL constant23<>(SB), RODATA|NOPTR, $64
 
-DATA constant24<>+0(SB)/8, $0x4b0000074b000007
-DATA constant24<>+8(SB)/8, $0x4b0000074b000007
-DATA constant24<>+16(SB)/8, $0x4b0000074b000007
-DATA constant24<>+24(SB)/8, $0x4b0000074b000007
-DATA constant24<>+32(SB)/8, $0x4b0000074b000007
-DATA constant24<>+40(SB)/8, $0x4b0000074b000007
-DATA constant24<>+48(SB)/8, $0x4b0000074b000007
-DATA constant24<>+56(SB)/8, $0x4b0000074b000007
+DATA constant24<>+0(SB)/8, $0x3f0000003f000000
+DATA constant24<>+8(SB)/8, $0x3f0000003f000000
+DATA constant24<>+16(SB)/8, $0x3f0000003f000000
+DATA constant24<>+24(SB)/8, $0x3f0000003f000000
+DATA constant24<>+32(SB)/8, $0x3f0000003f000000
+DATA constant24<>+40(SB)/8, $0x3f0000003f000000
+DATA constant24<>+48(SB)/8, $0x3f0000003f000000
+DATA constant24<>+56(SB)/8, $0x3f0000003f000000
 GLOBL constant24<>(SB), RODATA|NOPTR, $64
 
-DATA constant25<>+0(SB)/8, $0x0000000700000007
-DATA constant25<>+8(SB)/8, $0x0000000700000007
-DATA constant25<>+16(SB)/8, $0x0000000700000007
-DATA constant25<>+24(SB)/8, $0x0000000700000007
-DATA constant25<>+32(SB)/8, $0x0000000700000007
-DATA constant25<>+40(SB)/8, $0x0000000700000007
-DATA constant25<>+48(SB)/8, $0x0000000700000007
-DATA constant25<>+56(SB)/8, $0x0000000700000007
+DATA constant25<>+0(SB)/8, $0x4b0000024b000002
+DATA constant25<>+8(SB)/8, $0x4b0000024b000002
+DATA constant25<>+16(SB)/8, $0x4b0000024b000002
+DATA constant25<>+24(SB)/8, $0x4b0000024b000002
+DATA constant25<>+32(SB)/8, $0x4b0000024b000002
+DATA constant25<>+40(SB)/8, $0x4b0000024b000002
+DATA constant25<>+48(SB)/8, $0x4b0000024b000002
+DATA constant25<>+56(SB)/8, $0x4b0000024b000002
 GLOBL constant25<>(SB), RODATA|NOPTR, $64
+
+DATA constant26<>+0(SB)/8, $0x4b0000004b000000
+DATA constant26<>+8(SB)/8, $0x4b0000004b000000
+DATA constant26<>+16(SB)/8, $0x4b0000004b000000
+DATA constant26<>+24(SB)/8, $0x4b0000004b000000
+DATA constant26<>+32(SB)/8, $0x4b0000004b000000
+DATA constant26<>+40(SB)/8, $0x4b0000004b000000
+DATA constant26<>+48(SB)/8, $0x4b0000004b000000
+DATA constant26<>+56(SB)/8, $0x4b0000004b000000
+GLOBL constant26<>(SB), RODATA|NOPTR, $64
+
+DATA constant27<>+0(SB)/8, $0x4b0000044b000004
+DATA constant27<>+8(SB)/8, $0x4b0000044b000004
+DATA constant27<>+16(SB)/8, $0x4b0000044b000004
+DATA constant27<>+24(SB)/8, $0x4b0000044b000004
+DATA constant27<>+32(SB)/8, $0x4b0000044b000004
+DATA constant27<>+40(SB)/8, $0x4b0000044b000004
+DATA constant27<>+48(SB)/8, $0x4b0000044b000004
+DATA constant27<>+56(SB)/8, $0x4b0000044b000004
+GLOBL constant27<>(SB), RODATA|NOPTR, $64
+
+DATA constant28<>+0(SB)/8, $0x4b0000074b000007
+DATA constant28<>+8(SB)/8, $0x4b0000074b000007
+DATA constant28<>+16(SB)/8, $0x4b0000074b000007
+DATA constant28<>+24(SB)/8, $0x4b0000074b000007
+DATA constant28<>+32(SB)/8, $0x4b0000074b000007
+DATA constant28<>+40(SB)/8, $0x4b0000074b000007
+DATA constant28<>+48(SB)/8, $0x4b0000074b000007
+DATA constant28<>+56(SB)/8, $0x4b0000074b000007
+GLOBL constant28<>(SB), RODATA|NOPTR, $64
+
+DATA constant29<>+0(SB)/8, $0x0000000700000007
+DATA constant29<>+8(SB)/8, $0x0000000700000007
+DATA constant29<>+16(SB)/8, $0x0000000700000007
+DATA constant29<>+24(SB)/8, $0x0000000700000007
+DATA constant29<>+32(SB)/8, $0x0000000700000007
+DATA constant29<>+40(SB)/8, $0x0000000700000007
+DATA constant29<>+48(SB)/8, $0x0000000700000007
+DATA constant29<>+56(SB)/8, $0x0000000700000007
+GLOBL constant29<>(SB), RODATA|NOPTR, $64
 
 // func expandMXAVX512(dst []float32, codes []byte, pieceStride int, scales []float32, global float32, pieces int)
 // Requires: AVX, AVX512F
@@ -1720,9 +1853,9 @@ TEXT ·expandMXAVX512(SB), NOSPLIT, $0-96
 	MOVQ         dst_base+0(FP), AX
 	MOVQ         codes_base+24(FP), CX
 	MOVQ         scales_base+56(FP), DX
-	VMOVUPS      constant26<>+0(SB), Z0
+	VMOVUPS      constant30<>+0(SB), Z0
 	VBROADCASTSS global+80(FP), Z1
-	VMOVUPS      constant27<>+0(SB), Z2
+	VMOVUPS      constant31<>+0(SB), Z2
 	VMOVUPS      constant17<>+0(SB), Z3
 	MOVQ         pieces+88(FP), BX
 	SUBQ         $0x00000001, BX
@@ -1756,31 +1889,31 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant26<>+0(SB)/8, $0x3f00000000000000
-DATA constant26<>+8(SB)/8, $0x3fc000003f800000
-DATA constant26<>+16(SB)/8, $0x4040000040000000
-DATA constant26<>+24(SB)/8, $0x40c0000040800000
-DATA constant26<>+32(SB)/8, $0xbf00000080000000
-DATA constant26<>+40(SB)/8, $0xbfc00000bf800000
-DATA constant26<>+48(SB)/8, $0xc0400000c0000000
-DATA constant26<>+56(SB)/8, $0xc0c00000c0800000
-GLOBL constant26<>(SB), RODATA|NOPTR, $64
+DATA constant30<>+0(SB)/8, $0x3f00000000000000
+DATA constant30<>+8(SB)/8, $0x3fc000003f800000
+DATA constant30<>+16(SB)/8, $0x4040000040000000
+DATA constant30<>+24(SB)/8, $0x40c0000040800000
+DATA constant30<>+32(SB)/8, $0xbf00000080000000
+DATA constant30<>+40(SB)/8, $0xbfc00000bf800000
+DATA constant30<>+48(SB)/8, $0xc0400000c0000000
+DATA constant30<>+56(SB)/8, $0xc0c00000c0800000
+GLOBL constant30<>(SB), RODATA|NOPTR, $64
 
-DATA constant27<>+0(SB)/8, $0x0000000400000000
-DATA constant27<>+8(SB)/8, $0x0000000c00000008
-DATA constant27<>+16(SB)/8, $0x0000001400000010
-DATA constant27<>+24(SB)/8, $0x0000001c00000018
-DATA constant27<>+32(SB)/8, $0x0000000400000000
-DATA constant27<>+40(SB)/8, $0x0000000c00000008
-DATA constant27<>+48(SB)/8, $0x0000001400000010
-DATA constant27<>+56(SB)/8, $0x0000001c00000018
-GLOBL constant27<>(SB), RODATA|NOPTR, $64
+DATA constant31<>+0(SB)/8, $0x0000000400000000
+DATA constant31<>+8(SB)/8, $0x0000000c00000008
+DATA constant31<>+16(SB)/8, $0x0000001400000010
+DATA constant31<>+24(SB)/8, $0x0000001c00000018
+DATA constant31<>+32(SB)/8, $0x0000000400000000
+DATA constant31<>+40(SB)/8, $0x0000000c00000008
+DATA constant31<>+48(SB)/8, $0x0000001400000010
+DATA constant31<>+56(SB)/8, $0x0000001c00000018
+GLOBL constant31<>(SB), RODATA|NOPTR, $64
 
 // func intProductMXAVX512(sums []float32, sumStride int, x []byte, xStride int, rows int, codes []byte, scales []float32, blocks int, ahead uintptr)
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VNNI, MMX+
 TEXT ·intProductMXAVX512(SB), NOSPLIT, $0-136
-	VMOVUPS constant28<>+0(SB), Z0
-	VMOVUPS constant29<>+0(SB), Z1
+	VMOVUPS constant18<>+0(SB), Z0
+	VMOVUPS constant19<>+0(SB), Z1
 	MOVQ    sums_base+0(FP), AX
 	MOVQ    x_base+32(FP), CX
 	MOVQ    xStride+56(FP), DX
@@ -3259,30 +3392,140 @@ done11:
 	VZEROUPPER
 	RET
 
-DATA constant28<>+0(SB)/8, $0x181412100f0e0d0c
-DATA constant28<>+8(SB)/8, $0x00040608090a0b0c
-DATA constant28<>+16(SB)/8, $0x181412100f0e0d0c
-DATA constant28<>+24(SB)/8, $0x00040608090a0b0c
-DATA constant28<>+32(SB)/8, $0x181412100f0e0d0c
-DATA constant28<>+40(SB)/8, $0x00040608090a0b0c
-DATA constant28<>+48(SB)/8, $0x181412100f0e0d0c
-DATA constant28<>+56(SB)/8, $0x00040608090a0b0c
-GLOBL constant28<>(SB), RODATA|NOPTR, $64
+// func intPartialsMXAVX512(sums []float32, sumStride int, x []byte, xStride int, rows int, codes []byte, scales []float32, blocks int, ahead uintptr)
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VNNI, MMX+
+TEXT ·intPartialsMXAVX512(SB), NOSPLIT, $0-136
+	VMOVUPS constant18<>+0(SB), Z0
+	VMOVUPS constant19<>+0(SB), Z1
+	MOVQ    x_base+32(FP), AX
+	LEAQ    (AX), AX
+	MOVQ    sums_base+0(FP), CX
+	XORQ    DX, DX
+	MOVQ    codes_base+72(FP), BX
+	MOVQ    scales_base+96(FP), SI
+	MOVQ    ahead+128(FP), DI
+	MOVQ    blocks+120(FP), R8
+	SUBQ    $0x00000001, R8
+	JL      done1
 
-DATA constant29<>+0(SB)/8, $0x0f0f0f0f0f0f0f0f
-DATA constant29<>+8(SB)/8, $0x0f0f0f0f0f0f0f0f
-DATA constant29<>+16(SB)/8, $0x0f0f0f0f0f0f0f0f
-DATA constant29<>+24(SB)/8, $0x0f0f0f0f0f0f0f0f
-DATA constant29<>+32(SB)/8, $0x0f0f0f0f0f0f0f0f
-DATA constant29<>+40(SB)/8, $0x0f0f0f0f0f0f0f0f
-DATA constant29<>+48(SB)/8, $0x0f0f0f0f0f0f0f0f
-DATA constant29<>+56(SB)/8, $0x0f0f0f0f0f0f0f0f
-GLOBL constant29<>(SB), RODATA|NOPTR, $64
+loop1:
+	VMOVUPS      (BX), Z2
+	VANDPS       Z1, Z2, Z2
+	VPSHUFB      Z2, Z0, Z2
+	VMOVUPS      64(BX), Z3
+	VANDPS       Z1, Z3, Z3
+	VPSHUFB      Z3, Z0, Z3
+	VBROADCASTSS (AX), Z4
+	VBROADCASTSS 32(AX), Z5
+	VPDPBUSD     Z4, Z2, Z5
+	VBROADCASTSS 32(AX), Z2
+	VPDPBUSD     Z4, Z3, Z2
+	VMOVUPS      (BX), Z3
+	VPSRLD       $0x04, Z3, Z3
+	VANDPS       Z1, Z3, Z3
+	VPSHUFB      Z3, Z0, Z3
+	VMOVUPS      64(BX), Z4
+	VPSRLD       $0x04, Z4, Z4
+	VANDPS       Z1, Z4, Z4
+	VPSHUFB      Z4, Z0, Z4
+	VBROADCASTSS 4(AX), Z6
+	VPDPBUSD     Z6, Z3, Z5
+	VPDPBUSD     Z6, Z4, Z2
+	VMOVUPS      128(BX), Z3
+	VANDPS       Z1, Z3, Z3
+	VPSHUFB      Z3, Z0, Z3
+	VMOVUPS      192(BX), Z4
+	VANDPS       Z1, Z4, Z4
+	VPSHUFB      Z4, Z0, Z4
+	VBROADCASTSS 8(AX), Z6
+	VPDPBUSD     Z6, Z3, Z5
+	VPDPBUSD     Z6, Z4, Z2
+	VMOVUPS      128(BX), Z3
+	VPSRLD       $0x04, Z3, Z3
+	VANDPS       Z1, Z3, Z3
+	VPSHUFB      Z3, Z0, Z3
+	VMOVUPS      192(BX), Z4
+	VPSRLD       $0x04, Z4, Z4
+	VANDPS       Z1, Z4, Z4
+	VPSHUFB      Z4, Z0, Z4
+	VBROADCASTSS 12(AX), Z6
+	VPDPBUSD     Z6, Z3, Z5
+	VPDPBUSD     Z6, Z4, Z2
+	VMOVUPS      256(BX), Z3
+	VANDPS       Z1, Z3, Z3
+	VPSHUFB      Z3, Z0, Z3
+	VMOVUPS      320(BX), Z4
+	VANDPS       Z1, Z4, Z4
+	VPSHUFB      Z4, Z0, Z4
+	VBROADCASTSS 16(AX), Z6
+	VPDPBUSD     Z6, Z3, Z5
+	VPDPBUSD     Z6, Z4, Z2
+	VMOVUPS      256(BX), Z3
+	VPSRLD       $0x04, Z3, Z3
+	VANDPS       Z1, Z3, Z3
+	VPSHUFB      Z3, Z0, Z3
+	VMOVUPS      320(BX), Z4
+	VPSRLD       $0x04, Z4, Z4
+	VANDPS       Z1, Z4, Z4
+	VPSHUFB      Z4, Z0, Z4
+	VBROADCASTSS 20(AX), Z6
+	VPDPBUSD     Z6, Z3, Z5
+	VPDPBUSD     Z6, Z4, Z2
+	VMOVUPS      384(BX), Z3
+	VANDPS       Z1, Z3, Z3
+	VPSHUFB      Z3, Z0, Z3
+	VMOVUPS      448(BX), Z4
+	VANDPS       Z1, Z4, Z4
+	VPSHUFB      Z4, Z0, Z4
+	VBROADCASTSS 24(AX), Z6
+	VPDPBUSD     Z6, Z3, Z5
+	VPDPBUSD     Z6, Z4, Z2
+	VMOVUPS      384(BX), Z3
+	VPSRLD       $0x04, Z3, Z3
+	VANDPS       Z1, Z3, Z3
+	VPSHUFB      Z3, Z0, Z3
+	VMOVUPS      448(BX), Z4
+	VPSRLD       $0x04, Z4, Z4
+	VANDPS       Z1, Z4, Z4
+	VPSHUFB      Z4, Z0, Z4
+	VBROADCASTSS 28(AX), Z6
+	VPDPBUSD     Z6, Z3, Z5
+	VPDPBUSD     Z6, Z4, Z2
+	VBROADCASTSS 36(AX), Z3
+	VMULPS       (SI), Z3, Z4
+	VCVTDQ2PS    Z5, Z5
+	VFMADD213PS  (CX)(DX*1), Z4, Z5
+	VMOVUPS      Z5, (CX)(DX*1)
+	VMULPS       64(SI), Z3, Z3
+	VCVTDQ2PS    Z2, Z2
+	VFMADD213PS  64(CX)(DX*1), Z3, Z2
+	VMOVUPS      Z2, 64(CX)(DX*1)
+	ADDQ         $0x00000080, DX
+	ANDQ         $0x000007ff, DX
+	PREFETCHT1   (DI)
+	PREFETCHT1   64(DI)
+	PREFETCHT1   128(DI)
+	PREFETCHT1   192(DI)
+	PREFETCHT1   256(DI)
+	PREFETCHT1   320(DI)
+	PREFETCHT1   384(DI)
+	PREFETCHT1   448(DI)
+	ADDQ         $0x00000200, DI
+	ADDQ         $0x00000200, BX
+	ADDQ         $0x00000080, SI
+	ADDQ         $0x00000028, AX
+	SUBQ         $0x00000001, R8
+	JGE          loop1
+
+done1:
+	ADDQ $0x00000001, R8
+	VZEROUPPER
+	RET
 
 // func floatProductMXAVX512(sums []float32, sumStride int, x []byte, xStride int, rows int, codes []byte, scales []float32, blocks int, ahead uintptr)
 // Requires: AVX, AVX512F, MMX+
 TEXT ·floatProductMXAVX512(SB), NOSPLIT, $0-136
-	VMOVUPS constant26<>+0(SB), Z0
+	VMOVUPS constant30<>+0(SB), Z0
 	MOVQ    sums_base+0(FP), AX
 	MOVQ    x_base+32(FP), CX
 	MOVQ    xStride+56(FP), DX
@@ -4417,7 +4660,7 @@ TEXT ·decodeTileMXAVX512(SB), NOSPLIT, $0-88
 	MOVQ    codes_base+24(FP), CX
 	MOVQ    scales_base+48(FP), DX
 	MOVQ    ahead+80(FP), BX
-	VMOVUPS constant26<>+0(SB), Z0
+	VMOVUPS constant30<>+0(SB), Z0
 	MOVQ    blocks+72(FP), SI
 	SUBQ    $0x00000001, SI
 	JL      done1
@@ -4513,12 +4756,124 @@ done1:
 	VZEROUPPER
 	RET
 
+// func streamRowsMXAVX512(sums []float32, x []byte, plane int, codes []byte, codeStride int, scales []byte, scaleStride int, rows int, blocks int)
+// Requires: AVX, AVX2, AVX512BW, AVX512DQ, AVX512F, AVX512VNNI, MMX+
+TEXT ·streamRowsMXAVX512(SB), NOSPLIT, $0-136
+	MOVQ    sums_base+0(FP), AX
+	MOVQ    codes_base+56(FP), CX
+	MOVQ    scales_base+88(FP), DX
+	VMOVUPS constant18<>+0(SB), Z0
+	VMOVUPS constant19<>+0(SB), Z1
+	VMOVUPS constant20<>+0(SB), Z2
+	VMOVUPS constant21<>+0(SB), Z3
+	MOVQ    rows+120(FP), BX
+	SUBQ    $0x00000001, BX
+	JL      done1
+
+loop1:
+	MOVQ    x_base+24(FP), SI
+	MOVQ    plane+48(FP), DI
+	LEAQ    (SI)(DI*2), R8
+	LEAQ    (CX), R9
+	LEAQ    (DX), R10
+	VMOVUPS constant7<>+0(SB), Z4
+	MOVQ    blocks+128(FP), R11
+	SUBQ    $0x00000010, R11
+	JL      done2
+
+loop2:
+	PREFETCHT1   4096(R9)
+	VMOVUPS      (R9), Z5
+	VANDPS       Z1, Z5, Z6
+	VPSHUFB      Z6, Z0, Z6
+	VBROADCASTSS constant7<>+0(SB), Z7
+	VPDPBUSD     (SI), Z6, Z7
+	VPSRLD       $0x04, Z5, Z5
+	VANDPS       Z1, Z5, Z5
+	VPSHUFB      Z5, Z0, Z5
+	VPDPBUSD     (SI)(DI*1), Z5, Z7
+	PREFETCHT1   4160(R9)
+	VMOVUPS      64(R9), Z5
+	VANDPS       Z1, Z5, Z6
+	VPSHUFB      Z6, Z0, Z6
+	VBROADCASTSS constant7<>+0(SB), Z8
+	VPDPBUSD     64(SI), Z6, Z8
+	VPSRLD       $0x04, Z5, Z5
+	VANDPS       Z1, Z5, Z5
+	VPSHUFB      Z5, Z0, Z5
+	VPDPBUSD     64(SI)(DI*1), Z5, Z8
+	PREFETCHT1   4224(R9)
+	VMOVUPS      128(R9), Z5
+	VANDPS       Z1, Z5, Z6
+	VPSHUFB      Z6, Z0, Z6
+	VBROADCASTSS constant7<>+0(SB), Z9
+	VPDPBUSD     128(SI), Z6, Z9
+	VPSRLD       $0x04, Z5, Z5
+	VANDPS       Z1, Z5, Z5
+	VPSHUFB      Z5, Z0, Z5
+	VPDPBUSD     128(SI)(DI*1), Z5, Z9
+	PREFETCHT1   4288(R9)
+	VMOVUPS      192(R9), Z5
+	VANDPS       Z1, Z5, Z6
+	VPSHUFB      Z6, Z0, Z6
+	VBROADCASTSS constant7<>+0(SB), Z10
+	VPDPBUSD     192(SI), Z6, Z10
+	VPSRLD       $0x04, Z5, Z5
+	VANDPS       Z1, Z5, Z5
+	VPSHUFB      Z5, Z0, Z5
+	VPDPBUSD     192(SI)(DI*1), Z5, Z10
+	VPACKSSDW    Z8, Z7, Z5
+	VPMADDWD     Z2, Z5, Z5
+	VPACKSSDW    Z10, Z9, Z6
+	VPMADDWD     Z2, Z6, Z6
+	VPACKSSDW    Z6, Z5, Z5
+	VPMADDWD     Z2, Z5, Z5
+	VPERMD       Z5, Z3, Z5
+	PREFETCHT0   1024(R10)
+	VPMOVZXBD    (R10), Z6
+	VPSLLD       $0x18, Z6, Z6
+	VPSRLD       $0x01, Z6, Z6
+	VANDPS       constant9<>+0(SB), Z6, Z6
+	VPMAXSD      constant8<>+0(SB), Z6, Z6
+	VMULPS       (R8)(DI*1), Z6, Z6
+	VPADDD       (R8), Z5, Z5
+	VCVTDQ2PS    Z5, Z5
+	VFMADD231PS  Z5, Z6, Z4
+	ADDQ         $0x00000100, R9
+	ADDQ         $0x00000100, SI
+	ADDQ         $0x00000040, R8
+	ADDQ         $0x00000010, R10
+	SUBQ         $0x00000010, R11
+	JGE          loop2
+
+done2:
+	ADDQ          $0x00000010, R11
+	VEXTRACTI64X4 $0x01, Z4, Y5
+	VADDPS        Y5, Y4, Y4
+	VEXTRACTI128  $0x01, Y4, X5
+	VADDPS        X5, X4, X4
+	VPSHUFD       $0x4e, X4, X5
+	VADDPS        X5, X4, X4
+	VPSHUFD       $0xb1, X4, X5
+	VADDPS        X5, X4, X4
+	VMOVD         X4, (AX)
+	ADDQ          $0x00000004, AX
+	ADDQ          codeStride+80(FP), CX
+	ADDQ          scaleStride+112(FP), DX
+	SUBQ          $0x00000001, BX
+	JGE           loop1
+
+done1:
+	ADDQ $0x00000001, BX
+	VZEROUPPER
+	RET
+
 // func maximaNVAVX512(dst []uint32, values []float32, blocks int)
 // Requires: AVX, AVX2, AVX512DQ, AVX512F
 TEXT ·maximaNVAVX512(SB), NOSPLIT, $0-56
 	MOVQ    dst_base+0(FP), AX
 	MOVQ    values_base+24(FP), CX
-	VMOVUPS constant18<>+0(SB), Z0
+	VMOVUPS constant22<>+0(SB), Z0
 	MOVQ    blocks+48(FP), DX
 	SUBQ    $0x00000001, DX
 	JL      done1
@@ -4551,8 +4906,8 @@ TEXT ·encodeNVAVX512(SB), NOSPLIT, $0-88
 	MOVQ    values_base+24(FP), CX
 	MOVQ    factors_base+48(FP), DX
 	MOVQ    ahead+80(FP), BX
-	VMOVUPS constant19<>+0(SB), Z0
-	VMOVUPS constant20<>+0(SB), Z1
+	VMOVUPS constant23<>+0(SB), Z0
+	VMOVUPS constant24<>+0(SB), Z1
 	MOVQ    pieces+72(FP), SI
 	SUBQ    $0x00000001, SI
 	JL      done1
@@ -4561,34 +4916,34 @@ loop1:
 	VBROADCASTSS (DX), Z2
 	VMOVUPS      (CX), Z3
 	VADDPS       constant7<>+0(SB), Z3, Z3
-	VANDPS       constant18<>+0(SB), Z3, Z4
+	VANDPS       constant22<>+0(SB), Z3, Z4
 	VDIVPS       Z2, Z4, Z2
 	VMOVUPS      Z2, Z4
-	VADDPS       constant21<>+0(SB), Z2, Z5
-	VFMADD213PS  constant22<>+0(SB), Z0, Z4
-	VFMADD213PS  constant23<>+0(SB), Z1, Z2
+	VADDPS       constant25<>+0(SB), Z2, Z5
+	VFMADD213PS  constant26<>+0(SB), Z0, Z4
+	VFMADD213PS  constant27<>+0(SB), Z1, Z2
 	VPMINSD      Z4, Z2, Z2
-	VPMINSD      constant24<>+0(SB), Z5, Z4
+	VPMINSD      constant28<>+0(SB), Z5, Z4
 	VPMINSD      Z2, Z4, Z5
 	VPSRLD       $0x1c, Z3, Z2
 	VANDPS       constant6<>+0(SB), Z2, Z2
-	VANDPS       constant25<>+0(SB), Z5, Z3
+	VANDPS       constant29<>+0(SB), Z5, Z3
 	VORPS        Z2, Z3, Z2
 	VBROADCASTSS 4(DX), Z3
 	VMOVUPS      64(CX), Z4
 	VADDPS       constant7<>+0(SB), Z4, Z4
-	VANDPS       constant18<>+0(SB), Z4, Z5
+	VANDPS       constant22<>+0(SB), Z4, Z5
 	VDIVPS       Z3, Z5, Z3
 	VMOVUPS      Z3, Z5
-	VADDPS       constant21<>+0(SB), Z3, Z6
-	VFMADD213PS  constant22<>+0(SB), Z0, Z5
-	VFMADD213PS  constant23<>+0(SB), Z1, Z3
+	VADDPS       constant25<>+0(SB), Z3, Z6
+	VFMADD213PS  constant26<>+0(SB), Z0, Z5
+	VFMADD213PS  constant27<>+0(SB), Z1, Z3
 	VPMINSD      Z5, Z3, Z3
-	VPMINSD      constant24<>+0(SB), Z6, Z5
+	VPMINSD      constant28<>+0(SB), Z6, Z5
 	VPMINSD      Z3, Z5, Z6
 	VPSRLD       $0x1c, Z4, Z3
 	VANDPS       constant6<>+0(SB), Z3, Z3
-	VANDPS       constant25<>+0(SB), Z6, Z4
+	VANDPS       constant29<>+0(SB), Z6, Z4
 	VORPS        Z3, Z4, Z3
 	VPSRLQ       $0x1c, Z2, Z4
 	VORPS        Z2, Z4, Z2
@@ -4615,9 +4970,9 @@ TEXT ·expandNVAVX512(SB), NOSPLIT, $0-96
 	MOVQ         dst_base+0(FP), AX
 	MOVQ         codes_base+24(FP), CX
 	MOVQ         scales_base+56(FP), DX
-	VMOVUPS      constant26<>+0(SB), Z0
+	VMOVUPS      constant30<>+0(SB), Z0
 	VBROADCASTSS global+80(FP), Z1
-	VMOVUPS      constant27<>+0(SB), Z2
+	VMOVUPS      constant31<>+0(SB), Z2
 	VMOVUPS      constant17<>+0(SB), Z3
 	MOVQ         pieces+88(FP), BX
 	SUBQ         $0x00000001, BX
@@ -4654,8 +5009,8 @@ done1:
 // func intProductNVAVX512(sums []float32, sumStride int, x []byte, xStride int, rows int, codes []byte, scales []float32, blocks int, ahead uintptr)
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VNNI, MMX+
 TEXT ·intProductNVAVX512(SB), NOSPLIT, $0-136
-	VMOVUPS constant28<>+0(SB), Z0
-	VMOVUPS constant29<>+0(SB), Z1
+	VMOVUPS constant18<>+0(SB), Z0
+	VMOVUPS constant19<>+0(SB), Z1
 	MOVQ    sums_base+0(FP), AX
 	MOVQ    x_base+32(FP), CX
 	MOVQ    xStride+56(FP), DX
@@ -5654,10 +6009,96 @@ done11:
 	VZEROUPPER
 	RET
 
+// func intPartialsNVAVX512(sums []float32, sumStride int, x []byte, xStride int, rows int, codes []byte, scales []float32, blocks int, ahead uintptr)
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VNNI, MMX+
+TEXT ·intPartialsNVAVX512(SB), NOSPLIT, $0-136
+	VMOVUPS constant18<>+0(SB), Z0
+	VMOVUPS constant19<>+0(SB), Z1
+	MOVQ    x_base+32(FP), AX
+	LEAQ    (AX), AX
+	MOVQ    sums_base+0(FP), CX
+	XORQ    DX, DX
+	MOVQ    codes_base+72(FP), BX
+	MOVQ    scales_base+96(FP), SI
+	MOVQ    ahead+128(FP), DI
+	MOVQ    blocks+120(FP), R8
+	SUBQ    $0x00000001, R8
+	JL      done1
+
+loop1:
+	VMOVUPS      (BX), Z2
+	VANDPS       Z1, Z2, Z2
+	VPSHUFB      Z2, Z0, Z2
+	VMOVUPS      64(BX), Z3
+	VANDPS       Z1, Z3, Z3
+	VPSHUFB      Z3, Z0, Z3
+	VBROADCASTSS (AX), Z4
+	VBROADCASTSS 16(AX), Z5
+	VPDPBUSD     Z4, Z2, Z5
+	VBROADCASTSS 16(AX), Z2
+	VPDPBUSD     Z4, Z3, Z2
+	VMOVUPS      (BX), Z3
+	VPSRLD       $0x04, Z3, Z3
+	VANDPS       Z1, Z3, Z3
+	VPSHUFB      Z3, Z0, Z3
+	VMOVUPS      64(BX), Z4
+	VPSRLD       $0x04, Z4, Z4
+	VANDPS       Z1, Z4, Z4
+	VPSHUFB      Z4, Z0, Z4
+	VBROADCASTSS 4(AX), Z6
+	VPDPBUSD     Z6, Z3, Z5
+	VPDPBUSD     Z6, Z4, Z2
+	VMOVUPS      128(BX), Z3
+	VANDPS       Z1, Z3, Z3
+	VPSHUFB      Z3, Z0, Z3
+	VMOVUPS      192(BX), Z4
+	VANDPS       Z1, Z4, Z4
+	VPSHUFB      Z4, Z0, Z4
+	VBROADCASTSS 8(AX), Z6
+	VPDPBUSD     Z6, Z3, Z5
+	VPDPBUSD     Z6, Z4, Z2
+	VMOVUPS      128(BX), Z3
+	VPSRLD       $0x04, Z3, Z3
+	VANDPS       Z1, Z3, Z3
+	VPSHUFB      Z3, Z0, Z3
+	VMOVUPS      192(BX), Z4
+	VPSRLD       $0x04, Z4, Z4
+	VANDPS       Z1, Z4, Z4
+	VPSHUFB      Z4, Z0, Z4
+	VBROADCASTSS 12(AX), Z6
+	VPDPBUSD     Z6, Z3, Z5
+	VPDPBUSD     Z6, Z4, Z2
+	VBROADCASTSS 20(AX), Z3
+	VMULPS       (SI), Z3, Z4
+	VCVTDQ2PS    Z5, Z5
+	VFMADD213PS  (CX)(DX*1), Z4, Z5
+	VMOVUPS      Z5, (CX)(DX*1)
+	VMULPS       64(SI), Z3, Z3
+	VCVTDQ2PS    Z2, Z2
+	VFMADD213PS  64(CX)(DX*1), Z3, Z2
+	VMOVUPS      Z2, 64(CX)(DX*1)
+	ADDQ         $0x00000080, DX
+	ANDQ         $0x000007ff, DX
+	PREFETCHT1   (DI)
+	PREFETCHT1   64(DI)
+	PREFETCHT1   128(DI)
+	PREFETCHT1   192(DI)
+	ADDQ         $0x00000100, DI
+	ADDQ         $0x00000100, BX
+	ADDQ         $0x00000080, SI
+	ADDQ         $0x00000018, AX
+	SUBQ         $0x00000001, R8
+	JGE          loop1
+
+done1:
+	ADDQ $0x00000001, R8
+	VZEROUPPER
+	RET
+
 // func floatProductNVAVX512(sums []float32, sumStride int, x []byte, xStride int, rows int, codes []byte, scales []float32, blocks int, ahead uintptr)
 // Requires: AVX, AVX512F, MMX+
 TEXT ·floatProductNVAVX512(SB), NOSPLIT, $0-136
-	VMOVUPS constant26<>+0(SB), Z0
+	VMOVUPS constant30<>+0(SB), Z0
 	MOVQ    sums_base+0(FP), AX
 	MOVQ    x_base+32(FP), CX
 	MOVQ    xStride+56(FP), DX
@@ -6364,7 +6805,7 @@ TEXT ·decodeTileNVAVX512(SB), NOSPLIT, $0-88
 	MOVQ    codes_base+24(FP), CX
 	MOVQ    scales_base+48(FP), DX
 	MOVQ    ahead+80(FP), BX
-	VMOVUPS constant26<>+0(SB), Z0
+	VMOVUPS constant30<>+0(SB), Z0
 	MOVQ    blocks+72(FP), SI
 	SUBQ    $0x00000001, SI
 	JL      done1
@@ -6459,3 +6900,109 @@ done1:
 	ADDQ $0x00000001, SI
 	VZEROUPPER
 	RET
+
+// func streamRowsNVAVX512(sums []float32, x []byte, plane int, codes []byte, codeStride int, scales []byte, scaleStride int, rows int, blocks int)
+// Requires: AVX, AVX2, AVX512BW, AVX512DQ, AVX512F, AVX512VNNI, MMX+
+TEXT ·streamRowsNVAVX512(SB), NOSPLIT, $0-136
+	MOVQ    sums_base+0(FP), AX
+	MOVQ    codes_base+56(FP), CX
+	MOVQ    scales_base+88(FP), DX
+	VMOVUPS constant18<>+0(SB), Z0
+	VMOVUPS constant19<>+0(SB), Z1
+	VMOVUPS constant20<>+0(SB), Z2
+	VMOVUPS constant32<>+0(SB), Z3
+	MOVQ    rows+120(FP), BX
+	SUBQ    $0x00000001, BX
+	JL      done1
+
+loop1:
+	MOVQ    x_base+24(FP), SI
+	MOVQ    plane+48(FP), DI
+	LEAQ    (SI)(DI*2), R8
+	LEAQ    (CX), R9
+	LEAQ    (DX), R10
+	VMOVUPS constant7<>+0(SB), Z4
+	MOVQ    blocks+128(FP), R11
+	SUBQ    $0x00000010, R11
+	JL      done2
+
+loop2:
+	PREFETCHT1   4096(R9)
+	VMOVUPS      (R9), Z5
+	VANDPS       Z1, Z5, Z6
+	VPSHUFB      Z6, Z0, Z6
+	VBROADCASTSS constant7<>+0(SB), Z7
+	VPDPBUSD     (SI), Z6, Z7
+	VPSRLD       $0x04, Z5, Z5
+	VANDPS       Z1, Z5, Z5
+	VPSHUFB      Z5, Z0, Z5
+	VPDPBUSD     (SI)(DI*1), Z5, Z7
+	PREFETCHT1   4160(R9)
+	VMOVUPS      64(R9), Z5
+	VANDPS       Z1, Z5, Z6
+	VPSHUFB      Z6, Z0, Z6
+	VBROADCASTSS constant7<>+0(SB), Z8
+	VPDPBUSD     64(SI), Z6, Z8
+	VPSRLD       $0x04, Z5, Z5
+	VANDPS       Z1, Z5, Z5
+	VPSHUFB      Z5, Z0, Z5
+	VPDPBUSD     64(SI)(DI*1), Z5, Z8
+	VPACKSSDW    Z8, Z7, Z5
+	VPMADDWD     Z2, Z5, Z5
+	VPERMD       Z5, Z3, Z5
+	PREFETCHT0   1024(R10)
+	VPMOVZXBD    (R10), Z6
+	VPSLLD       $0x18, Z6, Z6
+	VANDPS       constant10<>+0(SB), Z6, Z7
+	VPSRLD       $0x04, Z7, Z8
+	VPADDD       constant11<>+0(SB), Z8, Z8
+	VADDPS       Z8, Z8, Z9
+	VSUBPS       constant12<>+0(SB), Z9, Z9
+	VMINPS       Z8, Z9, Z8
+	VPADDD       constant13<>+0(SB), Z7, Z7
+	VPSRAD       $0x1f, Z7, Z7
+	VANDPS       constant14<>+0(SB), Z6, Z6
+	VORPS        Z8, Z6, Z6
+	VORPS        Z7, Z6, Z6
+	VMULPS       (R8)(DI*1), Z6, Z6
+	VPADDD       (R8), Z5, Z5
+	VCVTDQ2PS    Z5, Z5
+	VFMADD231PS  Z5, Z6, Z4
+	ADDQ         $0x00000080, R9
+	ADDQ         $0x00000080, SI
+	ADDQ         $0x00000040, R8
+	ADDQ         $0x00000010, R10
+	SUBQ         $0x00000010, R11
+	JGE          loop2
+
+done2:
+	ADDQ          $0x00000010, R11
+	VEXTRACTI64X4 $0x01, Z4, Y5
+	VADDPS        Y5, Y4, Y4
+	VEXTRACTI128  $0x01, Y4, X5
+	VADDPS        X5, X4, X4
+	VPSHUFD       $0x4e, X4, X5
+	VADDPS        X5, X4, X4
+	VPSHUFD       $0xb1, X4, X5
+	VADDPS        X5, X4, X4
+	VMOVD         X4, (AX)
+	ADDQ          $0x00000004, AX
+	ADDQ          codeStride+80(FP), CX
+	ADDQ          scaleStride+112(FP), DX
+	SUBQ          $0x00000001, BX
+	JGE           loop1
+
+done1:
+	ADDQ $0x00000001, BX
+	VZEROUPPER
+	RET
+
+DATA constant32<>+0(SB)/8, $0x0000000100000000
+DATA constant32<>+8(SB)/8, $0x0000000500000004
+DATA constant32<>+16(SB)/8, $0x0000000900000008
+DATA constant32<>+24(SB)/8, $0x0000000d0000000c
+DATA constant32<>+32(SB)/8, $0x0000000300000002
+DATA constant32<>+40(SB)/8, $0x0000000700000006
+DATA constant32<>+48(SB)/8, $0x0000000b0000000a
+DATA constant32<>+56(SB)/8, $0x0000000f0000000e
+GLOBL constant32<>(SB), RODATA|NOPTR, $64

@@ -23,14 +23,14 @@ func (Backend) Gemm(host backend.Host, job *quant.Gemm) (err error) {
 	rows, columns, depth := job.X.Rows, job.W.Rows, job.W.K
 	p := c.newPlan(job)
 	xBytes := batches * rows * p.x.stride
-	if size := xBytes + maxDigits*p.digits.rows*p.digits.stride; size <= cachedBytes {
+	if size := xBytes + maxDigits*p.digits.rows*p.digits.stride + batches*4*p.streamed.plane; size <= cachedBytes {
 		small := smallScratch.Get().(*[cachedBytes]byte)
 		defer smallScratch.Put(small)
 		p.x.data = small[:size]
 	} else if p.x.data, err = host.Scratch(size); err != nil {
 		return err
 	}
-	p.digits.data = p.x.data[xBytes:]
+	p.digits.data, p.streamed.data = p.x.data[xBytes:], p.x.data[xBytes:] // no method uses both
 	err = c.eachSegment(batches*rows, depth, p.prepareNanos(), func(w *worker, row, first, count int) {
 		w.prepare(p, row, first, count)
 	})
@@ -45,6 +45,7 @@ func (Backend) Gemm(host backend.Host, job *quant.Gemm) (err error) {
 		t := tile{Gemm: &one, plan: *p, m: index / across % down * p.rows, n: index % across * p.columns}
 		t.rows, t.columns = min(p.rows, rows-t.m), min(p.columns, columns-t.n)
 		t.x.data = p.x.data[(batch*rows+t.m)*p.x.stride:]
+		t.streamed.data = p.streamed.row(batch)
 		w.compute(&t)
 	})
 }
@@ -57,6 +58,8 @@ func (w *worker) compute(t *tile) {
 		return
 	case awqDirect, awqTiled:
 		w.multiplyAWQ(t)
+	case intStreamed:
+		w.stream(t)
 	case splitDirect:
 		w.multiplyFP4(t)
 		w.addDigits(t)

@@ -125,6 +125,13 @@ func TestGemm(t *testing.T) {
 	})
 }
 
+func TestGemmOfOneRow(t *testing.T) {
+	eachProduct(t, 24, func(m *maker, p product) {
+		m.odd = m.odd && m.coin()
+		m.checkGemm(m.gemm(p, 1, oneOf(m, 16, 71, 144), oneOf(m, 512, 514, 800, 2560)))
+	})
+}
+
 func TestGemmOfSeveralTiles(t *testing.T) {
 	eachProduct(t, 1, func(m *maker, p product) {
 		m.checkGemm(m.gemm(p, 2*tileRows-1, tileColumns+16, 2176))
@@ -141,11 +148,46 @@ func TestQuantizeXHasTheBitsOfTwoCalls(t *testing.T) {
 	})
 }
 
+// relaid returns the same FP4 values in another layout.
+func (m *maker) relaid(o *quant.Operand, shuffled, scalesShuffled bool) quant.Operand {
+	next := -1
+	other := m.packed(o.Format, o.Rows, o.K, shuffled, scalesShuffled, func() byte {
+		next++
+		return o.ScaleByte(next/o.Blocks(), next%o.Blocks())
+	})
+	rowBytes := o.K / 2
+	for from := range o.Rows * rowBytes {
+		row, col, to := from/rowBytes, from%rowBytes, from
+		if shuffled {
+			to = quant.ShuffledWeightIndex(row, col, rowBytes)
+		}
+		other.Data.From(to/rowBytes, to%rowBytes)[0] = o.CodePair(row, col)
+	}
+	return other
+}
+
+func TestLayoutsChangeNoBit(t *testing.T) {
+	eachProduct(t, 6, func(m *maker, p product) {
+		if p.w == quant.AWQ {
+			return
+		}
+		job := m.gemm(p, oneOf(m, 1, 1, 1, 5), 144, oneOf(m, 544, 2560, 2560))
+		job.Out = m.contiguous(quant.F32, job.X.Rows, job.W.Rows)
+		job.W = m.fp4(p.w, job.W.Rows, job.W.K, true, func() byte { return byte(100 + m.IntN(27)) })
+		for layout := range 4 {
+			other := *job
+			other.W = m.relaid(&job.W, layout&1 != 0, layout&2 != 0 && p.w == quant.MXFP4)
+			m.matchReference(func() { m.must(Backend{}.Gemm(oneThread, job)) },
+				func() error { return Backend{}.Gemm(oneThread, &other) }, &job.Out)
+		}
+	})
+}
+
 func TestGemmBatches(t *testing.T) {
 	eachCase(t, 10, func(m *maker) {
 		const batches = 3
 		columns := oneOf(m, 5, 70)
-		job := m.gemm(products[2], batches, batches*columns, oneOf(m, 48, 1040))
+		job := m.gemm(products[2], batches, batches*columns, oneOf(m, 48, 1024, 1040))
 		job.Out = m.strided(quant.F32, batches, columns)
 		job.Batches, job.X.Rows, job.W.Rows = batches, 1, columns
 		strides := &job.BatchStrides
@@ -160,14 +202,15 @@ func TestGemmEveryScale(t *testing.T) {
 	eachCase(t, 1, func(m *maker) {
 		for b := range 256 {
 			for _, p := range products[:5] {
-				rows, side := oneOf(m, 1, 6), oneOf(m, 64, 64, 128) // only the larger size splits x into digits
-				job := m.gemm(p, rows, 1, side)
-				job.Out = m.contiguous(quant.BF16, job.X.Rows, side)
-				job.W = m.fp4(p.w, side, side, true, func() byte { return byte(b) })
+				shape := oneOf(m, [3]int{1, 16, 64}, [3]int{6, 16, 64}, [3]int{1, 128, 128}, [3]int{1, 16, 512})
+				rows, columns, k := shape[0], shape[1], shape[2]
+				job := m.gemm(p, rows, 1, k)
+				job.Out = m.contiguous(quant.BF16, rows, columns)
+				job.W = m.fp4(p.w, columns, k, true, func() byte { return byte(b) })
 				if inverse := max(254-b, 0); p.x == quant.MXFP4 {
-					job.X = m.fp4(p.x, job.X.Rows, side, false, func() byte { return byte(inverse) })
+					job.X = m.fp4(p.x, rows, k, false, func() byte { return byte(inverse) })
 				} else if p.w == quant.MXFP4 {
-					job.X.Data = m.floats(quant.BF16, job.X.Rows, side, func() float64 {
+					job.X.Data = m.floats(quant.BF16, rows, k, func() float64 {
 						return math.Ldexp(oneOf(m, 1, -1.5, 0), inverse-quant.E8M0One)
 					})
 				}
@@ -179,7 +222,7 @@ func TestGemmEveryScale(t *testing.T) {
 
 func TestNaNReachesOnlyItsOutputs(t *testing.T) {
 	eachProduct(t, 8, func(m *maker, p product) {
-		job := m.gemm(p, oneOf(m, 1, 3, 9), 48, 256)
+		job := m.gemm(p, oneOf(m, 1, 1, 3, 9), 80, 544)
 		for _, spoilt := range []quant.Matrix{job.W.Scales, oneOf(m, quant.Matrix{}, job.X.Data, job.X.Scales)} {
 			if spoilt.Present() {
 				copy(spoilt.Data, bytes.Repeat([]byte{0xFF}, spoilt.DType.Bytes()))
@@ -228,7 +271,7 @@ func TestSelectingWeightsKeepEveryBitOfX(t *testing.T) {
 // The largest codes times the largest digits must not overflow the integer sums.
 func TestGemmOfLargestValues(t *testing.T) {
 	eachProduct(t, 6, func(m *maker, p product) {
-		job, v := m.gemm(p, oneOf(m, 1, 4), 128, 256), oneOf(m, 1.9921875, -1.9921875, 1.015625)
+		job, v := m.gemm(p, oneOf(m, 1, 4), 128, 512), oneOf(m, 1.9921875, -1.9921875, 1.015625)
 		for _, codes := range []quant.Matrix{job.W.Data, job.X.Data} {
 			copy(codes.Data, bytes.Repeat([]byte{oneOf[byte](m, 0x77, 0x77, 0xFF)}, len(codes.Data)))
 		}

@@ -28,7 +28,7 @@ func (w *worker) multiplyFP4(t *tile) {
 			for column := start; column < min(start+group, t.columns); column += w.panel {
 				w.gatherCodes(&t.W, t.n+column, k, count)
 				w.gatherScales(&t.W, t.n+column, k/format.block, blocks, scalesAhead)
-				w.multiplyPanel(t, w.sums[column:], k, blocks, codesAhead)
+				w.multiplyPanel(t, column, k, blocks, codesAhead)
 				codesAhead += uintptr(w.panel * count / 2)
 				scalesAhead += uintptr(w.panel * blocks)
 			}
@@ -48,9 +48,12 @@ func rowAddresses(o *quant.Operand, row int) (codes, scales uintptr) {
 	return address(o.Data.Data, codeOffset), address(o.Scales.Data, scaleOffset)
 }
 
-// multiplyPanel adds the product of the gathered panel and X, from element first on, to sums.
-func (w *worker) multiplyPanel(t *tile, sums []float32, first, blocks int, ahead uintptr) {
+// multiplyPanel adds the product of the gathered panel and X, from element first on, to a column of w.sums.
+func (w *worker) multiplyPanel(t *tile, column, first, blocks int, ahead uintptr) {
+	sums := w.sums[column:]
 	switch format, x := w.forFormat(t.W.Format), t.x.data[t.x.offset(first):]; t.method {
+	case intStreamed:
+		format.intPartials(w.sums[column*w.panel/2:], 0, x, 0, 1, w.codes[:], w.scales[:], blocks, ahead)
 	case intDirect:
 		format.intProduct(sums, t.sumStride, x, t.x.stride, t.rows, w.codes[:], w.scales[:], blocks, ahead)
 	case splitDirect:

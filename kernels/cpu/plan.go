@@ -16,7 +16,8 @@ type method int
 const (
 	exact       method = iota // in float64, one column at a time
 	intDirect                 // FP4 by FP4, each block's sum an exact integer
-	splitDirect               // the same kernel on digitRows, and floatDirect for the segments that those cannot hold
+	intStreamed               // the same for one long row of X, for which gathering W costs too much
+	splitDirect               // intDirect on digitRows, and floatDirect for the segments that those cannot hold
 	floatDirect               // FP4 weights decoded in registers
 	floatTiled                // FP4 weights decoded into the L1 cache, for many rows of X
 	awqDirect
@@ -30,6 +31,8 @@ func (s *instructionSet) chooseMethod(job *quant.Gemm) method {
 	switch {
 	case k < quant.NVBlock || floats && k < 64 && job.Out.DType == quant.F32:
 		return exact
+	case !floats && rows == 1 && k >= 512:
+		return intStreamed
 	case !floats:
 		return intDirect
 	case job.W.Format == quant.AWQ && rows == 1:
@@ -47,10 +50,11 @@ func (s *instructionSet) chooseMethod(job *quant.Gemm) method {
 
 // A plan says how a Gemm is done.
 type plan struct {
-	job    *quant.Gemm
-	method method
-	x      activations
-	digits digitRows
+	job      *quant.Gemm
+	method   method
+	x        activations
+	digits   digitRows
+	streamed streamedRows
 	// rows and columns are the shape of a tile, and sumStride the distance between its rows in buffers.sums.
 	rows, columns, sumStride int
 	macsPerNano              int
@@ -63,6 +67,9 @@ func (c *call) newPlan(job *quant.Gemm) *plan {
 		p.x = newActivations(block, k)
 	} else if p.method == splitDirect {
 		p.digits = digitRows{newActivations(block, k), rows, make([]byte, rows*quant.CeilDiv(k, segment))}
+	}
+	if p.method == intStreamed {
+		p.streamed.plane = quant.RoundUp(k/2, 64)
 	}
 	// Equal heights avoid a last tile that decodes all its weights for a few rows. The tallest kernels divide 24.
 	p.rows = min(rows, quant.RoundUp(quant.CeilDiv(rows, quant.CeilDiv(rows, tileRows)), 24))
@@ -88,7 +95,7 @@ func (p *plan) nanos(depth int) int {
 	switch macs := p.rows * weights; p.method {
 	case exact:
 		return 16*weights + 2*macs
-	case intDirect:
+	case intDirect, intStreamed:
 		return weights/weightsPerNano + macs/(3*p.macsPerNano)
 	case awqDirect, awqTiled:
 		return weights/weightsPerNano + (4*weights+macs)/p.macsPerNano

@@ -7,7 +7,7 @@ import (
 	"aiter_go/quant"
 )
 
-const portablePanel = 16
+const portableLanes, portablePanel = 8, 16
 
 var portable = instructionSet{
 	name: "portable", panel: portablePanel, macsPerNano: 1,
@@ -18,7 +18,7 @@ var portable = instructionSet{
 
 	combine: combine, addSquares: addSquares, weigh: weigh,
 	gather: gather, scalesShuffled: scalesShuffled, tileProduct: tileProduct,
-	awqExpand: awqExpand, awqDecode: awqDecode, awqProduct: awqProduct,
+	awqExpand: awqExpand, awqDecode: awqDecode, awqProduct: awqProduct, streamGroup: streamGroup,
 }
 
 // portableFormat is the number of elements in a block.
@@ -26,7 +26,8 @@ type portableFormat int
 
 func (f portableFormat) kernels() blockKernels {
 	return blockKernels{
-		int(f), f.maxima, f.encode, f.expand, f.scalesGathered, f.decodeTile, f.intProduct, f.floatProduct,
+		int(f), f.maxima, f.encode, f.expand, f.scalesGathered, f.decodeTile,
+		f.intProduct, f.intPartials, f.floatProduct, f.streamRows,
 	}
 }
 
@@ -132,6 +133,49 @@ func (f portableFormat) intProduct(sums []float32, sumStride int, x []byte, xStr
 				sums[m*sumStride+n] += float32(dot) * (scale * xs.halfUnit())
 			}
 		}
+	}
+}
+
+// intPartials does the same for one row, but adds block b to sums[b%lanes*panel:], where a panel has 2 * lanes rows.
+func (f portableFormat) intPartials(sums []float32, _ int, x []byte, _, _ int,
+	codes []byte, scales []float32, blocks int, _ uintptr) {
+	for b := range blocks {
+		at := b * portablePanel
+		f.intProduct(sums[b%portableLanes*portablePanel:], 0, intBlockAt(x, b, int(f)), 0, 1,
+			codes[at*int(f)/2:], scales[at:], 1, 0)
+	}
+}
+
+// streamedDot returns the product of one block of streamedRows with a block of weights.
+func streamedDot(x []byte, plane, block int, codes []byte, scale float32) float32 {
+	var dot int32
+	for i, pair := range codes {
+		even, odd := int8(x[block*len(codes)+i]), int8(x[plane+block*len(codes)+i])
+		dot += int32(doubledE2M1[pair&15])*int32(even) + int32(doubledE2M1[pair>>4])*int32(odd)
+	}
+	return float32(dot) * (scale * view[float32](x[3*plane:])[block])
+}
+
+// streamRows sets sums to the products of one of streamedRows and plain rows. The lanes must divide blocks.
+func (f portableFormat) streamRows(sums []float32, x []byte, plane int,
+	codes []byte, codeStride int, scales []byte, scaleStride, rows, blocks int) {
+	values := scaleValues(int(f))
+	for n := range rows {
+		var p [portableLanes]float32
+		for block, scale := range scales[n*scaleStride:][:blocks] {
+			pairs := codes[n*codeStride+block*int(f)/2:][:f/2]
+			p[block%portableLanes] += streamedDot(x, plane, block, pairs, values[scale])
+		}
+		sums[n] = ((p[0] + p[4]) + (p[2] + p[6])) + ((p[1] + p[5]) + (p[3] + p[7]))
+	}
+}
+
+// streamGroup is intPartials for one of streamedRows, from block first on, and 16 shuffled rows of MXFP4.
+func streamGroup(sums []float32, x []byte, plane, first int, codes []byte, scales []float32, blocks int) {
+	for i, piece := range view[[quant.PieceBytes]byte](codes)[:blocks*quant.WeightGroupRows] {
+		block, n := i/quant.WeightGroupRows, i%quant.WeightGroupRows
+		scale := scales[block*portablePanel+n]
+		sums[block%portableLanes*portablePanel+n] += streamedDot(x, plane, first+block, piece[:], scale)
 	}
 }
 

@@ -25,6 +25,7 @@ type instructionSet struct {
 	gather         func(dst []byte, dstStride int, src []byte, rowStride, pieceStride, pieces int)
 	scalesShuffled scaleKernel
 	tileProduct    func(sums []float32, sumStride int, x []byte, xStride, rows int, tile []float32, depth int)
+	streamGroup    func(sums []float32, x []byte, plane, first int, codes []byte, scales []float32, blocks int)
 
 	awqExpand, awqDecode awqKernel
 	awqProduct           func(sums, x []float32,
@@ -39,9 +40,13 @@ type blockKernels struct {
 	encode func(codes []byte, values, factors []float32, pieces int, ahead uintptr)
 	expand func(dst []float32,
 		codes []byte, pieceStride int, scales []float32, global float32, pieces int)
-	scalesGathered           scaleKernel
-	decodeTile               func(tile []float32, codes []byte, scales []float32, blocks int, ahead uintptr)
-	intProduct, floatProduct productKernel
+	scalesGathered scaleKernel
+	decodeTile     func(tile []float32, codes []byte, scales []float32, blocks int, ahead uintptr)
+
+	intProduct, intPartials, floatProduct productKernel
+
+	streamRows func(sums []float32, x []byte, plane int,
+		codes []byte, codeStride int, scales []byte, scaleStride, rows, blocks int)
 }
 
 // halfKernels are those that differ between bfloat16 and float16.

@@ -28,18 +28,21 @@ var avx2 = instructionSet{
 	mx: blockKernels{
 		block: quant.MXBlock, maxima: maximaMXAVX2, encode: encodeMXAVX2, expand: expandMXAVX2,
 		scalesGathered: scalesE8M0AVX2, decodeTile: decodeTileMXAVX2,
-		intProduct: intProductMXAVX2, floatProduct: floatProductMXAVX2,
+		intProduct: intProductMXAVX2, intPartials: intPartialsMXAVX2,
+		floatProduct: floatProductMXAVX2, streamRows: streamRowsMXAVX2,
 	},
 	nv: blockKernels{
 		block: quant.NVBlock, maxima: maximaNVAVX2, encode: encodeNVAVX2, expand: expandNVAVX2,
 		scalesGathered: scalesE4M3AVX2, decodeTile: decodeTileNVAVX2,
-		intProduct: intProductNVAVX2, floatProduct: floatProductNVAVX2,
+		intProduct: intProductNVAVX2, intPartials: intPartialsNVAVX2,
+		floatProduct: floatProductNVAVX2, streamRows: streamRowsNVAVX2,
 	},
 	bf16:    halfKernels{widenBF16AVX2, narrowBF16AVX2},
 	f16:     halfKernels{widenF16AVX2, narrowF16AVX2},
 	combine: combineAVX2, addSquares: addSquaresAVX2, weigh: weighAVX2,
 	gather: gatherAVX2, scalesShuffled: scalesShuffledAVX2, tileProduct: tileProductAVX2,
 	awqExpand: awqExpandAVX2, awqDecode: awqDecodeAVX2, awqProduct: awqProductAVX2,
+	streamGroup: streamGroupAVX2,
 }
 
 var avx512 = instructionSet{
@@ -47,18 +50,21 @@ var avx512 = instructionSet{
 	mx: blockKernels{
 		block: quant.MXBlock, maxima: maximaMXAVX512, encode: encodeMXAVX512, expand: expandMXAVX512,
 		scalesGathered: scalesE8M0AVX512, decodeTile: decodeTileMXAVX512,
-		intProduct: intProductMXAVX512, floatProduct: floatProductMXAVX512,
+		intProduct: intProductMXAVX512, intPartials: intPartialsMXAVX512,
+		floatProduct: floatProductMXAVX512, streamRows: streamRowsMXAVX512,
 	},
 	nv: blockKernels{
 		block: quant.NVBlock, maxima: maximaNVAVX512, encode: encodeNVAVX512, expand: expandNVAVX512,
 		scalesGathered: scalesE4M3AVX512, decodeTile: decodeTileNVAVX512,
-		intProduct: intProductNVAVX512, floatProduct: floatProductNVAVX512,
+		intProduct: intProductNVAVX512, intPartials: intPartialsNVAVX512,
+		floatProduct: floatProductNVAVX512, streamRows: streamRowsNVAVX512,
 	},
 	bf16:    halfKernels{widenBF16AVX512, narrowBF16AVX512},
 	f16:     halfKernels{widenF16AVX512, narrowF16AVX512},
 	combine: combineAVX512, addSquares: addSquaresAVX512, weigh: weighAVX512,
 	gather: gatherAVX2, scalesShuffled: scalesShuffledAVX512, tileProduct: tileProductAVX512,
 	awqExpand: awqExpandAVX512, awqDecode: awqDecodeAVX512, awqProduct: awqProductAVX512,
+	streamGroup: streamGroupAVX512,
 }
 
 // standardFloats keeps the goroutine on its thread, and makes that keep subnormals until restoreFloats.

@@ -153,3 +153,19 @@ func (m *machine) nibbleLoader(offset func(lane int) int) func(from Mem) vector 
 	word := m.load(m.table(func(i int) uint32 { return uint32(i / 8) }))
 	return func(from Mem) vector { return m.do(VPSRLVD, shifts, m.do(VPERMD, m.do(VPBROADCASTQ, from), word)) }
 }
+
+// storeReduced combines all lanes of v, which it overwrites, and stores the one result.
+func (m *machine) storeReduced(dst Mem, v vector, combine func(...Op)) {
+	other := m.vector()
+	if m.wide {
+		VEXTRACTI64X4(U8(1), v, other.AsY())
+		combine(other.AsY(), v.AsY(), v.AsY())
+	}
+	VEXTRACTI128(U8(1), v.AsY(), other.AsX())
+	for _, order := range []U8{0b01001110, 0b10110001} {
+		combine(other.AsX(), v.AsX(), v.AsX())
+		VPSHUFD(order, v.AsX(), other.AsX())
+	}
+	combine(other.AsX(), v.AsX(), v.AsX())
+	VMOVD(v.AsX(), dst)
+}

@@ -42,6 +42,7 @@ func main() {
 	m.scaleDecoders()
 	m.tileProduct()
 	m.awq()
+	m.streamGroup()
 	for _, f := range formats {
 		m.maxima(f)
 		m.encode(f)
@@ -49,6 +50,7 @@ func main() {
 		m.intProduct(f)
 		m.floatProduct(f)
 		m.decodeTile(f)
+		m.streamRows(f)
 	}
 	Generate()
 	if !m.wide {

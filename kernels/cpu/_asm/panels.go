@@ -72,7 +72,6 @@ func (m *machine) gather() {
 // scaleDecoders writes the kernels that turn a panel's scale bytes into floats, eight blocks at a time.
 func (m *machine) scaleDecoders() {
 	// locate says in which vector of words, and in which of their bytes, the scales of a block and a first row lie.
-	// decode finds each scale in the top byte of its lane.
 	type locator func(block, row int) (offset, index int)
 	decoder := func(name string, step int, locate locator, decode func(vector) vector) {
 		m.kernel(name, "(dst []float32, src []byte, blocks int, skip uint32, ahead uintptr)", func() {
@@ -95,20 +94,23 @@ func (m *machine) scaleDecoders() {
 	}
 	gathered := func(block, row int) (int, int) { return block/4*2*m.bytes() + 4*row, block % 4 }
 	shuffled := func(block, row int) (int, int) { return block%4*64 + row%16*4, block/4*2 + row/16 }
-	e8m0 := func(top vector) vector {
-		return m.do(VPMAXSD, m.float(0x1p-127), m.do(VANDPS, m.bits(0x7F800000), m.do(VPSRLD, U8(1), top)))
-	}
-	e4m3 := func(top vector) vector {
-		magnitude := m.do(VANDPS, m.bits(0x7F000000), top)
-		// Read as a normal number n, a subnormal is 2n - 2^-6. That is more than n for all the others.
-		normal := m.do(VPADDD, m.bits(120<<23), m.do(VPSRLD, U8(4), magnitude))
-		v := m.do(VMINPS, normal, m.do(VSUBPS, m.float(0x1p-6), m.do(VADDPS, normal, normal)))
-		nan := m.do(VPSRAD, U8(31), m.do(VPADDD, m.bits(0x01000000), magnitude))
-		return m.do(VORPS, nan, m.do(VORPS, v, m.do(VANDPS, m.bits(1<<31), top)))
-	}
-	decoder("scalesE8M0", 4*m.bytes(), gathered, e8m0)
-	decoder("scalesE4M3", 4*m.bytes(), gathered, e4m3)
-	decoder("scalesShuffled", 256, shuffled, e8m0)
+	decoder("scalesE8M0", 4*m.bytes(), gathered, m.e8m0)
+	decoder("scalesE4M3", 4*m.bytes(), gathered, m.e4m3)
+	decoder("scalesShuffled", 256, shuffled, m.e8m0)
+}
+
+// e8m0 and e4m3 decode the scale in the top byte of each lane.
+func (m *machine) e8m0(top vector) vector {
+	return m.do(VPMAXSD, m.float(0x1p-127), m.do(VANDPS, m.bits(0x7F800000), m.do(VPSRLD, U8(1), top)))
+}
+
+func (m *machine) e4m3(top vector) vector {
+	magnitude := m.do(VANDPS, m.bits(0x7F000000), top)
+	// Read as a normal number n, a subnormal is 2n - 2^-6. That is more than n for all the others.
+	normal := m.do(VPADDD, m.bits(120<<23), m.do(VPSRLD, U8(4), magnitude))
+	v := m.do(VMINPS, normal, m.do(VSUBPS, m.float(0x1p-6), m.do(VADDPS, normal, normal)))
+	nan := m.do(VPSRAD, U8(31), m.do(VPADDD, m.bits(0x01000000), magnitude))
+	return m.do(VORPS, nan, m.do(VORPS, v, m.do(VANDPS, m.bits(1<<31), top)))
 }
 
 // floatDecoder loads its tables, and returns what emits the eight values of a vector of words, in any order.

@@ -56,42 +56,59 @@ func (m *machine) eachBlock(f format, x rowCursor, xBytes int, body func(codes, 
 // AVX2 sums a block in 16 bits, which hold its largest sum, 9216.
 func (m *machine) intProduct(f format) {
 	m.kernel("intProduct"+f.name, packedProduct, func() {
-		table := m.load(m.byteTable(func(code int) byte { return byte(2*e2m1(code) + 12) }))
-		mask := m.load(m.bits(0x0F0F0F0F))
+		block := m.intBlock(f)
 		m.eachHeight(pick(m, []int{4, 3, 2, 1}, []int{8, 6, 4, 3, 2, 1}), func(height int, sums Mem, x rowCursor) {
-			m.eachBlock(f, x, f.block+8, func(codes, scales Mem) {
-				dots := make([][2]vector, height)
-				for step := range f.block / 4 {
-					var w [2]vector
-					for side := range w {
-						words := m.load(codes.Offset((step/2*2 + side) * m.bytes()))
-						w[side] = m.do(VPSHUFB, m.nibbleBytes(words, step%2, mask), table)
-					}
-					for row := range dots {
-						four := m.broadcast(x.row(row).Offset(4 * step))
-						for side := range w {
-							dots[row][side] = m.addDot(dots[row][side], w[side], four, x.row(row).Offset(f.block))
-						}
-					}
-				}
-				eachSumRow(sums, height, func(row int, at Mem) {
-					xScale := m.broadcast(x.row(row).Offset(f.block + 4))
-					for side, dot := range dots[row] {
-						if !m.wide {
-							dot = m.do(VPMADDWD, m.bits(0x10001), dot)
-							VPADDD(m.broadcast(x.row(row).Offset(f.block)), dot, dot)
-						}
-						scale := m.do(VMULPS, scales.Offset(side*m.bytes()), xScale)
-						m.addProduct(at.Offset(side*m.bytes()), m.do(VCVTDQ2PS, dot), scale)
-					}
-				})
-			})
+			m.eachBlock(f, x, f.block+8, func(codes, scales Mem) { block(height, sums, x, codes, scales) })
+		})
+	})
+	m.kernel("intPartials"+f.name, packedProduct, func() {
+		block, x := m.intBlock(f), newRowCursor(pointer("x"), nil, 1)
+		partial, next := m.partials(pointer("sums"))
+		m.eachBlock(f, x, f.block+8, func(codes, scales Mem) {
+			block(1, partial, x, codes, scales)
+			next()
 		})
 	})
 }
 
+// intBlock loads its constants, and returns what emits the product of one block.
+func (m *machine) intBlock(f format) func(height int, sums Mem, x rowCursor, codes, scales Mem) {
+	table, mask := m.unsignedTable(), m.load(m.bits(0x0F0F0F0F))
+	return func(height int, sums Mem, x rowCursor, codes, scales Mem) {
+		dots := make([][2]vector, height)
+		for step := range f.block / 4 {
+			var w [2]vector
+			for side := range w {
+				words := m.load(codes.Offset((step/2*2 + side) * m.bytes()))
+				w[side] = m.do(VPSHUFB, m.nibbleBytes(words, step%2, mask), table)
+			}
+			for row := range dots {
+				four := m.broadcast(x.row(row).Offset(4 * step))
+				for side := range w {
+					dots[row][side] = m.addDot(dots[row][side], w[side], four, x.row(row).Offset(f.block))
+				}
+			}
+		}
+		eachSumRow(sums, height, func(row int, at Mem) {
+			xScale := m.broadcast(x.row(row).Offset(f.block + 4))
+			for side, dot := range dots[row] {
+				if !m.wide {
+					dot = m.do(VPMADDWD, m.bits(0x10001), dot)
+					VPADDD(m.broadcast(x.row(row).Offset(f.block)), dot, dot)
+				}
+				scale := m.do(VMULPS, scales.Offset(side*m.bytes()), xScale)
+				m.addProduct(at.Offset(side*m.bytes()), m.do(VCVTDQ2PS, dot), scale)
+			}
+		})
+	}
+}
+
+func (m *machine) unsignedTable() vector {
+	return m.load(m.byteTable(func(code int) byte { return byte(2*e2m1(code) + 12) }))
+}
+
 // addDot adds products of bytes to dot, which is nil at first. AVX-512 then starts from the word at correction.
-func (m *machine) addDot(dot, unsigned, signed vector, correction Mem) vector {
+func (m *machine) addDot(dot, unsigned vector, signed Op, correction Mem) vector {
 	switch {
 	case m.wide:
 		if dot == nil {

@@ -86,21 +86,11 @@ func (m *machine) maxima(f format) {
 		dst, values := pointer("dst"), pointer("values")
 		magnitude := m.load(m.bits(0x7FFFFFFF))
 		m.while(integer("blocks"), 1, func() {
-			most, other := m.do(VANDPS, values, magnitude), m.vector()
+			most := m.do(VANDPS, values, magnitude)
 			for lane := m.lanes; lane < f.block; lane += m.lanes {
 				VPMAXSD(m.do(VANDPS, values.Offset(4*lane), magnitude), most, most)
 			}
-			if m.wide {
-				VEXTRACTI64X4(U8(1), most, other.AsY())
-				VPMAXSD(other.AsY(), most.AsY(), most.AsY())
-			}
-			VEXTRACTI128(U8(1), most.AsY(), other.AsX())
-			for _, order := range []U8{0b01001110, 0b10110001} {
-				VPMAXSD(other.AsX(), most.AsX(), most.AsX())
-				VPSHUFD(order, most.AsX(), other.AsX())
-			}
-			VPMAXSD(other.AsX(), most.AsX(), most.AsX())
-			VMOVD(most.AsX(), dst)
+			m.storeReduced(dst, most, VPMAXSD)
 			advance(dst, 4)
 			advance(values, 4*f.block)
 		})
