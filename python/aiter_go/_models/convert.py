@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from aiter_go._models.experts import is_fused_experts
-from aiter_go._models.linear import QuantizedLinear, float_weight, is_conv1d
+from aiter_go._models.linear import QuantizedLinear, float_weight, is_conv1d, is_plain_linear
 from aiter_go._models.packed import FLOATS, Scheme, largest_magnitude, nvfp4_global_scale, pack
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -126,7 +126,7 @@ def choose(
             return f"matched by {matched[0]!r}"
         if is_fused_experts(module):
             return "experts in 3-D parameters, which are packed only in checkpoints that come so"
-        if type(module) is not nn.Linear and not is_conv1d(module):
+        if not is_plain_linear(module):
             return f"a {type(module).__name__}, not a plain linear layer"
         tied = [name for owner, name in owners[module.weight].items() if owner is not module]
         if tied := tied or [partners[key] for name in names if (key := f"{name}.weight") in partners]:
@@ -185,7 +185,7 @@ def fix_input_scales(model: Model, run: Callable[[Model], Any]) -> None:
     largest: dict[str, float] = {}
 
     def record(layer: Any, args: Any, kwargs: Any) -> None:
-        name, (x,) = layers[layer], (*args, *kwargs.values())
+        name, x = layers[layer], args[0] if args else kwargs["input"]
         largest[name] = max(largest.get(name, 0.0), _finite(f"the input of {name}", largest_magnitude(x)))
 
     handles = [layer.register_forward_pre_hook(record, with_kwargs=True) for layer in layers]

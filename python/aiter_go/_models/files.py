@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 CONFIG, MODELOPT_CONFIG, GENERATION_CONFIG = "config.json", "hf_quant_config.json", "generation_config.json"
@@ -123,6 +124,8 @@ class Folder:
 
     def read(self, entry: Entry) -> Tensor:
         """Unlike the pages of `entry.mapped`, its memory is freed with it."""
+        if entry.mapped.dtype == torch.float4_e2m1fn_x2:  # safetensors 0.8 gets its shape right only when mapping
+            return entry.mapped
         if entry.expert is None:
             return self._readers[entry.file].get_tensor(entry.name)
         return self._read(entry.file, entry.name)[entry.expert].view(entry.mapped.shape)

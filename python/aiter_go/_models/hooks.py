@@ -18,6 +18,8 @@ from aiter_go._models.export import export
 from aiter_go._models.files import CONFIG, GENERATION_CONFIG, Folder
 from aiter_go._models.linear import QuantizedLinear
 
+MAX_BLOCKS = 1024
+
 
 @register_quantization_config("aiter_go")
 class Request(QuantizationConfigMixin):
@@ -77,7 +79,7 @@ def attach(model: Any) -> None:
     """Has every transformers model within `model` save its packed layers properly."""
     for module in model.modules():
         if isinstance(module, transformers.PreTrainedModel) and getattr(module, "hf_quantizer", None) is None:
-            module.hf_quantizer = Quantizer(Request())
+            vars(module)["hf_quantizer"] = Quantizer(Request())
 
 
 def architecture(folder: Folder) -> tuple[Any, Any]:
@@ -87,6 +89,9 @@ def architecture(folder: Folder) -> tuple[Any, Any]:
     if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
         known = f"one that transformers {transformers.__version__} knows (a checkpoint's own code is never run)"
         raise ValueError(f"{file}: model_type is {kind!r}, expected {known}")
+    for key in ("num_hidden_layers", "n_layer", "num_layers"):  # transformers would build them all before any check
+        if isinstance(values.get(key), int) and values[key] > MAX_BLOCKS:
+            raise ValueError(f"{file}: {key} is {values[key]}, expected at most {MAX_BLOCKS}")
     values.pop("quantization_config", None)
     if isinstance(text := values.get("text_config"), dict):
         values["text_config"] = {key: value for key, value in text.items() if key != "quantization_config"}

@@ -113,6 +113,8 @@ def _as_bytes(x: Tensor) -> Tensor:
 
 def read(folder: Folder, taken: dict[str, Entry], layout: str, scheme: Scheme, device: torch.device) -> Packed:
     tensors = {role: _as_bytes(folder.read(entry)) for role, entry in taken.items()}
+    if layout == "compressed-tensors" and scheme.format == "nvfp4":
+        tensors["global_divisor"] = tensors["global_scale"].reshape(())
     for role in tensors.keys() & {"global_scale", "input_scale"}:
         stored = tensors[role].reshape(())
         tensors[role] = stored.reciprocal() if layout == "compressed-tensors" else stored
@@ -123,9 +125,12 @@ def read(folder: Folder, taken: dict[str, Entry], layout: str, scheme: Scheme, d
 
 def write(packed: Packed, layer: str, layout: str) -> dict[str, Tensor]:
     tensors = {role: tensor.cpu().contiguous() for role, tensor in packed.tensors.items()}
+    divisor = tensors.pop("global_divisor", None)
     if layout == "compressed-tensors":
         for role in tensors.keys() & {"global_scale", "input_scale"}:
             tensors[role] = tensors[role].reciprocal().reshape(1)
+        if divisor is not None:
+            tensors["global_scale"] = divisor.reshape(1)
     if layout == "awq":
         tensors["scales"] = cast_if_exact(tensors["scales"], torch.float16)
     return {f"{layer}.{SUFFIXES[layout][role]}": tensor for role, tensor in tensors.items()}

@@ -8,18 +8,30 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from aiter_go import _api, _ops
-from aiter_go._models.packed import FLOATS, Packed, Scheme, pack, round_up
+from aiter_go._models.packed import FLOATS, OPTIONAL, Packed, Scheme, pack, round_up
 from aiter_go._models.weight import DecodedWeight
 
 _NAMES = "x - codes scales out"
 _TILE = 32  # CUDA's tensor-core kernels need K, and for AWQ also N, to be a multiple of this
 _SHUFFLED_FROM_K = 256  # in shorter rows, the padding of shuffled scales would outweigh the scales
-_SAME_SIZE_INTEGER = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+_SAME_SIZE_INTEGER = {2: torch.int16, 4: torch.int32}
 
 
 def is_conv1d(module: nn.Module) -> bool:
     """Whether it is GPT-2's linear layer, whose weight is [K, N]."""
     return (type(module).__module__, type(module).__name__) == ("transformers.pytorch_utils", "Conv1D")
+
+
+def is_plain_linear(module: Any) -> bool:
+    """Whether it computes `x @ W.T + bias` and holds nothing else, so that a packed layer can take its place."""
+    kind = type(module)
+    if not isinstance(module, nn.Module):
+        return False
+    if is_conv1d(module) or (kind.__name__ == "FalconLinear" and kind.__module__.startswith("transformers.")):
+        return True
+    # nn.MultiheadAttention reads its output layer's weight and never calls the layer.
+    called = kind is not nn.modules.linear.NonDynamicallyQuantizableLinear
+    return called and kind.forward is nn.Linear.forward and module.state_dict().keys() - {"bias"} == {"weight"}
 
 
 def float_weight(module: Any) -> Tensor:
@@ -71,7 +83,9 @@ class QuantizedLinear(nn.Linear):
                 self._flags |= _ops.W_SCALE_SHUFFLED
                 shapes["scales"] = (n, round_up(k // 32, 8)), (torch.uint8,)
 
-        for name in ("codes", "scales", "zeros", "global_scale", "input_scale"):
+        if format == "nvfp4":  # held as bytes, because neither pickle nor gloo can carry float8
+            shapes["scales"] = shapes["scales"][0], (torch.uint8,)
+        for name in ("codes", "scales", "zeros", "global_scale", *OPTIONAL):
             self.register_buffer(name, None)
         for name, (shape, dtypes) in shapes.items():
             self._buffers[name] = torch.zeros(shape, dtype=dtype if dtype in dtypes else dtypes[0], device=device)
@@ -111,6 +125,8 @@ class QuantizedLinear(nn.Linear):
             laid_out["codes"] = _ops.shuffle_weight(tensors.pop("codes"), 16, False)
         if self._flags & _ops.W_SCALE_SHUFFLED:
             tensors["scales"] = _api.e8m0_shuffle(tensors["scales"])[: self._n]
+        if self.format == "nvfp4":
+            tensors["scales"] = tensors["scales"].view(torch.uint8)
         if self.format == "awq" and self._dtype != torch.float32:
             tensors["scales"] = cast_if_exact(tensors["scales"], self._dtype)
         copies = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
@@ -119,14 +135,21 @@ class QuantizedLinear(nn.Linear):
     def _tensors(self) -> dict[str, Tensor]:
         return {name: tensor for name, tensor in self._buffers.items() if tensor is not None}
 
-    def _packed(self) -> Packed:
-        """Undoes `_store`."""
-        tensors = self._tensors()
+    def _typed_scales(self) -> Tensor:
+        scales = self._buffers["scales"]
+        return scales.view(torch.float8_e4m3fn) if self._scheme.format == "nvfp4" else scales
+
+    def _padded(self) -> Packed:
+        tensors = self._tensors() | {"scales": self._typed_scales()}
         if self._flags & _ops.W_SHUFFLED:
             tensors["codes"] = _api.unshuffle_weight(self.codes)
         if self._flags & _ops.W_SCALE_SHUFFLED:
             tensors["scales"] = _api.e8m0_unshuffle(self.scales, self._n, self._k // 32)
-        return Packed(self._scheme, tensors).window(range(self.out_features), range(self.in_features))
+        return Packed(self._scheme, tensors)
+
+    def _packed(self) -> Packed:
+        """Undoes `_store`."""
+        return self._padded().window(range(self.out_features), range(self.in_features))
 
     @property
     def format(self) -> str:
@@ -143,13 +166,7 @@ class QuantizedLinear(nn.Linear):
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """The weights [out_features, in_features] as numbers, by default in the layer's dtype."""
-        held, dtype = self._buffers, dtype or self._dtype
-        if self.format == "awq":
-            weight = _ops.awq_dequantize(self.codes, self.scales, held["zeros"]).T.to(dtype)
-        else:
-            weight = _ops.dequantize(
-                self.codes, self.scales, held["global_scale"], self._flags & ~_ops.QUANTIZE_X, dtype
-            )
+        weight = self._padded().decode(dtype or self._dtype)
         return weight[: self.out_features, : self.in_features].contiguous()
 
     def forward(self, input: Tensor) -> Tensor:
@@ -157,26 +174,17 @@ class QuantizedLinear(nn.Linear):
         x, held, bias, scheme = input, self._buffers, self._parameters["bias"], self._scheme
         if x.dtype is torch.float32 and not x.is_meta and torch.is_autocast_enabled(x.device.type):
             x = x.to(torch.get_autocast_dtype(x.device.type))
+        if x.shape[-1:] != (self.in_features,):
+            raise ValueError(f"input has shape {list(x.shape)}, expected [..., {self.in_features}]")
         if self._k != self.in_features:
-            if x.shape[-1:] != (self.in_features,):
-                raise ValueError(f"input has shape {list(x.shape)}, expected [..., {self.in_features}]")
             x = pad(x, (0, self._k - self.in_features))
         if scheme.format == "awq":
             return self._awq_product(x, held["scales"], bias)
         if scheme.activations and scheme.format == "nvfp4":
             x = _round_to_nvfp4(x, held["input_scale"])
-        codes, scales, global_scale = held["codes"], held["scales"], held["global_scale"]
+        weights, overall = (held["codes"], self._typed_scales()), held["global_scale"]
         return _ops.gemm(
-            _NAMES,
-            x,
-            None,
-            codes,
-            scales,
-            flags=self._flags,
-            dtype=None,
-            bias=bias,
-            beta=1.0,
-            global_scale=global_scale,
+            _NAMES, x, None, *weights, flags=self._flags, dtype=None, bias=bias, beta=1.0, global_scale=overall
         )
 
     def _awq_product(self, x: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
@@ -194,27 +202,24 @@ class QuantizedLinear(nn.Linear):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "QuantizedLinear":
         """Shows the scales to `.to(dtype)` as integers, which it leaves alone."""
         self._dtype = fn(self.codes.new_empty(0, dtype=self._dtype)).dtype
-        dtypes = self._view_as_integers()
+        held = self._buffers
+        floats = {name: tensor.dtype for name, tensor in self._tensors().items() if tensor.is_floating_point()}
+        held.update({name: held[name].view(_SAME_SIZE_INTEGER[dtype.itemsize]) for name, dtype in floats.items()})
         try:
             return super()._apply(fn, recurse)
         finally:
-            self._view_as(dtypes)
-
-    def _view_as_integers(self) -> dict[str, torch.dtype]:
-        floats = {name: tensor.dtype for name, tensor in self._tensors().items() if tensor.is_floating_point()}
-        self._view_as({name: _SAME_SIZE_INTEGER[dtype.itemsize] for name, dtype in floats.items()})
-        return floats
-
-    def _view_as(self, dtypes: dict[str, torch.dtype]) -> None:
-        self._buffers.update({name: self._buffers[name].view(dtype) for name, dtype in dtypes.items()})
+            held.update({name: held[name].view(dtype) for name, dtype in floats.items()})
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:  # type: ignore[override]
-        """Takes on what depends on the data: whether there is an input scale, and the dtype of AWQ's scales."""
+        """Takes on what depends on the data: which optional scales there are, and the dtype of AWQ's scales."""
         scales = state_dict.get(prefix + "scales")
         if self.format == "awq" and scales is not None and scales.dtype in (torch.float16, torch.bfloat16):
             self.scales = self.scales.to(scales.dtype)
-        if self.format == "nvfp4" and self.activations and prefix + "input_scale" in state_dict:
-            self._buffers["input_scale"] = self.codes.new_ones((), dtype=torch.float32)
+        if self.format == "nvfp4" and scales is not None:
+            for name in OPTIONAL if self.activations else ("global_divisor",):
+                self._buffers[name] = (
+                    self.codes.new_ones((), dtype=torch.float32) if prefix + name in state_dict else None
+                )
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def extra_repr(self) -> str:

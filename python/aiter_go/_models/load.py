@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from aiter_go._models import convert, layouts, recipes
 from aiter_go._models.experts import PROJECTIONS, Experts, is_fused_experts
 from aiter_go._models.files import CONFIG, HUB_OPTIONS, Entry, Folder
-from aiter_go._models.linear import QuantizedLinear, float_weight, is_conv1d
+from aiter_go._models.linear import QuantizedLinear, float_weight, is_conv1d, is_plain_linear
 from aiter_go._models.packed import FLOATS, Packed, Scheme, pack
 
 
@@ -73,7 +73,7 @@ def from_pretrained(
         ignore_mismatched_sizes=True,  # `check` names the file
         **kwargs,
     )
-    job.check(report)
+    job.check(model, report)
     job.fill(model, verbose)
     if plan is not None:
         rest = {name: aliases for name, aliases in plan.layers.items() if name not in job.layers}
@@ -121,7 +121,7 @@ class _Job:
         for name, witness in stored.items():
             target = self._expert(name, stored) or (None if self.names.is_converted(name) else self.names.module(name))
             module = _submodule(self.skeleton, target)
-            if target is None or not (isinstance(module, nn.Linear) or is_conv1d(module)):
+            if target is None or not is_plain_linear(module):
                 model = type(self.skeleton).__name__
                 raise ValueError(f"{witness} is packed, but {name} is no linear layer or expert of this {model}")
             n, k = float_weight(module).shape
@@ -174,14 +174,17 @@ class _Job:
         for name, (scheme, _) in self.layers.items():
             model.set_submodule(name, QuantizedLinear._in_place_of(model.get_submodule(name), scheme))
 
-    def check(self, report: dict[str, Any]) -> None:
+    def check(self, model: nn.Module, report: dict[str, Any]) -> None:
         """transformers only warns of these, and makes up what it lacks."""
 
         def find(key: str) -> object:
             found = (entry for name, entry in self.entries.items() if key.endswith(name) or name.endswith(key))
             return self.entries.get(key) or next(found, f"{self.folder.path}: tensor {key}")
 
-        for key, shape, expected in sorted(report["mismatched_keys"]):
+        # With a quantizer, some versions of transformers take a tensor of any shape.
+        wanted, got = self.skeleton.state_dict(), model.state_dict()
+        shapes = [(key, got[key].shape, wanted[key].shape) for key in got.keys() & wanted.keys()]
+        for key, shape, expected in sorted(row for row in [*report["mismatched_keys"], *shapes] if row[1] != row[2]):
             raise ValueError(f"{find(key)} has shape {list(shape)}, expected {list(expected)} from {CONFIG}")
         if missing := sorted(report["missing_keys"]):
             files = convert.some(sorted({str(entry.file) for entry in self.entries.values()})) or self.folder.path
@@ -212,7 +215,7 @@ def _take_apart(model: nn.Module, name: str, projections: tuple[str, ...]) -> No
     model.set_submodule(name, Experts(model.get_submodule(name), projections))
 
 
-def _submodule(model: nn.Module, name: str | None) -> nn.Module | None:
+def _submodule(model: nn.Module, name: str | None) -> Any:
     try:
         return None if name is None else model.get_submodule(name)
     except AttributeError:

@@ -7,11 +7,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from aiter_go import _api
+from aiter_go import _api, _ops
 
 FORMATS = ("mxfp4", "nvfp4", "awq")
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 NVFP4_RANGE = 6 * 448  # the largest code times the largest block scale
+
+# NVFP4 W4A4's calibrated scale for activations, and compressed-tensors' reciprocal of the global scale as stored.
+OPTIONAL = ("input_scale", "global_divisor")
 
 Shapes = dict[str, tuple[tuple[int, ...], tuple[torch.dtype, ...]]]
 
@@ -53,7 +56,7 @@ class Scheme:
         return {"mxfp4": 32, "nvfp4": 16, "awq": self.group_size}[self.format]
 
     def shapes(self, n: int, k: int) -> Shapes:
-        """The shape and the possible dtypes of each tensor of `Packed`, less `input_scale`, for weights [n, k]."""
+        """The shape and the possible dtypes of each tensor of `Packed`, for weights [n, k]."""
         blocks = ceil_div(k, self.block)
         if self.format == "awq":
             words = ceil_div(n, 8)
@@ -72,7 +75,20 @@ class Scheme:
 @dataclass(frozen=True)
 class Packed:
     scheme: Scheme
-    tensors: dict[str, Tensor]  # those of `Scheme.shapes`, and for calibrated NVFP4 W4A4 `input_scale`
+    tensors: dict[str, Tensor]  # those of `Scheme.shapes`, and perhaps of OPTIONAL
+
+    def decode(self, dtype: torch.dtype) -> Tensor:
+        """The weights [N, K], bit for bit as their maker decodes them."""
+        codes, scales = self.tensors["codes"], self.tensors["scales"]
+        if self.scheme.format == "awq":
+            return _api.awq_dequantize(codes, scales, self.tensors["zeros"]).T.to(dtype)
+        if self.scheme.format == "mxfp4":
+            return _api.dequantize(codes, scales, dtype)
+        # The makers round the product of the two scales first. `dequantize_nvfp4` does not, and so breaks some ties
+        # differently: one bf16 weight in a thousand.
+        divisor = self.tensors.get("global_divisor")
+        steps = scales.float() * self.tensors["global_scale"] if divisor is None else scales.float() / divisor
+        return (_ops.decode_e2m1(codes).unflatten(1, (steps.shape[1], 16)) * steps[..., None]).flatten(1).to(dtype)
 
     def window(self, rows: range, columns: range) -> "Packed":
         """Part of the weights, which starts on a word and a block. Past their end, it holds zeros."""

@@ -75,9 +75,11 @@ def _glob(name: str, pattern: str) -> bool:
 
 
 def _quark(settings: Settings) -> Callable[[Layer], Scheme | None]:
-    def scheme(entry: Settings) -> Scheme:
+    def scheme(entry: Settings, name: str = "") -> Scheme:
+        if not re.search(r"[kvq]_proj$", name):  # whose outputs are the KV cache
+            _expect(entry, "output_tensors", None)
         for part in ("weight", "input_tensors"):
-            spec = entry.get(part)
+            spec: Any = entry.get(part)
             if isinstance(spec, list):
                 raise ValueError(f"{part} is a list of specs (a two-level format), which aiter_go cannot run")
             if spec is not None or part == "weight":
@@ -94,7 +96,7 @@ def _quark(settings: Settings) -> Callable[[Layer], Scheme | None]:
     excluded, default = _patterns(settings, "exclude"), scheme(settings["global_quant_config"])
     # Entries without weights describe the KV cache.
     by_name, by_kind = (
-        {key: scheme(entry) for key, entry in (settings.get(table) or {}).items() if entry.get("weight")}
+        {key: scheme(entry, key) for key, entry in (settings.get(table) or {}).items() if entry.get("weight")}
         for table in ("layer_quant_config", "layer_type_quant_config")
     )
 
