@@ -3,6 +3,7 @@ package pyext
 import (
 	"encoding/json"
 	"strconv"
+	"strings"
 	"unsafe"
 
 	"aiter_go/kernels"
@@ -35,6 +36,9 @@ func ForcePlan(text string) error {
 	}
 	return nil
 }
+
+// Tilings lists what ForcePlan takes, a line each.
+func Tilings() (string, error) { return strings.Join(cuda.Tilings(), "\n"), nil }
 
 // Read launches a kernel that only reads two contiguous, aligned CUDA tensors of bytes. The second may be absent.
 func Read(host, first, second uintptr) error {

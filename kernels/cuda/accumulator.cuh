@@ -13,8 +13,10 @@ struct Accumulator {
   static INLINE u32 origin(const Worker& me, u32 x);
   // Adds one octet of each block.
   INLINE void add(Octet (&rows)[4], u32 x, int octet);
-  // Returns when the activations of every add but the last have been read.
-  INLINE void awaitAllButLast();
+  // How many adds may be under way at once. On an H200, two were 2 to 8% faster than one for wide tiles.
+  static constexpr int LAG = K_WARPS == 1 && TOKENS >= 64 ? 2 : 1;
+  // Return when the activations of all adds have been read, or of all but the last LAG.
+  INLINE void awaitEarlier();
   INLINE void awaitAll();
 
   // A lane's sums as QUADS quads: its four rows of one token.
@@ -50,7 +52,7 @@ INLINE void Accumulator::add(Octet (&rows)[4], u32 x, int octet) {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
-INLINE void Accumulator::awaitAllButLast() { asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory"); }
+INLINE void Accumulator::awaitEarlier() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(LAG) : "memory"); }
 
 INLINE void Accumulator::awaitAll() {
   asm volatile("wgmma.wait_group.sync.aligned 0;" : WGMMA_SUMS(sums[0]) :: "memory");
@@ -83,7 +85,7 @@ INLINE void Accumulator::add(Octet (&rows)[4], u32 x, int octet) {
     }
 }
 
-INLINE void Accumulator::awaitAllButLast() {}
+INLINE void Accumulator::awaitEarlier() {}
 INLINE void Accumulator::awaitAll() {}
 
 #endif

@@ -10,15 +10,15 @@ struct Carry {
   static constexpr int BYTES = FP8 ? WORKERS * TOKENS * 2 : 0;
   u32 address;  // this thread's
 
-  // Adds what was carried to the sums if TAKE, then moves their upper halves there if GIVE. Neither loses a bit that
+  // Adds what was carried to the sums if `take`, then moves their upper halves there if GIVE. Neither loses a bit that
   // an fp32 addition would keep.
-  template <bool TAKE, bool GIVE> INLINE void update(Accumulator& accumulator) const {
+  template <bool GIVE> INLINE void update(Accumulator& accumulator, bool take) const {
     UNROLL for (int i = 0; i < TOKENS / 8; i++) {
-      u32 place = address + i * WORKERS * 16, words[4];
-      if constexpr (TAKE) loadShared(words, place);
+      u32 place = address + i * WORKERS * 16, words[4] = {};
+      if (take) loadShared(words, place);
       UNROLL for (int j = 0; j < 4; j++) {
         float &first = accumulator.sums[0][4 * i + j], &second = accumulator.sums[1][4 * i + j];
-        if constexpr (TAKE) first += widen<BF16>(words[j]), second += __uint_as_float(words[j]);
+        first += widen<BF16>(words[j]), second += __uint_as_float(words[j]);
         if constexpr (GIVE) {
           words[j] = highHalves(__float_as_uint(first), __float_as_uint(second));
           first -= widen<BF16>(words[j]), second -= __uint_as_float(words[j]);

@@ -17,9 +17,9 @@
 #include "activation_share.cuh"
 #include "carry.cuh"
 #include "results.cuh"
+#include "tiles.cuh"
 
 constexpr int MAX_SLOTS = 8, X_STAGE_BYTES = STAGE_SPANS * X_SPAN_BYTES;
-constexpr bool PERSISTENT = K_WARPS * SPLIT == 1 && !RESIDENT;
 constexpr bool BULK_X = !RESIDENT && WGMMA, GATHERS = SCALE_UNIT == 1;
 static_assert(Weights::STAGE_BYTES <= WEIGHT_STAGE_BYTES && Inbox::BYTES == INBOX_BYTES);
 
@@ -59,37 +59,17 @@ struct Cursor {
   }
 };
 
-struct Tile {
-  u32 batch, firstRow, tokenTile, rank, firstStage, endStage;
-
-  INLINE Tile(const Product& p, u32 index) : rank(index % SPLIT) {
-    firstStage = rank * p.stages / SPLIT, endStage = (rank + 1) * p.stages / SPLIT;
-    if constexpr (PERSISTENT) {
-      // Tiles run through 8 token tiles before the next rows, so that those in flight share their operands in L2.
-      u32 inBatch = p.rowTiles * p.tokenTiles;
-      batch = index / inBatch, index %= inBatch;
-      u32 band = index / (8 * p.rowTiles) * 8, width = min(8, p.tokenTiles - band);
-      index -= band * p.rowTiles;
-      firstRow = index / width * ROWS, tokenTile = band + index % width;
-    } else {
-      batch = blockIdx.z, firstRow = blockIdx.y * ROWS, tokenTile = index / SPLIT;
-    }
-  }
-
-  INLINE u32 firstToken() const { return tokenTile * TOKENS; }
-  INLINE u32 firstSpan() const { return firstStage * STAGE_SPANS; }
-  INLINE u32 spans() const { return (endStage - firstStage) * STAGE_SPANS; }
-};
-
-// Every thread comes here when it has done what it can without global memory.
-template <class Visit> INLINE void forTiles(const Product& p, Tile tile, Visit visit) {
+// Calls prepare for the first tile, where it must leave global memory alone, and then visit for each.
+template <class Prepare, class Visit> INLINE void forTiles(const Product& p, Prepare prepare, Visit visit) {
+  Tiles tiles{p};
+  Tile tile = tiles.next();
+  prepare(tile);
   syncCTA();  // the barriers are ready
   if constexpr (SPLIT > 1) arriveInCluster();
   awaitEarlierKernels();
-  for (u32 index = blockIdx.x;; tile = Tile(p, index)) {
+  for (;; tile = tiles.next()) {
     visit(tile);
-    index += gridDim.x;
-    if (!PERSISTENT || index >= p.batches * p.rowTiles * p.tokenTiles) return;
+    if (tiles.done()) return;
   }
 }
 
@@ -101,13 +81,16 @@ INLINE void awaitInboxes() {
 }
 
 INLINE void load(const Product& p, const Shared& shared) {
-  Tile first(p, blockIdx.x);
-  if constexpr (__CUDA_ARCH__ >= 900)
-    Weights::prefetch(p.wOf(first.batch), first.firstRow, first.firstSpan(), min(first.spans(), p.prefetchSpans));
+  auto prefetch = [&](const Tile& tile) {
+    Corner corner(p, tile.index);
+    if constexpr (__CUDA_ARCH__ >= 900)
+      Weights::prefetch(p.wOf(corner.batch), corner.firstRow, tile.firstSpan(), min(tile.spans(), p.prefetchSpans));
+  };
   Cursor at;
-  forTiles(p, first, [&](const Tile& tile) {
-    Operand w = p.wOf(tile.batch);
-    const u8* x = p.staged + (u64(tile.batch * p.tokenTiles + tile.tokenTile) * p.stages + tile.firstStage) * X_STAGE_BYTES;
+  forTiles(p, prefetch, [&](const Tile& tile) {
+    Corner corner(p, tile.index);
+    Operand w = p.wOf(corner.batch);
+    const u8* x = p.staged + (u64(corner.batch * p.tokenTiles + corner.tokenTile) * p.stages + tile.firstStage) * X_STAGE_BYTES;
     _Pragma("unroll 1") for (u32 stage = tile.firstStage; stage < tile.endStage; stage++, x += X_STAGE_BYTES, at.advance(p)) {
       u32 xPlace = shared.x + at.slot * X_STAGE_BYTES;
       Barrier full = shared.full(at.slot);
@@ -118,7 +101,7 @@ INLINE void load(const Product& p, const Shared& shared) {
         forLoaderItems<X_STAGE_BYTES / 16>(
             [&](u32 loader, u32 step) { copyAsync<16>(xPlace + 16 * loader + 16 * step, x + 16 * loader + 16 * step, true); });
       }
-      Weights::fetch(shared.weights + at.slot * WEIGHT_STAGE_BYTES, w, tile.firstRow, stage * STAGE_SPANS);
+      Weights::fetch(shared.weights + at.slot * WEIGHT_STAGE_BYTES, w, corner.firstRow, stage * STAGE_SPANS);
       full.arriveAfterCopies();
       if constexpr (GATHERS) full.arrive();
     }
@@ -129,12 +112,13 @@ INLINE void load(const Product& p, const Shared& shared) {
 
 // Each worker keeps two shares in flight, if there are that many.
 INLINE void makeResident(const Product& p, const Shared& shared, const Worker& me, const Tile& tile) {
-  Operand x = p.xOf(tile.batch);
+  Corner corner(p, tile.index);
+  Operand x = p.xOf(corner.batch);
   auto token = [](u32 index) { return index / 4 % TOKENS; };
   auto exists = [&](u32 index) { return index - me.lane < tile.spans() * SHARES_IN_SPAN; };  // for the warp
-  auto wanted = [&](u32 index) { return index < tile.spans() * SHARES_IN_SPAN && tile.firstToken() + token(index) < x.rows; };
+  auto wanted = [&](u32 index) { return index < tile.spans() * SHARES_IN_SPAN && corner.firstToken() + token(index) < x.rows; };
   auto load = [&](ActivationShare& share, u32 index) {
-    share.load(x, tile.firstToken() + token(index), tile.firstSpan() + index / SHARES_IN_SPAN, wanted(index));
+    share.load(x, corner.firstToken() + token(index), tile.firstSpan() + index / SHARES_IN_SPAN, wanted(index));
   };
   auto store = [&](const ActivationShare& share, u32 index) {
     u32 span = shared.x + index / SHARES_IN_SPAN * X_SPAN_BYTES;
@@ -168,14 +152,14 @@ struct Multiplier {
     shared.empty(slot).arrive(wanted & (me.lane == 0));
   }
 
-  template <bool UNUSUAL, class Hook> INLINE void addSpan(Accumulator& sums, u32 x, u32 stage, Hook afterFirstOctet) {
+  template <bool UNUSUAL, class Hook> INLINE void addSpan(Accumulator& sums, u32 x, u32 stage, Hook whenLastSpanIsRead) {
     weights.prepare<UNUSUAL>(4 * (stage * STAGE_SPANS + me.kWarp) + me.t < p.w.blocks);
     UNROLL for (int octet = 0; octet < 4; octet++) {
       Octet rows[4];
       UNROLL for (int row = 0; row < 4; row++) rows[row] = weights.decode<UNUSUAL>(row, octet);
       sums.add(rows, x, octet);
-      sums.awaitAllButLast();
-      if (octet == 0) afterFirstOctet();
+      sums.awaitEarlier();
+      if (octet == Accumulator::LAG - 1) whenLastSpanIsRead();
     }
   }
 
@@ -200,48 +184,53 @@ struct Multiplier {
   }
 
   INLINE void addTile(Accumulator& sums, const Tile& tile) {
-    weights.beginTile(p, me, tile.firstRow);
+    weights.beginTile(p, me, Corner(p, tile.index).firstRow);
     if constexpr (!FP8) return addStages(sums, tile, tile.firstStage, tile.endStage);
     Carry carry{shared.carry + 16 * me.index};
     u32 first = tile.firstStage;
     _Pragma("unroll 1") for (;; first += CARRY_STAGES) {
       addStages(sums, tile, first, min(first + CARRY_STAGES, tile.endStage));
       if (first + CARRY_STAGES >= tile.endStage) break;
-      if (first == tile.firstStage) carry.update<false, true>(sums);
-      else carry.update<true, true>(sums);
+      carry.update<true>(sums, first > tile.firstStage);
     }
-    if (first > tile.firstStage) carry.update<true, false>(sums);
+    if (first > tile.firstStage) carry.update<false>(sums, true);
   }
 };
+
+INLINE void finish(Accumulator& sums, Weights& weights, float factor, const Product& p, const Shared& shared,
+                   const Worker& me, const Tile& tile) {
+  if (RELAY && tile.endStage < p.stages) return Relay{p, me}.handOn(sums);
+  if (RELAY && tile.firstStage > 0) Relay{p, me}.takeOver(sums, tile.firstStage);
+  Corner corner(p, PERSISTENT ? kept(tile.index) : 0);
+  QuadWriter writer(p, me, corner.batch, corner.firstToken(), corner.firstRow, factor * Weights::FACTOR);
+  weights.endTile(p, me, corner.firstToken());
+  awaitInboxes();
+  Inbox inbox{me, shared.inbox, rankInCluster(), shared.inboxFilled()};
+  inbox.gather(sums, [&](int quad) { writer.write(quad, weights.finish(me, quad, sums.quad(quad))); });
+}
 
 INLINE void work(const Product& p, const Shared& shared, const Worker& me) {
   if (me.index == 0) shared.initBarriers();
   Multiplier multiplier{p, shared, me};
-  forTiles(p, Tile(p, blockIdx.x), [&](const Tile& tile) {
-    float factor = p.factor() * Weights::FACTOR;
+  forTiles(p, [](const Tile&) {}, [&](const Tile& tile) {
+    // A short kernel wants its end prepared early. A long one has no registers for that.
+    float factor = RESIDENT ? p.factor() : 0;
     if constexpr (RESIDENT) makeResident(p, shared, me, tile);
     Accumulator sums;
     multiplier.addTile(sums, tile);
-
-    QuadWriter writer(p, me, tile.batch, tile.firstToken(), tile.firstRow, factor);
-    awaitInboxes();
-    Inbox{me, shared.inbox, tile.rank, shared.inboxFilled()}.gather(sums, [&](int quad) {
-      u32 token = tile.firstToken() + Accumulator::tokenOf(me, quad);
-      writer.write(quad, multiplier.weights.finish(p, me, token, sums.quad(quad)));
-    });
+    finish(sums, multiplier.weights, RESIDENT ? factor : p.factor(), p, shared, PERSISTENT ? me.afresh() : me, tile);
   });
 }
 
 extern "C" __global__ void __launch_bounds__(LOADERS + WORKERS, CTAS_IN_SM) gemm(const __grid_constant__ Product p) {
   admitNextKernel();
   Shared shared(p);
-  // The shuffle tells the compiler that a warp's lanes agree, so addresses can stay in uniform registers.
-  u32 warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
+  u32 warp = uniform(threadIdx.x / 32);
   if (warp < LOADERS / 32) {
     if constexpr (WORKER_REGISTERS > 0) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(LOADER_REGISTERS));
     load(p, shared);
   } else {
     if constexpr (WORKER_REGISTERS > 0) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(WORKER_REGISTERS));
-    work(p, shared, Worker(warp - LOADERS / 32));
+    work(p, shared, Worker(warp - LOADERS / 32, threadIdx.x));
   }
 }

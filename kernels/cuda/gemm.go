@@ -42,9 +42,7 @@ func variantOf(p *plan, o operands) gemmVariant {
 	if o.wFormat != quant.AWQ && o.wScaleLayout == plain {
 		o.scaleUnit = min(o.scaleUnit, p.kWarps*scalesInSpan(o.wFormat))
 	}
-	t := p.tiling
-	t.prefetch = 0
-	return gemmVariant{t, p.resources, o}
+	return gemmVariant{p.tiling, p.resources, o}
 }
 
 func stageOf(p *plan, o operands) (*family[stageVariant], stageVariant) {
@@ -100,9 +98,9 @@ func (b Backend) Gemm(host backend.Host, job *quant.Gemm) error {
 	params := productOf(job)
 	params.rowTiles, params.tokenTiles = uint32(p.rowTiles), uint32(p.tokenTiles)
 	params.stages, params.spans = uint32(p.stages), uint32(p.stages*p.kWarps)
-	params.slots, params.prefetchSpans = uint32(p.slots), uint32(quant.CeilDiv(p.prefetch<<10, p.rows()*span/2))
+	params.slots, params.prefetchSpans = uint32(p.slots), uint32(p.prefetchSpans())
 	if !p.resident {
-		if err := stage(host, p, o, &params); err != nil {
+		if err := stage(host, &p, o, &params); err != nil {
 			return err
 		}
 	}
@@ -111,20 +109,23 @@ func (b Backend) Gemm(host backend.Host, job *quant.Gemm) error {
 		launch.Grid = [3]int{p.tokenTiles * p.split, p.rowTiles, int(params.batches)}
 	}
 	launch.Cluster, launch.SharedBytes = p.split, p.sharedBytes
-	return run(host, gemmKernel, variantOf(p, o), launch, &params)
+	return run(host, gemmKernel, variantOf(&p, o), launch, &params)
 }
 
 // stage runs the pre-pass, and tells the product where it leaves its results.
 func stage(host backend.Host, p *plan, o operands, params *product) error {
-	scratch, err := host.Scratch(p.scratchBytes())
+	layout := p.scratch()
+	scratch, err := host.Scratch(layout.bytes)
 	if err != nil {
 		return err
 	}
-	params.staged = address(scratch)
+	at := func(offset int) uintptr { return address(scratch) + uintptr(offset) }
+	params.staged, params.relayedSums, params.relayFlags = at(0), at(layout.relayedSums), at(layout.relayFlags)
+	params.tokenFactors, params.rowScales = at(layout.tokenFactors), at(layout.rowScales)
+	params.relayedTiles, params.relayFlagCount = uint32(p.relayedTiles), uint32(layout.tokenFactors-layout.relayFlags)/4
+	params.runStages, params.longRuns = uint32(p.relayedTiles*p.stages/p.ctas), uint32(p.relayedTiles*p.stages%p.ctas)
 	launch := ctas(int(params.batches)*p.tokenTiles*quant.CeilDiv(int(params.spans)*p.tokens*4, 128), 128)
 	if p.fp8 {
-		params.tokenFactors = params.staged + uintptr(p.stagedBytes)
-		params.rowScales = params.tokenFactors + uintptr(4*p.tokenTiles*p.tokens)
 		threads := min(max(quant.RoundUp(4*int(params.spans), 32), 128), ctaThreads)
 		launch = ctas(quant.CeilDiv(int(params.w.rows), 32)+int(params.x.rows), threads)
 	}

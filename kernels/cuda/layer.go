@@ -2,7 +2,6 @@ package cuda
 
 import (
 	"errors"
-	"fmt"
 	"runtime"
 	"sync"
 	"unsafe"
@@ -70,8 +69,7 @@ func (l *Layer) Describe(ordinal, m int) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	c, _ := clustersOf(device)
-	return p.String() + fmt.Sprint(c), nil
+	return p.String(), nil
 }
 
 // Precompile loads every kernel that calls with leastM to mostM rows of activations need, and returns their number.
@@ -96,9 +94,9 @@ func (l *Layer) Precompile(ordinal, leastM, mostM int) (int, error) {
 		if err != nil {
 			return 0, err
 		}
-		addLoad(loads, device, gemmKernel, variantOf(p, o))
+		addLoad(loads, device, gemmKernel, variantOf(&p, o))
 		if !p.resident {
-			kernel, variant := stageOf(p, o)
+			kernel, variant := stageOf(&p, o)
 			addLoad(loads, device, kernel, variant)
 		}
 	}

@@ -6,13 +6,15 @@ type batchStrides struct{ x, xScales, w, wScales, out int }
 
 // product mirrors product.cuh.
 type product struct {
-	x, w                                         operand
-	bias, out                                    matrix
-	global, staged, tokenFactors, rowScales      uintptr
-	batchStrideBytes                             batchStrides
-	alpha, beta                                  float32
-	batches, rowTiles, tokenTiles, stages, spans uint32
-	slots, prefetchSpans                         uint32
+	x, w                                              operand
+	bias, out                                         matrix
+	global, staged, tokenFactors, rowScales           uintptr
+	relayedSums, relayFlags                           uintptr
+	batchStrideBytes                                  batchStrides
+	alpha, beta                                       float32
+	batches, rowTiles, tokenTiles, stages, spans      uint32
+	relayedTiles, runStages, longRuns, relayFlagCount uint32
+	slots, prefetchSpans                              uint32
 }
 
 func productOf(job *quant.Gemm) product {

@@ -22,6 +22,12 @@ INLINE i64 threadsInGrid() { return i64(gridDim.x) * blockDim.x; }
 // loop, and puts off until after a wait what could have been done during it. The whole warp calls it.
 INLINE u32 kept(u32 v) { return __shfl_xor_sync(ALL_LANES, v, 0); }
 
+// 1, but the assembler does not know.
+INLINE u32 opaqueOne() { return blockDim.y; }
+
+// Tells the compiler that a warp's lanes agree on v, so that it can live in a uniform register.
+INLINE u32 uniform(u32 v) { return __shfl_sync(ALL_LANES, v, 0); }
+
 // Leaves v as it is if the load is not wanted. With a branch, each load would get its own address arithmetic.
 INLINE void loadIf(bool wanted, uint4& v, const uint4* source) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.v4.u32 {%0, %1, %2, %3}, [%4]; }"
@@ -44,6 +50,14 @@ INLINE void storeIf(bool wanted, void* place, uint2 v) {
 INLINE void storeIf(bool wanted, void* place, uint4 v) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p st.global.v4.u32 [%0], {%1, %2, %3, %4}; }"
                ::"l"(place), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "r"(u32(wanted)));
+}
+
+// Flags that order the global accesses before and after them, for the whole device.
+INLINE void raiseFlag(u32* flag) { asm volatile("st.release.gpu.global.u32 [%0], 1;" ::"l"(flag) : "memory"); }
+
+INLINE void awaitFlag(const u32* flag) {
+  asm volatile("{ .reg .pred up; .reg .u32 v; AGAIN: ld.acquire.gpu.global.u32 v, [%0]; setp.ne.u32 up, v, 0; @!up bra AGAIN; }"
+               ::"l"(flag) : "memory");
 }
 
 // ---- Bits

@@ -5,31 +5,39 @@
 // Stores a lane's quads. QUAD_STORES says that a quad is one aligned vector of the output, and that any bias is the
 // same for every token and of BIAS_TYPE.
 struct QuadWriter {
+  static constexpr int BYTES = OUT_TYPE == F32 ? 4 : 2;
+
   const Product& p;
-  const Worker& me;
   Matrix out;
-  u32 firstToken, row;
+  u32 token, row;  // of the lane's first quad
+  int tokensLeft;
+  u8* place;
+  u64 tokenBytes;
   float factor, bias[4] = {-0.0f, -0.0f, -0.0f, -0.0f};
 
   INLINE QuadWriter(const Product& p, const Worker& me, u32 batch, u32 firstToken, u32 firstRow, float factor)
-      : p(p), me(me), out(p.outOf(batch)), firstToken(firstToken), row(firstRow + 32 * me.rowWarp + 4 * me.g), factor(factor) {
+      : p(p), out(p.outOf(batch)), factor(factor) {
+    token = firstToken + Accumulator::tokenOf(me, 0), row = firstRow + 32 * me.rowWarp + 4 * me.g;
+    tokensLeft = row < p.w.rows ? min(firstToken + TOKENS, p.x.rows) - token : 0;
+    place = out.data + (token * out.rowStride + row) * BYTES;
+    tokenBytes = out.rowStride * BYTES;
+    // Hoisted out of the loop over tiles, the offsets of all quads would spill.
+    if constexpr (PERSISTENT) tokenBytes = u64(kept(tokenBytes >> 32)) << 32 | kept(tokenBytes);
     if constexpr (QUAD_STORES && BIAS_TYPE != 0)
       if (row < p.w.rows) UNROLL for (int i = 0; i < 4; i++) bias[i] = p.beta * p.bias.get<BIAS_TYPE>(0, row + i);
   }
 
   INLINE void write(int quad, float4 sums) const {
     float v[4] = {sums.x, sums.y, sums.z, sums.w};
-    u32 first = firstToken + Accumulator::tokenOf(me, 0), further = quad / 2 * 8 + quad % 2;
-    int tokens = row < p.w.rows ? min(TOKENS, p.x.rows - firstToken) - Accumulator::tokenOf(me, 0) : 0;
+    int further = quad / 2 * 8 + quad % 2;
     if constexpr (QUAD_STORES) {
-      constexpr int BYTES = OUT_TYPE == F32 ? 4 : 2;
-      u8* place = out.data + (first * out.rowStride + row) * BYTES + further * BYTES * out.rowStride;
       UNROLL for (int i = 0; i < 4; i++) v[i] = fmaf(v[i], factor, bias[i]);
-      if constexpr (OUT_TYPE == F32) storeIf(int(further) < tokens, place, bitsOf({v[0], v[1], v[2], v[3]}));
-      else storeIf(int(further) < tokens, place, uint2{roundPair<OUT_TYPE>(v[0], v[1]), roundPair<OUT_TYPE>(v[2], v[3])});
-    } else if (int(further) < tokens) {
+      u8* target = place + u32(further) * tokenBytes;
+      if constexpr (OUT_TYPE == F32) storeIf(further < tokensLeft, target, bitsOf({v[0], v[1], v[2], v[3]}));
+      else storeIf(further < tokensLeft, target, uint2{roundPair<OUT_TYPE>(v[0], v[1]), roundPair<OUT_TYPE>(v[2], v[3])});
+    } else if (further < tokensLeft) {
       _Pragma("unroll 1") for (u32 n = row; n < min(row + 4, p.w.rows); n++) {
-        out.set<OUT_TYPE>(first + further, n, fmaf(v[0], factor, p.biasAt(first + further, n)));
+        out.set<OUT_TYPE>(token + further, n, fmaf(v[0], factor, p.biasAt(token + further, n)));
         v[0] = v[1], v[1] = v[2], v[2] = v[3];
       }
     }

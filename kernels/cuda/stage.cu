@@ -14,5 +14,6 @@ extern "C" __global__ void __launch_bounds__(128) stage(const __grid_constant__ 
 
   ActivationShare share;
   share.load(x, row, span, wanted);
+  p.clearRelayFlags();
   share.store<true>(token, wanted, [&](u32 offset, uint4 chunk) { *(uint4*)(staged + offset) = chunk; });
 }

@@ -11,9 +11,14 @@ INLINE void findRowScales(const Product& p) {
   u32 lane = threadIdx.x % 32, row = blockIdx.x * 32 + lane, mine = 0;
   if (threadIdx.x < 32) largest[lane] = 0;
   __syncthreads();
-  if (row < p.w.rows)
-    _Pragma("unroll 16") for (u32 block = threadIdx.x / 32; block < p.w.blocks; block += blockDim.x / 32)
-      mine = max(mine, p.w.scaleByte<W_SCALE_LAYOUT>(row, block));
+  // Reading the last scale again costs less than a branch between the loads.
+  u32 warps = blockDim.x / 32;
+  for (u32 first = threadIdx.x / 32; first < p.w.blocks; first += 16 * warps) {
+    u32 scales[16];
+    UNROLL for (int i = 0; i < 16; i++)
+      scales[i] = p.w.scaleByte<W_SCALE_LAYOUT>(min(row, p.w.rows - 1), min(first + i * warps, p.w.blocks - 1));
+    UNROLL for (u32 scale : scales) mine = max(mine, scale);
+  }
   atomicMax(&largest[lane], mine);
   __syncthreads();
   if (threadIdx.x < 32) p.rowScales[row] = largest[lane];
@@ -56,6 +61,7 @@ INLINE void stageToken(const Product& p, u32 row) {
 
 extern "C" __global__ void __launch_bounds__(256) stage_fp8(const __grid_constant__ Product p) {
   beginKernel();
+  p.clearRelayFlags();
   u32 rowGroups = ceilDiv(u32(p.w.rows), 32);
   if (blockIdx.x < rowGroups) findRowScales(p);
   else stageToken(p, blockIdx.x - rowGroups);

@@ -8,13 +8,19 @@ constexpr int ROWS = 32 * ROW_WARPS;
 constexpr int STAGE_SPANS = K_WARPS, STAGE_BLOCKS = 4 * STAGE_SPANS;
 constexpr int LOADERS = 128, WORKERS = 32 * ROW_WARPS * K_WARPS;
 
+// Persistent CTAs loop over tiles. Others have one each, in a grid of [token tile and rank, row tile, batch].
+constexpr bool PERSISTENT = K_WARPS * SPLIT == 1 && !RESIDENT;
+
 // A thread that multiplies. Lane 4g + t owns block t of each span, in four of its warp's 32 rows.
 struct Worker {
   u32 index, rowWarp, kWarp, lane, g, t;
 
-  INLINE explicit Worker(u32 warp) : index(threadIdx.x - LOADERS), rowWarp(warp % ROW_WARPS), kWarp(warp / ROW_WARPS) {
-    lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
+  INLINE Worker(u32 warp, u32 thread) : index(thread - LOADERS), rowWarp(warp % ROW_WARPS), kWarp(warp / ROW_WARPS) {
+    lane = thread % 32, g = lane / 4, t = lane % 4;
   }
+
+  // The same, but nothing that follows from it can be worked out earlier and kept in a register meanwhile.
+  INLINE Worker afresh() const { return {uniform(kWarp * ROW_WARPS + rowWarp), kept(threadIdx.x)}; }
 };
 
 // What a format's Weights do unless they say otherwise. Each also has STAGE_BYTES, fetch, prefetch, read and decode.
@@ -22,13 +28,14 @@ struct WeightsBase {
   // What the sums must be multiplied by.
   static constexpr float FACTOR = 1;
 
-  INLINE void beginTile(const Product&, const Worker&, u32) {}
+  INLINE void beginTile(const Product&, const Worker&, u32 firstRow) {}
+  INLINE void endTile(const Product&, const Worker&, u32 firstToken) {}
   // Whether the span that was read needs the slower decode<true>. Warps that share a wgmma agree.
   INLINE bool unusual(u32) const { return false; }
   // Works out what the four octets of a block have in common. `inside` is false for a block past the end of K.
   template <bool UNUSUAL> INLINE void prepare(bool inside) {}
   // A lane's sums for one token, as those of rows 4g to 4g + 3 of its warp. The whole warp calls it.
-  INLINE float4 finish(const Product&, const Worker&, u32, float4 sums) const { return sums; }
+  INLINE float4 finish(const Worker&, int quad, float4 sums) const { return sums; }
 };
 
 // Calls visit(loader, step) for each item `loader + step` below COUNT that this loader owns. Where positions are bit

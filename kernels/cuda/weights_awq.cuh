@@ -70,7 +70,7 @@ struct Weights : WeightsBase {
   }
 
   // Trades sums with the lane of the neighbouring g.
-  INLINE float4 finish(const Product&, const Worker& me, u32, float4 v) const {
+  INLINE float4 finish(const Worker& me, int, float4 v) const {
     bool odd = me.g % 2;
     float a = __shfl_xor_sync(ALL_LANES, odd ? v.x : v.z, 4), b = __shfl_xor_sync(ALL_LANES, odd ? v.y : v.w, 4);
     return odd ? float4{a, v.z, b, v.w} : float4{v.x, a, v.y, b};

@@ -1,18 +1,25 @@
 // MXFP4 weights for gemm.cu, decoded to E4M3 for precision="fp8".
 //
-// Each row's largest scale is taken out and counts as 2^6. Blocks down to 2^-14 of it stay exact; smaller ones are
-// rounded, and vanish below 2^-18. stage_fp8.cu finds those scales, and treats the activations alike.
+// Each row's largest scale is taken out and counts as 2^6. Blocks down to 2^-13 of it stay exact; smaller ones are
+// rounded, and vanish below 2^-17. stage_fp8.cu finds those scales, and treats the activations alike.
 #pragma once
+#include "accumulator.cuh"
 #include "stage_fp4.cuh"
+
+// v >> 16 and a + 2 * b, in forms that run on the multiplier. The assembler would turn a constant 2 into a shift.
+INLINE u32 highHalf(u32 v) { return __dp2a_lo(v, 0x100u, 0u); }
+INLINE u32 addDouble(u32 a, u32 b) { return a + b * (opaqueOne() + 1); }
 
 struct Weights : FP4Reader {
   uint2 table;       // in lane d: the eight magnitudes of a block whose scale is 2^-d of the largest
   u32 largest;       // the scale bytes of this lane's rows
-  uint2 magnitudes[4];
+  uint2 positives[4], halvedNegatives[4];
+  float tokenFactors[ceilDiv(TOKENS, 32)];
 
   INLINE explicit Weights(const Worker& me) : FP4Reader(me) {
-    float s = widen<BF16>(powerOfTwo(6 - int(me.lane)));
-    table = {roundToE4M3(0, 0.5f * s, s, 1.5f * s), roundToE4M3(2 * s, 3 * s, 4 * s, 6 * s)};
+    // Whole multiples of 2^-8 have even bytes, which decode needs.
+    auto at = [&](float v) { return rintf(v * widen<BF16>(powerOfTwo(14 - int(me.lane)))) * 0x1p-8f; };
+    table = {roundToE4M3(0, at(0.5f), at(1), at(1.5f)), roundToE4M3(at(2), at(3), at(4), at(6))};
   }
 
   INLINE void beginTile(const Product& p, const Worker& me, u32 firstRow) {
@@ -24,21 +31,29 @@ struct Weights : FP4Reader {
   template <bool> INLINE void prepare(bool) {
     UNROLL for (int r = 0; r < 4; r++) {
       u32 below = min(largestOf(r) - scales[r], 31);
-      magnitudes[r] = {__shfl_sync(ALL_LANES, table.x, below), __shfl_sync(ALL_LANES, table.y, below)};
+      positives[r] = {__shfl_sync(ALL_LANES, table.x, below), __shfl_sync(ALL_LANES, table.y, below)};
+      halvedNegatives[r] = {(positives[r].x >> 1) + 0x40404040, (positives[r].y >> 1) + 0x40404040};
     }
   }
 
-  // Values 0 to 3 and 4 to 7, as bytes in the first two words.
+  // Values 0 to 3 and 4 to 7, as bytes in the first two words. Where a selector's sign bit is set, prmt gives 0 for
+  // a byte below 128; so each of two look-ups serves one sign. Half of this runs beside the logic unit, which bounds
+  // the plainer way of merging in the signs.
   template <bool> INLINE Octet decode(int row, int octet) const {
-    u32 q = codes[row][octet], indices = q & 0x77777777;
-    auto half = [&](u32 indices, u32 signOrder) {
-      return permute(magnitudes[row].x, magnitudes[row].y, indices) | permute(q << 4, q, signOrder) & 0x80808080;
+    u32 q = codes[row][octet], flipped = q ^ 0x88888888;
+    auto four = [&](u32 q, u32 flipped) {
+      return addDouble(permute(positives[row].x, positives[row].y, q), permute(halvedNegatives[row].x, halvedNegatives[row].y, flipped));
     };
-    return {half(indices, 0x5140), half(indices >> 16, 0x7362)};
+    return {four(q, flipped), four(highHalf(q), highHalf(flipped))};
   }
 
-  INLINE float4 finish(const Product& p, const Worker&, u32 token, float4 sums) const {
-    float factor = p.tokenFactors[token];
+  // Lane l holds the factors of tokens l, l + 32 and so on.
+  INLINE void endTile(const Product& p, const Worker& me, u32 firstToken) {
+    UNROLL for (int i = 0; 32 * i < TOKENS; i++) tokenFactors[i] = p.tokenFactors[firstToken + min(32 * i + me.lane, TOKENS - 1)];
+  }
+
+  INLINE float4 finish(const Worker& me, int quad, float4 sums) const {
+    float factor = __shfl_sync(ALL_LANES, tokenFactors[quad / 8], Accumulator::tokenOf(me, quad));
     auto restored = [&](float sum, int row) { return sum * 0x1p-12f * (factor * widen<BF16>(decodeE8M0(largestOf(row)))); };
     return {restored(sums.x, 0), restored(sums.y, 1), restored(sums.z, 2), restored(sums.w, 3)};
   }

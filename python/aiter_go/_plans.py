@@ -110,9 +110,14 @@ def describe(m: int, n: int, k: int, *, device: torch.device | str = "cuda", **o
     return "cpu" if device.type == "cpu" else call("describe_plan", _ordinal(device), layer, _size("m", m))
 
 
+def tilings() -> list[str]:
+    """All that the planner chooses from."""
+    return call("tilings").splitlines()
+
+
 @contextmanager
 def forced(plan: str) -> Iterator[None]:
-    """Overrules the planner in the whole process, with a tiling as `describe` prints it or a card such as "sm_86"."""
+    """Overrules the planner in the whole process, with one of `tilings()` or a card such as "sm_86"."""
     call("force_plan", plan)
     try:
         yield

@@ -1,0 +1,221 @@
+"""The CUDA GEMM with its plan forced: each choice of the planner, on ragged shapes and extreme scales."""
+
+import functools
+import random
+
+import pytest
+import torch
+
+import aiter_go
+import reference as ref
+from aiter_go import _plans
+from products import BY_NAME
+
+pytestmark = pytest.mark.cuda
+
+# Each product, with its dtype and the options by which _plans knows it.
+KINDS = {
+    "a16wfp4_preshuffle": (torch.bfloat16, {}),
+    "a4w4": (torch.bfloat16, {"activations": "packed"}),
+    "afp4wfp4": (torch.bfloat16, {"activations": "packed", "shuffled": False}),
+    "mxfp4_shuffled": (torch.float16, {"activations": "float"}),
+    "nvfp4": (torch.float16, {"format": "nvfp4"}),
+    "nvfp4_shuffled": (torch.bfloat16, {"format": "nvfp4", "shuffled": True}),
+    "awq": (torch.bfloat16, {"format": "awq", "group_size": 32}),
+}
+W4A4 = ("a16wfp4_preshuffle", "a4w4", "afp4wfp4")
+
+
+def fields(tiling):
+    instruction, source, tile, *rest = tiling.split()
+    tokens, rows = tile.removeprefix("tile=").split("x")
+    numbers = {name: int(value) for name, value in (word.split("=") for word in rest)}
+    return {"instruction": instruction, "source": source, "tokens": int(tokens), "rows": int(rows), **numbers}
+
+
+def suits(tiling, kind):
+    f = fields(tiling)
+    if "fp8" in f["instruction"]:
+        return kind in W4A4
+    return (kind, f["rows"]) != ("awq", 384) and (kind, f["tokens"]) != ("mxfp4_shuffled", 128)
+
+
+@functools.cache
+def all_cases():
+    cases = [(tiling, kind) for tiling in _plans.tilings() for kind in KINDS if suits(tiling, kind)]
+    random.Random(0).shuffle(cases)
+    return cases
+
+
+def covering_cases():
+    """Few cases in which each of these combinations occurs."""
+    combinations = [
+        ("instruction", "source", "kind"),
+        ("instruction", "tokens"),
+        ("rows", "kwarps"),
+        ("kind", "rows"),
+        ("kind", "kwarps"),
+        ("instruction", "split"),
+        ("instruction", "source", "persm"),
+    ]
+
+    def features(case):
+        f = {**fields(case[0]), "kind": case[1]}
+        return {(names, tuple(f[name] for name in names)) for names in combinations}
+
+    pool = {case: features(case) for case in all_cases() if fits_on_paper(*case)}
+    missing, chosen = set().union(*pool.values()), []
+    while missing:
+        chosen.append(max(pool, key=lambda case: len(pool[case] & missing)))
+        missing -= pool[chosen[-1]]
+    return chosen
+
+
+def fits_on_paper(tiling, kind):
+    """Three stages fit Hopper's shared memory. The planner knows better, but only where there is a GPU."""
+    f = fields(tiling)
+    x_bytes = f["tokens"] * {"wgmma-fp8": 128}.get(f["instruction"], 512 if kind == "mxfp4_shuffled" else 256)
+    return 3 * f["kwarps"] * (x_bytes + 76 * f["rows"]) < 180_000 / f["persm"]
+
+
+def shape_for(tiling, kind):
+    """(M, N, K) that end within a tile and a stage, and where possible go round the ring and through the tiles."""
+    f = fields(tiling)
+    m, n = 2 * f["tokens"] + 3, 2 * f["rows"] + (32 if kind == "awq" else 16)
+    if f["source"] != "resident" and f["kwarps"] * f["split"] == 1:
+        m, n = m + 7 * f["tokens"], n + 30 * f["rows"]
+    dtype, options = KINDS[kind]
+    for stages in (19, 9, 3, 1):
+        # 64 more leaves plain scales unaligned; 256 more lets them be copied.
+        k = min(stages * f["split"], 40) * f["kwarps"] * 128 + (64 if f["split"] % 2 else 256)
+        try:
+            _plans.describe(m, n, k, dtype=dtype, precision="fp8", **options)
+        except RuntimeError:
+            continue
+        return m, n, k
+    return pytest.skip(f"{tiling} does not fit this card")
+
+
+def weights_at_every_scale(n, k, x_scale):
+    """Scale bytes from 0 to 252 that bring each product with x near 1, and one NaN."""
+    q, scale = ref.random_mxfp4(n, k, "cuda", 0, 2)
+    scale = (scale.int() + 253 - x_scale.int()).clamp(0, 252).to(torch.uint8)
+    scale[n // 2, -1] = 255
+    return q, scale
+
+
+def check(tiling, kind):
+    product, dtype = BY_NAME[kind], KINDS[kind][0]
+    fp8 = "fp8" in tiling
+    run = functools.partial(product.function, precision="fp8") if fp8 else product.function
+    with _plans.forced(tiling):
+        m, n, k = shape_for(tiling, kind)
+        x, w = (torch.randn(rows, k, device="cuda", dtype=dtype) for rows in (m, n))
+        arguments, x64, w64 = product.operands(x, w)
+        y = run(*arguments)
+        ref.assert_same(run(*arguments), y)
+        if fp8:
+            assert ((y - x64 @ w64.T).abs() <= 2.0**-8 * y.abs() + 2.0**-13 * (x64.abs() @ w64.abs().T)).all()
+            return
+        ref.assert_product(y, x64, w64)
+        if kind in W4A4:
+            # Only the later blocks are extreme, so that both ways of decoding take turns.
+            x_scale = ref.random_bytes(k // 32, device="cuda", low=3, high=250)
+            x_scale[: k // 64] = 128
+            x = ref.random_bytes(m, k // 2, device="cuda"), x_scale.expand(m, -1).contiguous()
+            arguments, x64, w64 = product.operands(x, weights_at_every_scale(n, k, x_scale))
+            ref.assert_product(run(*arguments), x64, w64)
+
+
+def pytest_generate_tests(metafunc):
+    if "case" in metafunc.fixturenames:
+        cases = covering_cases() if torch.cuda.is_available() else all_cases()[:1]
+        metafunc.parametrize("case", cases, ids=" ".join)
+
+
+def test_covering_plans(case):
+    check(*case)
+
+
+@pytest.mark.huge
+@pytest.mark.parametrize("tiling", _plans.tilings())
+def test_every_plan(tiling):
+    check(*next(case for case in all_cases() if case[0] == tiling))
+
+
+@pytest.mark.parametrize("card", ["sm_80", "sm_86", "sm_89", "sm_100", "sm_120"])
+@pytest.mark.parametrize(("m", "kind"), [(1, "nvfp4"), (13, "a4w4"), (40, "awq"), (700, "a16wfp4_preshuffle")])
+def test_plans_of_cards_without_wgmma(card, m, kind):
+    if card in ("sm_80", "sm_100") and torch.cuda.get_device_capability()[0] not in (9, 10):
+        pytest.skip(f"this card has less shared memory than {card}")
+    n, k = 2080, 2336
+    dtype, options = KINDS[kind]
+    arguments, x64, w64 = BY_NAME[kind].random(m, n, k, "cuda", dtype)
+    with _plans.forced(card):
+        assert _plans.describe(m, n, k, dtype=dtype, **options).startswith("mma ")
+        ref.assert_product(BY_NAME[kind].function(*arguments), x64, w64)
+
+
+@pytest.mark.parametrize(
+    "tiling",
+    [
+        "mma resident tile=8x64 kwarps=4 split=1 persm=1",
+        "wgmma staged tile=32x128 kwarps=2 split=2 persm=1",
+        "wgmma relayed tile=64x128 kwarps=1 split=1 persm=1",
+    ],
+)
+def test_least_times_greatest_scale_on_each_tensor_core(tiling):
+    """2^-127 is a subnormal in bf16. Each side has it in turn."""
+    if tiling.startswith("wgmma") and torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("this card has no wgmma")
+    product, k = BY_NAME["a4w4"], 1024
+
+    def ones(rows, scale):
+        return [torch.full((rows, k // d), v, dtype=torch.uint8, device="cuda") for d, v in ((2, 0x22), (32, scale))]
+
+    for x_scale, w_scale in ((0, 254), (254, 0)):
+        arguments, _, _ = product.operands(tuple(ones(5, x_scale)), tuple(ones(48, w_scale)))
+        with _plans.forced(tiling):
+            assert (product.function(*arguments) == k).all()
+
+
+@pytest.mark.skipif(not torch.cuda.is_available() or torch.cuda.get_device_capability()[0] != 9, reason="needs Hopper")
+class TestFP8:
+    TILING = "wgmma-fp8 staged tile=128x128 kwarps=1 split=1 persm=1"
+
+    def run(self, x, w):
+        arguments, x64, w64 = BY_NAME["a4w4"].operands(x, w)
+        with _plans.forced(self.TILING):
+            return aiter_go.gemm_a4w4(*arguments, dtype=torch.float32, precision="fp8"), x64 @ w64.T
+
+    def test_every_code_is_exact_down_to_13_binades_below_its_row(self):
+        q = ref.pack(torch.arange(32, dtype=torch.uint8, device="cuda") % 16).repeat(16, 14)
+        scale = (140 - torch.arange(14, device="cuda")).to(torch.uint8).repeat(16, 1)
+        y, want = self.run(torch.eye(14 * 32, device="cuda"), (q, scale))
+        assert torch.equal(y.double(), want)
+
+    @pytest.mark.parametrize(("x_scale", "w_scale"), [(10, 240), (240, 2), (127, 127)])
+    def test_extreme_scales_cancel_and_nan_stays_in_its_row(self, x_scale, w_scale):
+        x = ref.random_mxfp4(70, 512, "cuda", x_scale, x_scale + 1)
+        w = ref.random_mxfp4(48, 512, "cuda", w_scale, w_scale + 1)
+        x[1][3, 5] = w[1][7, 15] = 255
+        y, want = self.run(x, w)
+        assert torch.equal(y.isnan(), want.isnan())
+        assert (y - want).nan_to_num().norm() < 1e-3 * want.nan_to_num().norm()
+
+    def test_a_long_positive_sum_loses_no_more_than_a_short_one(self):
+        errors = []
+        for k in (1024, 16384):
+            y, want = self.run(*(torch.randn(rows, k, device="cuda").abs() for rows in (70, 48)))
+            errors.append(((y - want).norm() / want.norm()).item())
+        assert errors[1] < 1.5 * errors[0] + 1e-3
+
+
+def test_precompile_leaves_nothing_to_compile(monkeypatch, tmp_path):
+    n, k, product = 96, 1280, BY_NAME["a16wfp4"]
+    assert aiter_go.precompile(n, k, max_m=70, shuffled=False) > 1
+    monkeypatch.setenv("AITER_GO_CACHE_DIR", str(tmp_path / "cache"))
+    (x, *weights), x64, w64 = product.random(70, n, k, "cuda")
+    for m in range(1, 71):
+        ref.assert_product(product.function(x[:m], *weights), x64[:m], w64)
+    assert not [path for path in tmp_path.rglob("*") if path.is_file()]
