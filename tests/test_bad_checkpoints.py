@@ -69,7 +69,7 @@ def assert_loads_as(folder, name):
         ("autoawq", "zero_point", False, "zero_point is False"),
         ("autoawq", "pack_method", "order", "pack_method"),
         ("autoawq", "group_size", "32", "group_size is '32'"),
-        (QUARK, "quant_method", "awq", "no tensor is packed"),
+        (MODELOPT, "quant_method", "awq", "no tensor is packed"),
     ],
 )
 def test_configs_refused_by_name(copy, name, path, value, message):
