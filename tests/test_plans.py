@@ -2,6 +2,7 @@
 
 import functools
 import random
+import re
 
 import pytest
 import torch
@@ -27,17 +28,19 @@ W4A4 = ("a16wfp4_preshuffle", "a4w4", "afp4wfp4")
 
 
 def fields(tiling):
-    instruction, source, tile, *rest = tiling.split()
-    tokens, rows = tile.removeprefix("tile=").split("x")
-    numbers = {name: int(value) for name, value in (word.split("=") for word in rest)}
-    return {"instruction": instruction, "source": source, "tokens": int(tokens), "rows": int(rows), **numbers}
+    instruction, source, _ = tiling.split(maxsplit=2)
+    names = ("tokens", "rows", "rowwarps", "kwarps", "split", "persm")
+    f = dict(zip(names, map(int, re.findall(r"(?<=[=x])\d+", tiling)), strict=True))
+    return {"instruction": instruction, "source": source, "warp_rows": f["rows"] // f["rowwarps"], **f}
 
 
 def suits(tiling, kind):
     f = fields(tiling)
     if "fp8" in f["instruction"]:
         return kind in W4A4
-    return (kind, f["rows"]) != ("awq", 384) and (kind, f["tokens"]) != ("mxfp4_shuffled", 128)
+    if kind == "awq":
+        return f["rows"] != 384 and f["warp_rows"] == 32
+    return kind != "mxfp4_shuffled" or f["tokens"] * f["warp_rows"] <= 2048
 
 
 @functools.cache
@@ -51,7 +54,9 @@ def covering_cases():
     """Few cases in which each of these combinations occurs."""
     combinations = [
         ("instruction", "source", "kind"),
-        ("instruction", "tokens"),
+        ("instruction", "tokens", "warp_rows"),
+        ("kind", "warp_rows"),
+        ("instruction", "source", "warp_rows"),
         ("rows", "kwarps"),
         ("kind", "rows"),
         ("kind", "kwarps"),
@@ -75,7 +80,7 @@ def fits_on_paper(tiling, kind):
     """Three stages fit Hopper's shared memory. The planner knows better, but only where there is a GPU."""
     f = fields(tiling)
     x_bytes = f["tokens"] * {"wgmma-fp8": 128}.get(f["instruction"], 512 if kind == "mxfp4_shuffled" else 256)
-    return 3 * f["kwarps"] * (x_bytes + 76 * f["rows"]) < 180_000 / f["persm"]
+    return 3 * f["kwarps"] * (x_bytes + 76 * f["rows"]) < (228_000 if f["tokens"] == 256 else 180_000) / f["persm"]
 
 
 def shape_for(tiling, kind):
@@ -159,9 +164,9 @@ def test_plans_of_cards_without_wgmma(card, m, kind):
 @pytest.mark.parametrize(
     "tiling",
     [
-        "mma resident tile=8x64 kwarps=4 split=1 persm=1",
-        "wgmma staged tile=32x128 kwarps=2 split=2 persm=1",
-        "wgmma relayed tile=64x128 kwarps=1 split=1 persm=1",
+        "mma resident tile=8x64 warps=2x4 split=1 persm=1",
+        "wgmma staged tile=32x128 warps=4x2 split=2 persm=1",
+        "wgmma relayed tile=96x128 warps=4x1 split=1 persm=1",
     ],
 )
 def test_least_times_greatest_scale_on_each_tensor_core(tiling):
@@ -181,7 +186,7 @@ def test_least_times_greatest_scale_on_each_tensor_core(tiling):
 
 @pytest.mark.skipif(not torch.cuda.is_available() or torch.cuda.get_device_capability()[0] != 9, reason="needs Hopper")
 class TestFP8:
-    TILING = "wgmma-fp8 staged tile=128x128 kwarps=1 split=1 persm=1"
+    TILING = "wgmma-fp8 staged tile=128x128 warps=8x1 split=1 persm=1"
 
     def run(self, x, w):
         arguments, x64, w64 = BY_NAME["a4w4"].operands(x, w)

@@ -24,7 +24,7 @@ struct ActivationShare {
   // What is not wanted, or past the end of K, is 0.
   INLINE void load(const Operand& x, u32 row, u32 span, bool wanted) {
     u32 col = span * SPAN + octet() * 8;
-    UNROLL for (int t = 0; t < 4; t++) {
+    for_unrolled (int t = 0; t < 4; t++) {
       if constexpr (X_FORMAT == DENSE) {
         floats[t].load(x.data, row, col, wanted, 4 * t);
       } else {
@@ -38,7 +38,7 @@ struct ActivationShare {
 
   // The whole warp calls it.
   INLINE void convert(Octet (&v)[4], int piece) const {
-    UNROLL for (int t = 0; t < 4; t++) {
+    for_unrolled (int t = 0; t < 4; t++) {
       if constexpr (X_FORMAT != DENSE) v[t] = scaled<BF16>(decodeCodes(codes[t]), decodeScale<X_FORMAT>(scales[t]));
       else if constexpr (QUANTIZE_X) v[t] = floats[t].narrowed();
       else if constexpr (PIECES == 1) v[t] = interleaved(floats[t].vectors[0]);
@@ -51,23 +51,27 @@ struct ActivationShare {
   INLINE Octet pieceOf(int t, int piece) const {
     float v[8];
     floats[t].widenInto(v);
-    if (piece) UNROLL for (float& value : v)
-      value = copysignf(fmaxf(fabsf(value - widen<BF16>(__float_as_uint(value), 1)), 0.0f), value);
+    if (piece)
+      for_unrolled (float& value : v)
+        value = copysignf(fmaxf(fabsf(value - widen<BF16>(__float_as_uint(value), 1)), 0.0f), value);
     Octet r;
-    UNROLL for (int p = 0; p < 4; p++) r.pair[p] = highHalves(__float_as_uint(v[p]), __float_as_uint(v[p + 4]));
+    for_unrolled (int p = 0; p < 4; p++) r.pair[p] = highHalves(__float_as_uint(v[p]), __float_as_uint(v[p + 4]));
     return r;
   }
 
   // Calls write(offset in the span's tile, chunk) for each chunk of a 16-bit share. The whole warp calls it.
   template <bool WHOLE_SECTORS, class Write> INLINE void store(u32 token, bool wanted, Write write) const {
-    UNROLL for (int piece = 0; piece < PIECES; piece++) {
+    for_unrolled (int piece = 0; piece < PIECES; piece++) {
       Octet v[4];
       convert(v, piece);
       uint4 chunks[4];
-      UNROLL for (int p = 0; p < 4; p++) chunks[p] = {v[0].pair[p], v[1].pair[p], v[2].pair[p], v[3].pair[p]};
+      for_unrolled (int p = 0; p < 4; p++) chunks[p] = {v[0].pair[p], v[1].pair[p], v[2].pair[p], v[3].pair[p]};
       if constexpr (WHOLE_SECTORS) tradeWithNeighbour(chunks[0], chunks[1]), tradeWithNeighbour(chunks[2], chunks[3]);
-      u32 offset = piece * X_PIECE_BYTES + chunkOffset(token, WHOLE_SECTORS ? octet() / 2 * 8 + octet() % 2 : 4 * octet());
-      if (wanted) UNROLL for (int p = 0; p < 4; p++) write(offset ^ 16 * (WHOLE_SECTORS ? p / 2 * 2 + p % 2 * 4 : p), chunks[p]);
+      u32 offset =
+          piece * X_PIECE_BYTES + chunkOffset(token, WHOLE_SECTORS ? octet() / 2 * 8 + octet() % 2 : 4 * octet());
+      if (wanted)
+        for_unrolled (int p = 0; p < 4; p++)
+          write(offset ^ 16 * (WHOLE_SECTORS ? p / 2 * 2 + p % 2 * 4 : p), chunks[p]);
     }
   }
 };

@@ -1,4 +1,4 @@
-// Turns activations into the 16-bit tiles that the tensor cores read.
+// The layout of the activations that the tensor cores read.
 //
 // A span is 128 consecutive k: four blocks t, of four octets i, of four pairs p. The lanes of gemm.cu own a block of
 // weights each, so an MMA step needs one pair from each block. A token's span is therefore stored as 16 chunks of 16
@@ -11,7 +11,9 @@
 #include "matrix.cuh"
 
 constexpr int SPAN = 128;
-constexpr int X_HALF_BYTES = TOKENS * 128, X_PIECE_BYTES = (FP8 ? 1 : 2) * X_HALF_BYTES, X_SPAN_BYTES = PIECES * X_PIECE_BYTES;
+constexpr int X_HALF_BYTES = TOKENS * 128, X_PIECE_BYTES = (FP8 ? 1 : 2) * X_HALF_BYTES,
+              X_SPAN_BYTES = PIECES * X_PIECE_BYTES;
 
-INLINE u32 chunkOffset(u32 token, u32 chunk) { return chunk / 8 * X_HALF_BYTES + token * 128 + (chunk % 8 ^ token % 8) * 16; }
-
+INLINE u32 chunkOffset(u32 token, u32 chunk) {
+  return chunk / 8 * X_HALF_BYTES + token * 128 + (chunk % 8 ^ token % 8) * 16;
+}

@@ -7,17 +7,17 @@ constexpr int CARRY_STAGES = 1024 / SPAN;
 
 // A word holds the upper halves of two floats. The second one is taken to be the whole word, which saves masking it.
 struct Carry {
-  static constexpr int BYTES = FP8 ? WORKERS * TOKENS * 2 : 0;
+  static constexpr int BYTES = FP8 ? WORKERS * Accumulator::SUMS * 2 : 0;
   u32 address;  // this thread's
 
   // Adds what was carried to the sums if `take`, then moves their upper halves there if GIVE. Neither loses a bit that
   // an fp32 addition would keep.
   template <bool GIVE> INLINE void update(Accumulator& accumulator, bool take) const {
-    UNROLL for (int i = 0; i < TOKENS / 8; i++) {
+    for_unrolled (int i = 0; i < Accumulator::SUMS / 8; i++) {
       u32 place = address + i * WORKERS * 16, words[4] = {};
       if (take) loadShared(words, place);
-      UNROLL for (int j = 0; j < 4; j++) {
-        float &first = accumulator.sums[0][4 * i + j], &second = accumulator.sums[1][4 * i + j];
+      for_unrolled (int j = 0; j < 4; j++) {
+        float &first = accumulator.sums[8 * i + j], &second = accumulator.sums[8 * i + 4 + j];
         first += widen<BF16>(words[j]), second += __uint_as_float(words[j]);
         if constexpr (GIVE) {
           words[j] = highHalves(__float_as_uint(first), __float_as_uint(second));

@@ -18,10 +18,11 @@ extern "C" __global__ void __launch_bounds__(256) dequantize(const __grid_consta
     if (source.data.data) {
       Octet values = decodeCodes(source.codeWord<CODE_LAYOUT, WORDS>(row, col));
       float scale = 1;
-      if (source.scales.data) scale = widen<BF16>(decodeScale<FORMAT>(source.scaleByte<SCALE_LAYOUT>(row, col / BLOCK<FORMAT>)));
-      UNROLL for (int i = 0; i < 8; i++) v[i] = widen<BF16>(values.pair[i % 4], i / 4) * scale * global;
+      if (source.scales.data)
+        scale = widen<BF16>(decodeScale<FORMAT>(source.scaleByte<SCALE_LAYOUT>(row, col / BLOCK<FORMAT>)));
+      for_unrolled (int i = 0; i < 8; i++) v[i] = widen<BF16>(values.pair[i % 4], i / 4) * scale * global;
     } else {
-      UNROLL for (int i = 0; i < 8; i++)
+      for_unrolled (int i = 0; i < 8; i++)
         v[i] = col + i < p.out.cols ? widen<BF16>(decodeE8M0(source.scales.at<u8>(row, col + i))) : 0.0f;
     }
     Floats<OUT_ACCESS>::write(p.out, row, col, v);

@@ -34,7 +34,9 @@ func (Backend) Dequantize(host backend.Host, job *quant.Dequantize) error {
 		words := source.K * source.Rows / quant.AWQColumns
 		return run(host, dequantizeAWQKernel, variant, threadEach(words/variant.depth), &params)
 	}
-	variant := dequantizeVariant{source.Format, codeLayout(source), scaleLayout(source), hasWords(source), floatAccess(&job.Out)}
+	variant := dequantizeVariant{
+		source.Format, codeLayout(source), scaleLayout(source), hasWords(source), floatAccess(&job.Out),
+	}
 	params := struct {
 		source operand
 		out    matrix

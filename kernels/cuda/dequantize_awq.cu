@@ -17,10 +17,10 @@ extern "C" __global__ void __launch_bounds__(256) dequantize_awq(const __grid_co
   if (first >= source.k) return;
 
   u32 words[DEPTH], zeros = source.zeros.at<u32>(group, col);
-  UNROLL for (int i = 0; i < DEPTH; i++) words[i] = source.data.at<u32>(first + i, col);
+  for_unrolled (int i = 0; i < DEPTH; i++) words[i] = source.data.at<u32>(first + i, col);
   Floats<SCALE_ACCESS> scales;
   scales.load(source.scales, group, col * 8);
-  UNROLL for (int i = 0; i < DEPTH; i++) {
+  for_unrolled (int i = 0; i < DEPTH; i++) {
     auto pair = [&](int j) { return decodeAWQ<TYPE>(words[i], j, raisedNibbles<TYPE>(zeros, j), scales.words[j]); };
     p.out[(first + i) * wordsInRow + col] = {pair(0), pair(1), pair(2), pair(3)};
   }

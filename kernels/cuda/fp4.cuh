@@ -8,7 +8,7 @@ struct Octet {
 };
 
 template <int TYPE> INLINE Octet scaled(Octet v, u32 factors) {
-  UNROLL for (u32& pair : v.pair) pair = mul2<TYPE>(pair, factors);
+  for_unrolled (u32& pair : v.pair) pair = mul2<TYPE>(pair, factors);
   return v;
 }
 
@@ -64,7 +64,7 @@ INLINE u32 decodeE4M3(u32 scale) {
 // it comes out as it would on the fp32 value.
 INLINE Octet narrowedToOdd(const float (&v)[8]) {
   Octet r;
-  UNROLL for (int p = 0; p < 4; p++) {
+  for_unrolled (int p = 0; p < 4; p++) {
     u32 a = __float_as_uint(v[p]), b = __float_as_uint(v[p + 4]);
     r.pair[p] = highHalves(a, b) | __vminu2(lowHalves(a, b), twice(1));
   }
@@ -73,7 +73,9 @@ INLINE Octet narrowedToOdd(const float (&v)[8]) {
 
 // The largest magnitudes of two blocks, whose octets lie in four neighbouring lanes. The whole warp calls it.
 INLINE u32 largestOfBlocks(Octet a, Octet b) {
-  auto halves = [](Octet v) { return max2(max2(abs2(v.pair[0]), abs2(v.pair[1])), max2(abs2(v.pair[2]), abs2(v.pair[3]))); };
+  auto halves = [](Octet v) {
+    return max2(max2(abs2(v.pair[0]), abs2(v.pair[1])), max2(abs2(v.pair[2]), abs2(v.pair[3])));
+  };
   u32 largest = max2(lowHalves(halves(a), halves(b)), highHalves(halves(a), halves(b)));
   largest = max2(largest, __shfl_xor_sync(ALL_LANES, largest, 1));
   return max2(largest, __shfl_xor_sync(ALL_LANES, largest, 2));
@@ -101,7 +103,7 @@ INLINE u32 roundToE2M1(u32 pair) {
 
 INLINE u32 encodeCodes(Octet v, u32 factors) {
   u32 word = 0;
-  UNROLL for (int p = 0; p < 4; p++) {
+  for_unrolled (int p = 0; p < 4; p++) {
     u32 magnitude = min2(mul2<BF16>(abs2(v.pair[p]), factors), twice(0x40C0));
     u32 bits = mul2<BF16>(roundToE2M1(magnitude), powerOfTwo(-126));
     word += (bits >> 6 | v.pair[p] >> 12 & twice(8)) << 4 * p;
@@ -114,11 +116,11 @@ INLINE u32 encodeCodes(Octet v, u32 factors) {
 INLINE void roundToMXFP4(Octet& a, Octet& b) {
   u32 largest = largestOfBlocks(a, b);
   u32 power = min2(largest, twice(0x7F7F)) + twice(0x20) & twice(0x7F80);
-  u32 scaleBytes = max2(power, twice(2 << 7)) - twice(2 << 7);  // in the place of the exponent
+  u32 scaleBytes = max2(power, twice(2 << 7)) - twice(2 << 7);         // in the place of the exponent
   u32 scales = fma2<BF16>(largest, 0, max2(scaleBytes, twice(0x40)));  // NaN if the largest is not finite
   auto round = [&](Octet& v, int half) {
     v = scaled<BF16>(v, spread(powerOfTwo(127) - scaleBytes, half));
-    UNROLL for (u32& pair : v.pair) pair = roundToE2M1(pair);
+    for_unrolled (u32& pair : v.pair) pair = roundToE2M1(pair);
     v = scaled<BF16>(v, spread(scales, half));
   };
   round(a, 0), round(b, 1);

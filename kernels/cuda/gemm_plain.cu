@@ -7,7 +7,8 @@
 
 constexpr int TOKENS = 8;
 
-template <int FORMAT, int TYPE, int CODE_LAYOUT, int SCALE_LAYOUT> INLINE float valueOf(const Operand& o, u32 row, u32 k) {
+template <int FORMAT, int TYPE, int CODE_LAYOUT, int SCALE_LAYOUT>
+INLINE float valueOf(const Operand& o, u32 row, u32 k) {
   if constexpr (FORMAT == DENSE) {
     return o.data.get<TYPE>(row, k);
   } else if constexpr (FORMAT == AWQ) {
@@ -29,11 +30,12 @@ extern "C" __global__ void __launch_bounds__(256) gemm_plain(const __grid_consta
     float sums[TOKENS] = {};
     for (u32 k = lane; k < w.k; k += 32) {
       float weight = valueOf<W_FORMAT, X_TYPE, W_LAYOUT, W_SCALE_LAYOUT>(w, row, k);
-      UNROLL for (int i = 0; i < TOKENS; i++)
+      for_unrolled (int i = 0; i < TOKENS; i++)
         if (first + i < x.rows) sums[i] += weight * valueOf<X_FORMAT, X_TYPE, PLAIN, X_SCALE_LAYOUT>(x, first + i, k);
     }
     float mine = 0;
-    UNROLL for (int i = 0; i < TOKENS; i++) if (float sum = overWarp(sums[i], Sum{}); lane == i) mine = sum;
+    for_unrolled (int i = 0; i < TOKENS; i++)
+      if (float sum = overWarp(sums[i], Sum{}); lane == i) mine = sum;
     if (u32 token = first + lane; lane < TOKENS && token < x.rows)
       p.outOf(batch).set<OUT_TYPE>(token, row, fmaf(mine, p.factor(), p.biasAt(token, row)));
   }

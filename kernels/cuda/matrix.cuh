@@ -39,13 +39,13 @@ template <int ACCESS> struct Floats {
   };
 
   INLINE void load(const Matrix& m, i64 row, u32 col, bool wanted = true, int octetsOn = 0) {
-    UNROLL for (u32& word : words) word = 0;
+    for_unrolled (u32& word : words) word = 0;
     const uint4* source = place(m, row, col) + octetsOn * VECTORS;
     col += 8 * octetsOn;
     if constexpr (ACCESS >= VECTOR) {
-      UNROLL for (int i = 0; i < VECTORS; i++) loadIf(wanted & (col < m.cols), vectors[i], source + i);
+      for_unrolled (int i = 0; i < VECTORS; i++) loadIf(wanted & (col < m.cols), vectors[i], source + i);
     } else {
-      UNROLL for (int i = 0; i < 8; i++) {
+      for_unrolled (int i = 0; i < 8; i++) {
         if (!wanted || col + i >= m.cols) continue;
         if constexpr (TYPE == F32) words[i] = m.at<u32>(row, col + i);
         else words[i / 2] |= u32(m.at<u16>(row, col + i)) << i % 2 * 16;
@@ -54,7 +54,7 @@ template <int ACCESS> struct Floats {
   }
 
   INLINE void widenInto(float (&v)[8]) const {
-    UNROLL for (int i = 0; i < 8; i++) {
+    for_unrolled (int i = 0; i < 8; i++) {
       if constexpr (TYPE == F32) v[i] = __uint_as_float(words[i]);
       else v[i] = widen<TYPE>(words[i / 2], i % 2);
     }
@@ -77,13 +77,15 @@ template <int ACCESS> struct Floats {
   static INLINE void write(const Matrix& m, i64 row, u32 col, const float (&v)[8]) {
     if constexpr (ACCESS >= VECTOR) {
       Floats raw;
-      UNROLL for (int i = 0; i < 4 * VECTORS; i++) {
+      for_unrolled (int i = 0; i < 4 * VECTORS; i++) {
         if constexpr (TYPE == F32) raw.words[i] = __float_as_uint(v[i]);
         else raw.words[i] = roundPair<TYPE>(v[2 * i], v[2 * i + 1]);
       }
-      if (col < m.cols) UNROLL for (int i = 0; i < VECTORS; i++) place(m, row, col)[i] = raw.vectors[i];
+      if (col < m.cols)
+        for_unrolled (int i = 0; i < VECTORS; i++) place(m, row, col)[i] = raw.vectors[i];
     } else {
-      UNROLL for (int i = 0; i < 8; i++) if (col + i < m.cols) m.set<TYPE>(row, col + i, v[i]);
+      for_unrolled (int i = 0; i < 8; i++)
+        if (col + i < m.cols) m.set<TYPE>(row, col + i, v[i]);
     }
   }
 
@@ -97,7 +99,8 @@ INLINE i64 shuffledWeightIndex(u32 row, u32 col, int rowBytes) {
 }
 
 INLINE i64 shuffledScaleIndex(u32 row, u32 col, u32 cols) {
-  return (i64(row / 32) * ceilDiv(cols, 8) + col / 8) * 256 + (col % 4 * 64 + row % 16 * 4 + col % 8 / 4 * 2 + row % 32 / 16);
+  return (i64(row / 32) * ceilDiv(cols, 8) + col / 8) * 256 +
+         (col % 4 * 64 + row % 16 * 4 + col % 8 / 4 * 2 + row % 32 / 16);
 }
 
 enum Format { DENSE, MXFP4, NVFP4, AWQ };
@@ -126,7 +129,8 @@ struct Operand {
   template <int LAYOUT, bool WORDS> INLINE u32 codeWord(u32 row, u32 col) const {
     if constexpr (WORDS) return col < k ? *(u32*)(data.rowOf<u8>(row) + col / 2) : 0;
     u32 word = 0;
-    UNROLL for (int i = 0; i < 4; i++) if (col + 2 * i < k) word |= codePair<LAYOUT>(row, col / 2 + i) << 8 * i;
+    for_unrolled (int i = 0; i < 4; i++)
+      if (col + 2 * i < k) word |= codePair<LAYOUT>(row, col / 2 + i) << 8 * i;
     return word;
   }
 
@@ -139,6 +143,8 @@ struct Operand {
 
 template <int FORMAT> constexpr int BLOCK = FORMAT == NVFP4 ? 16 : 32;
 
-template <int FORMAT> INLINE u32 decodeScale(u32 scale) { return FORMAT == NVFP4 ? decodeE4M3(scale) : decodeE8M0(scale); }
+template <int FORMAT> INLINE u32 decodeScale(u32 scale) {
+  return FORMAT == NVFP4 ? decodeE4M3(scale) : decodeE8M0(scale);
+}
 
 INLINE float optionalScale(const float* scale) { return scale ? *scale : 1.0f; }

@@ -20,39 +20,40 @@ INLINE void normalise(const Norm& n, u32 row, Use use) {
   auto read = [&](u32 first) {
     Floats<X> x[OCTETS];
     Floats<RESIDUAL ? RESIDUAL : X> residual[OCTETS];
-    UNROLL for (int i = 0; i < OCTETS; i++) {
+    for_unrolled (int i = 0; i < OCTETS; i++) {
       x[i].load(n.x, row, first + 8 * threadIdx.x, true, i * THREADS);
       if constexpr (RESIDUAL != 0) residual[i].load(n.residual, row, first + 8 * threadIdx.x, true, i * THREADS);
     }
-    UNROLL for (int i = 0; i < OCTETS; i++) {
+    for_unrolled (int i = 0; i < OCTETS; i++) {
       x[i].widenInto(v[i]);
       if constexpr (RESIDUAL != 0) {
         float more[8];
         residual[i].widenInto(more);
-        UNROLL for (int j = 0; j < 8; j++) v[i][j] += more[j];
+        for_unrolled (int j = 0; j < 8; j++) v[i][j] += more[j];
       }
     }
   };
 
   float squares = 0;
-  _Pragma("unroll 1") for (u32 first = 0; first < n.x.cols; first += RUN) {
+  for_rolled (u32 first = 0; first < n.x.cols; first += RUN) {
     read(first);
-    UNROLL for (auto& octet : v) UNROLL for (float value : octet) squares += value * value;
+    for_unrolled (auto& octet : v)
+      for_unrolled (float value : octet) squares += value * value;
   }
   float factor = rsqrtf(overCTA(squares, Sum{}) / n.x.cols + n.epsilon);
 
   // Backwards, since the last run is still in registers.
-  _Pragma("unroll 1") for (u32 first = (n.x.cols - 1) / RUN * RUN;; read(first -= RUN)) {
+  for_rolled (u32 first = (n.x.cols - 1) / RUN * RUN;; read(first -= RUN)) {
     Floats<WEIGHT> weights[OCTETS];
-    UNROLL for (int i = 0; i < OCTETS; i++) weights[i].load(n.weight, 0, first + 8 * threadIdx.x, true, i * THREADS);
-    UNROLL for (int i = 0; i < OCTETS; i++) {
+    for_unrolled (int i = 0; i < OCTETS; i++) weights[i].load(n.weight, 0, first + 8 * threadIdx.x, true, i * THREADS);
+    for_unrolled (int i = 0; i < OCTETS; i++) {
       u32 col = first + 8 * (i * THREADS + threadIdx.x);
       float weight[8];
       weights[i].widenInto(weight);
       if constexpr (SUM != 0) Floats<SUM>::write(n.sum, row, col, v[i]);
       // A column past the end must stay 0, also if the factor is not finite.
-      UNROLL for (int j = 0; j < 8; j++) v[i][j] *= col + (X >= VECTOR ? 0 : j) < n.x.cols ? factor : 0.0f;
-      UNROLL for (int j = 0; j < 8; j++) v[i][j] *= weight[j];
+      for_unrolled (int j = 0; j < 8; j++) v[i][j] *= col + (X >= VECTOR ? 0 : j) < n.x.cols ? factor : 0.0f;
+      for_unrolled (int j = 0; j < 8; j++) v[i][j] *= weight[j];
       if constexpr (OUT != 0) Floats<OUT>::write(n.out, row, col, v[i]);
       use(v[i], col);
     }
@@ -65,9 +66,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) norm_quantize(const __grid
   p.out.clearPadding();
   u32 row = blockIdx.x;
   if (row >= p.out.rows) return;
-  normalise<FIRST_X, FIRST_RESIDUAL, FIRST_WEIGHT, FIRST_OUT, FIRST_SUM>(p.first, row, [&](float (&v)[8], u32 col) {
-    p.out.store<FIRST_X >= VECTOR>(narrowedToOdd(v), row, col, true);
-  });
+  normalise<FIRST_X, FIRST_RESIDUAL, FIRST_WEIGHT, FIRST_OUT, FIRST_SUM>(
+      p.first, row, [&](float (&v)[8], u32 col) { p.out.store<FIRST_X >= VECTOR>(narrowedToOdd(v), row, col, true); });
   if constexpr (SECOND_X != 0)
-    normalise<SECOND_X, SECOND_RESIDUAL, SECOND_WEIGHT, SECOND_OUT, SECOND_SUM>(p.second, row, [](float (&)[8], u32) {});
+    normalise<SECOND_X, SECOND_RESIDUAL, SECOND_WEIGHT, SECOND_OUT, SECOND_SUM>(p.second, row,
+                                                                                [](float (&)[8], u32) {});
 }

@@ -97,9 +97,9 @@ func layOut(t tiling, p *problem, card gpu.Limits) (plan, bool) {
 	out.tiles, out.stages = p.batches*out.rowTiles*out.tokenTiles, quant.CeilDiv(p.k, t.kWarps*span)
 	switch {
 	case (t.wgmma || t.split > 1 || out.workerRegisters > 0) && !isHopper(card),
-		p.format == quant.AWQ && t.rowWarps&(t.rowWarps-1) != 0,
+		p.format == quant.AWQ && (t.rowWarps&(t.rowWarps-1) != 0 || t.laneRows < 4),
 		t.fp8 && !p.mayUseFP8,
-		t.tokens*p.pieces > 192, // would spill
+		p.pieces > 1 && t.sums() > 64, // would spill
 		t.split > out.stages,
 		!t.persistent() && max(out.rowTiles, p.batches) > maxGridSide:
 		return out, false
@@ -124,7 +124,7 @@ func resourcesOf(t *tiling, p *problem) (r resources) {
 		scaleBytes = 4 * t.kWarps / p.groupBlocks * t.rows() * 5 / 2
 	}
 	r.weightStageBytes = quant.RoundUp(t.rows()*t.kWarps*span/2+scaleBytes, 128)
-	turns := t.rowWarps * min(t.tokens, quant.RoundUp(t.tokens, 8)/4) // see results.cuh
+	turns := t.rowWarps * min(t.tokens, t.sums()/4) // see results.cuh
 	r.inboxBytes = (turns*(t.kWarps-1) + quant.CeilDiv(turns, t.split)*(t.split-1)) * 32 * 16
 	r.ownInbox = r.inboxBytes <= ownInboxBytes/t.ctasInSM
 	r.loaderRegisters, r.workerRegisters = t.registers()
@@ -137,7 +137,7 @@ func (p *plan) fitMemory(problem *problem, card gpu.Limits) bool {
 	fixedBytes, slotBytes := 0, p.weightStageBytes
 	if p.fp8 {
 		xStageBytes /= 2
-		fixedBytes = p.workers() * p.tokens * 2 // see carry.cuh
+		fixedBytes = p.workers() * p.sums() * 2 // see carry.cuh
 	}
 	if p.resident {
 		fixedBytes += p.ownStages() * xStageBytes

@@ -29,12 +29,7 @@ func choose(p problem, card *card) (best tiling) {
 	least := math.Inf(1)
 	for _, t := range tilings() {
 		candidate, fits := layOut(t, &p, card.Limits)
-		// Only a second CTA of the same launch has a use for the other half of an SM. At M up to 64, relayed sums
-		// would be a large scratch beside the weights, and FP8 gains nothing.
-		if !fits || card.clusters[t.split] == 0 ||
-			t.ctasInSM > 1 && candidate.ctas <= card.clusters[t.split]*t.split ||
-			(t.relay || t.fp8) && p.m <= 64 ||
-			t.tokens == 1 && p.m > 1 {
+		if !fits || !worthRanking(&candidate, &p, card) {
 			continue
 		}
 		if c := cost(&candidate, &p, card); c < least {
@@ -42,6 +37,18 @@ func choose(p problem, card *card) (best tiling) {
 		}
 	}
 	return best
+}
+
+func worthRanking(p *plan, problem *problem, card *card) bool {
+	room := card.clusters[p.split] * p.split
+	switch {
+	case room == 0,
+		p.ctasInSM > 1 && p.ctas <= room,      // it would leave half of each SM unused
+		(p.relay || p.fp8) && problem.m <= 64, // a large scratch beside the weights; no gain
+		p.tokens == 1 && problem.m > 1:
+		return false
+	}
+	return true
 }
 
 type question struct {

@@ -95,7 +95,9 @@ func TestScratchIsSmallBesideTheWeightsUpToM64(t *testing.T) {
 
 func TestLayoutsAndPackingDoNotChangeThePlan(t *testing.T) {
 	planned := map[problem]bool{}
-	for _, l := range []Layer{{QuantizeX: true}, {PackedX: true}, {QuantizeX: true, Shuffled: true}, {PackedX: true, Shuffled: true}} {
+	for _, l := range []Layer{
+		{QuantizeX: true}, {PackedX: true}, {QuantizeX: true, Shuffled: true}, {PackedX: true, Shuffled: true},
+	} {
 		for _, l.DType = range []quant.DType{quant.BF16, quant.F16, quant.F32} {
 			l.N, l.K, l.Format = 4096, 2880, quant.MXFP4
 			job := l.job(33)

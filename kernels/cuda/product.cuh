@@ -18,10 +18,14 @@ struct Product {
   u32 batches;
   u32 rowTiles, tokenTiles, stages, spans;  // of the whole product, the last as padded to whole stages
   u32 relayedTiles, runStages, longRuns, relayFlagCount;
-  u32 slots, prefetchSpans;                 // of the ring, and of the weights that a CTA asks L2 for at once
+  u32 slots, prefetchSpans;  // of the ring, and of the weights that a CTA asks L2 for at once
 
-  INLINE Operand xOf(u32 batch) const { return x.advanced(batch * batchStrideBytes.x, batch * batchStrideBytes.xScales); }
-  INLINE Operand wOf(u32 batch) const { return w.advanced(batch * batchStrideBytes.w, batch * batchStrideBytes.wScales); }
+  INLINE Operand xOf(u32 batch) const {
+    return x.advanced(batch * batchStrideBytes.x, batch * batchStrideBytes.xScales);
+  }
+  INLINE Operand wOf(u32 batch) const {
+    return w.advanced(batch * batchStrideBytes.w, batch * batchStrideBytes.wScales);
+  }
 
   INLINE Matrix outOf(u32 batch) const {
     Matrix m = out;

@@ -8,12 +8,12 @@ using u64 = unsigned long long;
 using i64 = long long;
 
 #define INLINE __device__ __forceinline__
-#define UNROLL _Pragma("unroll")
+#define for_unrolled _Pragma("unroll") for
+#define for_rolled _Pragma("unroll 1") for
 
 constexpr u32 ALL_LANES = 0xFFFFFFFF;
 
 template <class T> constexpr __device__ T ceilDiv(T n, int d) { return (n + d - 1) / d; }
-constexpr __device__ int larger(int a, int b) { return a > b ? a : b; }
 
 INLINE i64 threadInGrid() { return i64(blockIdx.x) * blockDim.x + threadIdx.x; }
 INLINE i64 threadsInGrid() { return i64(gridDim.x) * blockDim.x; }
@@ -31,33 +31,38 @@ INLINE u32 uniform(u32 v) { return __shfl_sync(ALL_LANES, v, 0); }
 // Leaves v as it is if the load is not wanted. With a branch, each load would get its own address arithmetic.
 INLINE void loadIf(bool wanted, uint4& v, const uint4* source) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.v4.u32 {%0, %1, %2, %3}, [%4]; }"
-               : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w) : "l"(source), "r"(u32(wanted)));
+               : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w)
+               : "l"(source), "r"(u32(wanted)));
 }
 
 INLINE void storeIf(bool wanted, void* place, u8 v) {
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st.global.u8 [%0], %1; }" ::"l"(place), "r"(u32(v)), "r"(u32(wanted)));
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st.global.u8 [%0], %1; }" ::"l"(place), "r"(u32(v)),
+               "r"(u32(wanted)));
 }
 
 INLINE void storeIf(bool wanted, void* place, u32 v) {
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st.global.u32 [%0], %1; }" ::"l"(place), "r"(v), "r"(u32(wanted)));
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st.global.u32 [%0], %1; }" ::"l"(place), "r"(v),
+               "r"(u32(wanted)));
 }
 
 INLINE void storeIf(bool wanted, void* place, uint2 v) {
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p st.global.v2.u32 [%0], {%1, %2}; }"
-               ::"l"(place), "r"(v.x), "r"(v.y), "r"(u32(wanted)));
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p st.global.v2.u32 [%0], {%1, %2}; }" ::"l"(place), "r"(v.x),
+               "r"(v.y), "r"(u32(wanted)));
 }
 
 INLINE void storeIf(bool wanted, void* place, uint4 v) {
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p st.global.v4.u32 [%0], {%1, %2, %3, %4}; }"
-               ::"l"(place), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "r"(u32(wanted)));
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p st.global.v4.u32 [%0], {%1, %2, %3, %4}; }" ::"l"(place),
+               "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "r"(u32(wanted)));
 }
 
 // Flags that order the global accesses before and after them, for the whole device.
 INLINE void raiseFlag(u32* flag) { asm volatile("st.release.gpu.global.u32 [%0], 1;" ::"l"(flag) : "memory"); }
 
 INLINE void awaitFlag(const u32* flag) {
-  asm volatile("{ .reg .pred up; .reg .u32 v; AGAIN: ld.acquire.gpu.global.u32 v, [%0]; setp.ne.u32 up, v, 0; @!up bra AGAIN; }"
-               ::"l"(flag) : "memory");
+  asm volatile(
+      "{ .reg .pred up; .reg .u32 v; AGAIN: ld.acquire.gpu.global.u32 v, [%0]; setp.ne.u32 up, v, 0; @!up bra AGAIN; "
+      "}" ::"l"(flag)
+      : "memory");
 }
 
 // ---- Bits
@@ -89,7 +94,7 @@ INLINE u32 spread(u32 pair, int half) {
 
 // ---- Pairs of 16-bit floats. Subnormals are kept.
 
-enum DType { U8, BF16, F16, F32, I32, E4M3 };
+enum DType { U8, BF16, F16, F32, I32 };
 
 template <int TYPE> INLINE u32 fma2(u32 a, u32 b, u32 c) {
   u32 r;
@@ -144,7 +149,9 @@ template <int TYPE> INLINE u32 roundPair(float low, float high) {
 INLINE u32 roundToE4M3(float a, float b, float c, float d) {
   u32 r;
   asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;"
-      "  mov.b32 %0, {low, high}; }" : "=r"(r) : "f"(a), "f"(b), "f"(c), "f"(d));
+      "  mov.b32 %0, {low, high}; }"
+      : "=r"(r)
+      : "f"(a), "f"(b), "f"(c), "f"(d));
   return r;
 }
 

@@ -17,7 +17,7 @@ INLINE float activate(float v) {
 
 extern "C" __global__ void __launch_bounds__(256) quantize(const __grid_constant__ Params p) {
   u32 octetsInRow = p.out.blocks * 4, row[OCTETS], col[OCTETS];
-  UNROLL for (int i = 0; i < OCTETS; i++) {
+  for_unrolled (int i = 0; i < OCTETS; i++) {
     u64 octet = (u64(blockIdx.x) * OCTETS + i) * 256 + threadIdx.x;
     row[i] = octet / octetsInRow;
     col[i] = octet % octetsInRow * 8;
@@ -26,18 +26,18 @@ extern "C" __global__ void __launch_bounds__(256) quantize(const __grid_constant
   beginKernel();
 
   Floats<X_ACCESS> x[OCTETS], gate[OCTETS];
-  UNROLL for (int i = 0; i < OCTETS; i++) {
+  for_unrolled (int i = 0; i < OCTETS; i++) {
     x[i].load(p.x, row[i], col[i], row[i] < p.out.rows);
     if constexpr (GATED) gate[i].load(p.gate, row[i], col[i], row[i] < p.out.rows);
   }
   p.out.clearPadding();
-  UNROLL for (int i = 0; i < OCTETS; i++) {
+  for_unrolled (int i = 0; i < OCTETS; i++) {
     Octet values = x[i].narrowed();
     if constexpr (GATED) {
       float v[8], gates[8];
       x[i].widenInto(v);
       gate[i].widenInto(gates);
-      UNROLL for (int j = 0; j < 8; j++) v[j] *= activate(gates[j]);
+      for_unrolled (int j = 0; j < 8; j++) v[j] *= activate(gates[j]);
       values = narrowedToOdd(v);
     }
     p.out.store<X_ACCESS >= VECTOR>(values, row[i], col[i], row[i] < p.out.rows);

@@ -99,8 +99,9 @@ type norm struct {
 }
 
 func normOf(n *quant.Norm) (norm, normAccess) {
-	return norm{matrixOf(&n.X), matrixOf(&n.Residual), matrixOf(&n.Weight), matrixOf(&n.Out), matrixOf(&n.Sum), n.Epsilon},
-		normAccess{floatAccess(&n.X), floatAccess(&n.Residual), floatAccess(&n.Weight), floatAccess(&n.Out), floatAccess(&n.Sum)}
+	x, residual, weight, out, sum := &n.X, &n.Residual, &n.Weight, &n.Out, &n.Sum
+	return norm{matrixOf(x), matrixOf(residual), matrixOf(weight), matrixOf(out), matrixOf(sum), n.Epsilon},
+		normAccess{floatAccess(x), floatAccess(residual), floatAccess(weight), floatAccess(out), floatAccess(sum)}
 }
 
 // NormQuantize implements backend.Backend.

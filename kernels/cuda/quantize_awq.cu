@@ -16,7 +16,7 @@ INLINE float nearestNibble(float steps, float zero) {
 INLINE void storeWord(u32* words, i64 index, float nibble) {
   u32 column = threadIdx.x % 8, lanes = 0xFFu << threadIdx.x % 32 / 8 * 8;
   u32 word = u32(nibble) << (column % 2 * 16 + column / 2 * 4);
-  UNROLL for (int distance = 1; distance < 8; distance *= 2) word |= __shfl_xor_sync(lanes, word, distance);
+  for_unrolled (int distance = 1; distance < 8; distance *= 2) word |= __shfl_xor_sync(lanes, word, distance);
   if (column == 0) words[index / 8] = word;
 }
 

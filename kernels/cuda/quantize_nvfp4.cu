@@ -21,14 +21,15 @@ INLINE u32 encodeE4M3(float v) {
 
 INLINE void quantizeBlock(const Params& p, i64 block, float (&v)[2][8], float global) {
   u32 largest = 0;
-  UNROLL for (auto& octet : v) UNROLL for (float value : octet) largest = max(largest, __float_as_uint(fabsf(value)));
+  for_unrolled (auto& octet : v)
+    for_unrolled (float value : octet) largest = max(largest, __float_as_uint(fabsf(value)));
   float ideal = __uint_as_float(largest) / (6.0f * global);
   u32 scale = 0x7F, words[2] = {};
   if (finite(__uint_as_float(largest)) && ideal == ideal) {
     scale = encodeE4M3(ideal == 0 ? 1.0f : fminf(fmaxf(ideal, 0x1p-9f), 448.0f));
     float step = widen<BF16>(decodeE4M3(scale)) * global;
-    UNROLL for (int i = 0; i < 2; i++) {
-      UNROLL for (float& value : v[i]) value = value == 0 ? 0.0f : value / step;
+    for_unrolled (int i = 0; i < 2; i++) {
+      for_unrolled (float& value : v[i]) value = value == 0 ? 0.0f : value / step;
       words[i] = encodeCodes(narrowedToOdd(v[i]), powerOfTwo(0));
     }
   }
@@ -52,9 +53,12 @@ extern "C" __global__ void __launch_bounds__(256) quantize_nvfp4(const __grid_co
   u32 blocksInRow = p.x.cols / 16;
   for (u64 block = threadInGrid(); block < p.blocks; block += threadsInGrid()) {
     float v[2][8];
-    UNROLL for (int i = 0; i < 2; i++) Floats<X_ACCESS>::read(v[i], p.x, block / blocksInRow, block % blocksInRow * 16 + 8 * i);
+    for_unrolled (int i = 0; i < 2; i++)
+      Floats<X_ACCESS>::read(v[i], p.x, block / blocksInRow, block % blocksInRow * 16 + 8 * i);
     if constexpr (MEASURE) {
-      UNROLL for (auto& octet : v) UNROLL for (float value : octet) if (finite(value)) largest = fmaxf(largest, fabsf(value));
+      for_unrolled (auto& octet : v)
+        for_unrolled (float value : octet)
+          if (finite(value)) largest = fmaxf(largest, fabsf(value));
     } else {
       quantizeBlock(p, block, v, global);
     }

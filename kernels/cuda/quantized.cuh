@@ -19,7 +19,8 @@ struct Quantized {
     wanted &= col < k;
     u8* place = codes + u64(row) * (k / 2) + col / 2;
     if constexpr (WORDS) storeIf(wanted, place, word);
-    else UNROLL for (int i = 0; i < 4; i++) storeIf(wanted & (col + 2 * i < k), place + i, u8(word >> 8 * i));
+    else
+      for_unrolled (int i = 0; i < 4; i++) storeIf(wanted & (col + 2 * i < k), place + i, u8(word >> 8 * i));
     if constexpr (SCALED) storeIf(wanted & (col % 32 == 0), &scaleAt(row, col / 32), u8(scale));
   }
 

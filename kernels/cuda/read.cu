@@ -9,10 +9,11 @@ struct Params {
 extern "C" __global__ void __launch_bounds__(256) read(const __grid_constant__ Params p) {
   beginKernel();
   u32 mixed = 0;
-  UNROLL for (int i = 0; i < 4; i++) {
+  for_unrolled (int i = 0; i < 4; i++) {
     i64 index = (i64(blockIdx.x) * 4 + i) * 256 + threadIdx.x;
     uint4 v = {};
-    if (index < p.vectors[0] + p.vectors[1]) v = *(index < p.vectors[0] ? p.data[0] + index : p.data[1] + index - p.vectors[0]);
+    if (index < p.vectors[0] + p.vectors[1])
+      v = *(index < p.vectors[0] ? p.data[0] + index : p.data[1] + index - p.vectors[0]);
     mixed ^= v.x ^ v.y ^ v.z ^ v.w;
   }
   if (mixed == 0x9E3779B9) __nanosleep(1);  // keeps the loads

@@ -11,7 +11,7 @@ struct Largest {
 };
 
 template <class Combine> INLINE float overWarp(float v, Combine combine) {
-  UNROLL for (int distance = 16; distance; distance /= 2) v = combine(v, __shfl_xor_sync(ALL_LANES, v, distance));
+  for_unrolled (int distance = 16; distance; distance /= 2) v = combine(v, __shfl_xor_sync(ALL_LANES, v, distance));
   return v;
 }
 

@@ -18,16 +18,15 @@ struct Relay {
   const Worker& me;
 
   // Sums travel in the order of their registers.
-  static constexpr int VECTORS = 2 * Accumulator::TOKEN_GROUPS;
-  static INLINE float* vectorOf(Accumulator& sums, int i) { return sums.sums[i % 2] + i / 2 * 4; }
+  static constexpr int VECTORS = Accumulator::SUMS / 4;
 
   INLINE float4* sumsOf(u32 cta) const { return p.relayedSums + cta * VECTORS * WORKERS + me.index; }
   INLINE u32* flagOf(u32 cta) const { return p.relayFlags + (cta * WORKERS + me.index) / 32; }
 
   INLINE void handOn(Accumulator& sums) const {
     float4* place = sumsOf(blockIdx.x);
-    UNROLL for (int i = 0; i < VECTORS; i++) {
-      const float* v = vectorOf(sums, i);
+    for_unrolled (int i = 0; i < VECTORS; i++) {
+      const float* v = sums.sums + 4 * i;
       place[i * WORKERS] = {v[0], v[1], v[2], v[3]};
     }
     __syncwarp();
@@ -37,12 +36,13 @@ struct Relay {
   // Adds the sums of the tile's first `stages` stages, from the nearest CTA on.
   INLINE void takeOver(Accumulator& sums, u32 stages) const {
     u32 tileStart = runStart(p, blockIdx.x) - stages, cta = blockIdx.x;
-    _Pragma("unroll 1") do {
+    #pragma unroll 1
+    do {
       awaitFlag(flagOf(--cta));
       const float4* place = sumsOf(cta);
-      UNROLL for (int i = 0; i < VECTORS; i++) {
+      for_unrolled (int i = 0; i < VECTORS; i++) {
         float4 more = place[i * WORKERS];
-        float* v = vectorOf(sums, i);
+        float* v = sums.sums + 4 * i;
         v[0] += more.x, v[1] += more.y, v[2] += more.z, v[3] += more.w;
         if (i % 8 == 7) __syncwarp();  // more loads at once would spill
       }

@@ -17,26 +17,28 @@ struct QuadWriter {
 
   INLINE QuadWriter(const Product& p, const Worker& me, u32 batch, u32 firstToken, u32 firstRow, float factor)
       : p(p), out(p.outOf(batch)), factor(factor) {
-    token = firstToken + Accumulator::tokenOf(me, 0), row = firstRow + 32 * me.rowWarp + 4 * me.g;
+    token = firstToken + Accumulator::firstToken(me), row = firstRow + me.quadRow();
     tokensLeft = row < p.w.rows ? min(firstToken + TOKENS, p.x.rows) - token : 0;
     place = out.data + (token * out.rowStride + row) * BYTES;
     tokenBytes = out.rowStride * BYTES;
     // Hoisted out of the loop over tiles, the offsets of all quads would spill.
     if constexpr (PERSISTENT) tokenBytes = u64(kept(tokenBytes >> 32)) << 32 | kept(tokenBytes);
     if constexpr (QUAD_STORES && BIAS_TYPE != 0)
-      if (row < p.w.rows) UNROLL for (int i = 0; i < 4; i++) bias[i] = p.beta * p.bias.get<BIAS_TYPE>(0, row + i);
+      if (row < p.w.rows)
+        for_unrolled (int i = 0; i < 4; i++) bias[i] = p.beta * p.bias.get<BIAS_TYPE>(0, row + i);
   }
 
   INLINE void write(int quad, float4 sums) const {
     float v[4] = {sums.x, sums.y, sums.z, sums.w};
-    int further = quad / 2 * 8 + quad % 2;
+    int further = Accumulator::tokenStep(quad);
     if constexpr (QUAD_STORES) {
-      UNROLL for (int i = 0; i < 4; i++) v[i] = fmaf(v[i], factor, bias[i]);
+      for_unrolled (int i = 0; i < 4; i++) v[i] = fmaf(v[i], factor, bias[i]);
       u8* target = place + u32(further) * tokenBytes;
       if constexpr (OUT_TYPE == F32) storeIf(further < tokensLeft, target, bitsOf({v[0], v[1], v[2], v[3]}));
-      else storeIf(further < tokensLeft, target, uint2{roundPair<OUT_TYPE>(v[0], v[1]), roundPair<OUT_TYPE>(v[2], v[3])});
+      else
+        storeIf(further < tokensLeft, target, uint2{roundPair<OUT_TYPE>(v[0], v[1]), roundPair<OUT_TYPE>(v[2], v[3])});
     } else if (further < tokensLeft) {
-      _Pragma("unroll 1") for (u32 n = row; n < min(row + 4, p.w.rows); n++) {
+      for_rolled (u32 n = row; n < min(row + 4, p.w.rows); n++) {
         out.set<OUT_TYPE>(token + further, n, fmaf(v[0], factor, p.biasAt(token + further, n)));
         v[0] = v[1], v[1] = v[2], v[2] = v[3];
       }
@@ -50,7 +52,8 @@ struct QuadWriter {
 struct Inbox {
   static constexpr int TURNS = ROW_WARPS * Accumulator::QUADS, LETTER_BYTES = 32 * 16;
   static constexpr int NEAR_TURN_BYTES = (K_WARPS - 1) * LETTER_BYTES, FAR_TURN_BYTES = (SPLIT - 1) * LETTER_BYTES;
-  static constexpr int NEAR_BYTES = TURNS * NEAR_TURN_BYTES, BYTES = NEAR_BYTES + ceilDiv(TURNS, SPLIT) * FAR_TURN_BYTES;
+  static constexpr int NEAR_BYTES = TURNS * NEAR_TURN_BYTES,
+                       BYTES = NEAR_BYTES + ceilDiv(TURNS, SPLIT) * FAR_TURN_BYTES;
 
   const Worker& me;
   u32 address, rank;
@@ -60,11 +63,14 @@ struct Inbox {
   INLINE u32 nearOwner(int quad) const { return turnOf(quad) / SPLIT % K_WARPS; }
   INLINE u32 farOwner(int quad) const { return turnOf(quad) % SPLIT; }
   INLINE u32 nearPlace(int quad) const { return address + turnOf(quad) * NEAR_TURN_BYTES + 16 * me.lane; }
-  INLINE u32 farPlace(int quad) const { return address + NEAR_BYTES + turnOf(quad) / SPLIT * FAR_TURN_BYTES + 16 * me.lane; }
+  INLINE u32 farPlace(int quad) const {
+    return address + NEAR_BYTES + turnOf(quad) / SPLIT * FAR_TURN_BYTES + 16 * me.lane;
+  }
   static INLINE u32 letterOffset(u32 sender, u32 owner) { return (sender - (sender > owner)) * LETTER_BYTES; }
 
   template <int LETTERS> static INLINE void collect(Accumulator& sums, int quad, u32 place) {
-    UNROLL for (int letter = 0; letter < LETTERS; letter++) sums.addToQuad(quad, loadSharedFloats(place + letter * LETTER_BYTES));
+    for_unrolled (int letter = 0; letter < LETTERS; letter++)
+      sums.addToQuad(quad, loadSharedFloats(place + letter * LETTER_BYTES));
   }
 
   // Calls use(quad) for each quad that this warp owns, once it is complete.
@@ -72,11 +78,12 @@ struct Inbox {
     if (SPLIT > 1 && me.index == 0) filled.arriveExpecting(ceilDiv(TURNS - rank, SPLIT) * FAR_TURN_BYTES);
     auto mineNear = [&](int quad) { return K_WARPS == 1 || nearOwner(quad) == me.kWarp; };
     if constexpr (K_WARPS > 1) {
-      UNROLL for (int quad = 0; quad < Accumulator::QUADS; quad++)
-        if (!mineNear(quad)) storeShared(nearPlace(quad) + letterOffset(me.kWarp, nearOwner(quad)), bitsOf(sums.quad(quad)));
+      for_unrolled (int quad = 0; quad < Accumulator::QUADS; quad++)
+        if (!mineNear(quad))
+          storeShared(nearPlace(quad) + letterOffset(me.kWarp, nearOwner(quad)), bitsOf(sums.quad(quad)));
       syncSome<WORKERS>();
     }
-    UNROLL for (int quad = 0; quad < Accumulator::QUADS; quad++) {
+    for_unrolled (int quad = 0; quad < Accumulator::QUADS; quad++) {
       if (!mineNear(quad)) continue;
       collect<K_WARPS - 1>(sums, quad, nearPlace(quad));
       if constexpr (SPLIT == 1) use(quad);
@@ -85,7 +92,7 @@ struct Inbox {
     }
     if constexpr (SPLIT > 1) {
       filled.await(0);
-      UNROLL for (int quad = 0; quad < Accumulator::QUADS; quad++)
+      for_unrolled (int quad = 0; quad < Accumulator::QUADS; quad++)
         if (mineNear(quad) && farOwner(quad) == rank) collect<SPLIT - 1>(sums, quad, farPlace(quad)), use(quad);
     }
   }

@@ -13,7 +13,8 @@ template <int BYTES> INLINE u32 loadShared(u32 address) {
 
 INLINE void loadShared(u32 (&r)[4], u32 address) {
   asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(address));
+               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+               : "r"(address));
 }
 
 INLINE float4 loadSharedFloats(u32 address) {
@@ -26,10 +27,12 @@ INLINE float4 loadSharedFloats(u32 address) {
 template <bool TRANSPOSE> INLINE void loadMatrices(u32 (&r)[4], u32 address) {
   if constexpr (TRANSPOSE)
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(address));
+                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+                 : "r"(address));
   else
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(address));
+                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+                 : "r"(address));
 }
 
 INLINE void storeSharedByte(u32 address, u32 v) { asm volatile("st.shared.u8 [%0], %1;" ::"r"(address), "r"(v)); }
@@ -48,8 +51,8 @@ template <int BYTES> INLINE void copyAsync(u32 address, const void* source, bool
   if constexpr (BYTES == 16)
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(address), "l"(source), "r"(read));
   else
-    asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %2, %3;"
-                 ::"r"(address), "l"(source), "n"(BYTES), "r"(read));
+    asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %2, %3;" ::"r"(address), "l"(source), "n"(BYTES),
+                 "r"(read));
 }
 
 INLINE void awaitOwnCopies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
@@ -71,8 +74,11 @@ struct Barrier {
 
   // A branch in place of the predicate can make the assembler serialise the wgmma around it.
   INLINE void arrive(bool wanted = true) const {
-    asm volatile("{ .reg .pred p; .reg .b64 state; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared.b64 state, [%0]; }"
-                 ::"r"(address), "r"(u32(wanted)) : "memory");
+    asm volatile(
+        "{ .reg .pred p; .reg .b64 state; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(
+            address),
+        "r"(u32(wanted))
+        : "memory");
   }
 
   // Arrives once this thread's earlier copyAsync calls have landed.
@@ -87,17 +93,25 @@ struct Barrier {
   // Arrives, and counts the bytes of one copy by the tensor memory accelerator.
   INLINE void copyBulk(u32 destination, const void* source, u32 bytes) const {
     arriveExpecting(bytes);
-    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-                 ::"r"(destination), "l"(source), "r"(bytes), "r"(address) : "memory");
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(destination),
+        "l"(source), "r"(bytes), "r"(address)
+        : "memory");
   }
 
   INLINE void await(u32 parity) const {
     if constexpr (__CUDA_ARCH__ >= 900)
-      asm volatile("{ .reg .pred done; AGAIN: mbarrier.try_wait.parity.shared.b64 done, [%0], %1; @!done bra AGAIN; }"
-                   ::"r"(address), "r"(parity) : "memory");
+      asm volatile(
+          "{ .reg .pred done; AGAIN: mbarrier.try_wait.parity.shared.b64 done, [%0], %1; @!done bra AGAIN; }" ::"r"(
+              address),
+          "r"(parity)
+          : "memory");
     else
-      asm volatile("{ .reg .pred done; AGAIN: mbarrier.test_wait.parity.shared.b64 done, [%0], %1;"
-                   "  @!done nanosleep.u32 20; @!done bra AGAIN; }" ::"r"(address), "r"(parity) : "memory");
+      asm volatile(
+          "{ .reg .pred done; AGAIN: mbarrier.test_wait.parity.shared.b64 done, [%0], %1;"
+          "  @!done nanosleep.u32 20; @!done bra AGAIN; }" ::"r"(address),
+          "r"(parity)
+          : "memory");
   }
 };
 
@@ -114,7 +128,8 @@ INLINE u32 addressInRank(u32 address, int rank) {
 
 // Stores into another CTA's shared memory and counts the bytes on a barrier there.
 INLINE void sendToRank(u32 rank, u32 address, uint4 v, Barrier barrier) {
-  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];"
-               ::"r"(addressInRank(address, rank)), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w),
-                 "r"(addressInRank(barrier.address, rank)) : "memory");
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(
+                   addressInRank(address, rank)),
+               "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "r"(addressInRank(barrier.address, rank))
+               : "memory");
 }

@@ -15,7 +15,7 @@ extern "C" __global__ void shuffle_scales(const __grid_constant__ Params p) {
     } else {
       u64 tile = item / 64;
       u32 word = 0;
-      UNROLL for (int i = 0; i < 4; i++) {
+      for_unrolled (int i = 0; i < 4; i++) {
         i64 row = tile / tilesInRow * 32 + i % 2 * 16 + item % 16;
         u32 col = tile % tilesInRow * 8 + i / 2 * 4 + item % 64 / 16;
         if (row < p.rows && col < cols) word |= u32(p.plain.at<u8>(row, col)) << 8 * i;

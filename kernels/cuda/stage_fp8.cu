@@ -15,9 +15,9 @@ INLINE void findRowScales(const Product& p) {
   u32 warps = blockDim.x / 32;
   for (u32 first = threadIdx.x / 32; first < p.w.blocks; first += 16 * warps) {
     u32 scales[16];
-    UNROLL for (int i = 0; i < 16; i++)
+    for_unrolled (int i = 0; i < 16; i++)
       scales[i] = p.w.scaleByte<W_SCALE_LAYOUT>(min(row, p.w.rows - 1), min(first + i * warps, p.w.blocks - 1));
-    UNROLL for (u32 scale : scales) mine = max(mine, scale);
+    for_unrolled (u32 scale : scales) mine = max(mine, scale);
   }
   atomicMax(&largest[lane], mine);
   __syncthreads();
@@ -32,9 +32,10 @@ INLINE void stageToken(const Product& p, u32 row) {
     share.load(p.x, row, first + threadIdx.x / 4, true);
     share.convert(v, 0);
   };
-  _Pragma("unroll 1") for (u32 first = 0; first < p.spans; first += spansAtOnce) {
+  for_rolled (u32 first = 0; first < p.spans; first += spansAtOnce) {
     read(first);
-    UNROLL for (Octet& octet : v) UNROLL for (u32 pair : octet.pair) largest = max2(largest, abs2(pair));
+    for_unrolled (Octet& octet : v)
+      for_unrolled (u32 pair : octet.pair) largest = max2(largest, abs2(pair));
   }
   float top = overCTA(float(max(largest >> 16, largest & 0xFFFF) >> 7), Largest{});
   int exponent = max(int(top) - 127, -120);
@@ -42,18 +43,19 @@ INLINE void stageToken(const Product& p, u32 row) {
 
   // Backwards, since the last spans are still in registers.
   u8* tile = p.staged + u64(row / TOKENS) * p.spans * X_SPAN_BYTES;
-  _Pragma("unroll 1") for (u32 first = (p.spans - 1) / spansAtOnce * spansAtOnce;; read(first -= spansAtOnce)) {
-    UNROLL for (Octet& octet : v) octet = scaled<BF16>(octet, powerOfTwo(7 - exponent));
+  for_rolled (u32 first = (p.spans - 1) / spansAtOnce * spansAtOnce;; read(first -= spansAtOnce)) {
+    for_unrolled (Octet& octet : v) octet = scaled<BF16>(octet, powerOfTwo(7 - exponent));
     uint4 chunks[2];
-    UNROLL for (int h = 0; h < 2; h++) {
+    for_unrolled (int h = 0; h < 2; h++) {
       auto word = [&](Octet o) {
-        return roundToE4M3(widen<BF16>(o.pair[0], h), widen<BF16>(o.pair[1], h), widen<BF16>(o.pair[2], h), widen<BF16>(o.pair[3], h));
+        return roundToE4M3(widen<BF16>(o.pair[0], h), widen<BF16>(o.pair[1], h), widen<BF16>(o.pair[2], h),
+                           widen<BF16>(o.pair[3], h));
       };
       chunks[h] = {word(v[0]), word(v[1]), word(v[2]), word(v[3])};
     }
     tradeWithNeighbour(chunks[0], chunks[1]);
     u32 span = first + threadIdx.x / 4, chunk = ActivationShare::octet() / 2 * 4 + ActivationShare::octet() % 2;
-    UNROLL for (int i = 0; i < 2; i++)
+    for_unrolled (int i = 0; i < 2; i++)
       storeIf(span < p.spans, tile + u64(span) * X_SPAN_BYTES + chunkOffset(row % TOKENS, chunk + 2 * i), chunks[i]);
     if (first == 0) return;
   }

@@ -18,9 +18,10 @@ struct Corner {
 
   INLINE Corner(const Product& p, u32 index) {
     if constexpr (!PERSISTENT) return;
-    // Tiles run through 8 token tiles before the next rows, so that those in flight share their operands in L2.
+    // Tiles run through a band of tokens before the next rows, so that those in flight share their operands in L2.
     batch = index / (p.rowTiles * p.tokenTiles), index %= p.rowTiles * p.tokenTiles;
-    u32 band = index / (8 * p.rowTiles) * 8, width = min(8, p.tokenTiles - band);
+    constexpr u32 BAND = TOKENS > 128 ? 4 : 8;
+    u32 band = index / (BAND * p.rowTiles) * BAND, width = min(BAND, p.tokenTiles - band);
     index -= band * p.rowTiles;
     firstRow = index / width * ROWS, tokenTile = band + index % width;
   }
@@ -28,17 +29,19 @@ struct Corner {
   INLINE u32 firstToken() const { return tokenTile * TOKENS; }
 };
 
-// Yields a CTA's relayed run, then its whole tiles. Every CTA has at least one.
+// Yields a CTA's whole tiles, then its relayed run, in which CTAs drift too far apart to share operands in L2.
+// Every CTA has at least one tile.
 struct Tiles {
   const Product& p;
-  u32 whole = blockIdx.x, runFirst = RELAY ? runStart(p, blockIdx.x) : 0, runEnd = RELAY ? runStart(p, blockIdx.x + 1) : 0;
+  u32 whole = blockIdx.x, runFirst = RELAY ? runStart(p, blockIdx.x) : 0,
+      runEnd = RELAY ? runStart(p, blockIdx.x + 1) : 0;
 
   INLINE u32 wholeTiles() const { return p.batches * p.rowTiles * p.tokenTiles - (RELAY ? p.relayedTiles : 0); }
   INLINE bool done() const { return !PERSISTENT || (runEnd == runFirst && whole >= wholeTiles()); }
 
   INLINE Tile next() {
     if constexpr (!PERSISTENT) return {0, rankInCluster() * p.stages / SPLIT, (rankInCluster() + 1) * p.stages / SPLIT};
-    if (runEnd == runFirst) return {(whole += gridDim.x) - gridDim.x, 0, p.stages};
+    if (!RELAY || whole < wholeTiles()) return {(whole += gridDim.x) - gridDim.x, 0, p.stages};
     u32 relayed = uniform((runEnd - 1) / p.stages), tileStart = relayed * p.stages, end = runEnd;
     runEnd = max(runFirst, tileStart);
     return {wholeTiles() + relayed, runEnd - tileStart, end - tileStart};

@@ -4,20 +4,24 @@
 #include "product.cuh"
 #include "shared.cuh"
 
-constexpr int ROWS = 32 * ROW_WARPS;
+// A lane owns LANE_ROWS rows: 4, or 2 so that twice as many tokens share the work of decoding them.
+constexpr int WARP_ROWS = 8 * LANE_ROWS, ROWS = WARP_ROWS * ROW_WARPS;
 constexpr int STAGE_SPANS = K_WARPS, STAGE_BLOCKS = 4 * STAGE_SPANS;
 constexpr int LOADERS = 128, WORKERS = 32 * ROW_WARPS * K_WARPS;
 
 // Persistent CTAs loop over tiles. Others have one each, in a grid of [token tile and rank, row tile, batch].
 constexpr bool PERSISTENT = K_WARPS * SPLIT == 1 && !RESIDENT;
 
-// A thread that multiplies. Lane 4g + t owns block t of each span, in four of its warp's 32 rows.
+// A thread that multiplies. Lane 4g + t owns block t of each span, in LANE_ROWS of its warp's rows.
 struct Worker {
   u32 index, rowWarp, kWarp, lane, g, t;
 
   INLINE Worker(u32 warp, u32 thread) : index(thread - LOADERS), rowWarp(warp % ROW_WARPS), kWarp(warp / ROW_WARPS) {
     lane = thread % 32, g = lane / 4, t = lane % 4;
   }
+
+  // In the tile: the first of the four rows whose results this lane stores.
+  INLINE u32 quadRow() const { return (WARP_ROWS * rowWarp + LANE_ROWS * g) / 4 * 4; }
 
   // The same, but nothing that follows from it can be worked out earlier and kept in a register meanwhile.
   INLINE Worker afresh() const { return {uniform(kWarp * ROW_WARPS + rowWarp), kept(threadIdx.x)}; }
@@ -34,7 +38,7 @@ struct WeightsBase {
   INLINE bool unusual(u32) const { return false; }
   // Works out what the four octets of a block have in common. `inside` is false for a block past the end of K.
   template <bool UNUSUAL> INLINE void prepare(bool inside) {}
-  // A lane's sums for one token, as those of rows 4g to 4g + 3 of its warp. The whole warp calls it.
+  // Turns a quad of sums into those of the rows from quadRow on. The whole warp calls it.
   INLINE float4 finish(const Worker&, int quad, float4 sums) const { return sums; }
 };
 
@@ -42,13 +46,13 @@ struct WeightsBase {
 // fields of an item's number, they add up from the two, and the compiler folds the step's into constants.
 template <int COUNT, class Visit> INLINE void forLoaderItems(Visit visit) {
   u32 loader = threadIdx.x % LOADERS;
-  UNROLL for (u32 step = 0; step < COUNT; step += LOADERS)
+  for_unrolled (u32 step = 0; step < COUNT; step += LOADERS)
     if (step + LOADERS <= COUNT || loader + step < COUNT) visit(loader, step);
 }
 
 // The loaders ask L2 for `count` runs of `bytes`, which lie `pitch` apart.
 INLINE void prefetchRuns(const void* first, i64 pitch, u32 count, u32 bytes) {
   u32 lines = ceilDiv(bytes, 128);
-  _Pragma("unroll 1") for (u32 line = threadIdx.x; line < count * lines; line += LOADERS)
+  for_rolled (u32 line = threadIdx.x; line < count * lines; line += LOADERS)
     prefetchToL2((const u8*)first + line / lines * pitch + line % lines * 128);
 }

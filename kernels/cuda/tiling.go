@@ -19,10 +19,11 @@ const (
 type tiling struct {
 	wgmma, fp8, resident, relay     bool
 	tokens, rowWarps, kWarps, split int
-	ctasInSM                        int
+	laneRows, ctasInSM              int
 }
 
-func (t *tiling) rows() int    { return 32 * t.rowWarps }
+func (t *tiling) rows() int    { return 8 * t.laneRows * t.rowWarps }
+func (t *tiling) sums() int    { return max(t.tokens, 8) * t.laneRows / 4 } // of a worker
 func (t *tiling) workers() int { return 32 * t.rowWarps * t.kWarps }
 func (t *tiling) threads() int { return loaders + t.workers() }
 func (t *tiling) parts() int   { return t.kWarps * t.split }
@@ -42,8 +43,8 @@ func (t tiling) String() string {
 	} else if t.relay {
 		source = "relayed"
 	}
-	return fmt.Sprintf("%s %s tile=%dx%d kwarps=%d split=%d persm=%d",
-		instruction, source, t.tokens, t.rows(), t.kWarps, t.split, t.ctasInSM)
+	return fmt.Sprintf("%s %s tile=%dx%d warps=%dx%d split=%d persm=%d",
+		instruction, source, t.tokens, t.rows(), t.rowWarps, t.kWarps, t.split, t.ctasInSM)
 }
 
 // launchRegisters is what each thread gets at launch. Each of an SM's four schedulers has a quarter of the registers.
@@ -54,7 +55,7 @@ func (t *tiling) launchRegisters() int {
 // neededRegisters keeps a worker from spilling: the sums, mma's activations, and room to decode.
 func (t *tiling) neededRegisters() int {
 	if t.wgmma {
-		return t.tokens + 80 + t.tokens/64*8
+		return t.sums() + 48 + 8*t.laneRows + t.tokens/64*2*t.laneRows
 	}
 	return max(2*t.tokens+48, 72)
 }
@@ -63,7 +64,7 @@ func (t *tiling) neededRegisters() int {
 func (t *tiling) registers() (loader, worker int) {
 	wanted := t.neededRegisters()
 	if t.wgmma {
-		wanted = t.tokens + 112 // the assembler likes to keep a whole span decoded
+		wanted = t.sums() + 32 + 20*t.laneRows // the assembler likes to keep a whole span decoded
 	}
 	if t.launchRegisters() >= wanted {
 		return 0, 0
@@ -83,10 +84,11 @@ func (t *tiling) sensible() bool {
 	switch {
 	case t.wgmma && t.rowWarps%4 != 0,
 		moved > 0 && moved < t.neededRegisters(),
+		t.laneRows == 2 && (t.ctasInSM > 1 || t.kWarps > 1 && t.tokens > 64 || t.rowWarps == 4 && t.tokens > 128),
 		t.ctasInSM > 1 && t.workers() > 256,
 		t.resident && (t.tokens > 32 || t.relay),
 		t.tokens == 1 && !t.resident,
-		t.relay && (t.tokens < 48 || !t.persistent()),
+		t.relay && (t.tokens < 48 || t.wgmma && t.tokens < 96 || !t.persistent()),
 		t.fp8 && (t.ctasInSM > 1 || t.kWarps > 1):
 		return false
 	}
@@ -97,11 +99,13 @@ func (t *tiling) sensible() bool {
 var tilings = sync.OnceValue(func() (all []tiling) {
 	instructions := []struct {
 		wgmma, fp8 bool
+		laneRows   int
 		tokens     []int
 	}{
-		{false, false, []int{1, 8, 16, 32, 48}},
-		{true, false, []int{16, 32, 48, 64, 96, 128}},
-		{true, true, []int{128}},
+		{false, false, 4, []int{1, 8, 16, 32, 48}},
+		{true, false, 4, []int{16, 32, 48, 64, 96, 128}},
+		{true, false, 2, []int{16, 32, 48, 64, 96, 128, 192, 256}},
+		{true, true, 2, []int{128, 256}},
 	}
 	warps := [][2]int{{1, 4}, {1, 8}, {2, 2}, {2, 4}, {2, 8}, {4, 1}, {4, 2}, {4, 4}, {8, 1}, {8, 2}, {12, 1}}
 	for _, instruction := range instructions {
@@ -111,7 +115,8 @@ var tilings = sync.OnceValue(func() (all []tiling) {
 					for options := range 8 {
 						t := tiling{
 							wgmma: instruction.wgmma, fp8: instruction.fp8, resident: options&2 != 0, relay: options&4 != 0,
-							tokens: tokens, rowWarps: w[0], kWarps: w[1], split: split, ctasInSM: 1 + options&1,
+							tokens: tokens, rowWarps: w[0], kWarps: w[1], split: split, laneRows: instruction.laneRows,
+							ctasInSM: 1 + options&1,
 						}
 						if t.sensible() {
 							all = append(all, t)

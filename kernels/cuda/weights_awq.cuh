@@ -5,10 +5,13 @@
 #pragma once
 #include "tiling.cuh"
 
+static_assert(LANE_ROWS == 4);
+
 struct Weights : WeightsBase {
   // A stage holds [k][16 bytes for each warp] of codes, then the scales and zero points of each run of GROUP_BLOCKS.
   static constexpr int CODE_PIECES = STAGE_SPANS * SPAN * ROW_WARPS, RUNS = STAGE_BLOCKS / GROUP_BLOCKS;
-  static constexpr int SCALES = 16 * CODE_PIECES, ZEROS = SCALES + RUNS * ROWS * 2, STAGE_BYTES = ZEROS + RUNS * ROWS / 2;
+  static constexpr int SCALES = 16 * CODE_PIECES, ZEROS = SCALES + RUNS * ROWS * 2,
+                       STAGE_BYTES = ZEROS + RUNS * ROWS / 2;
 
   // The XOR spreads the eight k of one matrix over all banks.
   static INLINE u32 offsetOf(u32 k, u32 rowWarp) {
@@ -21,7 +24,7 @@ struct Weights : WeightsBase {
       u32 k = loader / ROW_WARPS, rowWarp = loader % ROW_WARPS, row = firstRow + 32 * rowWarp;
       const u32* source = w.data.rowOf<u32>(firstK + k) + row / 8 + step / ROW_WARPS * w.data.rowStride;
       copyAsync<16>(stage + (offsetOf(k, rowWarp) ^ offsetOf(step / ROW_WARPS, 0)), (const u8*)source,
-                              row < w.rows && int(step / ROW_WARPS) < w.k - int(firstK + k));
+                    row < w.rows && int(step / ROW_WARPS) < w.k - int(firstK + k));
     });
     fetchRuns<SCALES, 8, 2>(stage, w, w.scales, firstRow, firstK);
     fetchRuns<ZEROS, 32, 4>(stage, w, w.zeros, firstRow, firstK);
@@ -31,7 +34,8 @@ struct Weights : WeightsBase {
   static INLINE void fetchRuns(u32 stage, const Operand& w, const Matrix& m, u32 firstRow, u32 firstK) {
     constexpr int IN_RUN = ROWS / ROWS_IN_PIECE;
     forLoaderItems<RUNS * IN_RUN>([&](u32 loader, u32 step) {
-      u32 piece = loader + step, k = firstK + piece / IN_RUN * GROUP_BLOCKS * 32, row = firstRow + piece % IN_RUN * ROWS_IN_PIECE;
+      u32 piece = loader + step, k = firstK + piece / IN_RUN * GROUP_BLOCKS * 32,
+          row = firstRow + piece % IN_RUN * ROWS_IN_PIECE;
       const u8* source = m.data + k / w.group * m.rowStride * ELEMENT_BYTES + row / ROWS_IN_PIECE * 16ull;
       copyAsync<16>(stage + OFFSET + 16 * piece, source, row < w.rows && k < w.k);
     });
@@ -58,14 +62,16 @@ struct Weights : WeightsBase {
 
   INLINE void read(u32 stage, u32) {
     u32 nibbles = twice(loadShared<2>(stage + zeroOffset));
-    UNROLL for (int r = 0; r < 4; r++) scales[r] = loadShared<2>(stage + scaleOffset + 4 * r);
-    UNROLL for (int octet = 0; octet < 4; octet++) loadMatrices<true>(codes[octet], stage + codeOffset + offsetOf(8 * octet, 0));
-    UNROLL for (int r = 0; r < 4; r++) zeros[r] = raisedNibbles<MMA_TYPE>(nibbles, r);
+    for_unrolled (int r = 0; r < 4; r++) scales[r] = loadShared<2>(stage + scaleOffset + 4 * r);
+    for_unrolled (int octet = 0; octet < 4; octet++)
+      loadMatrices<true>(codes[octet], stage + codeOffset + offsetOf(8 * octet, 0));
+    for_unrolled (int r = 0; r < 4; r++) zeros[r] = raisedNibbles<MMA_TYPE>(nibbles, r);
   }
 
   template <bool> INLINE Octet decode(int row, int octet) const {
     Octet v;
-    UNROLL for (int p = 0; p < 4; p++) v.pair[p] = decodeAWQ<MMA_TYPE>(codes[octet][p], row, zeros[row], spread(scales[row], 0));
+    for_unrolled (int p = 0; p < 4; p++)
+      v.pair[p] = decodeAWQ<MMA_TYPE>(codes[octet][p], row, zeros[row], spread(scales[row], 0));
     return v;
   }
 

@@ -4,16 +4,16 @@
 // rounded, and vanish below 2^-17. stage_fp8.cu finds those scales, and treats the activations alike.
 #pragma once
 #include "accumulator.cuh"
-#include "stage_fp4.cuh"
+#include "fp4_tiles.cuh"
 
 // v >> 16 and a + 2 * b, in forms that run on the multiplier. The assembler would turn a constant 2 into a shift.
 INLINE u32 highHalf(u32 v) { return __dp2a_lo(v, 0x100u, 0u); }
 INLINE u32 addDouble(u32 a, u32 b) { return a + b * (opaqueOne() + 1); }
 
 struct Weights : FP4Reader {
-  uint2 table;       // in lane d: the eight magnitudes of a block whose scale is 2^-d of the largest
-  u32 largest;       // the scale bytes of this lane's rows
-  uint2 positives[4], halvedNegatives[4];
+  uint2 table;         // in lane d: the eight magnitudes of a block whose scale is 2^-d of the largest
+  u32 ofQuad, ofLane;  // the largest scale bytes of the rows that this lane stores, and of those that it decodes
+  uint2 positives[LANE_ROWS], halvedNegatives[LANE_ROWS];
   float tokenFactors[ceilDiv(TOKENS, 32)];
 
   INLINE explicit Weights(const Worker& me) : FP4Reader(me) {
@@ -23,14 +23,15 @@ struct Weights : FP4Reader {
   }
 
   INLINE void beginTile(const Product& p, const Worker& me, u32 firstRow) {
-    largest = *(u32*)(p.rowScales + firstRow + 32 * me.rowWarp + 4 * me.g);
+    ofQuad = *(u32*)(p.rowScales + firstRow + me.quadRow());
+    ofLane = ofQuad >> LANE_ROWS * me.g % 4 * 8;
   }
 
-  INLINE u32 largestOf(int row) const { return __byte_perm(largest, 0, 0x4440 + row); }
+  static INLINE u32 byteOf(u32 word, int index) { return __byte_perm(word, 0, 0x4440 + index); }
 
   template <bool> INLINE void prepare(bool) {
-    UNROLL for (int r = 0; r < 4; r++) {
-      u32 below = min(largestOf(r) - scales[r], 31);
+    for_unrolled (int r = 0; r < LANE_ROWS; r++) {
+      u32 below = min(byteOf(ofLane, r) - scales[r], 31);
       positives[r] = {__shfl_sync(ALL_LANES, table.x, below), __shfl_sync(ALL_LANES, table.y, below)};
       halvedNegatives[r] = {(positives[r].x >> 1) + 0x40404040, (positives[r].y >> 1) + 0x40404040};
     }
@@ -42,19 +43,24 @@ struct Weights : FP4Reader {
   template <bool> INLINE Octet decode(int row, int octet) const {
     u32 q = codes[row][octet], flipped = q ^ 0x88888888;
     auto four = [&](u32 q, u32 flipped) {
-      return addDouble(permute(positives[row].x, positives[row].y, q), permute(halvedNegatives[row].x, halvedNegatives[row].y, flipped));
+      return addDouble(permute(positives[row].x, positives[row].y, q),
+                       permute(halvedNegatives[row].x, halvedNegatives[row].y, flipped));
     };
     return {four(q, flipped), four(highHalf(q), highHalf(flipped))};
   }
 
   // Lane l holds the factors of tokens l, l + 32 and so on.
   INLINE void endTile(const Product& p, const Worker& me, u32 firstToken) {
-    UNROLL for (int i = 0; 32 * i < TOKENS; i++) tokenFactors[i] = p.tokenFactors[firstToken + min(32 * i + me.lane, TOKENS - 1)];
+    for_unrolled (int i = 0; 32 * i < TOKENS; i++)
+      tokenFactors[i] = p.tokenFactors[firstToken + min(32 * i + me.lane, TOKENS - 1)];
   }
 
   INLINE float4 finish(const Worker& me, int quad, float4 sums) const {
-    float factor = __shfl_sync(ALL_LANES, tokenFactors[quad / 8], Accumulator::tokenOf(me, quad));
-    auto restored = [&](float sum, int row) { return sum * 0x1p-12f * (factor * widen<BF16>(decodeE8M0(largestOf(row)))); };
+    float factor = __shfl_sync(ALL_LANES, tokenFactors[Accumulator::tokenStep(quad) / 32],
+                               Accumulator::firstToken(me) + Accumulator::tokenStep(quad));
+    auto restored = [&](float sum, int row) {
+      return sum * 0x1p-12f * (factor * widen<BF16>(decodeE8M0(byteOf(ofQuad, row))));
+    };
     return {restored(sums.x, 0), restored(sums.y, 1), restored(sums.z, 2), restored(sums.w, 3)};
   }
 };

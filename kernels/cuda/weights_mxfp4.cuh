@@ -3,13 +3,14 @@
 // Unpacked codes are 2^-126 times their values. For scale bytes below 128 one factor makes up for that and applies
 // the scale. Larger ones, which trained weights hardly have, take two.
 #pragma once
-#include "stage_fp4.cuh"
+#include "fp4_tiles.cuh"
 
 struct Weights : FP4Reader {
-  u32 groupOffset, factors[4];
+  u32 groupOffset, factors[LANE_ROWS];
 
   INLINE explicit Weights(const Worker& me) : FP4Reader(me) {
-    if constexpr (WGMMA) groupOffset = kept(CodeTile::BYTES + me.rowWarp / 4 * GROUP_BYTES + 16 * me.lane);
+    if constexpr (WGMMA)
+      groupOffset = kept(CodeTile::BYTES + me.rowWarp / 4 * GROUP_BYTES + 16 * me.lane % GROUP_BYTES);
   }
 
   // With wgmma, every warp looks at the scales of all four.
@@ -18,20 +19,20 @@ struct Weights : FP4Reader {
   INLINE bool unusual(u32 stage) const {
     u32 bits = 0;
     if constexpr (WGMMA) {
-      UNROLL for (int offset = 0; offset < GROUP_BYTES; offset += 32 * 16) {
+      for_unrolled (int offset = 0; offset < GROUP_BYTES; offset += 32 * 16) {
         u32 words[4];
         loadShared(words, stage + groupOffset + offset);
-        UNROLL for (u32 word : words) bits |= word;
+        for_unrolled (u32 word : words) bits |= word;
       }
     } else {
-      UNROLL for (u32 scale : scales) bits |= scale;
+      for_unrolled (u32 scale : scales) bits |= scale;
     }
     return __any_sync(ALL_LANES, bits & 0x80808080);
   }
 
   // Codes past the end are 0, so only a NaN in the padding of the scales could do harm.
   template <bool UNUSUAL> INLINE void prepare(bool inside) {
-    UNROLL for (int r = 0; r < 4; r++)
+    for_unrolled (int r = 0; r < LANE_ROWS; r++)
       factors[r] = UNUSUAL ? decodeE8M0(inside ? scales[r] : 0) : scales[r] * twice(0x80) + powerOfTwo(-1);
   }
 

@@ -1,6 +1,6 @@
 // NVFP4 weights for gemm.cu, decoded to bf16 or fp16: exactly, but FACTOR times too small, as no larger scale fits.
 #pragma once
-#include "stage_fp4.cuh"
+#include "fp4_tiles.cuh"
 
 struct Weights : FP4Reader {
   static constexpr float FACTOR = MMA_TYPE == BF16 ? 256 : 128;
@@ -8,7 +8,7 @@ struct Weights : FP4Reader {
   using FP4Reader::FP4Reader;
 
   template <bool> INLINE void prepare(bool) {
-    UNROLL for (u32& pair : scales) pair = decodeRaisedE4M3<MMA_TYPE>(pair);
+    for_unrolled (u32& pair : scales) pair = decodeRaisedE4M3<MMA_TYPE>(pair);
   }
 
   template <bool> INLINE Octet decode(int row, int octet) const {

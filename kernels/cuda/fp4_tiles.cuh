@@ -1,5 +1,5 @@
 // A stage of MXFP4 or NVFP4 weights: how the loaders copy it, and how a lane reads its blocks.
-// Here a block is 32 k, or 16 bytes, in both formats. Lane 4g + t owns rows 4g to 4g + 3.
+// Here a block is 32 k, or 16 bytes, in both formats. A lane's rows are consecutive.
 #pragma once
 #include "tiling.cuh"
 
@@ -13,7 +13,8 @@ struct CodeTile {
 
   static INLINE u32 offset(u32 row, u32 block) {
     u32 piece = (row / GROUP * STAGE_BLOCKS + block) * GROUP + row % GROUP;
-    return 16 * (piece ^ (GROUP > 1 ? block % 4 : row & 4));
+    u32 blockBits = LANE_ROWS == 4 ? block % 4 : block & 1 | (block & 2) << 1;  // those in which g % 2 is not
+    return 16 * (piece ^ (GROUP > 1 ? blockBits : row / LANE_ROWS % 2 * 4));
   }
 
   static INLINE i64 sourceOffset(const Operand& w, u32 row, u32 block) {
@@ -26,7 +27,8 @@ struct CodeTile {
     forLoaderItems<PIECES>([&](u32 loader, u32 step) {
       u32 row = rowOf(loader), block = blockOf(loader);
       const u8* source = origin + sourceOffset(w, row, block) + sourceOffset(w, rowOf(step), blockOf(step));
-      bool inside = int(rowOf(step)) < w.rows - int(firstRow + row) && int(blockOf(step)) < w.k / 32 - int(firstBlock + block);
+      bool inside =
+          int(rowOf(step)) < w.rows - int(firstRow + row) && int(blockOf(step)) < w.k / 32 - int(firstBlock + block);
       copyAsync<16>(stage + (offset(row, block) % 2048 ^ offset(rowOf(step), blockOf(step))), source, inside);
     });
   }
@@ -34,7 +36,7 @@ struct CodeTile {
 
 // Shuffled scales are copied as their tiles of 32 rows by two spans. Their padding may hold anything.
 struct ShuffledScaleTile {
-  static constexpr int TILES = ceilDiv(STAGE_SPANS, 2), BYTES = ROW_WARPS * TILES * 256;
+  static constexpr int TILES = ceilDiv(STAGE_SPANS, 2), BYTES = ROWS / 32 * TILES * 256;
 
   static INLINE u32 offset(u32 row, u32 span, u32 t) {
     return (row / 32 * TILES + span / 2) * 256 + t * 64 + row % 16 * 4 + span % 2 * 2 + row % 32 / 16;
@@ -42,7 +44,8 @@ struct ShuffledScaleTile {
 
   static INLINE void fetch(u32 stage, const Operand& w, u32 firstRow, u32 firstBlock) {
     forLoaderItems<BYTES / 16>([&](u32 loader, u32 step) {
-      u32 piece = loader + step, row = firstRow + piece / (16 * TILES) * 32, block = (firstBlock / 8 + piece / 16 % TILES) * 8;
+      u32 piece = loader + step, row = firstRow + piece / (16 * TILES) * 32,
+          block = (firstBlock / 8 + piece / 16 % TILES) * 8;
       const u8* source = w.scales.data + shuffledScaleIndex(row, block, w.blocks) + piece % 16 * 16;
       copyAsync<16>(stage + CodeTile::BYTES + 16 * piece, source, row < w.rows && block < w.blocks);
     });
@@ -54,7 +57,9 @@ struct ShuffledScaleTile {
 struct ScaleRowTile {
   static constexpr int IN_BLOCK = 32 / BLOCK<W_FORMAT>, ROW_BYTES = STAGE_BLOCKS * IN_BLOCK, BYTES = ROWS * ROW_BYTES;
 
-  static INLINE u32 rowOffset(u32 row) { return (row / 32 * 32 + row % 4 * 8 + row % 32 / 4) * ROW_BYTES; }
+  static INLINE u32 rowOffset(u32 row) {
+    return (row / WARP_ROWS * WARP_ROWS + row % LANE_ROWS * 8 + row % WARP_ROWS / LANE_ROWS) * ROW_BYTES;
+  }
   static INLINE u32 offset(u32 row, u32 span, u32 t) { return rowOffset(row) + (4 * span + t) * IN_BLOCK; }
 
   static INLINE void fetch(u32 stage, const Operand& w, u32 firstRow, u32 firstBlock) {
@@ -62,18 +67,20 @@ struct ScaleRowTile {
     if constexpr (SCALE_UNIT > 1) {
       forLoaderItems<BYTES / SCALE_UNIT>([&](u32 loader, u32 step) {
         u32 byte = (loader + step) * SCALE_UNIT, row = byte / ROW_BYTES, col = byte % ROW_BYTES;
-        copyAsync<SCALE_UNIT>(stage + CodeTile::BYTES + rowOffset(row) + col, w.scales.rowOf<u8>(firstRow + row) + firstCol + col,
-                                        firstRow + row < w.rows && firstCol + col < w.blocks);
+        copyAsync<SCALE_UNIT>(stage + CodeTile::BYTES + rowOffset(row) + col,
+                              w.scales.rowOf<u8>(firstRow + row) + firstCol + col,
+                              firstRow + row < w.rows && firstCol + col < w.blocks);
       });
     } else {
       constexpr int RUN = ROW_BYTES < 8 ? ROW_BYTES : 8;
-      _Pragma("unroll 1") for (u32 item = threadIdx.x; item < BYTES / RUN; item += LOADERS) {
+      for_rolled (u32 item = threadIdx.x; item < BYTES / RUN; item += LOADERS) {
         u32 row = item % ROWS, col = item / ROWS * RUN, scales[RUN];
-        UNROLL for (int i = 0; i < RUN; i++) {
+        for_unrolled (int i = 0; i < RUN; i++) {
           bool inside = firstRow + row < w.rows && firstCol + col + i < w.blocks;
           scales[i] = inside ? w.scaleByte<W_SCALE_LAYOUT>(firstRow + row, firstCol + col + i) : 0;
         }
-        UNROLL for (int i = 0; i < RUN; i++) storeSharedByte(stage + CodeTile::BYTES + rowOffset(row) + col + i, scales[i]);
+        for_unrolled (int i = 0; i < RUN; i++)
+          storeSharedByte(stage + CodeTile::BYTES + rowOffset(row) + col + i, scales[i]);
       }
     }
   }
@@ -98,28 +105,28 @@ struct FP4Reader : WeightsBase {
     prefetchRuns(w.data.data + CodeTile::sourceOffset(w, firstRow, firstBlock), CodeTile::sourceOffset(w, GROUP, 0),
                  rows / GROUP, blocks * GROUP * 16);
     if constexpr (TILED_SCALES)
-      prefetchRuns(w.scales.data + shuffledScaleIndex(firstRow, firstBlock / 8 * 8, w.blocks), shuffledScaleIndex(32, 0, w.blocks),
-                   ceilDiv(rows, 32), ceilDiv(blocks, 8) * 256);
+      prefetchRuns(w.scales.data + shuffledScaleIndex(firstRow, firstBlock / 8 * 8, w.blocks),
+                   shuffledScaleIndex(32, 0, w.blocks), ceilDiv(rows, 32), ceilDiv(blocks, 8) * 256);
     else if constexpr (SCALE_UNIT > 1)
       prefetchRuns(w.scales.rowOf<u8>(firstRow) + firstBlock * ScaleRowTile::IN_BLOCK, w.scales.rowStride, rows,
                    blocks * ScaleRowTile::IN_BLOCK);
   }
 
-  u32 codeOffsets[4], scaleOffset;  // the XOR of CodeTile gives each row an offset of its own
-  u32 codes[4][4];                  // [row][octet]
-  u32 scales[4];
+  u32 codeOffsets[LANE_ROWS], scaleOffset;  // the XOR of CodeTile gives each row an offset of its own
+  u32 codes[LANE_ROWS][4];                  // [row][octet]
+  u32 scales[LANE_ROWS];
 
   INLINE explicit FP4Reader(const Worker& me) {
-    u32 row = 32 * me.rowWarp + 4 * me.g;
-    UNROLL for (int r = 0; r < 4; r++) codeOffsets[r] = kept(CodeTile::offset(row + r, 4 * me.kWarp + me.t));
+    u32 row = WARP_ROWS * me.rowWarp + LANE_ROWS * me.g;
+    for_unrolled (int r = 0; r < LANE_ROWS; r++) codeOffsets[r] = kept(CodeTile::offset(row + r, 4 * me.kWarp + me.t));
     scaleOffset = kept(CodeTile::BYTES + ScaleTile::offset(row, me.kWarp, me.t));
   }
 
   // Reads the warp's span of the stage that begins with firstSpan.
   INLINE void read(u32 stage, u32 firstSpan) {
     u32 oddSpan = TILED_SCALES && STAGE_SPANS == 1 ? ScaleTile::offset(0, firstSpan % 2, 0) : 0;
-    UNROLL for (int r = 0; r < 4; r++)
+    for_unrolled (int r = 0; r < LANE_ROWS; r++)
       scales[r] = loadShared<32 / BLOCK<W_FORMAT>>(stage + oddSpan + scaleOffset + ScaleTile::offset(r, 0, 0));
-    UNROLL for (int r = 0; r < 4; r++) loadShared(codes[r], stage + codeOffsets[r]);
+    for_unrolled (int r = 0; r < LANE_ROWS; r++) loadShared(codes[r], stage + codeOffsets[r]);
   }
 };
