@@ -39,7 +39,7 @@ def suits(tiling, kind):
     if "fp8" in f["instruction"]:
         return kind in W4A4
     if kind == "awq":
-        return f["rows"] != 384 and f["warp_rows"] == 32
+        return f["rowwarps"] != 12
     return kind != "mxfp4_shuffled" or f["tokens"] * f["warp_rows"] <= 2048
 
 

@@ -23,7 +23,7 @@ func cost(p *plan, problem *problem, card *card) float64 {
 	multiplying := rounds * float64(p.ownStages()) * (warpsInScheduler*spanCost(p, problem) + waiting)
 	reading := 0.59 * float64(problem.batches) * float64(problem.n) * float64(problem.k) / bytesPerMicrosecond
 	if problem.format == quant.AWQ {
-		reading *= 1 + 0.76/float64(p.rowWarps) // narrow tiles read short runs
+		reading *= 1 + 24/float64(p.rows()) // narrow tiles read short runs
 	}
 	loop := math.Cbrt(math.Pow(multiplying, 3) + math.Pow(reading, 3)) // the longer one, and a little of the other
 	return startCost(p, problem, rounds, bytesPerMicrosecond) + loop + endCost(p, rounds)
@@ -41,7 +41,9 @@ func spanCost(p *plan, problem *problem) float64 {
 		decoding += 0.037
 	}
 	fourRows := decoding + token*float64(max(p.tokens, 8)*problem.pieces)
-	if p.laneRows == 2 {
+	if p.laneRows == 2 && problem.format == quant.AWQ {
+		return fourRows/2 + 0.03
+	} else if p.laneRows == 2 {
 		return fourRows/2 + 0.007
 	}
 	return fourRows

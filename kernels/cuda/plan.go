@@ -58,7 +58,9 @@ func (p *plan) ownStages() int { return quant.CeilDiv(p.stages, p.split) }
 // held up the loads of the activations on an H100.
 func (p *plan) prefetchSpans() int {
 	bytes := 16 << 10
-	if p.resident {
+	if p.tokens == 1 {
+		bytes = 64 << 10
+	} else if p.resident {
 		bytes = 40 << 10
 	}
 	return quant.CeilDiv(bytes, p.rows()*span/2)
@@ -97,7 +99,7 @@ func layOut(t tiling, p *problem, card gpu.Limits) (plan, bool) {
 	out.tiles, out.stages = p.batches*out.rowTiles*out.tokenTiles, quant.CeilDiv(p.k, t.kWarps*span)
 	switch {
 	case (t.wgmma || t.split > 1 || out.workerRegisters > 0) && !isHopper(card),
-		p.format == quant.AWQ && (t.rowWarps&(t.rowWarps-1) != 0 || t.laneRows < 4),
+		p.format == quant.AWQ && t.rowWarps&(t.rowWarps-1) != 0,
 		t.fp8 && !p.mayUseFP8,
 		p.pieces > 1 && t.sums() > 64, // would spill
 		t.split > out.stages,

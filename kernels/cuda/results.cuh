@@ -1,5 +1,6 @@
 // The end of gemm.cu: adds up the parts of a split K in a fixed order, and stores the results.
 #pragma once
+#include WEIGHTS_HEADER
 #include "accumulator.cuh"
 
 // Stores a lane's quads. QUAD_STORES says that a quad is one aligned vector of the output, and that any bias is the
@@ -17,7 +18,7 @@ struct QuadWriter {
 
   INLINE QuadWriter(const Product& p, const Worker& me, u32 batch, u32 firstToken, u32 firstRow, float factor)
       : p(p), out(p.outOf(batch)), factor(factor) {
-    token = firstToken + Accumulator::firstToken(me), row = firstRow + me.quadRow();
+    token = firstToken + Accumulator::firstToken(me), row = firstRow + Weights::quadRow(me);
     tokensLeft = row < p.w.rows ? min(firstToken + TOKENS, p.x.rows) - token : 0;
     place = out.data + (token * out.rowStride + row) * BYTES;
     tokenBytes = out.rowStride * BYTES;

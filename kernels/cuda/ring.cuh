@@ -1,6 +1,5 @@
 // The shared memory of gemm.cu: a ring of slots that hold a stage each, and its barriers.
 #pragma once
-#include WEIGHTS_HEADER
 #include "carry.cuh"
 #include "results.cuh"
 

@@ -20,9 +20,6 @@ struct Worker {
     lane = thread % 32, g = lane / 4, t = lane % 4;
   }
 
-  // In the tile: the first of the four rows whose results this lane stores.
-  INLINE u32 quadRow() const { return (WARP_ROWS * rowWarp + LANE_ROWS * g) / 4 * 4; }
-
   // The same, but nothing that follows from it can be worked out earlier and kept in a register meanwhile.
   INLINE Worker afresh() const { return {uniform(kWarp * ROW_WARPS + rowWarp), kept(threadIdx.x)}; }
 };
@@ -38,6 +35,8 @@ struct WeightsBase {
   INLINE bool unusual(u32) const { return false; }
   // Works out what the four octets of a block have in common. `inside` is false for a block past the end of K.
   template <bool UNUSUAL> INLINE void prepare(bool inside) {}
+  // In the tile: the first of the four rows whose results a lane stores.
+  static INLINE u32 quadRow(const Worker& me) { return (WARP_ROWS * me.rowWarp + LANE_ROWS * me.g) / 4 * 4; }
   // Turns a quad of sums into those of the rows from quadRow on. The whole warp calls it.
   INLINE float4 finish(const Worker&, int quad, float4 sums) const { return sums; }
 };

@@ -1,30 +1,30 @@
 // AWQ weights for gemm.cu: how a stage of them is copied, and how a lane decodes its blocks.
 //
 // AWQ's words run along the rows, but an MMA wants pairs along k. A transposing ldmatrix gives lane 4g + t halfword g
-// of two k, so it owns rows 8(g / 2) + g % 2 + {0, 2, 4, 6}.
+// of two k, so it owns rows 8(g / 2) + g % 2 + {0, 2, 4, 6} of a strip of 32. With two rows to a lane, two warps
+// read each strip, and take half of those rows each.
 #pragma once
 #include "tiling.cuh"
 
-static_assert(LANE_ROWS == 4);
-
 struct Weights : WeightsBase {
-  // A stage holds [k][16 bytes for each warp] of codes, then the scales and zero points of each run of GROUP_BLOCKS.
-  static constexpr int CODE_PIECES = STAGE_SPANS * SPAN * ROW_WARPS, RUNS = STAGE_BLOCKS / GROUP_BLOCKS;
+  static constexpr int STRIPS = ROWS / 32, WARPS_IN_STRIP = 4 / LANE_ROWS;
+  // A stage holds [k][16 bytes for each strip] of codes, then the scales and zero points of each run of GROUP_BLOCKS.
+  static constexpr int CODE_PIECES = STAGE_SPANS * SPAN * STRIPS, RUNS = STAGE_BLOCKS / GROUP_BLOCKS;
   static constexpr int SCALES = 16 * CODE_PIECES, ZEROS = SCALES + RUNS * ROWS * 2,
                        STAGE_BYTES = ZEROS + RUNS * ROWS / 2;
 
   // The XOR spreads the eight k of one matrix over all banks.
-  static INLINE u32 offsetOf(u32 k, u32 rowWarp) {
-    return 16 * (k * ROW_WARPS + rowWarp ^ k / 32 % 4 ^ (ROW_WARPS > 1 ? k & 4 : 0));
+  static INLINE u32 offsetOf(u32 k, u32 strip) {
+    return 16 * (k * STRIPS + strip ^ k / 32 % 4 ^ (STRIPS > 1 ? k & 4 : 0));
   }
 
   static INLINE void fetch(u32 stage, const Operand& w, u32 firstRow, u32 firstSpan) {
     u32 firstK = firstSpan * SPAN;
     forLoaderItems<CODE_PIECES>([&](u32 loader, u32 step) {
-      u32 k = loader / ROW_WARPS, rowWarp = loader % ROW_WARPS, row = firstRow + 32 * rowWarp;
-      const u32* source = w.data.rowOf<u32>(firstK + k) + row / 8 + step / ROW_WARPS * w.data.rowStride;
-      copyAsync<16>(stage + (offsetOf(k, rowWarp) ^ offsetOf(step / ROW_WARPS, 0)), (const u8*)source,
-                    row < w.rows && int(step / ROW_WARPS) < w.k - int(firstK + k));
+      u32 k = loader / STRIPS, strip = loader % STRIPS, row = firstRow + 32 * strip;
+      const u32* source = w.data.rowOf<u32>(firstK + k) + row / 8 + step / STRIPS * w.data.rowStride;
+      copyAsync<16>(stage + (offsetOf(k, strip) ^ offsetOf(step / STRIPS, 0)), (const u8*)source,
+                    row < w.rows && int(step / STRIPS) < w.k - int(firstK + k));
     });
     fetchRuns<SCALES, 8, 2>(stage, w, w.scales, firstRow, firstK);
     fetchRuns<ZEROS, 32, 4>(stage, w, w.zeros, firstRow, firstK);
@@ -49,34 +49,39 @@ struct Weights : WeightsBase {
     prefetchRuns(w.data.rowOf<u32>(firstK) + firstRow / 8, 4 * w.data.rowStride, count, rows / 2);
   }
 
-  u32 codeOffset, scaleOffset, zeroOffset;
+  u32 codeOffset, scaleOffset, zeroOffset, firstNibble;
   u32 codes[4][4];  // [octet][pair], with a nibble of each row in each half
-  u32 scales[4], zeros[4];
+  u32 scales[LANE_ROWS], zeros[LANE_ROWS];
 
-  INLINE explicit Weights(const Worker& me) {
-    u32 row = (4 * me.kWarp + me.t) / GROUP_BLOCKS * ROWS + 32 * me.rowWarp;
-    codeOffset = kept(offsetOf(me.kWarp * SPAN + me.lane % 8 / 2 * 32 + me.lane % 2 * 4 + me.lane / 8, me.rowWarp));
-    scaleOffset = kept(SCALES + 2 * (row + me.g / 2 * 8 + me.g % 2));
+  INLINE explicit Weights(const Worker& me) : firstNibble(me.rowWarp % WARPS_IN_STRIP * 2) {
+    u32 strip = me.rowWarp / WARPS_IN_STRIP, row = (4 * me.kWarp + me.t) / GROUP_BLOCKS * ROWS + 32 * strip;
+    codeOffset = kept(offsetOf(me.kWarp * SPAN + me.lane % 8 / 2 * 32 + me.lane % 2 * 4 + me.lane / 8, strip));
+    scaleOffset = kept(SCALES + 2 * (row + me.g / 2 * 8 + me.g % 2 + 2 * firstNibble));
     zeroOffset = kept(ZEROS + row / 2 + 2 * me.g);
   }
 
   INLINE void read(u32 stage, u32) {
     u32 nibbles = twice(loadShared<2>(stage + zeroOffset));
-    for_unrolled (int r = 0; r < 4; r++) scales[r] = loadShared<2>(stage + scaleOffset + 4 * r);
+    for_unrolled (int r = 0; r < LANE_ROWS; r++) scales[r] = loadShared<2>(stage + scaleOffset + 4 * r);
     for_unrolled (int octet = 0; octet < 4; octet++)
       loadMatrices<true>(codes[octet], stage + codeOffset + offsetOf(8 * octet, 0));
-    for_unrolled (int r = 0; r < 4; r++) zeros[r] = raisedNibbles<MMA_TYPE>(nibbles, r);
+    for_unrolled (int r = 0; r < LANE_ROWS; r++) zeros[r] = raisedNibbles<MMA_TYPE>(nibbles, firstNibble + r);
   }
 
   template <bool> INLINE Octet decode(int row, int octet) const {
     Octet v;
     for_unrolled (int p = 0; p < 4; p++)
-      v.pair[p] = decodeAWQ<MMA_TYPE>(codes[octet][p], row, zeros[row], spread(scales[row], 0));
+      v.pair[p] = decodeAWQ<MMA_TYPE>(codes[octet][p], firstNibble + row, zeros[row], spread(scales[row], 0));
     return v;
   }
 
-  // Trades sums with the lane of the neighbouring g.
+  static INLINE u32 quadRow(const Worker& me) {
+    return LANE_ROWS == 4 ? WeightsBase::quadRow(me) : me.rowWarp / 2 * 32 + me.g / 2 * 8 + me.rowWarp % 2 * 4;
+  }
+
+  // The rows of neighbouring g alternate. With four rows to a lane, the two still have to trade.
   INLINE float4 finish(const Worker& me, int, float4 v) const {
+    if constexpr (LANE_ROWS == 2) return {v.x, v.z, v.y, v.w};
     bool odd = me.g % 2;
     float a = __shfl_xor_sync(ALL_LANES, odd ? v.x : v.z, 4), b = __shfl_xor_sync(ALL_LANES, odd ? v.y : v.w, 4);
     return odd ? float4{a, v.z, b, v.w} : float4{v.x, a, v.y, b};

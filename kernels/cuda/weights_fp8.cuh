@@ -23,7 +23,7 @@ struct Weights : FP4Reader {
   }
 
   INLINE void beginTile(const Product& p, const Worker& me, u32 firstRow) {
-    ofQuad = *(u32*)(p.rowScales + firstRow + me.quadRow());
+    ofQuad = *(u32*)(p.rowScales + firstRow + quadRow(me));
     ofLane = ofQuad >> LANE_ROWS * me.g % 4 * 8;
   }
 

@@ -50,6 +50,7 @@ latest_layer = functools.lru_cache(maxsize=1)(Layer)
 @dataclass(frozen=True)
 class Product(Case):
     with_read: bool = False
+    sustained: bool = False
 
     def operands(self) -> tuple[Tensor, Layer]:
         m, n, k = self.shape
@@ -67,7 +68,7 @@ class Product(Case):
         for name, weights in layer.dense_copies.items():
             dense_x = x.to(DTYPES[name])
             sides.append([partial(torch.mm, dense_x, w) for w in weights])
-        ours, *theirs = timing.compare(sides, self.device)
+        ours, *theirs = timing.compare(sides, self.device, sustained=self.sustained)
 
         weight_bytes = timing.total_bytes(*layer.packed)
         warm = weight_bytes * len(layer.copies) < timing.cold_bytes(self.device)

@@ -34,6 +34,7 @@ SETS = {
     "contest": "the six shapes of GPU MODE's MXFP4 contest",
     "decode": "large weights, M up to 64",
     "prefill": "large weights, M from 1024",
+    "sustained": "the same, each side alone until the card's clock has settled",
     "layers": "six layers of 7B to 70B models at eight M",
     "sweep": "three layers at M from 1 to 8192, for --plot",
     "quantize": "the quantizers, against a copy of as many bytes",
@@ -82,6 +83,8 @@ class Selection:
                 layers, ms = (LAYERS, LAYERS_M) if name == "layers" else (SWEEP_LAYERS, SWEEP_M)
                 for layer in self.layers or layers:
                     yield from (Product(op, (m, *layer), *where, with_read=name == "sweep") for m in self.ms or ms)
+            case "sustained":
+                yield from (Product(op, shape, *where, sustained=True) for shape in PREFILL)
             case "quantize":
                 yield Quantizer(op, QUANTIZE, *where)
             case "gemv":

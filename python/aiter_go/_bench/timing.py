@@ -25,6 +25,7 @@ MIN_CALLS, MAX_CALLS = 20, 400  # in a graph
 GRAPH_MS = 4.0  # long enough to hide the cost of launching a graph
 REPLAY_BUDGET_MS = 50.0  # per side
 MIN_REPLAYS, MAX_REPLAYS = 3, 21
+SUSTAINED_MS = 400.0  # an H100 settles at its power limit within half of this
 CPU_ROUNDS, CPU_BURST_SECONDS = 5, 0.06
 
 
@@ -54,15 +55,24 @@ def rotation(tensors: Sequence[Tensor]) -> list[Sequence[Tensor]]:
 
 
 def compare(
-    sides: Sequence[Side], device: torch.device, *, rotate_results: bool = False, calls: int = 0
+    sides: Sequence[Side],
+    device: torch.device,
+    *,
+    rotate_results: bool = False,
+    calls: int = 0,
+    sustained: bool = False,
 ) -> list[Timing]:
     """The median time of each side. The sides take turns, so that all see the same clocks and temperature.
 
     With `rotate_results`, results stay alive for a whole rotation, so that the memory written is cold too. `calls`
-    fixes the number in a graph, for jobs that are long in themselves.
+    fixes the number in a graph, for jobs that are long in themselves. With `sustained`, each side has the GPU to
+    itself until the clock has settled at what the card's power allows that side.
     """
     results: list[deque[Any]] = [deque(maxlen=len(side) if rotate_results else 1) for side in sides]
-    times = _time_graphs(sides, results, device, calls) if device.type == "cuda" else _time_calls(sides, results)
+    if device.type == "cuda":
+        times = _time_graphs(sides, results, device, calls, _replay_apart if sustained else _replay_in_turns)
+    else:
+        times = _time_calls(sides, results)
     return [Timing(statistics.median(samples), kept[-1]) for samples, kept in zip(times, results, strict=True)]
 
 
@@ -73,7 +83,11 @@ def calls_per_graph(wanted: int, copies: int) -> int:
 
 
 def _time_graphs(
-    sides: Sequence[Side], results: list[deque[Any]], device: torch.device, calls: int
+    sides: Sequence[Side],
+    results: list[deque[Any]],
+    device: torch.device,
+    calls: int,
+    replay: Callable[[Side, Call], list[list[float]]],
 ) -> list[list[float]]:
     with torch.cuda.device(device):
         torch.cuda.synchronize()
@@ -84,13 +98,23 @@ def _time_graphs(
             wanted = math.ceil(GRAPH_MS / max(_run_between_events(first_calls)))
             counts = [calls or calls_per_graph(wanted, len(side)) for side in sides]
             graphs = [_capture(*job) for job in zip(sides, counts, results, strict=True)]
+            times_ms = replay([graph.replay for graph in graphs], first_calls[0])
+    return [[1000 * ms / count for ms in times] for times, count in zip(times_ms, counts, strict=True)]
 
-            one_round = [graph.replay for graph in graphs]
-            round_ms = sum(_run_between_events(one_round))  # uploads the graphs
-            replays = min(max(int(REPLAY_BUDGET_MS * len(sides) / round_ms), MIN_REPLAYS), MAX_REPLAYS)
-            # An untimed call goes first, so that the host is ahead of the GPU when the first replay starts.
-            times_ms = _run_between_events([first_calls[0], *one_round * replays])[1:]
-    return [[1000 * ms / count for ms in times_ms[i :: len(sides)]] for i, count in enumerate(counts)]
+
+def _replay_in_turns(graphs: Side, lead_in: Call) -> list[list[float]]:
+    round_ms = sum(_run_between_events(graphs))  # uploads the graphs
+    replays = min(max(int(REPLAY_BUDGET_MS * len(graphs) / round_ms), MIN_REPLAYS), MAX_REPLAYS)
+    # An untimed call goes first, so that the host is ahead of the GPU when the first replay starts.
+    times_ms = _run_between_events([lead_in, *list(graphs) * replays])[1:]
+    return [times_ms[i :: len(graphs)] for i in range(len(graphs))]
+
+
+def _replay_apart(graphs: Side, lead_in: Call) -> list[list[float]]:
+    halves = [math.ceil(SUSTAINED_MS / 2 / ms) for ms in _run_between_events(graphs)]
+    return [
+        _run_between_events([lead_in, *[graph] * 2 * half])[-half:] for graph, half in zip(graphs, halves, strict=True)
+    ]
 
 
 @functools.cache
