@@ -1,4 +1,4 @@
-"""Prints a causal language model's size, perplexity and CPU speed in bf16 and in each 4-bit format.
+"""Prints a causal language model's size, perplexity and CPU speed in floats and in each 4-bit format.
 
 python examples/evaluate_model.py openai-community/gpt2 "$(go env GOROOT)/src/testdata/Isaac.Newton-Opticks.txt"
 """
@@ -14,12 +14,12 @@ import transformers
 import aiter_go
 
 WINDOW, NEW_TOKENS, TRIES = 512, 48, 3
-FORMATS = ["bf16", "mxfp4", "nvfp4", "awq", "mxfp4-w4a4", "nvfp4-w4a4"]
+FORMATS = ["fp32", "bf16", "mxfp4", "nvfp4", "awq", "mxfp4-w4a4", "nvfp4-w4a4"]
 
 
 def load(name: str, format: str) -> transformers.PreTrainedModel:
-    if format == "bf16":
-        return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
+    if dtype := {"fp32": torch.float32, "bf16": torch.bfloat16}.get(format):
+        return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
     format, _, activations = format.partition("-")
     return aiter_go.from_pretrained(name, format, activations=bool(activations), dtype=torch.bfloat16, verbose=False)
 
@@ -61,7 +61,7 @@ def main() -> None:
         model = load(args.model, format)
         layers = [layer for layer in model.modules() if isinstance(layer, aiter_go.QuantizedLinear)]
         packed = sum(tensor.nbytes for layer in layers for tensor in layer.buffers())
-        ratio = packed / sum(2 * layer.weight.numel() for layer in layers) if layers else 1
+        ratio = packed / sum(2 * layer.weight.numel() for layer in layers) if layers else math.nan
         size = packed + sum(parameter.nbytes for parameter in model.parameters())
         speed = tokens_per_second(model, tokens[None, :4])
         score = perplexity(model, tokens[: args.windows * WINDOW].view(-1, WINDOW)) if args.windows else math.nan

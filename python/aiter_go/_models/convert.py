@@ -67,7 +67,7 @@ class Plan:
         dense = sum(2 * layer.in_features * layer.out_features for layer in layers)
         packed = sum(tensor.nbytes for layer in layers for tensor in layer.buffers())
         sizes = f": {packed / 1e6:.1f} MB, {packed / dense:.3f} of their {dense / 1e6:.1f} MB in bf16" if dense else ""
-        lines = [f"Converted {len(layers)} layers to {self.scheme}{sizes}"]
+        lines = [f"Converted {len(layers)} layer{'s' * (len(layers) != 1)} to {self.scheme}{sizes}"]
         return "\n".join(lines + [f"Skipped {some(names)}: {reason}" for reason, names in self.skipped.items()])
 
 
