@@ -95,6 +95,14 @@ def test_triton_example(as_aiter, capsys):
     assert "agrees" in capsys.readouterr().out
 
 
+@pytest.mark.cuda
+def test_fp8_error_example(capsys):
+    load_example("fp8_error.py")
+    errors = re.findall(r"(exact|fp8) +relative error (\S+),", capsys.readouterr().out)
+    assert len(errors) == 6
+    assert all(float(error) < {"exact": 1e-5, "fp8": 1e-3}[precision] for precision, error in errors)
+
+
 def documented_examples():
     """A page's `python` blocks run in order, as one program.
 

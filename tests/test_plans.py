@@ -217,10 +217,11 @@ class TestFP8:
 
 
 def test_precompile_leaves_nothing_to_compile(monkeypatch, tmp_path):
-    n, k, product = 96, 1280, BY_NAME["a16wfp4"]
-    assert aiter_go.precompile(n, k, max_m=70, shuffled=False) > 1
+    n, k, product = 96, 1280, BY_NAME["mxfp4"]
+    bias = torch.randn(n, dtype=torch.bfloat16, device="cuda")
+    assert aiter_go.precompile(n, k, max_m=70, activations="float", shuffled=False, bias=True) > 1
     monkeypatch.setenv("AITER_GO_CACHE_DIR", str(tmp_path / "cache"))
     (x, *weights), x64, w64 = product.random(70, n, k, "cuda")
     for m in range(1, 71):
-        ref.assert_product(product.function(x[:m], *weights), x64[:m], w64)
+        ref.assert_product(product.function(x[:m], *weights, bias=bias), x64[:m], w64, addend=bias)
     assert not [path for path in tmp_path.rglob("*") if path.is_file()]

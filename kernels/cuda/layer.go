@@ -19,6 +19,7 @@ type Layer struct {
 	DType     quant.DType
 	PackedX   bool // the activations come in the weights' format, and DType is only the result's
 	QuantizeX bool
+	Bias      bool // one row of DType
 	Precision quant.Precision
 }
 
@@ -48,6 +49,10 @@ func (l *Layer) job(m int) *quant.Gemm {
 	job := &quant.Gemm{W: l.operand(l.N), QuantizeX: l.QuantizeX, Precision: l.Precision}
 	job.W.Shuffled, job.Out = l.Shuffled, placeholderMatrix(l.DType, m, l.N)
 	job.X = quant.Operand{Rows: m, K: l.K, Data: placeholderMatrix(l.DType, m, l.K)}
+	if l.Bias {
+		job.Bias = job.Out
+		job.Bias.RowStride = 0
+	}
 	if l.PackedX {
 		job.X = l.operand(m)
 	}
@@ -85,7 +90,7 @@ func (l *Layer) Precompile(ordinal, leastM, mostM int) (int, error) {
 		if !fast {
 			if job.QuantizeX {
 				job.X = l.operand(m)
-				job.X.ScalesShuffled = false
+				job.X.ScalesShuffled = false // see Gemm.Quantized
 			}
 			addLoad(loads, device, gemmPlainKernel, plainVariantOf(job))
 			continue

@@ -17,7 +17,7 @@ func plannedM(m int) int {
 		return 1
 	case m <= 8:
 		return 8
-	case m <= 64:
+	case m <= 96:
 		return quant.RoundUp(m, 16)
 	default:
 		return quant.RoundUp(m, max(32, 1<<bits.Len(uint(m-1))/64))

@@ -42,6 +42,7 @@ def _layer(
     shuffled: bool | None = None,
     group_size: int = 128,
     precision: str = "exact",
+    bias: bool = False,
 ) -> str:
     _one_of("format", format, _FORMATS)
     if activations is None:
@@ -55,9 +56,10 @@ def _layer(
             "Format": _FORMATS[format],
             "Group": group_size,
             "Shuffled": bool(shuffled),
-            "DType": _DTYPES[_one_of("dtype", dtype, _DTYPES)],
+            "DType": _DTYPES[_one_of("dtype", dtype, tuple(_DTYPES)[: 2 if format == "awq" else 3])],
             "PackedX": _one_of("activations", activations, _ACTIVATIONS[format]) == "packed",
             "QuantizeX": activations == "quantize",
+            "Bias": bool(bias),
             "Precision": _PRECISIONS[_one_of("precision", precision, _PRECISIONS)],
         }
     )
@@ -78,13 +80,14 @@ def precompile(
     shuffled: bool | None = None,
     group_size: int = 128,
     precision: str = "exact",
+    bias: bool = False,
     device: torch.device | str = "cuda",
 ) -> int:
     """Compiles, in parallel, the GEMM kernels that a layer of weights [n, k] needs for 1 to `max_m` rows.
 
     `format` is "mxfp4", "nvfp4" or "awq". `activations` is "quantize" (gemm_a16wfp4; the default for MXFP4),
     "packed" (gemm_a4w4) or "float" (weight-only; the default otherwise). `shuffled` defaults to True for MXFP4 alone.
-    Returns the number of kernels, which is 0 on the CPU.
+    `bias` says that the calls add one of `dtype`. Returns the number of kernels, which is 0 on the CPU.
     """
     layer = _layer(
         n,
@@ -95,6 +98,7 @@ def precompile(
         shuffled=shuffled,
         group_size=group_size,
         precision=precision,
+        bias=bias,
     )
     _size("max_m", max_m)
     device = torch.device(device)
