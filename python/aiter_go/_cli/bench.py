@@ -13,6 +13,7 @@ from aiter_go import _native
 from aiter_go._bench import operations, report, run, sets
 from aiter_go._bench.cases import Case
 from aiter_go._cli import info
+from aiter_go._cli.options import choose_device, size
 
 STDOUT = Path("-")
 
@@ -66,12 +67,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--load", type=Path, metavar="FILE.json", help="print or plot a saved run, and time nothing")
 
 
-def size(text: str) -> int:
-    if not 0 < int(text) < 2**31:
-        raise ValueError(text)
-    return int(text)
-
-
 def sizes(text: str) -> tuple[int, ...]:
     return tuple(map(size, text.split(",")))
 
@@ -114,14 +109,6 @@ def start(args: argparse.Namespace) -> tuple[dict[str, Any], Iterator[report.Row
             yield row
 
     return results, rows()
-
-
-def choose_device(name: str | None) -> torch.device:
-    cards = torch.cuda.device_count() if name != "cpu" and torch.cuda.is_available() else 0
-    present = ["cpu", *["cuda"][:cards], *(f"cuda:{index}" for index in range(cards))]
-    if name is not None and name not in present:
-        raise ValueError(f"--device got {name!r}, expected one that torch finds here: {', '.join(present)}")
-    return torch.device(name or ("cuda" if cards else "cpu"))
 
 
 def load(file: Path) -> tuple[dict[str, Any], Iterator[report.Row]]:

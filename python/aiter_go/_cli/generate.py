@@ -5,7 +5,7 @@ import time
 import torch
 
 from aiter_go._cli import models
-from aiter_go._cli.bench import size
+from aiter_go._cli.options import size
 from aiter_go._models import recipes
 from aiter_go._models.files import Folder
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import aiter_go
-from aiter_go._cli.bench import choose_device, size
+from aiter_go._cli.options import choose_device, size
 from aiter_go._models.load import require_libraries
 from aiter_go._models.packed import FORMATS
 
