@@ -1,6 +1,7 @@
 #include "driver.h"
 
 #include <stddef.h>
+#include <string.h>
 
 _Static_assert(sizeof(launch_attribute) == 72 && offsetof(launch_attribute, value) == 8, "CUlaunchAttribute");
 _Static_assert(sizeof(launch_config) == 56 && offsetof(launch_config, stream) == 32, "CUlaunchConfig");
@@ -12,6 +13,8 @@ enum {
     FUNCTION_PREFERRED_SHARED_PERCENT = 9,
     FUNCTION_NON_PORTABLE_CLUSTER_SIZE_ALLOWED = 14,
     CAPTURE_MODE_RELAXED = 2,
+    TENSOR_MAP_UINT32 = 2,
+    TENSOR_MAP_PROMOTE_128_BYTES = 2,
 };
 
 // What must be undone before the thread goes back to its owner.
@@ -123,5 +126,18 @@ int gpu_max_clusters(const driver_api *api, gpu_kernel kernel, gpu_shape shape, 
     guard g = {0};
     int status = enter_relaxed(api, kernel.context, &g);
     if (!status) status = api->max_clusters(count, kernel.function, &config);
+    return leave(api, &g, status);
+}
+
+int gpu_map_tensor(const driver_api *api, uintptr_t context, gpu_tensor t, char *map) {
+    _Alignas(128) char aligned[128] = {0};
+    unsigned steps[] = {1, 1, 1, 1, 1};
+    guard g = {0};
+    int status = enter(api, context, &g);
+    if (!status) {
+        status = api->encode_tensor_map(aligned, TENSOR_MAP_UINT32, t.rank, t.address, t.sizes, t.stride_bytes, t.box,
+                                        steps, 0, t.swizzle, TENSOR_MAP_PROMOTE_128_BYTES, 0);
+    }
+    memcpy(map, aligned, sizeof aligned);
     return leave(api, &g, status);
 }

@@ -55,6 +55,7 @@ func loadDriver() (*driver, error) {
 		"cuFuncSetAttribute":                &d.api.set_function_attribute,
 		"cuLaunchKernelEx":                  &d.api.launch,
 		"cuOccupancyMaxActiveClusters":      &d.api.max_clusters,
+		"cuTensorMapEncodeTiled":            &d.api.encode_tensor_map,
 	})
 	if err != nil {
 		return nil, fmt.Errorf("the CUDA driver is too old (%w): %s", err, driverAdvice)

@@ -39,6 +39,9 @@ typedef struct {
     int (*set_function_attribute)(uintptr_t function, int attribute, int value);
     int (*launch)(const launch_config *config, uintptr_t function, void **parameters, void **extra);
     int (*max_clusters)(int *count, uintptr_t function, const launch_config *config);
+    int (*encode_tensor_map)(void *map, int type, unsigned rank, uintptr_t address, const uint64_t *sizes,
+                             const uint64_t *strides, const unsigned *box, const unsigned *steps, int interleave,
+                             int swizzle, int promotion, int fill);
 } driver_api;
 
 typedef struct {
@@ -52,6 +55,12 @@ typedef struct {
     unsigned shared_bytes;
 } gpu_shape;
 
+typedef struct {
+    uintptr_t address;
+    uint64_t sizes[5], stride_bytes[4];
+    unsigned box[5], rank, swizzle;
+} gpu_tensor;
+
 int gpu_start(const driver_api *api, int *version, int *device_count);
 void gpu_describe_error(const driver_api *api, int status, const char **name, const char **text);
 int gpu_find_device(const driver_api *api, int ordinal, int *device, char *name, int name_size);
@@ -60,3 +69,4 @@ int gpu_retain_context(const driver_api *api, int device, uintptr_t *context);
 int gpu_load(const driver_api *api, gpu_kernel *kernel, const char *cubin, const char *entry, int has_clusters);
 int gpu_launch(const driver_api *api, gpu_kernel kernel, gpu_shape shape, char *parameters);
 int gpu_max_clusters(const driver_api *api, gpu_kernel kernel, gpu_shape shape, int *count);
+int gpu_map_tensor(const driver_api *api, uintptr_t context, gpu_tensor tensor, char *map);

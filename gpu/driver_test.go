@@ -214,6 +214,8 @@ func TestHotPathDoesNotAllocate(t *testing.T) {
 		if _, err := Open(0); err != nil || kernel.Launch(oneBlock, unsafe.Pointer(&params)) != nil {
 			t.Fatal("the launch failed")
 		}
+		var out TensorMap
+		check(t, kernel.device.MapTensor(Tensor{16, 64, 64, [4]Axis{{1, 64, 1}}, false}, &out))
 	})
 	if allocations != 0 {
 		t.Errorf("%v allocations per launch", allocations)

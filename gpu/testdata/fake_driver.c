@@ -117,3 +117,22 @@ CUresult cuOccupancyMaxActiveClusters(int *count, CUfunction function, const CUl
     if (!seen.cluster[0] || seen.grid[0] % seen.cluster[0]) return CUDA_ERROR_INVALID_CLUSTER_SIZE;
     return *count = 132 / seen.cluster[0], CUDA_SUCCESS;
 }
+
+// The map holds what the call saw.
+CUresult cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type, cuuint32_t rank, void *address,
+                                const cuuint64_t *sizes, const cuuint64_t *strides, const cuuint32_t *box,
+                                const cuuint32_t *steps, CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
+                                CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill) {
+    if ((uintptr_t)map % 64 || type != CU_TENSOR_MAP_DATA_TYPE_UINT32 || interleave != CU_TENSOR_MAP_INTERLEAVE_NONE ||
+        promotion != CU_TENSOR_MAP_L2_PROMOTION_L2_128B || fill != CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) {
+        return CUDA_ERROR_INVALID_VALUE;
+    }
+    int swizzle_bytes = swizzle == CU_TENSOR_MAP_SWIZZLE_32B ? 32 : swizzle == CU_TENSOR_MAP_SWIZZLE_64B ? 64
+                      : swizzle == CU_TENSOR_MAP_SWIZZLE_128B ? 128 : 0;
+    uint32_t seen[32] = {stack[depth]->device, (uintptr_t)address, swizzle_bytes}, *next = seen + 3;
+    for (int i = 0; i < rank; i++) {
+        if (steps[i] != 1 || box[i] > 256) return CUDA_ERROR_INVALID_VALUE;
+        *next++ = sizes[i], *next++ = i ? strides[i - 1] : 4, *next++ = box[i];
+    }
+    return memcpy(map, seen, sizeof seen), CUDA_SUCCESS;
+}
