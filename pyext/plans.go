@@ -10,22 +10,27 @@ import (
 	"aiter_go/kernels/cuda"
 )
 
-// DescribePlan says how a layer, which is a cuda.Layer as JSON, would run m rows of activations on a device.
-func DescribePlan(device int, layer string, m int) (string, error) {
-	var l cuda.Layer
-	if err := json.Unmarshal([]byte(layer), &l); err != nil {
-		return "", err
-	}
-	return l.Describe(device, m)
+func parseLayer(text string) (*cuda.Layer, error) {
+	var layer cuda.Layer
+	return &layer, json.Unmarshal([]byte(text), &layer)
 }
 
-// Precompile loads a layer's kernels for leastM to mostM rows, and returns their number in decimal.
-func Precompile(device int, layer string, leastM, mostM int) (string, error) {
-	var l cuda.Layer
-	if err := json.Unmarshal([]byte(layer), &l); err != nil {
+// DescribePlan says how a layer, which is a cuda.Layer as JSON, would run m rows of activations on a device.
+func DescribePlan(device int, text string, m int) (string, error) {
+	layer, err := parseLayer(text)
+	if err != nil {
 		return "", err
 	}
-	count, err := l.Precompile(device, leastM, mostM)
+	return layer.Describe(device, m)
+}
+
+// Precompile loads a layer's kernels for 1 to mostM rows, and returns their number in decimal.
+func Precompile(device int, text string, mostM int) (string, error) {
+	layer, err := parseLayer(text)
+	if err != nil {
+		return "", err
+	}
+	count, err := layer.Precompile(device, mostM)
 	return strconv.Itoa(count), err
 }
 

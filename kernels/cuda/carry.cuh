@@ -7,15 +7,20 @@ constexpr int CARRY_STAGES = 1024 / SPAN;
 
 // A word holds the upper halves of two floats. The second one is taken to be the whole word, which saves masking it.
 struct Carry {
-  static constexpr int BYTES = FP8 ? WORKERS * Accumulator::SUMS * 2 : 0;
+  // Of a thread's vectors of four words, the first CARRIED_IN_REGISTERS stay there, which leaves the ring more slots.
+  static constexpr int VECTORS = Accumulator::SUMS / 8,
+                       BYTES = FP8 ? (VECTORS - CARRIED_IN_REGISTERS) * WORKERS * 16 : 0;
   u32 address;  // this thread's
+  u32 held[CARRIED_IN_REGISTERS + 1][4] = {};
 
   // Adds what was carried to the sums if `take`, then moves their upper halves there if GIVE. Neither loses a bit that
   // an fp32 addition would keep.
-  template <bool GIVE> INLINE void update(Accumulator& accumulator, bool take) const {
-    for_unrolled (int i = 0; i < Accumulator::SUMS / 8; i++) {
-      u32 place = address + i * WORKERS * 16, words[4] = {};
-      if (take) loadShared(words, place);
+  template <bool GIVE> INLINE void update(Accumulator& accumulator, bool take) {
+    for_unrolled (int i = 0; i < VECTORS; i++) {
+      bool inShared = i >= CARRIED_IN_REGISTERS;
+      u32 place = address + (i - CARRIED_IN_REGISTERS) * WORKERS * 16, loaded[4] = {};
+      u32(&words)[4] = inShared ? loaded : held[i];
+      if (inShared && take) loadShared(words, place);
       for_unrolled (int j = 0; j < 4; j++) {
         float &first = accumulator.sums[8 * i + j], &second = accumulator.sums[8 * i + 4 + j];
         first += widen<BF16>(words[j]), second += __uint_as_float(words[j]);
@@ -24,7 +29,7 @@ struct Carry {
           first -= widen<BF16>(words[j]), second -= __uint_as_float(words[j]);
         }
       }
-      if constexpr (GIVE) storeShared(place, {words[0], words[1], words[2], words[3]});
+      if (GIVE && inShared) storeShared(place, {words[0], words[1], words[2], words[3]});
     }
   }
 };

@@ -13,7 +13,7 @@ import (
 )
 
 var (
-	spills        = regexp.MustCompile(`[1-9]\d* bytes spill`)
+	spills        = regexp.MustCompile(`[1-9]\d* bytes (spill|stack frame)`)
 	usedRegisters = regexp.MustCompile(`Used (\d+) registers`)
 )
 
@@ -75,8 +75,8 @@ func compilePlans(t *testing.T, arch string, layers []Layer, ms ...int) {
 			job := layer.job(m)
 			o, _ := operandsOf(job)
 			p := planOn(allCards()[arch], problemOf(job, o))
-			once(variantOf(&p, o), fmt.Sprint(layer.Format, " ", p.tiling), func(t *testing.T) {
-				registers := compile(t, gemmKernel, variantOf(&p, o), arch)
+			once(variantOf(&p, job, o), fmt.Sprint(layer.Format, " ", p.tiling), func(t *testing.T) {
+				registers := compile(t, gemmKernel, variantOf(&p, job, o), arch)
 				if p.workerRegisters > 0 && registers != p.launchRegisters() {
 					t.Errorf("with %d registers at launch, the workers would wait for theirs for ever", registers)
 				}

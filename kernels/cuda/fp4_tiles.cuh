@@ -4,6 +4,7 @@
 #include "tiling.cuh"
 
 // Codes lie in a stage in their order in memory, with an XOR that spreads each 8 lanes' loads over all banks.
+// A tensor map can only spread them over half.
 struct CodeTile {
   static constexpr int PIECES = ROWS * STAGE_BLOCKS, BYTES = 16 * PIECES;
   static constexpr int GROUP = W_LAYOUT == SHUFFLED ? 16 : 1;  // rows that are interleaved
@@ -13,6 +14,7 @@ struct CodeTile {
 
   static INLINE u32 offset(u32 row, u32 block) {
     u32 piece = (row / GROUP * STAGE_BLOCKS + block) * GROUP + row % GROUP;
+    if constexpr (MAPPED) return GROUP > 1 ? swizzled<128>(16 * piece) : 16 * piece;
     u32 blockBits = LANE_ROWS == 4 ? block % 4 : block & 1 | (block & 2) << 1;  // those in which g % 2 is not
     return 16 * (piece ^ (GROUP > 1 ? blockBits : row / LANE_ROWS % 2 * 4));
   }
@@ -32,11 +34,16 @@ struct CodeTile {
       copyAsync<16>(stage + (offset(row, block) % 2048 ^ offset(rowOf(step), blockOf(step))), source, inside);
     });
   }
+
+  static INLINE void request(u32 stage, Barrier full, const TensorMap& map, u32 firstRow, u32 span) {
+    if constexpr (GROUP > 1) map.load<3>(stage, full, 0, 8 * span, firstRow / GROUP);
+    else map.load(stage, full, 16 * span, firstRow);
+  }
 };
 
 // Shuffled scales are copied as their tiles of 32 rows by two spans. Their padding may hold anything.
 struct ShuffledScaleTile {
-  static constexpr int TILES = ceilDiv(STAGE_SPANS, 2), BYTES = ROWS / 32 * TILES * 256;
+  static constexpr int TILES = ceilDiv(STAGE_SPANS, 2), BYTES = ROWS / 32 * TILES * 256, SPANS = 2 * TILES;
 
   static INLINE u32 offset(u32 row, u32 span, u32 t) {
     return (row / 32 * TILES + span / 2) * 256 + t * 64 + row % 16 * 4 + span % 2 * 2 + row % 32 / 16;
@@ -50,14 +57,21 @@ struct ShuffledScaleTile {
       copyAsync<16>(stage + CodeTile::BYTES + 16 * piece, source, row < w.rows && block < w.blocks);
     });
   }
+
+  static INLINE void request(u32 stage, Barrier full, const TensorMap& map, u32 firstRow, u32 span) {
+    map.load(stage + CodeTile::BYTES, full, span / SPANS * 64, firstRow / 32);
+  }
 };
 
 // Other scales become rows, ordered so that the rows which a warp reads together are neighbours. They are copied
-// SCALE_UNIT bytes at a time; a unit of 1 gathers them from any layout.
+// SCALE_UNIT bytes at a time; a unit of 1 gathers them from any layout. A tensor map keeps the rows in order, and
+// copies no fewer than 16 bytes of each.
 struct ScaleRowTile {
-  static constexpr int IN_BLOCK = 32 / BLOCK<W_FORMAT>, ROW_BYTES = STAGE_BLOCKS * IN_BLOCK, BYTES = ROWS * ROW_BYTES;
+  static constexpr int IN_BLOCK = 32 / BLOCK<W_FORMAT>, ROW_BYTES = MAPPED ? 16 : STAGE_BLOCKS * IN_BLOCK;
+  static constexpr int BYTES = ROWS * ROW_BYTES, SPANS = ROW_BYTES / (4 * IN_BLOCK);
 
   static INLINE u32 rowOffset(u32 row) {
+    if constexpr (MAPPED) return row * ROW_BYTES;
     return (row / WARP_ROWS * WARP_ROWS + row % LANE_ROWS * 8 + row % WARP_ROWS / LANE_ROWS) * ROW_BYTES;
   }
   static INLINE u32 offset(u32 row, u32 span, u32 t) { return rowOffset(row) + (4 * span + t) * IN_BLOCK; }
@@ -84,6 +98,10 @@ struct ScaleRowTile {
       }
     }
   }
+
+  static INLINE void request(u32 stage, Barrier full, const TensorMap& map, u32 firstRow, u32 span) {
+    map.load(stage + CodeTile::BYTES, full, span / SPANS * 4, firstRow);
+  }
 };
 
 template <bool TILED> struct ScaleTileOf : ScaleRowTile {};
@@ -97,6 +115,11 @@ struct FP4Reader : WeightsBase {
   static INLINE void fetch(u32 stage, const Operand& w, u32 firstRow, u32 firstSpan) {
     CodeTile::fetch(stage, w, firstRow, 4 * firstSpan);
     ScaleTile::fetch(stage, w, firstRow, 4 * firstSpan);
+  }
+
+  static INLINE void request(u32 stage, Barrier full, const WeightMaps& maps, u32 firstRow, u32 span, u32) {
+    CodeTile::request(stage, full, maps.codes, firstRow, span);
+    ScaleTile::request(stage, full, maps.scales, firstRow, span);
   }
 
   static INLINE void prefetch(const Operand& w, u32 firstRow, u32 firstSpan, u32 spans) {
@@ -124,9 +147,9 @@ struct FP4Reader : WeightsBase {
 
   // Reads the warp's span of the stage that begins with firstSpan.
   INLINE void read(u32 stage, u32 firstSpan) {
-    u32 oddSpan = TILED_SCALES && STAGE_SPANS == 1 ? ScaleTile::offset(0, firstSpan % 2, 0) : 0;
+    u32 skipped = ScaleTile::SPANS > STAGE_SPANS ? ScaleTile::offset(0, firstSpan % ScaleTile::SPANS, 0) : 0;
     for_unrolled (int r = 0; r < LANE_ROWS; r++)
-      scales[r] = loadShared<32 / BLOCK<W_FORMAT>>(stage + oddSpan + scaleOffset + ScaleTile::offset(r, 0, 0));
+      scales[r] = loadShared<32 / BLOCK<W_FORMAT>>(stage + skipped + scaleOffset + ScaleTile::offset(r, 0, 0));
     for_unrolled (int r = 0; r < LANE_ROWS; r++) loadShared(codes[r], stage + codeOffsets[r]);
   }
 };

@@ -3,6 +3,7 @@ package cuda
 import (
 	"fmt"
 	"strings"
+	"unsafe"
 
 	"aiter_go/gpu"
 	"aiter_go/kernels/backend"
@@ -13,6 +14,14 @@ type gemmVariant struct {
 	tiling
 	resources
 	operands
+	delivery
+}
+
+// arguments mirrors gemm.cu's. The driver reads only as much of it as a variant takes.
+type arguments struct {
+	product
+	_    [(64 - unsafe.Sizeof(product{})%64) % 64]byte
+	maps tensorMaps
 }
 
 type stageVariant struct {
@@ -35,14 +44,15 @@ var (
 	gemmPlainKernel = &family[plainVariant]{name: "gemm_plain"}
 )
 
-func variantOf(p *plan, o operands) gemmVariant {
-	if !p.resident {
+func variantOf(p *plan, job *quant.Gemm, o operands) gemmVariant {
+	d := deliveryOf(p, job, o)
+	if !p.resident && !d.overlapped {
 		o.activations = activations{} // stage.cu has dealt with them
 	}
 	if o.wFormat != quant.AWQ && o.wScaleLayout == plain {
 		o.scaleUnit = min(o.scaleUnit, p.kWarps*scalesInSpan(o.wFormat))
 	}
-	return gemmVariant{p.tiling, p.resources, o}
+	return gemmVariant{p.tiling, p.resources, o, d}
 }
 
 func stageOf(p *plan, o operands) (*family[stageVariant], stageVariant) {
@@ -95,12 +105,15 @@ func (b Backend) Gemm(host backend.Host, job *quant.Gemm) error {
 	if err != nil {
 		return err
 	}
-	params := productOf(job)
-	params.rowTiles, params.tokenTiles = uint32(p.rowTiles), uint32(p.tokenTiles)
-	params.stages, params.spans = uint32(p.stages), uint32(p.stages*p.kWarps)
-	params.slots, params.prefetchSpans = uint32(p.slots), uint32(p.prefetchSpans())
+	variant, params := variantOf(&p, job, o), arguments{product: productOf(job)}
+	params.follow(&p, variant.delivery)
+	if variant.mapped {
+		if err := params.maps.fill(device, job, p.rows(), variant.boxTokens); err != nil {
+			return err
+		}
+	}
 	if !p.resident {
-		if err := stage(host, &p, o, &params); err != nil {
+		if err := stage(host, &p, o, &params.product); err != nil {
 			return err
 		}
 	}
@@ -109,7 +122,7 @@ func (b Backend) Gemm(host backend.Host, job *quant.Gemm) error {
 		launch.Grid = [3]int{p.tokenTiles * p.split, p.rowTiles, int(params.batches)}
 	}
 	launch.Cluster, launch.SharedBytes = p.split, p.sharedBytes
-	return run(host, gemmKernel, variantOf(&p, o), launch, &params)
+	return run(host, gemmKernel, variant, launch, &params)
 }
 
 // stage runs the pre-pass, and tells the product where it leaves its results.
@@ -122,9 +135,8 @@ func stage(host backend.Host, p *plan, o operands, params *product) error {
 	at := func(offset int) uintptr { return address(scratch) + uintptr(offset) }
 	params.staged, params.relayedSums, params.relayFlags = at(0), at(layout.relayedSums), at(layout.relayFlags)
 	params.tokenFactors, params.rowScales = at(layout.tokenFactors), at(layout.rowScales)
-	params.relayedTiles, params.relayFlagCount = uint32(p.relayedTiles), uint32(layout.tokenFactors-layout.relayFlags)/4
-	params.runStages, params.longRuns = uint32(p.relayedTiles*p.stages/p.ctas), uint32(p.relayedTiles*p.stages%p.ctas)
-	launch := ctas(int(params.batches)*p.tokenTiles*quant.CeilDiv(int(params.spans)*p.tokens*4, 128), 128)
+	params.stagingCounts, params.counters = at(layout.stagingCounts), uint32(layout.tokenFactors-layout.relayFlags)/4
+	launch := ctas(int(params.batches*params.headTiles)*quant.CeilDiv(int(params.spans)*p.tokens*4, 128), 128)
 	if p.fp8 {
 		threads := min(max(quant.RoundUp(4*int(params.spans), 32), 128), ctaThreads)
 		launch = ctas(quant.CeilDiv(int(params.w.rows), 32)+int(params.x.rows), threads)

@@ -74,17 +74,17 @@ func (l *Layer) Describe(ordinal, m int) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	return p.String(), nil
+	return p.String() + " " + deliveryOf(&p, job, o).String(), nil
 }
 
-// Precompile loads every kernel that calls with leastM to mostM rows of activations need, and returns their number.
-func (l *Layer) Precompile(ordinal, leastM, mostM int) (int, error) {
+// Precompile loads every kernel that calls with 1 to mostM rows of activations need, and returns their number.
+func (l *Layer) Precompile(ordinal, mostM int) (int, error) {
 	device, err := gpu.Open(ordinal)
 	if err != nil {
 		return 0, err
 	}
 	loads := map[any]func() error{}
-	for m := leastM; m <= mostM; m = plannedM(m) + 1 {
+	for m := 1; m <= mostM; m = plannedM(m) + 1 {
 		job := l.job(m)
 		o, fast := operandsOf(job)
 		if !fast {
@@ -99,7 +99,7 @@ func (l *Layer) Precompile(ordinal, leastM, mostM int) (int, error) {
 		if err != nil {
 			return 0, err
 		}
-		addLoad(loads, device, gemmKernel, variantOf(&p, o))
+		addLoad(loads, device, gemmKernel, variantOf(&p, job, o))
 		if !p.resident {
 			kernel, variant := stageOf(&p, o)
 			addLoad(loads, device, kernel, variant)

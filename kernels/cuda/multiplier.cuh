@@ -47,7 +47,8 @@ struct Multiplier {
   }
 
   INLINE void addTile(Accumulator& sums, const Tile& tile) {
-    weights.beginTile(p, me, Corner(p, tile.index).firstRow);
+    Corner corner(p, tile.index);
+    weights.beginTile(p, me, corner.firstRow, corner.firstToken());
     if constexpr (!FP8) return addStages(sums, tile, tile.firstStage, tile.endStage);
     Carry carry{shared.carry + 16 * me.index};
     u32 first = tile.firstStage;

@@ -15,6 +15,10 @@ const (
 	barrierBytes        = 16*maxSlots + 8
 	// ownInboxBytes is the largest inbox that gets a place of its own, which saves a barrier.
 	ownInboxBytes = 36 << 10
+	// A band of bandTokens makes a wave of tiles read least, as a token has four times the bytes of a row of weights.
+	bandTokens = 1024
+	// With fewer rows than leastOverlappedRows, the product outruns the warps that stage during it.
+	leastOverlappedRows = 2048
 )
 
 // problem is all that the choice of a plan depends on. Layouts and the source of the activations are left out, so
@@ -35,6 +39,7 @@ func problemOf(job *quant.Gemm, o operands) problem {
 type resources struct {
 	weightStageBytes, inboxBytes     int
 	ownInbox                         bool
+	carriedInRegisters               int
 	loaderRegisters, workerRegisters int // 0: all threads have the same number
 }
 
@@ -42,9 +47,11 @@ type resources struct {
 type plan struct {
 	tiling
 	resources
-	rowTiles, tokenTiles, tiles, relayedTiles int
-	stages, slots                             int // along K, and in the ring
-	ctas, sharedBytes, stagedBytes            int
+	rowTiles, tokenTiles, tiles, relayedTiles   int
+	firstBand, band                             int // in tiles of tokens: see tiles.cuh
+	headTiles                                   int // those that the pre-pass stages if the rest can overlap: see stagers.cuh
+	stages, slots                               int // along K, and in the ring
+	ctas, sharedBytes, stagedBytes, xStageBytes int
 }
 
 func (p *plan) String() string {
@@ -67,7 +74,7 @@ func (p *plan) prefetchSpans() int {
 }
 
 // scratchLayout holds the offsets of what follows the staged activations in the scratch, and its size.
-type scratchLayout struct{ relayedSums, relayFlags, tokenFactors, rowScales, bytes int }
+type scratchLayout struct{ relayedSums, relayFlags, stagingCounts, tokenFactors, rowScales, bytes int }
 
 func (p *plan) scratch() (s scratchLayout) {
 	s.relayedSums, s.relayFlags, s.tokenFactors = p.stagedBytes, p.stagedBytes, p.stagedBytes
@@ -75,9 +82,13 @@ func (p *plan) scratch() (s scratchLayout) {
 		s.relayFlags += 4 * p.ctas * p.tokens * p.rows()
 		s.tokenFactors = s.relayFlags + 4*p.ctas*p.rowWarps
 	}
+	s.stagingCounts = s.tokenFactors
+	if p.mayOverlap() {
+		s.tokenFactors += 4 * (1 + p.tokenTiles)
+	}
 	s.rowScales, s.bytes = s.tokenFactors, s.tokenFactors
 	if p.fp8 {
-		s.rowScales += 4 * p.tokenTiles * p.tokens
+		s.rowScales += 2 * p.tokenTiles * p.tokens
 		s.bytes = s.rowScales + p.rowTiles*p.rows()
 	}
 	return s
@@ -114,10 +125,22 @@ func layOut(t tiling, p *problem, card gpu.Limits) (plan, bool) {
 		out.relayedTiles = min(out.tiles, out.tiles%out.ctas+out.ctas)
 	case t.persistent():
 		out.ctas = min(out.tiles, card.SMs*t.ctasInSM)
+		if t.mayOverlap() { // as many waves, of which the first needs fewer tokens
+			out.ctas = quant.CeilDiv(out.tiles, quant.CeilDiv(out.tiles, out.ctas))
+		}
 	default:
 		out.ctas = out.tiles * t.split
 	}
+	out.orderTiles(p.n)
 	return out, out.fitMemory(p, card)
+}
+
+func (p *plan) orderTiles(n int) {
+	p.firstBand = min(p.tokenTiles, quant.CeilDiv(p.ctas, p.rowTiles))
+	p.band, p.headTiles = max(p.firstBand, bandTokens/max(p.tokens, 128)), p.tokenTiles
+	if p.mayOverlap() && p.relayedTiles < p.tiles && n >= leastOverlappedRows {
+		p.headTiles = p.firstBand
+	}
 }
 
 func resourcesOf(t *tiling, p *problem) (r resources) {
@@ -125,7 +148,10 @@ func resourcesOf(t *tiling, p *problem) (r resources) {
 	if p.format == quant.AWQ {
 		scaleBytes = 4 * t.kWarps / p.groupBlocks * t.rows() * 5 / 2
 	}
-	r.weightStageBytes = quant.RoundUp(t.rows()*t.kWarps*span/2+scaleBytes, 128)
+	if t.mappable() {
+		scaleBytes = 16 * t.rows() // also keeps each slot at a multiple of 1024 bytes, which a swizzled box needs
+	}
+	r.weightStageBytes, r.carriedInRegisters = quant.RoundUp(t.rows()*t.kWarps*span/2+scaleBytes, 128), t.vectorsCarriedInRegisters()
 	turns := t.rowWarps * min(t.tokens, t.sums()/4) // see results.cuh
 	r.inboxBytes = (turns*(t.kWarps-1) + quant.CeilDiv(turns, t.split)*(t.split-1)) * 32 * 16
 	r.ownInbox = r.inboxBytes <= ownInboxBytes/t.ctasInSM
@@ -139,8 +165,9 @@ func (p *plan) fitMemory(problem *problem, card gpu.Limits) bool {
 	fixedBytes, slotBytes := 0, p.weightStageBytes
 	if p.fp8 {
 		xStageBytes /= 2
-		fixedBytes = p.workers() * p.sums() * 2 // see carry.cuh
+		fixedBytes = p.workers() * (p.sums()*2 - 16*p.carriedInRegisters) // see carry.cuh
 	}
+	p.xStageBytes = xStageBytes
 	if p.resident {
 		fixedBytes += p.ownStages() * xStageBytes
 	} else {

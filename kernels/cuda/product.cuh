@@ -7,18 +7,21 @@ struct Product {
   Matrix bias, out;
   const float* global;
   u8* staged;           // the activations, if a pre-pass has staged them
-  float* tokenFactors;  // for FP8, what that pass took out of each token
+  u16* tokenFactors;    // for FP8, what that pass took out of each token, in bf16
   u8* rowScales;        // and the largest scale of each row of W; both fill whole tiles
   float4* relayedSums;  // see relay.cuh
   u32* relayFlags;
+  u32* stagingCounts;  // see stagers.cuh; they follow the flags
   struct {
     i64 x, xScales, w, wScales, out;
   } batchStrideBytes;
   float alpha, beta;
   u32 batches;
   u32 rowTiles, tokenTiles, stages, spans;  // of the whole product, the last as padded to whole stages
-  u32 relayedTiles, runStages, longRuns, relayFlagCount;
-  u32 slots, prefetchSpans;  // of the ring, and of the weights that a CTA asks L2 for at once
+  u32 relayedTiles, runStages, longRuns;
+  u32 counters;                    // the flags and counts together
+  u32 headTiles, firstBand, band;  // in tiles of tokens
+  u32 slots, prefetchSpans;        // of the ring, and of the weights that a CTA asks L2 for at once
 
   INLINE Operand xOf(u32 batch) const {
     return x.advanced(batch * batchStrideBytes.x, batch * batchStrideBytes.xScales);
@@ -34,8 +37,8 @@ struct Product {
   }
 
   // By the whole grid of the pre-pass.
-  INLINE void clearRelayFlags() const {
-    for (i64 i = threadInGrid(); i < relayFlagCount; i += threadsInGrid()) relayFlags[i] = 0;
+  INLINE void clearCounters() const {
+    for (i64 i = threadInGrid(); i < counters; i += threadsInGrid()) relayFlags[i] = 0;
   }
 
   INLINE float factor() const { return alpha * optionalScale(global); }

@@ -6,15 +6,16 @@ type batchStrides struct{ x, xScales, w, wScales, out int }
 
 // product mirrors product.cuh.
 type product struct {
-	x, w                                              operand
-	bias, out                                         matrix
-	global, staged, tokenFactors, rowScales           uintptr
-	relayedSums, relayFlags                           uintptr
-	batchStrideBytes                                  batchStrides
-	alpha, beta                                       float32
-	batches, rowTiles, tokenTiles, stages, spans      uint32
-	relayedTiles, runStages, longRuns, relayFlagCount uint32
-	slots, prefetchSpans                              uint32
+	x, w                                         operand
+	bias, out                                    matrix
+	global, staged, tokenFactors, rowScales      uintptr
+	relayedSums, relayFlags, stagingCounts       uintptr
+	batchStrideBytes                             batchStrides
+	alpha, beta                                  float32
+	batches, rowTiles, tokenTiles, stages, spans uint32
+	relayedTiles, runStages, longRuns, counters  uint32
+	headTiles, firstBand, band                   uint32
+	slots, prefetchSpans                         uint32
 }
 
 func productOf(job *quant.Gemm) product {
@@ -23,6 +24,20 @@ func productOf(job *quant.Gemm) product {
 		global: address(job.Global.Data), batchStrideBytes: batchStrideBytes(job),
 		alpha: job.Alpha, beta: job.Beta, batches: uint32(max(job.Batches, 1)),
 	}
+}
+
+// follow tells the kernels their plan.
+func (params *product) follow(p *plan, d delivery) {
+	params.rowTiles, params.tokenTiles = uint32(p.rowTiles), uint32(p.tokenTiles)
+	params.stages, params.spans = uint32(p.stages), uint32(p.stages*p.kWarps)
+	params.slots, params.prefetchSpans = uint32(p.slots), uint32(p.prefetchSpans())
+	params.firstBand, params.band, params.headTiles = uint32(p.firstBand), uint32(p.band), params.tokenTiles
+	if d.overlapped {
+		params.headTiles = uint32(p.headTiles)
+	}
+	relayedStages := p.relayedTiles * p.stages
+	params.relayedTiles = uint32(p.relayedTiles)
+	params.runStages, params.longRuns = uint32(relayedStages/p.ctas), uint32(relayedStages%p.ctas)
 }
 
 func batchStrideBytes(job *quant.Gemm) batchStrides {

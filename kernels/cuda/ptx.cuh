@@ -65,6 +65,14 @@ INLINE void awaitFlag(const u32* flag) {
       : "memory");
 }
 
+INLINE void countOne(u32* count) { asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(count) : "memory"); }
+
+INLINE u32 acquireCount(const u32* count) {
+  u32 v;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(v) : "l"(count) : "memory");
+  return v;
+}
+
 // ---- Bits
 
 // a where mask is set, b elsewhere. The compiler would split this into two instructions.

@@ -31,6 +31,6 @@ INLINE void makeResident(const Product& p, const Shared& shared, const Worker& m
     load(even, index + 2 * WORKERS);
     store(odd, index + WORKERS);
   }
-  if constexpr (WGMMA) publishToTensorCores();
+  if constexpr (WGMMA) publishToAsyncUnits();
   syncSome<WORKERS>();
 }

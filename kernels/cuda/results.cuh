@@ -3,44 +3,68 @@
 #include WEIGHTS_HEADER
 #include "accumulator.cuh"
 
+INLINE uint2 joined(u32 a, u32 b) { return {a, b}; }
+INLINE uint4 joined(uint2 a, uint2 b) { return {a.x, a.y, b.x, b.y}; }
+
+// Turns sums into results, for COUNT rows of W from `row` on.
+template <int COUNT> struct Scaling {
+  float factor, bias[COUNT];
+
+  INLINE Scaling(const Product& p, u32 row, float factor) : factor(factor * Weights::FACTOR) {
+    for_unrolled (float& value : bias) value = -0.0f;
+    if constexpr (QUAD_STORES && BIAS_TYPE != 0)
+      if (row < p.w.rows)
+        for_unrolled (int i = 0; i < COUNT; i++) bias[i] = p.beta * p.bias.get<BIAS_TYPE>(0, row + i);
+  }
+
+  // Both return the bits to store.
+  INLINE auto operator()(float first, float second, int i = 0) const {
+    first = fmaf(first, factor, bias[i]), second = fmaf(second, factor, bias[i + 1]);
+    if constexpr (OUT_TYPE == F32) return uint2{__float_as_uint(first), __float_as_uint(second)};
+    else return roundPair<OUT_TYPE>(first, second);
+  }
+  INLINE auto operator()(float4 v) const { return joined((*this)(v.x, v.y), (*this)(v.z, v.w, 2)); }
+};
+
+constexpr int RESULT_BYTES = OUT_TYPE == F32 ? 4 : 2;
+
+// The sums of four consecutive rows, from Weights::quadRow on. The whole warp calls it.
+INLINE float4 quadInRows(Accumulator& sums, const Worker& me, int quad) {
+  return Weights::inOrder(me, Accumulator::inRows(me, sums.quad(quad)));
+}
+
 // Stores a lane's quads. QUAD_STORES says that a quad is one aligned vector of the output, and that any bias is the
 // same for every token and of BIAS_TYPE.
 struct QuadWriter {
-  static constexpr int BYTES = OUT_TYPE == F32 ? 4 : 2;
-
   const Product& p;
   Matrix out;
   u32 token, row;  // of the lane's first quad
   int tokensLeft;
   u8* place;
   u64 tokenBytes;
-  float factor, bias[4] = {-0.0f, -0.0f, -0.0f, -0.0f};
+  Scaling<4> scaling;
 
   INLINE QuadWriter(const Product& p, const Worker& me, u32 batch, u32 firstToken, u32 firstRow, float factor)
-      : p(p), out(p.outOf(batch)), factor(factor) {
-    token = firstToken + Accumulator::firstToken(me), row = firstRow + Weights::quadRow(me);
+      : p(p),
+        out(p.outOf(batch)),
+        token(firstToken + Accumulator::firstToken(me)),
+        row(firstRow + Weights::quadRow(me)),
+        scaling(p, row, factor) {
     tokensLeft = row < p.w.rows ? min(firstToken + TOKENS, p.x.rows) - token : 0;
-    place = out.data + (token * out.rowStride + row) * BYTES;
-    tokenBytes = out.rowStride * BYTES;
+    place = out.data + (token * out.rowStride + row) * RESULT_BYTES;
+    tokenBytes = out.rowStride * RESULT_BYTES;
     // Hoisted out of the loop over tiles, the offsets of all quads would spill.
     if constexpr (PERSISTENT) tokenBytes = u64(kept(tokenBytes >> 32)) << 32 | kept(tokenBytes);
-    if constexpr (QUAD_STORES && BIAS_TYPE != 0)
-      if (row < p.w.rows)
-        for_unrolled (int i = 0; i < 4; i++) bias[i] = p.beta * p.bias.get<BIAS_TYPE>(0, row + i);
   }
 
   INLINE void write(int quad, float4 sums) const {
-    float v[4] = {sums.x, sums.y, sums.z, sums.w};
     int further = Accumulator::tokenStep(quad);
     if constexpr (QUAD_STORES) {
-      for_unrolled (int i = 0; i < 4; i++) v[i] = fmaf(v[i], factor, bias[i]);
-      u8* target = place + u32(further) * tokenBytes;
-      if constexpr (OUT_TYPE == F32) storeIf(further < tokensLeft, target, bitsOf({v[0], v[1], v[2], v[3]}));
-      else
-        storeIf(further < tokensLeft, target, uint2{roundPair<OUT_TYPE>(v[0], v[1]), roundPair<OUT_TYPE>(v[2], v[3])});
+      storeIf(further < tokensLeft, place + u32(further) * tokenBytes, scaling(sums));
     } else if (further < tokensLeft) {
+      float v[4] = {sums.x, sums.y, sums.z, sums.w};
       for_rolled (u32 n = row; n < min(row + 4, p.w.rows); n++) {
-        out.set<OUT_TYPE>(token + further, n, fmaf(v[0], factor, p.biasAt(token + further, n)));
+        out.set<OUT_TYPE>(token + further, n, fmaf(v[0], scaling.factor, p.biasAt(token + further, n)));
         v[0] = v[1], v[1] = v[2], v[2] = v[3];
       }
     }

@@ -26,7 +26,7 @@ struct Shared {
 
   INLINE void initBarriers() const {
     for_unrolled (int slot = 0; slot < MAX_SLOTS; slot++) {
-      full(slot).init(LOADERS * (1 + GATHERS) + BULK_X);
+      full(slot).init(MAPPED ? 1 : LOADERS * (1 + GATHERS) + BULK_X);
       empty(slot).init(WORKERS);
     }
     if constexpr (SPLIT > 1) inboxFilled().init(1);

@@ -41,6 +41,12 @@ INLINE void storeShared(u32 address, uint4 v) {
   asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w));
 }
 
+INLINE void storeShared(u32 address, uint2 v) {
+  asm volatile("st.shared.v2.u32 [%0], {%1, %2};" ::"r"(address), "r"(v.x), "r"(v.y));
+}
+
+INLINE void storeShared(u32 address, u32 v) { asm volatile("st.shared.u32 [%0], %1;" ::"r"(address), "r"(v)); }
+
 INLINE uint4 bitsOf(float4 v) {
   return {__float_as_uint(v.x), __float_as_uint(v.y), __float_as_uint(v.z), __float_as_uint(v.w)};
 }
@@ -57,8 +63,11 @@ template <int BYTES> INLINE void copyAsync(u32 address, const void* source, bool
 
 INLINE void awaitOwnCopies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-// Lets wgmma see this thread's earlier stores.
-INLINE void publishToTensorCores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// Lets wgmma and the tensor memory accelerator see this thread's earlier stores.
+INLINE void publishToAsyncUnits() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Lets bulk copies read what this thread can see in global memory.
+INLINE void showGlobalToBulkCopies() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 
 // Unlike __syncthreads, warps may meet from different places in the program.
 INLINE void syncCTA() { asm volatile("barrier.sync 0;" ::: "memory"); }
@@ -90,9 +99,8 @@ struct Barrier {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
   }
 
-  // Arrives, and counts the bytes of one copy by the tensor memory accelerator.
+  // Counts the bytes of one copy by the tensor memory accelerator.
   INLINE void copyBulk(u32 destination, const void* source, u32 bytes) const {
-    arriveExpecting(bytes);
     asm volatile(
         "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(destination),
         "l"(source), "r"(bytes), "r"(address)

@@ -1,4 +1,5 @@
 // The pre-pass of gemm.cu: writes the activations to scratch as [batch][token tile][span] of activations.cuh.
+// Its grid covers the first headTiles tiles of tokens: see stagers.cuh.
 #include "activation_share.cuh"
 #include "product.cuh"
 
@@ -14,6 +15,6 @@ extern "C" __global__ void __launch_bounds__(128) stage(const __grid_constant__ 
 
   ActivationShare share;
   share.load(x, row, span, wanted);
-  p.clearRelayFlags();
+  p.clearCounters();
   share.store<true>(token, wanted, [&](u32 offset, uint4 chunk) { *(uint4*)(staged + offset) = chunk; });
 }

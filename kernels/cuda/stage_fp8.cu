@@ -39,7 +39,7 @@ INLINE void stageToken(const Product& p, u32 row) {
   }
   float top = overCTA(float(max(largest >> 16, largest & 0xFFFF) >> 7), Largest{});
   int exponent = max(int(top) - 127, -120);
-  if (threadIdx.x == 0) p.tokenFactors[row] = widen<BF16>(top == 255 ? 0x7FFF : powerOfTwo(exponent - 1));
+  if (threadIdx.x == 0) p.tokenFactors[row] = top == 255 ? 0x7FFF : u16(powerOfTwo(exponent - 1));
 
   // Backwards, since the last spans are still in registers.
   u8* tile = p.staged + u64(row / TOKENS) * p.spans * X_SPAN_BYTES;
@@ -63,7 +63,7 @@ INLINE void stageToken(const Product& p, u32 row) {
 
 extern "C" __global__ void __launch_bounds__(256) stage_fp8(const __grid_constant__ Product p) {
   beginKernel();
-  p.clearRelayFlags();
+  p.clearCounters();
   u32 rowGroups = ceilDiv(u32(p.w.rows), 32);
   if (blockIdx.x < rowGroups) findRowScales(p);
   else stageToken(p, blockIdx.x - rowGroups);

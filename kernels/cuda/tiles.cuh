@@ -19,14 +19,20 @@ struct Corner {
   INLINE Corner(const Product& p, u32 index) {
     if constexpr (!PERSISTENT) return;
     // Tiles run through a band of tokens before the next rows, so that those in flight share their operands in L2.
+    // The first band is as narrow as one wave allows, since the product has to wait until it is staged.
     batch = index / (p.rowTiles * p.tokenTiles), index %= p.rowTiles * p.tokenTiles;
-    constexpr u32 BAND = TOKENS > 128 ? 4 : 8;
-    u32 band = index / (BAND * p.rowTiles) * BAND, width = min(BAND, p.tokenTiles - band);
+    u32 first = p.firstBand * p.rowTiles;
+    u32 band = index < first ? 0 : p.firstBand + (index - first) / (p.band * p.rowTiles) * p.band;
+    u32 width = min(index < first ? p.firstBand : p.band, p.tokenTiles - band);
     index -= band * p.rowTiles;
     firstRow = index / width * ROWS, tokenTile = band + index % width;
   }
 
   INLINE u32 firstToken() const { return tokenTile * TOKENS; }
+
+  INLINE const u8* staged(const Product& p, u32 stage) const {
+    return p.staged + (u64(batch * p.tokenTiles + tokenTile) * p.stages + stage) * (STAGE_SPANS * X_SPAN_BYTES);
+  }
 };
 
 // Yields a CTA's whole tiles, then its relayed run, in which CTAs drift too far apart to share operands in L2.
@@ -38,6 +44,14 @@ struct Tiles {
 
   INLINE u32 wholeTiles() const { return p.batches * p.rowTiles * p.tokenTiles - (RELAY ? p.relayedTiles : 0); }
   INLINE bool done() const { return !PERSISTENT || (runEnd == runFirst && whole >= wholeTiles()); }
+
+  // Visits `tile`, which next has yielded, and those after it.
+  template <class Visit> INLINE void forEachFrom(Tile tile, Visit visit) {
+    for (;; tile = next()) {
+      visit(tile);
+      if (done()) return;
+    }
+  }
 
   INLINE Tile next() {
     if constexpr (!PERSISTENT) return {0, rankInCluster() * p.stages / SPLIT, (rankInCluster() + 1) * p.stages / SPLIT};

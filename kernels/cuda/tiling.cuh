@@ -2,7 +2,7 @@
 #pragma once
 #include "activations.cuh"
 #include "product.cuh"
-#include "shared.cuh"
+#include "tensor_map.cuh"
 
 // A lane owns LANE_ROWS rows: 4, or 2 so that twice as many tokens share the work of decoding them.
 constexpr int WARP_ROWS = 8 * LANE_ROWS, ROWS = WARP_ROWS * ROW_WARPS;
@@ -24,13 +24,23 @@ struct Worker {
   INLINE Worker afresh() const { return {uniform(kWarp * ROW_WARPS + rowWarp), kept(threadIdx.x)}; }
 };
 
-// What a format's Weights do unless they say otherwise. Each also has STAGE_BYTES, fetch, prefetch, read and decode.
+// The tensors of W, as maps.go describes them.
+struct WeightMaps {
+  TensorMap codes, scales, zeros;
+};
+
+// What a format's Weights do unless they say otherwise. Each also has STAGE_BYTES, prefetch, read and decode, and
+// two ways to copy a stage: all loaders fetch it, or if MAPPED one thread requests it from the tensor memory
+// accelerator.
 struct WeightsBase {
   // What the sums must be multiplied by.
   static constexpr float FACTOR = 1;
+  // Whether a lane's rows follow each other.
+  static constexpr bool CONSECUTIVE_ROWS = true;
 
-  INLINE void beginTile(const Product&, const Worker&, u32 firstRow) {}
-  INLINE void endTile(const Product&, const Worker&, u32 firstToken) {}
+  INLINE void beginTile(const Product&, const Worker&, u32 firstRow, u32 firstToken) {}
+  // Puts back into the sums what decoding took out. The whole warp calls it.
+  INLINE void endTile(const Worker&, float* sums) const {}
   // Whether the span that was read needs the slower decode<true>. Warps that share a wgmma agree.
   INLINE bool unusual(u32) const { return false; }
   // Works out what the four octets of a block have in common. `inside` is false for a block past the end of K.
@@ -38,7 +48,7 @@ struct WeightsBase {
   // In the tile: the first of the four rows whose results a lane stores.
   static INLINE u32 quadRow(const Worker& me) { return (WARP_ROWS * me.rowWarp + LANE_ROWS * me.g) / 4 * 4; }
   // Turns a quad of sums into those of the rows from quadRow on. The whole warp calls it.
-  INLINE float4 finish(const Worker&, int quad, float4 sums) const { return sums; }
+  static INLINE float4 inOrder(const Worker&, float4 sums) { return sums; }
 };
 
 // Calls visit(loader, step) for each item `loader + step` below COUNT that this loader owns. Where positions are bit

@@ -31,6 +31,26 @@ func (t *tiling) parts() int   { return t.kWarps * t.split }
 // persistent CTAs loop over tiles: see tiles.cuh.
 func (t *tiling) persistent() bool { return t.parts() == 1 && !t.resident }
 
+// mappable tilings may use tensor maps, whose boxes hold up to 256 rows: see courier.cuh.
+func (t *tiling) mappable() bool { return t.wgmma && !t.resident && t.kWarps == 1 && t.rows() <= 256 }
+
+// mayOverlap staging with the product: see stagers.cuh. Other tilings have no registers or issue slots to spare.
+func (t *tiling) mayOverlap() bool {
+	return t.persistent() && !t.fp8 && t.tokens >= 128 && t.rowWarps == 8 && t.laneRows == 2
+}
+
+// vectorsCarriedInRegisters is as many as fit without spilling: see carry.cuh.
+func (t *tiling) vectorsCarriedInRegisters() int {
+	switch {
+	case !t.fp8 || t.rowWarps > 8:
+		return 0
+	case t.relay || t.split > 1:
+		return 8
+	default:
+		return min(t.sums()/8, 12)
+	}
+}
+
 func (t tiling) String() string {
 	instruction, source := "mma", "staged"
 	if t.fp8 {
@@ -64,7 +84,7 @@ func (t *tiling) neededRegisters() int {
 func (t *tiling) registers() (loader, worker int) {
 	wanted := t.neededRegisters()
 	if t.wgmma {
-		wanted = t.sums() + 32 + 20*t.laneRows // the assembler likes to keep a whole span decoded
+		wanted = t.sums() + 32 + 20*t.laneRows + 3*t.vectorsCarriedInRegisters() // the assembler likes to keep a whole span decoded
 	}
 	if t.launchRegisters() >= wanted {
 		return 0, 0

@@ -7,14 +7,17 @@
 #include "tiling.cuh"
 
 struct Weights : WeightsBase {
+  static constexpr bool CONSECUTIVE_ROWS = false;
   static constexpr int STRIPS = ROWS / 32, WARPS_IN_STRIP = 4 / LANE_ROWS;
   // A stage holds [k][16 bytes for each strip] of codes, then the scales and zero points of each run of GROUP_BLOCKS.
   static constexpr int CODE_PIECES = STAGE_SPANS * SPAN * STRIPS, RUNS = STAGE_BLOCKS / GROUP_BLOCKS;
   static constexpr int SCALES = 16 * CODE_PIECES, ZEROS = SCALES + RUNS * ROWS * 2,
                        STAGE_BYTES = ZEROS + RUNS * ROWS / 2;
 
-  // The XOR spreads the eight k of one matrix over all banks.
+  // The XOR spreads the eight k of one matrix over all banks. A tensor map makes them neighbours instead.
   static INLINE u32 offsetOf(u32 k, u32 strip) {
+    if constexpr (MAPPED)
+      return swizzled<16 * STRIPS>(16 * ((k / 32 + (k & 4) + k % 4 * 8 + k % 32 / 8 * 32) * STRIPS + strip));
     return 16 * (k * STRIPS + strip ^ k / 32 % 4 ^ (STRIPS > 1 ? k & 4 : 0));
   }
 
@@ -39,6 +42,12 @@ struct Weights : WeightsBase {
       const u8* source = m.data + k / w.group * m.rowStride * ELEMENT_BYTES + row / ROWS_IN_PIECE * 16ull;
       copyAsync<16>(stage + OFFSET + 16 * piece, source, row < w.rows && k < w.k);
     });
+  }
+
+  static INLINE void request(u32 stage, Barrier full, const WeightMaps& maps, u32 firstRow, u32 span, u32 group) {
+    maps.codes.load<5>(stage, full, firstRow / 8, 4 * span);
+    maps.scales.load(stage + SCALES, full, firstRow / 2, span * SPAN / group);
+    maps.zeros.load(stage + ZEROS, full, firstRow / 8, span * SPAN / group);
   }
 
   static INLINE void prefetch(const Operand& w, u32 firstRow, u32 firstSpan, u32 spans) {
@@ -80,7 +89,7 @@ struct Weights : WeightsBase {
   }
 
   // The rows of neighbouring g alternate. With four rows to a lane, the two still have to trade.
-  INLINE float4 finish(const Worker& me, int, float4 v) const {
+  static INLINE float4 inOrder(const Worker& me, float4 v) {
     if constexpr (LANE_ROWS == 2) return {v.x, v.z, v.y, v.w};
     bool odd = me.g % 2;
     float a = __shfl_xor_sync(ALL_LANES, odd ? v.x : v.z, 4), b = __shfl_xor_sync(ALL_LANES, odd ? v.y : v.w, 4);

@@ -3,7 +3,6 @@
 // Each row's largest scale is taken out and counts as 2^6. Blocks down to 2^-13 of it stay exact; smaller ones are
 // rounded, and vanish below 2^-17. stage_fp8.cu finds those scales, and treats the activations alike.
 #pragma once
-#include "accumulator.cuh"
 #include "fp4_tiles.cuh"
 
 // v >> 16 and a + 2 * b, in forms that run on the multiplier. The assembler would turn a constant 2 into a shift.
@@ -11,10 +10,11 @@ INLINE u32 highHalf(u32 v) { return __dp2a_lo(v, 0x100u, 0u); }
 INLINE u32 addDouble(u32 a, u32 b) { return a + b * (opaqueOne() + 1); }
 
 struct Weights : FP4Reader {
-  uint2 table;         // in lane d: the eight magnitudes of a block whose scale is 2^-d of the largest
-  u32 ofQuad, ofLane;  // the largest scale bytes of the rows that this lane stores, and of those that it decodes
+  uint2 table;             // in lane d: the eight magnitudes of a block whose scale is 2^-d of the largest
+  u32 largest[LANE_ROWS];  // scale bytes
   uint2 positives[LANE_ROWS], halvedNegatives[LANE_ROWS];
-  float tokenFactors[ceilDiv(TOKENS, 32)];
+  u32 tokenFactors[TOKENS / 64];  // in lane l: those of tokens 2l and 2l + 1, and so on every 64
+  static_assert(LANE_ROWS == 2 && TOKENS % 64 == 0);
 
   INLINE explicit Weights(const Worker& me) : FP4Reader(me) {
     // Whole multiples of 2^-8 have even bytes, which decode needs.
@@ -22,16 +22,16 @@ struct Weights : FP4Reader {
     table = {roundToE4M3(0, at(0.5f), at(1), at(1.5f)), roundToE4M3(at(2), at(3), at(4), at(6))};
   }
 
-  INLINE void beginTile(const Product& p, const Worker& me, u32 firstRow) {
-    ofQuad = *(u32*)(p.rowScales + firstRow + quadRow(me));
-    ofLane = ofQuad >> LANE_ROWS * me.g % 4 * 8;
+  INLINE void beginTile(const Product& p, const Worker& me, u32 firstRow, u32 firstToken) {
+    for_unrolled (int r = 0; r < LANE_ROWS; r++)
+      largest[r] = p.rowScales[firstRow + WARP_ROWS * me.rowWarp + LANE_ROWS * me.g + r];
+    for_unrolled (int i = 0; i < TOKENS / 64; i++)
+      tokenFactors[i] = ((u32*)(p.tokenFactors + firstToken))[32 * i + me.lane];
   }
-
-  static INLINE u32 byteOf(u32 word, int index) { return __byte_perm(word, 0, 0x4440 + index); }
 
   template <bool> INLINE void prepare(bool) {
     for_unrolled (int r = 0; r < LANE_ROWS; r++) {
-      u32 below = min(byteOf(ofLane, r) - scales[r], 31);
+      u32 below = min(largest[r] - scales[r], 31);
       positives[r] = {__shfl_sync(ALL_LANES, table.x, below), __shfl_sync(ALL_LANES, table.y, below)};
       halvedNegatives[r] = {(positives[r].x >> 1) + 0x40404040, (positives[r].y >> 1) + 0x40404040};
     }
@@ -49,18 +49,13 @@ struct Weights : FP4Reader {
     return {four(q, flipped), four(highHalf(q), highHalf(flipped))};
   }
 
-  // Lane l holds the factors of tokens l, l + 32 and so on.
-  INLINE void endTile(const Product& p, const Worker& me, u32 firstToken) {
-    for_unrolled (int i = 0; 32 * i < TOKENS; i++)
-      tokenFactors[i] = p.tokenFactors[firstToken + min(32 * i + me.lane, TOKENS - 1)];
-  }
-
-  INLINE float4 finish(const Worker& me, int quad, float4 sums) const {
-    float factor = __shfl_sync(ALL_LANES, tokenFactors[Accumulator::tokenStep(quad) / 32],
-                               Accumulator::firstToken(me) + Accumulator::tokenStep(quad));
-    auto restored = [&](float sum, int row) {
-      return sum * 0x1p-12f * (factor * widen<BF16>(decodeE8M0(byteOf(ofQuad, row))));
-    };
-    return {restored(sums.x, 0), restored(sums.y, 1), restored(sums.z, 2), restored(sums.w, 3)};
+  INLINE void endTile(const Worker& me, float* sums) const {
+    float rowFactors[LANE_ROWS];
+    for_unrolled (int r = 0; r < LANE_ROWS; r++) rowFactors[r] = widen<BF16>(decodeE8M0(largest[r]));
+    for_unrolled (int j = 0; j < TOKENS / 8; j++) {
+      u32 pair = __shfl_sync(ALL_LANES, tokenFactors[j / 8], 4 * j + me.t);
+      for_unrolled (int i = 0; i < 4; i++)
+        sums[4 * j + i] = sums[4 * j + i] * 0x1p-12f * (widen<BF16>(pair, i % 2) * rowFactors[i / 2]);
+    }
   }
 };

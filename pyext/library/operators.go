@@ -49,12 +49,10 @@ var operators = map[string]func(a args) error{
 	"nvfp4_gemv_out": gemv,
 
 	"describe_plan": func(a args) error { return a.reply(pyext.DescribePlan(a.integer(0), a.text(1), a.integer(2))) },
-	"precompile": func(a args) error {
-		return a.reply(pyext.Precompile(a.integer(0), a.text(1), a.integer(2), a.integer(3)))
-	},
-	"tilings":    func(a args) error { return a.reply(pyext.Tilings()) },
-	"force_plan": func(a args) error { return pyext.ForcePlan(a.text(0)) },
-	"read":       func(a args) error { return pyext.Read(a.host(), a.tensor(0), a.tensor(1)) },
+	"precompile":    func(a args) error { return a.reply(pyext.Precompile(a.integer(0), a.text(1), a.integer(2))) },
+	"tilings":       func(a args) error { return a.reply(pyext.Tilings()) },
+	"force_plan":    func(a args) error { return pyext.ForcePlan(a.text(0)) },
+	"read":          func(a args) error { return pyext.Read(a.host(), a.tensor(0), a.tensor(1)) },
 
 	"info":                  func(a args) error { return a.reply(pyext.Info()) },
 	"set_library_dirs":      func(a args) error { return pyext.SetLibraryDirs(a.text(0)) },

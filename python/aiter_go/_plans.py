@@ -104,7 +104,7 @@ def precompile(
     device = torch.device(device)
     if _one_of("the type of device", device.type, ("cpu", "cuda")) == "cpu":
         return 0
-    return int(call("precompile", _ordinal(device), layer, 1, max_m))
+    return int(call("precompile", _ordinal(device), layer, max_m))
 
 
 def describe(m: int, n: int, k: int, *, device: torch.device | str = "cuda", **options: object) -> str:

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from aiter_go import _ops
-from aiter_go._api import gemm_a4w4
+from aiter_go._api import _A4W4_SHUFFLED, gemm_a4w4
 from aiter_go._compat import missing_names
 
 __all__ = ["gemm_a4w4", "gemm_a4w4_asm", "gemm_a4w4_blockscale"]
@@ -43,5 +43,5 @@ def gemm_a4w4_blockscale(
     precision: str = "exact",
 ) -> Tensor:
     """`gemm_a4w4` into the first M rows of `Out`. `splitK` and `kernelName` tune AMD kernels and are ignored."""
-    flags = _ops.X_SCALE_SHUFFLED | _ops.W_SHUFFLED | _ops.W_SCALE_SHUFFLED
-    return _ops.gemm("XQ x_scale WQ w_scale Out", XQ, x_scale, WQ, w_scale, flags=flags, out=Out, precision=precision)
+    names = "XQ x_scale WQ w_scale Out"
+    return _ops.gemm(names, XQ, x_scale, WQ, w_scale, flags=_A4W4_SHUFFLED, out=Out, precision=precision)

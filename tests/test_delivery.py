@@ -1,0 +1,111 @@
+"""How Hopper's GEMM moves its data: tensor maps, results sent through the ring, and staging during the product."""
+
+import pytest
+import torch
+
+import aiter_go
+import reference as ref
+from aiter_go import _plans
+from products import BY_NAME
+
+pytestmark = [
+    pytest.mark.cuda,
+    pytest.mark.skipif(
+        not torch.cuda.is_available() or torch.cuda.get_device_capability()[0] != 9, reason="needs Hopper"
+    ),
+]
+
+WIDE = "wgmma staged tile=256x128 warps=8x1 split=1 persm=1"
+RELAYED = "wgmma relayed tile=128x128 warps=8x1 split=1 persm=1"
+FOUR_ROWS = "wgmma staged tile=96x256 warps=8x1 split=1 persm=1"
+NARROW = "wgmma staged tile=80x64 warps=4x1 split=1 persm=1"
+SPLIT = "wgmma staged tile=64x128 warps=4x1 split=2 persm=1"
+FP8 = "wgmma-fp8 staged tile=256x128 warps=8x1 split=1 persm=1"
+EXACT = [WIDE, RELAYED, FOUR_ROWS, NARROW, SPLIT]
+
+# More than three waves of tiles, ragged on both sides.
+M, N = 2900, 4896
+
+
+def randn(*shape, dtype=torch.bfloat16):
+    return torch.randn(shape, device="cuda", dtype=dtype)
+
+
+def misaligned(tensor):
+    """The same values at an address that no tensor map takes."""
+    buffer = torch.empty(tensor.nbytes + 4, dtype=torch.uint8, device="cuda")
+    return buffer[4:].view(tensor.dtype).view(tensor.shape).copy_(tensor)
+
+
+def test_plan_says_how_data_moves():
+    with _plans.forced(WIDE):
+        assert _plans.describe(M, N, 512).endswith(" loads=tma stores=tma overlapped")
+        assert _plans.describe(M, N, 544, shuffled=False).endswith(" loads=threads stores=threads")
+    with _plans.forced(SPLIT):
+        assert _plans.describe(M, N, 512).endswith(" loads=tma stores=threads")
+
+
+@pytest.mark.parametrize("tiling", EXACT)
+@pytest.mark.parametrize(
+    ("kind", "scale_argument", "k"),
+    [("a16wfp4_preshuffle", 2, 1184), ("afp4wfp4", 3, 1536), ("nvfp4", 2, 1280), ("nvfp4_shuffled", 2, 256)],
+)
+def test_tensor_maps_give_the_bits_of_the_loaders(tiling, kind, scale_argument, k):
+    product = BY_NAME[kind]
+    arguments, x64, w64 = product.operands(randn(M, k), randn(N, k))
+    with _plans.forced(tiling):
+        y = product.function(*arguments)
+        ref.assert_product(y, x64, w64)
+        arguments[scale_argument] = misaligned(arguments[scale_argument])
+        ref.assert_same(product.function(*arguments), y)
+
+
+@pytest.mark.parametrize("tiling", EXACT)
+def test_awq_through_tensor_maps(tiling):
+    k, bias = 1152, randn(N, dtype=torch.float16)
+    for group in (128, 384):
+        x, awq = randn(M, k, dtype=torch.float16), ref.random_awq(N, k, group, "cuda")
+        with _plans.forced(tiling):
+            assert "loads=tma" in _plans.describe(M, N, k, format="awq", group_size=group, dtype=x.dtype)
+            y = aiter_go.awq_gemm(x, *awq, bias=bias)
+        ref.assert_product(y, x.double(), ref.decode_awq(*awq).T, addend=bias)
+
+
+@pytest.mark.parametrize("tiling", [WIDE, FOUR_ROWS, NARROW, FP8])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_results_stay_inside_a_view(tiling, dtype):
+    """With one stage in a tile, the ring holds the results of several tiles at once."""
+    options = {"bias": randn(N, dtype=dtype), "alpha": 0.5, "beta": 2.0, "precision": "fp8", "dtype": dtype}
+    for k in (96, 1184):
+        arguments, x64, w64 = BY_NAME["a4w4"].operands(randn(M, k), randn(N, k))
+        outs = []
+        for margin in (8, 2):  # only the first suits a tensor map
+            buffer = torch.full((M + 2, N + 2 * margin), 7, dtype=dtype, device="cuda")
+            out = buffer[1:-1, margin:-margin]
+            with _plans.forced(tiling):
+                aiter_go.gemm_a4w4(*arguments, out=out, **options)
+            outs.append(out.clone())
+            out.fill_(7)
+            assert (buffer == 7).all()
+        ref.assert_same(*outs)
+        if tiling != FP8:
+            ref.assert_product(outs[0], x64, w64, alpha=0.5, addend=2 * options["bias"])
+
+
+@pytest.mark.parametrize("tiling", [WIDE, RELAYED])
+def test_overlapped_calls_never_read_what_an_earlier_one_staged(tiling):
+    """Two streams contend for the SMs, so some CTAs start late, and each call gets the scratch of the one before."""
+    product, k = BY_NAME["a16wfp4_preshuffle"], 1184
+    xs = [randn(M, k) for _ in range(3)]
+    (_, *weights), _, _ = product.operands(xs[0], randn(N, k))
+    streams = [torch.cuda.Stream(), torch.cuda.Stream()]
+    with _plans.forced(tiling):
+        wanted = [product.function(ref.strided(x, "column_major"), *weights) for x in xs]  # not overlapped
+        torch.cuda.synchronize()
+        results = []
+        for i in range(30):
+            with torch.cuda.stream(streams[i % 2]):
+                results.append(product.function(xs[i % 3], *weights))
+    torch.cuda.synchronize()
+    for i, y in enumerate(results):
+        ref.assert_same(y, wanted[i % 3])
