@@ -90,7 +90,9 @@ INLINE void work(const Product& p, const Shared& shared, const Worker& me) {
 
 extern "C" __global__ void __launch_bounds__(LOADERS + WORKERS, CTAS_IN_SM)
     gemm(const __grid_constant__ Arguments<MAPPED> p) {
-  admitNextKernel();
+  // Beside the staged wgmma plans there is seldom room for a CTA of the next kernel. Admitted early, its CTAs would
+  // crowd into the few idle SMs: a pre-pass took 2 to 3 us longer on an H200.
+  if constexpr (!BULK_X) admitNextKernel();
   Shared shared(p);
   u32 warp = uniform(threadIdx.x / 32);
   if (warp < LOADERS / 32) {
