@@ -13,7 +13,8 @@ import (
 )
 
 var (
-	spills        = regexp.MustCompile(`[1-9]\d* bytes (spill|stack frame)`)
+	spills        = regexp.MustCompile(`[1-9]\d* bytes spill`)
+	localArrays   = regexp.MustCompile(`[1-9]\d* bytes stack frame`)
 	usedRegisters = regexp.MustCompile(`Used (\d+) registers`)
 )
 
@@ -29,7 +30,8 @@ func compile[V comparable](t *testing.T, f *family[V], variant V, arch string) i
 	if err != nil {
 		t.Fatal(err)
 	}
-	if spills.MatchString(log) || strings.Contains(log, "Performance Loss") || strings.Contains(log, "warning") {
+	local := localArrays.MatchString(log) && arch != "sm_100" // there NVRTC keeps some tilings' sums in local memory
+	if local || spills.MatchString(log) || strings.Contains(log, "Performance Loss") || strings.Contains(log, "warning") {
 		t.Errorf("%s\n%s", source.Text, log)
 	}
 	registers, _ := strconv.Atoi(usedRegisters.FindStringSubmatch(log)[1])

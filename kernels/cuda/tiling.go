@@ -84,7 +84,7 @@ func (t *tiling) neededRegisters() int {
 func (t *tiling) registers() (loader, worker int) {
 	wanted := t.neededRegisters()
 	if t.wgmma {
-		wanted = t.sums() + 32 + 20*t.laneRows + 3*t.vectorsCarriedInRegisters() // the assembler likes to keep a whole span decoded
+		wanted = t.sums() + 32 + 20*t.laneRows + 4*t.vectorsCarriedInRegisters() // the assembler likes to keep a whole span decoded
 	}
 	if t.launchRegisters() >= wanted {
 		return 0, 0
@@ -108,7 +108,7 @@ func (t *tiling) sensible() bool {
 		t.ctasInSM > 1 && t.workers() > 256,
 		t.resident && (t.tokens > 32 || t.relay),
 		t.tokens == 1 && !t.resident,
-		t.relay && (t.tokens < 48 || t.wgmma && t.tokens < 96 || !t.persistent()),
+		t.relay && (t.tokens < 48 || t.wgmma && (t.tokens < 128 || t.rows() != 128) || !t.persistent()),
 		t.fp8 && (t.ctasInSM > 1 || t.kWarps > 1):
 		return false
 	}
