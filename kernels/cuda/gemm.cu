@@ -14,6 +14,7 @@
 // A cluster of SPLIT CTAs shares out a tile's stages. The activations are either RESIDENT, converted by the workers
 // for the CTA's whole part of K while the first weights are on their way, or staged by a pre-pass and sent through
 // the ring. In the second case, if nothing splits K, a CTA goes on to further tiles and its loaders run ahead.
+// Its results may then leave through the ring too (outbox.cuh), and staging may overlap with it (stagers.cuh).
 //
 // The constants in capitals come from gemmVariant in gemm.go. WEIGHTS_HEADER holds all that depends on the format.
 #include "courier.cuh"
@@ -27,7 +28,7 @@ template <> struct Arguments<true> : Product {
   Maps maps;
 };
 
-// Until this returns, a thread must leave global memory alone.
+// Until this returns, a thread may only prefetch from global memory.
 INLINE void awaitStart() {
   syncCTA();  // the barriers are ready
   if constexpr (SPLIT > 1) arriveInCluster();

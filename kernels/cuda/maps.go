@@ -29,7 +29,9 @@ func (maps *tensorMaps) fill(device *gpu.Device, job *quant.Gemm, rows, boxToken
 
 func boxed(m *quant.Matrix, rows, bytes int) gpu.Tensor {
 	axis := gpu.Axis{Size: m.Rows, StrideBytes: m.RowStride * m.DType.Bytes(), Box: rows}
-	return gpu.Tensor{Address: address(m.Data), RowBytes: m.Cols * m.DType.Bytes(), BoxBytes: bytes, Axes: [4]gpu.Axis{axis}}
+	return gpu.Tensor{
+		Address: address(m.Data), RowBytes: m.Cols * m.DType.Bytes(), BoxBytes: bytes, Axes: [4]gpu.Axis{axis},
+	}
 }
 
 // weightTensors have boxes of one span of `rows` rows, laid out as fp4_tiles.cuh and weights_awq.cuh read them.

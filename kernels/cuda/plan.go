@@ -49,7 +49,7 @@ type plan struct {
 	resources
 	rowTiles, tokenTiles, tiles, relayedTiles   int
 	firstBand, band                             int // in tiles of tokens: see tiles.cuh
-	headTiles                                   int // those that the pre-pass stages if the rest can overlap: see stagers.cuh
+	headTiles                                   int // left to the pre-pass if staging overlaps: see stagers.cuh
 	stages, slots                               int // along K, and in the ring
 	ctas, sharedBytes, stagedBytes, xStageBytes int
 }
@@ -151,7 +151,8 @@ func resourcesOf(t *tiling, p *problem) (r resources) {
 	if t.mappable() {
 		scaleBytes = 16 * t.rows() // also keeps each slot at a multiple of 1024 bytes, which a swizzled box needs
 	}
-	r.weightStageBytes, r.carriedInRegisters = quant.RoundUp(t.rows()*t.kWarps*span/2+scaleBytes, 128), t.vectorsCarriedInRegisters()
+	r.weightStageBytes = quant.RoundUp(t.rows()*t.kWarps*span/2+scaleBytes, 128)
+	r.carriedInRegisters = t.vectorsCarriedInRegisters()
 	turns := t.rowWarps * min(t.tokens, t.sums()/4) // see results.cuh
 	r.inboxBytes = (turns*(t.kWarps-1) + quant.CeilDiv(turns, t.split)*(t.split-1)) * 32 * 16
 	r.ownInbox = r.inboxBytes <= ownInboxBytes/t.ctasInSM

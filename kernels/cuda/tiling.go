@@ -39,7 +39,7 @@ func (t *tiling) mayOverlap() bool {
 	return t.persistent() && !t.fp8 && t.tokens >= 128 && t.rowWarps == 8 && t.laneRows == 2
 }
 
-// vectorsCarriedInRegisters is as many as fit without spilling: see carry.cuh.
+// vectorsCarriedInRegisters is as many as fit beside the sums: see carry.cuh.
 func (t *tiling) vectorsCarriedInRegisters() int {
 	switch {
 	case !t.fp8 || t.rowWarps > 8:
@@ -84,7 +84,8 @@ func (t *tiling) neededRegisters() int {
 func (t *tiling) registers() (loader, worker int) {
 	wanted := t.neededRegisters()
 	if t.wgmma {
-		wanted = t.sums() + 32 + 20*t.laneRows + 4*t.vectorsCarriedInRegisters() // the assembler likes to keep a whole span decoded
+		// The assembler likes to keep a whole span decoded.
+		wanted = t.sums() + 32 + 20*t.laneRows + 4*t.vectorsCarriedInRegisters()
 	}
 	if t.launchRegisters() >= wanted {
 		return 0, 0
