@@ -48,7 +48,7 @@ def test_plan_says_how_data_moves():
 @pytest.mark.parametrize("tiling", EXACT)
 @pytest.mark.parametrize(
     ("kind", "scale_argument", "k"),
-    [("a16wfp4_preshuffle", 2, 1184), ("afp4wfp4", 3, 1536), ("nvfp4", 2, 1280), ("nvfp4_shuffled", 2, 256)],
+    [("a16wfp4_preshuffle", 2, 1184), ("afp4wfp4", 3, 5632), ("nvfp4", 2, 1280), ("nvfp4_shuffled", 2, 256)],
 )
 def test_tensor_maps_give_the_bits_of_the_loaders(tiling, kind, scale_argument, k):
     product = BY_NAME[kind]
@@ -93,9 +93,13 @@ def test_results_stay_inside_a_view(tiling, dtype):
 
 
 @pytest.mark.parametrize("tiling", [WIDE, RELAYED])
-def test_overlapped_calls_never_read_what_an_earlier_one_staged(tiling):
-    """Two streams contend for the SMs, so some CTAs start late, and each call gets the scratch of the one before."""
-    product, k = BY_NAME["a16wfp4_preshuffle"], 1184
+@pytest.mark.parametrize("k", [1184, 5280])
+def test_overlapped_calls_never_read_what_an_earlier_one_staged(tiling, k):
+    """Two streams contend for the SMs, so some CTAs start late, and each call gets the scratch of the one before.
+
+    With the longer K, even the first tiles depend on what is staged during the product.
+    """
+    product = BY_NAME["a16wfp4_preshuffle"]
     xs = [randn(M, k) for _ in range(3)]
     (_, *weights), _, _ = product.operands(xs[0], randn(N, k))
     streams = [torch.cuda.Stream(), torch.cuda.Stream()]

@@ -84,8 +84,8 @@ func startCost(p *plan, problem *problem, rounds, bytesPerMicrosecond float64) f
 	case p.fp8:
 		total += 1.5 // finding the largest scales
 	}
-	overlapped := max(problem.m-p.headTiles*p.tokens, 0)
-	return total + 1.24 + 3.2*(float64(problem.m)-0.6*float64(overlapped))*float64(problem.k)/bytesPerMicrosecond
+	head := float64(min(problem.m, p.headTiles*p.tokens)*p.headSpans) / float64(p.spans())
+	return total + 1.24 + 3.2*(head+0.4*(float64(problem.m)-head))*float64(problem.k)/bytesPerMicrosecond
 }
 
 // endCost is the time to add up the parts of K and to store.

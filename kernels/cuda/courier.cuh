@@ -19,16 +19,17 @@ struct Maps {
 INLINE void deliverTiles(const Product& p, const Maps& maps, const Shared& shared, Tiles& tiles, const Tile& first) {
   Cursor at;
   Outbox outbox;
-  StagedTiles staged{p.headTiles};
+  StagedChunks staged{chunksInHead(p)};
   auto acquire = [&] {
     shared.empty(at.slot).await(at.lap ^ 1);
     if constexpr (BOX_TOKENS > 0) outbox.send(maps.out, shared, at.slot);
   };
   tiles.forEachFrom(first, [&](const Tile& tile) {
     Corner corner(p, tile.index);
-    if constexpr (OVERLAPPED) staged.await(p, corner.tokenTile);
+    InBand place(p, tile.index, p.rowTiles);
     const u8* x = corner.staged(p, tile.firstStage);
     for_rolled (u32 stage = tile.firstStage; stage < tile.endStage; stage++, x += X_STAGE_BYTES, at.advance(p)) {
+      if constexpr (OVERLAPPED) staged.await(p, place, stage);
       acquire();
       if (!elected()) continue;
       Barrier full = shared.full(at.slot);

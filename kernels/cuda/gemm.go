@@ -136,7 +136,7 @@ func stage(host backend.Host, p *plan, o operands, params *product) error {
 	params.staged, params.relayedSums, params.relayFlags = at(0), at(layout.relayedSums), at(layout.relayFlags)
 	params.tokenFactors, params.rowScales = at(layout.tokenFactors), at(layout.rowScales)
 	params.stagingCounts, params.counters = at(layout.stagingCounts), uint32(layout.tokenFactors-layout.relayFlags)/4
-	launch := ctas(int(params.batches*params.headTiles)*quant.CeilDiv(int(params.spans)*p.tokens*4, 128), 128)
+	launch := ctas(int(params.batches*params.headTiles)*quant.CeilDiv(int(params.headSpans)*p.tokens*4, 128), 128)
 	if p.fp8 {
 		threads := min(max(quant.RoundUp(4*int(params.spans), 32), 128), ctaThreads)
 		launch = ctas(quant.CeilDiv(int(params.w.rows), 32)+int(params.x.rows), threads)

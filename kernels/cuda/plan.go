@@ -15,10 +15,6 @@ const (
 	barrierBytes        = 16*maxSlots + 8
 	// ownInboxBytes is the largest inbox that gets a place of its own, which saves a barrier.
 	ownInboxBytes = 36 << 10
-	// A band of bandTokens makes a wave of tiles read least, as a token has four times the bytes of a row of weights.
-	bandTokens = 1024
-	// With fewer rows than leastOverlappedRows, the product outruns the warps that stage during it.
-	leastOverlappedRows = 2048
 )
 
 // problem is all that the choice of a plan depends on. Layouts and the source of the activations are left out, so
@@ -47,9 +43,8 @@ type resources struct {
 type plan struct {
 	tiling
 	resources
+	order
 	rowTiles, tokenTiles, tiles, relayedTiles   int
-	firstBand, band                             int // in tiles of tokens: see tiles.cuh
-	headTiles                                   int // left to the pre-pass if staging overlaps: see stagers.cuh
 	stages, slots                               int // along K, and in the ring
 	ctas, sharedBytes, stagedBytes, xStageBytes int
 }
@@ -57,6 +52,9 @@ type plan struct {
 func (p *plan) String() string {
 	return fmt.Sprintf("%v slots=%d ctas=%d scratch=%d", p.tiling, p.slots, p.ctas, p.scratch().bytes)
 }
+
+// spans along K, as padded to whole stages.
+func (p *plan) spans() int { return p.stages * p.kWarps }
 
 // ownStages is the most stages of a tile that one CTA has.
 func (p *plan) ownStages() int { return quant.CeilDiv(p.stages, p.split) }
@@ -84,7 +82,7 @@ func (p *plan) scratch() (s scratchLayout) {
 	}
 	s.stagingCounts = s.tokenFactors
 	if p.mayOverlap() {
-		s.tokenFactors += 4 * (1 + p.tokenTiles)
+		s.tokenFactors += 4 * (1 + p.tokenTiles*quant.CeilDiv(p.stages, chunkSpans))
 	}
 	s.rowScales, s.bytes = s.tokenFactors, s.tokenFactors
 	if p.fp8 {
@@ -131,16 +129,8 @@ func layOut(t tiling, p *problem, card gpu.Limits) (plan, bool) {
 	default:
 		out.ctas = out.tiles * t.split
 	}
-	out.orderTiles(p.n)
+	out.order = orderOf(&out, p.n)
 	return out, out.fitMemory(p, card)
-}
-
-func (p *plan) orderTiles(n int) {
-	p.firstBand = min(p.tokenTiles, quant.CeilDiv(p.ctas, p.rowTiles))
-	p.band, p.headTiles = max(p.firstBand, bandTokens/max(p.tokens, 128)), p.tokenTiles
-	if p.mayOverlap() && p.relayedTiles < p.tiles && n >= leastOverlappedRows {
-		p.headTiles = p.firstBand
-	}
 }
 
 func resourcesOf(t *tiling, p *problem) (r resources) {

@@ -19,9 +19,10 @@ struct Product {
   u32 batches;
   u32 rowTiles, tokenTiles, stages, spans;  // of the whole product, the last as padded to whole stages
   u32 relayedTiles, runStages, longRuns;
-  u32 counters;                    // the flags and counts together
-  u32 headTiles, firstBand, band;  // in tiles of tokens
-  u32 slots, prefetchSpans;        // of the ring, and of the weights that a CTA asks L2 for at once
+  u32 counters;              // the flags and counts together
+  u32 headTiles, headSpans;  // what the pre-pass stages
+  u32 firstBand, band;       // in tiles of tokens
+  u32 slots, prefetchSpans;  // of the ring, and of the weights that a CTA asks L2 for at once
 
   INLINE Operand xOf(u32 batch) const {
     return x.advanced(batch * batchStrideBytes.x, batch * batchStrideBytes.xScales);

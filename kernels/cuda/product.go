@@ -14,7 +14,7 @@ type product struct {
 	alpha, beta                                  float32
 	batches, rowTiles, tokenTiles, stages, spans uint32
 	relayedTiles, runStages, longRuns, counters  uint32
-	headTiles, firstBand, band                   uint32
+	headTiles, headSpans, firstBand, band        uint32
 	slots, prefetchSpans                         uint32
 }
 
@@ -29,11 +29,12 @@ func productOf(job *quant.Gemm) product {
 // follow tells the kernels their plan.
 func (params *product) follow(p *plan, d delivery) {
 	params.rowTiles, params.tokenTiles = uint32(p.rowTiles), uint32(p.tokenTiles)
-	params.stages, params.spans = uint32(p.stages), uint32(p.stages*p.kWarps)
+	params.stages, params.spans = uint32(p.stages), uint32(p.spans())
 	params.slots, params.prefetchSpans = uint32(p.slots), uint32(p.prefetchSpans())
-	params.firstBand, params.band, params.headTiles = uint32(p.firstBand), uint32(p.band), params.tokenTiles
+	params.firstBand, params.band = uint32(p.firstBand), uint32(p.band)
+	params.headTiles, params.headSpans = params.tokenTiles, params.spans
 	if d.overlapped {
-		params.headTiles = uint32(p.headTiles)
+		params.headTiles, params.headSpans = uint32(p.headTiles), uint32(p.headSpans)
 	}
 	relayedStages := p.relayedTiles * p.stages
 	params.relayedTiles = uint32(p.relayedTiles)

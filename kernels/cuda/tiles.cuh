@@ -12,20 +12,32 @@ struct Tile {
 
 INLINE u32 rankInCluster() { return blockIdx.x % SPLIT; }
 
+// Work runs through a band of token tiles before its next step, to further rows or further k, so that the tiles in
+// flight share their operands in L2. The first band is as narrow as one wave allows, to have less to stage for it.
+struct InBand {
+  u32 first, width, step, tokenTile;  // the first two are the band's
+
+  INLINE InBand(const Product& p, u32 index, u32 steps) {
+    bool later = index >= p.firstBand * steps;
+    first = later ? p.firstBand + (index - p.firstBand * steps) / (p.band * steps) * p.band : 0;
+    width = min(later ? p.band : p.firstBand, p.tokenTiles - first);
+    index -= first * steps;
+    step = index / width, tokenTile = first + index % width;
+  }
+
+  // The index of another step for the same tokens.
+  INLINE u32 indexOf(u32 step, u32 steps) const { return first * steps + step * width + tokenTile - first; }
+};
+
 // Where a tile lies in the product.
 struct Corner {
   u32 batch = blockIdx.z, firstRow = blockIdx.y * ROWS, tokenTile = blockIdx.x / SPLIT;
 
   INLINE Corner(const Product& p, u32 index) {
     if constexpr (!PERSISTENT) return;
-    // Tiles run through a band of tokens before the next rows, so that those in flight share their operands in L2.
-    // The first band is as narrow as one wave allows, since the product has to wait until it is staged.
-    batch = index / (p.rowTiles * p.tokenTiles), index %= p.rowTiles * p.tokenTiles;
-    u32 first = p.firstBand * p.rowTiles;
-    u32 band = index < first ? 0 : p.firstBand + (index - first) / (p.band * p.rowTiles) * p.band;
-    u32 width = min(index < first ? p.firstBand : p.band, p.tokenTiles - band);
-    index -= band * p.rowTiles;
-    firstRow = index / width * ROWS, tokenTile = band + index % width;
+    batch = index / (p.rowTiles * p.tokenTiles);
+    InBand place(p, index % (p.rowTiles * p.tokenTiles), p.rowTiles);
+    firstRow = place.step * ROWS, tokenTile = place.tokenTile;
   }
 
   INLINE u32 firstToken() const { return tokenTile * TOKENS; }
