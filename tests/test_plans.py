@@ -145,7 +145,8 @@ def test_covering_plans(case):
 @pytest.mark.huge
 @pytest.mark.parametrize("tiling", _plans.tilings())
 def test_every_plan(tiling):
-    check(*next(case for case in all_cases() if case[0] == tiling))
+    cases = [case for case in all_cases() if case[0] == tiling]
+    check(*max(cases, key=lambda case: fits_on_paper(*case) or case[1] != "mxfp4_shuffled"))
 
 
 @pytest.mark.parametrize("card", ["sm_80", "sm_86", "sm_89", "sm_100", "sm_120"])
