@@ -85,6 +85,14 @@ def test_gated(device, activation, layout):
     assert_quantized(*act_mul_and_mxfp4_quant(x, activation), ACTIVATIONS[activation](gate) * up)
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("k", [1000, 2048])
+def test_gated_so_large_that_a_thread_takes_several_octets(k):
+    x = ref.random_floats(2**22 // k + 3, 2 * k, device="cuda")
+    gate, up = x.double().chunk(2, -1)
+    assert_quantized(*act_mul_and_mxfp4_quant(x, "silu"), ACTIVATIONS["silu"](gate) * up)
+
+
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_gated_far_from_zero(device, activation):
     x = 2 * ref.random_floats(256, 1024, device=device)

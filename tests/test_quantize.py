@@ -68,6 +68,12 @@ def test_a_non_finite_value_marks_only_its_block(device, dtype, value):
     assert restored.isnan().sum() == 32 * 32
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize(("k", "dtype"), [(520, torch.bfloat16), (2890, torch.float16), (4096, torch.float32)], ids=str)
+def test_inputs_so_large_that_a_thread_takes_several_octets(k, dtype):
+    assert_quantizes(ref.random_floats(2**22 // k + 3, k, device="cuda", dtype=dtype, kind="heavy"))
+
+
 @pytest.mark.parametrize("layout", ref.LAYOUTS)
 def test_any_shape_and_layout(device, layout, trial):
     leading = ref.pick([(), (1,), (7,), (33,), (257,), (3, 5), (2, 3, 11)])

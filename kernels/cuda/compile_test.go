@@ -47,10 +47,10 @@ func TestSmallKernelsCompile(t *testing.T) {
 			compile(t, readKernel, struct{}{}, arch)
 			for _, either := range []bool{false, true} {
 				compile(t, shuffleScalesKernel, shuffleScalesVariant{either}, arch)
-				compile(t, quantizeKernel, quantizeVariant{shuffledScales, bf16, 4, either, quant.SiLU}, arch)
+				compile(t, quantizeKernel, quantizeVariant{shuffledScales, bf16, 8, 4, 4, either, quant.SiLU}, arch)
 				compile(t, quantizeNVFP4Kernel, nvfp4Variant{bf16, either}, arch)
 			}
-			compile(t, quantizeKernel, quantizeVariant{scaleForm{}, oddF32, 1, true, quant.GELU}, arch)
+			compile(t, quantizeKernel, quantizeVariant{scaleForm{}, oddF32, 4, 1, 1, true, quant.GELU}, arch)
 			first, second := normAccess{bf16, bf16, bf16, bf16, bf16}, normAccess{x: oddF32, weight: bf16, out: oddF32}
 			compile(t, normQuantizeKernel, normVariant{shuffledScales, first, second, 256, 4}, arch)
 			compile(t, quantizeAWQKernel, awqVariant{quant.F16}, arch)

@@ -1,6 +1,9 @@
-// quant.Quantize, and quant.GatedQuantize if GATED. A thread loads OCTETS octets, a CTA's width apart, before it
-// works on any of them.
+// quant.Quantize, and quant.GatedQuantize if GATED. LANES neighbouring lanes share a run of a row. Each loads OCTETS
+// octets of it before it works on any, and finds all of them from one division. A warp has the same run of STACK rows,
+// whose scales, if shuffled, lie in the same sectors.
 #include "quantized.cuh"
+
+constexpr int RUN = 8 * LANES * OCTETS;
 
 enum Activation { SILU, GELU, GELU_TANH };
 
@@ -16,19 +19,16 @@ INLINE float activate(float v) {
 }
 
 extern "C" __global__ void __launch_bounds__(256) quantize(const __grid_constant__ Params p) {
-  u32 octetsInRow = p.out.blocks * 4, row[OCTETS], col[OCTETS];
-  for_unrolled (int i = 0; i < OCTETS; i++) {
-    u64 octet = (u64(blockIdx.x) * OCTETS + i) * 256 + threadIdx.x;
-    row[i] = octet / octetsInRow;
-    col[i] = octet % octetsInRow * 8;
-    if constexpr (OCTETS == 1) row[i] = kept(row[i]), col[i] = kept(col[i]);
-  }
+  u64 run = u64(threadInGrid()) / (LANES * STACK);
+  u32 runsInRow = ceilDiv(p.out.k, RUN), row = u32(run / runsInRow) * STACK + threadIdx.x / LANES % STACK;
+  u32 col = u32(run % runsInRow) * RUN + threadIdx.x % LANES * 8;
+  if constexpr (OCTETS == 1) row = kept(row), col = kept(col);
   beginKernel();
 
   Floats<X_ACCESS> x[OCTETS], gate[OCTETS];
   for_unrolled (int i = 0; i < OCTETS; i++) {
-    x[i].load(p.x, row[i], col[i], row[i] < p.out.rows);
-    if constexpr (GATED) gate[i].load(p.gate, row[i], col[i], row[i] < p.out.rows);
+    x[i].load(p.x, row, col, row < p.out.rows, i * LANES);
+    if constexpr (GATED) gate[i].load(p.gate, row, col, row < p.out.rows, i * LANES);
   }
   p.out.clearPadding();
   for_unrolled (int i = 0; i < OCTETS; i++) {
@@ -40,6 +40,6 @@ extern "C" __global__ void __launch_bounds__(256) quantize(const __grid_constant
       for_unrolled (int j = 0; j < 8; j++) v[j] *= activate(gates[j]);
       values = narrowedToOdd(v);
     }
-    p.out.store<X_ACCESS >= VECTOR>(values, row[i], col[i], row[i] < p.out.rows);
+    p.out.store<X_ACCESS >= VECTOR>(values, row, col + 8 * i * LANES, row < p.out.rows);
   }
 }

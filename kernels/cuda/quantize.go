@@ -14,10 +14,10 @@ func scaleFormOf(job *quant.Quantize) scaleForm {
 
 type quantizeVariant struct {
 	scaleForm
-	xAccess    access
-	octets     int
-	gated      bool
-	activation quant.Activation
+	xAccess              access
+	lanes, octets, stack int
+	gated                bool
+	activation           quant.Activation
 }
 
 type normAccess struct{ x, residual, weight, out, sum access }
@@ -70,12 +70,17 @@ func runQuantize(host backend.Host, job *quant.Quantize, variant quantizeVariant
 		x, gate matrix
 		out     quantized
 	}{matrixOf(x), matrixOf(gate), quantizedOf(job)}
-	octets := 4 * int(params.out.rows) * int(params.out.blocks)
-	variant.scaleForm, variant.xAccess, variant.octets = scaleFormOf(job), floatAccess(x), 1
-	if octets >= manyOctets {
-		variant.octets = 4
+	rows, blocks := int(params.out.rows), int(params.out.blocks)
+	variant.scaleForm, variant.xAccess = scaleFormOf(job), floatAccess(x)
+	variant.lanes, variant.octets, variant.stack = 4, 1, 1
+	if 4*rows*blocks >= manyOctets && blocks >= 16 { // shorter rows would leave too much of their last run empty
+		variant.lanes, variant.octets = 8, 4
+		if job.ScalesShuffled && rows >= 32 {
+			variant.stack = 4
+		}
 	}
-	threads := max(quant.CeilDiv(octets, variant.octets), params.out.paddingThreads())
+	runs := quant.RoundUp(rows, variant.stack) * quant.CeilDiv(4*blocks, variant.lanes*variant.octets)
+	threads := max(runs*variant.lanes, params.out.paddingThreads())
 	return run(host, quantizeKernel, variant, threadEach(threads), &params)
 }
 
