@@ -1,11 +1,19 @@
 package cuda
 
 import (
+	"fmt"
 	"math/rand/v2"
+	"strings"
 	"testing"
 
 	"aiter_go/quant"
 )
+
+func TestTheKernelHasTheSameChunks(t *testing.T) {
+	if want := fmt.Sprintf("CHUNK_SPANS = %d,", chunkSpans); !strings.Contains(headers()["stagers.cuh"], want) {
+		t.Errorf("stagers.cuh lacks %q, so its counters would not fit the scratch", want)
+	}
+}
 
 func TestHeadIsWholeChunksOfTheFirstWave(t *testing.T) {
 	r, partial := rand.New(rand.NewPCG(3, 4)), 0
