@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import aiter_go
 
-CHECKPOINTS = Path(__file__).parent / "checkpoints"
+CHECKPOINTS = Path(__file__).parents[1] / "checkpoints"
 TOKENS = torch.tensor([[3, 1, 4, 15, 9, 2, 6, 5]])
 
 _SPECIAL = {"vocab_size": 32, "bos_token_id": None, "eos_token_id": None, "pad_token_id": 0, "initializer_range": 0.1}

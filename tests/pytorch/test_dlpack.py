@@ -13,7 +13,7 @@ import aiter_go
 import calls
 from calls import BY_NAME
 
-OUR_HEADER = Path(__file__).parent.parent / "pyext" / "dlpack.h"
+OUR_HEADER = Path(__file__).parents[2] / "pyext" / "dlpack.h"
 
 
 def assert_like_torch(convert, device):

@@ -39,7 +39,7 @@ class Row(NamedTuple):
 
 
 def read_table():
-    text = (Path(__file__).parent.parent / "docs" / "compatibility.md").read_text(encoding="utf-8")
+    text = (Path(__file__).parents[2] / "docs" / "compatibility.md").read_text(encoding="utf-8")
     for line in text.split("## Compatibility table")[1].split("\n## ")[0].splitlines():
         if line.startswith("| `"):
             names, paths, ignored, refused = (re.findall("`(.*?)`", cell) for cell in line.split("|")[1:-1])

@@ -1,6 +1,6 @@
 """Has the makers' own packages write tiny checkpoints. Each function returns the weights as its maker decodes them.
 
-`python tests/makers.py NAME...` writes tests/checkpoints/NAME: see the README there.
+`python tests/support/makers.py NAME...` writes tests/checkpoints/NAME: see the README there.
 """
 
 import importlib.util

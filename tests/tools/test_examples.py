@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 import reference as ref
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 CONTEST_SHAPES = [
     (4, 2880, 512),
     (16, 2112, 7168),

@@ -232,7 +232,7 @@ def test_a_refused_model_is_unchanged(options, error, message):
 
 def test_two_processes_equal_one():
     """parallel_layers.py also checks that importing the package leaves the optional libraries alone."""
-    program = Path(__file__).parent / "parallel_layers.py"
+    program = Path(__file__).parents[1] / "support" / "parallel_layers.py"
     local = ["--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     command = [sys.executable, "-m", "torch.distributed.run", *local, program]
     done = subprocess.run(command, capture_output=True, text=True, timeout=240)
