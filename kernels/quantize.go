@@ -8,7 +8,7 @@ import (
 // The values of the options, in the order of their constants.
 var (
 	roundings    = []string{quant.Floor: "floor", quant.RCeil: "rceil", quant.Even: "even", quant.Ceil: "ceil"}
-	activations  = []string{quant.SiLU: "silu", quant.GELU: "gelu", quant.GELUTanh: "gelu_tanh"}
+	activations  = []string{"none", "silu", "gelu", "gelu_tanh", "clamped_swiglu", "relu2"}
 	scaleLayouts = []string{plainScales: "plain", paddedScales: "padded", shuffledScales: "shuffled"}
 )
 
@@ -81,7 +81,7 @@ func GatedQuantize(host backend.Host, x *Tensor, activation string, out *Packed)
 	defer c.end(&err)
 	x = c.input("x", x)
 	x.needValues(4)
-	c.gated.Activation = quant.Activation(choose("activation", activation, activations))
+	c.gated.Activation = quant.SiLU + quant.Activation(choose("activation", activation, activations[quant.SiLU:quant.GELUTanh+1]))
 	var run bool
 	if c.gated.Quantize, run = c.packed(out, x.rows(), x.cols()/2); !run {
 		return nil

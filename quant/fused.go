@@ -49,33 +49,10 @@ func (q *NormQuantize) Row(row int) {
 	}
 }
 
-// Activation is the function that gates a GatedQuantize.
-type Activation int
-
-// GELU is the exact form, and GELUTanh its usual approximation.
-const (
-	SiLU Activation = iota
-	GELU
-	GELUTanh
-)
-
-// Apply evaluates the activation.
-func (a Activation) Apply(v float32) float32 {
-	x := float64(v)
-	switch a {
-	case GELU:
-		return float32(x / 2 * math.Erfc(-x/math.Sqrt2))
-	case GELUTanh:
-		return float32(x / (1 + math.Exp(-2*math.Sqrt(2/math.Pi)*(x+0.044715*x*x*x))))
-	default:
-		return float32(x / (1 + math.Exp(-x)))
-	}
-}
-
 // GatedQuantize quantizes Activation(X[:, :K]) * X[:, K:], where Quantize.X is [rows, 2K].
 type GatedQuantize struct {
 	Quantize
-	Activation Activation
+	Activation Activation // SiLU, GELU or GELUTanh
 }
 
 // Row is the reference for one row.

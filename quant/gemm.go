@@ -9,7 +9,7 @@ const (
 	FP8
 )
 
-// Gemm is Out = Alpha * Global * X @ W^T + Beta * Bias.
+// Gemm is Out = Gate(Alpha * Global * X @ W^T + Beta * Bias).
 //
 // The pairs of formats are MXFP4 by MXFP4 and NVFP4 by NVFP4, and Dense by MXFP4, NVFP4 or AWQ.
 type Gemm struct {
@@ -19,9 +19,10 @@ type Gemm struct {
 	QuantizeX bool
 
 	Alpha, Beta float32
-	Global      Matrix // optional F32 [1, 1]
+	Global      Matrix // optional F32 [1, 1], or [1, N] for one to each row of W; any strides
 	Bias        Matrix // optional floats [M, N]; RowStride 0 repeats one row. It may be Out itself.
-	Out         Matrix // floats [M, N] with any strides
+	Gate        Gate   // only with a Dense X that is not quantized, and without batches
+	Out         Matrix // floats [M, Gate.Columns(N)] with any strides
 	Precision   Precision
 
 	// Batches above 1 repeats the product that often, each time BatchStrides elements further on.
@@ -61,19 +62,11 @@ func (g *Gemm) Quantized(scratch []byte) (Quantize, Gemm) {
 func (g *Gemm) QuantizedBytes() int { return g.X.Rows * (g.X.K/2 + g.X.Blocks()) }
 
 // Element is the reference for one element of Out, in a call without QuantizeX or batches.
-func (g *Gemm) Element(m, n int) {
-	var sum float64
-	for k := range g.W.K {
-		sum += g.X.Value(m, k) * g.W.Value(n, k)
-	}
-	g.Finish(m, n, sum)
-}
-
-// Finish scales a sum of products, adds the bias and stores the result, rounded once.
-func (g *Gemm) Finish(m, n int, sum float64) {
-	sum *= float64(g.Alpha) * float64(globalScale(&g.Global))
-	if g.Bias.Present() {
-		sum += float64(g.Beta) * float64(g.Bias.Float(m, n))
-	}
-	g.Out.SetFloat(m, n, sum)
+func (g *Gemm) Element(m, column int) {
+	g.Finish(m, column, func(row int) (sum float64) {
+		for k := range g.W.K {
+			sum += g.X.Value(m, k) * g.W.Value(row, k)
+		}
+		return sum
+	})
 }

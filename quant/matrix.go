@@ -15,10 +15,11 @@ const (
 	F16
 	F32
 	I32
+	I64
 )
 
 // Bytes is the size of one element.
-func (d DType) Bytes() int { return [...]int{U8: 1, BF16: 2, F16: 2, F32: 4, I32: 4}[d] }
+func (d DType) Bytes() int { return [...]int{U8: 1, BF16: 2, F16: 2, F32: 4, I32: 4, I64: 8}[d] }
 
 // Matrix is a strided view of memory that it does not own. The zero Matrix stands for an absent argument.
 type Matrix struct {
@@ -49,6 +50,22 @@ func (m *Matrix) Contiguous() bool {
 // From returns the memory that starts at element (row, col).
 func (m *Matrix) From(row, col int) []byte {
 	return m.Data[(row*m.RowStride+col*m.ColStride)*m.DType.Bytes():]
+}
+
+// Repeated returns one row as a matrix in which every row is that one. An absent matrix stays absent.
+func (m *Matrix) Repeated(row int) Matrix {
+	if !m.Present() {
+		return Matrix{}
+	}
+	return Matrix{Data: m.From(row, 0), DType: m.DType, Rows: 1, Cols: m.Cols, ColStride: m.ColStride}
+}
+
+// Int returns an element of an I32 or I64 matrix.
+func (m *Matrix) Int(row, col int) int {
+	if m.DType == I64 {
+		return int(binary.LittleEndian.Uint64(m.From(row, col)))
+	}
+	return int(int32(m.Word(row, col)))
 }
 
 // Byte returns an element of a U8 matrix.

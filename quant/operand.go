@@ -1,41 +1,31 @@
 package quant
 
-// Format says how an Operand stores its values.
-type Format int
-
-// The formats, with the shapes of Data and Scales.
-const (
-	Dense Format = iota // BF16, F16 or F32 [Rows, K]
-	MXFP4               // U8 [Rows, K/2]; E8M0 [Rows, ceil(K/32)]
-	NVFP4               // U8 [Rows, K/2]; E4M3 [Rows, K/16]
-	AWQ                 // I32 [K, Rows/8]; BF16 or F16 [K/Group, Rows]; Zeros I32 [K/Group, Rows/8]
-)
-
-func (f Format) String() string { return [...]string{"dense", "mxfp4", "nvfp4", "awq"}[f] }
-
 // Operand is a [Rows, K] matrix of numbers in any format.
 type Operand struct {
 	Format  Format
 	Rows, K int
 
 	Data, Scales, Zeros Matrix
-	// Group is the number of consecutive k that share an AWQ scale and zero point.
+	// Group is the number of consecutive k that share a scale, in a format that has no fixed Block.
 	Group int
-	// Shuffled Data (FP4 only) and Scales (MXFP4 only) may have any shape: see Matrix.FlatByte.
+	// Shuffled Data and Scales, where the Traits allow them, may have any shape: see Matrix.FlatByte.
 	Shuffled, ScalesShuffled bool
 }
 
-// Blocks is the number of scales in a row.
-func (o *Operand) Blocks() int {
-	switch o.Format {
-	case NVFP4:
-		return o.K / NVBlock
-	case AWQ:
-		return o.K / o.Group
+// Block is the number of consecutive k that share a scale. Dense values count as the MXFP4 that they may become.
+func (o *Operand) Block() int {
+	switch traits := o.Format.Traits(); {
+	case traits.Scales == NoScales:
+		return MXBlock
+	case traits.Block == 0:
+		return o.Group
 	default:
-		return CeilDiv(o.K, MXBlock)
+		return traits.Block
 	}
 }
+
+// Blocks is the number of scales in a row.
+func (o *Operand) Blocks() int { return CeilDiv(o.K, o.Block()) }
 
 // CodePair returns byte col of an FP4 row: element 2*col in the low nibble, and the next in the high one.
 func (o *Operand) CodePair(row, col int) byte {
@@ -46,28 +36,17 @@ func (o *Operand) CodePair(row, col int) byte {
 }
 
 // ScaleByte returns the scale of a block of an FP4 row.
-func (o *Operand) ScaleByte(row, block int) byte {
+func (o *Operand) ScaleByte(row, block int) byte { return o.scaleByte(row, block, o.Blocks()) }
+
+func (o *Operand) scaleByte(row, block, blocks int) byte {
 	if o.ScalesShuffled {
-		return o.Scales.FlatByte(ShuffledScaleIndex(row, block, o.Blocks()))
+		return o.Scales.FlatByte(ShuffledScaleIndex(row, block, blocks))
 	}
 	return o.Scales.Byte(row, block)
 }
 
-// Value decodes one element. It is exact, except that AWQ is defined as rounded to the type of its scales.
-func (o *Operand) Value(row, k int) float64 {
-	switch o.Format {
-	case MXFP4:
-		return o.unscaled(row, k) * float64(DecodeE8M0(o.ScaleByte(row, k/MXBlock)))
-	case NVFP4:
-		return o.unscaled(row, k) * float64(DecodeE4M3(o.ScaleByte(row, k/NVBlock)))
-	case AWQ:
-		code := o.Data.Word(k, row/AWQColumns) >> AWQShift(row) & 15
-		zero := o.Zeros.Word(k/o.Group, row/AWQColumns) >> AWQShift(row) & 15
-		return float64(o.Scales.DType.Round((float64(code) - float64(zero)) * float64(o.Scales.Float(k/o.Group, row))))
-	default:
-		return float64(o.Data.Float(row, k))
-	}
-}
+// Value decodes one element exactly.
+func (o *Operand) Value(row, k int) float64 { return o.Format.Traits().value(o, row, k) }
 
 func (o *Operand) unscaled(row, k int) float64 {
 	return float64(DecodeE2M1(o.CodePair(row, k/2) >> (k % 2 * 4)))
@@ -86,7 +65,7 @@ type Dequantize struct {
 	// Source is in any format but Dense. MXFP4 may lack its Scales, which then are 1, or its Data: see ScalesOnly.
 	Source Operand
 	Global Matrix // optional F32 [1, 1] that multiplies NVFP4 values in float32
-	Out    Matrix // contiguous [Rows, K]; for AWQ [K, Rows]
+	Out    Matrix // contiguous [Rows, K]; [K, Rows] for a Transposed format
 }
 
 // ScalesOnly reports whether the call decodes E8M0 scales [Rows, K] alone.
@@ -97,7 +76,7 @@ func (d *Dequantize) Row(row int) {
 	source, global := &d.Source, globalScale(&d.Global)
 	for col := range d.Out.Cols {
 		switch {
-		case source.Format == AWQ:
+		case source.Format.Traits().Transposed:
 			d.Out.SetFloat(row, col, source.Value(col, row))
 		case d.ScalesOnly():
 			d.Out.SetFloat(row, col, float64(DecodeE8M0(source.Scales.Byte(row, col))))

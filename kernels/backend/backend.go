@@ -37,4 +37,6 @@ type Backend interface {
 	QuantizeAWQ(Host, *quant.QuantizeAWQ) error
 	Dequantize(Host, *quant.Dequantize) error
 	Gemm(Host, *quant.Gemm) error
+	GroupedGemm(Host, *quant.GroupedGemm) error
+	Experts(Host, *quant.Experts) error
 }

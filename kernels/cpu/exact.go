@@ -33,7 +33,7 @@ func (w *worker) computeExactly(t *tile) {
 	for column := range t.columns {
 		sums := w.exactSums(t, column, everyRow[:t.rows])
 		for m := range t.rows {
-			t.Finish(t.m+m, t.n+column, sums[m])
+			t.Finish(t.m+m, t.n+column, func(int) float64 { return sums[m] })
 		}
 	}
 }

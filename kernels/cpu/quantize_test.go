@@ -105,7 +105,7 @@ func TestGatedQuantize(t *testing.T) {
 	eachCase(t, 30, func(m *maker) {
 		rows, k := m.rowShape()
 		x := m.floats(m.floatType(), rows, 2*k, oneOf(m, m.NormFloat64, m.hostile()))
-		job := quant.GatedQuantize{Quantize: m.quantizeJob(x, k), Activation: quant.Activation(m.IntN(3))}
+		job := quant.GatedQuantize{Quantize: m.quantizeJob(x, k), Activation: quant.SiLU + quant.Activation(m.IntN(3))}
 		m.matchReference(upTo(rows, job.Row), func() error { return Backend{}.GatedQuantize(threeThreads, &job) },
 			&job.Codes, &job.Scales)
 	})

@@ -93,6 +93,9 @@ func wgmmaMacros(tokens int, instruction string) string {
 
 // Gemm implements backend.Backend.
 func (b Backend) Gemm(host backend.Host, job *quant.Gemm) error {
+	if err := refuseEpilogue(job); err != nil {
+		return err
+	}
 	o, fast := operandsOf(job)
 	if !fast {
 		return b.gemmPlain(host, job)

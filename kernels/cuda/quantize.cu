@@ -5,7 +5,7 @@
 
 constexpr int RUN = 8 * LANES * OCTETS;
 
-enum Activation { SILU, GELU, GELU_TANH };
+enum Activation { NO_ACTIVATION, SILU, GELU, GELU_TANH };
 
 struct Params {
   Matrix x, gate;  // x is the second half of a gated input
