@@ -7,6 +7,7 @@
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <pthread.h>
+#include <sys/resource.h>
 #include <sys/sendfile.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -57,6 +58,8 @@ static Text text_of(const char *bytes) { return (Text){bytes, strlen(bytes)}; }
 Entry library_entry(void) {
   if (entry) return entry;
   const char *path = PyBytes_AsString(settings.library_path);
+  struct rlimit open_files;
+  getrlimit(RLIMIT_NOFILE, &open_files);
   void *library = loads ? open_copy(path) : open_library(path);
   if (!library) return NULL;
   if (loads++ == 0) pthread_atfork(NULL, NULL, forget_entry);
@@ -69,5 +72,7 @@ Entry library_entry(void) {
   Call call = {.name = text_of("set_library_dirs"), .args = &dirs, .count = 1};
   entry(&call);
   free(call.reply);
+  // Go's runtime raises the limit as it starts, which the first call waits for. Children would inherit that.
+  setrlimit(RLIMIT_NOFILE, &open_files);
   return entry;
 }
