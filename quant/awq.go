@@ -4,8 +4,8 @@ import "math"
 
 // QuantizeAWQ rounds weights to nearest into AWQ's layout, in float32. Its outputs are contiguous.
 //
-// A group's 15 steps span its values and zero. A group that holds a NaN or an infinity, or whose step overflows,
-// gets a NaN scale, with codes and zero point 0.
+// A group's 15 steps span its values and zero. A group that holds a NaN, or a value beyond the largest number of the
+// scales' type, gets a NaN scale, with codes and zero point 0.
 type QuantizeAWQ struct {
 	W      Matrix // [N, K], N a multiple of 8
 	Codes  Matrix // I32 [K, N/8]
@@ -14,8 +14,8 @@ type QuantizeAWQ struct {
 	Group  int
 }
 
-// leastAWQRange keeps the step of a constant group above zero, also in float16.
-const leastAWQRange = 1e-5
+// smallAWQRange is the range given to a group of zeros. Below it, a float16 step has too few bits to be rounded down.
+const smallAWQRange = 1e-5
 
 // Column is the reference for one column of Codes and Zeros: eight rows of W.
 func (q *QuantizeAWQ) Column(col int) {
@@ -50,11 +50,30 @@ func (q *QuantizeAWQ) grid(row, first int) (step, zero float32) {
 
 // Grid returns the scale and zero point of a group whose values and zero span low..high.
 func (q *QuantizeAWQ) Grid(low, high float32) (step, zero float32) {
-	step = q.Scales.DType.Round(float64(max(high-low, leastAWQRange) / 15))
-	if !finite(step) {
+	dtype, largest := q.Scales.DType, float32(0x1.FEp127)
+	if dtype == F16 {
+		largest = 65504
+	}
+	if !(max(-low, high) <= largest) {
 		return nan(), 0
 	}
-	return step, nearestNibble(-low/step, 0)
+	switch width := high - low; {
+	case width == 0:
+		step = float32(smallAWQRange) / 15
+	case width < smallAWQRange && dtype == F16:
+		step = float32(math.Ceil(float64(width*0x1p24/15))) * 0x1p-24
+	case finite(width):
+		step = max(width/15, 0x1p-126)
+	default:
+		step = high/15 - low/15
+	}
+	step = dtype.Round(float64(step))
+	zero = nearestNibble(-low/step, 0)
+	// The grid may reach beyond the values, but must not decode to infinity. The margin outweighs the rounding.
+	if reach := max(zero, 15-zero); reach*step > largest {
+		step = dtype.Round(float64(largest / reach * (1 - 0x1p-8)))
+	}
+	return step, zero
 }
 
 func nearestNibble(steps, zero float32) float32 {

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from aiter_go import _ops
+from aiter_go import _native, _ops
 from aiter_go._compat import refusal
 
 _BOTH_SHUFFLED = _ops.W_SHUFFLED | _ops.W_SCALE_SHUFFLED
@@ -71,9 +71,21 @@ def quantize_awq(weight: Tensor, group_size: int = 128) -> tuple[Tensor, Tensor,
     """Rounds `weight` [N, K] to nearest into AWQ's layout, without AWQ's search for channel scales.
 
     Returns `qweight` int32 [K, N/8], `scales` [K/G, N] and `qzeros` int32 [K/G, N/8], for G = `group_size`, a divisor
-    of K. The scales have the dtype of `weight`, or fp16 if that is fp32.
+    of K. The scales have the dtype of `weight`, or fp16 if that is fp32, whose values must then fit fp16.
     """
-    return _ops.quantize_awq(weight, group_size)
+    packed = _ops.quantize_awq(weight, group_size)
+    if isinstance(weight, Tensor) and weight.dtype == torch.float32 and _is_readable(packed[1]):
+        spoilt = packed[1].isnan().T
+        if spoilt.any() and weight.detach().unflatten(1, (-1, group_size))[spoilt].isfinite().all(-1).any():
+            raise ValueError("weight is fp32, so it gets fp16 scales, but has values beyond 65504: pass it as bfloat16")
+    return packed
+
+
+def _is_readable(result: Tensor) -> bool:
+    """Whether Python may look at its values, which it may not while a graph is traced or captured."""
+    if is_dynamo_compiling() or type(result) is not Tensor or result.is_meta or _native.is_tracing():
+        return False
+    return not (result.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
 def awq_dequantize(qweight: Tensor, scales: Tensor, qzeros: Tensor) -> Tensor:

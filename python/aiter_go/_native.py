@@ -12,7 +12,7 @@ try:
 except ModuleNotFoundError as error:
     raise ImportError("aiter_go's native parts are not built: run `make build`, or `pip install .`") from error
 
-__all__ = ["call", "check", "eager", "force_instruction_set", "instruction_sets"]
+__all__ = ["call", "check", "eager", "force_instruction_set", "instruction_sets", "is_tracing"]
 
 if not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
     raise ImportError(f"aiter_go needs torch 2.10 or newer, not {torch.__version__}")
@@ -49,6 +49,11 @@ configure(
     _OBSERVERS,
     torch.Tensor.__dlpack_c_exchange_api__,
 )
+
+
+def is_tracing() -> bool:
+    """Whether operators are being recorded or transformed."""
+    return any(observer() for observer in _OBSERVERS if observer is not torch._C._is_torch_function_mode_enabled)
 
 
 def instruction_sets() -> list[str]:

@@ -1,5 +1,7 @@
 """AWQ's layout: decoding bit for bit, products and rounding to nearest."""
 
+import math
+
 import pytest
 import torch
 
@@ -76,9 +78,35 @@ def test_quantize(device, layout, dtype):
     assert ((ref.decode_awq(*packed) - weight.T).abs() <= 0.65 * steps).all()  # half a step, and 16-bit rounding
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
+def test_quantize_at_every_magnitude(device, dtype):
+    """From the least step of the scales' dtype to its largest number, with either sign and both."""
+    least, largest = (2.0**-126, torch.finfo(dtype).max) if dtype == torch.bfloat16 else (2.0**-24, 65504)
+    tops = (largest * 2 ** -torch.arange(0, math.log2(largest / least), 0.125, dtype=torch.float64))[:, None, None]
+    spans = torch.stack([torch.linspace(low, 1, 32) for low in (-1, -0.9, -0.3, 0)])
+    weight = (tops * torch.cat([spans, -spans])).flatten(0, 1).to(dtype)
+    packed = aiter_go.quantize_awq(weight.to(device), 32)
+    for got, want in zip(packed, aiter_go.quantize_awq(weight, 32), strict=True):
+        ref.assert_same(got.cpu(), want)
+    weight = weight.double()
+    error = (aiter_go.awq_dequantize(*packed).T.cpu() - weight).abs().amax(1)
+    step = (weight.amax(1).clamp(min=0) - weight.amin(1).clamp(max=0)) / 15
+    assert (error <= 1.2 * step + least / 2).all()
+
+
+def test_quantize_refuses_fp32_that_fp16_scales_cannot_hold(device):
+    weight = torch.full((8, 64), 2e6, device=device)
+    weight[0, 0] = torch.nan
+    with pytest.raises(ValueError, match="beyond 65504: pass it as bfloat16"):
+        aiter_go.quantize_awq(weight, 32)
+    restored = aiter_go.awq_dequantize(*aiter_go.quantize_awq(weight.bfloat16(), 32))
+    torch.testing.assert_close(restored.T[1:].float(), weight[1:], rtol=0.01, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
-def test_quantize_marks_only_a_non_finite_group(device, value):
-    weight = ref.random_floats(8, 96, device=device, dtype=torch.float16)
+def test_quantize_marks_only_a_non_finite_group(device, value, dtype):
+    weight = ref.random_floats(8, 96, device=device, dtype=dtype)
     weight[5, 40] = value
     restored = aiter_go.awq_dequantize(*aiter_go.quantize_awq(weight, 32))
     assert restored[32:64, 5].isnan().all()

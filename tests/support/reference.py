@@ -134,10 +134,10 @@ def decode_awq(qweight, scales, qzeros):
 
 
 def quantize_awq(weight, group_size, dtype):
-    """Finite weights [N, K] rounded to 15 steps that span each group and zero: (qweight, scales, qzeros)"""
+    """Ordinary weights [N, K] rounded to 15 steps that span each group and zero: (qweight, scales, qzeros)"""
     groups = _blocks(weight.float(), group_size)
     low, high = groups.amin(-1, keepdim=True).clamp(max=0), groups.amax(-1, keepdim=True).clamp(min=0)
-    step = _divide((high - low).clamp(min=1e-5), 15).to(dtype)
+    step = _divide(torch.where(high == low, 1e-5, high - low), 15).to(dtype)
     zero = (-low / step.float()).round().clamp(0, 15)
     codes = ((groups / step.float()).round() + zero).clamp(0, 15)
     return pack_awq(codes.flatten(1).T), step[..., 0].T.contiguous(), pack_awq(zero[..., 0].T)
