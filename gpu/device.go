@@ -5,13 +5,17 @@ import "C"
 
 import "fmt"
 
-// Device is one card, used through its primary context: the one that the CUDA runtime, and so torch, uses.
+// Device is one card, used through one context. A green context has only some of the card's SMs.
 type Device struct {
 	Ordinal int
 	Name    string
 	Limits
+	BandwidthIsAssumed bool // the driver does not tell it
+
 	driver  *driver
+	handle  C.int
 	context C.uintptr_t
+	others  *contexts
 }
 
 // Limits is what a planner needs to know of a card.
@@ -20,11 +24,10 @@ type Limits struct {
 	SMs                  int
 	SharedBytesPerBlock  int // the most that a kernel can opt in to
 	SharedBytesPerSM     int
-	ClockKHz             int
 	MemoryBytesPerSecond float64 // peak
 }
 
-// Arch names the compiler's target for the card. On Hopper that is the variant with wgmma, which runs nowhere else.
+// Arch names the card's own target for a compiler. On Hopper that is the variant with wgmma, which runs nowhere else.
 func (l Limits) Arch() string {
 	if l.Major == 9 && l.Minor == 0 {
 		return "sm_90a"
@@ -51,7 +54,8 @@ func DeviceCount() (int, error) {
 	return len(d.devices), nil
 }
 
-// Open returns the device with this ordinal, loading the driver if need be. After the first success it takes no lock.
+// Open returns the whole card with this ordinal, in its primary context: the one that the CUDA runtime uses unless it
+// is told otherwise. It loads the driver if need be, and after the first success takes no lock.
 func Open(ordinal int) (*Device, error) {
 	if d := loadedDriver.Load(); d != nil && uint(ordinal) < uint(len(d.devices)) {
 		if device := d.devices[ordinal].Load(); device != nil {
@@ -77,6 +81,10 @@ func Open(ordinal int) (*Device, error) {
 	return d.devices[ordinal].Load(), nil
 }
 
+// assumedBytesPerSecondPerSM is for cards that share the CPU's memory, and report a clock or a bus of 0. Jetson Thor
+// has 273 GB/s for 20 SMs, and DGX Spark as much for 48.
+const assumedBytesPerSecondPerSM = 10e9
+
 func (d *driver) open(ordinal int) (*Device, error) {
 	var handle C.int
 	var name [256]C.char
@@ -87,7 +95,11 @@ func (d *driver) open(ordinal int) (*Device, error) {
 	if err != nil {
 		return nil, err
 	}
-	device := &Device{Ordinal: ordinal, Name: C.GoString(&name[0]), Limits: limits, driver: d}
+	device := &Device{Ordinal: ordinal, Name: C.GoString(&name[0]), Limits: limits, driver: d, handle: handle}
+	device.others = &contexts{devices: map[C.gpu_context]*Device{}}
+	if device.MemoryBytesPerSecond <= 0 {
+		device.MemoryBytesPerSecond, device.BandwidthIsAssumed = assumedBytesPerSecondPerSM*float64(device.SMs), true
+	}
 	if device.Major < 8 {
 		return nil, fmt.Errorf("%s is %s, and the kernels need sm_80 (Ampere) or later", device.Name, device.Arch())
 	}
@@ -101,7 +113,6 @@ func (d *driver) limits(handle C.int) (Limits, error) {
 	var l Limits
 	var memoryKHz, busBits int
 	for attribute, target := range map[C.int]*int{ // CUdevice_attribute
-		13: &l.ClockKHz,
 		16: &l.SMs,
 		36: &memoryKHz,
 		37: &busBits,

@@ -5,8 +5,12 @@
 
 _Static_assert(sizeof(launch_attribute) == 72 && offsetof(launch_attribute, value) == 8, "CUlaunchAttribute");
 _Static_assert(sizeof(launch_config) == 56 && offsetof(launch_config, stream) == 32, "CUlaunchConfig");
+_Static_assert(offsetof(device_resource, sms) == 96, "CUdevResource");
 
 enum {
+    LAST_DEFAULT_STREAM = 2,  // NULL, CU_STREAM_LEGACY and CU_STREAM_PER_THREAD
+    RESOURCE_SMS = 1,
+    INVALID_CLUSTER_SIZE = 912,
     LAUNCH_CLUSTER_DIMENSION = 4,
     LAUNCH_PROGRAMMATIC_STREAM_SERIALIZATION = 6,
     FUNCTION_MAX_DYNAMIC_SHARED_BYTES = 8,
@@ -90,6 +94,30 @@ int gpu_retain_context(const driver_api *api, int device, uintptr_t *context) {
     return api->retain_context(context, device);
 }
 
+// Of the primary context, only the handle is filled in.
+int gpu_find_context(const driver_api *api, uintptr_t stream, uintptr_t primary, gpu_context *context) {
+    // Early drivers with green contexts do not name that of a stream. If the stream is bad, the launch says so.
+    if (stream <= LAST_DEFAULT_STREAM || api->stream_context(stream, &context->handle)) {
+        int status = api->current_context(&context->handle);
+        if (status) return status;
+    }
+    if (!context->handle) context->handle = primary;
+    if (context->handle == primary) return 0;
+
+    device_resource resource = {0};
+    if (api->context_resource && !api->context_resource(context->handle, &resource, RESOURCE_SMS)) {
+        context->sms = resource.sms;
+    }
+    return api->context_id(context->handle, &context->id);
+}
+
+int gpu_context_device(const driver_api *api, uintptr_t context, int *device) {
+    guard g = {0};
+    int status = enter(api, context, &g);
+    if (!status) status = api->context_device(device);
+    return leave(api, &g, status);
+}
+
 int gpu_load(const driver_api *api, gpu_kernel *kernel, const char *cubin, const char *entry, int has_clusters) {
     guard g = {0};
     uintptr_t module = 0;
@@ -126,6 +154,7 @@ int gpu_max_clusters(const driver_api *api, gpu_kernel kernel, gpu_shape shape, 
     guard g = {0};
     int status = enter_relaxed(api, kernel.context, &g);
     if (!status) status = api->max_clusters(count, kernel.function, &config);
+    if (status == INVALID_CLUSTER_SIZE) status = *count = 0;
     return leave(api, &g, status);
 }
 

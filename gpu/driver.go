@@ -34,7 +34,7 @@ func loadDriver() (*driver, error) {
 	if err != nil {
 		return nil, fmt.Errorf("cannot load the CUDA driver (%w): %s", err, driverAdvice)
 	}
-	d := &driver{api: (*C.driver_api)(C.malloc(C.sizeof_driver_api))}
+	d := &driver{api: (*C.driver_api)(C.calloc(1, C.sizeof_driver_api))}
 	err = lib.bind(symbols{
 		"cuInit":                            &d.api.init,
 		"cuDriverGetVersion":                &d.api.version,
@@ -46,6 +46,9 @@ func loadDriver() (*driver, error) {
 		"cuDeviceGetAttribute":              &d.api.device_attribute,
 		"cuDevicePrimaryCtxRetain":          &d.api.retain_context,
 		"cuCtxGetCurrent":                   &d.api.current_context,
+		"cuStreamGetCtx":                    &d.api.stream_context,
+		"cuCtxGetId":                        &d.api.context_id,
+		"cuCtxGetDevice":                    &d.api.context_device,
 		"cuCtxPushCurrent_v2":               &d.api.push_context,
 		"cuCtxPopCurrent_v2":                &d.api.pop_context,
 		"cuThreadExchangeStreamCaptureMode": &d.api.exchange_capture_mode,
@@ -60,6 +63,7 @@ func loadDriver() (*driver, error) {
 	if err != nil {
 		return nil, fmt.Errorf("the CUDA driver is too old (%w): %s", err, driverAdvice)
 	}
+	_ = lib.bind(symbols{"cuCtxGetDevResource": &d.api.context_resource}) // it came with green contexts, in CUDA 12.4
 	var version, count C.int
 	if status := C.gpu_start(d.api, &version, &count); status != 0 {
 		return nil, fmt.Errorf("cannot start the CUDA driver: %w", d.failure(status))

@@ -18,6 +18,13 @@ typedef struct {
     unsigned attribute_count;
 } launch_config;  // CUlaunchConfig
 
+typedef struct {
+    int type;
+    char padding[92];
+    unsigned sms;
+    uint64_t rest[19];  // more than any driver fills
+} device_resource;  // CUdevResource
+
 // Handles are integers here so that Go's collector and pointer checks leave them alone. Every function returns a CUresult.
 typedef struct {
     int (*init)(unsigned flags);
@@ -30,6 +37,10 @@ typedef struct {
     int (*device_attribute)(int *value, int attribute, int device);
     int (*retain_context)(uintptr_t *context, int device);
     int (*current_context)(uintptr_t *context);
+    int (*stream_context)(uintptr_t stream, uintptr_t *context);
+    int (*context_id)(uintptr_t context, unsigned long long *id);
+    int (*context_device)(int *device);
+    int (*context_resource)(uintptr_t context, device_resource *resource, int type);  // may be NULL
     int (*push_context)(uintptr_t context);
     int (*pop_context)(uintptr_t *context);
     int (*exchange_capture_mode)(int *mode);
@@ -43,6 +54,11 @@ typedef struct {
                              const uint64_t *strides, const unsigned *box, const unsigned *steps, int interleave,
                              int swizzle, int promotion, int fill);
 } driver_api;
+
+typedef struct {
+    uintptr_t handle;
+    unsigned long long id, sms;  // sms is 0 if the driver does not tell
+} gpu_context;
 
 typedef struct {
     uintptr_t context, function;
@@ -66,6 +82,8 @@ void gpu_describe_error(const driver_api *api, int status, const char **name, co
 int gpu_find_device(const driver_api *api, int ordinal, int *device, char *name, int name_size);
 int gpu_device_attribute(const driver_api *api, int device, int attribute, int *value);
 int gpu_retain_context(const driver_api *api, int device, uintptr_t *context);
+int gpu_find_context(const driver_api *api, uintptr_t stream, uintptr_t primary, gpu_context *context);
+int gpu_context_device(const driver_api *api, uintptr_t context, int *device);
 int gpu_load(const driver_api *api, gpu_kernel *kernel, const char *cubin, const char *entry, int has_clusters);
 int gpu_launch(const driver_api *api, gpu_kernel kernel, gpu_shape shape, char *parameters);
 int gpu_max_clusters(const driver_api *api, gpu_kernel kernel, gpu_shape shape, int *count);

@@ -76,9 +76,9 @@ func useFakeDriver(t testing.TB) {
 
 // report is the fake driver's account of a launch.
 type report struct {
-	Device, Depth, Pushes, CaptureMode int64
-	Grid, Block, Cluster               [3]int64
-	Dependent, SharedBytes, Stream     int64
+	Device, SMs, Depth, Pushes, CaptureMode int64
+	Grid, Block, Cluster                    [3]int64
+	Dependent, SharedBytes, Stream          int64
 }
 
 func load(t testing.TB, ordinal, sharedBytes int) *Kernel {
@@ -118,7 +118,7 @@ func TestDriverThatFailedToStartIsTriedAgain(t *testing.T) {
 func TestOpen(t *testing.T) {
 	useFakeDriver(t)
 	d := must(Open(0))(t)
-	want := Limits{9, 0, 132, 232448, 233472, 1980000, 3.35232e12}
+	want := Limits{9, 0, 132, 232448, 233472, 3.35232e12}
 	if d.Limits != want || d.Name != "Fake 0" || d.Arch() != "sm_90a" || d.DriverVersion() != "13.2" {
 		t.Errorf("got %+v, %s, driver %s", d, d.Arch(), d.DriverVersion())
 	}
@@ -133,6 +133,16 @@ func TestOpen(t *testing.T) {
 	for _, ordinal := range []int{-1, 3} {
 		_, err = Open(ordinal)
 		wantError(t, err, "3 device(s)")
+	}
+}
+
+func TestACardWithoutAMemoryClockGetsABandwidth(t *testing.T) {
+	useFakeDriver(t)
+	if d := must(Open(1))(t); d.MemoryBytesPerSecond != 1.32e12 || !d.BandwidthIsAssumed {
+		t.Errorf("got %+v", d)
+	}
+	if must(Open(0))(t).BandwidthIsAssumed {
+		t.Error("a reported bandwidth counts as assumed")
 	}
 }
 
@@ -211,7 +221,7 @@ func TestHotPathDoesNotAllocate(t *testing.T) {
 	kernel := load(t, 0, 0)
 	allocations := testing.AllocsPerRun(100, func() {
 		var params report
-		if _, err := Open(0); err != nil || kernel.Launch(oneBlock, unsafe.Pointer(&params)) != nil {
+		if _, err := OpenFor(0, greenStream); err != nil || kernel.Launch(oneBlock, unsafe.Pointer(&params)) != nil {
 			t.Fatal("the launch failed")
 		}
 		var out TensorMap
@@ -273,8 +283,8 @@ func BenchmarkLaunch(b *testing.B) {
 	kernel := load(b, 0, 0)
 	for b.Loop() {
 		var params report
-		if err := kernel.Launch(oneBlock, unsafe.Pointer(&params)); err != nil {
-			b.Fatal(err)
+		if _, err := OpenFor(0, primaryStream); err != nil || kernel.Launch(oneBlock, unsafe.Pointer(&params)) != nil {
+			b.Fatal("the launch failed")
 		}
 	}
 }

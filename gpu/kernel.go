@@ -34,13 +34,14 @@ func (d *Device) Load(src Source, entry string, sharedBytes int) (*Kernel, error
 	if err != nil {
 		return nil, err
 	}
-	disk, key := configuredCache(), keyOf(src, d.Arch(), compiler.identity())
+	arch := compiler.target(d.Limits)
+	disk, key := configuredCache(), keyOf(src, arch, compiler.identity())
 	if cubin := disk.get(key); cubin != nil {
 		if kernel, err := d.load(cubin, entry, sharedBytes); err == nil {
 			return kernel, nil
 		}
 	}
-	cubin, _, err := compiler.compile(src, d.Arch())
+	cubin, _, err := compiler.compile(src, arch)
 	if err != nil {
 		return nil, err
 	}
@@ -100,7 +101,7 @@ func (k *Kernel) Launch(l Launch, params unsafe.Pointer) error {
 	return nil
 }
 
-// MaxClusters returns how many clusters of this many blocks can be resident on the card at once. It needs sm_90.
+// MaxClusters returns how many clusters of this many blocks can be resident on the device at once. It needs sm_90.
 func (k *Kernel) MaxClusters(threads, cluster int) (int, error) {
 	blocks := C.uint(max(cluster, 1))
 	shape := C.gpu_shape{grid: [3]C.uint{blocks, 1, 1}, threads: C.uint(threads), cluster: blocks}

@@ -7,6 +7,8 @@ package gpu
 // The part of NVRTC's ABI that we use. The int results are nvrtcResult.
 typedef struct {
 	int (*version)(int *major, int *minor);
+	int (*arch_count)(int *count);
+	int (*archs)(int *archs);
 	const char *(*error_text)(int status);
 	int (*create)(uintptr_t *program, char *text, char *name, int header_count, char **headers, char **header_names);
 	int (*destroy)(uintptr_t *program);
@@ -24,6 +26,8 @@ typedef struct {
 } nvrtc_output;
 
 static int nvrtc_version(const nvrtc_api *api, int *major, int *minor) { return api->version(major, minor); }
+static int nvrtc_arch_count(const nvrtc_api *api, int *count) { return api->arch_count(count); }
+static int nvrtc_archs(const nvrtc_api *api, int *archs) { return api->archs(archs); }
 static const char *nvrtc_error_text(const nvrtc_api *api, int status) { return api->error_text(status); }
 
 static int nvrtc_compile(const nvrtc_api *api, char *text, char *name, int header_count, char **headers,
@@ -92,6 +96,7 @@ func NVRTC() (version, path string, err error) {
 type nvrtc struct {
 	api          *C.nvrtc_api
 	major, minor int
+	archs        []C.int // the compute capabilities that it knows, as 10 * major + minor
 	path         string
 	fileBytes    int64
 }
@@ -159,15 +164,17 @@ func openNVRTC(file string) (*nvrtc, error) {
 	}
 	api := new(C.nvrtc_api)
 	err = lib.bind(symbols{
-		"nvrtcVersion":           &api.version,
-		"nvrtcGetErrorString":    &api.error_text,
-		"nvrtcCreateProgram":     &api.create,
-		"nvrtcDestroyProgram":    &api.destroy,
-		"nvrtcCompileProgram":    &api.compile,
-		"nvrtcGetProgramLogSize": &api.log_size,
-		"nvrtcGetProgramLog":     &api.log,
-		"nvrtcGetCUBINSize":      &api.cubin_size,
-		"nvrtcGetCUBIN":          &api.cubin,
+		"nvrtcVersion":              &api.version,
+		"nvrtcGetNumSupportedArchs": &api.arch_count,
+		"nvrtcGetSupportedArchs":    &api.archs,
+		"nvrtcGetErrorString":       &api.error_text,
+		"nvrtcCreateProgram":        &api.create,
+		"nvrtcDestroyProgram":       &api.destroy,
+		"nvrtcCompileProgram":       &api.compile,
+		"nvrtcGetProgramLogSize":    &api.log_size,
+		"nvrtcGetProgramLog":        &api.log,
+		"nvrtcGetCUBINSize":         &api.cubin_size,
+		"nvrtcGetCUBIN":             &api.cubin,
 	})
 	if err != nil {
 		return nil, err
@@ -177,6 +184,10 @@ func openNVRTC(file string) (*nvrtc, error) {
 		return nil, fmt.Errorf("%s is NVRTC %d.%d, which is too old", file, major, minor)
 	}
 	n := &nvrtc{api: api, major: int(major), minor: int(minor), path: fileOf(api.version)}
+	var count C.int
+	C.nvrtc_arch_count(api, &count) // these two fail only for a null pointer
+	n.archs = make([]C.int, count)
+	C.nvrtc_archs(api, unsafe.SliceData(n.archs))
 	if info, err := os.Stat(n.path); err == nil {
 		n.fileBytes = info.Size()
 	}
@@ -187,6 +198,16 @@ func openNVRTC(file string) (*nvrtc, error) {
 }
 
 func (n *nvrtc) version() string { return fmt.Sprintf("%d.%d", n.major, n.minor) }
+
+// target is the card's own architecture or, if that is newer than the compiler, the first of its major version, whose
+// code it runs. The nearest one would not do: before sm_103 comes sm_101, which is a Jetson's.
+func (n *nvrtc) target(card Limits) string {
+	knows := func(minor int) bool { return slices.Contains(n.archs, C.int(10*card.Major+minor)) }
+	if !knows(card.Minor) && knows(0) {
+		card.Minor = 0
+	}
+	return card.Arch()
+}
 
 // identity holds all that the compiler adds to a result. The file's size tells patch releases apart.
 func (n *nvrtc) identity() string { return fmt.Sprint(n.version(), " ", n.fileBytes, n.options()) }

@@ -74,3 +74,19 @@ func TestNamedNVRTCWins(t *testing.T) {
 	_, err := findNVRTC([]string{working})
 	wantError(t, err, "AITER_GO_NVRTC", "libabsent.so.13")
 }
+
+func TestACardNewerThanTheCompilerGetsItsFamilysCode(t *testing.T) {
+	needNVRTC(t)
+	compiler := *must(loadNVRTC())(t)
+	if got := compiler.target(Limits{Major: 8, Minor: 9}); got != "sm_89" {
+		t.Errorf("NVRTC %s compiles for %s on sm_89", compiler.version(), got)
+	}
+	compiler.archs = append(compiler.archs[:0:0], 80, 86, 87, 89, 90, 100, 101, 120) // NVRTC 12.8's
+	for capability, want := range map[int]string{
+		86: "sm_86", 90: "sm_90a", 101: "sm_101", 103: "sm_100", 110: "sm_110", 120: "sm_120", 121: "sm_120",
+	} {
+		if got := compiler.target(Limits{Major: capability / 10, Minor: capability % 10}); got != want {
+			t.Errorf("sm_%d: got %s, want %s", capability, got, want)
+		}
+	}
+}

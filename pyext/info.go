@@ -32,8 +32,12 @@ func describeCard(ordinal int) string {
 	if err != nil {
 		return "not available: " + err.Error()
 	}
-	return fmt.Sprintf("%s; %s; %d SMs; %d KiB of shared memory per block; %.0f GB/s; driver for CUDA %s",
-		d.Name, d.Arch(), d.SMs, d.SharedBytesPerBlock>>10, d.MemoryBytesPerSecond/1e9, d.DriverVersion())
+	bandwidth := fmt.Sprintf("%.0f GB/s", d.MemoryBytesPerSecond/1e9)
+	if d.BandwidthIsAssumed {
+		bandwidth += " (assumed)"
+	}
+	return fmt.Sprintf("%s; %s; %d SMs; %d KiB of shared memory per block; %s; driver for CUDA %s",
+		d.Name, d.Arch(), d.SMs, d.SharedBytesPerBlock>>10, bandwidth, d.DriverVersion())
 }
 
 func describeCache() string {

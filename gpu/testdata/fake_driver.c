@@ -9,18 +9,33 @@
 enum { DEVICES = 3 };
 static const int capability[DEVICES] = {90, 86, 75};
 
-struct CUctx_st { int device; };
+struct CUctx_st { int device, sms, id; };
 struct CUmod_st { CUcontext context; };
 struct CUfunc_st { CUcontext context; unsigned shared_limit; };
 
-static struct CUctx_st contexts[DEVICES] = {{0}, {1}, {2}};
+static struct CUctx_st contexts[DEVICES] = {{0, 132, 1}, {1, 132, 2}, {2, 132, 3}};
+static struct CUctx_st green;  // of device 0; every green context has this handle, as if each were the last one's heir
+static const CUstream green_stream = (CUstream)0x600;
 static __thread CUcontext stack[8] = {&contexts[0]};
 static __thread int depth, pushes;
 static __thread CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 
+static int setting(const char *name) { return getenv(name) ? atoi(getenv(name)) : 0; }
+
+static CUcontext green_context(void) {
+    green = (struct CUctx_st){0, setting("FAKE_GREEN_SMS"), setting("FAKE_GREEN_ID")};
+    return &green;
+}
+
+// FAKE_CURRENT stands for what the thread's owner has made current.
+static CUcontext current(void) {
+    const char *name = depth ? NULL : getenv("FAKE_CURRENT");
+    return !name ? stack[depth] : strcmp(name, "green") ? NULL : green_context();
+}
+
 // A launch writes what it saw over its parameter.
 typedef struct {
-    int64_t device, depth, pushes, capture_mode, grid[3], block[3], cluster[3], dependent, shared_bytes, stream;
+    int64_t device, sms, depth, pushes, capture_mode, grid[3], block[3], cluster[3], dependent, shared_bytes, stream;
 } report;
 
 CUresult cuInit(unsigned flags) { return getenv("FAKE_NO_DEVICE") ? CUDA_ERROR_NO_DEVICE : CUDA_SUCCESS; }
@@ -29,7 +44,9 @@ CUresult cuDeviceGetCount(int *count) { return *count = DEVICES, CUDA_SUCCESS; }
 CUresult cuDeviceGet(CUdevice *device, int ordinal) { return *device = ordinal, CUDA_SUCCESS; }
 CUresult cuDeviceGetName(char *name, int size, CUdevice d) { return snprintf(name, size, "Fake %d", d), CUDA_SUCCESS; }
 CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice d) { return *context = &contexts[d], CUDA_SUCCESS; }
-CUresult cuCtxGetCurrent(CUcontext *context) { return *context = stack[depth], CUDA_SUCCESS; }
+CUresult cuCtxGetCurrent(CUcontext *context) { return *context = current(), CUDA_SUCCESS; }
+CUresult cuCtxGetDevice(CUdevice *device) { return *device = current()->device, CUDA_SUCCESS; }
+CUresult cuCtxGetId(CUcontext context, unsigned long long *id) { return *id = context->id, CUDA_SUCCESS; }
 CUresult cuCtxPushCurrent(CUcontext context) { return pushes++, stack[++depth] = context, CUDA_SUCCESS; }
 CUresult cuCtxPopCurrent(CUcontext *context) { return *context = stack[depth--], CUDA_SUCCESS; }
 CUresult cuModuleUnload(CUmodule module) { return free(module), CUDA_SUCCESS; }
@@ -41,6 +58,15 @@ CUresult cuGetErrorName(CUresult status, const char **name) {
     return *name ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 
+CUresult cuStreamGetCtx(CUstream stream, CUcontext *context) {
+    return *context = stream == green_stream ? green_context() : stream ? &contexts[0] : current(), CUDA_SUCCESS;
+}
+
+CUresult cuCtxGetDevResource(CUcontext context, CUdevResource *resource, CUdevResourceType type) {
+    *resource = (CUdevResource){.type = type, .sm.smCount = context->sms};
+    return type == CU_DEV_RESOURCE_TYPE_SM ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device) {
     switch (attribute) {
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: *value = capability[device] / 10; break;
@@ -48,8 +74,7 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice
     case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: *value = 132; break;
     case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: *value = 232448; break;
     case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR: *value = 233472; break;
-    case CU_DEVICE_ATTRIBUTE_CLOCK_RATE: *value = 1980000; break;
-    case CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE: *value = 2619000; break;
+    case CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE: *value = device == 1 ? 0 : 2619000; break;
     case CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH: *value = 5120; break;
     default: return CUDA_ERROR_INVALID_VALUE;
     }
@@ -67,7 +92,7 @@ CUresult cuModuleLoadData(CUmodule *module, const void *image) {
     if (capture_mode != CU_STREAM_CAPTURE_MODE_RELAXED) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
     if (memcmp(image, "\177ELF", 4)) return CUDA_ERROR_INVALID_IMAGE;
     *module = malloc(sizeof **module);
-    (*module)->context = stack[depth];
+    (*module)->context = current();
     return CUDA_SUCCESS;
 }
 
@@ -86,10 +111,10 @@ CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute,
 }
 
 static CUresult observe(const CUlaunchConfig *c, CUfunction function, report *seen) {
-    if (function->context != stack[depth]) return CUDA_ERROR_INVALID_HANDLE;
+    if (function->context != current()) return CUDA_ERROR_INVALID_HANDLE;
     if (c->sharedMemBytes > function->shared_limit || c->blockDimX > 1024) return CUDA_ERROR_INVALID_VALUE;
     *seen = (report){
-        stack[depth]->device, depth, pushes, capture_mode, {c->gridDimX, c->gridDimY, c->gridDimZ},
+        current()->device, current()->sms, depth, pushes, capture_mode, {c->gridDimX, c->gridDimY, c->gridDimZ},
         {c->blockDimX, c->blockDimY, c->blockDimZ}, .shared_bytes = c->sharedMemBytes, .stream = (int64_t)c->hStream,
     };
     for (const CUlaunchAttribute *a = c->attrs; a < c->attrs + c->numAttrs; a++) {
@@ -114,8 +139,9 @@ CUresult cuOccupancyMaxActiveClusters(int *count, CUfunction function, const CUl
     report seen;
     CUresult status = observe(config, function, &seen);
     if (status) return status;
-    if (!seen.cluster[0] || seen.grid[0] % seen.cluster[0]) return CUDA_ERROR_INVALID_CLUSTER_SIZE;
-    return *count = 132 / seen.cluster[0], CUDA_SUCCESS;
+    if (!seen.cluster[0] || seen.grid[0] % seen.cluster[0]) return CUDA_ERROR_INVALID_VALUE;
+    if (seen.cluster[0] > seen.sms) return CUDA_ERROR_INVALID_CLUSTER_SIZE;
+    return *count = seen.sms / seen.cluster[0], CUDA_SUCCESS;
 }
 
 // The map holds what the call saw.
@@ -129,7 +155,7 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type, cuui
     }
     int swizzle_bytes = swizzle == CU_TENSOR_MAP_SWIZZLE_32B ? 32 : swizzle == CU_TENSOR_MAP_SWIZZLE_64B ? 64
                       : swizzle == CU_TENSOR_MAP_SWIZZLE_128B ? 128 : 0;
-    uint32_t seen[32] = {stack[depth]->device, (uintptr_t)address, swizzle_bytes}, *next = seen + 3;
+    uint32_t seen[32] = {current()->device, (uintptr_t)address, swizzle_bytes}, *next = seen + 3;
     for (int i = 0; i < rank; i++) {
         if (steps[i] != 1 || box[i] > 256) return CUDA_ERROR_INVALID_VALUE;
         *next++ = sizes[i], *next++ = i ? strides[i - 1] : 4, *next++ = box[i];

@@ -82,7 +82,7 @@ func (f *family[V]) load(device *gpu.Device, variant V) (*gpu.Kernel, error) {
 
 // run launches a variant on the host's stream. Params must mirror the kernel's one argument.
 func run[V comparable, P any](host backend.Host, f *family[V], variant V, launch gpu.Launch, params *P) error {
-	device, err := gpu.Open(host.Device())
+	device, err := gpu.OpenFor(host.Device(), host.Stream())
 	if err != nil {
 		return err
 	}

@@ -100,7 +100,7 @@ func (b Backend) Gemm(host backend.Host, job *quant.Gemm) error {
 	if !fast {
 		return b.gemmPlain(host, job)
 	}
-	device, err := gpu.Open(host.Device())
+	device, err := gpu.OpenFor(host.Device(), host.Stream())
 	if err != nil {
 		return err
 	}

@@ -61,7 +61,7 @@ func (l *Layer) job(m int) *quant.Gemm {
 
 // Describe says how a call with m rows of activations would run on a device.
 func (l *Layer) Describe(ordinal, m int) (string, error) {
-	device, err := gpu.Open(ordinal)
+	device, err := gpu.OpenFor(ordinal, 0)
 	if err != nil {
 		return "", err
 	}
@@ -79,7 +79,7 @@ func (l *Layer) Describe(ordinal, m int) (string, error) {
 
 // Precompile loads every kernel that calls with 1 to mostM rows of activations need, and returns their number.
 func (l *Layer) Precompile(ordinal, mostM int) (int, error) {
-	device, err := gpu.Open(ordinal)
+	device, err := gpu.OpenFor(ordinal, 0)
 	if err != nil {
 		return 0, err
 	}

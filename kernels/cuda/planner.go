@@ -27,7 +27,7 @@ func plannedM(m int) int {
 // choose returns the cheapest tiling. One that loops over tiles of mma always fits.
 func choose(p problem, card *card) (best tiling) {
 	least := math.Inf(1)
-	for _, t := range tilings() {
+	for _, t := range card.candidates(p) {
 		candidate, fits := layOut(t, &p, card.Limits)
 		if !fits || !worthRanking(&candidate, &p, card) {
 			continue

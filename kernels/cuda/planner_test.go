@@ -9,7 +9,7 @@ import (
 	"aiter_go/quant"
 )
 
-var h100 = &card{describedCard(9, 0, 132, 228, 3.35e12).Limits, [...]int{0, 132, 66, 39, 30, 22, 17, 15, 15}}
+var h100 = &card{describedCard(9, 0, 132, 228, 3.35e12).Limits, [...]int{0, 132, 66, 39, 30, 22, 17, 15, 15}, nil}
 
 func allCards() map[string]*card {
 	all := maps.Clone(otherCards)

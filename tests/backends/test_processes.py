@@ -33,6 +33,16 @@ def test_children_forked_after_computing(device):
     run("fork", device)
 
 
+def test_the_limit_of_open_files_stays():
+    run("open_files", "cpu")
+
+
+@pytest.mark.cuda
+def test_products_follow_torch_into_green_contexts():
+    pytest.importorskip("torch.cuda.green_contexts")
+    run("green_contexts", "cuda")
+
+
 def test_a_spawned_child_gets_the_same_bits_every_time(device):
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         theirs = pool.apply_async(programs.digests, [device])

@@ -6,6 +6,7 @@ Children use only small tensors on the CPU, because torch's own OpenMP threads d
 import hashlib
 import multiprocessing
 import os
+import re
 import resource
 import signal
 import sys
@@ -17,6 +18,7 @@ import torch
 import aiter_go
 import calls
 import reference as ref
+from aiter_go import _plans
 
 CALL = calls.BY_NAME["a16wfp4"]
 PATIENCE_S = 120
@@ -147,6 +149,58 @@ def hostile_caches(device, folder):
     assert exit_codes(children) == [0] * len(children)
     for name in ("cut", "flipped"):
         assert all((root / name / entry).read_bytes() != damages[name](data) for entry, data in good.items())
+
+
+def open_files(device):
+    limits = (256, resource.getrlimit(resource.RLIMIT_NOFILE)[1])
+    resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+    def compute():
+        aiter_go.quantize(torch.ones(1, 32, device=device))
+        assert resource.getrlimit(resource.RLIMIT_NOFILE) == limits
+
+    compute()
+    assert exit_codes([start(compute)]) == [0]  # it starts Go anew
+
+
+def green_contexts(device):
+    from torch.cuda.green_contexts import GreenContext
+
+    weight = ref.random_mxfp4(4096, 4096, device)
+    w64 = aiter_go.dequantize(*weight, dtype=torch.float32).double()
+    xs = [ref.random_floats(m, 4096, device=device, dtype=torch.bfloat16) for m in (1, 8, 64, 640, 1100)]
+    plans = [_plans.describe(len(x), 4096, 4096, activations="float") for x in xs]
+    wanted = [aiter_go.weight_only_gemm(x, *weight) for x in xs]
+    torch.cuda.synchronize()
+
+    def multiply():
+        results = []
+        for x in xs:
+            late = torch.zeros_like(x)
+            for _ in range(2):  # the first call may wait for the compiler
+                late.zero_()
+                torch.cuda._sleep(20_000_000)
+                y = aiter_go.weight_only_gemm(late.copy_(x), *weight)
+            results.append(y)
+        torch.cuda.current_stream().synchronize()
+        return results
+
+    for sms in (16, 32):  # the second context may get the handle of the first
+        green = GreenContext.create(num_sms=sms, device_id=0)
+        green.set_context()
+        ctas = int(re.search(r"ctas=(\d+)", _plans.describe(4096, 4096, 4096))[1])
+        runs = [multiply()]
+        green.pop_context()
+        if hasattr(green, "Stream"):
+            with torch.cuda.stream(green.Stream()):
+                runs.append(multiply())
+        assert ctas <= 2 * sms
+        for results in runs:
+            for x, y, want, plan in zip(xs, results, wanted, plans, strict=True):
+                ref.assert_product(y, x.double(), w64)
+                assert "relayed" in plan or torch.equal(y, want), plan
+        torch.cuda.synchronize()
+        del green
 
 
 def digests(device):
