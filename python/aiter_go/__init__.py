@@ -19,11 +19,11 @@ from aiter_go._api import (
 )
 from aiter_go._compat import missing_names as _missing_names
 from aiter_go._dropin import install_as_aiter
-from aiter_go._models.convert import quantize_model
-from aiter_go._models.linear import QuantizedLinear
 from aiter_go._models.load import from_pretrained
-from aiter_go._models.parallel import ColumnParallelLinear, RowParallelLinear
+from aiter_go._models.quantize import quantize_model
 from aiter_go._models.save import save_pretrained
+from aiter_go._nn.linear import QuantizedLinear
+from aiter_go._nn.parallel import ColumnParallelLinear, RowParallelLinear
 from aiter_go._plans import precompile
 from aiter_go.ops.enum import QuantType
 from aiter_go.ops.gemm_op_a4w4 import gemm_a4w4_asm, gemm_a4w4_blockscale

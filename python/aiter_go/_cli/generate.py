@@ -4,10 +4,10 @@ import time
 
 import torch
 
+from aiter_go._checkpoints import makers
+from aiter_go._checkpoints.files import Folder
 from aiter_go._cli import models
 from aiter_go._cli.options import size
-from aiter_go._models import recipes
-from aiter_go._models.files import Folder
 
 
 def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
@@ -21,7 +21,7 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     with models.reporting(parser):
         from transformers import TextStreamer
 
-        quantized = recipes.find(Folder(args.model, revision=args.revision)) is not None
+        quantized = makers.find(Folder(args.model, revision=args.revision)) is not None
         model = models.load(args, args.format or (None if quantized else models.DEFAULT_FORMAT))
         if not model.can_generate():
             raise ValueError(f"MODEL is a {type(model).__name__}, expected one that generates text")

@@ -9,8 +9,8 @@ from typing import Any
 
 import aiter_go
 from aiter_go._cli.options import choose_device, size
+from aiter_go._formats import FORMATS
 from aiter_go._models.load import require_libraries
-from aiter_go._models.packed import FORMATS
 
 DEFAULT_FORMAT = "nvfp4"  # the closest to the float model: see the perplexities in docs/models.md
 

@@ -5,8 +5,10 @@ from pathlib import Path
 import torch
 
 import aiter_go
+from aiter_go._checkpoints import makers
 from aiter_go._cli import models
-from aiter_go._models import convert, export
+from aiter_go._formats import FORMATS
+from aiter_go._quantize.calibrate import fix_input_scales
 
 CALIBRATION_TOKENS, WINDOW = 4096, 512
 
@@ -15,14 +17,14 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     models.add_arguments(parser, "a float model's folder, or its name on the hub")
     add = parser.add_argument
     add("out", type=Path, metavar="OUT", help="the folder to write; a checkpoint in it is replaced")
-    add("--layout", choices=export.FORMATS_HELD, help="whose checkpoint to write (default: compressed-tensors or awq)")
+    add("--layout", choices=makers.MAKERS, help="whose checkpoint to write (default: compressed-tensors or awq)")
     add("--calibration", type=Path, metavar="FILE", help="typical UTF-8 text, which nvfp4 with --activations needs")
     args = parser.parse_args(argv)
     args.format = args.format or models.DEFAULT_FORMAT
     with models.reporting(parser):
         if args.layout:
-            export.check_layout(args.layout, args.format)
-        if bool(args.calibration) != (args.format == "nvfp4" and bool(args.activations)):
+            makers.check_layout(args.layout, args.format)
+        if bool(args.calibration) != (FORMATS[args.format].calibrated and bool(args.activations)):
             raise ValueError("--calibration FILE goes with --format nvfp4 --activations, and they need it")
         if args.out.exists() and not args.out.is_dir():
             raise ValueError(f"OUT is {args.out}, a file: expected a folder")
@@ -37,7 +39,7 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
                 raise ValueError(f"--calibration needs text in {args.calibration}, and a tokenizer in {args.model}")
             window = min(WINDOW, getattr(model.config, "max_position_embeddings", WINDOW))
             windows = torch.tensor([tokens], device=model.device).split(window, 1)
-            convert.fix_input_scales(model, lambda model: all(model(ids) is not None for ids in windows))
+            fix_input_scales(model, lambda model: all(model(ids) is not None for ids in windows))
         aiter_go.save_pretrained(model, args.out, layout=args.layout, tokenizer=tokenizer)
     size = sum(file.stat().st_size for file in args.out.glob("model*.safetensors"))
     print(f"Wrote {args.out}: {size / 1e6:.1f} MB of weights{'' if tokenizer else ', no tokenizer'}", file=sys.stderr)

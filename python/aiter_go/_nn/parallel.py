@@ -8,8 +8,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from aiter_go._models.linear import QuantizedLinear
-from aiter_go._models.packed import ceil_div
+from aiter_go._formats.base import ceil_div
+from aiter_go._nn.linear import QuantizedLinear
 
 
 def _summed(x: Tensor, group: Any) -> Tensor:

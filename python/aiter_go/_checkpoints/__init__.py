@@ -1,0 +1,1 @@
+"""Reading and writing checkpoints, with no need for transformers."""

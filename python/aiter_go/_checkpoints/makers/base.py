@@ -1,0 +1,117 @@
+"""What a maker of checkpoints must know, and what helps to read its config."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from aiter_go._checkpoints.files import CONFIG, Entry
+from aiter_go._formats import Packed, Scheme, Shapes, Tensors
+
+Settings = dict[str, Any]  # a `quantization_config`
+
+
+@dataclass(frozen=True)
+class Layer:
+    """What a config can tell layers apart by."""
+
+    name: str  # in the checkpoint
+    kind: str  # its class
+    in_features: int
+
+
+Chooser = Callable[[Layer], Scheme | None]  # None for a layer that the config leaves in floats
+
+
+class Maker(ABC):
+    """Reads and writes the config and the tensors of one tool's checkpoints."""
+
+    name: str  # as `layout=` takes it
+    quant_method: str
+    formats: tuple[str, ...]  # that it can write
+    suffixes: dict[str, str]  # what it calls the tensor of each role
+    config_file: str | None = None  # a file of its own, which may stand in for the `quantization_config`
+    dtype = torch.bfloat16  # of activations, where the model's config names none
+
+    def claims(self, settings: Settings) -> bool:
+        return (settings.get("quant_method") or "").lower() == self.quant_method
+
+    @abstractmethod
+    def read_config(self, settings: Settings) -> Chooser:
+        """Refuses by name what we cannot run."""
+
+    @abstractmethod
+    def write_config(self, layers: dict[Layer, Scheme], floats: list[str]) -> Settings:
+        """For a checkpoint with those packed layers, and those left in floats."""
+
+    def extra_files(self, settings: Settings) -> dict[str, Settings]:
+        """JSON files that go beside a config with those settings."""
+        return {}
+
+    def refusal(self, model_type: str, layers: dict[str, Scheme]) -> str | None:
+        """Why it cannot hold those layers, though it can write their formats."""
+        return None
+
+    def shapes(self, scheme: Scheme, n: int, k: int) -> Shapes:
+        """Of the stored tensors of a layer with weights [n, k]."""
+        return scheme.shapes(n, k) | ({"input_scale": ((), (torch.float32,))} if scheme.needs_input_scale else {})
+
+    def to_packed(self, stored: Tensors, scheme: Scheme) -> Packed:
+        """From tensors of `shapes`."""
+        return Packed(scheme, stored)
+
+    def from_packed(self, packed: Packed) -> Tensors:
+        """Undoes `to_packed`."""
+        return {role: tensor for role, tensor in packed.tensors.items() if role in self.suffixes}
+
+    def split(self, entries: dict[str, Entry]) -> dict[str, Entry]:
+        """Gives each layer entries of its own, where the maker stacks several."""
+        return entries
+
+    def join(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Undoes `split`."""
+        return tensors
+
+    def only_scheme(self, layers: dict[Layer, Scheme]) -> Scheme:
+        first, *others = schemes = dict.fromkeys(layers.values())
+        if others:
+            found = " and ".join(map(str, schemes))
+            raise ValueError(f"layout {self.name!r} holds one scheme, and the model has {found}")
+        return first
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What a checkpoint's config says about its layers."""
+
+    maker: Maker
+    scheme: Chooser
+    source: str = CONFIG
+
+
+def expect(settings: Settings, key: str, *allowed: Any, within: str = "") -> Any:
+    """An absent key counts as None."""
+    value = settings.get(key)
+    if (value.lower() if isinstance(value, str) else value) not in allowed:
+        choices = " or ".join(repr(choice) for choice in allowed if choice is not None) or "none"
+        raise ValueError(f"{within}{key} is {value!r}, which aiter_go cannot run: expected {choices}")
+    return value.lower() if isinstance(value, str) else value
+
+
+def listed(settings: Settings, key: str, regex: bool = False) -> list[str]:
+    patterns = settings.get(key) or []
+    if not isinstance(patterns, list) or not all(isinstance(pattern, str) for pattern in patterns):
+        raise ValueError(f"{key} is {patterns!r}, expected a list of names")
+    for pattern in patterns:
+        if regex or pattern.startswith("re:"):
+            re.compile(pattern.removeprefix("re:"))
+    return patterns
+
+
+def matches(name: str, pattern: str) -> bool:
+    return bool(re.match(pattern[3:], name)) if pattern.startswith("re:") else fnmatchcase(name, pattern)

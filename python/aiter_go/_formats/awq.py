@@ -1,0 +1,66 @@
+"""AWQ's int4: codes [K, N / 8] in words of eight rows, with a 16-bit scale and a zero point for each group."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from aiter_go import _api, _ops
+from aiter_go._formats.base import (
+    FLOATS,
+    TILE,
+    Format,
+    Geometry,
+    Held,
+    Shapes,
+    Tensors,
+    cast_if_exact,
+    ceil_div,
+    round_up,
+)
+
+
+class AWQ(Format):
+    name = "awq"
+    block = None
+    word = 8
+
+    def shapes(self, n: int, k: int, block: int) -> Shapes:
+        groups, words = ceil_div(k, block), ceil_div(n, self.word)
+        return {
+            "codes": ((k, words), (torch.int32,)),
+            "scales": ((groups, n), (torch.float16, torch.bfloat16)),
+            "zeros": ((groups, words), (torch.int32,)),
+        }
+
+    def sizes(self, codes: Tensor, scales: Tensor) -> tuple[int, int, int]:
+        return self.word * codes.shape[1], codes.shape[0], max(codes.shape[0] // max(scales.shape[0], 1), 1)
+
+    def corners(self, row: int, column: int, block: int) -> dict[str, tuple[int, int]]:
+        group, word = column // block, row // self.word
+        return {"codes": (column, word), "scales": (group, row), "zeros": (group, word)}
+
+    def quantize(self, weight: Tensor, block: int, largest: float | None) -> Tensors:
+        codes, scales, zeros = _api.quantize_awq(weight, block)
+        return {"codes": codes, "scales": scales, "zeros": zeros}
+
+    def decode(self, tensors: Tensors, dtype: torch.dtype) -> Tensor:
+        return _api.awq_dequantize(tensors["codes"], tensors["scales"], tensors["zeros"]).T.to(dtype)
+
+    def padded(self, n: int, k: int, block: int) -> tuple[int, int]:
+        return round_up(n, TILE), round_up(k, block)
+
+    def arrange(self, layout: Geometry, tensors: Tensors, dtype: torch.dtype) -> Tensors:
+        return tensors if dtype == torch.float32 else tensors | {"scales": cast_if_exact(tensors["scales"], dtype)}
+
+    def product(self, layout: Geometry, x: Tensor, held: Held, bias: Tensor | None) -> Tensor:
+        scales = held["scales"]
+        if x.dtype is not scales.dtype:
+            if x.dtype is torch.float32:
+                return self.product(layout, x.to(scales.dtype), held, bias).float()
+            if x.dtype in FLOATS:  # casting x instead could overflow fp16
+                scales = scales.to(x.dtype)
+        extra = layout.n - layout.out_features
+        if not extra:
+            return _ops.awq_gemm(x, held["codes"], scales, held["zeros"], bias)
+        y = _ops.awq_gemm(x, held["codes"], scales, held["zeros"], None if bias is None else pad(bias, (0, extra)))
+        return y[..., : layout.out_features].contiguous()

@@ -1,0 +1,66 @@
+"""One layer's weights as the kernels read them fastest: padded, and shuffled where that pays."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from aiter_go._formats.base import ROLES, Held, Tensors
+from aiter_go._formats.packed import Packed
+from aiter_go._formats.scheme import Scheme
+
+
+class KernelLayout:
+    """Holds no tensors, so that any kind of layer can keep them in its own way.
+
+    State dicts store this layout: what it is for given sizes must not change.
+    """
+
+    def __init__(self, scheme: Scheme, out_features: int, in_features: int) -> None:
+        self.scheme, self.out_features, self.in_features = scheme, out_features, in_features
+        self.spec, self.block, self.activations = scheme.spec, scheme.block, scheme.activations
+        self.n, self.k = self.spec.padded(out_features, in_features, self.block)
+        self.flags = self.spec.flags(self.n, self.k, self.activations)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return KernelLayout, (self.scheme, self.out_features, self.in_features)
+
+    def empty(self, dtype: torch.dtype, device: torch.device | str | None = None) -> Tensors:
+        """Weights of zero, for activations of `dtype`."""
+        return {
+            role: torch.zeros(shape, dtype=dtype if dtype in dtypes else dtypes[0], device=device)
+            for role, (shape, dtypes) in self.spec.held_shapes(self).items()
+        }
+
+    def arrange(self, packed: Packed, dtype: torch.dtype) -> Tensors:
+        """Copies the weights into this layout, on the device where they are, for activations of `dtype`."""
+        padded = packed.window(range(self.n), range(self.k)).tensors
+        held = self.spec.arrange(self, padded, dtype)
+        return {role: _own(tensor, packed.tensors[role]) for role, tensor in held.items()}
+
+    def _padded(self, held: Held) -> Packed:
+        tensors = {role: held[role] for role in ROLES if held.get(role) is not None}
+        return Packed(self.scheme, self.spec.restore(self, tensors))
+
+    def restore(self, held: Held) -> Packed:
+        """Undoes `arrange`."""
+        return self._padded(held).window(range(self.out_features), range(self.in_features))
+
+    def decode(self, held: Held, dtype: torch.dtype) -> Tensor:
+        return self._padded(held).decode(dtype)[: self.out_features, : self.in_features].contiguous()
+
+    def product(self, x: Tensor, held: Held, bias: Tensor | None = None) -> Tensor:
+        """`x @ W.T + bias`, from [..., in_features] to [..., out_features]."""
+        if x.shape[-1:] != (self.in_features,):
+            raise ValueError(f"input has shape {list(x.shape)}, expected [..., {self.in_features}]")
+        if self.k != self.in_features:
+            x = pad(x, (0, self.k - self.in_features))
+        return self.spec.product(self, x, held, bias)
+
+
+def _own(x: Tensor, source: Tensor) -> Tensor:
+    """`x`, or a copy unless it fills a storage that is not that of `source`."""
+    storage = x.untyped_storage()
+    is_own = storage is not source.untyped_storage() and storage.nbytes() == x.nbytes and x.is_contiguous()
+    return x if is_own else x.clone(memory_format=torch.contiguous_format)

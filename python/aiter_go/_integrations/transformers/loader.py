@@ -1,0 +1,167 @@
+"""Fills a transformers model with packed layers, without ever holding their floats all at once."""
+
+import dataclasses
+import re
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from aiter_go._checkpoints import tensors
+from aiter_go._checkpoints.files import CONFIG, Entry, Folder
+from aiter_go._checkpoints.makers import Layer, Recipe
+from aiter_go._formats import FLOATS, Packed, Scheme
+from aiter_go._integrations.transformers.names import Names
+from aiter_go._messages import progress, some
+from aiter_go._nn.experts import PROJECTIONS, Experts, is_fused_experts
+from aiter_go._nn.linear import QuantizedLinear, float_weight, is_conv1d, is_plain_linear
+from aiter_go._quantize import convert, nearest
+from aiter_go._quantize.plan import Plan
+
+
+class Loader:
+    """Takes the packed layers' tensors for itself, and leaves the rest in `state_dict` for transformers to load.
+
+    A quantized checkpoint has a `recipe`. For a float one, `choose` makes the plan. Call `prepare` on the model while
+    it is on the meta device, then `check` and `fill` once transformers has loaded the rest.
+    """
+
+    def __init__(
+        self,
+        folder: Folder,
+        recipe: Recipe | None,
+        choose: Callable[[nn.Module], Plan] | None,
+        activations: bool | None,
+        dtype: torch.dtype,
+        verbose: bool,
+    ) -> None:
+        self.folder, self.recipe, self.choose = folder, recipe, choose
+        self.activations, self.dtype, self.verbose = activations, dtype, verbose
+        self.started = False
+        self.plan: Plan | None = None
+        self.state_dict: dict[str, Tensor] = {}
+        self.mixtures: set[str] = set()
+        self.layers: dict[str, tuple[Scheme, Callable[[torch.device], Packed]]] = {}
+
+    def prepare(self, model: nn.Module) -> None:
+        """Puts empty packed layers into `model`."""
+        self.started, self.model, self.names = True, model, Names(model)
+        self.plan = self.choose(model) if self.choose else None
+        self.entries = self.folder.entries()  # which may download them, so it comes after the checks of `choose`
+        if self.recipe is not None:
+            self._take_packed(self.recipe)
+        elif self.plan is not None:
+            self._take_floats(self.plan)
+        for name, (scheme, _) in self.layers.items():
+            model.set_submodule(name, QuantizedLinear._in_place_of(model.get_submodule(name), scheme))
+        self.shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
+        self.state_dict.update({name: entry.mapped for name, entry in self.entries.items()})
+
+    def _take_packed(self, recipe: Recipe) -> None:
+        maker, activations = recipe.maker, self.activations
+        tensors.screen(self.entries)
+        self.entries = maker.split(self.entries)
+        stored = tensors.packed_layers(self.entries, maker)
+        if not stored:
+            raise ValueError(f"{recipe.source} says {maker.name}, but no tensor is packed in that layout")
+        for name, witness in stored.items():
+            target = self._expert(name, stored) or (None if self.names.is_converted(name) else self.names.module(name))
+            module = _submodule(self.model, target)
+            if target is None or not is_plain_linear(module):
+                model = type(self.model).__name__
+                raise ValueError(f"{witness} is packed, but {name} is no linear layer or expert of this {model}")
+            n, k = float_weight(module).shape
+            scheme = recipe.scheme(Layer(name, "Conv1D" if is_conv1d(module) else "Linear", k))
+            if scheme is None:
+                raise ValueError(f"{witness} is packed, but {recipe.source} leaves {name} in floats")
+            if activations is False:
+                self.entries.pop(f"{name}.{maker.suffixes.get('input_scale')}", None)
+            if activations is not None:
+                scheme = dataclasses.replace(scheme, activations=activations)
+            taken = tensors.take(self.entries, name, maker, scheme, n, k)
+            self.layers[target] = scheme, partial(tensors.read, self.folder, taken, maker, scheme)
+
+    def _expert(self, name: str, stored: dict[str, Entry]) -> str | None:
+        """The model's name for one layer of one expert. The first of a mixture has it taken apart."""
+        match = re.fullmatch(r"(.*)\.(\d+\.\w+)", name)
+        mixture = match and self.names.module(match[1])
+        if not match or not mixture:
+            return None
+        if is_fused_experts(self.model.get_submodule(mixture)):
+            projections = next((each for each in PROJECTIONS if f"{match[1]}.0.{each[0]}" in stored), PROJECTIONS[1])
+            self.mixtures.add(mixture)
+            self.model.set_submodule(mixture, Experts(self.model.get_submodule(mixture), projections))
+        return f"{mixture}.{match[2]}" if mixture in self.mixtures else None
+
+    def _take_floats(self, plan: Plan) -> None:
+        """Takes the weights that the checkpoint holds just as their layers do."""
+        taken = {}
+        for key in [key for key in self.entries if key.endswith(".weight")]:
+            name = key.removesuffix(".weight")
+            target = self.names.module(name)
+            if plan.layers.get(target) == [target] and not self.names.is_converted(name):
+                entry, shape = self.entries.pop(key), self.model.get_parameter(f"{target}.weight").shape
+                _check_float(entry, shape)
+                taken[target] = entry
+        transposed = {name for name in taken if is_conv1d(self.model.get_submodule(name))}
+
+        def weight(name: str) -> Tensor:
+            stored = self.folder.read(taken[name]).to(self.dtype)
+            return stored.T if name in transposed else stored
+
+        def read(name: str, device: torch.device) -> Packed:
+            return Packed.nearest(weight(name).to(device), plan.scheme, largest[name])
+
+        largest = nearest.measure(taken, weight)
+        self.layers = {name: (plan.scheme, partial(read, name)) for name in taken}
+
+    def check(self, model: nn.Module, report: dict[str, Any]) -> None:
+        """transformers only warns of these, and makes up what it lacks."""
+
+        def find(key: str) -> object:
+            found = (entry for name, entry in self.entries.items() if key.endswith(name) or name.endswith(key))
+            return self.entries.get(key) or next(found, f"{self.folder.path}: tensor {key}")
+
+        # With a quantizer, some versions of transformers take a tensor of any shape.
+        wanted, got = self.shapes, model.state_dict()
+        shapes = [(key, got[key].shape, wanted[key]) for key in got.keys() & wanted.keys()]
+        for key, shape, expected in sorted(row for row in [*report["mismatched_keys"], *shapes] if row[1] != row[2]):
+            raise ValueError(f"{find(key)} has shape {list(shape)}, expected {list(expected)} from {CONFIG}")
+        if missing := sorted(report["missing_keys"]):
+            files = some(sorted({str(entry.file) for entry in self.entries.values()})) or self.folder.path
+            raise ValueError(f"{files}: tensor {some(missing)} is missing")
+        for key in sorted(report["unexpected_keys"]):
+            raise ValueError(f"{find(key)} has no place in the model that {CONFIG} describes")
+        for name, entry in self.entries.items():
+            if name.endswith(".weight"):
+                _check_float(entry, entry.mapped.shape)
+
+    def fill(self, model: nn.Module) -> None:
+        if "disk" in getattr(model, "hf_device_map", {}).values():
+            raise ValueError("device_map puts layers on disk, expected devices only: packed layers are not offloaded")
+        for name in progress(list(self.layers), "Packing", self.verbose):
+            layer: Any = model.get_submodule(name)
+            layer._store(self.layers[name][1](layer.codes.device))
+        if self.plan is not None:
+            rest = {name: aliases for name, aliases in self.plan.layers.items() if name not in self.layers}
+            convert.apply(model, dataclasses.replace(self.plan, layers=rest), self.verbose)
+            if self.verbose:
+                print(self.plan.summary(model), file=sys.stderr)
+
+
+def _check_float(entry: Entry, shape: torch.Size) -> None:
+    """A cast would turn codes without their scales into wrong numbers."""
+    if entry.mapped.dtype not in (*FLOATS, torch.float64):
+        raise ValueError(f"{entry} has dtype {entry.mapped.dtype}, expected floats for a layer without scales")
+    if entry.mapped.shape != shape:
+        raise ValueError(f"{entry} has shape {list(entry.mapped.shape)}, expected {list(shape)} from {CONFIG}")
+
+
+def _submodule(model: nn.Module, name: str | None) -> Any:
+    try:
+        return None if name is None else model.get_submodule(name)
+    except AttributeError:
+        return None

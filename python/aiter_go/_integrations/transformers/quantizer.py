@@ -1,0 +1,80 @@
+"""Takes part in transformers' loading and saving.
+
+The makers' `quant_method` names are taken there, and stay so: our quantizer has a name of its own, which is passed to
+`from_pretrained` and never written to a file.
+"""
+
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
+from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from aiter_go._checkpoints.export import export
+from aiter_go._integrations.transformers.loader import Loader
+from aiter_go._nn.linear import QuantizedLinear
+
+
+@register_quantization_config("aiter_go")
+class Request(QuantizationConfigMixin):
+    """Asks transformers for our quantizer, and tells that where the weights come from."""
+
+    def __init__(self, loader: Loader | None = None, **_: Any) -> None:
+        self.quant_method, self.loader = "aiter_go", loader  # type: ignore[assignment]
+
+    def __deepcopy__(self, memo: Any) -> "Request":
+        return self
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"quant_method": self.quant_method}
+
+
+@register_quantizer("aiter_go")
+class Quantizer(HfQuantizer):
+    quantization_config: Request
+    layout: str | None = None  # for saving
+
+    def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
+        """transformers places the packed tensors as it does any that a checkpoint lacks. The loader fills them."""
+        loader, self.quantization_config.loader = self.quantization_config.loader, None
+        if loader is None:
+            raise ValueError("quant_method is 'aiter_go', which no checkpoint has: use aiter_go.from_pretrained")
+        with torch.device("cpu"):  # transformers has made the meta device the default
+            loader.prepare(model)
+        ours = r"\.(codes|scales|zeros|global_scale)$"
+        model._keys_to_ignore_on_load_missing = {*(model._keys_to_ignore_on_load_missing or ()), ours}
+
+    def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
+        # transformers forbids `.half()` and `.float()` of a quantized model, but packed layers bear them.
+        model.is_quantized = False
+        del model.config.quantization_config
+
+    def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor] | None, dict[str, str]]:
+        """Makes the model's own `save_pretrained`, which a Trainer calls, write a maker's checkpoint too."""
+        packed = any(isinstance(module, QuantizedLinear) for module in model.modules())
+        if not packed or getattr(model, "_hf_peft_config_loaded", False):  # then only the adapter is saved
+            return None, {}
+        tensors, config = export(model, self.layout, lambda tensors: revert_weight_conversion(model, tensors))
+        model.config.quantization_config = config
+        return tensors, {}
+
+    def is_serializable(self) -> bool:
+        return True
+
+    @property
+    def is_trainable(self) -> bool:
+        return True
+
+    @property
+    def is_compileable(self) -> bool:
+        return True
+
+
+def attach(model: Any) -> None:
+    """Has every transformers model within `model` save its packed layers properly."""
+    for module in model.modules():
+        if isinstance(module, transformers.PreTrainedModel) and getattr(module, "hf_quantizer", None) is None:
+            vars(module)["hf_quantizer"] = Quantizer(Request())

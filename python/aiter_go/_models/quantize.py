@@ -1,0 +1,48 @@
+"""Quantizes a model that is in memory."""
+
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+from torch import nn
+
+from aiter_go._formats.scheme import find_format
+from aiter_go._quantize.calibrate import fix_input_scales
+from aiter_go._quantize.convert import apply
+from aiter_go._quantize.plan import choose
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def quantize_model(
+    model: Model,
+    format: str = "mxfp4",
+    *,
+    activations: bool = False,
+    skip: str | Iterable[str] = (),
+    head: bool = False,
+    group_size: int | None = None,
+    calibrate: Callable[[Model], Any] | None = None,
+    verbose: bool = True,
+) -> Model:
+    """Replaces each `nn.Linear` and GPT-2 `Conv1D` of `model` by a `QuantizedLinear`, in place, and returns `model`.
+
+    `format` is "mxfp4", "nvfp4" or "awq" (its layout, rounded to nearest); `activations` makes the first two W4A4.
+    `skip` holds glob patterns for a layer's or a parent's name, from any dot on. A transformers model's output layer
+    is converted only with `head`, and tied weights never. AWQ's `group_size` is by default the largest of 128, 64 and
+    32 that divides every layer's input. For NVFP4 W4A4, `calibrate(model)` runs typical inputs, which fix the input
+    scales; without it each call finds its own, and the model cannot be saved. `verbose` prints progress and a summary.
+    """
+    if calibrate is not None and not (callable(calibrate) and activations and find_format(format).calibrated):
+        raise ValueError("calibrate was given, expected a function, and only with format='nvfp4' and activations=True")
+    plan = choose(model, format, activations, skip, head, group_size)
+    if "transformers.modeling_utils" in sys.modules:
+        from aiter_go._integrations.transformers import quantizer
+
+        quantizer.attach(model)
+    apply(model, plan, verbose)
+    if calibrate is not None:
+        fix_input_scales(model, calibrate)
+    if verbose:
+        print(plan.summary(model), file=sys.stderr)
+    return model

@@ -1,0 +1,1 @@
+"""Layers with 4-bit weights."""

@@ -1,0 +1,1 @@
+"""Converting a model: which layers (`plan`), by which method (`nearest`), and putting them in place (`convert`)."""

@@ -1,0 +1,25 @@
+"""Replaces a model's layers by packed ones."""
+
+from collections.abc import Callable, Iterator
+
+from torch import nn
+
+from aiter_go._formats import Packed
+from aiter_go._messages import progress
+from aiter_go._nn.linear import QuantizedLinear, float_weight
+from aiter_go._quantize import nearest
+from aiter_go._quantize.plan import Plan
+
+# Yields the weights of each layer of the plan, by name, in any order. That layer is replaced before the method goes on.
+Method = Callable[[nn.Module, Plan], Iterator[tuple[str, Packed]]]
+
+
+def apply(model: nn.Module, plan: Plan, verbose: bool, method: Method = nearest.quantize) -> None:
+    """Holds on to no float layer, so that each is freed as soon as it is replaced."""
+    if any(float_weight(model.get_submodule(name)).is_meta for name in plan.layers):
+        raise ValueError("model has weights on the meta device, expected real ones: load them, without offloading")
+    for name, packed in progress(method(model, plan), "Quantizing", verbose and bool(plan.layers), len(plan.layers)):
+        layer = QuantizedLinear._in_place_of(model.get_submodule(name), packed.scheme)
+        layer._store(packed)
+        for alias in plan.layers[name]:
+            model.set_submodule(alias, layer)
