@@ -1,6 +1,7 @@
 """Reads the files of a checkpoint, which may be damaged or made to hurt. Nothing is unpickled or run."""
 
 import functools
+import glob
 import json
 import os
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from torch import Tensor
 CONFIG, MODELOPT_CONFIG, GENERATION_CONFIG = "config.json", "hf_quant_config.json", "generation_config.json"
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 MAX_CONFIG_BYTES, MAX_INDEX_BYTES = 16 << 20, 128 << 20
-HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
+HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download", "subfolder")
 
 
 def read_json(file: Path, limit: int = MAX_CONFIG_BYTES) -> dict[str, Any]:
@@ -54,11 +55,12 @@ class Entry:
 class Folder:
     """A local folder, or a model of the hub, whose weights are downloaded only once its config has been accepted."""
 
-    def __init__(self, path: str | os.PathLike[str], **hub_options: Any) -> None:
+    def __init__(self, path: str | os.PathLike[str], subfolder: str | None = None, **hub_options: Any) -> None:
         self.name, self._hub_options = os.fspath(path), hub_options
-        self.path = Path(path).expanduser()
-        self._is_local = self.path.is_dir() and self.name != ""
-        if self.path.is_file():
+        root, self._subfolder = Path(path).expanduser(), Path(subfolder or "")
+        self.path = root / self._subfolder
+        self._is_local = root.is_dir() and self.name != ""
+        if root.is_file():
             raise NotADirectoryError(f"{self.name} is a file, expected the folder that holds {CONFIG}")
         self._fetch([CONFIG, MODELOPT_CONFIG, GENERATION_CONFIG, INDEX])
         self.config = read_json(self.path / CONFIG)
@@ -70,12 +72,14 @@ class Folder:
             return
         from huggingface_hub import snapshot_download
 
+        patterns = [glob.escape(str(self._subfolder / name)) for name in names]
         try:
-            self.path = Path(snapshot_download(self.name, allow_patterns=names, **self._hub_options))
+            root = Path(snapshot_download(self.name, allow_patterns=patterns, **self._hub_options))
         except (OSError, ValueError) as error:
             message = f"{self.name!r} is not a folder, and could not be had from the model hub: {error}"
             raise FileNotFoundError(message) from error
-        self._hub_options["revision"] = self.path.name  # the commit, so that all files are of one version
+        self.path = root / self._subfolder
+        self._hub_options["revision"] = root.name  # the commit, so that all files are of one version
 
     def optional(self, name: str) -> dict[str, Any] | None:
         return read_json(self.path / name) if (self.path / name).exists() else None

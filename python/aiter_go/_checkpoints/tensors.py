@@ -60,4 +60,6 @@ def read(folder: Folder, taken: dict[str, Entry], maker: Maker, scheme: Scheme, 
     for role in scalars:
         if not 0 < packed.tensors[role].item() < float("inf"):
             raise ValueError(f"{taken[role]} is {stored[role].item()}, expected a positive number")
+    if not scheme.spec.has_finite_scales(packed.tensors):
+        raise ValueError(f"{taken['scales']} holds NaN or infinity, expected finite scales")
     return packed.to(device)

@@ -46,11 +46,17 @@ class AWQ(Format):
     def decode(self, tensors: Tensors, dtype: torch.dtype) -> Tensor:
         return _api.awq_dequantize(tensors["codes"], tensors["scales"], tensors["zeros"]).T.to(dtype)
 
+    def has_finite_scales(self, tensors: Tensors) -> bool:
+        return bool(tensors["scales"].isfinite().all())
+
     def padded(self, n: int, k: int, block: int) -> tuple[int, int]:
         return round_up(n, TILE), round_up(k, block)
 
     def arrange(self, layout: Geometry, tensors: Tensors, dtype: torch.dtype) -> Tensors:
         return tensors if dtype == torch.float32 else tensors | {"scales": cast_if_exact(tensors["scales"], dtype)}
+
+    def widened(self, tensors: Tensors) -> Tensors:
+        return tensors | {"scales": tensors["scales"].bfloat16()}
 
     def product(self, layout: Geometry, x: Tensor, held: Held, bias: Tensor | None) -> Tensor:
         scales = held["scales"]

@@ -59,6 +59,10 @@ class Format(ABC):
         """The weights [N, K], bit for bit as their makers decode them."""
 
     @abstractmethod
+    def has_finite_scales(self, tensors: Tensors) -> bool:
+        """Whether every block scale is a number."""
+
+    @abstractmethod
     def padded(self, n: int, k: int, block: int) -> tuple[int, int]:
         """The sizes at which the kernels hold weights [n, k]."""
 
@@ -76,6 +80,10 @@ class Format(ABC):
     def restore(self, layout: Geometry, held: Tensors) -> Tensors:
         """Undoes `arrange`."""
         return held
+
+    def widened(self, tensors: Tensors) -> Tensors:
+        """Plain tensors with which the product of fp32 activations may exceed fp16's range."""
+        return tensors
 
     @abstractmethod
     def product(self, layout: Geometry, x: Tensor, held: Held, bias: Tensor | None) -> Tensor:

@@ -20,6 +20,9 @@ class MXFP4(FP4):
     def decode(self, tensors: Tensors, dtype: torch.dtype) -> Tensor:
         return _api.dequantize(tensors["codes"], tensors["scales"], dtype)
 
+    def has_finite_scales(self, tensors: Tensors) -> bool:
+        return not (tensors["scales"] == 0xFF).any()
+
     def flags(self, n: int, k: int, activations: bool) -> int:
         shuffled = super().flags(n, k, activations)
         return shuffled | (_ops.W_SCALE_SHUFFLED if shuffled else 0) | (_ops.QUANTIZE_X if activations else 0)

@@ -33,6 +33,9 @@ class NVFP4(FP4):
         values = _ops.decode_e2m1(tensors["codes"]).unflatten(1, (steps.shape[1], self.block))
         return (values * steps[..., None]).flatten(1).to(dtype)
 
+    def has_finite_scales(self, tensors: Tensors) -> bool:
+        return not (tensors["scales"].view(torch.uint8) & 0x7F == 0x7F).any()
+
     def held_shapes(self, layout: Geometry) -> Shapes:
         """The scales are held as bytes, because neither pickle nor gloo can carry float8."""
         shapes = super().held_shapes(layout)

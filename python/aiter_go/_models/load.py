@@ -31,7 +31,8 @@ def from_pretrained(
     The result is a transformers model whose weights stay in 4 bits. Its layers are W4A4 where the config says so,
     unless `activations` is False. With `format`, `path` is a float checkpoint instead, which is quantized layer by
     layer as `quantize_model` would. `dtype` is that of activations and other weights. `revision`, `token`, `cache_dir`,
-    `local_files_only` and `force_download` go to the hub, and other keywords, such as `device_map`, to transformers.
+    `local_files_only`, `force_download` and `subfolder` say where the files are. Other keywords, such as `device_map`,
+    `config` or a config's field, mean what they do in transformers.
     """
     require_libraries()
     from aiter_go._integrations.transformers import architecture
@@ -44,8 +45,9 @@ def from_pretrained(
         raise ValueError(f"{folder.path / CONFIG} has no quantization_config: pass a format to quantize the model")
     if recipe is not None and (format is not None or skip or head or group_size is not None):
         raise ValueError(f"{folder.name} is quantized already: expected no format, skip, head or group_size")
-    model_class, config = architecture.architecture(folder)
-    dtype = _choose_dtype(dtype or kwargs.pop("torch_dtype", None), config.dtype, recipe)
+    dtype, resize = dtype or kwargs.pop("torch_dtype", None), kwargs.pop("ignore_mismatched_sizes", False)
+    model_class, config = architecture.architecture(folder, kwargs)
+    dtype = _choose_dtype(dtype, config.dtype, recipe)
 
     def plan(model: nn.Module) -> Plan:
         return choose(model, format or "", bool(activations), skip, head, group_size)
@@ -67,7 +69,7 @@ def from_pretrained(
         if not loader.started:
             architecture.check_buildable(folder, model_class, config)
         raise
-    loader.check(model, report)
+    loader.check(model, report, resize)
     loader.fill(model)
     model.name_or_path = model.config.name_or_path = folder.name
     return model

@@ -29,9 +29,10 @@ def quantize_model(
 
     `format` is "mxfp4", "nvfp4" or "awq" (its layout, rounded to nearest); `activations` makes the first two W4A4.
     `skip` holds glob patterns for a layer's or a parent's name, from any dot on. A transformers model's output layer
-    is converted only with `head`, and tied weights never. AWQ's `group_size` is by default the largest of 128, 64 and
-    32 that divides every layer's input. For NVFP4 W4A4, `calibrate(model)` runs typical inputs, which fix the input
-    scales; without it each call finds its own, and the model cannot be saved. `verbose` prints progress and a summary.
+    and task heads are converted only with `head`, routers and tied weights never.
+    AWQ's `group_size` is by default the largest of 128, 64 and 32 that divides every layer's input. For NVFP4 W4A4,
+    `calibrate(model)` runs typical inputs, which fix the input scales; without it each call finds its own, and the
+    model cannot be saved. `verbose` prints progress and a summary.
     """
     if calibrate is not None and not (callable(calibrate) and activations and find_format(format).calibrated):
         raise ValueError("calibrate was given, expected a function, and only with format='nvfp4' and activations=True")

@@ -11,7 +11,20 @@ from aiter_go._nn.linear import float_weight
 from aiter_go._quantize.plan import Plan
 
 # vLLM joins these siblings into one layer with one NVFP4 global scale.
-_JOINED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("w1", "w3"), ("q_a_proj", "kv_a_proj_with_mqa"))
+_JOINED = (
+    ("q_proj", "k_proj", "v_proj", "b_proj", "f_a_proj", "g_a_proj", "g_proj", "output_gate_proj"),
+    ("query", "key", "value"),
+    ("wq", "wk", "wv"),
+    ("key_proj", "value_proj"),
+    ("q_a_proj", "kv_a_proj_with_mqa", "g_proj"),
+    ("wq_a", "wkv", "wgate"),
+    ("wk", "weights_proj"),
+    ("in_proj_qkv", "in_proj_z"),
+    ("in_proj_b", "in_proj_a"),
+    ("gate_proj", "up_proj", "dense_h_to_4h"),
+    ("w1", "w3"),
+    ("fc1", "fc3"),
+)
 
 
 def quantize(model: nn.Module, plan: Plan) -> Iterator[tuple[str, Packed]]:

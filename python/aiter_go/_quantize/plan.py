@@ -14,6 +14,7 @@ from aiter_go._formats.scheme import find_format
 from aiter_go._messages import some
 from aiter_go._nn.experts import is_fused_experts
 from aiter_go._nn.linear import QuantizedLinear, float_weight, is_conv1d, is_plain_linear
+from aiter_go._quantize import floats
 
 
 @dataclass
@@ -53,7 +54,7 @@ def choose(
     for pattern in patterns:
         if not any(_matches(name, pattern) for names in aliases.values() for name in names):
             raise ValueError(f"skip has {pattern!r}, which matches no module of the model")
-    output = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
+    reserved = floats.reserved(model, head)
     # A model on the meta device has not tied its weights yet.
     ties = getattr(model, "all_tied_weights_keys", None) or {}
     partners = ties | {source: target for target, source in ties.items()}
@@ -70,8 +71,8 @@ def choose(
         tied = [name for owner, name in owners[module.weight].items() if owner is not module]
         if tied := tied or [partners[key] for name in names if (key := f"{name}.weight") in partners]:
             return f"tied to {tied[0].removesuffix('.weight')}"
-        if module is output and not head:
-            return "the output layer"
+        if module in reserved:
+            return reserved[module]
         if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks:
             return "hooks would be lost"
         return None if module.weight.dtype in FLOATS else f"weights of dtype {module.weight.dtype}"

@@ -1,5 +1,7 @@
 """What a maker of checkpoints must know, and what helps to read its config."""
 
+import functools
+import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -14,6 +16,7 @@ from aiter_go._checkpoints.files import CONFIG, Entry
 from aiter_go._formats import Packed, Scheme, Shapes, Tensors
 
 Settings = dict[str, Any]  # a `quantization_config`
+MAX_MATCH_SECONDS, MAX_REPEATS = 1, 10_000
 
 
 @dataclass(frozen=True)
@@ -109,9 +112,26 @@ def listed(settings: Settings, key: str, regex: bool = False) -> list[str]:
         raise ValueError(f"{key} is {patterns!r}, expected a list of names")
     for pattern in patterns:
         if regex or pattern.startswith("re:"):
-            re.compile(pattern.removeprefix("re:"))
+            _compiled(pattern.removeprefix("re:"))
     return patterns
 
 
 def matches(name: str, pattern: str) -> bool:
-    return bool(re.match(pattern[3:], name)) if pattern.startswith("re:") else fnmatchcase(name, pattern)
+    """`pattern` is a glob, or after "re:" a regular expression for the start of the name."""
+    if not pattern.startswith("re:"):
+        return fnmatchcase(name, pattern)
+    try:
+        return bool(_compiled(pattern[3:]).match(name, timeout=MAX_MATCH_SECONDS))
+    except TimeoutError:
+        problem = f"takes over {MAX_MATCH_SECONDS} s to match {name}"
+        raise ValueError(f"the quantization config's pattern {pattern!r} {problem}, expected a simpler one") from None
+
+
+@functools.lru_cache(maxsize=4096)
+def _compiled(pattern: str) -> Any:
+    import regex  # unlike `re`, it can give up on a match
+
+    re.compile(pattern)  # the makers' dialect
+    if math.prod(max(int(count), 1) for count in re.findall(r"\{(\d+)", pattern)) > MAX_REPEATS:  # `regex` unrolls them
+        raise ValueError(f"the pattern {pattern!r} counts to over {MAX_REPEATS}, expected one for a layer's name")
+    return regex.compile(pattern)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from aiter_go._checkpoints.files import Entry
-from aiter_go._checkpoints.makers.base import Chooser, Layer, Maker, Settings, listed
+from aiter_go._checkpoints.makers.base import Chooser, Layer, Maker, Settings, listed, matches
 from aiter_go._formats import Scheme
 
 
@@ -22,7 +22,11 @@ class GptOss(Maker):
 
         def choose(layer: Layer) -> Scheme | None:
             experts = layer.name.rsplit(".", 2)[0]
-            return None if any(re.match(name, experts) or experts.endswith(name) for name in kept) else Scheme("mxfp4")
+            return (
+                None
+                if any(matches(experts, f"re:{name}") or experts.endswith(name) for name in kept)
+                else Scheme("mxfp4")
+            )
 
         return choose
 

@@ -1,5 +1,9 @@
 """Turns a checkpoint's configs into transformers' objects."""
 
+import copy
+import os
+import re
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -8,30 +12,65 @@ import transformers
 from aiter_go._checkpoints.files import CONFIG, GENERATION_CONFIG, Folder
 
 MAX_BLOCKS = 1024
+_BLOCKS = re.compile(r"(^|_)(layers|n_layer|depth)$")
 
 
-def architecture(folder: Folder) -> tuple[Any, Any]:
-    """The model's class, and its config without the maker's quantization."""
+def architecture(folder: Folder, keywords: dict[str, Any]) -> tuple[Any, Any]:
+    """The model's class, and its config without the maker's quantization.
+
+    Removes from `keywords` those that it uses: `config`, and any of the config's own fields, such as `use_cache`.
+    """
+    given = keywords.pop("config", None)
+    if isinstance(given, transformers.PreTrainedConfig):
+        config = copy.deepcopy(given)
+        config.architectures = config.architectures or folder.config.get("architectures")
+        for holder in (config, getattr(config, "text_config", config)):
+            vars(holder).pop("quantization_config", None)
+        for name in [name for name in keywords if hasattr(config, name)]:
+            setattr(config, name, keywords.pop(name))
+    elif given is None or isinstance(given, str | os.PathLike):
+        config = _read(folder if given is None else Folder(given), keywords)
+    else:
+        raise TypeError(f"config is a {type(given).__name__}, expected a transformers config or its folder")
+    named = getattr(transformers, str((config.architectures or ["-"])[0]), None)
+    if isinstance(named, type) and issubclass(named, transformers.PreTrainedModel):
+        return named, config
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        found = f"architectures is {config.architectures!r}"
+        raise ValueError(f"{folder.path / CONFIG}: {found}, expected a {config.model_type} class of transformers")
+    return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], config
+
+
+def _check_blocks(file: Path, values: dict[str, Any]) -> None:
+    """transformers would build them all before any other check."""
+    pending = [values]
+    while pending:
+        for key, value in pending.pop().items():
+            if isinstance(value, dict):
+                pending.append(value)
+            elif isinstance(value, int) and value > MAX_BLOCKS and _BLOCKS.search(key):
+                raise ValueError(f"{file}: {key} is {value}, expected at most {MAX_BLOCKS}")
+
+
+def _read(folder: Folder, keywords: dict[str, Any]) -> Any:
     file, values = folder.path / CONFIG, dict(folder.config)
     kind = values.get("model_type")
     if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
         known = f"one that transformers {transformers.__version__} knows (a checkpoint's own code is never run)"
         raise ValueError(f"{file}: model_type is {kind!r}, expected {known}")
-    for key in ("num_hidden_layers", "n_layer", "num_layers"):  # transformers would build them all before any check
-        if isinstance(values.get(key), int) and values[key] > MAX_BLOCKS:
-            raise ValueError(f"{file}: {key} is {values[key]}, expected at most {MAX_BLOCKS}")
+    _check_blocks(file, values)
     values.pop("quantization_config", None)
     if isinstance(text := values.get("text_config"), dict):
         values["text_config"] = {key: value for key, value in text.items() if key != "quantization_config"}
     try:
         config_class = transformers.CONFIG_MAPPING[kind]
-        config = config_class.from_dict(config_class._decode_special_floats(values))
-        named = getattr(transformers, (config.architectures or ["-"])[0], None)
-        if isinstance(named, type) and issubclass(named, transformers.PreTrainedModel):
-            return named, config
-        return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[config_class], config
+        values = config_class._decode_special_floats(values)
+        config, unused = config_class.from_dict(values, return_unused_kwargs=True, **keywords)
     except Exception as error:  # each config class has checks of its own
         raise ValueError(f"{file} does not describe a {kind} model ({type(error).__name__}: {error})") from error
+    for name in keywords.keys() - unused.keys():
+        del keywords[name]
+    return config
 
 
 def check_buildable(folder: Folder, model_class: Any, config: Any) -> None:

@@ -14,6 +14,7 @@ from aiter_go._checkpoints import tensors
 from aiter_go._checkpoints.files import CONFIG, Entry, Folder
 from aiter_go._checkpoints.makers import Layer, Recipe
 from aiter_go._formats import FLOATS, Packed, Scheme
+from aiter_go._integrations.transformers import sizes
 from aiter_go._integrations.transformers.names import Names
 from aiter_go._messages import progress, some
 from aiter_go._nn.experts import PROJECTIONS, Experts, is_fused_experts
@@ -49,6 +50,7 @@ class Loader:
     def prepare(self, model: nn.Module) -> None:
         """Puts empty packed layers into `model`."""
         self.started, self.model, self.names = True, model, Names(model)
+        self.widened = _widen(model, self.dtype)
         self.plan = self.choose(model) if self.choose else None
         self.entries = self.folder.entries()  # which may download them, so it comes after the checks of `choose`
         if self.recipe is not None:
@@ -59,6 +61,7 @@ class Loader:
             model.set_submodule(name, QuantizedLinear._in_place_of(model.get_submodule(name), scheme))
         self.shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
         self.state_dict.update({name: entry.mapped for name, entry in self.entries.items()})
+        sizes.check(model, self.state_dict, self.folder)
 
     def _take_packed(self, recipe: Recipe) -> None:
         maker, activations = recipe.maker, self.activations
@@ -118,8 +121,8 @@ class Loader:
         largest = nearest.measure(taken, weight)
         self.layers = {name: (plan.scheme, partial(read, name)) for name in taken}
 
-    def check(self, model: nn.Module, report: dict[str, Any]) -> None:
-        """transformers only warns of these, and makes up what it lacks."""
+    def check(self, model: nn.Module, report: dict[str, Any], resize: bool = False) -> None:
+        """transformers only warns of these, and makes up what it lacks. With `resize`, it may for a wrong shape."""
 
         def find(key: str) -> object:
             found = (entry for name, entry in self.entries.items() if key.endswith(name) or name.endswith(key))
@@ -128,7 +131,8 @@ class Loader:
         # With a quantizer, some versions of transformers take a tensor of any shape.
         wanted, got = self.shapes, model.state_dict()
         shapes = [(key, got[key].shape, wanted[key]) for key in got.keys() & wanted.keys()]
-        for key, shape, expected in sorted(row for row in [*report["mismatched_keys"], *shapes] if row[1] != row[2]):
+        shapes += [] if resize else report["mismatched_keys"]
+        for key, shape, expected in sorted(row for row in shapes if row[1] != row[2]):
             raise ValueError(f"{find(key)} has shape {list(shape)}, expected {list(expected)} from {CONFIG}")
         if missing := sorted(report["missing_keys"]):
             files = some(sorted({str(entry.file) for entry in self.entries.values()})) or self.folder.path
@@ -144,12 +148,25 @@ class Loader:
             raise ValueError("device_map puts layers on disk, expected devices only: packed layers are not offloaded")
         for name in progress(list(self.layers), "Packing", self.verbose):
             layer: Any = model.get_submodule(name)
-            layer._store(self.layers[name][1](layer.codes.device))
+            packed = self.layers[name][1](layer.codes.device)
+            if name in self.widened:
+                packed = Packed(packed.scheme, packed.scheme.spec.widened(packed.tensors))
+            layer._store(packed)
         if self.plan is not None:
             rest = {name: aliases for name, aliases in self.plan.layers.items() if name not in self.layers}
             convert.apply(model, dataclasses.replace(self.plan, layers=rest), self.verbose)
             if self.verbose:
                 print(self.plan.summary(model), file=sys.stderr)
+
+
+def _widen(model: Any, dtype: torch.dtype) -> set[str]:
+    """Casts the linear layers that transformers will load in fp32, and names them."""
+    patterns = [pattern.replace("*", ".*") for pattern in model._get_dtype_plan(dtype)]
+    layers = {name: module for name, module in model.named_modules() if patterns and is_plain_linear(module)}
+    widened = {name for name in layers if any(re.search(pattern, f"{name}.weight") for pattern in patterns)}
+    for name in widened:
+        layers[name].float()
+    return widened
 
 
 def _check_float(entry: Entry, shape: torch.Size) -> None:
