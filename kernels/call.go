@@ -1,7 +1,8 @@
 // Package kernels holds the operators. Each checks its arguments, translates them into a job of package quant and
 // gives that to the back end of the tensors' device. Every check comes before anything is launched or written.
 //
-// The caller allocates the results. A call without them, or without a Host, only checks its arguments.
+// An operator takes its arguments and results in one struct, which it may change. Package pyext fills the fields by
+// name. The caller allocates the results. A call without them, or without a Host, only checks its arguments.
 package kernels
 
 import (
@@ -14,7 +15,7 @@ import (
 )
 
 // maxTensors is the most tensors that an operator takes, results included.
-const maxTensors = 10
+const maxTensors = 17
 
 // call is the state of one operator. A job that is passed to a back end escapes to the heap, so calls are pooled,
 // and hold the jobs of the operators that a model runs for every token.
@@ -22,7 +23,7 @@ type call struct {
 	host    backend.Host
 	backend backend.Backend
 
-	tensors       [maxTensors]Tensor
+	tensors       [maxTensors]*Tensor
 	count, inputs int
 	missing       bool // a result that the operator needs is absent
 
@@ -74,10 +75,9 @@ func (c *call) resultOf(names string, index int, t *Tensor) *Tensor {
 
 func (c *call) optionalResult(word string, t *Tensor) *Tensor { return c.admit(name{word, 0}, t) }
 
-func (c *call) admit(name name, given *Tensor) *Tensor {
-	t := &c.tensors[c.count]
+func (c *call) admit(name name, t *Tensor) *Tensor {
+	c.tensors[c.count] = t
 	c.count++
-	*t = *given
 	t.name = name
 	if !t.present() {
 		return t
@@ -85,7 +85,7 @@ func (c *call) admit(name name, given *Tensor) *Tensor {
 	if kind := t.Device.Kind; kind != CPU && kind != CUDA {
 		refuse("%v is on device %v, which aiter_go does not support: expected the CPU or an NVIDIA GPU", name, t.Device)
 	}
-	if first := &c.tensors[0]; first.present() && t.Device != first.Device {
+	if first := c.tensors[0]; first.present() && t.Device != first.Device {
 		refuse("%v is on device %v, expected %v like %v", name, t.Device, first.Device, first.name)
 	}
 	for _, size := range t.Shape {

@@ -32,6 +32,7 @@ var (
 	nvScales   = []*DType{E4M3, U8}
 	anyScales  = []*DType{U8, E8M0, E4M3}
 	onlyWords  = []*DType{I32}
+	indices    = []*DType{I32, I64}
 	onlySingle = []*DType{F32}
 )
 
@@ -149,6 +150,15 @@ func (t *Tensor) needGlobal() {
 	if t.present() {
 		if t.needType(onlySingle); product(t.Shape) != 1 {
 			t.refuseShape("one element")
+		}
+	}
+}
+
+// needRowGlobals checks the optional global scale of n rows of weights, which each may have their own.
+func (t *Tensor) needRowGlobals(n int) {
+	if t.present() {
+		if t.needType(onlySingle); product(t.Shape) != 1 && !t.is(nil, n) {
+			t.refuseShape("one element, or [%d]", n)
 		}
 	}
 }

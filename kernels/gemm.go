@@ -9,7 +9,7 @@ import (
 
 var precisions = []string{quant.Exact: "exact", quant.FP8: "fp8"}
 
-// Product is Out = Alpha * Global * X @ W^T + Beta * Bias, with FP4 weights.
+// Product is Out = Alpha * GlobalScale * X @ W^T + Beta * Bias, with FP4 weights.
 type Product struct {
 	// Names lists what the caller calls X, XScale, W, WScale and Out, between spaces; "-" if it has no XScale.
 	Names string
@@ -19,7 +19,7 @@ type Product struct {
 	Flags                Flags
 
 	Alpha, Beta float64
-	Global      Tensor // optional: one float32
+	GlobalScale Tensor // optional: one float32, or [N]
 	Bias        Tensor // optional: [N], [1, N], [M, N] or the result's shape. It is ignored when Beta is 0.
 	Precision   string // "exact" or "fp8"
 	Out         Tensor // [..., N], or [M or more, N]; any strides
@@ -31,7 +31,7 @@ func Gemm(host backend.Host, p *Product) (err error) {
 	defer c.end(&err)
 	x, xScale := c.inputOf(p.Names, 0, &p.X), c.inputOf(p.Names, 1, &p.XScale)
 	w, wScale := c.inputOf(p.Names, 2, &p.W), c.inputOf(p.Names, 3, &p.WScale)
-	global, bias := c.input("global_scale", &p.Global), &absent
+	global, bias := c.input("global_scale", &p.GlobalScale), &absent
 	if p.Beta != 0 {
 		bias = c.input("bias", &p.Bias)
 	}
@@ -48,7 +48,7 @@ func Gemm(host backend.Host, p *Product) (err error) {
 	right := fp4(w, p.Flags)
 	needSameK(&left, &right)
 	right.scaledBy(wScale, weightScales, p.Flags&WScaleShuffled != 0)
-	global.needGlobal()
+	global.needRowGlobals(right.rows)
 	if p.Flags&Accumulate != 0 && bias.present() {
 		refuse("bias is given with beta = %g, expected none when adding into %v", p.Beta, out.name)
 	}
@@ -59,21 +59,33 @@ func Gemm(host backend.Host, p *Product) (err error) {
 	return c.multiply(&left, &right, global, bias, out, p.Flags&Accumulate != 0)
 }
 
-// GemmAWQ computes x [..., K] times AWQ weights, plus an optional bias.
-func GemmAWQ(host backend.Host, x, qweight, scales, qzeros, bias, out *Tensor) (err error) {
+// GatedProduct is Out = Gate(Factor * GlobalScale * X @ W^T + Bias), with weights of any format.
+type GatedProduct struct {
+	Names string // what the caller calls X, Q, Scale and Zeros
+	X     Tensor // floats [..., K]
+	Weights
+	Flags  Flags
+	Factor float64
+	Gate
+	Out Tensor
+}
+
+// GatedGemm computes a GatedProduct.
+func GatedGemm(host backend.Host, p *GatedProduct) (err error) {
 	c := begin(host)
 	defer c.end(&err)
-	x = c.input("x", x)
-	right := awq(c.input("qweight", qweight), c.input("scales", scales), c.input("qzeros", qzeros))
-	dtypes := halves[:1]
-	if right.scales.DType != dtypes[0] {
-		dtypes = halves[1:]
-	}
-	left := dense(x, dtypes)
+	x := c.inputOf(p.Names, 0, &p.X)
+	q, scale, zeros := c.inputOf(p.Names, 1, &p.Q), c.inputOf(p.Names, 2, &p.Scale), c.inputOf(p.Names, 3, &p.Zeros)
+	global, bias := c.input("global_scale", &p.GlobalScale), c.input("bias", &p.Bias)
+	out := c.result("result", &p.Out)
+
+	right := weights(q, scale, zeros, p.Flags, single)
+	left := right.activations(x)
 	needSameK(&left, &right)
-	bias, out = c.input("bias", bias), c.result("result", out)
-	c.gemm.Alpha, c.gemm.Beta = 1, 1
-	return c.multiply(&left, &right, &absent, bias, out, false)
+	global.needRowGlobals(right.rows)
+	c.gemm.Gate = p.Gate.over(q, right.rows, false)
+	c.gemm.Alpha, c.gemm.Beta = float32(p.Factor), 1
+	return c.multiply(&left, &right, global, bias, out, false)
 }
 
 // lacksScale reports a packed x in a call that could have given its scales: then they are at fault, not its dtype.
@@ -110,6 +122,7 @@ func (c *call) multiply(left, right *operand, global, bias, out *Tensor, accumul
 			bias.refuseShape("[%d], [1, %d] or %v", n, n, joined(x.leading(), n))
 		}
 	}
+	n = c.gemm.Gate.Columns(n)
 	if out.present() {
 		if out.needType(floats); !out.is(x.leading(), n) {
 			if len(out.Shape) != 2 || out.Shape[0] < m || out.Shape[1] != n {

@@ -5,12 +5,15 @@ import (
 	"aiter_go/quant"
 )
 
+// GemvArgs are those of GemvNVFP4.
+type GemvArgs struct{ A, B, Sfa, Sfb, Out Tensor }
+
 // GemvNVFP4 computes out[m, 0, l] = a[m, :, l] . b[0, :, l] in NVFP4: a batch of products with one row of X.
-func GemvNVFP4(host backend.Host, a, b, sfa, sfb, out *Tensor) (err error) {
+func GemvNVFP4(host backend.Host, args *GemvArgs) (err error) {
 	c := begin(host)
 	defer c.end(&err)
-	a, b, sfa, sfb = c.input("a", a), c.input("b", b), c.input("sfa", sfa), c.input("sfb", sfb)
-	out = c.result("out", out)
+	a, b, sfa, sfb := c.input("a", &args.A), c.input("b", &args.B), c.input("sfa", &args.Sfa), c.input("sfb", &args.Sfb)
+	out := c.result("out", &args.Out)
 	a.needRank(codes, 3, "[M, K/2, L]")
 	b.needRank(codes, 3, "[R, K/2, L]")
 	sfa.needRank(nvScales, 3, "[M, K/16, L]")

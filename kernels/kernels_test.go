@@ -114,8 +114,8 @@ func BenchmarkChecks(b *testing.B) {
 }
 
 func TestShufflingContiguousWeightsMovesWholePieces(t *testing.T) {
-	host, x, out := new(recorder), zeros(BF16, 3, 32, 64), zeros(BF16, 3, 32, 64)
-	must(ShuffleWeight(host, &x, 16, false, &out))
+	host := new(recorder)
+	must(ShuffleWeight(host, &ShuffleWeightArgs{X: zeros(BF16, 3, 32, 64), Layout: 16, Out: zeros(BF16, 3, 32, 64)}))
 	want := []quant.Axis{axis(6, 2048, 2048), axis(8, 256, 16), axis(16, 16, 128)}
 	if job := host.copies[0]; len(host.copies) != 1 || job.RunBytes != 16 || !slices.Equal(job.Axes, want) {
 		t.Errorf("runs of %d bytes along %v, want 16 along %v", job.RunBytes, job.Axes, want)
@@ -177,7 +177,7 @@ func TestOverlapAgreesWithMarkingEveryByte(t *testing.T) {
 		}
 		err := func() (err error) {
 			defer begin(nil).end(&err)
-			out.needApartFrom([]Tensor{input})
+			out.needApartFrom([]*Tensor{&input})
 			return nil
 		}()
 		if (err != nil) != want {

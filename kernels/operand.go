@@ -26,6 +26,7 @@ type operand struct {
 	rows, k, group           int
 	data, scales, zeros      *Tensor
 	shuffled, scalesShuffled bool
+	valueType                quant.DType
 }
 
 // absent is never written.
@@ -33,7 +34,7 @@ var absent Tensor
 
 func (c *call) operand(o *operand, into *quant.Operand) {
 	into.Format, into.Rows, into.K, into.Group = o.format, o.rows, o.k, o.group
-	into.Shuffled, into.ScalesShuffled = o.shuffled, o.scalesShuffled
+	into.Shuffled, into.ScalesShuffled, into.ValueType = o.shuffled, o.scalesShuffled, o.valueType
 	c.viewIn(&into.Data, o.data)
 	c.viewIn(&into.Scales, o.scales)
 	c.viewIn(&into.Zeros, o.zeros)
@@ -83,21 +84,16 @@ func (o *operand) scaledBy(scale *Tensor, dtypes []*DType, shuffled bool) {
 	scale.needShape(o.data, o.data.leading(), blocks)
 }
 
-// awq checks AWQ's three tensors.
-func awq(qweight, scales, qzeros *Tensor) operand {
-	qweight.needRank(onlyWords, 2, "[K, N/8]")
-	scales.needRank(halves, 2, "[K/G, N]")
-	qzeros.needRank(onlyWords, 2, "[K/G, N/8]")
-	k, words, groups := qweight.Shape[0], qweight.Shape[1], scales.Shape[0]
-	n := qweight.needDerived(words*quant.AWQColumns, "N")
-	scales.needShape(qweight, scales.leading(), n)
-	if k > 0 && (groups == 0 || k%groups != 0) {
-		scales.refuseShape("one row for each group: a number that divides K = %d of %v", k, qweight.name)
+// activations checks the floats that multiply these weights. Under 16-bit scales, they decide the type of the weights.
+func (o *operand) activations(x *Tensor) operand {
+	if o.format.Traits().Scales != quant.HalfScales {
+		return dense(x, floats)
 	}
-	qzeros.needShape(scales, scales.leading(), words)
-	group := 1
-	if k > 0 {
-		group = k / groups
+	dtypes := halves
+	if o.scales.DType == BF16 { // float16 could not hold every weight
+		dtypes = halves[:1]
 	}
-	return operand{format: quant.AWQ, rows: n, k: k, group: group, data: qweight, scales: scales, zeros: qzeros}
+	left := dense(x, dtypes)
+	o.valueType = x.DType.stored()
+	return left
 }

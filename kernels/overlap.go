@@ -7,7 +7,7 @@ import (
 
 // needApartFrom refuses a result that shares a byte with another tensor or with itself. Views that only interleave,
 // such as two column ranges of one buffer, are accepted.
-func (t *Tensor) needApartFrom(others []Tensor) {
+func (t *Tensor) needApartFrom(others []*Tensor) {
 	span := t.spanBytes()
 	if span == 0 {
 		return
@@ -16,8 +16,7 @@ func (t *Tensor) needApartFrom(others []Tensor) {
 		refuse("%v has shape %v and strides %v, so its elements overlap: expected each to have its own memory",
 			t.name, shape(t.Shape), shape(t.Strides))
 	}
-	for i := range others {
-		other := &others[i]
+	for _, other := range others {
 		otherSpan := other.spanBytes()
 		// The distance from t's first byte to just after the other's last.
 		reach := int(uintptr(other.Data)) + otherSpan - int(uintptr(t.Data))

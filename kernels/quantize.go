@@ -8,7 +8,6 @@ import (
 // The values of the options, in the order of their constants.
 var (
 	roundings    = []string{quant.Floor: "floor", quant.RCeil: "rceil", quant.Even: "even", quant.Ceil: "ceil"}
-	activations  = []string{"none", "silu", "gelu", "gelu_tanh", "clamped_swiglu", "relu2"}
 	scaleLayouts = []string{plainScales: "plain", paddedScales: "padded", shuffledScales: "shuffled"}
 )
 
@@ -20,14 +19,14 @@ const (
 
 // Packed is where an MXFP4 quantizer writes.
 type Packed struct {
-	Codes, Scales Tensor
-	Layout        string // of Scales: "plain", "padded" or "shuffled"
+	Q, Scale    Tensor
+	ScaleLayout string // "plain", "padded" or "shuffled"
 }
 
 // packed checks the results for rows of k values, and returns a job that lacks only its input and rounding.
 func (c *call) packed(out *Packed, rows, k int) (job quant.Quantize, run bool) {
-	q, scale := c.result("q", &out.Codes), c.result("scale", &out.Scales)
-	layout, blocks := choose("scale_layout", out.Layout, scaleLayouts), quant.CeilDiv(k, quant.MXBlock)
+	q, scale := c.result("q", &out.Q), c.result("scale", &out.Scale)
+	layout, blocks := choose("scale_layout", out.ScaleLayout, scaleLayouts), quant.CeilDiv(k, quant.MXBlock)
 	if q.needResult(codes, rows, k/2); layout == plainScales {
 		scale.needResult(mxScales, rows, blocks)
 	} else {
@@ -47,15 +46,22 @@ func (t *Tensor) needValues(group int) {
 	t.needMultiple(-1, group, "the last dimension")
 }
 
+// QuantizeArgs are those of Quantize.
+type QuantizeArgs struct {
+	X        Tensor
+	Rounding string
+	Packed
+}
+
 // Quantize turns x [..., K] into MXFP4.
-func Quantize(host backend.Host, x *Tensor, rounding string, out *Packed) (err error) {
+func Quantize(host backend.Host, a *QuantizeArgs) (err error) {
 	c := begin(host)
 	defer c.end(&err)
-	x = c.input("x", x)
+	x := c.input("x", &a.X)
 	x.needValues(2)
-	mode := quant.Rounding(choose("rounding", rounding, roundings))
+	mode := quant.Rounding(choose("rounding", a.Rounding, roundings))
 	var run bool
-	if c.quantize, run = c.packed(out, x.rows(), x.cols()); !run {
+	if c.quantize, run = c.packed(&a.Packed, x.rows(), x.cols()); !run {
 		return nil
 	}
 	c.quantize.X, c.quantize.Rounding = c.view(x), mode
@@ -63,10 +69,10 @@ func Quantize(host backend.Host, x *Tensor, rounding string, out *Packed) (err e
 }
 
 // RoundToE2M1 packs x [..., K] at scale 1.
-func RoundToE2M1(host backend.Host, x, q *Tensor) (err error) {
+func RoundToE2M1(host backend.Host, a *UnaryArgs) (err error) {
 	c := begin(host)
 	defer c.end(&err)
-	x, q = c.input("x", x), c.result("q", q)
+	x, q := c.input("x", &a.X), c.result("q", &a.Out)
 	x.needValues(2)
 	q.needResult(codes, x.rows(), x.cols()/2)
 	if !c.ready() || x.empty() {
@@ -75,38 +81,46 @@ func RoundToE2M1(host backend.Host, x, q *Tensor) (err error) {
 	return c.backend.Quantize(host, &quant.Quantize{X: c.view(x), Codes: c.view(q)})
 }
 
+// GatedQuantizeArgs are those of GatedQuantize.
+type GatedQuantizeArgs struct {
+	X          Tensor
+	Activation string
+	Packed
+}
+
 // GatedQuantize turns activation(x[..., :K]) * x[..., K:] into MXFP4.
-func GatedQuantize(host backend.Host, x *Tensor, activation string, out *Packed) (err error) {
+func GatedQuantize(host backend.Host, a *GatedQuantizeArgs) (err error) {
 	c := begin(host)
 	defer c.end(&err)
-	x = c.input("x", x)
+	x := c.input("x", &a.X)
 	x.needValues(4)
-	c.gated.Activation = quant.SiLU + quant.Activation(choose("activation", activation, activations[quant.SiLU:quant.GELUTanh+1]))
+	offered := activations[quant.SiLU : quant.GELUTanh+1]
+	c.gated.Activation = quant.SiLU + quant.Activation(choose("activation", a.Activation, offered))
 	var run bool
-	if c.gated.Quantize, run = c.packed(out, x.rows(), x.cols()/2); !run {
+	if c.gated.Quantize, run = c.packed(&a.Packed, x.rows(), x.cols()/2); !run {
 		return nil
 	}
 	c.gated.X = c.view(x)
 	return c.backend.GatedQuantize(host, &c.gated)
 }
 
-// Norm is one RMS norm of NormQuantize: see quant.Norm.
-type Norm struct {
-	X, Weight Tensor
-	Epsilon   float64
-	Out       Tensor
+// NormQuantizeArgs are those of NormQuantize: see quant.Norm. X2, Res1, OutRes1 and Out1 are optional.
+type NormQuantizeArgs struct {
+	X1, X1Weight, X2, X2Weight, Res1 Tensor
+	X1Epsilon, X2Epsilon             float64
+	Packed
+	Out1, Out2, OutRes1 Tensor
 }
 
-// NormQuantize turns the RMS norm of first.X + residual into MXFP4, and normalises second.X if it is present.
-// The residual, the sum and first.Out are optional.
-func NormQuantize(host backend.Host, first, second *Norm, residual, sum *Tensor, out *Packed) (err error) {
+// NormQuantize turns the RMS norm of X1 + Res1 into MXFP4, and normalises X2.
+func NormQuantize(host backend.Host, a *NormQuantizeArgs) (err error) {
 	c := begin(host)
 	defer c.end(&err)
-	x1, weight1 := c.input("x1", &first.X), c.input("x1_weight", &first.Weight)
-	x2, weight2 := c.input("x2", &second.X), c.input("x2_weight", &second.Weight)
-	residual = c.input("res1", residual)
-	out1, out2 := c.optionalResult("out1", &first.Out), c.optionalResult("out2", &second.Out)
-	sum = c.optionalResult("out_res1", sum)
+	x1, weight1 := c.input("x1", &a.X1), c.input("x1_weight", &a.X1Weight)
+	x2, weight2 := c.input("x2", &a.X2), c.input("x2_weight", &a.X2Weight)
+	residual := c.input("res1", &a.Res1)
+	out1, out2 := c.optionalResult("out1", &a.Out1), c.optionalResult("out2", &a.Out2)
+	sum := c.optionalResult("out_res1", &a.OutRes1)
 
 	x1.needValues(2)
 	rows, k := x1.rows(), x1.cols()
@@ -127,13 +141,13 @@ func NormQuantize(host backend.Host, first, second *Norm, residual, sum *Tensor,
 	out2.needResult(floats, rows, x2.cols())
 	sum.needResult(floats, rows, k)
 	var run bool
-	if c.norm.Quantize, run = c.packed(out, rows, k); !run {
+	if c.norm.Quantize, run = c.packed(&a.Packed, rows, k); !run {
 		return nil
 	}
-	c.norm.First = c.normOf(x1, weight1, first.Epsilon, out1)
+	c.norm.First = c.normOf(x1, weight1, a.X1Epsilon, out1)
 	c.norm.First.Residual, c.norm.First.Sum = c.view(residual), c.view(sum)
 	if !x2.empty() {
-		c.norm.Second = c.normOf(x2, weight2, second.Epsilon, out2)
+		c.norm.Second = c.normOf(x2, weight2, a.X2Epsilon, out2)
 	}
 	return c.backend.NormQuantize(host, &c.norm)
 }
@@ -148,16 +162,19 @@ func (c *call) normOf(x, weight *Tensor, epsilon float64, out *Tensor) quant.Nor
 	return quant.Norm{X: c.view(x), Weight: c.view(weight), Epsilon: float32(epsilon), Out: c.view(out)}
 }
 
+// QuantizeNVFP4Args are those of QuantizeNVFP4.
+type QuantizeNVFP4Args struct{ X, GlobalScale, Q, Scale, Found Tensor }
+
 // QuantizeNVFP4 turns x [..., K] into NVFP4 under the global scale that is given. Without one, it writes the
-// scale that suits x to found.
-func QuantizeNVFP4(host backend.Host, x, given, q, scale, found *Tensor) (err error) {
+// scale that suits x to Found.
+func QuantizeNVFP4(host backend.Host, a *QuantizeNVFP4Args) (err error) {
 	c := begin(host)
 	defer c.end(&err)
-	x, given = c.input("x", x), c.input("global_scale", given)
-	q, scale = c.result("q", q), c.result("scale", scale)
+	x, given := c.input("x", &a.X), c.input("global_scale", &a.GlobalScale)
+	q, scale := c.result("q", &a.Q), c.result("scale", &a.Scale)
 	global := given
 	if !given.present() {
-		global = c.result("global_scale", found)
+		global = c.result("global_scale", &a.Found)
 	}
 	x.needValues(quant.NVBlock)
 	global.needGlobal()
@@ -174,27 +191,4 @@ func QuantizeNVFP4(host backend.Host, x, given, q, scale, found *Tensor) (err er
 		job.X, job.Codes, job.Scales = c.view(x), c.view(q), c.view(scale)
 	}
 	return c.backend.QuantizeNVFP4(host, &job)
-}
-
-// QuantizeAWQ rounds weight [N, K] to nearest into AWQ's layout.
-func QuantizeAWQ(host backend.Host, weight *Tensor, group int, qweight, scales, qzeros *Tensor) (err error) {
-	c := begin(host)
-	defer c.end(&err)
-	weight = c.input("weight", weight)
-	qweight, scales, qzeros = c.result("qweight", qweight), c.result("scales", scales), c.result("qzeros", qzeros)
-	weight.needRank(floats, 2, "[N, K]")
-	weight.needMultiple(0, quant.AWQColumns, "N")
-	n, k := weight.Shape[0], weight.Shape[1]
-	if group < 1 || k%group != 0 {
-		refuse("group_size is %d, expected a positive divisor of K in weight of shape %v", group, shape(weight.Shape))
-	}
-	qweight.needResult(onlyWords, k, n/quant.AWQColumns)
-	scales.needResult(halves, k/group, n)
-	qzeros.needResult(onlyWords, k/group, n/quant.AWQColumns)
-	if !c.ready() || weight.empty() {
-		return nil
-	}
-	return c.backend.QuantizeAWQ(host, &quant.QuantizeAWQ{
-		W: c.view(weight), Codes: c.view(qweight), Scales: c.view(scales), Zeros: c.view(qzeros), Group: group,
-	})
 }

@@ -7,11 +7,19 @@ import (
 	"aiter_go/quant"
 )
 
-// ShuffleWeight interleaves the 16-byte pieces of every groupRows rows of x, or undoes that.
-func ShuffleWeight(host backend.Host, x *Tensor, groupRows int, inverse bool, out *Tensor) (err error) {
+// ShuffleWeightArgs are those of ShuffleWeight.
+type ShuffleWeightArgs struct {
+	X       Tensor
+	Layout  int // the rows of a group
+	Inverse bool
+	Out     Tensor
+}
+
+// ShuffleWeight interleaves the 16-byte pieces of every group of rows of x, or undoes that.
+func ShuffleWeight(host backend.Host, a *ShuffleWeightArgs) (err error) {
 	c := begin(host)
 	defer c.end(&err)
-	x, out = c.input("x", x), c.result("result", out)
+	x, out, groupRows := c.input("x", &a.X), c.result("result", &a.Out), a.Layout
 	if x.required(); len(x.Shape) < 2 {
 		x.refuseShape("at least two dimensions")
 	}
@@ -32,7 +40,7 @@ func ShuffleWeight(host backend.Host, x *Tensor, groupRows int, inverse bool, ou
 	}
 
 	plain, shuffled := x, out
-	if inverse {
+	if a.Inverse {
 		// The shuffled layout is defined on the flat index, which strides cannot follow.
 		if plain, shuffled = out, x; !x.contiguousFrom(rowAxis) {
 			packed := c.gather(x)
@@ -46,22 +54,28 @@ func ShuffleWeight(host backend.Host, x *Tensor, groupRows int, inverse bool, ou
 		axis(rowBytes/piece, groupRows*piece, piece/bytes*colStride),
 		axis(groupRows, piece, rowStride),
 		axis(piece/bytes, bytes, colStride))
-	if !inverse {
+	if !a.Inverse {
 		c.move(shuffled.bytes(), plain.bytes(), axes, bytes)
 		return nil
 	}
-	for i, a := range axes {
-		axes[i] = axis(a.Count, a.SrcStrideBytes, a.DstStrideBytes)
+	for i, forward := range axes {
+		axes[i] = axis(forward.Count, forward.SrcStrideBytes, forward.DstStrideBytes)
 	}
 	c.move(plain.bytes(), shuffled.bytes(), axes, bytes)
 	return nil
 }
 
-// ShuffleScales is e8m0_shuffle. The name is the caller's for scale.
-func ShuffleScales(host backend.Host, name string, scale, out *Tensor) (err error) {
+// ShuffleScalesArgs are those of ShuffleScales.
+type ShuffleScalesArgs struct {
+	Names      string // what the caller calls Scale
+	Scale, Out Tensor
+}
+
+// ShuffleScales is e8m0_shuffle.
+func ShuffleScales(host backend.Host, a *ShuffleScalesArgs) (err error) {
 	c := begin(host)
 	defer c.end(&err)
-	scale, out = c.input(name, scale), c.result("result", out)
+	scale, out := c.input(a.Names, &a.Scale), c.result("result", &a.Out)
 	scale.needRank(mxScales, 2, "[rows, blocks]")
 	out.needPaddedScales(scale.Shape[0], scale.Shape[1])
 	if !c.ready() || scale.empty() {
@@ -70,11 +84,18 @@ func ShuffleScales(host backend.Host, name string, scale, out *Tensor) (err erro
 	return c.backend.ShuffleScales(host, &quant.ShuffleScales{Plain: c.view(scale), Shuffled: c.view(out)})
 }
 
+// UnshuffleScalesArgs are those of UnshuffleScales.
+type UnshuffleScalesArgs struct {
+	Scale      Tensor
+	Rows, Cols int
+	Out        Tensor
+}
+
 // UnshuffleScales undoes ShuffleScales for plain scales of the given shape.
-func UnshuffleScales(host backend.Host, scale *Tensor, rows, cols int, out *Tensor) (err error) {
+func UnshuffleScales(host backend.Host, a *UnshuffleScalesArgs) (err error) {
 	c := begin(host)
 	defer c.end(&err)
-	scale, out = c.input("scale", scale), c.result("result", out)
+	scale, out, rows, cols := c.input("scale", &a.Scale), c.result("result", &a.Out), a.Rows, a.Cols
 	if min(rows, cols) < 0 || max(rows, cols) >= sizeLimit {
 		refuse("rows and cols are %d and %d, expected each from 0 to below 2^31", rows, cols)
 	}

@@ -19,6 +19,7 @@ type DType struct {
 var (
 	U8    = &DType{"uint8", 1}
 	I32   = &DType{"int32", 4}
+	I64   = &DType{"int64", 8}
 	BF16  = &DType{"bfloat16", 2}
 	F16   = &DType{"float16", 2}
 	F32   = &DType{"float32", 4}
@@ -39,6 +40,8 @@ func (d *DType) stored() quant.DType {
 		return quant.F32
 	case I32:
 		return quant.I32
+	case I64:
+		return quant.I64
 	default:
 		return quant.U8
 	}

@@ -15,9 +15,14 @@ func at[T any](address uintptr) *T { return *(**T)(unsafe.Pointer(&address)) }
 
 // tensor views the DLTensor at an address, or returns an absent tensor for 0.
 func tensor(address uintptr) (t kernels.Tensor) {
-	if address == 0 {
-		return t
+	if address != 0 {
+		View(&t, address)
 	}
+	return t
+}
+
+// View makes an absent tensor a view of the DLTensor at an address.
+func View(t *kernels.Tensor, address uintptr) {
 	source := at[C.DLTensor](address)
 	t.DType, t.Device = dtypeOf(source.dtype), deviceOf(source.device)
 	t.Shape = unsafe.Slice((*int)(unsafe.Pointer(source.shape)), source.ndim)
@@ -25,7 +30,6 @@ func tensor(address uintptr) (t kernels.Tensor) {
 	if source.data != nil {
 		t.Data = unsafe.Add(source.data, source.byte_offset)
 	}
-	return t
 }
 
 func deviceOf(device C.DLDevice) kernels.Device {
@@ -64,6 +68,8 @@ func dtypeOf(dtype C.DLDataType) *kernels.DType {
 		return kernels.F32
 	case key{C.DL_INT, 32, 1}:
 		return kernels.I32
+	case key{C.DL_INT, 64, 1}:
+		return kernels.I64
 	}
 	name := fmt.Sprintf("%d of DLPack", dtype.code)
 	if family, ok := sizedNames[dtype.code]; ok {

@@ -16,7 +16,7 @@ const (
 // ScaleType says how a format stores its scales.
 type ScaleType int
 
-// HalfScales are BF16 or F16, and the activations must have their type.
+// HalfScales are BF16 or F16. The activations have their type, or are BF16.
 const (
 	NoScales ScaleType = iota
 	E8M0Scales
@@ -60,11 +60,11 @@ var formats = [...]Traits{
 	},
 	AWQ: {
 		Name: "awq", CodeBits: 4, Scales: HalfScales, Transposed: true, HasZeros: true,
-		// The value is defined as rounded to the type of the scales.
+		// The value is defined as rounded once.
 		value: func(o *Operand, row, k int) float64 {
 			code := o.Data.Word(k, row/AWQColumns) >> AWQShift(row) & 15
 			zero := o.Zeros.Word(k/o.Group, row/AWQColumns) >> AWQShift(row) & 15
-			return float64(o.Scales.DType.Round((float64(code) - float64(zero)) * float64(o.Scales.Float(k/o.Group, row))))
+			return float64(o.RoundedTo().Round((float64(code) - float64(zero)) * float64(o.Scales.Float(k/o.Group, row))))
 		},
 	},
 }

@@ -8,6 +8,8 @@ type Operand struct {
 	Data, Scales, Zeros Matrix
 	// Group is the number of consecutive k that share a scale, in a format that has no fixed Block.
 	Group int
+	// ValueType is the 16-bit type that values under HalfScales are rounded to. It may be left out: see RoundedTo.
+	ValueType DType
 	// Shuffled Data and Scales, where the Traits allow them, may have any shape: see Matrix.FlatByte.
 	Shuffled, ScalesShuffled bool
 }
@@ -22,6 +24,14 @@ func (o *Operand) Block() int {
 	default:
 		return traits.Block
 	}
+}
+
+// RoundedTo is the type of the values under HalfScales: in a product that of the activations, else that of the scales.
+func (o *Operand) RoundedTo() DType {
+	if o.ValueType == U8 {
+		return o.Scales.DType
+	}
+	return o.ValueType
 }
 
 // Blocks is the number of scales in a row.

@@ -88,25 +88,24 @@ func (x *activations) value(m, k int) float64 {
 	return 2 * float64(int8(b[intOrder(k%x.block)])) * float64(b.halfUnit())
 }
 
-// prepare fills the plan's activations with a segment of one row of X. Rows are counted through all batches.
-func (w *worker) prepare(p *plan, index, first, count int) {
-	job, row := p.job.Batch(index/p.job.X.Rows), index%p.job.X.Rows
+// prepare fills a segment of one row of the plan's activations from a row of x.
+func (w *worker) prepare(p *plan, index int, x *quant.Operand, row, first, count int) {
 	dst, block := p.x.row(index)[p.x.offset(first):], p.x.block
 	if block == 0 {
-		values := w.load(view[float32](dst), &job.X.Data, row, first, count)
+		values := w.load(view[float32](dst), &x.Data, row, first, count)
 		if p.method == splitDirect {
-			w.split(w.forFormat(job.W.Format), &p.digits, values, row, first)
+			w.split(w.forFormat(p.job.W.Format), &p.digits, values, index, first)
 		}
 		return
 	}
 	scales := w.scaleBytes[:quant.CeilDiv(count, block)]
-	if job.QuantizeX {
-		w.load(w.values[:], &job.X.Data, row, first, count)
-		ahead := address(job.X.Data.From(row, first), segment*job.X.Data.DType.Bytes())
-		w.quantizeMX(w.codeBytes[:len(scales)*quant.PieceBytes], quant.Even, ahead)
+	if p.job.QuantizeX {
+		w.load(w.values[:], &x.Data, row, first, count)
+		ahead := address(x.Data.From(row, first), segment*x.Data.DType.Bytes())
+		w.quantizeMX(w.codeBytes[:len(scales)*quant.PieceBytes], p.rounding, ahead)
 	} else {
-		loadCodes(w.codeBytes[:], &job.X, row, first, count)
-		loadScales(scales, &job.X, row, first/block)
+		loadCodes(w.codeBytes[:], x, row, first, count)
+		loadScales(scales, x, row, first/block)
 	}
 	values := scaleValues(block)
 	for i, scale := range scales {

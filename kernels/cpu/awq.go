@@ -31,7 +31,7 @@ func (s *awqStrip) words(m *quant.Matrix, row, rows int) (words []byte, stride i
 	stride = s.panels * s.panel / 2
 	for r := range rows {
 		staged := view[uint32](s.staged[r*stride:])
-		for i := range s.columns / quant.AWQColumns {
+		for i := range quant.CeilDiv(s.columns, quant.AWQColumns) {
 			staged[i] = m.Word(row+r, s.first/quant.AWQColumns+i)
 		}
 	}
@@ -58,15 +58,15 @@ func (s *awqStrip) eachRun(k, end int, do func(k, depth int, words []byte, strid
 
 // multiplyAWQ adds the tile's products to w.sums.
 func (w *worker) multiplyAWQ(t *tile) {
-	strip, panelStride := w.awqStrip(&t.W, t.n, t.columns), (awqDepth+1)*w.panel
+	strip, panelStride := w.awqStrip(t.weights, t.n, t.columns), (awqDepth+1)*w.panel
 	zeros, scales, rounder := w.values[:], w.others[:], float32(1<<16)
-	if t.W.Scales.DType == quant.F16 {
+	if t.weights.RoundedTo() == quant.F16 {
 		rounder = 1 << 13
 	}
-	for start := 0; start < t.W.K && w.proceed(t.nanos(awqDepth)); start += awqDepth {
-		end := min(start+awqDepth, t.W.K)
+	for start := 0; start < t.weights.K && w.proceed(t.nanos(awqDepth)); start += awqDepth {
+		end := min(start+awqDepth, t.weights.K)
 		strip.eachRun(start, end, func(k, depth int, words []byte, stride int) {
-			if k%t.W.Group == 0 && t.W.Scales.DType == quant.F16 {
+			if k%t.weights.Group == 0 && t.weights.RoundedTo() == quant.F16 {
 				w.spoilHugeScales(scales[:t.columns])
 			}
 			if t.method == awqDirect {

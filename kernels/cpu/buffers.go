@@ -34,8 +34,9 @@ type buffers struct {
 	staged, codes  [maxPanel * segment / 2]byte
 	gatheredScales [maxPanel * segmentBlocks]byte
 	scales         [maxPanel * segmentBlocks]float32
-	tile           [tileColumns * (awqDepth + 1)]float32
-	sums           [tileRows * (tileColumns + vectorFloats)]float32
+	tile           [(tileColumns + maxPanel) * (awqDepth + 1)]float32
+	sums           [tileRows * (tileColumns + maxPanel + vectorFloats)]float32
+	gates          [tileRows * tileColumns]float32
 }
 
 func tabulate[T any](count int, entry func(byte) T) []T {

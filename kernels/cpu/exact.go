@@ -7,13 +7,13 @@ import (
 	"aiter_go/quant"
 )
 
-// exactSums returns the sums of one column of the tile in float64, for the given rows.
-func (w *worker) exactSums(t *tile, column int, rows []int) (sums [tileRows]float64) {
+// exactSums returns the sums of one row of the weights in float64, for the given rows of the tile.
+func (w *worker) exactSums(t *tile, n int, rows []int) (sums [tileRows]float64) {
 	var weights [quant.MXBlock]float64
-	for first := 0; first < t.W.K && w.proceed(2*len(weights)*(8+len(rows))); first += len(weights) {
-		block := weights[:min(len(weights), t.W.K-first)]
+	for first := 0; first < t.weights.K && w.proceed(2*len(weights)*(8+len(rows))); first += len(weights) {
+		block := weights[:min(len(weights), t.weights.K-first)]
 		for i := range block {
-			block[i] = t.W.Value(t.n+column, first+i)
+			block[i] = t.weights.Value(n, first+i)
 		}
 		for _, m := range rows {
 			for i, weight := range block {
@@ -29,11 +29,24 @@ func (w *worker) exactSums(t *tile, column int, rows []int) (sums [tileRows]floa
 
 var everyRow = tabulate(tileRows, func(m byte) int { return int(m) })
 
-func (w *worker) computeExactly(t *tile) {
-	for column := range t.columns {
-		sums := w.exactSums(t, column, everyRow[:t.rows])
+// computeExactly is compute with the reference's epilogue.
+func (w *worker) computeExactly(t *tile, first, end int) {
+	epilogue := *t.job
+	for column := first; column < end; column++ {
+		gateRow, upRow := epilogue.Gate.Rows(column, epilogue.W.Rows)
+		gates := w.exactSums(t, t.origin+gateRow, everyRow[:t.rows])
+		ups := gates
+		if upRow != gateRow {
+			ups = w.exactSums(t, t.origin+upRow, everyRow[:t.rows])
+		}
 		for m := range t.rows {
-			t.Finish(t.m+m, t.n+column, func(int) float64 { return sums[m] })
+			epilogue.Alpha = t.alpha(m)
+			epilogue.Finish(t.outRow(m), column, func(row int) float64 {
+				if row == gateRow {
+					return gates[m]
+				}
+				return ups[m]
+			})
 		}
 	}
 }
@@ -43,7 +56,7 @@ func (w *worker) computeExactly(t *tile) {
 func (w *worker) repair(t *tile) {
 	var suspects, rows []int
 	for m := range t.rows {
-		if w.largestBits(w.sums[m*t.sumStride:][:t.columns]) >= infinityBits && t.x.finiteRow(m, t.W.K) {
+		if w.largestBits(w.sums[m*t.sumStride:][:t.columns]) >= infinityBits && t.x.finiteRow(m, t.weights.K) {
 			suspects = append(suspects, m)
 		}
 	}
@@ -55,7 +68,7 @@ func (w *worker) repair(t *tile) {
 			}
 		}
 		if len(rows) > 0 {
-			sums := w.exactSums(t, column, rows)
+			sums := w.exactSums(t, t.n+column, rows)
 			for _, m := range rows {
 				w.sums[m*t.sumStride+column] = float32(sums[m])
 			}

@@ -7,55 +7,99 @@ import (
 	"aiter_go/quant"
 )
 
-// A tile is rows m.. and columns n.. of one product. Its sums lie in w.sums, and x starts at its first row.
+// A tile is a part of one product, from row m of X on. Its x starts at that row.
 type tile struct {
-	*quant.Gemm
 	plan
-	m, n int
+	m int
+	// n is the row of the weights that gives the first column of w.sums.
+	n int
+	// In a grouped product, slots says which slot each of the tile's rows serves.
+	grouped *quant.GroupedGemm
+	slots   []int32
 }
 
 // smallScratch serves the activations of small calls, for which Host.Scratch would be a large part of the time.
 var smallScratch = sync.Pool{New: func() any { return new([cachedBytes]byte) }}
 
-// Gemm multiplies. Threads share out the tiles of Out and never split K, so their number cannot change a bit.
-func (Backend) Gemm(host backend.Host, job *quant.Gemm) (err error) {
-	c, batches := newCall(host), max(job.Batches, 1)
-	rows, columns, depth := job.X.Rows, job.W.Rows, job.W.K
-	p := c.newPlan(job)
-	xBytes := batches * rows * p.x.stride
-	if size := xBytes + maxDigits*p.digits.rows*p.digits.stride + batches*4*p.streamed.plane; size <= cachedBytes {
+func (c *call) withScratch(bytes int, use func(scratch []byte) error) error {
+	if bytes <= cachedBytes {
 		small := smallScratch.Get().(*[cachedBytes]byte)
 		defer smallScratch.Put(small)
-		p.x.data = small[:size]
-	} else if p.x.data, err = host.Scratch(size); err != nil {
-		return err
+		return use(small[:bytes])
 	}
-	p.digits.data, p.streamed.data = p.x.data[xBytes:], p.x.data[xBytes:] // no method uses both
-	err = c.eachSegment(batches*rows, depth, p.prepareNanos(), func(w *worker, row, first, count int) {
-		w.prepare(p, row, first, count)
-	})
+	scratch, err := c.host.Scratch(bytes)
 	if err != nil {
 		return err
 	}
+	return use(scratch)
+}
 
-	down, across := quant.CeilDiv(rows, p.rows), quant.CeilDiv(columns, p.columns)
-	return c.each(batches*down*across, 200+p.nanos(depth), func(w *worker, index int) {
-		batch := index / across / down
-		one := job.Batch(batch)
-		t := tile{Gemm: &one, plan: *p, m: index / across % down * p.rows, n: index % across * p.columns}
-		t.rows, t.columns = min(p.rows, rows-t.m), min(p.columns, columns-t.n)
-		t.x.data = p.x.data[(batch*rows+t.m)*p.x.stride:]
-		t.streamed.data = p.streamed.row(batch)
-		w.compute(&t)
+// Gemm multiplies. Threads share out the tiles of Out and never split K, so their number cannot change a bit.
+func (Backend) Gemm(host backend.Host, job *quant.Gemm) error {
+	c, batches, rows := newCall(host), max(job.Batches, 1), job.X.Rows
+	p := c.newPlan(job, &job.W, 0)
+	return c.withScratch(p.scratchBytes(), func(scratch []byte) error {
+		p.place(scratch)
+		err := c.eachSegment(batches*rows, job.W.K, p.prepareNanos(), func(w *worker, index, first, count int) {
+			one := job.Batch(index / rows)
+			w.prepare(p, index, &one.X, index%rows, first, count)
+		})
+		if err != nil {
+			return err
+		}
+		tiles := p.tiles()
+		return c.each(batches*tiles, p.tileNanos(), func(w *worker, index int) {
+			t := tile{plan: *p}
+			if batch := index / tiles; batch > 0 {
+				one := job.Batch(batch)
+				t.job, t.weights = &one, &one.W
+				t.x.data, t.streamed.data = p.x.data[batch*rows*p.x.stride:], p.streamed.row(batch)
+			}
+			w.compute(&t, index%tiles)
+		})
 	})
 }
 
-func (w *worker) compute(t *tile) {
+// compute makes t, which so far is a whole plan, into one of its tiles, and writes that part of Out.
+func (w *worker) compute(t *tile, index int) {
+	across := quant.CeilDiv(t.passRows(), t.columns)
+	first := index % across * t.columns
+	count := min(t.columns, t.passRows()-first)
+	t.m = index / across * t.rows
+	t.rows, t.x.data = min(t.rows, t.job.X.Rows-t.m), t.x.data[t.m*t.x.stride:]
+
+	column, width := first, count
+	if t.job.Gate.Paired() && !t.twoPasses() {
+		column, width = first/2, count/2
+	}
+	if t.method == exact {
+		w.computeExactly(t, column, column+width)
+		return
+	}
+	sums := w.sum(t, first, count)
+	if t.twoPasses() {
+		for m := range t.rows {
+			copy(w.gates[m*count:][:count], sums[m*t.sumStride:])
+		}
+		sums = w.sum(t, t.passRows()+first, count)
+	}
+	for m := 0; m < t.rows && w.proceed(0); m++ {
+		values := sums[m*t.sumStride:][:count]
+		if t.twoPasses() {
+			activate(&t.job.Gate, values, w.gates[m*count:], values)
+		} else {
+			activateInPlace(&t.job.Gate, values)
+		}
+		w.store(&t.job.Out, t.outRow(m), column, values[:width])
+	}
+}
+
+// sum returns the scaled and biased products of the tile's rows with count rows of W, t.sumStride apart.
+func (w *worker) sum(t *tile, first, count int) []float32 {
+	lead := (t.origin + first) % rowUnit(t.weights)
+	t.n, t.columns = t.origin+first-lead, lead+count
 	clear(w.sums[:max(t.rows, maxDigits*t.digits.rows)*t.sumStride])
 	switch t.method {
-	case exact:
-		w.computeExactly(t)
-		return
 	case awqDirect, awqTiled:
 		w.multiplyAWQ(t)
 	case intStreamed:
@@ -67,22 +111,6 @@ func (w *worker) compute(t *tile) {
 		w.multiplyFP4(t)
 	}
 	w.repair(t)
-	if w.proceed(0) {
-		w.finish(t)
-	}
-}
-
-// finish scales the sums, adds the bias and stores the result.
-func (w *worker) finish(t *tile) {
-	global := globalScale(&t.Global)
-	for m := range t.rows {
-		sums := w.sums[m*t.sumStride:]
-		if t.Bias.Present() {
-			w.load(w.values[:], &t.Bias, t.m+m, t.n, t.columns)
-			w.combine(sums, w.values[:], global, t.Alpha, t.Beta, quant.RoundUp(t.columns, vectorFloats))
-		} else if global != 1 || t.Alpha != 1 {
-			w.combine(sums, allZeros[:], global, t.Alpha, 0, quant.RoundUp(t.columns, vectorFloats))
-		}
-		w.store(&t.Out, t.m+m, t.n, sums[:t.columns])
-	}
+	w.scale(t, w.sums[lead:], first, count)
+	return w.sums[lead:]
 }

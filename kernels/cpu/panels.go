@@ -13,7 +13,7 @@ const (
 // While X fits the cache, each panel is read from end to end, which suits memory best. Otherwise all the tile's panels
 // use one segment of X in turn. Either way the kernels prefetch the rows that follow such a group, in memory order.
 func (w *worker) multiplyFP4(t *tile) {
-	format, group, depth := w.forFormat(t.W.Format), w.panel, segment
+	format, group, depth := w.forFormat(t.weights.Format), w.panel, segment
 	if !t.cached() {
 		group = t.columns
 	}
@@ -21,13 +21,13 @@ func (w *worker) multiplyFP4(t *tile) {
 		depth /= 2
 	}
 	for start := 0; start < t.columns; start += group {
-		codesAhead, scalesAhead := rowAddresses(&t.W, t.n+start+group)
-		for k := 0; k < t.W.K && w.proceed(t.nanos(depth)*group/t.columns); k += depth {
-			count := min(depth, t.W.K-k)
+		codesAhead, scalesAhead := rowAddresses(t.weights, t.n+start+group)
+		for k := 0; k < t.weights.K && w.proceed(t.nanos(depth)*group/t.columns); k += depth {
+			count := min(depth, t.weights.K-k)
 			blocks := quant.CeilDiv(count, format.block)
 			for column := start; column < min(start+group, t.columns); column += w.panel {
-				w.gatherCodes(&t.W, t.n+column, k, count)
-				w.gatherScales(&t.W, t.n+column, k/format.block, blocks, scalesAhead)
+				w.gatherCodes(t.weights, t.n+column, k, count)
+				w.gatherScales(t.weights, t.n+column, k/format.block, blocks, scalesAhead)
 				w.multiplyPanel(t, column, k, blocks, codesAhead)
 				codesAhead += uintptr(w.panel * count / 2)
 				scalesAhead += uintptr(w.panel * blocks)
@@ -51,7 +51,7 @@ func rowAddresses(o *quant.Operand, row int) (codes, scales uintptr) {
 // multiplyPanel adds the product of the gathered panel and X, from element first on, to a column of w.sums.
 func (w *worker) multiplyPanel(t *tile, column, first, blocks int, ahead uintptr) {
 	sums := w.sums[column:]
-	switch format, x := w.forFormat(t.W.Format), t.x.data[t.x.offset(first):]; t.method {
+	switch format, x := w.forFormat(t.weights.Format), t.x.data[t.x.offset(first):]; t.method {
 	case intStreamed:
 		format.intPartials(w.sums[column*w.panel/2:], 0, x, 0, 1, w.codes[:], w.scales[:], blocks, ahead)
 	case intDirect:

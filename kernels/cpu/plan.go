@@ -35,9 +35,9 @@ func (s *instructionSet) chooseMethod(job *quant.Gemm) method {
 		return intStreamed
 	case !floats:
 		return intDirect
-	case job.W.Format == quant.AWQ && rows == 1:
+	case job.W.Format.Traits().Transposed && rows == 1:
 		return awqDirect
-	case job.W.Format == quant.AWQ:
+	case job.W.Format.Traits().Transposed:
 		return awqTiled
 	case rows <= 4 && job.X.Data.DType != quant.F32 && min(job.W.Rows, k) >= 128 && job.Batches <= 1 && s != &portable:
 		return splitDirect
@@ -50,7 +50,11 @@ func (s *instructionSet) chooseMethod(job *quant.Gemm) method {
 
 // A plan says how a Gemm is done.
 type plan struct {
-	job      *quant.Gemm
+	job *quant.Gemm
+	// weights holds the job's W from row origin on. For an expert, the job's own W is only a shape.
+	weights  *quant.Operand
+	origin   int
+	rounding quant.Rounding // of QuantizeX
 	method   method
 	x        activations
 	digits   digitRows
@@ -60,9 +64,17 @@ type plan struct {
 	macsPerNano              int
 }
 
-func (c *call) newPlan(job *quant.Gemm) *plan {
+func (c *call) newPlan(job *quant.Gemm, weights *quant.Operand, origin int) *plan {
 	rows, k, block := job.X.Rows, job.W.K, c.forFormat(job.W.Format).block
-	p := &plan{job: job, method: c.chooseMethod(job), x: newActivations(0, k), macsPerNano: c.macsPerNano}
+	p := &plan{
+		job: job, weights: weights, origin: origin, rounding: quant.Even,
+		method: c.chooseMethod(job), x: newActivations(0, k), macsPerNano: c.macsPerNano,
+	}
+	// A tile whose weights start within a group that the kernels read as a whole also sums the rows before them.
+	lead := 0
+	if unit := rowUnit(weights); origin%unit != 0 || p.twoPasses() && job.W.Rows/2%unit != 0 {
+		lead = maxPanel
+	}
 	if job.X.Format != quant.Dense || job.QuantizeX {
 		p.x = newActivations(block, k)
 	} else if p.method == splitDirect {
@@ -75,14 +87,57 @@ func (c *call) newPlan(job *quant.Gemm) *plan {
 	p.rows = min(rows, quant.RoundUp(quant.CeilDiv(rows, quant.CeilDiv(rows, tileRows)), 24))
 	switch {
 	case p.method == awqDirect: // a row of the weights runs along N, and memory is best read in long runs
-		p.columns = min(quant.RoundUp(quant.CeilDiv(job.W.Rows, max(c.host.Threads(), 1)), tileColumns), segment)
+		share := quant.CeilDiv(p.passRows(), max(c.host.Threads(), 1))
+		p.columns = min(quant.RoundUp(share, tileColumns), segment-quant.RoundUp(lead, tileColumns))
 	case p.method != awqTiled && p.cached():
 		p.columns = tileColumns / 2
 	default:
 		p.columns = tileColumns
 	}
-	p.sumStride = p.columns + vectorFloats
+	p.sumStride = p.columns + lead + vectorFloats
 	return p
+}
+
+// rowUnit is the number that the first row of a sum must be a multiple of.
+func rowUnit(weights *quant.Operand) int {
+	switch {
+	case weights.Format.Traits().Transposed:
+		return quant.AWQColumns
+	case weights.Shuffled || weights.ScalesShuffled:
+		return maxPanel
+	default:
+		return 1
+	}
+}
+
+// twoPasses reports whether the up rows lie so far from the gate rows that a tile sums them apart.
+func (p *plan) twoPasses() bool { return p.job.Gate.Paired() && p.job.Gate.Pairing == quant.Halves }
+
+// passRows is the number of rows of weights that the tiles divide among them.
+func (p *plan) passRows() int {
+	if p.twoPasses() {
+		return p.job.W.Rows / 2
+	}
+	return p.job.W.Rows
+}
+
+// tiles counts those of one batch.
+func (p *plan) tiles() int {
+	return quant.CeilDiv(p.job.X.Rows, p.rows) * quant.CeilDiv(p.passRows(), p.columns)
+}
+
+// tileNanos estimates the time that a tile takes.
+func (p *plan) tileNanos() int { return 200 + p.nanos(p.job.W.K)*(p.job.W.Rows/p.passRows()) }
+
+// scratchBytes is the size of the prepared activations, a multiple of 64.
+func (p *plan) scratchBytes() int {
+	return max(p.job.Batches, 1)*(p.job.X.Rows*p.x.stride+4*p.streamed.plane) + maxDigits*p.digits.rows*p.digits.stride
+}
+
+// place gives the activations their memory.
+func (p *plan) place(scratch []byte) {
+	rest := scratch[max(p.job.Batches, 1)*p.job.X.Rows*p.x.stride:]
+	p.x.data, p.digits.data, p.streamed.data = scratch, rest, rest // no method uses both
 }
 
 // cached reports whether a tile's whole rows of X stay in the cache.

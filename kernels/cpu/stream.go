@@ -28,7 +28,7 @@ func (s *streamedRows) set(x *activations, batch, first, end int) {
 // Layouts must not change a bit, so every way adds up as streamRows does: block b goes to partial sum b % lanes, and
 // those are folded in halves. The other ways keep them in w.sums as [panel][lane][row of the panel].
 func (w *worker) stream(t *tile) {
-	o, format, lanes := &t.W, w.forFormat(t.W.Format), w.panel/2
+	o, format, lanes := t.weights, w.forFormat(t.weights.Format), w.panel/2
 	plain := !o.Shuffled && !o.ScalesShuffled && o.Data.RowsAreContiguous() && o.Scales.RowsAreContiguous()
 	if plain && o.K%(lanes*format.block) == 0 {
 		for n := 0; n < t.columns && w.proceed(t.nanos(o.K)/4); n += w.panel {
@@ -54,12 +54,12 @@ func (w *worker) stream(t *tile) {
 
 func (w *worker) streamGroups(t *tile) {
 	for start := 0; start < t.columns; start += w.panel {
-		_, ahead := rowAddresses(&t.W, t.n+start+w.panel)
-		for first := 0; first < t.W.Blocks() && w.proceed(w.panel*segmentBlocks); first += segmentBlocks {
-			blocks := min(segmentBlocks, t.W.Blocks()-first)
-			w.gatherScales(&t.W, t.n+start, first, blocks, ahead+uintptr(first*w.panel))
+		_, ahead := rowAddresses(t.weights, t.n+start+w.panel)
+		for first := 0; first < t.weights.Blocks() && w.proceed(w.panel*segmentBlocks); first += segmentBlocks {
+			blocks := min(segmentBlocks, t.weights.Blocks()-first)
+			w.gatherScales(t.weights, t.n+start, first, blocks, ahead+uintptr(first*w.panel))
 			for row := 0; row < min(w.panel, t.columns-start); row += quant.WeightGroupRows {
-				codes, _, _ := codesInPlace(&t.W, t.n+start+row, first*quant.MXBlock, 0)
+				codes, _, _ := codesInPlace(t.weights, t.n+start+row, first*quant.MXBlock, 0)
 				partials := w.sums[start*w.panel/2+row:]
 				w.streamGroup(partials, t.streamed.data, t.streamed.plane, first, codes, w.scales[row:], blocks)
 			}

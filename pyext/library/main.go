@@ -26,9 +26,11 @@ func aiter_go_call(call *C.Call) {
 			}
 		}
 	}()
-	if run, ok := operators[textOf(call.name)]; !ok {
-		fail(call, fmt.Errorf("aiter_go has no operator %q", textOf(call.name)))
-	} else if err := run(args{call}); err != nil {
+	run := runOperator
+	if command, ok := commands[textOf(call.name)]; ok {
+		run = command
+	}
+	if err := run(args{call}); err != nil {
 		fail(call, err)
 	}
 }

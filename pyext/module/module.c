@@ -5,7 +5,7 @@ Settings settings;
 
 static PyObject *requires_grad_name, *is_neg_name;
 
-enum { MAX_ARGS = 24, MAX_SIZES = 1024 };
+enum { MAX_ARGS = 32, MAX_SIZES = 1024 };
 
 // Frame holds a call with its own copy of every shape: another thread may change a tensor's once the GIL is released.
 typedef struct {

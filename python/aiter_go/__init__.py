@@ -19,6 +19,7 @@ from aiter_go._api import (
 )
 from aiter_go._compat import missing_names as _missing_names
 from aiter_go._dropin import install_as_aiter
+from aiter_go._experts import Activation, ExpertWeights, fused_experts, grouped_gemm
 from aiter_go._models.load import from_pretrained
 from aiter_go._models.quantize import quantize_model
 from aiter_go._models.save import save_pretrained
@@ -37,7 +38,9 @@ from aiter_go.ops.quant import (
 )
 
 __all__ = [
+    "Activation",
     "ColumnParallelLinear",
+    "ExpertWeights",
     "QuantType",
     "QuantizedLinear",
     "RowParallelLinear",
@@ -49,12 +52,14 @@ __all__ = [
     "e8m0_shuffle",
     "e8m0_unshuffle",
     "from_pretrained",
+    "fused_experts",
     "gemm_a4w4",
     "gemm_a4w4_asm",
     "gemm_a4w4_blockscale",
     "get_hip_quant",
     "get_torch_quant",
     "get_triton_quant",
+    "grouped_gemm",
     "install_as_aiter",
     "nvfp4_gemv",
     "ops",

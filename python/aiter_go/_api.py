@@ -12,6 +12,7 @@ from torch.compiler import is_dynamo_compiling
 
 from aiter_go import _native, _ops
 from aiter_go._compat import refusal
+from aiter_go._experts import Activation, as_activation
 
 _BOTH_SHUFFLED = _ops.W_SHUFFLED | _ops.W_SCALE_SHUFFLED
 _A4W4_PLAIN = _ops.X_SCALE_SHUFFLED | _ops.W_SCALE_SHUFFLED
@@ -219,24 +220,44 @@ def weight_only_gemm(
     shuffled: bool = False,
     global_scale: Tensor | float | None = None,
     bias: Tensor | None = None,
+    activation: Activation | str | None = None,
 ) -> Tensor:
     """Returns `x @ W.T + bias` as [..., N] in the dtype of `x` [..., K], which is not quantized.
 
     W is the FP4 codes `q` [N, K/2] times `scale` and `global_scale`. E8M0 or uint8 scales mean MXFP4, and
     `float8_e4m3fn` ones NVFP4. With `shuffled`, `q` is as from `shuffle_weight`, and MXFP4 scales as from
-    `e8m0_shuffle`.
+    `e8m0_shuffle`. `global_scale` is one number, or fp32 [N] for joined layers. `activation` is applied before the
+    result is rounded; a gated one takes joined gate and up weights, and halves N.
     """
     flags = _BOTH_SHUFFLED if shuffled else 0
+    if activation is not None:
+        factor = 1.0
+        if not isinstance(global_scale, Tensor) and isinstance(global_scale, numbers.Real):
+            factor, global_scale = float(global_scale), None
+        gate = as_activation(activation)
+        return _ops.gated_gemm("x q scale -", x, q, scale, None, global_scale, bias, flags, factor, *gate)
     return _ops.gemm(
         "x - q scale out", x, None, q, scale, flags=flags, dtype=None, bias=bias, beta=1.0, global_scale=global_scale
     )
 
 
-def awq_gemm(x: Tensor, qweight: Tensor, scales: Tensor, qzeros: Tensor, *, bias: Tensor | None = None) -> Tensor:
+def awq_gemm(
+    x: Tensor,
+    qweight: Tensor,
+    scales: Tensor,
+    qzeros: Tensor,
+    *,
+    bias: Tensor | None = None,
+    activation: Activation | str | None = None,
+) -> Tensor:
     """Returns `x @ awq_dequantize(qweight, scales, qzeros) + bias` without storing the matrix.
 
-    `x` [..., K] and the result have the dtype of `scales`.
+    `x` [..., K] and the result have the dtype of `scales`, or are bf16: each weight is then rounded once, to bf16.
+    `activation` is as for `weight_only_gemm`.
     """
+    if activation is not None:
+        gate = as_activation(activation)
+        return _ops.gated_gemm("x qweight scales qzeros", x, qweight, scales, qzeros, None, bias, 0, 1.0, *gate)
     return _ops.awq_gemm(x, qweight, scales, qzeros, bias)
 
 

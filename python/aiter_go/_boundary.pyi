@@ -7,7 +7,7 @@ def configure(*settings: object) -> None:
     """Takes the settings that _native.py lists."""
 
 def call(name: str, *args: object) -> Any:
-    """Runs a row of pyext/library/operators.go on the device of its first tensor. Returns its text, or None."""
+    """Runs a command, or an operator by its signature, on the device of its first tensor. Returns its text, or None."""
 
 def check(name: str, *args: object) -> None:
     """Makes only the checks of dtypes and shapes. The results may be left out."""

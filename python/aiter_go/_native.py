@@ -5,7 +5,8 @@ import sys
 from pathlib import Path
 
 import torch
-from torch.autograd import forward_ad
+
+from aiter_go._torch_private import OBSERVERS, is_tracing
 
 try:
     from aiter_go._boundary import call, check, configure, eager
@@ -16,15 +17,6 @@ __all__ = ["call", "check", "eager", "force_instruction_set", "instruction_sets"
 
 if not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
     raise ImportError(f"aiter_go needs torch 2.10 or newer, not {torch.__version__}")
-
-# Each answers whether something is watching torch's operators, and would miss a call that skips the dispatcher.
-_OBSERVERS = (
-    torch._C._len_torch_dispatch_stack,  # make_fx, export, fake tensors, checkpointing, flop counters
-    torch._C._is_torch_function_mode_enabled,
-    torch._C._are_functorch_transforms_active,
-    getattr(torch._C, "_is_tracing", bool),  # torch.jit.trace, which new versions of torch are dropping
-    lambda: forward_ad._current_level >= 0,
-)
 
 
 def _library_dirs() -> list[Path]:
@@ -46,14 +38,9 @@ configure(
     torch.OutOfMemoryError,
     torch.get_num_threads,
     torch.is_grad_enabled,
-    _OBSERVERS,
+    OBSERVERS,
     torch.Tensor.__dlpack_c_exchange_api__,
 )
-
-
-def is_tracing() -> bool:
-    """Whether operators are being recorded or transformed."""
-    return any(observer() for observer in _OBSERVERS if observer is not torch._C._is_torch_function_mode_enabled)
 
 
 def instruction_sets() -> list[str]:

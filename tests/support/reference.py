@@ -126,11 +126,11 @@ def unpack_awq(words):
     return (words.long()[..., None] >> torch.tensor(AWQ_SHIFTS, device=words.device) & 15).flatten(-2)
 
 
-def decode_awq(qweight, scales, qzeros):
-    """[K, N]. The format is defined as rounded to the dtype of its scales."""
+def decode_awq(qweight, scales, qzeros, dtype=None):
+    """[K, N]. The format is defined as rounded to the dtype of the activations, or else of its scales."""
     group = qweight.shape[0] // scales.shape[0]
     steps = unpack_awq(qweight) - unpack_awq(qzeros).repeat_interleave(group, 0)
-    return (steps.float() * scales.float().repeat_interleave(group, 0)).to(scales.dtype).double()
+    return (steps.float() * scales.float().repeat_interleave(group, 0)).to(dtype or scales.dtype).double()
 
 
 def quantize_awq(weight, group_size, dtype):

@@ -1,6 +1,7 @@
 """The operators that every public function is a thin translation of. They are torch.ops.aiter_go.*, and private."""
 
 from aiter_go._ops.arguments import as_tensor
+from aiter_go._ops.experts import fused_experts, gated_gemm, grouped_gemm
 from aiter_go._ops.formats import (
     awq_dequantize,
     decode_e2m1,
@@ -45,8 +46,11 @@ __all__ = [
     "dequantize",
     "e8m0_shuffle",
     "e8m0_unshuffle",
+    "fused_experts",
+    "gated_gemm",
     "gated_quantize",
     "gemm",
+    "grouped_gemm",
     "norm_quantize",
     "nvfp4_gemv",
     "quantize",

@@ -2,13 +2,15 @@
 
 import numbers
 import operator
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from aiter_go import _native
+from aiter_go._torch_private import without_dispatch_modes, without_torch_function
 
 _RESULT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _NEVER_RENAMED = ("bias", "global_scale")
@@ -75,18 +77,16 @@ def _adopt(kind: str, name: str, value: Any) -> Any:
 
 
 class Signature:
-    """The parameters of a schema such as "(Tensor x, int rows) -> Tensor"."""
+    """An operator's parameters, each with its type in torch's schemas, and how a call is announced to Go."""
 
-    def __init__(self, schema: str) -> None:
-        parameters = [parameter.split() for parameter in schema[1 : schema.index(") ->")].split(",")]
-        self.kinds = [kind for kind, _ in parameters]
-        self.names = [name for _, name in parameters]
-        self._renamable = [name for kind, name in parameters if "Tensor" in kind and name not in _NEVER_RENAMED]
+    def __init__(self, parameters: Mapping[str, str], for_go: str) -> None:
+        self.names, self.kinds, self.for_go = list(parameters), list(parameters.values()), for_go
+        self._renamable = [name for name, kind in parameters.items() if "Tensor" in kind and name not in _NEVER_RENAMED]
 
     def callers_names(self, args: Sequence[Any]) -> list[str]:
-        """A first parameter `names` says what the caller calls the tensors."""
+        """A first parameter `names` says what the caller calls the tensors. Experts' are fields of its arguments."""
         if self.names[0] != "names":
-            return self.names
+            return [re.sub("^(up|down|w)_", r"\1.", name) for name in self.names]
         renamed = dict(zip(self._renamable, args[0].split(), strict=False))
         return [renamed.get(name, name) for name in self.names]
 
@@ -100,15 +100,15 @@ class Signature:
                 raise ValueError(f"{name} is on device {device}, expected {places[0][1]} like {places[0][0]}")
         return adopted
 
-    def check(self, operator_name: str, args: Sequence[Any]) -> None:
+    def check(self, args: Sequence[Any]) -> None:
         """Makes Go's checks of dtypes and shapes, also for tensors that have no memory."""
         args = self.adopt(args)
         try:
-            with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+            with without_dispatch_modes(), without_torch_function():
                 stand_ins = tuple(map(_stand_in, args))
         except _UnknownSize:
             return  # the call itself will be checked
-        _native.check(operator_name, stand_ins)
+        _native.check(self.for_go, stand_ins)
 
 
 class _UnknownSize(Exception):

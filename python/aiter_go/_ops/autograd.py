@@ -11,10 +11,12 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from aiter_go._ops.arguments import Signature
+from aiter_go._torch_private import below_autograd
 
 # Takes the gradient of the result and the call's arguments. Of those that have a formula, only the shape and dtype
 # are kept.
 Gradient = Callable[[Tensor, SimpleNamespace], Tensor]
+Gradients = Mapping[str, Gradient]
 
 _library = torch.library.Library("aiter_go", "FRAGMENT")
 
@@ -43,10 +45,10 @@ class Autograd:
 
     op: Any
     signature: Signature
-    gradients: Mapping[str, Gradient] | None
+    gradients: Gradients | None
 
     def below(self, args: tuple[Any, ...]) -> Any:
-        with torch._C._AutoDispatchBelowAutograd():
+        with below_autograd():
             return self.op(*args)
 
     def __call__(self, args: tuple[Any, ...]) -> Any:

@@ -4,12 +4,11 @@ Sizes go to `new_empty` one by one, which is 0.7 us faster than as a tuple.
 """
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from aiter_go._ops.registry import operator
+from aiter_go._ops.registry import Size, operator
 
 _FP4X2, _E8M0, _U8 = torch.float4_e2m1fn_x2, torch.float8_e8m0fnu, torch.uint8
 
@@ -25,43 +24,50 @@ def _mxfp4(x: Tensor, leading: list[int], k: int, scale_layout: str, typed: bool
     return q, x.new_empty(*scale_shape, dtype=_E8M0 if typed else _U8)
 
 
-@operator("(Tensor x, str rounding, str scale_layout, bool typed) -> (Tensor, Tensor)")
+@operator(results="q scale", python_only="typed")
 def quantize(x: Tensor, rounding: str, scale_layout: str, typed: bool) -> tuple[Tensor, Tensor]:
     *leading, k = x.shape
     return _mxfp4(x, leading, k, scale_layout, typed)
 
 
-@operator("(Tensor x) -> Tensor")
+@operator()
 def round_to_e2m1(x: Tensor) -> Tensor:
     *leading, k = x.shape
     return x.new_empty(*leading, k // 2, dtype=_FP4X2)
 
 
-@operator("(Tensor x, str activation, str scale_layout) -> (Tensor, Tensor)")
+@operator(results="q scale")
 def gated_quantize(x: Tensor, activation: str, scale_layout: str) -> tuple[Tensor, Tensor]:
     *leading, both = x.shape
     return _mxfp4(x, leading, both // 2, scale_layout)
 
 
-@operator(
-    "(Tensor x1, Tensor x1_weight, float x1_epsilon, Tensor? x2, Tensor? x2_weight, float x2_epsilon, Tensor? res1,"
-    " str scale_layout, bool want_out1) -> (Tensor, Tensor, Tensor?, Tensor?, Tensor?)"
-)
-def norm_quantize(x1: Tensor, *args: Any) -> tuple[Tensor | None, ...]:
-    _, _, x2, _, _, res1, scale_layout, want_out1 = args
+@operator(results="q scale out1 out2 out_res1", python_only="want_out1")
+def norm_quantize(
+    x1: Tensor,
+    x1_weight: Tensor,
+    x1_epsilon: float,
+    x2: Tensor | None,
+    x2_weight: Tensor | None,
+    x2_epsilon: float,
+    res1: Tensor | None,
+    scale_layout: str,
+    want_out1: bool,
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None]:
     *leading, k = x1.shape
-    floats = [None if like is None else like.new_empty(*like.shape) for like in (x1 if want_out1 else None, x2, res1)]
-    return *_mxfp4(x1, leading, k, scale_layout), *floats
+    likes = x1 if want_out1 else None, x2, res1
+    out1, out2, out_res1 = [None if like is None else like.new_empty(*like.shape) for like in likes]
+    return *_mxfp4(x1, leading, k, scale_layout), out1, out2, out_res1
 
 
-@operator("(Tensor x, Tensor? global_scale) -> (Tensor, Tensor, Tensor?)")
+@operator(results="q scale found")
 def quantize_nvfp4(x: Tensor, global_scale: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
     *leading, k = x.shape
     q, scale = x.new_empty(*leading, k // 2, dtype=_FP4X2), x.new_empty(*leading, k // 16, dtype=torch.float8_e4m3fn)
     return q, scale, x.new_empty((), dtype=torch.float32) if global_scale is None else None
 
 
-@operator("(Tensor weight, int group_size) -> (Tensor, Tensor, Tensor)")
+@operator(results="qweight scales qzeros")
 def quantize_awq(weight: Tensor, group_size: int) -> tuple[Tensor, Tensor, Tensor]:
     n, k = weight.shape
     scales = weight.new_empty(k // group_size, n, dtype=torch.float16 if weight.dtype == torch.float32 else None)
@@ -69,42 +75,39 @@ def quantize_awq(weight: Tensor, group_size: int) -> tuple[Tensor, Tensor, Tenso
     return qweight, scales, qzeros
 
 
-@operator("(Tensor q, Tensor scale, Tensor? global_scale, int flags, ScalarType dtype) -> Tensor", {})
+@operator({})
 def dequantize(q: Tensor, scale: Tensor, global_scale: Tensor | None, flags: int, dtype: torch.dtype) -> Tensor:
     *leading, row_bytes = q.shape
     return q.new_empty(*leading, 2 * row_bytes, dtype=dtype)
 
 
-@operator("(Tensor x) -> Tensor", {})
+@operator({})
 def decode_e2m1(x: Tensor) -> Tensor:
     *leading, row_bytes = x.shape
     return x.new_empty(*leading, 2 * row_bytes, dtype=torch.float32)
 
 
-@operator("(Tensor scale_e8m0_biased) -> Tensor", {})
-def decode_e8m0(scale: Tensor) -> Tensor:
-    return scale.new_empty(scale.shape, dtype=torch.float32)
+@operator({})
+def decode_e8m0(scale_e8m0_biased: Tensor) -> Tensor:
+    return scale_e8m0_biased.new_empty(scale_e8m0_biased.shape, dtype=torch.float32)
 
 
-@operator("(Tensor qweight, Tensor scales, Tensor qzeros) -> Tensor", {})
+@operator({})
 def awq_dequantize(qweight: Tensor, scales: Tensor, qzeros: Tensor) -> Tensor:
     k, words = qweight.shape
     return scales.new_empty(k, 8 * words)
 
 
-@operator(
-    "(Tensor x, int layout, bool inverse) -> Tensor",
-    {"x": lambda grad, args: shuffle_weight(grad, args.layout, not args.inverse)},
-)
+@operator({"x": lambda grad, args: shuffle_weight(grad, args.layout, not args.inverse)})
 def shuffle_weight(x: Tensor, layout: int, inverse: bool) -> Tensor:
     return x.new_empty(x.shape)
 
 
-@operator("(str names, Tensor scale) -> Tensor", {})
+@operator({})
 def e8m0_shuffle(names: str, scale: Tensor) -> Tensor:
     return scale.new_empty(*_padded(*scale.shape))
 
 
-@operator("(Tensor scale, SymInt rows, SymInt cols) -> Tensor", {})
-def e8m0_unshuffle(scale: Tensor, rows: int, cols: int) -> Tensor:
+@operator({})
+def e8m0_unshuffle(scale: Tensor, rows: Size, cols: Size) -> Tensor:
     return scale.new_empty(rows, cols)

@@ -9,16 +9,11 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from aiter_go._ops.formats import awq_dequantize, dequantize
-from aiter_go._ops.registry import operator
+from aiter_go._ops.registry import operator, operator_into
+from aiter_go._torch_private import increment_version
 
 # The values are those of kernels.Flags, which documents them.
 QUANTIZE_X, X_SCALE_SHUFFLED, W_SHUFFLED, W_SCALE_SHUFFLED, W_GROUPED, ACCUMULATE, NVFP4 = (1 << i for i in range(7))
-
-_GEMM = (
-    "(str names, Tensor x, Tensor? x_scale, Tensor w, Tensor w_scale, Tensor? bias, Tensor? global_scale,"
-    " int flags, float alpha, float beta, str precision, "
-)
-_GEMV = "(Tensor a, Tensor b, Tensor sfa, Tensor sfb"
 
 
 def _x_gradient(grad: Tensor, args: SimpleNamespace) -> Tensor:
@@ -30,6 +25,8 @@ def _x_gradient(grad: Tensor, args: SimpleNamespace) -> Tensor:
     w = args.w.detach()
     if args.flags & W_GROUPED:
         w = w.view(torch.uint8).reshape(w.shape[0] * 16, w.shape[1] // 16)
+    if args.global_scale is not None and args.global_scale.numel() != 1:  # one for each row
+        grad, args.global_scale = grad * args.global_scale, None
     gradient = grad.to(dtype) @ dequantize(w, args.w_scale.detach(), None, args.flags & ~W_GROUPED, dtype)
     if args.global_scale is not None:
         gradient = gradient * args.global_scale.reshape(())
@@ -43,40 +40,46 @@ def _bias_gradient(grad: Tensor, args: SimpleNamespace) -> Tensor:
     return grad.sum_to_size(args.bias.shape)
 
 
-@operator(_GEMM + "ScalarType? dtype) -> Tensor", {"x": _x_gradient, "bias": _bias_gradient})
-def _gemm(*args: Any) -> Tensor:
-    _, x, _, w, _, _, _, flags, _, _, _, dtype = args
+def _allocate_gemm(
+    names: str,
+    x: Tensor,
+    x_scale: Tensor | None,
+    w: Tensor,
+    w_scale: Tensor,
+    bias: Tensor | None,
+    global_scale: Tensor | None,
+    flags: int,
+    alpha: float,
+    beta: float,
+    precision: str,
+    dtype: torch.dtype | None,
+) -> Tensor:
     shape = [*x.shape]
     shape[-1] = w.shape[0] * 16 if flags & W_GROUPED else w.shape[0]
     return x.new_empty(*shape) if dtype is None or dtype is x.dtype else x.new_empty(*shape, dtype=dtype)
 
 
-@operator(_GEMM + "Tensor(a!) out) -> ()")
-def _gemm_out(*args: Any) -> None:
-    return None
+_gemm = operator({"x": _x_gradient, "bias": _bias_gradient})(_allocate_gemm)
+_gemm_out = operator_into(_allocate_gemm)
 
 
-@operator(
-    "(Tensor x, Tensor qweight, Tensor scales, Tensor qzeros, Tensor? bias) -> Tensor",
-    {
-        "x": lambda grad, args: grad @ awq_dequantize(args.qweight, args.scales.detach(), args.qzeros).T,
-        "bias": _bias_gradient,
-    },
-)
+def _awq_x_gradient(grad: Tensor, args: SimpleNamespace) -> Tensor:
+    return grad @ awq_dequantize(args.qweight, args.scales.detach(), args.qzeros).T.to(grad.dtype)
+
+
+@operator({"x": _awq_x_gradient, "bias": _bias_gradient})
 def awq_gemm(x: Tensor, qweight: Tensor, scales: Tensor, qzeros: Tensor, bias: Tensor | None) -> Tensor:
     *leading, _ = x.shape
     return x.new_empty(*leading, 8 * qweight.shape[1])
 
 
-@operator(_GEMV + ") -> Tensor", {})
-def _nvfp4_gemv(a: Tensor, b: Tensor, sfa: Tensor, sfb: Tensor) -> Tensor:
+def _allocate_nvfp4_gemv(a: Tensor, b: Tensor, sfa: Tensor, sfb: Tensor) -> Tensor:
     m, _, batches = a.shape
     return a.new_empty(m, 1, batches, dtype=torch.float16)
 
 
-@operator(_GEMV + ", Tensor(a!) out) -> ()")
-def _nvfp4_gemv_out(*args: Any) -> None:
-    return None
+_nvfp4_gemv = operator({})(_allocate_nvfp4_gemv)
+_nvfp4_gemv_out = operator_into(_allocate_nvfp4_gemv)
 
 
 def _e8m0_as_bytes(scale: Any) -> Any:
@@ -87,7 +90,7 @@ def _e8m0_as_bytes(scale: Any) -> Any:
 def _written(out: Tensor) -> Tensor:
     """Lets autograd notice that a tensor it has saved was overwritten."""
     if not is_dynamo_compiling():
-        torch._C._increment_version((out,))
+        increment_version((out,))
     return out
 
 

@@ -1,0 +1,63 @@
+package cpu
+
+import "aiter_go/quant"
+
+// outRow returns the row of Out, and of the bias, that goes with a row of the tile.
+func (t *tile) outRow(m int) int {
+	if t.grouped != nil {
+		return int(t.slots[t.m+m])
+	}
+	return t.m + m
+}
+
+// alpha returns the factor of a row of the tile.
+func (t *tile) alpha(m int) float32 {
+	if t.grouped != nil && t.grouped.Weighted {
+		return t.grouped.Routing.Weight(t.outRow(m))
+	}
+	return t.job.Alpha
+}
+
+// scale multiplies the sums of count rows of W by their factors, and adds the bias.
+func (w *worker) scale(t *tile, sums []float32, first, count int) {
+	job, padded := t.job, quant.RoundUp(count, vectorFloats)
+	global, eachOwn := globalScale(&job.Global), job.Global.Cols > 1
+	if eachOwn {
+		global = 1
+		for i := range count {
+			w.others[i] = job.GlobalOf(first + i)
+		}
+	}
+	for m := range t.rows {
+		row, alpha := sums[m*t.sumStride:], t.alpha(m)
+		if eachOwn {
+			w.weigh(row, w.others[:], 1, padded)
+		}
+		if job.Bias.Present() {
+			w.load(w.values[:], &job.Bias, t.outRow(m), first, count)
+			w.combine(row, w.values[:], global, alpha, job.Beta, padded)
+		} else if global != 1 || alpha != 1 {
+			w.combine(row, allZeros[:], global, alpha, 0, padded)
+		}
+	}
+}
+
+// activate fills dst, which may be either of the other two.
+func activate(gate *quant.Gate, dst, gates, ups []float32) {
+	for i := range dst {
+		dst[i] = float32(gate.Apply(float64(gates[i]), float64(ups[i])))
+	}
+}
+
+// activateInPlace leaves the results of values, which hold whole pairs, at their start.
+func activateInPlace(gate *quant.Gate, values []float32) {
+	switch {
+	case gate.Paired():
+		run := gate.Pairing.Run(len(values))
+		for i := 0; 2*i < len(values); i += run {
+			activate(gate, values[i:i+run], values[2*i:], values[2*i+run:])
+		}
+	case gate.Activation != quant.NoActivation:
+		activate(gate, values, values, values)
+	}
+}
