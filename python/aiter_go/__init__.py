@@ -21,6 +21,7 @@ from aiter_go._compat import missing_names as _missing_names
 from aiter_go._dropin import install_as_aiter
 from aiter_go._experts import Activation, ExpertWeights, fused_experts, grouped_gemm
 from aiter_go._models.load import from_pretrained
+from aiter_go._models.optimize import optimize
 from aiter_go._models.quantize import quantize_model
 from aiter_go._models.save import save_pretrained
 from aiter_go._nn.linear import QuantizedLinear
@@ -63,6 +64,7 @@ __all__ = [
     "install_as_aiter",
     "nvfp4_gemv",
     "ops",
+    "optimize",
     "per_1x32_f4_quant",
     "per_1x32_f4_quant_hip",
     "per_1x32_f4_quant_triton",

@@ -1,9 +1,9 @@
-"""A whole model's decoding step and prefill, compiled and in one CUDA graph, against the same model in 16 bits."""
+"""transformers' `generate` after `optimize`, by the wall clock, against the same model in 16 bits."""
 
-import copy
 import functools
+import statistics
+import time
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,55 +11,122 @@ import torch
 import aiter_go
 from aiter_go._bench import check, timing
 from aiter_go._bench.cases import DTYPES, Case, Measurement
-from aiter_go._bench.llama import Block, Llama, Size, Step
+
+Shape = tuple[int, ...]  # texts in the batch, tokens of each prompt, new tokens of each
 
 OPS = ("mxfp4", "nvfp4", "awq", "fused")
-# Compiled code rounds less often than eager code. In W4A4, that moves some activations by a whole code.
-TOLERANCE, TOLERANCE_W4A4 = 0.05, 0.3
+# Fused kernels round less often than eager code, and a model of random weights magnifies that from block to block.
+# In W4A4, it moves some activations by a whole code. Unrelated logits would have an error of 1.4.
+TOLERANCE, TOLERANCE_W4A4 = 0.2, 1.0
+JUDGED_TOKENS = 4
 
 
-@functools.lru_cache(maxsize=2)
-def _model(size: Size, device: torch.device, dtype: str, op: str | None) -> Llama:
-    if op is None:
-        return Llama(size, device=device, dtype=DTYPES[dtype]).requires_grad_(False)
-    model, w4a4 = copy.deepcopy(_model(size, device, dtype, None)), op == "fused"
-    return aiter_go.quantize_model(model, "mxfp4" if w4a4 else op, activations=w4a4, skip="lm_head", verbose=False)
+def _config(kind: str, blocks: int, hidden: int, heads: tuple[int, int, int], vocabulary: int, **more: int) -> Any:
+    names = "num_attention_heads", "num_key_value_heads", "head_dim"
+    sizes = {"num_hidden_layers": blocks, "hidden_size": hidden, "vocab_size": vocabulary}
+    return {
+        "model_type": kind,
+        "max_position_embeddings": 131072,
+        **sizes,
+        **dict(zip(names, heads, strict=True)),
+        **more,
+    }
+
+
+CONFIGS = {
+    "model": _config("llama", 32, 4096, (32, 8, 128), 128256, intermediate_size=14336),
+    "model-gpt-oss": _config("gpt_oss", 24, 2880, (64, 8, 64), 201088, intermediate_size=2880, num_local_experts=32),
+    "model-qwen3-moe": _config("qwen3_moe", 48, 2048, (32, 4, 128), 151936, moe_intermediate_size=768, num_experts=128),
+    "model-toy": _config("llama", 3, 256, (4, 2, 64), 128, intermediate_size=512),
+}
+
+
+def shapes(name: str, tokens: tuple[int, ...]) -> tuple[Shape, ...]:
+    """Decoding at two batch sizes and a prefill; or for each of `tokens`, decoding if it is 1 and else a prefill."""
+    texts, prompt = ((8, 6), 24) if name == "model-toy" else ((128, 96), 2048)
+    if tokens:
+        return tuple((1, *texts) if count == 1 else (1, count, 1) for count in tokens)
+    return (1, *texts), (16, *texts), (1, prompt, 1)
+
+
+def build(name: str, device: torch.device, dtype: str) -> Any:
+    """With random weights, and no token that ends a text."""
+    import transformers
+
+    special = {"bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
+    config = transformers.AutoConfig.for_model(**CONFIGS[name], **special)
+    with device:
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=DTYPES[dtype]).eval()
+
+
+def generate(model: Any, shape: Shape, **options: Any) -> Any:
+    prompts = torch.randint(model.config.vocab_size, shape[:2], device=model.device)
+    return model.generate(prompts, attention_mask=torch.ones_like(prompts), max_new_tokens=shape[2], **options)
+
+
+def microseconds(model: Any, shape: Shape, calls: int = 1) -> float:
+    """The median, until the tokens are on the host."""
+    times = []
+    for _ in range(calls):
+        start = time.perf_counter()
+        generate(model, shape).cpu()
+        times.append(time.perf_counter() - start)
+    return 1e6 * statistics.median(times)
+
+
+@functools.cache
+def _yardsticks(name: str, device: torch.device, dtype: str, all_shapes: tuple[Shape, ...]) -> tuple[Any, int]:
+    """The times of every shape and the weights' bytes, taken first: a GPU may not hold both models."""
+    _packed.cache_clear()
+    model, times = build(name, device, dtype), {}
+    for shape in all_shapes:
+        generate(model, (*shape[:2], min(shape[2], 2)))
+        times[shape] = {f"{dtype} unoptimized": microseconds(model, shape, 1 if shape[2] > 1 else 3)}
+    aiter_go.optimize(model)
+    for shape in all_shapes:
+        generate(model, shape)
+        times[shape][dtype] = microseconds(model, shape, 3)
+    return times, timing.total_bytes(*model.state_dict().values())
+
+
+@functools.lru_cache(maxsize=1)
+def _packed(name: str, device: torch.device, dtype: str, op: str) -> Any:
+    _packed.cache_clear()
+    model, w4a4 = build(name, device, dtype), op == "fused"
+    return aiter_go.optimize(aiter_go.quantize_model(model, "mxfp4" if w4a4 else op, activations=w4a4, verbose=False))
 
 
 def release() -> None:
-    _model.cache_clear()
+    _packed.cache_clear()
+    _yardsticks.cache_clear()
 
 
 @dataclass(frozen=True)
-class ModelStep(Case):
-    size: Size
-    axes: str = field(default="tokens", init=False)
+class Generation(Case):
+    name: str
+    all_shapes: tuple[Shape, ...]
+    axes: str = field(default="batch,in,out", init=False)
 
     @torch.no_grad()
     def measure(self) -> Measurement:
-        (tokens,) = self.shape
-        ours, theirs = (_model(self.size, self.device, self.dtype, op) for op in (self.op, None))
-        steps = [Step(model, tokens, self.size.context if tokens == 1 else tokens) for model in (ours, theirs)]
-        compiled = torch.compile(Block.forward, fullgraph=True, dynamic=False)
-        with torch._dynamo.config.patch(recompile_limit=2 * (len(OPS) + 1)):
-            fast, dense = timing.compare([[partial(step, compiled)] for step in steps], self.device, calls=1)
+        times, full = _yardsticks(self.name, self.device, self.dtype, self.all_shapes)
+        model, yardsticks = _packed(self.name, self.device, self.dtype, self.op), times[self.shape]
+        first, ours = microseconds(model, self.shape), microseconds(model, self.shape, 5)
 
-        # The products are judged against float64 in the other sets. Here, the compiled and replayed step is judged.
-        error = check.judge_equal(fast.result[1], steps[0](Block.forward, blocks=1)[1].double()).error
-        verdict = check.Verdict(error < (TOLERANCE_W4A4 if self.op == "fused" else TOLERANCE), error)
-        held, full = (timing.total_bytes(*model.state_dict().values()) for model in (ours, theirs))
+        batch, prompt, new = self.shape
+        tokens, held = batch * (new if new > 1 else prompt), timing.total_bytes(*model.state_dict().values())
+        others = ", ".join(f"{name} {1e6 * tokens / us:.0f}" for name, us in yardsticks.items())
         notes = [
-            f"{1e6 * tokens / fast.microseconds:.0f} against {1e6 * tokens / dense.microseconds:.0f} tokens/s",
+            f"{1e6 * tokens / ours:.0f} tokens/s ({others})",
+            f"first call {first / 1e6:.1f} s",
             f"weights {held / 1e9:.3g} of {full / 1e9:.3g} GB ({held / full:.1%})",
-            "us of one layer: " + ", ".join(self._profile(name, ours, theirs) for name in ("q", "k", "gate", "down")),
         ]
-        flops = 2 * tokens * sum(weight.numel() for weight in theirs.blocks.parameters())
-        read = held - ours.embed_tokens.weight.nbytes
-        return Measurement(fast.microseconds, {self.dtype: dense.microseconds}, verdict, read, flops, "; ".join(notes))
+        return Measurement(ours, yardsticks, self._judge(model), plan="; ".join(notes))
 
-    def _profile(self, name: str, *models: Llama) -> str:
-        """One of the four shapes of layer, on its own."""
-        sides: list[list[Any]] = [[getattr(block, f"{name}_proj") for block in model.blocks] for model in models]
-        x = self.randn(*self.shape, sides[0][0].in_features)
-        ours, theirs = timing.compare([[partial(layer, x) for layer in side] for side in sides], self.device)
-        return f"{name} {ours.microseconds:.1f}/{theirs.microseconds:.1f}"
+    def _judge(self, model: Any) -> check.Verdict:
+        """The logits of the first new tokens against the model's ordinary forward. Other sets judge the products."""
+        count = min(self.shape[2], JUDGED_TOKENS)
+        result = generate(model, (*self.shape[:2], count), return_dict_in_generate=True, output_logits=True)
+        want = model(result.sequences[:, :-1], logits_to_keep=count).logits
+        error = check.judge_equal(torch.stack(result.logits, 1), want.double()).error
+        return check.Verdict(error < (TOLERANCE_W4A4 if self.op == "fused" else TOLERANCE), error)

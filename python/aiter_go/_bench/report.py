@@ -8,6 +8,7 @@ from typing import Any
 Row = dict[str, Any]
 
 _RANGES = {"M <= 32": range(1, 33), "M <= 64": range(1, 65), "M >= 128": range(128, 2**31)}
+_MODEL_AXES = ("batch,in,out", "tokens")  # the second in runs that 0.1.0 saved
 _LINE = "{:<18}{:>11}{:>10}{:>9}{:>9}{:>10}  {:<18}  {}"
 
 
@@ -32,14 +33,15 @@ def _line(row: Row) -> str:
     figures = ["-" if row[key] is None else text.format(row[key]) for key, text in formats.items()]
     against = ", ".join(f"{name} {us:.2f}" for name, us in row["yardstick_us"].items())
     # Where the yardstick is a floor, targets are stated as multiples of its time.
-    multiple = f"{1 / row['speedup']:.2f}x the time" if row["speedup"] and not row["tflop_per_s"] else None
+    floor = row["speedup"] and not row["tflop_per_s"] and row["axes"] not in _MODEL_AXES
+    multiple = f"{1 / row['speedup']:.2f}x the time" if floor else None
     notes = "; ".join(filter(None, [row["failure"], multiple, row["plan"]]))
     return _LINE.format(shape, *figures, against, notes).rstrip()
 
 
 def _summary(section: Sequence[Row]) -> Iterator[str]:
     """Geometric means over the section and over ranges of M. A failed row voids every mean that it belongs to."""
-    if section[0]["axes"] == "tokens":  # decoding and prefill have no useful mean
+    if section[0]["axes"] in _MODEL_AXES:  # decoding and prefill have no useful mean
         return
     parts = {"all": list(section)}
     if section[0]["axes"] == "M,N,K":

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from aiter_go._bench import llama, model, operations
+from aiter_go._bench import model, operations
 from aiter_go._bench.cases import Case
 from aiter_go._bench.latency import FirstCall, HostTime
 from aiter_go._bench.products import Product
@@ -44,13 +44,14 @@ SETS = {
     "host-gaps": "the same with pauses between calls",
     "first-call": "first calls with an empty kernel cache",
     "cpu": "decoding in each format, a larger M, and quantize",
-    "model": "decoding and prefill of a compiled Llama 8B of random weights",
+    "model": "generate after optimize, on Llama 3 8B's shape with random weights",
+    "model-gpt-oss": "the same on gpt-oss-20b's shape",
+    "model-qwen3-moe": "the same on Qwen3-30B-A3B's shape",
     "model-toy": "the same on a tiny model, to try it",
 }
 _OWN_OPS = {"quantize": QUANTIZERS, "gemv": ("nvfp4_gemv",), "awq-dequantize": ("awq_dequantize",)}
-_MODELS = {"model": llama.LLAMA_8B, "model-toy": llama.TOY}
 _DEFAULT_OPS = {**_OWN_OPS, "demo": ("fused", "a4w4"), "cpu": ("fused", "mxfp4", "nvfp4", "awq")}
-_DEFAULT_OPS |= dict.fromkeys(_MODELS, ("mxfp4",))
+_DEFAULT_OPS |= dict.fromkeys(model.CONFIGS, ("mxfp4",))
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ class Selection:
             raise ValueError(f"{name!r} is neither M,N,K (three positive integers) nor a set: {', '.join(SETS)}")
         default = _DEFAULT_OPS.get(name, ("fused",))
         ops = listed.split(",") if listed else default if name in _OWN_OPS else self.ops or default
-        known = model.OPS if name in _MODELS else _OWN_OPS.get(name, operations.NAMES)
+        known = model.OPS if name in model.CONFIGS else _OWN_OPS.get(name, operations.NAMES)
         for op in ops:
             if op not in known:
                 raise ValueError(f"{op!r} is not an operation of {name}: {', '.join(known)}")
@@ -95,9 +96,9 @@ class Selection:
                 yield from (HostTime(op, shape, *where, gaps=name == "host-gaps") for shape in CONTEST[:2])
             case "first-call":
                 yield from (FirstCall(op, shape, *where, FIRST_CALL) for shape in FIRST_CALL)
-            case "model" | "model-toy":
-                size = _MODELS[name]
-                yield from (model.ModelStep(op, (tokens,), *where, size) for tokens in self.ms or (1, size.prompt))
+            case _ if name in model.CONFIGS:
+                texts = model.shapes(name, tuple(self.ms))
+                yield from (model.Generation(op, shape, *where, name, texts) for shape in texts)
             case "cpu":
                 yield Product(op, CPU_DECODE, *where)
                 if op == "fused":

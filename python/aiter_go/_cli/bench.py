@@ -47,7 +47,7 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
-    parser.epilog = "sets:\n" + "\n".join(f"  {name:<16}{text}" for name, text in sets.SETS.items())
+    parser.epilog = "sets:\n" + "\n".join(f"  {name:<17}{text}" for name, text in sets.SETS.items())
     add = parser.add_argument
     add(
         "sets",

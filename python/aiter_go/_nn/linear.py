@@ -175,6 +175,11 @@ class QuantizedLinear(nn.Linear):
         finally:
             held.update({name: held[name].view(dtype) for name, dtype in floats.items()})
 
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        """`optimize` makes AWQ's tensors columns of wider ones, which safetensors would refuse."""
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination.update({prefix + role: destination[prefix + role].contiguous() for role in self._tensors()})
+
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:  # type: ignore[override]
         """Takes on what depends on the data: which optional scales there are, and the dtype of the block scales."""
         if (scales := state_dict.get(prefix + "scales")) is not None:

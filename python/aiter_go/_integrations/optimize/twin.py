@@ -1,0 +1,148 @@
+"""A second tree of modules over a model's own tensors, with faster ones in place of some.
+
+The model itself keeps its modules, so its `forward`, its state dict, training and adapters are as they were.
+"""
+
+import copy
+import inspect
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from aiter_go._integrations.optimize import Unsupported, fused, joined
+from aiter_go._nn.linear import QuantizedLinear
+
+_ATTENTION_INPUTS = ("q_proj", "k_proj", "v_proj")
+_MLP_INPUTS = (("gate_proj", "up_proj"), ("gate_up_proj",))
+_PLAIN = (bool, int, float, str, type(None))
+_STATELESS_PACKAGES = ("torch.", "transformers.", "aiter_go.")
+
+
+def changes_frequencies(module: nn.Module) -> bool:
+    """Whether it is a rotary embedding that looks at the length of the text in each call."""
+    kind = vars(module).get("rope_type")
+    return isinstance(kind, str) and (kind == "longrope" or "dynamic" in kind)
+
+
+def submodules(model: nn.Module) -> list[nn.Module]:
+    """As `modules()`, several times faster, and a module with two parents comes twice."""
+    found = [model]
+    for module in found:
+        found.extend(child for child in module._modules.values() if child is not None)
+    return found
+
+
+def signature(model: Any) -> list[Any]:
+    """All that a twin and its graphs take for granted, to be compared before each use. Weights may change in place."""
+    modules = submodules(model)
+    facts: list[Any] = [modules[1:], _described(model.config)]
+    scalars = []
+    for module in modules:
+        held = vars(module)
+        if "forward" in held or ((held["_forward_hooks"] or held["_forward_pre_hooks"]) and _has_hooks(module)):
+            raise Unsupported(f"a {type(module).__name__} of the model has hooks, which a CUDA graph would skip")
+        facts.append(held["training"])
+        if not changes_frequencies(module):
+            for group in (held["_parameters"], held["_buffers"]):
+                facts += [(each.data_ptr(), each.dtype, each.device) for each in group.values() if each is not None]
+        if isinstance(module, QuantizedLinear):
+            scalars += [each for each in held["_buffers"].values() if each is not None and not each.dim()]
+        elif not type(module).__module__.startswith(_STATELESS_PACKAGES):  # such as peft's choice of adapters
+            facts.append(_settings(module))
+    if len(devices := {fact[2] for fact in facts if type(fact) is tuple}) != 1:
+        raise Unsupported(f"the model lies on several devices: {', '.join(sorted(map(str, devices)))}")
+    return [*facts, torch.stack(scalars).tolist() if scalars else None]  # joined layers copy their global scales
+
+
+def _described(config: Any) -> str:
+    parts = config.sub_configs
+    return repr({name: _described(each) if name in parts and each else each for name, each in vars(config).items()})
+
+
+def _has_hooks(module: nn.Module) -> bool:
+    """transformers' own, which stay after a call with `output_hidden_states`, do nothing in other calls."""
+    hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
+    return any(getattr(hook, "__module__", None) != "transformers.utils.output_capturing" for hook in hooks)
+
+
+def _settings(module: nn.Module) -> str:
+    def plain(value: Any) -> bool:
+        if isinstance(value, (list, tuple, dict)):
+            return all(map(plain, value.values() if isinstance(value, dict) else value))
+        return isinstance(value, _PLAIN)
+
+    return repr({name: value for name, value in vars(module).items() if plain(value)})
+
+
+class Twins:
+    """Makes twins of one model, which share their stand-ins. `kernels` is that module, where it can run."""
+
+    def __init__(self, model: Any, kernels: Any) -> None:
+        self.dtype, self.kernels = model.dtype, kernels
+        self.products: list[Callable[[Tensor], Tensor]] = []  # all that read packed weights, to be compiled ahead
+        self._stand_ins: dict[nn.Module, nn.Module] = {}
+        self._classes: dict[type, type] = {}
+        self._probed: dict[Any, Any] = {}
+        modules = submodules(model)
+        self._uses = Counter(id(each) for module in modules for each in (module, *module._parameters.values()))
+        for module in dict.fromkeys(modules[1:]):
+            self._study(module)
+
+    def make(self, module: Any, configs: dict[int, Any] | None = None) -> Any:
+        """With `configs`, a memo of `deepcopy`, the twin has configs of its own."""
+        if module is None:
+            return None
+        source: Any = self._stand_ins.get(module, module)
+        if not source._modules and "config" not in vars(source):
+            return source
+        twin = fused.shallow_copy(source)
+        twin._modules.update({name: self.make(child, configs) for name, child in source._modules.items()})
+        if configs is not None and "config" in vars(source):
+            vars(twin)["config"] = copy.deepcopy(source.config, configs)
+        twin.__class__ = self._classes.get(type(source), type(source))
+        return twin
+
+    def _study(self, module: Any) -> None:
+        kind, children = type(module), module._modules
+        if kind is QuantizedLinear and module not in self._stand_ins:
+            self._join([module])
+        if self.kernels and kind.__name__.endswith("RMSNorm"):
+            if formula := self._probe(fused.norm_formula, module, self.dtype):
+                self._stand_ins[module] = fused.Norm(module, *formula, self.dtype, self.kernels)
+        elif self.kernels and kind.__name__.endswith("Attention") and kind not in self._classes:
+            forward = fused.with_fused_rotation(inspect.getattr_static(kind, "forward"), self.kernels)
+            members = {"forward": forward, "__module__": kind.__module__}
+            self._classes[kind] = type(kind.__name__, (kind,), members) if forward else kind
+        for names in (_ATTENTION_INPUTS, *_MLP_INPUTS):
+            layers = [children.get(name) for name in names]
+            if any(layer is None for layer in layers) or (product := self._join(layers)) is None:
+                continue
+            self._stand_ins.update(zip(layers, joined.parts(layers, product), strict=True))
+            if names in _MLP_INPUTS and (function := self._probe(fused.gate_function, module, names)):
+                gate = self.kernels.gate if self.kernels else fused.gate
+                gated = partial(_gated, product, gate, function)
+                self._stand_ins[module] = fused.GatedMLP(gated, children["down_proj"])
+
+    def _join(self, layers: list[Any]) -> Any:
+        shared = (self._uses[id(each)] > 1 for layer in layers for each in (layer, *layer.parameters()))
+        if len(layers) > 1 and any(shared):  # a tensor can lie in one place only
+            return None
+        if isinstance(product := joined.join(layers), joined.PackedProduct):
+            self.products.append(product)
+        return product
+
+    def _probe(self, probe: Callable[[Any, Any], Any], module: nn.Module, argument: Any) -> Any:
+        """Asks once for all modules that are set up alike."""
+        tensors = [(each.shape, each.dtype) for each in module.parameters(recurse=False)]
+        key = probe, argument, type(module), repr([tensors, [*map(type, module.children())]]), _settings(module)
+        if key not in self._probed:
+            self._probed[key] = probe(module, argument)
+        return self._probed[key]
+
+
+def _gated(product: Callable[[Tensor], Tensor], gate: Callable[..., Tensor], function: str, x: Tensor) -> Tensor:
+    return gate(product(x), function)

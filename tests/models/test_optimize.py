@@ -1,0 +1,281 @@
+"""`optimize` against the same model as transformers runs it."""
+
+import copy
+import gc
+import io
+import threading
+import warnings
+import weakref
+
+import pytest
+import torch
+
+import aiter_go
+
+transformers = pytest.importorskip("transformers")
+
+import decoders  # noqa: E402
+from aiter_go._integrations.optimize import decoder  # noqa: E402
+from decoders import errors, generate, pair, prompts  # noqa: E402
+
+WHOLE = {"return_dict_in_generate": True}
+
+
+@pytest.fixture(autouse=True)
+def short_caches(monkeypatch):
+    """So that a few tokens outgrow one."""
+    monkeypatch.setattr(decoder, "SHORTEST", 16)
+    monkeypatch.setattr(decoder, "HEADROOM", 2)
+
+
+class Streamer(list):
+    def put(self, tokens):
+        self.append(tokens.tolist())
+
+    def end(self):
+        self.append("end")
+
+
+@pytest.mark.parametrize("kind", decoders.FAMILIES)
+def test_each_family_gives_the_same_logits(kind, device):
+    """The text passes the sliding window, comes round its ring and outgrows the first cache."""
+    exact = device == "cpu" or kind not in (
+        "mixtral",
+        "qwen3_moe",
+        "gpt_oss",
+    )  # float experts are captured in bf16 only
+    fast, plain = pair(decoders.model(kind, None, device, torch.float32 if exact else torch.bfloat16))
+    found = errors(fast, plain, prompts(device), 26)
+    assert found.max() < 1e-4 if exact else found.median() < 0.04
+
+
+@pytest.mark.parametrize("kind", decoders.FAMILIES)
+def test_each_family_in_4_bits(kind, device):
+    fast, plain = pair(decoders.model(kind, "nvfp4", device, torch.bfloat16))
+    assert errors(fast, plain, prompts(device), 6).median() < 0.04  # a near tie may pick other experts
+
+
+@pytest.mark.parametrize("format", [None, "mxfp4", "nvfp4", "awq"])
+def test_layers_are_joined_without_a_copy_and_saved_as_before(format, device, tmp_path):
+    from safetensors.torch import load_file, save_model
+
+    dtype = torch.bfloat16
+    fast, plain = pair(decoders.model("qwen2", format, device, dtype, hidden_size=256, num_hidden_layers=1))
+    assert errors(fast, plain, prompts(device), 3).max() < 0.04
+    attention = fast.model.layers[0].self_attn
+    q, k = (layer.codes if format else layer.weight for layer in (attention.q_proj, attention.k_proj))
+    assert k.data_ptr() == q.data_ptr() + (q[0].nbytes if format == "awq" else q.nbytes)
+
+    for name, model in {"fast": fast, "plain": plain}.items():
+        model.save_pretrained(tmp_path / name)
+        save_model(model, tmp_path / name / "state.safetensors")
+    for file in ("model.safetensors", "state.safetensors"):
+        got, want = (load_file(tmp_path / name / file) for name in ("fast", "plain"))
+        torch.testing.assert_close(got, want, rtol=0, atol=0)
+    assert (tmp_path / "fast/config.json").read_text() == (tmp_path / "plain/config.json").read_text()
+
+
+def test_joined_layers_may_differ_in_their_global_scales(device):
+    plain = decoders.model("llama", "nvfp4", device, torch.bfloat16)
+    fast = aiter_go.optimize(copy.deepcopy(plain))
+    for model in (fast, plain):
+        model.model.layers[0].self_attn.v_proj.global_scale.mul_(3)
+        model.model.layers[1].mlp.up_proj.global_scale.mul_(0.25)
+    assert errors(fast, plain, prompts(device), 3).max() < 0.04
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"do_sample": True, "temperature": 0.8, "top_p": 0.9, "top_k": 20, "num_return_sequences": 2},
+        {"repetition_penalty": 1.5, "no_repeat_ngram_size": 2},
+        {"eos_token_id": list(range(1, 30)), "min_new_tokens": 2, "max_new_tokens": 100_000, "do_sample": True},
+        {"max_new_tokens": 1},
+        {"prefill_chunk_size": 4},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_options_streamers_and_random_numbers(options, device):
+    inputs, seen = prompts(device), []
+    for model in pair(decoders.model("llama", None, device)):
+        torch.manual_seed(1)
+        streamer = Streamer()
+        tokens = generate(model, **inputs, **{"max_new_tokens": 10} | options, streamer=streamer)
+        seen.append((tokens.tolist(), streamer, torch.rand(1, device=device).item()))
+    assert seen[0] == seen[1]
+
+
+def test_stop_strings_and_criteria_of_the_caller(device):
+    import tokenizers
+
+    letters = tokenizers.models.BPE({chr(32 + index): index for index in range(decoders.VOCABULARY)}, [])
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(letters))
+    tokenizer.backend_tokenizer.decoder = tokenizers.decoders.Fuse()
+    fast, plain = pair(decoders.model("llama", None, device))
+    inputs = prompts(device, [5])
+    text = generate(plain, **inputs, max_new_tokens=8)
+    options = {"max_new_tokens": 8, "stop_strings": tokenizer.decode(text[0, 8:10]), "tokenizer": tokenizer}
+    assert (
+        generate(fast, **inputs, **options).tolist() == generate(plain, **inputs, **options).tolist() != text.tolist()
+    )
+
+    lengths = []
+
+    def at_nine(tokens, scores):
+        lengths.append(tokens.shape[1])
+        return torch.tensor([tokens.shape[1] == 9], device=device)
+
+    assert generate(fast, **inputs, max_new_tokens=8, stopping_criteria=[at_nine]).tolist() == text[:, :9].tolist()
+    assert lengths == [6, 7, 8, 9]
+
+
+def test_later_calls_of_other_sizes_and_from_embeddings(device):
+    fast, plain = pair(decoders.model("gemma3_text", None, device))
+    with torch.inference_mode():
+        assert errors(fast, plain, prompts(device, [3]), 3).max() < 1e-4
+    for lengths in ([40], [5, 2], [2], [40]):
+        assert errors(fast, plain, prompts(device, lengths), 3).max() < 1e-4
+    inputs = prompts(device)
+    inputs["inputs_embeds"] = plain.get_input_embeddings()(inputs.pop("input_ids")).detach()
+    assert torch.equal(*(generate(model, **inputs, max_new_tokens=9) for model in (fast, plain)))
+
+
+def test_a_conversation_keeps_its_cache(device):
+    """Each turn ends on a criterion, when a step has been launched in vain."""
+    first, results = prompts(device, [9])["input_ids"], []
+    for model in pair(decoders.model("gemma3_text", None, device)):
+        tokens, cache = first, transformers.DynamicCache(config=model.config)
+        for length in (20, 40):
+            stop = [lambda tokens, scores, length=length: torch.tensor([tokens.shape[1] == length], device=device)]
+            options = {"attention_mask": torch.ones_like(tokens), "stopping_criteria": stop, "max_new_tokens": 50}
+            result = generate(model, inputs=tokens, past_key_values=cache, output_scores=True, **options, **WHOLE)
+            tokens = torch.cat([result.sequences, first], 1)
+        results.append(
+            [tokens, result.scores, [(each.keys, each.values, each.get_seq_length()) for each in cache.layers]]
+        )
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
+
+
+def test_changes_to_the_model_are_seen(device):
+    peft = pytest.importorskip("peft")
+    fast, plain = pair(decoders.model("llama", None, device))
+    inputs = prompts(device)
+    errors(fast, plain, inputs, 2)
+    plain.model.layers[0].self_attn.k_proj.weight.data.mul_(2)
+    fast.load_state_dict(plain.state_dict())
+    assert errors(fast, plain, inputs, 2).max() < 1e-4
+
+    adapted = []
+    for model in (fast, plain):
+        torch.manual_seed(1)
+        aiter_go.quantize_model(model, "mxfp4", verbose=False)
+        config = peft.LoraConfig(target_modules=["q_proj", "up_proj"], init_lora_weights=False, task_type="CAUSAL_LM")
+        adapted.append(peft.get_peft_model(model, config).eval())
+    assert errors(aiter_go.optimize(adapted[0]), adapted[1], inputs, 3).max() < 1e-4
+    with adapted[0].disable_adapter(), adapted[1].disable_adapter():
+        assert errors(*adapted, inputs, 3).max() < 1e-4
+
+
+def test_it_trains_pickles_and_is_freed(device):
+    fast, plain = pair(decoders.model("llama", None, device))
+    inputs = prompts(device)
+    errors(fast, plain, inputs, 2)
+    for model in (fast, plain):
+        model(**inputs, labels=inputs["input_ids"]).loss.backward()
+        torch.optim.SGD(model.parameters(), 0.1).step()
+    assert errors(fast, plain, inputs, 2).max() < 1e-4
+
+    file = io.BytesIO()
+    torch.save(fast, file)
+    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    assert type(loaded) is type(fast)
+    assert errors(loaded, plain, inputs, 2).max() < 1e-4
+
+    layer = weakref.ref(fast.model.layers[0].self_attn.q_proj)
+    gc.disable()
+    try:
+        del fast
+        assert layer() is None
+    finally:
+        gc.enable()
+
+
+def test_longrope_on_either_side_of_its_limit(device):
+    factors = {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "original_max_position_embeddings": 16}
+    rope = {"rope_type": "longrope", "rope_theta": 100.0, "partial_rotary_factor": 0.5, **factors}
+    fast, plain = pair(decoders.model("phi3", None, device, rope_parameters=rope, original_max_position_embeddings=16))
+    for length in (5, 20, 5):
+        assert errors(fast, plain, prompts(device, [length]), 4).max() < 1e-4
+    with pytest.warns(UserWarning, match="may pass 16 tokens"):
+        fast.generate(**prompts(device, [14]), max_new_tokens=4)
+
+
+def hooked(model):
+    model.model.layers[0].mlp.register_forward_hook(lambda module, inputs, output: -output)
+
+
+def flattening(model):
+    """Reads q in a way that a slice of a joined product does not allow."""
+
+    class Attention(type(model.model.layers[0].self_attn)):
+        def forward(self, hidden_states, **kwargs):
+            self.q_proj(hidden_states).view(-1)
+            return super().forward(hidden_states, **kwargs)
+
+    model.model.layers[0].self_attn.__class__ = Attention
+
+
+@pytest.mark.parametrize(
+    ("reason", "options", "change"),
+    [
+        ("beam search", {"num_beams": 2}, None),
+        ("hidden states", {"output_hidden_states": True}, None),
+        ("use_cache", {"use_cache": False}, None),
+        ("DynamicCache", {"cache_implementation": "static", "disable_compile": True}, None),
+        ("hooks", {}, hooked),
+        ("fails with joined layers", {}, flattening),
+    ],
+)
+def test_the_ordinary_way_is_announced_once(reason, options, change, device):
+    plain = decoders.model("llama", None, device)
+    if change:
+        change(plain)
+    inputs = prompts(device) | options | WHOLE | {"max_new_tokens": 3}
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        fast, _ = pair(plain)
+        for _ in range(2):
+            assert torch.equal(fast.generate(**inputs).sequences, plain.generate(**inputs).sequences)
+    said = [str(each.message) for each in caught if "aiter_go" in str(each.message)]
+    assert len(said) == 1
+    assert reason in said[0]
+    if not change:
+        assert errors(fast, plain, prompts(device), 2).max() < 1e-4
+
+
+def test_a_second_call_during_the_first(device):
+    fast, plain = pair(decoders.model("llama", None, device))
+    inputs, others, inner = prompts(device), prompts(device), []
+
+    def meanwhile(tokens, scores):
+        thread = threading.Thread(target=lambda: inner.append(fast.generate(**others, max_new_tokens=2)))
+        thread.start()
+        thread.join()
+        return scores
+
+    with pytest.warns(UserWarning, match="another call"):
+        outer = fast.generate(**inputs, max_new_tokens=3, logits_processor=[meanwhile])
+    assert torch.equal(outer, plain.generate(**inputs, max_new_tokens=3))
+    assert torch.equal(inner[-1], plain.generate(**others, max_new_tokens=2))
+
+
+def test_other_things_than_decoders():
+    with pytest.raises(TypeError, match="model is a str"):
+        aiter_go.optimize("gpt2")
+    net = torch.nn.Linear(2, 2)
+    with pytest.warns(UserWarning, match="stays as it is"):
+        assert aiter_go.optimize(net) is net
+    config = transformers.T5Config(vocab_size=8, d_model=8, d_kv=4, d_ff=8, num_layers=1, decoder_start_token_id=0)
+    with pytest.warns(UserWarning, match="ordinary way"):
+        fast, plain = pair(transformers.T5ForConditionalGeneration(config).eval())
+    assert torch.equal(*(model.generate(torch.tensor([[3, 4]]), max_new_tokens=2) for model in (fast, plain)))
