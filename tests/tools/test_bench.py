@@ -10,7 +10,7 @@ import torch
 import aiter_go
 import reference as ref
 from aiter_go import _cli, _native
-from aiter_go._bench import check, latency, operations, report, sets, timing
+from aiter_go._bench import check, latency, mixtures, operations, report, sets, timing
 
 
 @pytest.fixture(autouse=True)
@@ -23,6 +23,7 @@ def quick(monkeypatch):
         "AWQ_DEQUANTIZE": ((256, 64),),
         "QUANTIZE": (130, 512),
         "FIRST_CALL": (small, (4, 64, 256)),
+        "MIXTURES_CONTEST": ((5, 9, 3, 256, 64),),
         "CPU_DECODE": small,
         "CPU_QUANTIZE": (4, 64),
     }.items():
@@ -67,6 +68,46 @@ def test_sets_run(bench, device, name, count):
     rows, _ = bench(name, device=device)
     assert [row["failure"] for row in rows] == [None] * count
     assert all(row["speedup"] > 0 for row in rows)
+
+
+@pytest.mark.parametrize("op", mixtures.OPERATIONS)
+def test_experts_are_timed_and_checked(bench, device, op):
+    rows, table = bench(
+        f"experts:{op}", f"experts-contest:{op}", "--mixture", "8,2,256,64", "--m", "1,9", device=device
+    )
+    assert [row["failure"] for row in rows] == [None] * 3 and all(0 < row["error"] < 0.01 for row in rows)
+    assert [row["shape"] for row in rows] == [[1, 8, 2, 256, 64], [9, 8, 2, 256, 64], [5, 9, 3, 256, 64]]
+    assert [list(row["yardstick_us"]) for row in rows[1:]] == [
+        ["grouped_mm" if device == "cuda" else "dense"],
+        ["read"],
+    ]
+    assert "2 experts in use" in table
+
+
+def test_a_wrong_expert_fails_the_row(bench, monkeypatch):
+    right = aiter_go.fused_experts
+
+    def spoiled(x, up, down, ids, weights, **options):
+        ids = ids.clone()
+        ids[-1, -1] = (ids[-1, -1] + 1) % 8
+        return right(x, up, down, ids, weights, **options)
+
+    monkeypatch.setattr(aiter_go, "fused_experts", spoiled)
+    rows, _ = bench("experts-skewed:mxfp4,fused", "--mixture", "8,2,256,64", "--m", "200", status=1)
+    assert [row["failure"] for row in rows] == ["WRONG RESULT"] * 2
+
+
+def test_routings():
+    sizes = mixtures.Sizes(32, 4, 64, 64)
+    counts = {}
+    for kind in ("uniform", "skewed", "shared"):
+        ids = mixtures.draw_routing(kind, 2000, sizes).ids
+        assert (ids.sort().values.diff() > 0).all()
+        counts[kind] = ids.flatten().bincount()
+    assert counts["uniform"].max() < 1.5 * counts["uniform"].min() and counts["shared"][-1] == 2000
+    assert counts["skewed"].max() > 10 * counts["skewed"].min()
+    turns = mixtures.disjoint_routings(mixtures.draw_routing("uniform", 1, sizes), 32, 100, "cpu")
+    assert sorted(torch.cat([turn.ids.flatten() for turn in turns]).tolist()) == list(range(32))
 
 
 def test_first_calls_run_in_a_new_process(bench, device):
@@ -155,6 +196,9 @@ def test_a_saved_sweep_prints_and_plots_the_same(device, tmp_path, capsys):
         ("bench --device cpu --instruction-set sse9", "sse9"),
         ("bench --threads 0", "--threads"),
         ("bench sweep --layer 64", "--layer"),
+        ("bench experts --mixture llama", "--mixture"),
+        ("bench experts --mixture 2,4,64,64", "T of at most E"),
+        ("bench experts:a4w4", "'a4w4' is not an operation of experts"),
         ("bench --json contest", "ends in .json"),
         ("bench --json absent/run.json", "cannot be written"),
         ("bench --plot sweep.doc", ".svg or .png"),

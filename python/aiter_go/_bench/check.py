@@ -20,11 +20,12 @@ def sample(count: int, device: torch.device) -> Tensor:
     return torch.cat([torch.tensor([0, count - 1]), inner]).unique().to(device)
 
 
-def round_to_mxfp4(x: Tensor) -> Tensor:
-    """The values that finite x has after "even" quantization."""
+def round_to_mxfp4(x: Tensor, rounding: str = "even") -> Tensor:
+    """The values that finite x has after "even" or "rceil" quantization."""
     blocks = F.pad(x.double(), (0, -x.shape[-1] % 32)).unflatten(-1, (-1, 32))
     fraction, exponent = blocks.abs().amax(-1, keepdim=True).frexp()  # the fraction is from 1/2 to 1
-    scale = _power_of_two((exponent - 3 + (fraction >= 0.875)).clamp(min=-127))
+    raised = fraction >= 0.875 if rounding == "even" else fraction > 0.75
+    scale = _power_of_two((exponent - 3 + raised).clamp(min=-127))
     scaled = blocks / scale
     step = _power_of_two((scaled.abs() >= 2).int() + (scaled.abs() >= 4).int() - 1)
     return (((scaled / step).round() * step).clamp(-6, 6) * scale).flatten(-2)[..., : x.shape[-1]]
@@ -60,6 +61,20 @@ def judge_product(y: Tensor, x: Tensor, w: Tensor, precision: str = "exact") -> 
     summing = x.shape[-1] * 2.0**-27 if precision == "exact" else 2.0**-11
     bound = info.eps / 2 * want.abs().clamp(min=info.smallest_normal) + summing * (x.abs() @ w.abs().T)
     return Verdict(bool(((y.double() - want).abs() <= bound).all()), _relative_error(y, want))
+
+
+def judge_experts(y: Tensor, terms: Tensor, quantized: bool) -> Verdict:
+    """y [M, H] is the sum of terms [M, T, H], each rounded, and each made from rounded values of the first product.
+
+    Where those values are `quantized`, one that lies on a boundary moves a whole step, so only rows can be bounded.
+    """
+    want = terms.sum(1)
+    difference, typical = y.double() - want, want.square().mean(-1, keepdim=True).sqrt()
+    if quantized:
+        within = difference.square().mean(-1, keepdim=True).sqrt() <= 0.05 * typical
+    else:
+        within = difference.abs() <= torch.finfo(y.dtype).eps * (terms.abs().sum(1) + 2 * typical)
+    return Verdict(bool(within.all()), _relative_error(y, want))
 
 
 def judge_equal(got: Tensor, want: Tensor, may_differ: float = 0.0) -> Verdict:

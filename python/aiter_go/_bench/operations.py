@@ -58,7 +58,8 @@ class Operation:
         if self.kind == "awq":
             return [partial(aiter_go.awq_gemm, x, *awq) for awq in copies]
         if self.kind == "nvfp4":
-            return [partial(aiter_go.weight_only_gemm, x, q, scale, global_scale=g) for q, scale, g in copies]
+            gemm = partial(aiter_go.weight_only_gemm, shuffled=self.shuffled)
+            return [partial(gemm, x, q, scale, global_scale=g) for q, scale, g in copies]
         if self.kind == "mxfp4":
             return [partial(aiter_go.weight_only_gemm, x, q, scale, shuffled=self.shuffled) for q, scale in copies]
         if self.kind == "fused":

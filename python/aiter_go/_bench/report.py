@@ -7,9 +7,12 @@ from typing import Any
 
 Row = dict[str, Any]
 
-_RANGES = {"M <= 32": range(1, 33), "M <= 64": range(1, 65), "M >= 128": range(128, 2**31)}
 _MODEL_AXES = ("batch,in,out", "tokens")  # the second in runs that 0.1.0 saved
-_LINE = "{:<18}{:>11}{:>10}{:>9}{:>9}{:>10}  {:<18}  {}"
+_RANGES = {
+    "M,N,K": {"M <= 32": range(1, 33), "M <= 64": range(1, 65), "M >= 128": range(128, 2**31)},
+    "M,E,T,H,I": {"M <= 128": range(1, 129), "M >= 1024": range(1024, 2**31)},
+}
+_LINE = "{:<20}{:>11}{:>10}{:>9}{:>9}{:>10}  {:<18}  {}"
 
 
 def table(rows: Iterable[Row]) -> Iterator[str]:
@@ -28,7 +31,7 @@ def table(rows: Iterable[Row]) -> Iterator[str]:
 def _line(row: Row) -> str:
     shape = ",".join(map(str, row["shape"]))
     if "us" not in row:
-        return f"{shape:<18}FAILED: {row['failure']}"
+        return f"{shape:<20}FAILED: {row['failure']}"
     formats = {"us": "{:.2f}", "speedup": "{:.2f}x", "gb_per_s": "{:.1f}", "tflop_per_s": "{:.3g}", "error": "{:.1e}"}
     figures = ["-" if row[key] is None else text.format(row[key]) for key, text in formats.items()]
     against = ", ".join(f"{name} {us:.2f}" for name, us in row["yardstick_us"].items())
@@ -44,10 +47,9 @@ def _summary(section: Sequence[Row]) -> Iterator[str]:
     if section[0]["axes"] in _MODEL_AXES:  # decoding and prefill have no useful mean
         return
     parts = {"all": list(section)}
-    if section[0]["axes"] == "M,N,K":
-        for name, ms in _RANGES.items():
-            if (part := [row for row in section if row["shape"][0] in ms]) not in parts.values():
-                parts[name] = part
+    for name, ms in _RANGES.get(section[0]["axes"], {}).items():
+        if (part := [row for row in section if row["shape"][0] in ms]) not in parts.values():
+            parts[name] = part
     for name, part in parts.items():
         if len(part) > 1 and all(not row["failure"] and row["speedup"] for row in part):
             speedups = [row["speedup"] for row in part]

@@ -9,6 +9,7 @@ import torch
 
 from aiter_go._bench import model
 from aiter_go._bench.cases import Case
+from aiter_go._bench.mixtures import latest_mixture
 from aiter_go._bench.products import latest_layer
 from aiter_go._bench.report import Row
 
@@ -28,6 +29,7 @@ def measure(cases: Sequence[tuple[str, Case]]) -> Iterator[Row]:
             row["failure"] = f"{type(error).__name__}: {error}"
         yield row
     latest_layer.cache_clear()
+    latest_mixture.cache_clear()
     model.release()
 
 

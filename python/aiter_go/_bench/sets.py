@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 import torch
 
-from aiter_go._bench import model, operations
+from aiter_go._bench import mixtures, model, operations
 from aiter_go._bench.cases import Case
+from aiter_go._bench.experts import ExpertLayer
 from aiter_go._bench.latency import FirstCall, HostTime
 from aiter_go._bench.products import Product
 from aiter_go._bench.streams import QUANTIZERS, AwqDequantize, Gemv, Quantizer
@@ -28,6 +29,17 @@ AWQ_DEQUANTIZE = ((4096, 4096), (4096, 14336), (8192, 28672))
 QUANTIZE = (4096, 8192)
 FIRST_CALL = (CONTEST[0], CONTEST[1], CONTEST[5], PREFILL[1])
 CPU_DECODE, CPU_QUANTIZE = (1, 12288, 8192), (4096, 4096)
+MIXTURES = {
+    "gpt-oss": mixtures.Sizes(32, 4, 2880, 2880),  # gpt-oss-20b
+    "qwen3": mixtures.Sizes(128, 8, 2048, 768),  # Qwen3-30B-A3B
+    "deepseek": mixtures.Sizes(256, 8, 7168, 256),  # one of eight ranks of DeepSeek-R1
+    "mixtral": mixtures.Sizes(8, 2, 4096, 14336),  # Mixtral 8x7B
+}
+MIXTURES_M = (1, 16, 128, 1024, 4096)
+MIXTURES_CONTEST = (
+    *((m, experts, 9, 7168, inner) for experts, inner in ((257, 256), (33, 512)) for m in (16, 128, 512)),
+    (512, 33, 9, 7168, 2048),
+)
 
 SETS = {
     "demo": "one product, fused and as aiter scripts call it",
@@ -37,6 +49,9 @@ SETS = {
     "sustained": "the same, each side alone until the card's clock has settled",
     "layers": "six layers of 7B to 70B models at eight M",
     "sweep": "three layers at M from 1 to 8192, for --plot",
+    "experts": "four models' layers of experts, with uniform routing",
+    "experts-skewed": "the same, with a few experts far busier than the rest",
+    "experts-contest": "the seven shapes of GPU MODE's MXFP4 MoE contest, against only reading their weights",
     "quantize": "the quantizers, against a copy of as many bytes",
     "gemv": "nvfp4_gemv, against only reading its matrix",
     "awq-dequantize": "awq_dequantize, against fill_ of its result",
@@ -52,6 +67,8 @@ SETS = {
 _OWN_OPS = {"quantize": QUANTIZERS, "gemv": ("nvfp4_gemv",), "awq-dequantize": ("awq_dequantize",)}
 _DEFAULT_OPS = {**_OWN_OPS, "demo": ("fused", "a4w4"), "cpu": ("fused", "mxfp4", "nvfp4", "awq")}
 _DEFAULT_OPS |= dict.fromkeys(model.CONFIGS, ("mxfp4",))
+_ROUTINGS = {"experts": "uniform", "experts-skewed": "skewed", "experts-contest": "shared"}
+_DEFAULT_OPS |= dict.fromkeys(("experts", "experts-skewed"), ("mxfp4", "nvfp4", "awq"))
 
 
 @dataclass(frozen=True)
@@ -63,6 +80,7 @@ class Selection:
     dtype: str | None = None
     ms: Sequence[int] = ()
     layers: Sequence[Shape] = ()
+    mixtures: Sequence[Shape] = ()
 
     def cases(self, word: str) -> list[tuple[str, Case]]:
         """Each case of "SET", "M,N,K", or either followed by ":OP,OP", with its set's name."""
@@ -72,6 +90,8 @@ class Selection:
         default = _DEFAULT_OPS.get(name, ("fused",))
         ops = listed.split(",") if listed else default if name in _OWN_OPS else self.ops or default
         known = model.OPS if name in model.CONFIGS else _OWN_OPS.get(name, operations.NAMES)
+        if name in _ROUTINGS:
+            known = tuple(mixtures.OPERATIONS)
         for op in ops:
             if op not in known:
                 raise ValueError(f"{op!r} is not an operation of {name}: {', '.join(known)}")
@@ -84,6 +104,13 @@ class Selection:
                 layers, ms = (LAYERS, LAYERS_M) if name == "layers" else (SWEEP_LAYERS, SWEEP_M)
                 for layer in self.layers or layers:
                     yield from (Product(op, (m, *layer), *where, with_read=name == "sweep") for m in self.ms or ms)
+            case "experts" | "experts-skewed":
+                tokens = self.ms or (MIXTURES_M if self.device.type == "cuda" else (1,))
+                for sizes in self.mixtures or MIXTURES.values():
+                    yield from (ExpertLayer(op, (m, *sizes), *where, _ROUTINGS[name]) for m in tokens)
+            case "experts-contest":
+                for shape in MIXTURES_CONTEST:
+                    yield ExpertLayer(op, shape, *where, _ROUTINGS[name], against_reading=True)
             case "sustained":
                 yield from (Product(op, shape, *where, sustained=True) for shape in PREFILL)
             case "quantize":

@@ -58,8 +58,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--op", type=lambda text: text.split(","), default=(), metavar="OP,...", help=", ".join(operations.NAMES))
     add("--dtype", choices=["bf16", "fp16"], help="of activations and results (default: bf16)")
     add("--device", help="cpu, cuda or cuda:N (default: cuda if there is one)")
-    add("--m", type=sizes, default=(), metavar="M,...", help="other M for layers, sweep and model")
-    add("--layer", type=layer, action="append", default=[], metavar="N,K", help="other layers for them; repeatable")
+    add("--m", type=sizes, default=(), metavar="M,...", help="other M for layers, sweep, experts and model")
+    add("--layer", type=layer, action="append", default=[], metavar="N,K", help="other layers for the first two")
+    add(
+        "--mixture",
+        type=mixture,
+        action="append",
+        default=[],
+        metavar="NAME",
+        help=f"a layer for experts: {', '.join(sets.MIXTURES)}, or E,T,H,I. It and --layer are repeatable",
+    )
     add("--threads", type=size, help="CPU threads, for torch and aiter_go alike")
     add("--instruction-set", metavar="NAME", help="for aiter_go on the CPU: one of those that `info` lists")
     add("--json", type=Path, nargs="?", const=STDOUT, metavar="FILE.json", help="write JSON (default: to stdout)")
@@ -74,6 +82,13 @@ def sizes(text: str) -> tuple[int, ...]:
 def layer(text: str) -> tuple[int, int]:
     n, k = sizes(text)
     return n, k
+
+
+def mixture(text: str) -> tuple[int, ...]:
+    experts, top_k, hidden, inner = found = sets.MIXTURES.get(text) or sizes(text)
+    if top_k > experts or hidden % 32 or inner % 32:
+        raise argparse.ArgumentTypeError(f"got {text}, expected T of at most E, and H and I in multiples of 32")
+    return found
 
 
 def check_outputs(args: argparse.Namespace) -> None:
@@ -93,7 +108,7 @@ def check_outputs(args: argparse.Namespace) -> None:
 def start(args: argparse.Namespace) -> tuple[dict[str, Any], Iterator[report.Row]]:
     """The results, and the rows, which are measured and added to the results as they are asked for."""
     device = choose_device(args.device)
-    selection = sets.Selection(device, args.op, args.dtype, args.m, args.layer)
+    selection = sets.Selection(device, args.op, args.dtype, args.m, args.layer, args.mixture)
     words = args.sets or (["sweep"] if args.plot else ["cpu"] if device.type == "cpu" else ["contest", "decode"])
     cases: list[tuple[str, Case]] = [case for word in words for case in selection.cases(word)]
     if args.threads:
