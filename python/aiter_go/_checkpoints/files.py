@@ -4,6 +4,7 @@ import functools
 import glob
 import json
 import os
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,13 +12,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from aiter_go._checkpoints import staging
+
 CONFIG, MODELOPT_CONFIG, GENERATION_CONFIG = "config.json", "hf_quant_config.json", "generation_config.json"
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 MAX_CONFIG_BYTES, MAX_INDEX_BYTES = 16 << 20, 128 << 20
 HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download", "subfolder")
 
 
-def read_json(file: Path, limit: int = MAX_CONFIG_BYTES) -> dict[str, Any]:
+def read_json(file: Path, limit: int = MAX_CONFIG_BYTES, kind: type = dict) -> Any:
     if not file.is_file():
         raise FileNotFoundError(f"{file} is missing")
     if (size := file.stat().st_size) > limit:
@@ -26,8 +29,10 @@ def read_json(file: Path, limit: int = MAX_CONFIG_BYTES) -> dict[str, Any]:
         value = json.loads(file.read_bytes(), object_pairs_hook=_without_conflicts)  # from bytes, json reads any BOM
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{file} is not valid JSON: {error}") from None
-    if not isinstance(value, dict):
-        raise ValueError(f"{file} holds a {type(value).__name__}, expected a JSON object")
+    if not isinstance(value, kind):
+        raise ValueError(
+            f"{file} holds a {type(value).__name__}, expected a JSON {'object' if kind is dict else 'list'}"
+        )
     return value
 
 
@@ -37,6 +42,16 @@ def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if result.setdefault(key, value) is not value and result[key] != value:
             raise ValueError(f"the key {key!r} has two values")
     return result
+
+
+def recover(folder: Path) -> None:
+    """Deals with what a killed save has left. A folder that cannot be written may still be read."""
+    try:
+        staging.recover(folder, CONFIG)
+    except OSError as error:
+        if not (folder / CONFIG).exists():
+            raise OSError(f"{folder} has no {CONFIG}, and an unfinished save in .saving-*: {error}") from error
+        warnings.warn(f"{folder} has .saving-*, which can be deleted unless a save is running: {error}", stacklevel=4)
 
 
 @dataclass(frozen=True)
@@ -62,17 +77,23 @@ class Folder:
         self._is_local = root.is_dir() and self.name != ""
         if root.is_file():
             raise NotADirectoryError(f"{self.name} is a file, expected the folder that holds {CONFIG}")
+        if self._is_local:
+            recover(self.path)
         self._fetch([CONFIG, MODELOPT_CONFIG, GENERATION_CONFIG, INDEX])
         self.config = read_json(self.path / CONFIG)
         self._readers: dict[Path, Any] = {}
         self._read = functools.lru_cache(maxsize=4)(lambda file, name: self._readers[file].get_tensor(name))
 
     def _fetch(self, names: list[str]) -> None:
+        self.fetch([glob.escape(name) for name in names])
+
+    def fetch(self, globs: list[str]) -> None:
+        """Downloads those files, if the model is on the hub."""
         if self._is_local:
             return
         from huggingface_hub import snapshot_download
 
-        patterns = [glob.escape(str(self._subfolder / name)) for name in names]
+        patterns = [str(Path(glob.escape(str(self._subfolder)), pattern)) for pattern in globs]
         try:
             root = Path(snapshot_download(self.name, allow_patterns=patterns, **self._hub_options))
         except (OSError, ValueError) as error:

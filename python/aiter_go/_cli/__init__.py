@@ -2,6 +2,8 @@
 
 import argparse
 import importlib
+import importlib.metadata
+import sys
 
 COMMANDS = {
     "run": "run a script or module with `import aiter` resolving to aiter_go",
@@ -12,10 +14,24 @@ COMMANDS = {
 }
 
 
+def version() -> str:
+    try:
+        return importlib.metadata.version("aiter_go")
+    except importlib.metadata.PackageNotFoundError:
+        return "not installed"
+
+
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="python -m aiter_go", description="4-bit matrix products for PyTorch.")
+    parser.add_argument("--version", action="version", version=f"aiter_go {version()}")
     commands = parser.add_subparsers(dest="command", required=True, title="commands")
     parsers = {name: commands.add_parser(name, help=text, description=text) for name, text in COMMANDS.items()}
     # A command parses its own arguments: `run` must pass a script's options on, and only one module is imported.
     command = parser.parse_args(argv[:1]).command
-    return importlib.import_module(f"{__name__}.{command}").main(parsers[command], argv[1:])
+    try:
+        return importlib.import_module(f"{__name__}.{command}").main(parsers[command], argv[1:])
+    except KeyboardInterrupt:
+        if command == "run":  # where the script was is the script's to show
+            raise
+        print(f"{parsers[command].prog}: interrupted", file=sys.stderr)
+        return 130

@@ -21,10 +21,10 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     with models.reporting(parser):
         from transformers import TextStreamer
 
+        models.check_text(args.prompt, "PROMPT")
         quantized = makers.find(Folder(args.model, revision=args.revision)) is not None
         model = models.load(args, args.format or (None if quantized else models.DEFAULT_FORMAT))
-        if not model.can_generate():
-            raise ValueError(f"MODEL is a {type(model).__name__}, expected one that generates text")
+        models.require_text_generation(model)
         if (tokenizer := models.tokenizer(args, model)) is None:
             raise ValueError(f"{args.model} has no tokenizer: save one there")
         chat = bool(tokenizer.chat_template) and not args.raw

@@ -1,12 +1,12 @@
 import argparse
 import json
 import platform
-from importlib import metadata
 from pathlib import Path
 
 import torch
 
 from aiter_go import _native
+from aiter_go._cli import version
 
 
 def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
@@ -20,11 +20,7 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
 
 
 def versions() -> dict[str, str]:
-    try:
-        version = metadata.version("aiter_go")
-    except metadata.PackageNotFoundError:
-        version = "not installed"
-    return {"aiter_go": version, "python": platform.python_version(), "torch": str(torch.__version__)}
+    return {"aiter_go": version(), "python": platform.python_version(), "torch": str(torch.__version__)}
 
 
 def describe_cpu(instruction_set: str | None = None) -> str:

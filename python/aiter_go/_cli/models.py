@@ -2,12 +2,15 @@
 
 import argparse
 import contextlib
+import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import aiter_go
+from aiter_go._checkpoints import contents
+from aiter_go._checkpoints.files import Folder
 from aiter_go._cli.options import choose_device, size
 from aiter_go._formats import FORMATS
 from aiter_go._models.load import require_libraries
@@ -40,7 +43,7 @@ def reporting(parser: argparse.ArgumentParser) -> Iterator[None]:
             logging.disable_progress_bar()
         yield
     except (ImportError, OSError, ValueError) as error:
-        parser.exit(2, f"{parser.prog}: error: {error}\n")
+        parser.exit(2, f"{parser.prog}: error: {' '.join(str(error).split())}\n")
 
 
 def load(args: argparse.Namespace, format: str | None) -> Any:
@@ -49,17 +52,38 @@ def load(args: argparse.Namespace, format: str | None) -> Any:
     return aiter_go.from_pretrained(args.model, format, device_map=None if device.type == "cpu" else device, **options)
 
 
+def require_text_generation(model: Any) -> None:
+    if not model.can_generate() or model.main_input_name != "input_ids":
+        raise ValueError(f"MODEL is a {type(model).__name__}, expected one that continues text")
+
+
+def read_text(file: Path, option: str, characters: int) -> str:
+    """The start of a file. The rest may be of any length, and is never read."""
+    try:
+        with file.expanduser().open(encoding="utf-8-sig") as stream:
+            return stream.read(characters)
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{option} {file} is not UTF-8 text ({error.reason}): save it as that") from None
+
+
+def check_text(text: str, name: str) -> None:
+    """Python lets undecodable bytes of the command line through, as surrogates."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise ValueError(f"{name} is not UTF-8 text") from None
+
+
 def tokenizer(args: argparse.Namespace, model: Any) -> Any:
     """None if the model comes without one, for which transformers may make up an empty one."""
     from transformers import AutoTokenizer
 
     try:
         found = AutoTokenizer.from_pretrained(
-            args.model, config=model.config, revision=args.revision, trust_remote_code=False
+            os.path.expanduser(args.model), config=model.config, revision=args.revision, trust_remote_code=False
         )
     except Exception as error:  # the tokenizers library raises bare Exceptions
-        folder = Path(args.model)
-        if folder.is_dir() and not any(folder.glob("tokenizer*")):
+        if not contents.has_tokenizer(Folder(args.model, revision=args.revision)):
             return None
         raise ValueError(f"the tokenizer of {args.model} cannot be read: {error}") from error
     return found if len(found) > len(found.all_special_ids) + 1 else None

@@ -4,10 +4,11 @@ from pathlib import Path
 
 import torch
 
-import aiter_go
-from aiter_go._checkpoints import makers
+from aiter_go._checkpoints import contents, makers
+from aiter_go._checkpoints.files import Folder, recover
 from aiter_go._cli import models
 from aiter_go._formats import FORMATS
+from aiter_go._models.save import save
 from aiter_go._quantize.calibrate import fix_input_scales
 
 CALIBRATION_TOKENS, WINDOW = 4096, 512
@@ -26,11 +27,15 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
             makers.check_layout(args.layout, args.format)
         if bool(args.calibration) != (FORMATS[args.format].calibrated and bool(args.activations)):
             raise ValueError("--calibration FILE goes with --format nvfp4 --activations, and they need it")
-        if args.out.exists() and not args.out.is_dir():
-            raise ValueError(f"OUT is {args.out}, a file: expected a folder")
-        if args.out.resolve() == Path(args.model).resolve():
-            raise ValueError("OUT is MODEL's own folder, whose float weights would be lost: expected another")
-        text = args.calibration and args.calibration.read_text("utf-8-sig")
+        args.out, source = args.out.expanduser(), Folder(args.model, revision=args.revision)
+        recover(args.out)
+        if contents.shares_weights(source.path, args.out):
+            raise ValueError(
+                "OUT is MODEL's own folder or holds its float weights, which would be lost: expected another"
+            )
+        contents.check_target(args.out)
+        contents.fetch_companions(source)
+        text = args.calibration and models.read_text(args.calibration, "--calibration", 64 * CALIBRATION_TOKENS)
         model = models.load(args, args.format)
         tokenizer = models.tokenizer(args, model)
         if args.calibration:
@@ -40,7 +45,7 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
             window = min(WINDOW, getattr(model.config, "max_position_embeddings", WINDOW))
             windows = torch.tensor([tokens], device=model.device).split(window, 1)
             fix_input_scales(model, lambda model: all(model(ids) is not None for ids in windows))
-        aiter_go.save_pretrained(model, args.out, layout=args.layout, tokenizer=tokenizer)
+        save(model, args.out, args.layout, tokenizer, whole=True)
     size = sum(file.stat().st_size for file in args.out.glob("model*.safetensors"))
     print(f"Wrote {args.out}: {size / 1e6:.1f} MB of weights{'' if tokenizer else ', no tokenizer'}", file=sys.stderr)
     return 0

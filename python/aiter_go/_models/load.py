@@ -72,6 +72,7 @@ def from_pretrained(
     loader.check(model, report, resize)
     loader.fill(model)
     model.name_or_path = model.config.name_or_path = folder.name
+    model._loaded_from = str(folder.path.absolute())  # its processors are saved with it
     return model
 
 
