@@ -11,6 +11,7 @@ COMMANDS = {
     "bench": "time and check the operators against torch",
     "quantize": "write a 4-bit checkpoint of a model",
     "generate": "generate text with a 4-bit model",
+    "chat": "hold a conversation with a 4-bit model",
 }
 
 

@@ -1,4 +1,4 @@
-"""What the commands `quantize` and `generate` share."""
+"""What the commands that load a model share."""
 
 import argparse
 import contextlib
