@@ -1,12 +1,12 @@
 """What the aiter-shaped modules share: their options, and errors for all of aiter that aiter_go lacks."""
 
-import opcode
 import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 _SEE_TABLE = "It covers aiter's MXFP4 API only: see the compatibility table in docs/compatibility.md."
+NOT_PROVIDED = f"aiter_go does not provide it. {_SEE_TABLE}"
 
 
 def refusal(what: str) -> NotImplementedError:
@@ -29,15 +29,7 @@ def missing_names(module: str) -> Callable[[str], Any]:
     """Returns the `__getattr__` of an aiter-shaped module."""
 
     def explain(name: str) -> Any:
-        qualified = f"{module}.{name}"
-        if qualified in sys.modules:  # a submodule that is still being imported
-            return sys.modules[qualified]
-        message = f"module {module!r} has no attribute {name!r}: aiter_go does not provide it. {_SEE_TABLE}"
-        # hasattr needs an AttributeError, but `from module import name` would discard that one's message.
-        caller = sys._getframe().f_back
-        if caller and opcode.opname[caller.f_code.co_code[caller.f_lasti]] == "IMPORT_FROM":
-            raise ImportError(message, name=module)
-        raise AttributeError(message)
+        raise AttributeError(f"module {module!r} has no attribute {name!r}: {NOT_PROVIDED}")
 
     return explain
 
@@ -45,19 +37,3 @@ def missing_names(module: str) -> Callable[[str], Any]:
 def also_importable_as(name: str, module: ModuleType) -> None:
     """Gives one module object a second import path."""
     sys.modules[name] = module
-
-
-class _MissingModules:
-    """The last of the import system's finders, asked only for what all others lack."""
-
-    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
-        ours = sys.modules.get(name.partition(".")[0]) is sys.modules.get("aiter_go", self)
-        # importlib.util.find_spec asks the same question as an import does, and must be answered with None.
-        asker = sys._getframe(1).f_back
-        if ours and asker and asker.f_code.co_name == "_find_and_load_unlocked":
-            raise ModuleNotFoundError(
-                f"No module named {name!r}: aiter_go does not provide it. {_SEE_TABLE}", name=name
-            )
-
-
-sys.meta_path.append(_MissingModules())

@@ -10,6 +10,8 @@ import sys
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 
+from aiter_go._compat import NOT_PROVIDED
+
 # Holds only aiter.py, which installs the drop-in when a child imports it. Nothing else puts it on a path.
 _CHILD_PATH = os.path.join(os.path.dirname(os.path.abspath(__file__)), "_aiter_path")
 
@@ -87,6 +89,8 @@ def run(argv: list[str]) -> None:
         while traceback and traceback.tb_frame.f_globals is globals():
             traceback = traceback.tb_next
         sys.excepthook(type(error), error.with_traceback(traceback), traceback)
+        if isinstance(error, ImportError) and (error.name or "").partition(".")[0] in ("aiter", "aiter_go"):
+            print(NOT_PROVIDED, file=sys.stderr)
         raise SystemExit(1) from None
 
 

@@ -155,3 +155,9 @@ def test_run_without_a_program(as_aiter, monkeypatch, capsys, argv, message):
         aiter_go._dropin.run(argv)
     assert caught.value.code == 2
     assert message in capsys.readouterr().err
+
+
+def test_a_failed_import_points_to_the_table(python, tmp_path):
+    write(tmp_path / "script.py", "from aiter import gemm_a8w8")
+    *_, error, hint = python(*RUN, "script.py").stderr.splitlines()
+    assert error.startswith("ImportError: cannot import name 'gemm_a8w8'") and "docs/compatibility.md" in hint
