@@ -43,26 +43,28 @@ def assert_loads_as(folder, name):
 @pytest.mark.parametrize(
     ("name", "path", "value", "message"),
     [
-        (CT, "quant_method", "gptq", "quant_method is 'gptq'"),
+        (CT, "quant_method", "bitsandbytes", "quant_method is 'bitsandbytes'"),
+        (CT, "quant_method", "fp8", "expert_dtype is None"),
         (CT, "transform_config", {"config_groups": {"v": {"apply": [{"location": "input"}]}}}, "run-time rotation"),
         (CT, "sparsity_config", {"format": "sparse-24-bitmask"}, "sparse-24-bitmask"),
         (CT, "config_groups.*.weights.actorder", "group", "actorder is 'group'"),
         (CT, "config_groups.*.weights.actorder", True, "actorder is True"),
-        (CT, "config_groups.*.format", "pack-quantized", "format is 'pack-quantized'"),
-        (CT, "config_groups.*.input_activations.num_bits", 8, "input_activations.num_bits is 8"),
+        (CT, "config_groups.*.format", "int-quantized", "format is 'int-quantized'"),
+        (CT, "config_groups.*.format", "pack-quantized", "weights.type is 'float'"),
+        (CT, "config_groups.*.input_activations.num_bits", 6, "input_activations.num_bits is 6"),
         (CT, "config_groups", [], "malformed"),
         (CT, "ignore", ["re:("], "malformed"),
         (CT, "ignore", "lm_head", "expected a list"),
-        (CT, "ignore", ["re:.*down_proj"], f"leaves {LAYER} in floats"),
-        (QUARK, "exclude", ["*.mlp.down*"], f"leaves {LAYER} in floats"),
         (QUARK, "export.weight_format", "fake_quantized", "fake_quantized"),
         (QUARK, "global_quant_config.weight.dtype", "mx", "weight.dtype is 'mx'"),
         (QUARK, "global_quant_config.weight", [{}, {}], "two-level"),
-        (QUARK, "global_quant_config.input_tensors.dtype", "fp8_e4m3", "fp8_e4m3"),
+        (QUARK, "global_quant_config.input_tensors.dtype", "fp6_e3m2", "fp6_e3m2"),
+        (QUARK, "global_quant_config.weight.dtype", "fp8_e4m3", "no layer has 4-bit weights"),
         (QUARK, "global_quant_config.bias", {"dtype": "int8"}, "bias is"),
         (QUARK, "layer_quant_config", {"*": {"weight": {"dtype": "fp6_e2m3"}}}, "fp6_e2m3"),
         (QUARK, "global_quant_config.output_tensors", {"dtype": "fp4"}, "output_tensors is"),
-        (MODELOPT, "quant_algo", "NVFP4_AWQ", "NVFP4_AWQ"),
+        (MODELOPT, "quant_algo", "NVFP4_SVD", "NVFP4_SVD"),
+        (MODELOPT, "quant_algo", "FP8", "no layer has 4-bit weights"),
         ("autoawq", "version", "GEMV", "version is 'GEMV'"),
         ("autoawq", "backend", "llm-awq", "llm-awq"),
         ("autoawq", "bits", 8, "bits is 8"),
@@ -87,11 +89,11 @@ def test_configs_refused_by_name(copy, name, path, value, message):
     ("name", "key", "value", "message"),
     [
         (QUARK, f"{LAYER}.input_rotation", ONE, "rotation"),
-        (CT, f"{LAYER}.weight_g_idx", ONE, "act-order"),
-        (MODELOPT, f"{LAYER}.pre_quant_scale", ONE, "smoothing"),
+        (CT, f"{LAYER}.weight_g_idx", ONE, "no place"),
+        (MODELOPT, f"{LAYER}.pre_quant_scale", ONE, "expected [64]"),
+        (MODELOPT, f"{LAYER}.svdquant_lora_a", ONE, "no place"),
         ("autoawq", "model.layers.0.mlp.act.scales", ONE, "activation scales"),
-        (CT, f"{LAYER}.input_global_scale", None, "missing"),
-        (MODELOPT, f"{LAYER}.input_scale", None, "missing"),
+        (MODELOPT, f"{LAYER}.input_scale", torch.ones(2), "shape [2]"),
         (MODELOPT, f"{LAYER}.weight_scale_2", torch.tensor(torch.nan), "expected a positive"),
         (CT, f"{LAYER}.weight_global_scale", 0 * ONE, "expected a positive"),
         (QUARK, f"{LAYER}.weight", None, "missing"),
@@ -99,7 +101,6 @@ def test_configs_refused_by_name(copy, name, path, value, message):
         (QUARK, f"{LAYER}.weight_scale", torch.ones(64, 2), "dtype torch.float32"),
         (CT_MX, f"{LAYER}.weight_packed", torch.ones(32, 64, dtype=torch.uint8), "expected [64, 32]"),
         (CT_MX, f"{LAYER}.weight_zero_point", ONE, "no place"),
-        (CT_MX, "model.layers.1.mlp.down_proj.weight_scale", ONE, "no linear layer"),
         (CT_MX, "model.norm.weight", None, "missing"),
         (CT_MX, "model.norm.weight", ONE, "expected [64]"),
         (CT_MX, "lm_head.weight", torch.ones(32, 64).to(torch.float8_e4m3fn), "expected floats"),
@@ -145,7 +146,9 @@ def test_modelopts_own_file_suffices(copy):
 def test_weights_only_on_request():
     model = aiter_go.from_pretrained(tiny.CHECKPOINTS / CT, activations=False)
     assert not any(layer.activations for layer in tiny.packed_layers(model).values())
-    assert_refused(tiny.CHECKPOINTS / "saved-compressed-tensors-nvfp4", "input_global_scale", activations=True)
+    with pytest.warns(UserWarning, match="input_global_scale and 4 more is missing.*float activations"):
+        model = aiter_go.from_pretrained(tiny.CHECKPOINTS / "saved-compressed-tensors-nvfp4", activations=True)
+    assert not any(layer.activations for layer in tiny.packed_layers(model).values())
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

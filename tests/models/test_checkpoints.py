@@ -242,7 +242,7 @@ def test_commands(tmp_path, capsys):
         (("quantize", floats, text), "a file"),
         (("quantize", out, tmp_path / "other"), "quantized already"),
         (("quantize", floats, out, "--activations"), "--calibration"),
-        (("quantize", floats, out, "--format", "awq", "--layout", "quark"), "expected 'awq'"),
+        (("quantize", floats, out, "--format", "awq", "--layout", "quark"), "'awq' or 'gptq' for layers in awq"),
         (("generate", out, ""), "PROMPT has 0 tokens"),
         (("generate", tiny.CHECKPOINTS / "autoawq", "w1"), "has no tokenizer"),
         (("generate", tmp_path, "w1"), "config.json is missing"),

@@ -15,6 +15,7 @@ from torch import Tensor
 from aiter_go._checkpoints import staging
 
 CONFIG, MODELOPT_CONFIG, GENERATION_CONFIG = "config.json", "hf_quant_config.json", "generation_config.json"
+GPTQ_CONFIG = "quantize_config.json"
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 MAX_CONFIG_BYTES, MAX_INDEX_BYTES = 16 << 20, 128 << 20
 HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download", "subfolder")
@@ -79,7 +80,7 @@ class Folder:
             raise NotADirectoryError(f"{self.name} is a file, expected the folder that holds {CONFIG}")
         if self._is_local:
             recover(self.path)
-        self._fetch([CONFIG, MODELOPT_CONFIG, GENERATION_CONFIG, INDEX])
+        self._fetch([CONFIG, MODELOPT_CONFIG, GPTQ_CONFIG, GENERATION_CONFIG, INDEX])
         self.config = read_json(self.path / CONFIG)
         self._readers: dict[Path, Any] = {}
         self._read = functools.lru_cache(maxsize=4)(lambda file, name: self._readers[file].get_tensor(name))
@@ -119,6 +120,8 @@ class Folder:
                 hint = f"{INDEX} lists it for {held}" if held else "only safetensors are read, never pickles"
                 raise FileNotFoundError(f"{file} is missing: {hint}")
             for name, tensor in self._open(file).items():
+                if index and index.get(name, shard) != shard:
+                    continue  # an older copy, which the index has replaced
                 if name in entries:
                     raise ValueError(f"{entries[name]} is also in {file}")
                 entries[name] = Entry(file, name, tensor)

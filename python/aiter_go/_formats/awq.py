@@ -49,6 +49,13 @@ class AWQ(Format):
     def has_finite_scales(self, tensors: Tensors) -> bool:
         return bool(tensors["scales"].isfinite().all())
 
+    def decode_rows(self, tensors: Tensors, rows: Tensor, dtype: torch.dtype) -> Tensor:
+        scales = tensors["scales"].index_select(1, rows)[:, None]
+        shifts = (rows % 2 * 16 + rows % 8 // 2 * 4).int()
+        codes, zeros = (tensors[role].index_select(1, rows // 8) >> shifts & 15 for role in ("codes", "zeros"))
+        steps = codes.unflatten(0, (len(zeros), len(codes) // len(zeros))) - zeros[:, None]
+        return (steps * scales).flatten(0, 1).T.to(dtype)
+
     def padded(self, n: int, k: int, block: int) -> tuple[int, int]:
         return round_up(n, TILE), round_up(k, block)
 

@@ -10,8 +10,10 @@ from torch import Tensor
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 TILE = 32  # CUDA's tensor-core kernels need K, and for some formats also N, to be a multiple of this
 
+# Some checkpoints put a step before the product, in any format: x = (x * input_factors)[..., input_order].
+INPUT_STEPS = ("input_factors", "input_order")
 # A layer's tensors go by their roles.
-ROLES = ("codes", "scales", "zeros", "global_scale", "input_scale", "global_divisor")
+ROLES = ("codes", "scales", "zeros", "global_scale", "input_scale", "global_divisor", *INPUT_STEPS)
 Tensors = dict[str, Tensor]
 Held = Mapping[str, Any]  # tensors in the kernels' layout; a role that is not in use may be absent or None
 Shapes = dict[str, tuple[tuple[int, ...], tuple[torch.dtype, ...]]]  # a shape, and the dtypes that it may have
@@ -61,6 +63,10 @@ class Format(ABC):
     @abstractmethod
     def has_finite_scales(self, tensors: Tensors) -> bool:
         """Whether every block scale is a number."""
+
+    @abstractmethod
+    def decode_rows(self, tensors: Tensors, rows: Tensor, dtype: torch.dtype) -> Tensor:
+        """`decode(tensors, dtype)[rows]`, without decoding the others."""
 
     @abstractmethod
     def padded(self, n: int, k: int, block: int) -> tuple[int, int]:

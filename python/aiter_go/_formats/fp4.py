@@ -27,6 +27,10 @@ class FP4(Format):
     def corners(self, row: int, column: int, block: int) -> dict[str, tuple[int, int]]:
         return {"codes": (row, column // 2), "scales": (row, column // block)}
 
+    def decode_rows(self, tensors: Tensors, rows: Tensor, dtype: torch.dtype) -> Tensor:
+        codes, scales = (tensors[role].view(torch.uint8).index_select(0, rows) for role in ("codes", "scales"))
+        return self.decode(tensors | {"codes": codes, "scales": scales.view(self.scale_dtype)}, dtype)
+
     def padded(self, n: int, k: int, block: int) -> tuple[int, int]:
         return n, round_up(k, TILE)
 

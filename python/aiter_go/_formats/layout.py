@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from aiter_go._formats.base import ROLES, Held, Tensors
+from aiter_go import _ops
+from aiter_go._formats.base import ROLES, Held, Tensors, cast_if_exact
 from aiter_go._formats.packed import Packed
 from aiter_go._formats.scheme import Scheme
 
@@ -17,14 +18,17 @@ class KernelLayout:
     State dicts store this layout: what it is for given sizes must not change.
     """
 
-    def __init__(self, scheme: Scheme, out_features: int, in_features: int) -> None:
+    def __init__(self, scheme: Scheme, out_features: int, in_features: int, shuffled: bool = True) -> None:
         self.scheme, self.out_features, self.in_features = scheme, out_features, in_features
         self.spec, self.block, self.activations = scheme.spec, scheme.block, scheme.activations
         self.n, self.k = self.spec.padded(out_features, in_features, self.block)
         self.flags = self.spec.flags(self.n, self.k, self.activations)
+        self.shuffled = shuffled
+        if not shuffled:
+            self.flags &= ~(_ops.W_SHUFFLED | _ops.W_SCALE_SHUFFLED)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return KernelLayout, (self.scheme, self.out_features, self.in_features)
+        return KernelLayout, (self.scheme, self.out_features, self.in_features, self.shuffled)
 
     def empty(self, dtype: torch.dtype, device: torch.device | str | None = None) -> Tensors:
         """Weights of zero, for activations of `dtype`."""
@@ -37,6 +41,8 @@ class KernelLayout:
         """Copies the weights into this layout, on the device where they are, for activations of `dtype`."""
         padded = packed.window(range(self.n), range(self.k)).tensors
         held = self.spec.arrange(self, padded, dtype)
+        if "input_factors" in held:
+            held["input_factors"] = cast_if_exact(held["input_factors"], dtype)
         return {role: _own(tensor, packed.tensors[role]) for role, tensor in held.items()}
 
     def _padded(self, held: Held) -> Packed:
@@ -50,10 +56,19 @@ class KernelLayout:
     def decode(self, held: Held, dtype: torch.dtype) -> Tensor:
         return self._padded(held).decode(dtype)[: self.out_features, : self.in_features].contiguous()
 
+    def decode_rows(self, held: Held, rows: Tensor, dtype: torch.dtype) -> Tensor:
+        """Those of the weights, in time that grows with their number alone if the layout is not shuffled."""
+        whole_blocks = self._padded(held).window(range(self.out_features), range(self.k))
+        return whole_blocks.decode(dtype, rows)[:, : self.in_features].contiguous()
+
     def product(self, x: Tensor, held: Held, bias: Tensor | None = None) -> Tensor:
         """`x @ W.T + bias`, from [..., in_features] to [..., out_features]."""
         if x.shape[-1:] != (self.in_features,):
             raise ValueError(f"input has shape {list(x.shape)}, expected [..., {self.in_features}]")
+        if (factors := held.get("input_factors")) is not None:
+            x = (x * factors).to(x.dtype)
+        if (order := held.get("input_order")) is not None:
+            x = x.index_select(-1, order)
         if self.k != self.in_features:
             x = pad(x, (0, self.k - self.in_features))
         return self.spec.product(self, x, held, bias)

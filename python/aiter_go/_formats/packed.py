@@ -14,7 +14,7 @@ from aiter_go._formats.scheme import Scheme
 @dataclass(frozen=True)
 class Packed:
     scheme: Scheme
-    tensors: Tensors  # those of `Scheme.shapes`, and perhaps of `Format.optional`
+    tensors: Tensors  # those of `Scheme.shapes`, and perhaps of `Format.optional` and `INPUT_STEPS`
 
     @classmethod
     def nearest(cls, weight: Tensor, scheme: Scheme, largest: float | None = None) -> "Packed":
@@ -24,9 +24,14 @@ class Packed:
         weight = pad(weight.detach(), padding) if any(padding) else weight.detach()
         return cls(scheme, scheme.spec.quantize(weight, scheme.block, largest))
 
-    def decode(self, dtype: torch.dtype) -> Tensor:
-        """The weights [N, K], bit for bit as their maker decodes them."""
-        return self.scheme.spec.decode(self.tensors, dtype)
+    def decode(self, dtype: torch.dtype, rows: Tensor | None = None) -> Tensor:
+        """The weights [N, K], or those `rows`, bit for bit as their maker decodes them, with INPUT_STEPS folded in."""
+        order, factors = self.tensors.get("input_order"), self.tensors.get("input_factors")
+        spec, exact = self.scheme.spec, dtype if factors is None else torch.float32
+        weight = spec.decode(self.tensors, exact) if rows is None else spec.decode_rows(self.tensors, rows, exact)
+        if order is not None:
+            weight = weight[:, order.argsort()]
+        return weight if factors is None else (weight[:, : len(factors)] * factors).to(dtype)
 
     def to(self, device: torch.device | str) -> "Packed":
         return dataclasses.replace(self, tensors={role: tensor.to(device) for role, tensor in self.tensors.items()})
@@ -36,6 +41,10 @@ class Packed:
         corners = self.scheme.spec.corners(rows.start, columns.start, self.scheme.block)
         shapes = self.scheme.shapes(len(rows), len(columns))
         cut = {role: _cut(self.tensors[role], corner, shapes[role][0]) for role, corner in corners.items()}
+        if (factors := self.tensors.get("input_factors")) is not None:
+            cut["input_factors"] = factors[columns.start : columns.stop]
+        if (order := self.tensors.get("input_order")) is not None and (columns.start or len(columns) < len(order)):
+            raise ValueError("a layer in act-order cannot be split by its inputs, as each group lies all over them")
         return dataclasses.replace(self, tensors=self.tensors | cut)
 
 

@@ -1,13 +1,14 @@
 """The drop-in for nn.Linear."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from aiter_go._formats import FLOATS, KernelLayout, Packed, Scheme
-from aiter_go._formats.base import ROLES
+from aiter_go._formats.base import INPUT_STEPS, ROLES
 from aiter_go._formats.packed import as_bytes, check_tensor
 from aiter_go._formats.scheme import find_format
 from aiter_go._nn.weight import DecodedWeight
@@ -35,6 +36,19 @@ def is_plain_linear(module: Any) -> bool:
 def float_weight(module: Any) -> Tensor:
     """The weight [N, K] of an nn.Linear or a Conv1D."""
     return module.weight.detach().T if is_conv1d(module) else module.weight.detach()
+
+
+@contextlib.contextmanager
+def scales_as_integers(buffers: dict[str, Any]) -> Iterator[None]:
+    """Shows the float buffers to `.to(dtype)` as integers, which it leaves alone."""
+    floats = {
+        name: tensor.dtype for name, tensor in buffers.items() if tensor is not None and tensor.is_floating_point()
+    }
+    buffers.update({name: buffers[name].view(_SAME_SIZE_INTEGER[dtype.itemsize]) for name, dtype in floats.items()})
+    try:
+        yield
+    finally:
+        buffers.update({name: buffers[name].view(dtype) for name, dtype in floats.items()})
 
 
 class QuantizedLinear(nn.Linear):
@@ -165,23 +179,12 @@ class QuantizedLinear(nn.Linear):
         return self._layout.product(input, self._buffers, self._parameters["bias"])
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "QuantizedLinear":
-        """Shows the scales to `.to(dtype)` as integers, which it leaves alone."""
         self._dtype = fn(self.codes.new_empty(0, dtype=self._dtype)).dtype
-        held = self._buffers
-        floats = {name: tensor.dtype for name, tensor in self._tensors().items() if tensor.is_floating_point()}
-        held.update({name: held[name].view(_SAME_SIZE_INTEGER[dtype.itemsize]) for name, dtype in floats.items()})
-        try:
+        with scales_as_integers(self._buffers):
             return super()._apply(fn, recurse)
-        finally:
-            held.update({name: held[name].view(dtype) for name, dtype in floats.items()})
-
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        """`optimize` makes AWQ's tensors columns of wider ones, which safetensors would refuse."""
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination.update({prefix + role: destination[prefix + role].contiguous() for role in self._tensors()})
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:  # type: ignore[override]
-        """Takes on what depends on the data: which optional scales there are, and the dtype of the block scales."""
+        """Takes on what depends on the data: which optional tensors there are, and the dtype of the block scales."""
         if (scales := state_dict.get(prefix + "scales")) is not None:
             spec = self._scheme.spec
             if scales.dtype in spec.held_shapes(self._layout)["scales"][1]:
@@ -189,6 +192,9 @@ class QuantizedLinear(nn.Linear):
             for role in spec.optional:
                 present = prefix + role in state_dict and (self.activations or role != "input_scale")
                 self._buffers[role] = self.codes.new_ones((), dtype=torch.float32) if present else None
+            for role in INPUT_STEPS:
+                step = state_dict.get(prefix + role)
+                self._buffers[role] = None if step is None else self.codes.new_ones(self.in_features, dtype=step.dtype)
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def __setstate__(self, state: dict[str, Any]) -> None:

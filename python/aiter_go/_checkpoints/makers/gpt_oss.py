@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from aiter_go._checkpoints.files import Entry
-from aiter_go._checkpoints.makers.base import Chooser, Layer, Maker, Settings, listed, matches
+from aiter_go._checkpoints.makers.base import Layer, Maker, Recipe, Settings, listed, matches
 from aiter_go._formats import Scheme
 
 
@@ -17,18 +17,14 @@ class GptOss(Maker):
     formats = ("mxfp4",)
     suffixes = {"codes": "blocks", "scales": "scales"}  # as `split` names them
 
-    def read_config(self, settings: Settings) -> Chooser:
+    def read_config(self, settings: Settings) -> Recipe:
         kept = listed(settings, "modules_to_not_convert", regex=True)
 
-        def choose(layer: Layer) -> Scheme | None:
+        def excludes(layer: Layer) -> bool:
             experts = layer.name.rsplit(".", 2)[0]
-            return (
-                None
-                if any(matches(experts, f"re:{name}") or experts.endswith(name) for name in kept)
-                else Scheme("mxfp4")
-            )
+            return any(matches(experts, f"re:{name}") or experts.endswith(name) for name in kept)
 
-        return choose
+        return Recipe(self, lambda *_: Scheme("mxfp4"), excludes)
 
     def write_config(self, layers: dict[Layer, Scheme], floats: list[str]) -> Settings:
         return {"quant_method": self.quant_method, "modules_to_not_convert": floats}

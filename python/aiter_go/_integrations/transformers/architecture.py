@@ -13,6 +13,13 @@ from aiter_go._checkpoints.files import CONFIG, GENERATION_CONFIG, Folder
 
 MAX_BLOCKS = 1024
 _BLOCKS = re.compile(r"(^|_)(layers|n_layer|depth)$")
+_TASKS = {  # by the end of a class's name
+    "ForConditionalGeneration": ("IMAGE_TEXT_TO_TEXT", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ"),
+    "ForSequenceClassification": ("SEQUENCE_CLASSIFICATION",),
+    "ForTokenClassification": ("TOKEN_CLASSIFICATION",),
+    "ForMaskedLM": ("MASKED_LM",),
+    "": ("CAUSAL_LM", "IMAGE_TEXT_TO_TEXT"),
+}
 
 
 def architecture(folder: Folder, keywords: dict[str, Any]) -> tuple[Any, Any]:
@@ -32,13 +39,23 @@ def architecture(folder: Folder, keywords: dict[str, Any]) -> tuple[Any, Any]:
         config = _read(folder if given is None else Folder(given), keywords)
     else:
         raise TypeError(f"config is a {type(given).__name__}, expected a transformers config or its folder")
-    named = getattr(transformers, str((config.architectures or ["-"])[0]), None)
-    if isinstance(named, type) and issubclass(named, transformers.PreTrainedModel):
-        return named, config
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+    if (model_class := _model_class(config)) is None:
         found = f"architectures is {config.architectures!r}"
         raise ValueError(f"{folder.path / CONFIG}: {found}, expected a {config.model_type} class of transformers")
-    return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], config
+    return model_class, config
+
+
+def _model_class(config: Any) -> Any:
+    """A checkpoint that came with code of its own may spell the name otherwise: then its task tells the class."""
+    name = str((config.architectures or ["-"])[0])
+    named = getattr(transformers, name, None)
+    if isinstance(named, type) and issubclass(named, transformers.PreTrainedModel):
+        return named
+    for ending, tasks in _TASKS.items():
+        for task in tasks * name.endswith(ending):
+            if type(config) in (classes := getattr(transformers, f"MODEL_FOR_{task}_MAPPING")):
+                return classes[type(config)]
+    return None
 
 
 def _check_blocks(file: Path, values: dict[str, Any]) -> None:

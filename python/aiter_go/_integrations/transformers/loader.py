@@ -3,6 +3,7 @@
 import dataclasses
 import re
 import sys
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -10,15 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from aiter_go._checkpoints import tensors
 from aiter_go._checkpoints.files import CONFIG, Entry, Folder
-from aiter_go._checkpoints.makers import Layer, Recipe
+from aiter_go._checkpoints.makers import Recipe
+from aiter_go._checkpoints.tensors import Contents
 from aiter_go._formats import FLOATS, Packed, Scheme
 from aiter_go._integrations.transformers import sizes
 from aiter_go._integrations.transformers.names import Names
+from aiter_go._integrations.transformers.placing import Placing
 from aiter_go._messages import progress, some
-from aiter_go._nn.experts import PROJECTIONS, Experts, is_fused_experts
-from aiter_go._nn.linear import QuantizedLinear, float_weight, is_conv1d, is_plain_linear
+from aiter_go._nn.embedding import QuantizedEmbedding
+from aiter_go._nn.linear import QuantizedLinear, is_conv1d, is_plain_linear
 from aiter_go._quantize import convert, nearest
 from aiter_go._quantize.plan import Plan
 
@@ -43,8 +45,10 @@ class Loader:
         self.activations, self.dtype, self.verbose = activations, dtype, verbose
         self.started = False
         self.plan: Plan | None = None
-        self.state_dict: dict[str, Tensor] = {}
-        self.mixtures: set[str] = set()
+        self.state_dict: dict[str, Any] = {}  # tensors, and weights that are decoded when transformers indexes them
+        self.entries: dict[str, Entry] = {}
+        self.unused: list[str] = []  # quantized layers that the model does not have
+        self.summary: str | None = None
         self.layers: dict[str, tuple[Scheme, Callable[[torch.device], Packed]]] = {}
 
     def prepare(self, model: nn.Module) -> None:
@@ -52,56 +56,30 @@ class Loader:
         self.started, self.model, self.names = True, model, Names(model)
         self.widened = _widen(model, self.dtype)
         self.plan = self.choose(model) if self.choose else None
-        self.entries = self.folder.entries()  # which may download them, so it comes after the checks of `choose`
-        if self.recipe is not None:
+        if self.recipe is not None:  # each may download the weights, so they come after the checks of `choose`
             self._take_packed(self.recipe)
         elif self.plan is not None:
             self._take_floats(self.plan)
         for name, (scheme, _) in self.layers.items():
-            model.set_submodule(name, QuantizedLinear._in_place_of(model.get_submodule(name), scheme))
+            if isinstance(module := model.get_submodule(name), nn.Embedding):
+                QuantizedEmbedding.convert(module, scheme)
+            else:
+                model.set_submodule(name, QuantizedLinear._in_place_of(module, scheme))
         self.shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
         self.state_dict.update({name: entry.mapped for name, entry in self.entries.items()})
         sizes.check(model, self.state_dict, self.folder)
 
     def _take_packed(self, recipe: Recipe) -> None:
-        maker, activations = recipe.maker, self.activations
-        tensors.screen(self.entries)
-        self.entries = maker.split(self.entries)
-        stored = tensors.packed_layers(self.entries, maker)
-        if not stored:
-            raise ValueError(f"{recipe.source} says {maker.name}, but no tensor is packed in that layout")
-        for name, witness in stored.items():
-            target = self._expert(name, stored) or (None if self.names.is_converted(name) else self.names.module(name))
-            module = _submodule(self.model, target)
-            if target is None or not is_plain_linear(module):
-                model = type(self.model).__name__
-                raise ValueError(f"{witness} is packed, but {name} is no linear layer or expert of this {model}")
-            n, k = float_weight(module).shape
-            scheme = recipe.scheme(Layer(name, "Conv1D" if is_conv1d(module) else "Linear", k))
-            if scheme is None:
-                raise ValueError(f"{witness} is packed, but {recipe.source} leaves {name} in floats")
-            if activations is False:
-                self.entries.pop(f"{name}.{maker.suffixes.get('input_scale')}", None)
-            if activations is not None:
-                scheme = dataclasses.replace(scheme, activations=activations)
-            taken = tensors.take(self.entries, name, maker, scheme, n, k)
-            self.layers[target] = scheme, partial(tensors.read, self.folder, taken, maker, scheme)
-
-    def _expert(self, name: str, stored: dict[str, Entry]) -> str | None:
-        """The model's name for one layer of one expert. The first of a mixture has it taken apart."""
-        match = re.fullmatch(r"(.*)\.(\d+\.\w+)", name)
-        mixture = match and self.names.module(match[1])
-        if not match or not mixture:
-            return None
-        if is_fused_experts(self.model.get_submodule(mixture)):
-            projections = next((each for each in PROJECTIONS if f"{match[1]}.0.{each[0]}" in stored), PROJECTIONS[1])
-            self.mixtures.add(mixture)
-            self.model.set_submodule(mixture, Experts(self.model.get_submodule(mixture), projections))
-        return f"{mixture}.{match[2]}" if mixture in self.mixtures else None
+        contents = Contents(self.folder, recipe, self.activations)
+        placing = Placing(self.model, self.names, contents, self.dtype)
+        self.entries = {placing.key(name): entry for name, entry in contents.entries.items()}
+        self.layers = {name: (layer.scheme, layer.read) for name, layer in placing.packed.items()}
+        self.state_dict.update({placing.key(name): weight for name, weight in placing.decoded.items()})
+        self.unused, self.summary = placing.unused, placing.summary()
 
     def _take_floats(self, plan: Plan) -> None:
         """Takes the weights that the checkpoint holds just as their layers do."""
-        taken = {}
+        self.entries, taken = self.folder.entries(), {}
         for key in [key for key in self.entries if key.endswith(".weight")]:
             name = key.removesuffix(".weight")
             target = self.names.module(name)
@@ -137,11 +115,16 @@ class Loader:
         if missing := sorted(report["missing_keys"]):
             files = some(sorted({str(entry.file) for entry in self.entries.values()})) or self.folder.path
             raise ValueError(f"{files}: tensor {some(missing)} is missing")
-        for key in sorted(report["unexpected_keys"]):
-            raise ValueError(f"{find(key)} has no place in the model that {CONFIG} describes")
+        unused = [*self.unused, *report["unexpected_keys"]]
         for name, entry in self.entries.items():
-            if name.endswith(".weight"):
-                _check_float(entry, entry.mapped.shape)
+            if name.endswith(".weight") or (entry.mapped.dim() == 3 and entry.mapped.itemsize == 1):
+                if name in wanted or self.names.is_used(name):
+                    _check_float(entry, entry.mapped.shape)
+                else:  # transformers keeps quiet about those that it knows of, such as multi-token prediction's
+                    unused.append(name)
+        if unused:
+            what = f"{self.folder.path}: tensor {some(sorted(set(unused)))}"
+            warnings.warn(f"{what} is dropped, as {type(model).__name__} does not use it", stacklevel=3)
 
     def fill(self, model: nn.Module) -> None:
         if "disk" in getattr(model, "hf_device_map", {}).values():
@@ -152,6 +135,8 @@ class Loader:
             if name in self.widened:
                 packed = Packed(packed.scheme, packed.scheme.spec.widened(packed.tensors))
             layer._store(packed)
+        if self.verbose and self.summary:
+            print(self.summary, file=sys.stderr)
         if self.plan is not None:
             rest = {name: aliases for name, aliases in self.plan.layers.items() if name not in self.layers}
             convert.apply(model, dataclasses.replace(self.plan, layers=rest), self.verbose)
@@ -175,10 +160,3 @@ def _check_float(entry: Entry, shape: torch.Size) -> None:
         raise ValueError(f"{entry} has dtype {entry.mapped.dtype}, expected floats for a layer without scales")
     if entry.mapped.shape != shape:
         raise ValueError(f"{entry} has shape {list(entry.mapped.shape)}, expected {list(shape)} from {CONFIG}")
-
-
-def _submodule(model: nn.Module, name: str | None) -> Any:
-    try:
-        return None if name is None else model.get_submodule(name)
-    except AttributeError:
-        return None

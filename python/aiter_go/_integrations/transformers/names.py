@@ -14,19 +14,28 @@ class Names:
         self._converters = [each for each in transforms if isinstance(each, WeightConverter)]
         self._renamings = [each for each in transforms if not isinstance(each, WeightConverter)]
         self._modules = {name for name, _ in model.named_modules(remove_duplicate=False)}
+        self._tensors = set(model.state_dict())
         self._prefix = f"{model.base_model_prefix}."
 
-    def _renamed(self, name: str) -> str:
-        key = f"{name}.weight"
+    def _renamed(self, key: str) -> str:
         for renaming in self._renamings:
             key = renaming.rename_source_key(key)[0]
-        return key.removesuffix(".weight")
+        return key
 
     def module(self, name: str) -> str | None:
-        renamed = self._renamed(name)
-        candidates = renamed, self._prefix + renamed, renamed.removeprefix(self._prefix), name
-        return next((candidate for candidate in candidates if candidate in self._modules), None)
+        renamed = self._renamed(f"{name}.weight").removesuffix(".weight")
+        return self._find(self._modules, renamed, name)
+
+    def is_used(self, key: str) -> bool:
+        """Whether transformers loads that tensor into the model as it was built."""
+        renamed = self._renamed(key)
+        converted = (each.rename_source_key(renamed) for each in self._converters)
+        return bool(self._find(self._tensors, next((new for new, pattern in converted if pattern), renamed), key))
+
+    def _find(self, names: set[str], renamed: str, original: str) -> str | None:
+        candidates = renamed, self._prefix + renamed, renamed.removeprefix(self._prefix), original
+        return next((candidate for candidate in candidates if candidate in names), None)
 
     def is_converted(self, name: str) -> bool:
         """Whether transformers splits, joins or permutes that layer's weight as it loads."""
-        return any(each.rename_source_key(f"{self._renamed(name)}.weight")[1] for each in self._converters)
+        return any(each.rename_source_key(self._renamed(f"{name}.weight"))[1] for each in self._converters)

@@ -1,0 +1,168 @@
+"""Finds the place in a transformers model of each quantized layer of a checkpoint."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from aiter_go._checkpoints.fp8 import FP8Layer
+from aiter_go._checkpoints.tensors import Contents, PackedLayer
+from aiter_go._integrations.transformers.names import Names
+from aiter_go._messages import some
+from aiter_go._nn.embedding import is_plain_embedding
+from aiter_go._nn.experts import PROJECTIONS, Experts, is_fused_experts
+from aiter_go._nn.linear import float_weight, is_conv1d, is_plain_linear
+from aiter_go._nn.scaled_activation import ScaledActivation
+
+_ACTIVATION_SCALES = re.compile(r"(.*)\.(act|gelu_impl)\.scales")
+
+
+@dataclass(frozen=True)
+class Decoded:
+    """Stands for a float weight, as safetensors' slices do, until transformers asks for its values."""
+
+    layer: FP8Layer | PackedLayer
+    dtype: torch.dtype
+    transposed: bool = False
+
+    def __getitem__(self, index: Any) -> Tensor:
+        weight = self.layer.decode(self.dtype)
+        return (weight.T.contiguous() if self.transposed else weight)[index]
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size(self.layer.shape[:: -1 if self.transposed else 1])
+
+    def numel(self) -> int:
+        return self.shape.numel()
+
+    def is_floating_point(self) -> bool:
+        return True
+
+
+class Placing:
+    """Takes each quantized layer out of `contents`, and readies `model`, on the meta device, to hold it.
+
+    `packed` gets the layers that stay in 4 bits, by the name of the module that is to hold them; `decoded` the
+    weights that transformers is to load as floats; `unused` a tensor of each layer that the model does not have.
+    """
+
+    def __init__(self, model: Any, names: Names, contents: Contents, dtype: torch.dtype) -> None:
+        self.model, self.names, self.contents, self.dtype = model, names, contents, dtype
+        self.packed: dict[str, PackedLayer] = {}
+        self.decoded: dict[str, Decoded] = {}
+        self.unused: list[str] = []
+        self.mixtures: set[str] = set()
+        for name in contents.packed:
+            self._place_packed(name)
+        for name in contents.fp8:
+            if self._is_used(name):
+                self.decoded[f"{name}.weight"] = Decoded(contents.take_fp8(name), dtype, self._is_conv1d(name))
+        contents.finish()
+        self._untie()
+        self._scale_activations()
+
+    def _place_packed(self, name: str) -> None:
+        target = self._expert(name) or (None if self.names.is_converted(name) else self.names.module(name))
+        module = _submodule(self.model, target)
+        if target is not None and is_plain_linear(module):
+            n, k = float_weight(module).shape
+            self.packed[target] = self.contents.take(name, (n, k), "Conv1D" if is_conv1d(module) else "Linear")
+            bias = self.contents.entries.get(f"{name}.bias")
+            if bias is not None and module.bias is None and self.contents.is_zero(bias):  # AutoGPTQ writes one anyway
+                del self.contents.entries[f"{name}.bias"]
+        elif target is not None and is_plain_embedding(module):
+            if "embeddings" not in self.contents.recipe.maker.extras and module.num_embeddings == module.embedding_dim:
+                raise ValueError(
+                    f"{self.contents.packed[name]} is a square packed embedding, whose rows could lie either way"
+                )
+            self.packed[target] = self.contents.take(name, tuple(module.weight.shape), "Embedding", activations=False)
+        elif self._is_used(name):
+            self.decoded[f"{name}.weight"] = Decoded(self.contents.take(name, activations=False), self.dtype)
+
+    def _expert(self, name: str) -> str | None:
+        """The model's name for one layer of one expert. The first of a mixture has it taken apart."""
+        match = re.fullmatch(r"(.*)\.(\d+\.\w+)", name)
+        mixture = match and self.names.module(match[1])
+        if not match or not mixture:
+            return None
+        if is_fused_experts(self.model.get_submodule(mixture)):
+            stored = self.contents.packed
+            projections = next((each for each in PROJECTIONS if f"{match[1]}.0.{each[0]}" in stored), PROJECTIONS[1])
+            self.mixtures.add(mixture)
+            self.model.set_submodule(mixture, Experts(self.model.get_submodule(mixture), projections))
+        return f"{mixture}.{match[2]}" if mixture in self.mixtures else None
+
+    def key(self, name: str) -> str:
+        """What to call a tensor for transformers, which would stack those of experts that we have taken apart."""
+        match = re.fullmatch(r"(.*)\.(\d+\.\w+\.\w+)", name) if self.mixtures else None
+        return f"{mixture}.{match[2]}" if match and (mixture := self.names.module(match[1])) in self.mixtures else name
+
+    def _is_used(self, name: str) -> bool:
+        """Drops the layer if not."""
+        if self.names.is_used(f"{name}.weight"):
+            return True
+        self.unused.append((self.contents.packed.get(name) or self.contents.fp8[name]).name)
+        self.contents.drop(name)
+        return False
+
+    def _is_conv1d(self, name: str) -> bool:
+        return is_conv1d(_submodule(self.model, self.names.module(name)))
+
+    def _untie(self) -> None:
+        """A packed weight is shared with nothing. A layer tied to it that has no weight of its own gets a copy."""
+        ties = {
+            target: source
+            for target, source in self.model.all_tied_weights_keys.items()
+            if {target.removesuffix(".weight"), source.removesuffix(".weight")} & self.packed.keys()
+        }
+        if not ties:
+            return
+        floats = {
+            self.names.module(key[:-7]) for key in (*self.contents.entries, *self.decoded) if key[-7:] == ".weight"
+        }
+        for pair in ties.items():
+            names = [key.removesuffix(".weight") for key in pair]
+            source, other = names if names[0] in self.packed else names[::-1]
+            if other not in self.packed and other not in floats:
+                self.packed[other] = self.packed[source]
+                if is_plain_embedding(self.model.get_submodule(other)):
+                    self.packed[other] = self.packed[other].weights_only()
+        for prefix, module in self.model.named_modules():
+            if hasattr(module, "get_expanded_tied_weights_keys"):  # which tie_weights asks again
+                own, start = module.get_expanded_tied_weights_keys(), f"{prefix}." * bool(prefix)
+                module._tied_weights_keys = {key: source for key, source in own.items() if start + key not in ties}
+                kept = module.all_tied_weights_keys.items()
+                module.all_tied_weights_keys = {key: source for key, source in kept if start + key not in ties}
+
+    def _scale_activations(self) -> None:
+        for name, entry in self.contents.entries.items():
+            if (match := _ACTIVATION_SCALES.fullmatch(name)) and (parent := self.names.module(match[1])):
+                block = self.model.get_submodule(parent)
+                act, first = getattr(block, match[2], None), next(filter(is_plain_linear, block.children()), None)
+                if not isinstance(act, nn.Module) or first is None:
+                    raise ValueError(f"{entry} means AWQ's activation scales, but {parent} has no such activation")
+                setattr(block, match[2], ScaledActivation(act, len(float_weight(first)), self.dtype))
+
+    def summary(self) -> str | None:
+        """What it costs that some layers are decoded."""
+        lines = []
+        for kind, what in ((FP8Layer, "FP8 layer"), (PackedLayer, "4-bit layer")):
+            layers = {key[:-7]: each.layer for key, each in self.decoded.items() if isinstance(each.layer, kind)}
+            if layers:
+                stored = sum(entry.mapped.nbytes for layer in layers.values() for entry in layer.entries.values())
+                floats = sum(layer.shape[0] * layer.shape[1] for layer in layers.values()) * self.dtype.itemsize
+                dtype, cost = str(self.dtype).removeprefix("torch."), f"{floats / 1e6:.1f} MB for {stored / 1e6:.1f} MB"
+                why = "" if kind is FP8Layer else ", which the model does not use as plain linear layers"
+                count = f"{len(layers)} {what}{'s' * (len(layers) != 1)}"
+                lines.append(f"Decoded {count} to {dtype}, {cost} in the files{why}: {some(layers)}")
+        return "\n".join(lines) or None
+
+
+def _submodule(model: nn.Module, name: str | None) -> Any:
+    try:
+        return None if name is None else model.get_submodule(name)
+    except AttributeError:
+        return None
