@@ -65,6 +65,13 @@ func (c *call) inputOf(names string, index int, t *Tensor) *Tensor {
 	return c.admit(name{names, index}, t)
 }
 
+// inputsOf takes names that follow each other in a list.
+func (c *call) inputsOf(names string, first int, tensors ...*Tensor) {
+	for i, t := range tensors {
+		c.inputOf(names, first+i, t)
+	}
+}
+
 // result admits a tensor that the operator writes.
 func (c *call) result(word string, t *Tensor) *Tensor { return c.resultOf(word, 0, t) }
 

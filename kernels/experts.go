@@ -12,10 +12,10 @@ type Routing struct {
 	NumTokens             Tensor // optional: one int32
 }
 
-func (c *call) routing(r *Routing) {
-	ids, weights := c.input("topk_ids", &r.TopkIDs), c.input("topk_weights", &r.TopkWeights)
-	expertMap, mask := c.input("expert_map", &r.ExpertMap), c.input("expert_mask", &r.ExpertMask)
-	tokens := c.input("num_tokens", &r.NumTokens)
+// routing admits and checks a routing. The caller's names for the five tensors start at word first.
+func (c *call) routing(names string, first int, r *Routing) {
+	ids, weights, expertMap, mask, tokens := &r.TopkIDs, &r.TopkWeights, &r.ExpertMap, &r.ExpertMask, &r.NumTokens
+	c.inputsOf(names, first, ids, weights, expertMap, mask, tokens)
 	if ids.needRows(indices); ids.cols() == 0 || product(ids.Shape) >= sizeLimit {
 		ids.refuseShape("at least one slot for each token, and fewer than 2^31 in all")
 	}
@@ -50,8 +50,9 @@ func (c *call) viewRouting(r *Routing, into *quant.Routing) {
 
 // GroupedGemmArgs describe a quant.GroupedGemm, which is Weighted if TopkWeights is present.
 type GroupedGemmArgs struct {
-	X Tensor // [..., K] for each token, or [..., T, K] for each slot
-	W Weights
+	Names string // what the caller calls the inputs, in this order
+	X     Tensor // [..., K] for each token, or [..., T, K] for each slot
+	W     Weights
 	Routing
 	Flags Flags
 	Gate
@@ -62,9 +63,9 @@ type GroupedGemmArgs struct {
 func GroupedGemm(host backend.Host, a *GroupedGemmArgs) (err error) {
 	c := begin(host)
 	defer c.end(&err)
-	x, ids := c.input("x", &a.X), &a.TopkIDs
-	w := c.stack("w.q w.scale w.zeros w.global_scale w.bias", &a.W, a.Flags)
-	c.routing(&a.Routing)
+	x, ids := c.inputOf(a.Names, 0, &a.X), &a.TopkIDs
+	w := c.stack(a.Names, 1, &a.W, a.Flags)
+	c.routing(a.Names, 6, &a.Routing)
 	out := c.result("result", &a.Out)
 
 	w.all.activations(x)
@@ -90,6 +91,7 @@ func GroupedGemm(host backend.Host, a *GroupedGemmArgs) (err error) {
 
 // ExpertsArgs describe a quant.Experts.
 type ExpertsArgs struct {
+	Names    string // what the caller calls the inputs, in this order
 	X        Tensor // [..., H]
 	Up, Down Weights
 	Routing
@@ -103,14 +105,15 @@ type ExpertsArgs struct {
 func Experts(host backend.Host, a *ExpertsArgs) (err error) {
 	c := begin(host)
 	defer c.end(&err)
-	x := c.input("x", &a.X)
-	up := c.stack("up.q up.scale up.zeros up.global_scale up.bias", &a.Up, a.Flags)
-	down := c.stack("down.q down.scale down.zeros down.global_scale down.bias", &a.Down, a.Flags)
-	c.routing(&a.Routing)
+	x := c.inputOf(a.Names, 0, &a.X)
+	up := c.stack(a.Names, 1, &a.Up, a.Flags)
+	down := c.stack(a.Names, 6, &a.Down, a.Flags)
+	c.routing(a.Names, 11, &a.Routing)
 	out := c.result("result", &a.Out)
 
 	if down.all.format != up.all.format || down.count != up.count {
-		refuse("down has %d experts in %v, expected %d in %v like up", down.count, down.all.format, up.count, up.all.format)
+		refuse("%v has %d experts in %v, expected %d in %v like %v",
+			a.Down.Q.name, down.count, down.all.format, up.count, up.all.format, a.Up.Q.name)
 	}
 	up.all.activations(x)
 	down.all.activations(x)
@@ -118,8 +121,8 @@ func Experts(host backend.Host, a *ExpertsArgs) (err error) {
 	gate := a.Gate.over(up.all.data, up.n, up.twoGlobals())
 	down.needK(gate.Columns(up.n), up.all.data)
 	if down.n != up.k {
-		refuse("down.q of shape %v has N = %d, expected N = %d from x of shape %v",
-			shape(a.Down.Q.Shape), down.n, up.k, shape(x.Shape))
+		refuse("%v of shape %v has N = %d, expected N = %d from %v of shape %v",
+			a.Down.Q.name, shape(a.Down.Q.Shape), down.n, up.k, x.name, shape(x.Shape))
 	}
 	if down.twoGlobals() {
 		down.globals.refuseShape("[%d]", down.count)

@@ -49,11 +49,11 @@ type stack struct {
 	globals, bias *Tensor
 }
 
-// stack admits and checks experts' weights. Names lists what the caller calls the five tensors.
-func (c *call) stack(names string, w *Weights, flags Flags) stack {
-	q, scale, zeros := c.inputOf(names, 0, &w.Q), c.inputOf(names, 1, &w.Scale), c.inputOf(names, 2, &w.Zeros)
-	s := stack{globals: c.inputOf(names, 3, &w.GlobalScale), bias: c.inputOf(names, 4, &w.Bias)}
-	if s.all = weights(q, scale, zeros, flags, stacked); slices.Contains(q.Shape, 0) {
+// stack admits and checks experts' weights. The caller's names for the five tensors start at word first.
+func (c *call) stack(names string, first int, w *Weights, flags Flags) stack {
+	c.inputsOf(names, first, &w.Q, &w.Scale, &w.Zeros, &w.GlobalScale, &w.Bias)
+	q, s := &w.Q, stack{globals: &w.GlobalScale, bias: &w.Bias}
+	if s.all = weights(q, &w.Scale, &w.Zeros, flags, stacked); slices.Contains(q.Shape, 0) {
 		q.refuseShape("no dimension of 0")
 	}
 	if s.count, s.n, s.k = q.Shape[0], s.all.rows, s.all.k; s.all.format.Traits().Transposed {

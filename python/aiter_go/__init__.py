@@ -1,6 +1,6 @@
 """4-bit matrix products (MXFP4, NVFP4, AWQ) for PyTorch on NVIDIA GPUs and CPUs, with aiter's MXFP4 API."""
 
-from aiter_go import dtypes, ops, utility
+from aiter_go import dtypes, fused_moe, ops, utility
 from aiter_go._api import (
     awq_dequantize,
     awq_gemm,
@@ -27,8 +27,9 @@ from aiter_go._models.save import save_pretrained
 from aiter_go._nn.linear import QuantizedLinear
 from aiter_go._nn.parallel import ColumnParallelLinear, RowParallelLinear
 from aiter_go._plans import precompile
-from aiter_go.ops.enum import QuantType
+from aiter_go.ops.enum import ActivationType, QuantType
 from aiter_go.ops.gemm_op_a4w4 import gemm_a4w4_asm, gemm_a4w4_blockscale
+from aiter_go.ops.moe_op import topk_softmax
 from aiter_go.ops.quant import (
     get_hip_quant,
     get_torch_quant,
@@ -37,9 +38,11 @@ from aiter_go.ops.quant import (
     per_1x32_f4_quant_hip,
     per_1x32_f4_quant_triton,
 )
+from aiter_go.ops.topk import biased_grouped_topk, grouped_topk
 
 __all__ = [
     "Activation",
+    "ActivationType",
     "ColumnParallelLinear",
     "ExpertWeights",
     "QuantType",
@@ -47,6 +50,7 @@ __all__ = [
     "RowParallelLinear",
     "awq_dequantize",
     "awq_gemm",
+    "biased_grouped_topk",
     "dequantize",
     "dequantize_nvfp4",
     "dtypes",
@@ -54,6 +58,7 @@ __all__ = [
     "e8m0_unshuffle",
     "from_pretrained",
     "fused_experts",
+    "fused_moe",
     "gemm_a4w4",
     "gemm_a4w4_asm",
     "gemm_a4w4_blockscale",
@@ -61,6 +66,7 @@ __all__ = [
     "get_torch_quant",
     "get_triton_quant",
     "grouped_gemm",
+    "grouped_topk",
     "install_as_aiter",
     "nvfp4_gemv",
     "ops",
@@ -75,6 +81,7 @@ __all__ = [
     "quantize_nvfp4",
     "save_pretrained",
     "shuffle_weight",
+    "topk_softmax",
     "unshuffle_weight",
     "utility",
     "weight_only_gemm",

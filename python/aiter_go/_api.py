@@ -136,11 +136,20 @@ def shuffle_weight(
 ) -> Tensor:
     """Interleaves the 16-byte pieces of every `layout[0]` rows of `x` [..., N, C], keeping its shape and dtype.
 
-    The GEMMs read the default layout. The other options are aiter's, for formats that aiter_go lacks.
+    The GEMMs read the default layout. `is_guinterleave` with `gate_up` first reorders halves of gate and up rows into
+    alternating runs of `layout[0]`. The other options are aiter's, for formats that aiter_go lacks.
     """
-    if use_int4 or is_guinterleave or pad_k_to:
-        raise refusal("use_int4=True" if use_int4 else "is_guinterleave=True" if is_guinterleave else "pad_k_to")
-    shuffled = _ops.shuffle_weight(x, _group_rows(layout), False)
+    if use_int4 or pad_k_to:
+        raise refusal("use_int4=True" if use_int4 else "pad_k_to")
+    rows = _group_rows(layout)
+    if is_guinterleave and layout[1] * (x := _tensor("x", x)).element_size() != 16:
+        raise refusal(f"is_guinterleave=True with pieces of {layout[1]} elements of {x.dtype}, only of 16 bytes")
+    if is_guinterleave and gate_up:
+        if x.dim() < 2 or rows < 1 or x.shape[-2] % (2 * rows):
+            raise ValueError(f"x has shape {list(x.shape)}, expected gate and up rows in whole runs of {rows}")
+        shuffled = _ops.shuffle_weight(x.unflatten(-2, (2, -1, rows)).transpose(-4, -3), rows, False).view(x.shape)
+    else:
+        shuffled = _ops.shuffle_weight(x, rows, False)
     shuffled.is_shuffled = True
     return shuffled
 

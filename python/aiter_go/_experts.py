@@ -41,6 +41,12 @@ class Activation(NamedTuple):
     alpha: float = 1.702
 
 
+def _names(*stacks: str) -> str:
+    fields = [f"{stack}.{field}" for stack in stacks for field in ExpertWeights._fields[:5]]
+    return " ".join(["x", *fields, "topk_ids topk_weights expert_map expert_mask num_tokens"])
+
+
+_LAYER_NAMES, _GROUPED_NAMES = _names("up", "down"), _names("w")
 _NO_ACTIVATION = Activation("none")
 
 
@@ -87,7 +93,9 @@ def fused_experts(
     if _flags("down", down, quantize_activations) != flags:
         raise ValueError(f"down.shuffled is {down.shuffled}, expected {up.shuffled} like up.shuffled")
     routing = topk_ids, topk_weights, expert_map, expert_mask, num_tokens
-    return _ops.fused_experts(x, *up[:5], *down[:5], *routing, flags, *as_activation(activation), bool(weigh_input))
+    return _ops.fused_experts(
+        _LAYER_NAMES, x, *up[:5], *down[:5], *routing, flags, *as_activation(activation), bool(weigh_input)
+    )
 
 
 def grouped_gemm(
@@ -109,4 +117,4 @@ def grouped_gemm(
     """
     flags = _flags("w", w, quantize_activations)
     routing = topk_ids, topk_weights, expert_map, expert_mask, num_tokens
-    return _ops.grouped_gemm(x, *w[:5], *routing, flags, *as_activation(activation))
+    return _ops.grouped_gemm(_GROUPED_NAMES, x, *w[:5], *routing, flags, *as_activation(activation))

@@ -207,8 +207,8 @@ class TestWhatWeLack:
             ("import ROOT; ROOT.gemm_a8w8", AttributeError),
             ("import ROOT; ROOT.ops.triton.quant.dynamic_mxfp8_quant", AttributeError),
             ("from ROOT import gemm_a8w8", ImportError),
-            ("from ROOT.ops.shuffle import shuffle_weight_a16w4", ImportError),
-            ("import ROOT.fused_moe", ModuleNotFoundError),
+            ("from ROOT.ops.shuffle import shuffle_weight_NK", ImportError),
+            ("import ROOT.mla", ModuleNotFoundError),
             ("from ROOT.jit.utils.chip_info import get_gfx", ModuleNotFoundError),
             ("from ROOT.ops.triton.gemm.basic.gemm_a8w8 import gemm_a8w8", ModuleNotFoundError),
         ],
@@ -219,7 +219,7 @@ class TestWhatWeLack:
 
     def test_probes_say_no(self, as_aiter, root):
         assert not hasattr(importlib.import_module(root), "gemm_a8w8")
-        assert importlib.util.find_spec(f"{root}.fused_moe") is None
+        assert importlib.util.find_spec(f"{root}.mla") is None
         with pytest.raises(ModuleNotFoundError) as caught:
             importlib.import_module(f"{root}.ops.mha")
         assert caught.value.name == f"{root}.ops.mha"

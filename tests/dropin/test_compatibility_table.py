@@ -52,6 +52,8 @@ def read_table():
 
 ROWS = list(read_table())
 ON_TENSORS = [row for row in ROWS if row.parameters and not row.name.startswith(("get_", "pid_", "remap_"))]
+# test_fused_moe.py has the options of these.
+ON_TENSORS = [row for row in ON_TENSORS if not re.search("moe|topk|a16w4$", row.name)]
 
 
 def each(rows):
@@ -73,9 +75,9 @@ def required_arguments(name, device="cpu"):
         }.get(name[5:], name[5:])
         return BY_NAME[product].random(M, N, K, device)[0] + [out] * name.startswith("gemm_a4w4_")
     return {
-        "shuffle_weight": [q],
+        "shuffle_weight": [torch.cat([q, q.flip(0)])],
         "mxfp4_to_f32": [q],
-        "shuffle_scale": [scale],
+        "shuffle_scale": [torch.cat([scale, scale + 3])],
         "e8m0_shuffle": [scale],
         "e8m0_to_f32": [scale],
         "fused_rms_mxfp4_quant": [x, x[0], 1e-6],
@@ -88,6 +90,9 @@ def call_with(row, option, value):
     x2 = {"x2": torch.ones(M, 8).bfloat16(), "x2_weight": torch.ones(8).bfloat16()}
     needs = {
         "atomic_add": {"y": torch.ones(M, N)},
+        "experts_cnt": {"is_guinterleave": True, "gate_up": True},
+        "gate_up": {"is_guinterleave": True, **({"experts_cnt": 1} if row.name == "shuffle_scale" else {})},
+        "is_guinterleave": {"gate_up": True, **({"experts_cnt": 1} if row.name == "shuffle_scale" else {})},
         "beta": {"bias": torch.ones(M, N)},
         "bias": {"beta": 1.0},
         **dict.fromkeys(["x2", "x2_weight", "x2_epsilon"], x2),

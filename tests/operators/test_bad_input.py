@@ -12,7 +12,7 @@ import reference as ref
 from aiter_go.ops.triton.gemm.basic.gemm_a16wfp4 import gemm_a16wfp4
 from calls import BY_NAME, K, N
 
-OPTIONAL = {"bias", "global_scale", "x2", "res1", *calls.OUTPUTS}
+OPTIONAL = {"topk_weights", "bias", "global_scale", "x2", "res1", *calls.OUTPUTS}
 DTYPES = [
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.complex64, torch.float64),
     *(torch.float4_e2m1fn_x2, torch.float8_e8m0fnu, torch.float8_e4m3fn, torch.float8_e5m2, *ref.FLOATS),

@@ -381,7 +381,7 @@ def _ints(*shape):
         (_change("up", global_scale=torch.ones(3)), r"up.global_scale has shape \[3\], expected \[4\], or \[4, 2\]"),
         (_change("down", global_scale=torch.ones(4, 2)), r"down.global_scale has shape \[4, 2\], expected \[4\]"),
         (_change("down", scale=torch.zeros(4, 64, 2).byte()), r"down.scale has shape \[4, 64, 2\]"),
-        (_change("down", scale=torch.zeros(4, 64, 2).to(torch.float8_e4m3fn)), "down has 4 experts in nvfp4"),
+        (_change("down", scale=torch.zeros(4, 64, 2).to(torch.float8_e4m3fn)), "down.q has 4 experts in nvfp4"),
     ],
 )
 def test_bad_arguments(spoil, message):

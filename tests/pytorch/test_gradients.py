@@ -80,7 +80,7 @@ def test_no_gradient_is_dropped_silently(call):
         except (RuntimeError, UserWarning) as complaint:
             assert "gradient" in str(complaint) and name in str(complaint)
         else:
-            assert name in ("x", "bias") and leaf.grad.any()
+            assert name in ("x", "bias", "topk_weights") and leaf.grad.any()
         with torch.no_grad():
             assert not any(result.grad_fn for result in call(tensors | {name: leaf}))
 

@@ -59,6 +59,10 @@ OPERANDS = {
     "bias": lambda m: integers(N),
     "gain": lambda m: integers(K),
     "out": lambda m: integers(m, N),
+    "up": lambda m: _bytes(2, N, K // 2),
+    "up_scales": lambda m: _mx_scales(2 * N).view(2, N, -1),
+    "ids": lambda m: torch.randint(2, (m, 2), dtype=torch.int32),
+    "routing_weights": lambda m: 2.0 ** torch.randint(-1, 2, (m, 2)),
     "batched_codes": lambda m: _bytes(2, m, K // 2).permute(1, 2, 0),
     "batched_scales": lambda m: _nv_scales(2, m, K // 16).permute(1, 2, 0),
     "batched_out": lambda m: integers(m, 1, 2, dtype=torch.float32),
@@ -94,6 +98,10 @@ class Call:
         return self({name: tensor.clone() for name, tensor in tensors.items()})
 
 
+def _grouped_gemm(x, q, scale, topk_ids, topk_weights):
+    return aiter_go.grouped_gemm(x, aiter_go.ExpertWeights(q, scale), topk_ids, topk_weights, activation="relu2")
+
+
 _A4W4 = "A:codes B:w A_scale:shuffled_scales B_scale:w_scales"
 _AWQ = "qweight:qweight scales:awq_scales qzeros:qzeros"
 _GEMV = "a:batched_codes b:batched_codes sfa:batched_scales sfb:batched_scales"
@@ -116,6 +124,8 @@ CALLS = [
     Call("weight_only_gemm", aiter_go.weight_only_gemm, "x:floats q:w scale:w_scales bias:bias"),
     Call("weight_only_nvfp4", aiter_go.weight_only_gemm, "x:floats q:w scale:w_nv_scales global_scale:global"),
     Call("awq_gemm", aiter_go.awq_gemm, f"x:floats {_AWQ} bias:bias"),
+    Call("gated_gemm", aiter_go.weight_only_gemm, "x:floats q:w scale:w_scales bias:bias", {"activation": "relu2"}),
+    Call("grouped_gemm", _grouped_gemm, "x:floats q:up scale:up_scales topk_ids:ids topk_weights:routing_weights"),
     Call("nvfp4_gemv", aiter_go.nvfp4_gemv, _GEMV),
     Call("nvfp4_gemv_out", aiter_go.nvfp4_gemv, _GEMV + " out:batched_out"),
     Call("gemm_a4w4_asm", aiter_go.gemm_a4w4_asm, _A4W4 + " out:out"),

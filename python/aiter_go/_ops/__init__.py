@@ -1,7 +1,7 @@
 """The operators that every public function is a thin translation of. They are torch.ops.aiter_go.*, and private."""
 
 from aiter_go._ops.arguments import as_tensor
-from aiter_go._ops.experts import fused_experts, gated_gemm, grouped_gemm
+from aiter_go._ops.experts import fused_experts, grouped_gemm
 from aiter_go._ops.formats import (
     awq_dequantize,
     decode_e2m1,
@@ -17,6 +17,7 @@ from aiter_go._ops.formats import (
     round_to_e2m1,
     shuffle_weight,
 )
+from aiter_go._ops.gated import gated_gemm
 from aiter_go._ops.products import (
     ACCUMULATE,
     NVFP4,

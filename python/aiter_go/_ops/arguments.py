@@ -2,7 +2,6 @@
 
 import numbers
 import operator
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -84,9 +83,9 @@ class Signature:
         self._renamable = [name for name, kind in parameters.items() if "Tensor" in kind and name not in _NEVER_RENAMED]
 
     def callers_names(self, args: Sequence[Any]) -> list[str]:
-        """A first parameter `names` says what the caller calls the tensors. Experts' are fields of its arguments."""
+        """A first parameter `names` says what the caller calls the tensors."""
         if self.names[0] != "names":
-            return [re.sub("^(up|down|w)_", r"\1.", name) for name in self.names]
+            return self.names
         renamed = dict(zip(self._renamable, args[0].split(), strict=False))
         return [renamed.get(name, name) for name in self.names]
 

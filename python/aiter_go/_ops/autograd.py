@@ -13,8 +13,8 @@ from torch.autograd import forward_ad
 from aiter_go._ops.arguments import Signature
 from aiter_go._torch_private import below_autograd
 
-# Takes the gradient of the result and the call's arguments. Of those that have a formula, only the shape and dtype
-# are kept.
+# Takes the gradient of the result and the call's arguments, in a namespace that the formulas of one backward pass
+# share. Of the arguments that have a formula, a linear operator keeps only the shape and dtype.
 Gradient = Callable[[Tensor, SimpleNamespace], Tensor]
 Gradients = Mapping[str, Gradient]
 
@@ -46,6 +46,7 @@ class Autograd:
     op: Any
     signature: Signature
     gradients: Gradients | None
+    linear: bool
 
     def below(self, args: tuple[Any, ...]) -> Any:
         with below_autograd():
@@ -85,7 +86,7 @@ class _Differentiable(torch.autograd.Function):
         ctx.rule, *args = inputs
         named, gradients = dict(zip(ctx.rule.signature.names, args, strict=True)), ctx.rule.gradients
         tensors = {name: arg for name, arg in named.items() if isinstance(arg, Tensor)}
-        ctx.saved = [name for name in tensors if gradients and name not in gradients]
+        ctx.saved = [name for name in tensors if gradients and not (ctx.rule.linear and name in gradients)]
         ctx.save_for_backward(*(tensors[name] for name in ctx.saved))
         ctx.args = named | {name: SimpleNamespace(shape=t.shape, dtype=t.dtype) for name, t in tensors.items()}
 

@@ -1,36 +1,115 @@
-"""The products with an activation or a routing. Each body allocates the result: see `registry.operator`."""
+"""The products of experts, and their gradients. An operator's body allocates its result: see `registry.operator`."""
 
+from dataclasses import dataclass
+from functools import cached_property
+from types import SimpleNamespace
+from typing import Any
+
+import torch
 from torch import Tensor
 
+from aiter_go._ops.autograd import Gradients
+from aiter_go._ops.gated import activation_gradient, columns
 from aiter_go._ops.registry import operator
+from aiter_go._ops.stacks import local_ids, times_experts
 
 
-def _columns(q: Tensor, zeros: Tensor | None, activation: str) -> int:
-    n = q.shape[-2] if zeros is None else 8 * q.shape[-1]
-    return n if activation in ("none", "relu2") else n // 2
+@dataclass
+class _Backward:
+    """The gradients of one grouped product, each computed when it is first asked for. The ids are local."""
+
+    grad: Tensor
+    x: Tensor
+    stack: tuple[Any, ...]  # q, scale, zeros, global_scale and bias
+    ids: Tensor
+    weights: Tensor | None
+    flags: int
+    gate: tuple[Any, ...]  # activation, pairing, limit and alpha
+
+    def product(self, weights: Tensor | None, bias: Tensor | None) -> Tensor:
+        routing, gate = (self.ids, weights, None, None, None), ("none", self.gate[1], None, 0.0)
+        return grouped_gemm("", self.x, *self.stack[:4], bias, *routing, self.flags, *gate)
+
+    @cached_property
+    def before_activation(self) -> Tensor:
+        grad = self.grad.float()
+        if self.gate[0] != "none":
+            grad = activation_gradient(grad, self.product(self.weights, self.stack[4]), *self.gate)
+        return torch.where(self.ids[..., None] < 0, 0, grad)
+
+    def of_x(self) -> Tensor:
+        grad = self.before_activation
+        if self.weights is not None:
+            grad = grad * torch.where(self.ids < 0, 0, self.weights)[..., None]
+        grad = times_experts(grad, self.x.dtype, *self.stack[:4], self.ids, self.flags, self.gate[1], self.x.shape[-1])
+        return grad if grad.dim() == self.x.dim() else grad.sum(-2)
+
+    def of_weights(self) -> Tensor:
+        return (self.before_activation * self.product(None, None)).sum(-1)
+
+    def of_bias(self) -> Tensor:
+        grad = self.before_activation.flatten(0, -2)
+        return grad.new_zeros(self.stack[4].shape).index_add(0, self.ids.flatten().clamp(min=0), grad)
 
 
-@operator({})
-def gated_gemm(
-    names: str,
-    x: Tensor,
-    q: Tensor,
-    scale: Tensor,
-    zeros: Tensor | None,
-    global_scale: Tensor | None,
-    bias: Tensor | None,
-    flags: int,
-    factor: float,
-    activation: str,
-    pairing: str,
-    limit: float | None,
-    alpha: float,
-) -> Tensor:
-    return x.new_empty(*x.shape[:-1], _columns(q, zeros, activation))
+def _stack(args: SimpleNamespace, name: str) -> tuple[Any, ...]:
+    return tuple(getattr(args, f"{name}_{field}") for field in ("q", "scale", "zeros", "global_scale", "bias"))
 
 
-@operator({})
+def _ids(args: SimpleNamespace, q: Tensor) -> Tensor:
+    return local_ids(args.topk_ids, q.shape[0], args.expert_map, args.expert_mask, args.num_tokens)
+
+
+def _grouped(grad: Tensor, args: SimpleNamespace) -> _Backward:
+    if not hasattr(args, "backward"):
+        gate = args.activation, args.pairing, args.limit, args.alpha
+        args.backward = _Backward(
+            grad, args.x, _stack(args, "w"), _ids(args, args.w_q), args.topk_weights, args.flags, gate
+        )
+    return args.backward
+
+
+def _layer(grad: Tensor, args: SimpleNamespace) -> tuple[_Backward, _Backward]:
+    """The first and the second product of `fused_experts`. What lay between them is computed again."""
+    if not hasattr(args, "backward"):
+        ids, up, gate = (
+            _ids(args, args.up_q),
+            _stack(args, "up"),
+            (args.activation, args.pairing, args.limit, args.alpha),
+        )
+        weights = args.topk_weights if args.weigh_input else None
+        hidden = grouped_gemm("", args.x, *up, ids, weights, None, None, None, args.flags, *gate)
+        grad = grad[..., None, :].expand(*ids.shape, -1)
+        if not args.weigh_input:
+            grad = grad * args.topk_weights[..., None].float()
+        second = _Backward(grad, hidden, _stack(args, "down"), ids, None, args.flags, ("none", "halves"))
+        args.backward = _Backward(second.of_x(), args.x, up, ids, weights, args.flags, gate), second
+    return args.backward
+
+
+def _routing_gradient(grad: Tensor, args: SimpleNamespace) -> Tensor:
+    first, second = _layer(grad, args)
+    if args.weigh_input:
+        return first.of_weights()
+    return torch.where(first.ids < 0, 0, (grad[..., None, :].float() * second.product(None, args.down_bias)).sum(-1))
+
+
+_GROUPED_GRADIENTS: Gradients = {
+    "x": lambda grad, args: _grouped(grad, args).of_x(),
+    "topk_weights": lambda grad, args: _grouped(grad, args).of_weights(),
+    "w_bias": lambda grad, args: _grouped(grad, args).of_bias(),
+}
+_LAYER_GRADIENTS: Gradients = {
+    "x": lambda grad, args: _layer(grad, args)[0].of_x(),
+    "topk_weights": _routing_gradient,
+    "up_bias": lambda grad, args: _layer(grad, args)[0].of_bias(),
+    "down_bias": lambda grad, args: _layer(grad, args)[1].of_bias(),
+}
+
+
+@operator(_GROUPED_GRADIENTS, linear=False)
 def grouped_gemm(
+    names: str,
     x: Tensor,
     w_q: Tensor,
     w_scale: Tensor,
@@ -48,11 +127,12 @@ def grouped_gemm(
     limit: float | None,
     alpha: float,
 ) -> Tensor:
-    return x.new_empty(*topk_ids.shape, _columns(w_q, w_zeros, activation))
+    return x.new_empty(*topk_ids.shape, columns(w_q, w_zeros, activation))
 
 
-@operator({})
+@operator(_LAYER_GRADIENTS, linear=False)
 def fused_experts(
+    names: str,
     x: Tensor,
     up_q: Tensor,
     up_scale: Tensor,

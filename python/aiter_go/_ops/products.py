@@ -16,24 +16,39 @@ from aiter_go._torch_private import increment_version
 QUANTIZE_X, X_SCALE_SHUFFLED, W_SHUFFLED, W_SCALE_SHUFFLED, W_GROUPED, ACCUMULATE, NVFP4 = (1 << i for i in range(7))
 
 
+def times_weights(
+    grad: Tensor,
+    x_dtype: torch.dtype,
+    q: Tensor,
+    scale: Tensor,
+    zeros: Tensor | None,
+    global_scale: Tensor | None,
+    flags: int,
+) -> Tensor:
+    """`grad @ W`, the gradient of a product's x, straight through any quantizer. W is decoded only for this."""
+    # bf16 holds every FP4 weight exactly, and fp16 does not.
+    dtype = x_dtype if zeros is not None or x_dtype == torch.bfloat16 else torch.float32
+    if zeros is not None:
+        w = awq_dequantize(q, scale.detach(), zeros).T.to(dtype)
+    else:
+        w = dequantize(q.detach(), scale.detach(), None, flags, dtype)
+    if global_scale is not None and global_scale.numel() != 1:  # one for each row
+        grad, global_scale = grad * global_scale, None
+    gradient = grad.to(dtype) @ w
+    return gradient if global_scale is None else gradient * global_scale.reshape(())
+
+
 def _x_gradient(grad: Tensor, args: SimpleNamespace) -> Tensor:
-    """Straight through the quantizer. The decoded weights live only for this product."""
     if args.x_scale is not None:
         raise RuntimeError("packed activations have no gradient: detach them, or set requires_grad=False")
-    # bf16 holds every FP4 weight exactly, and fp16 does not.
-    dtype = torch.bfloat16 if grad.dtype == args.x.dtype == torch.bfloat16 else torch.float32
-    w = args.w.detach()
+    w, dtype = args.w, grad.dtype if grad.dtype == args.x.dtype else torch.float32
     if args.flags & W_GROUPED:
-        w = w.view(torch.uint8).reshape(w.shape[0] * 16, w.shape[1] // 16)
-    if args.global_scale is not None and args.global_scale.numel() != 1:  # one for each row
-        grad, args.global_scale = grad * args.global_scale, None
-    gradient = grad.to(dtype) @ dequantize(w, args.w_scale.detach(), None, args.flags & ~W_GROUPED, dtype)
-    if args.global_scale is not None:
-        gradient = gradient * args.global_scale.reshape(())
+        w = w.detach().view(torch.uint8).reshape(w.shape[0] * 16, w.shape[1] // 16)
+    gradient = times_weights(grad, dtype, w, args.w_scale, None, args.global_scale, args.flags & ~W_GROUPED)
     return gradient if args.alpha == 1 else gradient * args.alpha
 
 
-def _bias_gradient(grad: Tensor, args: SimpleNamespace) -> Tensor:
+def bias_gradient(grad: Tensor, args: SimpleNamespace) -> Tensor:
     grad = grad.float() * getattr(args, "beta", 1.0)
     if grad.dim() != len(args.bias.shape):
         grad = torch.atleast_2d(grad).flatten(0, -2)
@@ -59,15 +74,15 @@ def _allocate_gemm(
     return x.new_empty(*shape) if dtype is None or dtype is x.dtype else x.new_empty(*shape, dtype=dtype)
 
 
-_gemm = operator({"x": _x_gradient, "bias": _bias_gradient})(_allocate_gemm)
+_gemm = operator({"x": _x_gradient, "bias": bias_gradient})(_allocate_gemm)
 _gemm_out = operator_into(_allocate_gemm)
 
 
 def _awq_x_gradient(grad: Tensor, args: SimpleNamespace) -> Tensor:
-    return grad @ awq_dequantize(args.qweight, args.scales.detach(), args.qzeros).T.to(grad.dtype)
+    return times_weights(grad, grad.dtype, args.qweight, args.scales, args.qzeros, None, 0)
 
 
-@operator({"x": _awq_x_gradient, "bias": _bias_gradient})
+@operator({"x": _awq_x_gradient, "bias": bias_gradient})
 def awq_gemm(x: Tensor, qweight: Tensor, scales: Tensor, qzeros: Tensor, bias: Tensor | None) -> Tensor:
     *leading, _ = x.shape
     return x.new_empty(*leading, 8 * qweight.shape[1])

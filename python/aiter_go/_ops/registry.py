@@ -35,13 +35,19 @@ _SCHEMA_TYPES = {
 
 class _Operator:
     def __init__(
-        self, name: str, signature: Signature, returns: str, allocate: _Function, gradients: Gradients | None
+        self,
+        name: str,
+        signature: Signature,
+        returns: str,
+        allocate: _Function,
+        gradients: Gradients | None,
+        linear: bool = True,
     ) -> None:
         self.allocate, self.signature = allocate, signature
         parameters = ", ".join(map("{} {}".format, signature.kinds, signature.names))
         _library.define(f"{name}({parameters}) -> {returns}", tags=(torch.Tag.pt2_compliant_tag,))
         self.op = getattr(torch.ops.aiter_go, name).default
-        self.differentiate = Autograd(self.op, self.signature, gradients)
+        self.differentiate = Autograd(self.op, self.signature, gradients, linear)
         _library.impl(name, self.run, "CompositeExplicitAutograd")
         _library.impl(name, self.autograd, "Autograd")
         torch.library.register_fake(self.op, self.fake, lib=_library)
@@ -115,7 +121,7 @@ def _describe(allocate: _Function) -> tuple[str, dict[str, str], str]:
 
 
 def operator(
-    gradients: Gradients | None = None, *, results: str = "out", python_only: str = "dtype"
+    gradients: Gradients | None = None, *, linear: bool = True, results: str = "out", python_only: str = "dtype"
 ) -> Callable[[_Function], _Function]:
     """Turns a function that allocates an operator's results into the operator, which takes positional arguments.
 
@@ -124,13 +130,14 @@ def operator(
     serves as the fake kernel, so it must work on symbolic sizes; it need not check anything.
 
     `gradients` has a formula for each differentiable argument; asking for another's gradient fails in the backward
-    pass. None means a quantizer, whose results are cut from the graph with a warning.
+    pass. None means a quantizer, whose results are cut from the graph with a warning. Unless the operator is
+    `linear`, the formulas also get the values of the differentiable arguments.
     """
 
     def register(allocate: _Function) -> _Function:
         name, parameters, returns = _describe(allocate)
         for_go = " ".join([name, *("_" if word == python_only else word for word in parameters), results])
-        return _Operator(name, Signature(parameters, for_go), returns, allocate, gradients).function()
+        return _Operator(name, Signature(parameters, for_go), returns, allocate, gradients, linear).function()
 
     return register
 

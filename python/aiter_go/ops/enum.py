@@ -4,8 +4,18 @@ from enum import IntEnum
 
 from aiter_go._compat import missing_names
 
-__all__ = ["QuantType"]
+__all__ = ["ActivationType", "QuantType"]
 __getattr__ = missing_names(__name__)
+
+
+class ActivationType(IntEnum):
+    """What `fused_moe` applies to gate and up. Gelu is the one with erf, and Swiglu gpt-oss's."""
+
+    No = -1
+    Silu = 0
+    Gelu = 1
+    Swiglu = 2
+    Situv2 = 3
 
 
 class QuantType(IntEnum):
