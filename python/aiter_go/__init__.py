@@ -20,6 +20,7 @@ from aiter_go._api import (
 from aiter_go._compat import missing_names as _missing_names
 from aiter_go._dropin import install_as_aiter
 from aiter_go._experts import Activation, ExpertWeights, fused_experts, grouped_gemm
+from aiter_go._models.in_transformers import QuantizationConfig, install_in_transformers
 from aiter_go._models.load import from_pretrained
 from aiter_go._models.optimize import optimize
 from aiter_go._models.quantize import quantize_model
@@ -46,6 +47,7 @@ __all__ = [
     "ColumnParallelLinear",
     "ExpertWeights",
     "QuantType",
+    "QuantizationConfig",
     "QuantizedLinear",
     "RowParallelLinear",
     "awq_dequantize",
@@ -68,6 +70,7 @@ __all__ = [
     "grouped_gemm",
     "grouped_topk",
     "install_as_aiter",
+    "install_in_transformers",
     "nvfp4_gemv",
     "ops",
     "optimize",

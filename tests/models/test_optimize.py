@@ -210,6 +210,12 @@ def test_longrope_on_either_side_of_its_limit(device):
         fast.generate(**prompts(device, [14]), max_new_tokens=4)
 
 
+def test_a_window_that_only_the_cache_knows_of(device):
+    models, inputs = pair(decoders.model("moshi", None, device, sliding_window=6, ffn_dim=64)), prompts(device)
+    options = {"max_new_tokens": 4, "output_logits": True} | WHOLE
+    torch.testing.assert_close(*(generate(model, **inputs, **options).logits for model in models), rtol=0, atol=1e-4)
+
+
 def hooked(model):
     model.model.layers[0].mlp.register_forward_hook(lambda module, inputs, output: -output)
 

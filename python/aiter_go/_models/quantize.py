@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from aiter_go._formats.scheme import find_format
+from aiter_go._integrations import diffusers
 from aiter_go._quantize.calibrate import fix_input_scales
 from aiter_go._quantize.convert import apply
 from aiter_go._quantize.plan import choose
@@ -41,6 +42,8 @@ def quantize_model(
         from aiter_go._integrations.transformers import quantizer
 
         quantizer.attach(model)
+    if library := sys.modules.get("diffusers.models.modeling_utils"):
+        diffusers.refuse_saving(library.ModelMixin)
     apply(model, plan, verbose)
     if calibrate is not None:
         fix_input_scales(model, calibrate)

@@ -18,6 +18,7 @@ def mask(
     batch_size: int,
     kv_length: int,
     q_offset: Tensor,
+    kv_offset: Tensor | int,
     mask_function: Callable[..., Tensor],
     attention_mask: Tensor,
     dtype: torch.dtype,
@@ -31,7 +32,7 @@ def mask(
     rows, slots, query = indices[:batch_size].view(-1, 1, 1, 1), indices[:kv_length], q_offset.view(1, 1, 1, 1)
     held = query - (query - slots) % kv_length
     tokens = held.clamp(min=0)
-    seen = mask_function(rows, rows[:1], query, tokens) & attention_mask[rows, tokens] & (held >= 0)
+    seen = mask_function(rows, rows[:1], query, tokens) & attention_mask[rows, tokens] & (held >= kv_offset)
     return torch.full(seen.shape, -torch.inf, dtype=dtype, device=seen.device).masked_fill_(seen, 0)
 
 

@@ -28,10 +28,10 @@ class Ring(CacheLayerMixin):
     keys: Tensor
     values: Tensor
 
-    def __init__(self, keys: Tensor, values: Tensor, is_sliding: bool, position: Tensor, kernels: Any) -> None:
+    def __init__(self, keys: Tensor, values: Tensor, window: int | None, position: Tensor, kernels: Any) -> None:
         super().__init__()
         self.keys, self.values, self.is_initialized = keys, values, True
-        self.is_sliding, self.position, self.kernels = is_sliding, position, kernels
+        self.window, self.is_sliding, self.position, self.kernels = window, window is not None, position, kernels
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
         """The tensors are there from the start."""
@@ -45,8 +45,9 @@ class Ring(CacheLayerMixin):
             self.values.index_copy_(2, slot, value_states)
         return self.keys, self.values
 
-    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        return self.keys.shape[2], 0
+    def get_mask_sizes(self, query_length: int) -> tuple[int, Any]:
+        """The slots, and the first token that a dynamic cache would still have: some models' masks rely on that."""
+        return self.keys.shape[2], 0 if self.window is None else (self.position - (self.window - 1)).clamp(min=0)
 
     def get_seq_length(self) -> Any:
         return self.position  # an int would be frozen into the graph
@@ -65,7 +66,7 @@ class StaticCache(Cache):
             flat[: math.prod(shape)].view(shape) for flat, shape in zip(memory, shapes(dynamic, length), strict=True)
         ]
         self.rings = [
-            Ring(keys, values, layer.is_sliding, self.position, kernels)
+            Ring(keys, values, layer.sliding_window if layer.is_sliding else None, self.position, kernels)
             for keys, values, layer in zip(views[::2], views[1::2], dynamic.layers, strict=True)
         ]
         self.views = views

@@ -99,8 +99,11 @@ class Loader:
         largest = nearest.measure(taken, weight)
         self.layers = {name: (plan.scheme, partial(read, name)) for name in taken}
 
-    def check(self, model: nn.Module, report: dict[str, Any], resize: bool = False) -> None:
-        """transformers only warns of these, and makes up what it lacks. With `resize`, it may for a wrong shape."""
+    def check(self, model: nn.Module, report: dict[str, Any], resize: bool = False, quiet: bool = False) -> None:
+        """transformers only warns of these, and makes up what it lacks. With `resize`, it may for a wrong shape.
+
+        `quiet` leaves it to transformers to mention unused floats.
+        """
 
         def find(key: str) -> object:
             found = (entry for name, entry in self.entries.items() if key.endswith(name) or name.endswith(key))
@@ -115,12 +118,14 @@ class Loader:
         if missing := sorted(report["missing_keys"]):
             files = some(sorted({str(entry.file) for entry in self.entries.values()})) or self.folder.path
             raise ValueError(f"{files}: tensor {some(missing)} is missing")
-        unused = [*self.unused, *report["unexpected_keys"]]
+        unused = [*self.unused, *(() if quiet else report["unexpected_keys"])]
         for name, entry in self.entries.items():
             if name.endswith(".weight") or (entry.mapped.dim() == 3 and entry.mapped.itemsize == 1):
                 if name in wanted or self.names.is_used(name):
                     _check_float(entry, entry.mapped.shape)
-                else:  # transformers keeps quiet about those that it knows of, such as multi-token prediction's
+                elif (
+                    not quiet
+                ):  # transformers keeps quiet about those that it knows of, such as multi-token prediction's
                     unused.append(name)
         if unused:
             what = f"{self.folder.path}: tensor {some(sorted(set(unused)))}"

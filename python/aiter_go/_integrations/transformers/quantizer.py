@@ -4,17 +4,21 @@ The makers' `quant_method` names are taken there, and stay so: our quantizer has
 `from_pretrained` and never written to a file.
 """
 
+import functools
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
+from transformers.pytorch_utils import Conv1D
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from aiter_go._checkpoints.export import export
+from aiter_go._formats import FLOATS
 from aiter_go._integrations.transformers.loader import Loader
+from aiter_go._nn import unpacking
 from aiter_go._nn.linear import QuantizedLinear
 
 
@@ -38,10 +42,13 @@ class Quantizer(HfQuantizer):
     layout: str | None = None  # for saving
 
     def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
-        """transformers places the packed tensors as it does any that a checkpoint lacks. The loader fills them."""
         loader, self.quantization_config.loader = self.quantization_config.loader, None
         if loader is None:
             raise ValueError("quant_method is 'aiter_go', which no checkpoint has: use aiter_go.from_pretrained")
+        self.prepare(model, loader)
+
+    def prepare(self, model: Any, loader: Loader) -> None:
+        """transformers places the packed tensors as it does any that a checkpoint lacks. The loader fills them."""
         with torch.device("cpu"):  # transformers has made the meta device the default
             loader.prepare(model)
         ours = r"\.(codes|scales|zeros|global_scale)$"
@@ -61,6 +68,21 @@ class Quantizer(HfQuantizer):
         model.config.quantization_config = config
         return tensors, {}
 
+    def dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
+        """What `model.dequantize()` calls. It works in place."""
+        if dtype not in (None, *FLOATS):
+            raise ValueError(f"dtype is {dtype}, expected bfloat16, float16 or float32")
+        unpacking.unpack(model, dtype, Conv1D)
+        for part in (module for module in model.modules() if isinstance(module, transformers.PreTrainedModel)):
+            if isinstance(vars(part).get("hf_quantizer"), Quantizer):
+                del part.hf_quantizer
+            vars(part).pop("quantization_method", None)
+            vars(part.config).pop("quantization_config", None)
+            part.is_quantized, part.config.dtype = False, dtype or part.config.dtype
+        for parameter in model.parameters() if dtype else ():  # not the buffers: rotary frequencies stay in fp32
+            parameter.data = parameter.data.to(dtype) if parameter.is_floating_point() else parameter.data
+        return model
+
     def is_serializable(self) -> bool:
         return True
 
@@ -78,3 +100,16 @@ def attach(model: Any) -> None:
     for module in model.modules():
         if isinstance(module, transformers.PreTrainedModel) and getattr(module, "hf_quantizer", None) is None:
             vars(module)["hf_quantizer"] = Quantizer(Request())
+
+
+_count_parameters = transformers.PreTrainedModel.num_parameters
+
+
+@functools.wraps(_count_parameters)
+def _num_parameters(self: Any, only_trainable: bool = False, exclude_embeddings: bool = False) -> int:
+    packed = 0 if only_trainable else unpacking.count_weights(self, not exclude_embeddings)
+    return _count_parameters(self, only_trainable, exclude_embeddings) + packed
+
+
+# Packed weights are buffers, and a quantizer is not asked about them. Other models count as before.
+transformers.PreTrainedModel.num_parameters = _num_parameters  # type: ignore[method-assign]

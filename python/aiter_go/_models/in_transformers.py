@@ -1,0 +1,73 @@
+"""Has transformers' own `from_pretrained` give models with packed layers."""
+
+import dataclasses
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from aiter_go._checkpoints import makers
+from aiter_go._checkpoints.files import Folder
+from aiter_go._models.load import require_libraries
+from aiter_go._models.quantize import quantize_model
+from aiter_go._quantize.plan import Plan, choose
+
+
+@dataclass
+class QuantizationConfig:
+    """The `quantization_config` with which any `from_pretrained` of transformers quantizes a float checkpoint.
+
+    The fields are the arguments of `quantize_model`. Safetensors are quantized layer by layer as they are read.
+    """
+
+    format: str = "mxfp4"
+    _: dataclasses.KW_ONLY
+    activations: bool = False
+    skip: str | Iterable[str] = ()
+    head: bool = False
+    group_size: int | None = None
+    verbose: bool = True
+
+    def __post_init__(self) -> None:
+        if isinstance(self.skip, Iterable) and not isinstance(self.skip, str):
+            self.skip = list(self.skip)
+        choose(nn.Module(), self.format, self.activations, (), self.head, self.group_size)  # fails before any download
+
+    @property
+    def quant_method(self) -> str:
+        """transformers looks its quantizer up by this name, which is registered only now."""
+        from aiter_go._integrations.transformers.loading import QUANT_METHOD
+
+        return QUANT_METHOD
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"quant_method": self.quant_method, **vars(self)}
+
+    def _plan(self, model: nn.Module) -> Plan:
+        return choose(model, self.format, self.activations, self.skip, self.head, self.group_size)
+
+    def _loader(self, model: Any, folder: Folder | None) -> Any:
+        """None has transformers load the floats, and `_quantize` follows."""
+        from aiter_go._integrations.transformers.loader import Loader
+
+        if folder is None:
+            return None
+        if makers.find(folder) is not None:
+            raise ValueError(f"{folder.name} is quantized already: use aiter_go.install_in_transformers() to load it")
+        return Loader(folder, None, self._plan, self.activations, model.config.dtype, self.verbose)
+
+    def _quantize(self, model: nn.Module) -> None:
+        quantize_model(model, **vars(self))
+
+
+def install_in_transformers() -> None:
+    """Makes transformers' `from_pretrained` open 4-bit checkpoints with our layers, for the rest of this process.
+
+    That covers what is built on it, such as pipelines, peft and sentence-transformers, and needs no maker's package.
+    Other checkpoints, and calls that pass a `quantization_config`, load as before. Calling it again does nothing.
+    """
+    require_libraries()
+    from aiter_go._integrations.transformers import loading
+
+    loading.install()
