@@ -31,7 +31,7 @@ lint-go: tools
 	go run $(STATICCHECK) ./...
 
 lint-python: .venv/.installed
-	$(BIN)/clang-format --dry-run --Werror kernels/cuda/*.cu kernels/cuda/*.cuh
+	$(BIN)/clang-format --dry-run --Werror $$(find kernels/cuda/src -type f)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

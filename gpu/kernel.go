@@ -38,7 +38,7 @@ func (d *Device) Load(src Source, entry string, sharedBytes int) (*Kernel, error
 	disk, key := configuredCache(), keyOf(src, arch, compiler.identity())
 	if cubin := disk.get(key); cubin != nil {
 		if kernel, err := d.load(cubin, entry, sharedBytes); err == nil {
-			return kernel, nil
+			return kernel, dump(src, key, cubin)
 		}
 	}
 	cubin, _, err := compiler.compile(src, arch)
@@ -51,7 +51,7 @@ func (d *Device) Load(src Source, entry string, sharedBytes int) (*Kernel, error
 		return nil, fmt.Errorf("cannot load %s (compiled by NVRTC %s) on cuda:%d (driver for CUDA %s): %w",
 			entry, compiler.version(), d.Ordinal, d.DriverVersion(), err)
 	}
-	return kernel, nil
+	return kernel, dump(src, key, cubin)
 }
 
 func (d *Device) load(cubin []byte, entry string, sharedBytes int) (*Kernel, error) {

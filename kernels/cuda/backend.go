@@ -1,4 +1,4 @@
-// Package cuda is the CUDA back end: the kernels' sources, their launchers and the GEMM's planner.
+// Package cuda is the CUDA back end: the launchers of the kernels in src. Package plan chooses the GEMM's tilings.
 package cuda
 
 import "aiter_go/kernels/backend"

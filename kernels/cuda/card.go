@@ -1,73 +1,75 @@
 package cuda
 
 import (
-	"slices"
+	"sync/atomic"
 
 	"aiter_go/gpu"
+	"aiter_go/kernels/backend"
+	"aiter_go/kernels/cuda/memo"
+	"aiter_go/kernels/cuda/plan"
 )
 
-// card is what the planner knows of a device.
-type card struct {
-	gpu.Limits
-	// clusters[size] fit at once if each CTA has an SM to itself. Clusters cannot reach across groups of SMs, so an
-	// H100's 132 SMs hold only 30 clusters of 4.
-	clusters [maxSplit + 1]int
-	whole    *card // if this is only a part, as in a green context
-}
+var cards memo.Map[*gpu.Device, *plan.Card]
 
-var cards memo[*gpu.Device, *card]
-
-func cardOf(device *gpu.Device) (*card, error) {
-	return cards.get(device, func() (*card, error) {
-		c := withoutClusters(device.Limits)
+// cardOf describes a device to the planner.
+func cardOf(device *gpu.Device) (*plan.Card, error) {
+	return cards.Get(device, func() (*plan.Card, error) {
+		card := &plan.Card{
+			Hopper: device.Major == 9, SMs: device.SMs, MemoryBytesPerSecond: device.MemoryBytesPerSecond,
+			SharedBytesPerBlock: device.SharedBytesPerBlock, SharedBytesPerSM: device.SharedBytesPerSM,
+		}
+		card.Clusters[1] = device.SMs
 		whole, err := gpu.Open(device.Ordinal)
 		if err == nil && whole.SMs > device.SMs {
-			c.whole, err = cardOf(whole)
+			card.Whole, err = cardOf(whole)
 		}
-		if err != nil || !isHopper(c.Limits) {
-			return c, err
+		if err != nil || !card.Hopper {
+			return card, err
 		}
-		kernel, err := device.Load(readKernel.source(struct{}{}), readKernel.name, device.SharedBytesPerBlock)
-		for size := 2; size <= maxSplit && err == nil; size++ {
-			c.clusters[size], err = kernel.MaxClusters(ctaThreads, size)
-			c.clusters[size] = min(c.clusters[size], device.SMs/size)
+		kernel, err := device.Load(readKernel.source(struct{}{}), readKernel.name(), device.SharedBytesPerBlock)
+		for size := 2; size <= plan.MaxSplit && err == nil; size++ {
+			card.Clusters[size], err = kernel.MaxClusters(ctaThreads, size)
+			card.Clusters[size] = min(card.Clusters[size], device.SMs/size)
 		}
-		return c, err
+		return card, err
 	})
 }
 
-// candidates are the tilings to rank. A part of a card adds in the whole card's order, so that a result does not depend
-// on the stream that made it. It cannot if its SMs hold no such cluster, or if their number sets the order.
-func (c *card) candidates(p problem) []tiling {
-	if c.whole == nil {
-		return tilings()
+var forced atomic.Pointer[plan.Override]
+
+// Force overrules the planner for every product on tensor cores in this process: see plan.ParseOverride. The empty
+// text lets it choose again.
+func Force(text string) error {
+	override, err := plan.ParseOverride(text)
+	if err == nil {
+		forced.Store(&override)
 	}
-	kept := choose(p, c.whole)
-	if kept.relay || c.clusters[kept.split] == 0 {
-		return tilings()
+	return err
+}
+
+// Tilings names all that the planner chooses from.
+func Tilings() (names []string) {
+	for _, t := range plan.Tilings() {
+		names = append(names, t.String())
 	}
-	return slices.DeleteFunc(slices.Clone(tilings()), func(t tiling) bool {
-		t.ctasInSM = kept.ctasInSM
-		return t != kept
-	})
+	return names
 }
 
-func withoutClusters(limits gpu.Limits) *card {
-	return &card{Limits: limits, clusters: [maxSplit + 1]int{1: limits.SMs}}
-}
-
-func describedCard(major, minor, sms, sharedKiB int, bytesPerSecond float64) *card {
-	return withoutClusters(gpu.Limits{
-		Major: major, Minor: minor, SMs: sms, MemoryBytesPerSecond: bytesPerSecond,
-		SharedBytesPerSM: sharedKiB << 10, SharedBytesPerBlock: sharedKiB<<10 - reservedSharedBytes,
-	})
-}
-
-// otherCards have no wgmma. Tests compile their plans, and run them on whichever card there is.
-var otherCards = map[string]*card{
-	"sm_80":  describedCard(8, 0, 108, 164, 2.0e12),  // A100
-	"sm_86":  describedCard(8, 6, 82, 100, 0.94e12),  // RTX 3090
-	"sm_89":  describedCard(8, 9, 128, 100, 1.0e12),  // RTX 4090
-	"sm_100": describedCard(10, 0, 148, 228, 8.0e12), // B200
-	"sm_120": describedCard(12, 0, 170, 100, 1.8e12), // RTX 5090
+// choosePlans is plan.Choose for the host's device.
+func choosePlans(host backend.Host, plans []plan.Plan, problems []plan.Problem) (fits bool, err error) {
+	if r, ok := host.(*rehearsal); ok {
+		return r.override.Choose(plans, problems, r.card)
+	}
+	device, err := gpu.OpenFor(host.Device(), host.Stream())
+	if err != nil {
+		return false, err
+	}
+	card, err := cardOf(device)
+	if err != nil {
+		return false, err
+	}
+	if override := forced.Load(); override != nil {
+		return override.Choose(plans, problems, card)
+	}
+	return plan.Choose(plans, problems, card), nil
 }

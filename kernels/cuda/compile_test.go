@@ -1,30 +1,31 @@
 package cuda
 
 import (
-	"fmt"
 	"os"
 	"regexp"
+	"slices"
 	"strconv"
 	"strings"
 	"testing"
 
 	"aiter_go/gpu"
+	"aiter_go/kernels/cuda/plan"
 	"aiter_go/quant"
 )
 
 var (
 	spills        = regexp.MustCompile(`[1-9]\d* bytes spill`)
 	localArrays   = regexp.MustCompile(`[1-9]\d* bytes stack frame`)
+	declaration   = regexp.MustCompile(`static constexpr \w+`)
 	usedRegisters = regexp.MustCompile(`Used (\d+) registers`)
 )
 
 // compile fails on what makes a kernel slow without making it wrong, and returns the registers of a thread.
-func compile[V comparable](t *testing.T, f *family[V], variant V, arch string) int {
+func compile(t *testing.T, source gpu.Source, arch string) int {
 	t.Helper()
 	if _, _, err := gpu.NVRTC(); err != nil && os.Getenv("CI") == "" {
 		t.Skip(err)
 	}
-	source := f.source(variant)
 	source.Options = []string{"--ptxas-options=-v"}
 	_, log, err := gpu.Compile(source, arch)
 	if err != nil {
@@ -32,7 +33,8 @@ func compile[V comparable](t *testing.T, f *family[V], variant V, arch string) i
 	}
 	local := localArrays.MatchString(log) && arch != "sm_100" // there NVRTC keeps some tilings' sums in local memory
 	if local || spills.MatchString(log) || strings.Contains(log, "Performance Loss") || strings.Contains(log, "warning") {
-		t.Errorf("%s\n%s", source.Text, log)
+		variant, _, _ := strings.Cut(source.Text, "#")
+		t.Errorf("%s\n%s", strings.Join(strings.Fields(declaration.ReplaceAllString(variant, "")), " "), log)
 	}
 	registers, _ := strconv.Atoi(usedRegisters.FindStringSubmatch(log)[1])
 	return registers
@@ -40,53 +42,71 @@ func compile[V comparable](t *testing.T, f *family[V], variant V, arch string) i
 
 func TestSmallKernelsCompile(t *testing.T) {
 	bf16, oddF32, shuffledScales := access(quant.BF16)+vector, access(quant.F32), scaleForm{true, true}
+	first, second := normAccess{bf16, bf16, bf16, bf16, bf16}, normAccess{x: oddF32, weight: bf16, out: oddF32}
+	sources := []gpu.Source{
+		copyKernel.source(copyVariant{16}),
+		readKernel.source(struct{}{}),
+		quantizeKernel.source(quantizeVariant{scaleForm{}, oddF32, 4, 1, 1, true, quant.GELU}),
+		normQuantizeKernel.source(normVariant{shuffledScales, first, second, 256, 4}),
+		quantizeAWQKernel.source(quantizeAWQVariant{quant.F16}),
+		dequantizeKernel.source(dequantizeVariant{quant.MXFP4, plain, plain, true, bf16}),
+		dequantizeKernel.source(dequantizeVariant{quant.NVFP4, shuffledStrided, plain, false, oddF32}),
+		dequantizeAWQKernel.source(dequantizeAWQVariant{bf16, 4}),
+	}
+	for _, either := range []bool{false, true} {
+		sources = append(sources,
+			shuffleScalesKernel.source(shuffleScalesVariant{either}),
+			quantizeKernel.source(quantizeVariant{shuffledScales, bf16, 8, 4, 4, either, quant.SiLU}),
+			quantizeNVFP4Kernel.source(nvfp4Variant{bf16, either}))
+	}
 	for _, arch := range []string{"sm_80", "sm_90a"} {
 		t.Run(arch, func(t *testing.T) {
 			t.Parallel()
-			compile(t, copyKernel, copyVariant{16}, arch)
-			compile(t, readKernel, struct{}{}, arch)
-			for _, either := range []bool{false, true} {
-				compile(t, shuffleScalesKernel, shuffleScalesVariant{either}, arch)
-				compile(t, quantizeKernel, quantizeVariant{shuffledScales, bf16, 8, 4, 4, either, quant.SiLU}, arch)
-				compile(t, quantizeNVFP4Kernel, nvfp4Variant{bf16, either}, arch)
+			for _, source := range sources {
+				compile(t, source, arch)
 			}
-			compile(t, quantizeKernel, quantizeVariant{scaleForm{}, oddF32, 4, 1, 1, true, quant.GELU}, arch)
-			first, second := normAccess{bf16, bf16, bf16, bf16, bf16}, normAccess{x: oddF32, weight: bf16, out: oddF32}
-			compile(t, normQuantizeKernel, normVariant{shuffledScales, first, second, 256, 4}, arch)
-			compile(t, quantizeAWQKernel, awqVariant{quant.F16}, arch)
-			compile(t, dequantizeKernel, dequantizeVariant{quant.MXFP4, plain, plain, true, bf16}, arch)
-			compile(t, dequantizeKernel, dequantizeVariant{quant.NVFP4, shuffledStrided, plain, false, oddF32}, arch)
-			compile(t, dequantizeAWQKernel, dequantizeAWQVariant{bf16, 4}, arch)
-			compile(t, gemmPlainKernel, plainVariant{wFormat: quant.AWQ, xType: quant.F16, outType: quant.F16}, arch)
-			compile(t, gemmPlainKernel, plainVariant{xFormat: quant.MXFP4, wFormat: quant.MXFP4, outType: quant.F32}, arch)
 		})
 	}
 }
 
-// compilePlans compiles what the planner chooses for each layer at each M, once.
-func compilePlans(t *testing.T, arch string, layers []Layer, ms ...int) {
-	seen := map[any]bool{}
-	once := func(variant any, name string, test func(t *testing.T)) {
-		if !seen[variant] {
-			seen[variant] = true
-			t.Run(arch+" "+name, func(t *testing.T) { t.Parallel(); test(t) })
-		}
+func TestAFieldThatOnlyGoHasDoesNotCompile(t *testing.T) {
+	compile(t, readKernel.source(struct{}{}), "sm_80")
+	type swapped struct {
+		vectors [2]int
+		data    [2]uintptr
 	}
+	source := (&family[struct{}, swapped]{file: readKernel.file}).source(struct{}{})
+	if _, _, err := gpu.Compile(source, "sm_80"); err == nil || !strings.Contains(err.Error(), "disagree on vectors") {
+		t.Errorf("got %v", err)
+	}
+}
+
+// compilePlans compiles each kernel that the layers use at those M, once.
+func compilePlans(t *testing.T, arch string, layers []Layer, ms ...int) {
+	r := &rehearsal{card: plan.Cards[strings.Replace(arch, "sm_90a", "H100", 1)], kernels: map[kernel]bool{}}
 	for _, layer := range layers {
+		r.override, _ = plan.ParseOverride(layer.Override)
 		for _, m := range ms {
-			job := layer.job(m)
-			o, _ := operandsOf(job)
-			p := planOn(allCards()[arch], problemOf(job, o))
-			once(variantOf(&p, job, o), fmt.Sprint(layer.Format, " ", p.tiling), func(t *testing.T) {
-				registers := compile(t, gemmKernel, variantOf(&p, job, o), arch)
-				if p.workerRegisters > 0 && registers != p.launchRegisters() {
-					t.Errorf("with %d registers at launch, the workers would wait for theirs for ever", registers)
-				}
-			})
-			if kernel, variant := stageOf(&p, o); !p.resident {
-				once(variant, kernel.name, func(t *testing.T) { compile(t, kernel, variant, arch) })
+			if err := layer.rehearse(r, m); err != nil {
+				t.Fatal(err)
 			}
 		}
+	}
+	for k := range r.kernels {
+		var variant gemmVariant
+		switch gemm := k.(type) {
+		case member[gemmVariant, product]:
+			variant = gemm.variant
+		case member[gemmVariant, productWithMaps]:
+			variant = gemm.variant
+		}
+		t.Run(arch+" "+k.source().Name, func(t *testing.T) {
+			t.Parallel()
+			registers := compile(t, k.source(), arch)
+			if variant.ConsumerRegisters > 0 && registers != variant.LaunchRegisters() {
+				t.Errorf("%v: with %d registers at launch, the consumers would wait for theirs for ever", variant.Tiling, registers)
+			}
+		})
 	}
 }
 
@@ -102,9 +122,39 @@ var everyKind = []Layer{
 	{N: 6144, K: 4096, Format: quant.AWQ, Group: 128, DType: quant.F16},
 }
 
+var (
+	swiGLU  = quant.Gate{Activation: quant.SiLU}
+	experts = []Layer{
+		{
+			N: 5760, K: 2880, Format: quant.MXFP4, DType: quant.BF16, BiasType: quant.BF16, DownBiasType: quant.F32,
+			Gate:    quant.Gate{Activation: quant.ClampedSwiGLU, Pairing: quant.Alternate},
+			Routing: plan.Routing{PerToken: 4, Experts: 32, AllExperts: 32},
+		},
+		{
+			N: 1536, K: 2048, Format: quant.NVFP4, Shuffled: true, DType: quant.BF16, Gate: swiGLU, RowGlobals: true,
+			Routing: plan.Routing{PerToken: 8, Experts: 128, AllExperts: 256}, Masked: true,
+		},
+		{
+			N: 28672, K: 4096, Format: quant.AWQ, Group: 128, DownGroup: 64, ScaleType: quant.F16, DType: quant.BF16, Gate: swiGLU,
+			Routing: plan.Routing{PerToken: 2, Experts: 8, AllExperts: 8}, WeighFirst: true,
+		},
+	}
+	withoutTensorCores = []Layer{
+		{N: 8, K: 48, Format: quant.AWQ, Group: 16, DType: quant.F16},
+		{N: 6, K: 48, Format: quant.MXFP4, DType: quant.F32, QuantizeX: true},
+		{N: 96, K: 48, Format: quant.NVFP4, DType: quant.F32, Gate: swiGLU, Routing: experts[0].Routing, WeighFirst: true},
+	}
+)
+
 func TestHopperPlansCompile(t *testing.T) {
 	compilePlans(t, "sm_90a", everyKind, 1, 16, 64, 192, 640, 4096)
 	compilePlans(t, "sm_90a", []Layer{fused(2880, 512), fused(2112, 7168), fused(28672, 8192)}, 8, 32, 48, 96, 256)
+}
+
+func TestExpertsCompile(t *testing.T) {
+	compilePlans(t, "sm_90a", experts, 1, 32, 4096)
+	compilePlans(t, "sm_90a", withoutTensorCores, 3)
+	compilePlans(t, "sm_80", slices.Concat(experts[1:2], withoutTensorCores), 256)
 }
 
 func TestPlansOfOtherCardsCompile(t *testing.T) {

@@ -9,12 +9,30 @@ import (
 
 type copyVariant struct{ unitBytes int }
 
+type axis struct{ count, dstStrideBytes, srcStrideBytes int }
+
+type copyParams struct {
+	dst, src         uintptr
+	units, axisCount int
+	axes             [quant.MaxAxes + 1]axis
+}
+
 type shuffleScalesVariant struct{ inverse bool }
 
+type shuffleScalesParams struct {
+	plain, shuffled matrix
+	rows, items     int
+}
+
+type readParams struct {
+	data    [2]uintptr
+	vectors [2]int
+}
+
 var (
-	copyKernel          = &family[copyVariant]{name: "copy"}
-	shuffleScalesKernel = &family[shuffleScalesVariant]{name: "shuffle_scales"}
-	readKernel          = &family[struct{}]{name: "read"}
+	copyKernel          = &family[copyVariant, copyParams]{file: "layout/copy"}
+	shuffleScalesKernel = &family[shuffleScalesVariant, shuffleScalesParams]{file: "layout/shuffle_scales"}
+	readKernel          = &family[struct{}, readParams]{file: "layout/read"}
 )
 
 // Copy implements backend.Backend.
@@ -24,24 +42,20 @@ func (Backend) Copy(host backend.Host, job *quant.Copy) error {
 		bits |= axis.DstStrideBytes | axis.SrcStrideBytes
 	}
 	unit := bits & -bits
-	params := struct {
-		dst, src         uintptr
-		units, axisCount int
-		axes             [quant.MaxAxes + 1]quant.Axis
-	}{dst: address(job.Dst), src: address(job.Src), units: job.Runs() * job.RunBytes / unit}
-	axes := append(params.axes[:0], job.Axes...)
-	axes = append(axes, quant.Axis{Count: job.RunBytes / unit, DstStrideBytes: unit, SrcStrideBytes: unit})
-	slices.Reverse(axes)
+	params := copyParams{dst: address(job.Dst), src: address(job.Src), units: job.Runs() * job.RunBytes / unit}
+	axes := append(params.axes[:0], axis{job.RunBytes / unit, unit, unit})
+	for _, a := range slices.Backward(job.Axes) {
+		axes = append(axes, axis{a.Count, a.DstStrideBytes, a.SrcStrideBytes})
+	}
 	params.axisCount = len(axes)
 	return run(host, copyKernel, copyVariant{unit}, looping(params.units), &params)
 }
 
 // ShuffleScales implements backend.Backend.
 func (Backend) ShuffleScales(host backend.Host, job *quant.ShuffleScales) error {
-	params := struct {
-		plain, shuffled matrix
-		rows, items     int
-	}{matrixOf(&job.Plain), matrixOf(&job.Shuffled), job.Plain.Rows, job.Shuffled.Rows * job.Shuffled.Cols / 4}
+	params := shuffleScalesParams{
+		matrixOf(&job.Plain), matrixOf(&job.Shuffled), job.Plain.Rows, job.Shuffled.Rows * job.Shuffled.Cols / 4,
+	}
 	if job.Inverse {
 		params.items = job.Plain.Rows * job.Plain.Cols
 	}
@@ -50,9 +64,6 @@ func (Backend) ShuffleScales(host backend.Host, job *quant.ShuffleScales) error 
 
 // Read only reads the whole 16-byte pieces of two aligned regions. It is the benchmark's yardstick.
 func Read(host backend.Host, first, second []byte) error {
-	params := struct {
-		data    [2]uintptr
-		vectors [2]int
-	}{[2]uintptr{address(first), address(second)}, [2]int{len(first) / 16, len(second) / 16}}
+	params := readParams{[2]uintptr{address(first), address(second)}, [2]int{len(first) / 16, len(second) / 16}}
 	return run(host, readKernel, struct{}{}, threadEach((len(first)+len(second))/64+1), &params)
 }

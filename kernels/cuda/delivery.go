@@ -1,18 +1,23 @@
 package cuda
 
-import "aiter_go/quant"
+import (
+	"aiter_go/gpu"
+	"aiter_go/kernels/backend"
+	"aiter_go/kernels/cuda/plan"
+	"aiter_go/quant"
+)
 
 // delivery says how a call's operands and results move. Unlike the plan it depends on their layouts, and it has no
 // effect on the order of a sum.
 type delivery struct {
-	mapped     bool // see courier.cuh
-	overlapped bool // see stagers.cuh
-	boxTokens  int  // see outbox.cuh
+	usesTMA    bool // see tma_producer.cuh
+	overlapped bool // see overlap.cuh
+	boxTokens  int  // see tma_store.cuh
 }
 
 func (d delivery) String() string {
 	text := "loads=threads"
-	if d.mapped {
+	if d.usesTMA {
 		text = "loads=tma"
 	}
 	if d.boxTokens > 0 {
@@ -26,37 +31,77 @@ func (d delivery) String() string {
 	return text
 }
 
-func deliveryOf(p *plan, job *quant.Gemm, o operands) (d delivery) {
-	if !p.mappable() || job.Batches > 1 || !weightsMappable(&job.W, o) {
+// Tiles of experts with fewer tokens are mostly padding, which a tensor map would store too.
+const leastBoxedSortedTokens = 48
+
+func deliveryOf(p *plan.Plan, t *task, o *operands) (d delivery) {
+	if !p.MayUseTMA() || t.Batches > 1 || !formats[o.wFormat].suitsTMA(t.allWeights(), o.weights) {
 		return d
 	}
-	d.mapped = true
-	// Other activations need more registers than a loader has.
+	d.usesTMA = true
+	// Other activations need more registers than a producer has.
 	xIsLight := o.xAccess >= vector && o.xAccess != access(quant.F32)+vector && o.xScaleLayout != shuffledStrided
-	d.overlapped = p.mayOverlap() && xIsLight
-	if p.persistent() && o.quadStores && mappable(&job.Out) {
-		d.boxTokens = p.boxTokens(o.outType.Bytes())
+	d.overlapped = p.MayOverlap() && xIsLight
+	tokenBytes := t.Gate.Columns(p.Rows()) * o.outType.Bytes()
+	if p.Persistent() && o.vectorStores && !o.weighted && suitsTMA(&t.Out) && tokenBytes%128 == 0 &&
+		(p.Schedule == plan.Batched || p.Tokens >= leastBoxedSortedTokens) {
+		d.boxTokens = boxTokens(p, tokenBytes)
 	}
 	return d
 }
 
-// boxTokens is the largest whole fraction of a tile's tokens whose results fit a slot, or 0.
-func (p *plan) boxTokens(resultBytes int) int {
-	tokens := p.tokens
-	for tokens > 0 && (p.tokens%tokens != 0 || tokens*p.rows()*resultBytes > p.xStageBytes) {
+// boxTokens is the largest whole fraction of a tile's tokens whose results fit a buffer, or 0.
+func boxTokens(p *plan.Plan, tokenBytes int) int {
+	tokens := p.Tokens
+	for tokens > 0 && (p.Tokens%tokens != 0 || tokens*tokenBytes > p.XStageBytes) {
 		tokens -= 8
 	}
 	return tokens
 }
 
-func mappable(m *quant.Matrix) bool {
-	rowBytes, strideBytes := m.Cols*m.DType.Bytes(), m.RowStride*m.DType.Bytes()
+func suitsTMA(m *quant.Matrix) bool {
+	rowBytes, strideBytes := m.Cols*m.DType.Bytes(), rowStrideBytes(m)
 	return rowsAligned(m, 16) && rowBytes%16 == 0 && strideBytes%16 == 0 && rowBytes <= strideBytes && strideBytes < 1<<40
 }
 
-func weightsMappable(w *quant.Operand, o operands) bool {
-	if w.Format == quant.AWQ {
-		return o.groupBlocks == 4 && mappable(&w.Data) && mappable(&w.Scales) && mappable(&w.Zeros)
+func boxed(m *quant.Matrix, rows, bytes int) gpu.Tensor {
+	axis := gpu.Axis{Size: m.Rows, StrideBytes: rowStrideBytes(m), Box: rows}
+	return gpu.Tensor{
+		Address: address(m.Data), RowBytes: m.Cols * m.DType.Bytes(), BoxBytes: bytes, Axes: [4]gpu.Axis{axis},
 	}
-	return (w.Shuffled || mappable(&w.Data)) && o.scaleUnit == 16 && (w.ScalesShuffled || mappable(&w.Scales))
+}
+
+// tensorMaps is Maps of tma_producer.cuh.
+type tensorMaps struct {
+	w   struct{ codes, scales, zeros gpu.TensorMap }
+	out gpu.TensorMap
+}
+
+func (maps *tensorMaps) fill(host backend.Host, t *task, rows, boxTokens int) error {
+	if _, ok := host.(*rehearsal); ok {
+		return nil
+	}
+	device, err := gpu.OpenFor(host.Device(), host.Stream())
+	if err != nil {
+		return err
+	}
+	if t.inHalves() {
+		rows /= 2
+	}
+	codes, scales, zeros := formats[t.W.Format].tensors(t.allWeights(), rows)
+	var out gpu.Tensor
+	if boxTokens > 0 {
+		out = boxed(&t.Out, boxTokens, 128)
+		out.Swizzled = true
+	}
+	targets := [...]*gpu.TensorMap{&maps.w.codes, &maps.w.scales, &maps.w.zeros, &maps.out}
+	for i, tensor := range [...]gpu.Tensor{codes, scales, zeros, out} {
+		if tensor.Address == 0 {
+			continue
+		}
+		if err := device.MapTensor(tensor, targets[i]); err != nil {
+			return err
+		}
+	}
+	return nil
 }

@@ -3,11 +3,12 @@ package cuda
 import (
 	"testing"
 
+	"aiter_go/kernels/cuda/plan"
 	"aiter_go/quant"
 )
 
 func TestDeliveryFollowsTheLayouts(t *testing.T) {
-	wide := tiling{wgmma: true, tokens: 256, rowWarps: 8, kWarps: 1, split: 1, laneRows: 2, ctasInSM: 1}
+	wide, _ := plan.Named("wgmma prepared tile=256x128 warps=8x1 split=1 persm=1")
 	shuffled, nvfp4 := fused(4096, 4096), Layer{N: 4096, K: 4096, Format: quant.NVFP4, DType: quant.BF16}
 	awq := Layer{N: 4096, K: 4096, Format: quant.AWQ, Group: 128, DType: quant.F16}
 	all, direct := delivery{true, true, 256}, delivery{true, true, 0}
@@ -30,27 +31,34 @@ func TestDeliveryFollowsTheLayouts(t *testing.T) {
 		"batches":           {nvfp4, func(job *quant.Gemm) { job.Batches = 2 }, delivery{}},
 		"small AWQ groups":  {awq, func(job *quant.Gemm) { job.W.Group = 64 }, delivery{}},
 	} {
-		job := c.layer.job(2048)
+		job := c.layer.gemm(2048)
 		c.change(job)
-		o, fast := operandsOf(job)
-		problem := problemOf(job, o)
-		p, fits := layOut(wide, &problem, h100.Limits)
-		if got := deliveryOf(&p, job, o); !fast || !fits || got != c.want {
+		task := denseTask(job)
+		o, fast := task.operands()
+		problem := task.problem(&o)
+		p, fits := plan.LayOut(wide, &problem, plan.Cards["H100"])
+		if got := deliveryOf(&p, &task, &o); !fast || !fits || got != c.want {
 			t.Errorf("%s: got %#v, want %#v", name, got, c.want)
 		}
 	}
 }
 
-func TestSwizzledBoxesAreAligned(t *testing.T) {
-	for _, tiling := range tilings() {
-		problem := mxfp4(4096, 4096, 4096)
-		problem.mayUseFP8 = true
-		p, fits := layOut(tiling, &problem, h100.Limits)
-		if !fits || !p.mappable() {
-			continue
+func TestLayoutsAndPackingDoNotChangeThePlan(t *testing.T) {
+	planned := map[plan.Problem]bool{}
+	for _, l := range []Layer{
+		{QuantizeX: true}, {PackedX: true}, {QuantizeX: true, Shuffled: true}, {PackedX: true, Shuffled: true},
+	} {
+		for _, l.DType = range []quant.DType{quant.BF16, quant.F16, quant.F32} {
+			l.N, l.K, l.Format = 4096, 2880, quant.MXFP4
+			task := denseTask(l.gemm(33))
+			o, fast := task.operands()
+			if !fast || o.scaleUnit == 1 {
+				t.Fatalf("%+v misses the tensor cores, or gathers its scales", l)
+			}
+			planned[task.problem(&o)] = true
 		}
-		if p.weightStageBytes%1024 != 0 || p.xStageBytes%1024 != 0 {
-			t.Errorf("%v has slots of %d and %d bytes", tiling, p.weightStageBytes, p.xStageBytes)
-		}
+	}
+	if len(planned) != 1 {
+		t.Errorf("the planner sees %v", planned)
 	}
 }

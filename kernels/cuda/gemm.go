@@ -7,72 +7,66 @@ import (
 
 	"aiter_go/gpu"
 	"aiter_go/kernels/backend"
+	"aiter_go/kernels/cuda/plan"
 	"aiter_go/quant"
 )
 
 type gemmVariant struct {
-	tiling
-	resources
+	plan.Tiling
+	plan.Resources
 	operands
 	delivery
+	routingIsSettled bool // see token_tile.cuh
 }
 
-// arguments mirrors gemm.cu's. The driver reads only as much of it as a variant takes.
-type arguments struct {
+// productWithMaps is for the variants that use TMA. The others take only the product, which launches faster.
+type productWithMaps struct {
 	product
 	_    [(64 - unsafe.Sizeof(product{})%64) % 64]byte
 	maps tensorMaps
 }
 
-type stageVariant struct {
+type prepareVariant struct {
 	activations
-	tokens, pieces int
-	fp8            bool
-	wScaleLayout   layout // FP8 only
+	Schedule      plan.Schedule
+	Tokens, terms int
+	FP8           bool
+	wScaleLayout  layout // FP8 only
 }
 
-type plainVariant struct {
-	xFormat, wFormat                    quant.Format
-	xType, outType                      quant.DType
-	xScaleLayout, wLayout, wScaleLayout layout
+var gemmConstants = map[string]any{
+	"SPAN": plan.Span, "PRODUCERS": plan.Producers, "MAX_BUFFERS": plan.MaxBuffers, "PANEL_SPANS": plan.PanelSpans,
 }
 
 var (
-	gemmKernel      = &family[gemmVariant]{name: "gemm", takesSharedMemory: true}
-	stageKernel     = &family[stageVariant]{name: "stage", takesSharedMemory: true}
-	stageFP8Kernel  = &family[stageVariant]{name: "stage_fp8"}
-	gemmPlainKernel = &family[plainVariant]{name: "gemm_plain"}
+	gemmKernel       = &family[gemmVariant, product]{file: "gemm/gemm", takesSharedMemory: true, shared: gemmConstants}
+	gemmTMAKernel    = &family[gemmVariant, productWithMaps]{file: "gemm/gemm", takesSharedMemory: true, shared: gemmConstants}
+	prepareKernel    = &family[prepareVariant, product]{file: "gemm/activations/prepare", takesSharedMemory: true}
+	prepareFP8Kernel = &family[prepareVariant, product]{file: "gemm/activations/prepare_fp8"}
 )
 
-func variantOf(p *plan, job *quant.Gemm, o operands) gemmVariant {
-	d := deliveryOf(p, job, o)
-	if !p.resident && !d.overlapped {
-		o.activations = activations{} // stage.cu has dealt with them
+func variantOf(p *plan.Plan, t *task, o *operands) gemmVariant {
+	v := gemmVariant{Tiling: p.Tiling, Resources: p.Resources, operands: *o, delivery: deliveryOf(p, t, o)}
+	if !p.Resident && !v.overlapped {
+		v.activations = activations{} // prepare.cu has dealt with them
 	}
-	if o.wFormat != quant.AWQ && o.wScaleLayout == plain {
-		o.scaleUnit = min(o.scaleUnit, p.kWarps*scalesInSpan(o.wFormat))
+	if v.wFormat.Traits().FP4 && v.wScaleLayout == plain {
+		v.scaleUnit = min(v.scaleUnit, p.KWarps*plan.ScalesInSpan(v.wFormat))
 	}
-	return gemmVariant{p.tiling, p.resources, o, d}
-}
-
-func stageOf(p *plan, o operands) (*family[stageVariant], stageVariant) {
-	if p.fp8 {
-		return stageFP8Kernel, stageVariant{o.activations, p.tokens, o.pieces, true, o.wScaleLayout}
-	}
-	return stageKernel, stageVariant{o.activations, p.tokens, o.pieces, false, plain}
+	return v
 }
 
 func (v gemmVariant) macros() string {
 	decoder, instruction := v.wFormat.String(), "k16.f32.bf16.bf16 %s, 0"
 	switch {
-	case v.fp8:
+	case v.FP8:
 		decoder, instruction = "fp8", "k32.f32.e4m3.e4m3 %s"
 	case v.mmaType == quant.F16:
 		instruction = "k16.f32.f16.f16 %s, 0"
 	}
-	text := fmt.Sprintf("#define WEIGHTS_HEADER \"weights_%s.cuh\"\n", decoder)
-	if v.wgmma {
-		text += wgmmaMacros(v.tokens, instruction)
+	text := fmt.Sprintf("#define WEIGHTS_HEADER \"gemm/weights/%s.cuh\"\n", decoder)
+	if v.WGMMA {
+		text += wgmmaMacros(v.Tokens, instruction)
 	}
 	return text
 }
@@ -92,82 +86,62 @@ func wgmmaMacros(tokens int, instruction string) string {
 }
 
 // Gemm implements backend.Backend.
-func (b Backend) Gemm(host backend.Host, job *quant.Gemm) error {
-	if err := refuseEpilogue(job); err != nil {
-		return err
-	}
-	o, fast := operandsOf(job)
+func (Backend) Gemm(host backend.Host, job *quant.Gemm) error {
+	t := denseTask(job)
+	var params productWithMaps
+	o, fast := t.operands()
 	if !fast {
-		return b.gemmPlain(host, job)
+		return multiplyPlainly(host, t, &params.product)
 	}
-	device, err := gpu.OpenFor(host.Device(), host.Stream())
-	if err != nil {
+	var plans [1]plan.Plan
+	if _, err := choosePlans(host, plans[:], []plan.Problem{t.problem(&o)}); err != nil {
 		return err
 	}
-	p, err := planFor(device, problemOf(job, o))
-	if err != nil {
-		return err
-	}
-	variant, params := variantOf(&p, job, o), arguments{product: productOf(job)}
-	params.follow(&p, variant.delivery)
-	if variant.mapped {
-		if err := params.maps.fill(device, job, p.rows(), variant.boxTokens); err != nil {
+	var scratch []byte
+	if !plans[0].Resident {
+		var err error
+		if scratch, err = host.Scratch(plans[0].Scratch().Bytes); err != nil {
 			return err
 		}
 	}
-	if !p.resident {
-		if err := stage(host, &p, o, &params.product); err != nil {
-			return err
-		}
-	}
-	launch := ctas(p.ctas, p.threads())
-	if !p.persistent() {
-		launch.Grid = [3]int{p.tokenTiles * p.split, p.rowTiles, int(params.batches)}
-	}
-	launch.Cluster, launch.SharedBytes = p.split, p.sharedBytes
-	return run(host, gemmKernel, variant, launch, &params)
+	return multiply(host, &t, &o, &plans[0], scratch, &params, false)
 }
 
-// stage runs the pre-pass, and tells the product where it leaves its results.
-func stage(host backend.Host, p *plan, o operands, params *product) error {
-	layout := p.scratch()
-	scratch, err := host.Scratch(layout.bytes)
-	if err != nil {
-		return err
+// multiply launches the pre-pass, if any, and gemm.cu. For experts, params comes with the routing.
+func multiply(host backend.Host, t *task, o *operands, p *plan.Plan, scratch []byte, params *productWithMaps, isSecond bool) error {
+	variant := variantOf(p, t, o)
+	variant.routingIsSettled = p.Schedule != plan.Batched && (isSecond || !p.Resident)
+	if r, ok := host.(*rehearsal); ok {
+		r.plans = append(r.plans, fmt.Sprint(p.String(), " ", variant.delivery))
 	}
-	at := func(offset int) uintptr { return address(scratch) + uintptr(offset) }
-	params.staged, params.relayedSums, params.relayFlags = at(0), at(layout.relayedSums), at(layout.relayFlags)
-	params.tokenFactors, params.rowScales = at(layout.tokenFactors), at(layout.rowScales)
-	params.stagingCounts, params.counters = at(layout.stagingCounts), uint32(layout.tokenFactors-layout.relayFlags)/4
-	launch := ctas(int(params.batches*params.headTiles)*quant.CeilDiv(int(params.headSpans)*p.tokens*4, 128), 128)
-	if p.fp8 {
+	params.describe(t)
+	params.follow(p, variant.delivery)
+	if variant.usesTMA {
+		if err := params.maps.fill(host, t, p.Rows(), variant.boxTokens); err != nil {
+			return err
+		}
+	}
+	if !p.Resident {
+		params.useScratch(p.Scratch(), address(scratch))
+		if err := prepare(host, p, o, &params.product); err != nil {
+			return err
+		}
+	}
+	launch := gpu.Launch{Grid: p.Grid(), Threads: p.Threads(), Cluster: p.Split, SharedBytes: p.SharedBytes}
+	if variant.usesTMA {
+		return run(host, gemmTMAKernel, variant, launch, params)
+	}
+	return run(host, gemmKernel, variant, launch, &params.product)
+}
+
+func prepare(host backend.Host, p *plan.Plan, o *operands, params *product) error {
+	variant := prepareVariant{activations: o.activations, Schedule: p.Schedule, Tokens: p.Tokens, terms: o.terms}
+	if p.FP8 {
+		variant.FP8, variant.wScaleLayout = true, o.wScaleLayout
 		threads := min(max(quant.RoundUp(4*int(params.spans), 32), 128), ctaThreads)
-		launch = ctas(quant.CeilDiv(int(params.w.rows), 32)+int(params.x.rows), threads)
+		launch := ctas(quant.CeilDiv(int(params.w.rows), 32)+int(params.x.rows), threads)
+		return run(host, prepareFP8Kernel, variant, launch, params)
 	}
-	kernel, variant := stageOf(p, o)
-	return run(host, kernel, variant, launch, params)
-}
-
-func plainVariantOf(job *quant.Gemm) plainVariant {
-	return plainVariant{
-		job.X.Format, job.W.Format, job.X.Data.DType, job.Out.DType,
-		scaleLayout(&job.X), codeLayout(&job.W), scaleLayout(&job.W),
-	}
-}
-
-func (b Backend) gemmPlain(host backend.Host, job *quant.Gemm) error {
-	if job.QuantizeX && job.X.K > 0 {
-		scratch, err := host.Scratch(job.QuantizedBytes())
-		if err != nil {
-			return err
-		}
-		quantize, packed := job.Quantized(scratch)
-		if err := b.Quantize(host, &quantize); err != nil {
-			return err
-		}
-		job = &packed
-	}
-	params := productOf(job)
-	warps := int(params.batches) * quant.CeilDiv(job.X.Rows, 8) * job.W.Rows
-	return run(host, gemmPlainKernel, plainVariantOf(job), looping(32*warps), &params)
+	ctasInTile := quant.CeilDiv(int(params.headSpans)*p.Tokens*4, 128)
+	return run(host, prepareKernel, variant, ctas(int(params.batches*params.headTiles)*ctasInTile, 128), params)
 }

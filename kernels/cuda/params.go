@@ -6,7 +6,7 @@ import (
 	"aiter_go/quant"
 )
 
-// The structs of this file mirror those of matrix.cuh.
+// The structs of this file are those of common/matrix.cuh.
 
 type matrix struct {
 	data                 uintptr
@@ -38,10 +38,12 @@ func operandOf(o *quant.Operand) operand {
 	}
 }
 
+func rowStrideBytes(m *quant.Matrix) int { return m.RowStride * m.DType.Bytes() }
+
 // rowsAligned reports whether each row is contiguous and starts at a multiple of bytes.
 func rowsAligned(m *quant.Matrix, bytes int) bool {
 	return m.RowsAreContiguous() && address(m.Data)%uintptr(bytes) == 0 &&
-		(m.Rows <= 1 || m.RowStride*m.DType.Bytes()%bytes == 0)
+		(m.Rows <= 1 || rowStrideBytes(m)%bytes == 0)
 }
 
 // access is a DType, plus vector if eight values of a row can move at once. An absent float matrix has access 0.

@@ -20,6 +20,11 @@ type quantizeVariant struct {
 	activation           quant.Activation
 }
 
+type quantizeParams struct {
+	x, gate matrix
+	out     quantized
+}
+
 type normAccess struct{ x, residual, weight, out, sum access }
 
 type normVariant struct {
@@ -28,24 +33,33 @@ type normVariant struct {
 	threads, octets int
 }
 
+type normParams struct {
+	first, second norm
+	out           quantized
+}
+
 type nvfp4Variant struct {
 	xAccess access
 	measure bool
 }
 
-type awqVariant struct{ scaleType quant.DType }
+type nvfp4Params struct {
+	x                             matrix
+	codes, scales, global, maxima uintptr
+	blocks, maximaCount           int
+}
 
 var (
-	quantizeKernel      = &family[quantizeVariant]{name: "quantize"}
-	normQuantizeKernel  = &family[normVariant]{name: "norm_quantize"}
-	quantizeNVFP4Kernel = &family[nvfp4Variant]{name: "quantize_nvfp4"}
-	quantizeAWQKernel   = &family[awqVariant]{name: "quantize_awq"}
+	quantizeKernel      = &family[quantizeVariant, quantizeParams]{file: "quantize/quantize"}
+	normQuantizeKernel  = &family[normVariant, normParams]{file: "quantize/norm_quantize"}
+	quantizeNVFP4Kernel = &family[nvfp4Variant, nvfp4Params]{file: "quantize/quantize_nvfp4"}
 )
 
-// quantized mirrors quantized.cuh.
+type rounding struct{ carry, leastScale uint32 }
+
 type quantized struct {
 	codes, scales                         uintptr
-	carry, leastScale                     uint32
+	rounding                              rounding
 	rows, k, blocks, scaleRows, scaleCols uint32
 }
 
@@ -53,8 +67,8 @@ func quantizedOf(job *quant.Quantize) quantized {
 	k := 2 * job.Codes.Cols
 	return quantized{
 		codes: address(job.Codes.Data), scales: address(job.Scales.Data),
-		carry: job.Rounding.Carry(), leastScale: uint32(job.Rounding.LeastScale()),
-		rows: uint32(job.Codes.Rows), k: uint32(k), blocks: uint32(quant.CeilDiv(k, quant.MXBlock)),
+		rounding: rounding{job.Rounding.Carry(), uint32(job.Rounding.LeastScale())},
+		rows:     uint32(job.Codes.Rows), k: uint32(k), blocks: uint32(quant.CeilDiv(k, quant.MXBlock)),
 		scaleRows: uint32(job.Scales.Rows), scaleCols: uint32(job.Scales.Cols),
 	}
 }
@@ -66,10 +80,7 @@ func (q *quantized) paddingThreads() int { return int(q.scaleCols) * 16 }
 const manyOctets = 1 << 19
 
 func runQuantize(host backend.Host, job *quant.Quantize, variant quantizeVariant, x, gate *quant.Matrix) error {
-	params := struct {
-		x, gate matrix
-		out     quantized
-	}{matrixOf(x), matrixOf(gate), quantizedOf(job)}
+	params := quantizeParams{matrixOf(x), matrixOf(gate), quantizedOf(job)}
 	rows, blocks := int(params.out.rows), int(params.out.blocks)
 	variant.scaleForm, variant.xAccess = scaleFormOf(job), floatAccess(x)
 	variant.lanes, variant.octets, variant.stack = 4, 1, 1
@@ -112,10 +123,7 @@ func normOf(n *quant.Norm) (norm, normAccess) {
 // NormQuantize implements backend.Backend.
 func (Backend) NormQuantize(host backend.Host, job *quant.NormQuantize) error {
 	variant := normVariant{scaleForm: scaleFormOf(&job.Quantize)}
-	var params struct {
-		first, second norm
-		out           quantized
-	}
+	var params normParams
 	params.first, variant.first = normOf(&job.First)
 	params.second, variant.second = normOf(&job.Second)
 	params.out = quantizedOf(&job.Quantize)
@@ -130,11 +138,7 @@ func (Backend) NormQuantize(host backend.Host, job *quant.NormQuantize) error {
 
 // QuantizeNVFP4 implements backend.Backend.
 func (Backend) QuantizeNVFP4(host backend.Host, job *quant.QuantizeNVFP4) error {
-	params := struct {
-		x                             matrix
-		codes, scales, global, maxima uintptr
-		blocks, maximaCount           int
-	}{
+	params := nvfp4Params{
 		x: matrixOf(&job.X), blocks: job.X.Rows * job.X.Cols / quant.NVBlock,
 		codes: address(job.Codes.Data), scales: address(job.Scales.Data), global: address(job.Global.Data),
 	}
@@ -153,17 +157,4 @@ func (Backend) QuantizeNVFP4(host backend.Host, job *quant.QuantizeNVFP4) error 
 		}
 	}
 	return run(host, quantizeNVFP4Kernel, variant, launch, &params)
-}
-
-// QuantizeAWQ implements backend.Backend.
-func (Backend) QuantizeAWQ(host backend.Host, job *quant.QuantizeAWQ) error {
-	params := struct {
-		w                    matrix
-		codes, scales, zeros uintptr
-		rows, group, groups  int
-	}{
-		matrixOf(&job.W), address(job.Codes.Data), address(job.Scales.Data), address(job.Zeros.Data),
-		job.W.Rows, job.Group, job.Scales.Rows,
-	}
-	return run(host, quantizeAWQKernel, awqVariant{job.Scales.DType}, looping(params.rows*params.groups), &params)
 }

@@ -27,7 +27,7 @@ from aiter_go._models.quantize import quantize_model
 from aiter_go._models.save import save_pretrained
 from aiter_go._nn.linear import QuantizedLinear
 from aiter_go._nn.parallel import ColumnParallelLinear, RowParallelLinear
-from aiter_go._plans import precompile
+from aiter_go._plans import precompile, precompile_experts
 from aiter_go.ops.enum import ActivationType, QuantType
 from aiter_go.ops.gemm_op_a4w4 import gemm_a4w4_asm, gemm_a4w4_blockscale
 from aiter_go.ops.moe_op import topk_softmax
@@ -78,6 +78,7 @@ __all__ = [
     "per_1x32_f4_quant_hip",
     "per_1x32_f4_quant_triton",
     "precompile",
+    "precompile_experts",
     "quantize",
     "quantize_awq",
     "quantize_model",

@@ -3,10 +3,11 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
+from aiter_go._experts import Activation, ExpertWeights, as_activation
 from aiter_go._native import call
 
 _T = TypeVar("_T")
@@ -15,6 +16,8 @@ _T = TypeVar("_T")
 _FORMATS = {"mxfp4": 1, "nvfp4": 2, "awq": 3}
 _DTYPES = {torch.bfloat16: 1, torch.float16: 2, torch.float32: 3}
 _PRECISIONS = {"exact": 0, "fp8": 1}
+_FUNCTIONS = {name: i for i, name in enumerate(("none", "silu", "gelu", "gelu_tanh", "clamped_swiglu", "relu2"))}
+_PAIRINGS = {"halves": 0, "runs16": 1, "alternate": 2}
 _ACTIVATIONS = {"mxfp4": ("float", "quantize", "packed"), "nvfp4": ("float", "packed"), "awq": ("float",)}
 
 
@@ -32,7 +35,11 @@ def _size(name: str, value: int, multiple: int = 1) -> int:
     return value
 
 
-def _layer(
+def _dtype(name: str, dtype: torch.dtype | None) -> int:
+    return 0 if dtype is None else _DTYPES[_one_of(name, dtype, _DTYPES)]
+
+
+def dense_layer(
     n: int,
     k: int,
     *,
@@ -42,31 +49,90 @@ def _layer(
     shuffled: bool | None = None,
     group_size: int = 128,
     precision: str = "exact",
-    bias: bool = False,
-) -> str:
+    bias: bool | torch.dtype = False,
+    activation: Activation | str | None = None,
+    row_global_scales: bool = False,
+    scale_dtype: torch.dtype | None = None,
+) -> dict[str, Any]:
+    """The fields of Go's cuda.Layer."""
     _one_of("format", format, _FORMATS)
+    gate = as_activation(activation)
     if activations is None:
-        activations = "quantize" if format == "mxfp4" else "float"
+        activations = "quantize" if format == "mxfp4" and gate.function == "none" else "float"
     shuffled = format == "mxfp4" if shuffled is None else shuffled and format != "awq"
     k_multiple = {"mxfp4": 2, "nvfp4": 16, "awq": _size("group_size", group_size)}[format]
-    return json.dumps(
-        {
-            "N": _size("n", n, 16 if shuffled else 8 if format == "awq" else 1),
-            "K": _size("k", k, 32 if shuffled else k_multiple),
-            "Format": _FORMATS[format],
-            "Group": group_size,
-            "Shuffled": bool(shuffled),
-            "DType": _DTYPES[_one_of("dtype", dtype, tuple(_DTYPES)[: 2 if format == "awq" else 3])],
-            "PackedX": _one_of("activations", activations, _ACTIVATIONS[format]) == "packed",
-            "QuantizeX": activations == "quantize",
-            "Bias": bool(bias),
-            "Precision": _PRECISIONS[_one_of("precision", precision, _PRECISIONS)],
-        }
+    _one_of("activations", activations, _ACTIVATIONS[format] if gate.function == "none" else ("float",))
+    return {
+        "N": _size("n", n, 16 if shuffled else 8 if format == "awq" else 1),
+        "K": _size("k", k, 32 if shuffled else k_multiple),
+        "Format": _FORMATS[format],
+        "Group": group_size,
+        "Shuffled": bool(shuffled),
+        "DType": _DTYPES[_one_of("dtype", dtype, tuple(_DTYPES)[: 2 if format == "awq" else 3])],
+        "ScaleType": _dtype("scale_dtype", scale_dtype),
+        "PackedX": activations == "packed",
+        "QuantizeX": activations == "quantize",
+        "BiasType": _dtype("bias", bias if isinstance(bias, torch.dtype) else dtype if bias else None),
+        "Precision": _PRECISIONS[_one_of("precision", precision, _PRECISIONS)],
+        "RowGlobals": bool(row_global_scales),
+        "Gate": {
+            "Activation": _FUNCTIONS[_one_of("activation.function", gate.function, _FUNCTIONS)],
+            "Pairing": _PAIRINGS[_one_of("activation.pairing", gate.pairing, _PAIRINGS)],
+        },
+    }
+
+
+def experts_layer(
+    up: ExpertWeights,
+    down: ExpertWeights,
+    top_k: int,
+    *,
+    dtype: torch.dtype = torch.bfloat16,
+    activation: Activation | str | None = "silu",
+    quantize_activations: bool = False,
+    weigh_input: bool = False,
+    global_experts: int | None = None,
+) -> dict[str, Any]:
+    if up.zeros is None:
+        count, n, k = len(up.q), up.q.shape[1], 2 * up.q.shape[2]
+        options: dict[str, Any] = {"format": "nvfp4" if up.scale.dtype == torch.float8_e4m3fn else "mxfp4"}
+    else:
+        count, n, k = len(up.q), 8 * up.q.shape[2], up.q.shape[1]
+        options = {"format": "awq", "group_size": k // up.scale.shape[1], "scale_dtype": up.scale.dtype}
+    layer = dense_layer(
+        n,
+        k,
+        activations="float",
+        dtype=dtype,
+        shuffled=up.shuffled,
+        bias=up.bias is not None and up.bias.dtype,
+        activation=activation,
+        row_global_scales=up.global_scale is not None and up.global_scale.numel() > count,
+        **options,
     )
+    return layer | {
+        "PerToken": _size("top_k", top_k),
+        "Experts": count,
+        "AllExperts": count if global_experts is None else _size("global_experts", global_experts),
+        "Masked": global_experts is not None,
+        "QuantizeX": bool(quantize_activations),
+        "WeighFirst": bool(weigh_input),
+        "DownBiasType": _dtype("down.bias.dtype", None if down.bias is None else down.bias.dtype),
+        "DownGroup": down.q.shape[1] // down.scale.shape[1] if down.zeros is not None else 0,
+    }
 
 
 def _ordinal(device: torch.device) -> int:
     return torch.cuda.current_device() if device.index is None else device.index
+
+
+def compile_layer(layer: dict[str, Any], max_m: int, device: torch.device | str, plan: str = "") -> int:
+    """`plan` is as for `forced`, for this call alone."""
+    _size("max_m", max_m)
+    device = torch.device(device)
+    if _one_of("the type of device", device.type, ("cpu", "cuda")) == "cpu":
+        return 0
+    return int(call("precompile", _ordinal(device), json.dumps(layer | {"Override": plan}), max_m))
 
 
 def precompile(
@@ -80,16 +146,21 @@ def precompile(
     shuffled: bool | None = None,
     group_size: int = 128,
     precision: str = "exact",
-    bias: bool = False,
+    bias: bool | torch.dtype = False,
     device: torch.device | str = "cuda",
+    activation: Activation | str | None = None,
+    row_global_scales: bool = False,
+    scale_dtype: torch.dtype | None = None,
 ) -> int:
     """Compiles, in parallel, the GEMM kernels that a layer of weights [n, k] needs for 1 to `max_m` rows.
 
     `format` is "mxfp4", "nvfp4" or "awq". `activations` is "quantize" (gemm_a16wfp4; the default for MXFP4),
     "packed" (gemm_a4w4) or "float" (weight-only; the default otherwise). `shuffled` defaults to True for MXFP4 alone.
-    `bias` says that the calls add one of `dtype`. Returns the number of kernels, which is 0 on the CPU.
+    `bias` says that the calls add one, of `dtype` or of the dtype given. `activation` is that of the calls,
+    `row_global_scales` says that their `global_scale` is [n], and `scale_dtype` is that of AWQ's scales if not `dtype`.
+    Returns the number of kernels, which is 0 on the CPU.
     """
-    layer = _layer(
+    layer = dense_layer(
         n,
         k,
         format=format,
@@ -99,19 +170,52 @@ def precompile(
         group_size=group_size,
         precision=precision,
         bias=bias,
+        activation=activation,
+        row_global_scales=row_global_scales,
+        scale_dtype=scale_dtype,
     )
-    _size("max_m", max_m)
-    device = torch.device(device)
-    if _one_of("the type of device", device.type, ("cpu", "cuda")) == "cpu":
-        return 0
-    return int(call("precompile", _ordinal(device), layer, max_m))
+    return compile_layer(layer, max_m, device)
 
 
-def describe(m: int, n: int, k: int, *, device: torch.device | str = "cuda", **options: object) -> str:
-    """The plan of one call, in words. The options are those of `precompile`."""
+def precompile_experts(
+    up: ExpertWeights,
+    down: ExpertWeights,
+    top_k: int,
+    *,
+    max_m: int = 8192,
+    dtype: torch.dtype = torch.bfloat16,
+    activation: Activation | str | None = "silu",
+    quantize_activations: bool = False,
+    weigh_input: bool = False,
+    global_experts: int | None = None,
+) -> int:
+    """Compiles, in parallel, the kernels that `fused_experts` needs for 1 to `max_m` tokens with `top_k` slots each.
+
+    The options are those of the calls to come. `global_experts` is the length of their `expert_map` or `expert_mask`.
+    Returns the number of kernels, which is 0 on the CPU.
+    """
+    layer = experts_layer(
+        up,
+        down,
+        top_k,
+        dtype=dtype,
+        activation=activation,
+        quantize_activations=quantize_activations,
+        weigh_input=weigh_input,
+        global_experts=global_experts,
+    )
+    return compile_layer(layer, max_m, up.q.device)
+
+
+def describe_layer(layer: dict[str, Any], m: int, device: torch.device | str = "cuda") -> str:
+    """The plan of one call, in words."""
     device = torch.device(device)
-    layer = _layer(n, k, **options)  # type: ignore[arg-type]
-    return "cpu" if device.type == "cpu" else call("describe_plan", _ordinal(device), layer, _size("m", m))
+    return "cpu" if device.type == "cpu" else call("describe_plan", _ordinal(device), json.dumps(layer), _size("m", m))
+
+
+def describe(m: int, n: int, k: int, *, device: torch.device | str = "cuda", **options: Any) -> str:
+    """That of a dense product, with the options of `precompile`."""
+    return describe_layer(dense_layer(n, k, **options), m, device)
 
 
 def tilings() -> list[str]:
@@ -121,7 +225,10 @@ def tilings() -> list[str]:
 
 @contextmanager
 def forced(plan: str) -> Iterator[None]:
-    """Overrules the planner in the whole process, with one of `tilings()` or a card such as "sm_86"."""
+    """Overrules the planner in the whole process, with one of `tilings()` or a card such as "sm_86".
+
+    The two products of experts may have a tiling each, with " | " between them.
+    """
     call("force_plan", plan)
     try:
         yield

@@ -1,4 +1,4 @@
-"""How Hopper's GEMM moves its data: tensor maps, results sent through the ring, and staging during the product."""
+"""How Hopper's GEMM moves its data: tensor maps, results sent through the ring, and preparing during the product."""
 
 import pytest
 import torch
@@ -15,13 +15,13 @@ pytestmark = [
     ),
 ]
 
-WIDE = "wgmma staged tile=256x128 warps=8x1 split=1 persm=1"
-RELAYED = "wgmma relayed tile=128x128 warps=8x1 split=1 persm=1"
-FOUR_ROWS = "wgmma staged tile=96x256 warps=8x1 split=1 persm=1"
-NARROW = "wgmma staged tile=80x64 warps=4x1 split=1 persm=1"
-SPLIT = "wgmma staged tile=64x128 warps=4x1 split=2 persm=1"
-FP8 = "wgmma-fp8 staged tile=256x128 warps=8x1 split=1 persm=1"
-EXACT = [WIDE, RELAYED, FOUR_ROWS, NARROW, SPLIT]
+WIDE = "wgmma prepared tile=256x128 warps=8x1 split=1 persm=1"
+STREAM_K = "wgmma stream-k tile=128x128 warps=8x1 split=1 persm=1"
+FOUR_ROWS = "wgmma prepared tile=96x256 warps=8x1 split=1 persm=1"
+NARROW = "wgmma prepared tile=80x64 warps=4x1 split=1 persm=1"
+SPLIT = "wgmma prepared tile=64x128 warps=4x1 split=2 persm=1"
+FP8 = "wgmma-fp8 prepared tile=256x128 warps=8x1 split=1 persm=1"
+EXACT = [WIDE, STREAM_K, FOUR_ROWS, NARROW, SPLIT]
 
 # More than three waves of tiles, ragged on both sides.
 M, N = 2900, 4896
@@ -50,7 +50,7 @@ def test_plan_says_how_data_moves():
     ("kind", "scale_argument", "k"),
     [("a16wfp4_preshuffle", 2, 1184), ("afp4wfp4", 3, 5632), ("nvfp4", 2, 1280), ("nvfp4_shuffled", 2, 256)],
 )
-def test_tensor_maps_give_the_bits_of_the_loaders(tiling, kind, scale_argument, k):
+def test_tensor_maps_give_the_bits_of_the_threads(tiling, kind, scale_argument, k):
     product = BY_NAME[kind]
     arguments, x64, w64 = product.operands(randn(M, k), randn(N, k))
     with _plans.forced(tiling):
@@ -92,12 +92,12 @@ def test_results_stay_inside_a_view(tiling, dtype):
             ref.assert_product(outs[0], x64, w64, alpha=0.5, addend=2 * options["bias"])
 
 
-@pytest.mark.parametrize("tiling", [WIDE, RELAYED])
+@pytest.mark.parametrize("tiling", [WIDE, STREAM_K])
 @pytest.mark.parametrize("k", [1184, 5280])
-def test_overlapped_calls_never_read_what_an_earlier_one_staged(tiling, k):
+def test_overlapped_calls_never_read_what_an_earlier_one_prepared(tiling, k):
     """Two streams contend for the SMs, so some CTAs start late, and each call gets the scratch of the one before.
 
-    With the longer K, even the first tiles depend on what is staged during the product.
+    With the longer K, even the first tiles depend on what is prepared during the product.
     """
     product = BY_NAME["a16wfp4_preshuffle"]
     xs = [randn(M, k) for _ in range(3)]

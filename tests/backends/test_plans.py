@@ -166,8 +166,8 @@ def test_plans_of_cards_without_wgmma(card, m, kind):
     "tiling",
     [
         "mma resident tile=8x64 warps=2x4 split=1 persm=1",
-        "wgmma staged tile=32x128 warps=4x2 split=2 persm=1",
-        "wgmma relayed tile=128x128 warps=4x1 split=1 persm=1",
+        "wgmma prepared tile=32x128 warps=4x2 split=2 persm=1",
+        "wgmma stream-k tile=128x128 warps=4x1 split=1 persm=1",
     ],
 )
 def test_least_times_greatest_scale_on_each_tensor_core(tiling):
@@ -187,7 +187,7 @@ def test_least_times_greatest_scale_on_each_tensor_core(tiling):
 
 @pytest.mark.skipif(not torch.cuda.is_available() or torch.cuda.get_device_capability()[0] != 9, reason="needs Hopper")
 class TestFP8:
-    TILING = "wgmma-fp8 staged tile=128x128 warps=8x1 split=1 persm=1"
+    TILING = "wgmma-fp8 prepared tile=128x128 warps=8x1 split=1 persm=1"
 
     def run(self, x, w):
         arguments, x64, w64 = BY_NAME["a4w4"].operands(x, w)

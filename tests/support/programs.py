@@ -198,7 +198,7 @@ def green_contexts(device):
         for results in runs:
             for x, y, want, plan in zip(xs, results, wanted, plans, strict=True):
                 ref.assert_product(y, x.double(), w64)
-                assert "relayed" in plan or torch.equal(y, want), plan
+                assert "stream-k" in plan or torch.equal(y, want), plan
         torch.cuda.synchronize()
         del green
 

@@ -97,5 +97,5 @@ class ExpertLayer(Case):
             mixture.judge(x, *ours.result),
             bytes=used * mixture.expert_bytes + 2 * x.nbytes,
             flops=flops(tokens, sizes) if name == "grouped_mm" else None,
-            plan=f"{used} experts in use",
+            plan=f"{used} experts in use; {mixture.describe(tokens)}",
         )

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import aiter_go
+from aiter_go import _plans
 from aiter_go._bench import check, timing
 from aiter_go._bench.cases import DTYPES
 from aiter_go._bench.operations import AWQ_GROUP, Operation
@@ -155,6 +156,11 @@ class Mixture:
         weights = self.up.weights(up), self.down.weights(down)
         w4a4 = self.operation.kind == "fused"
         return lambda: (routing, aiter_go.fused_experts(x, *weights, *routing, quantize_activations=w4a4))
+
+    def describe(self, tokens: int) -> str:
+        up, down = (stack.weights(stack.tensors) for stack in (self.up, self.down))
+        layer = _plans.experts_layer(up, down, self.sizes.top_k, dtype=self.up.dtype)
+        return _plans.describe_layer(layer, tokens, self.device)
 
     def calls(self, x: Tensor, routings: Sequence[Routing]) -> list[timing.Call]:
         return [self.bind(x, *copy, routing) for routing in routings for copy in self.copies]

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -77,15 +78,15 @@ class Operation:
 
         return [partial(quantize_and_multiply, q, scale) for q, scale in copies]
 
+    def options(self, dtype: torch.dtype) -> dict[str, Any]:
+        """As `precompile` takes them."""
+        return {
+            "format": "mxfp4" if self.kind in W4A4 else self.kind,
+            "activations": {"fused": "quantize", "a4w4": "packed", "packed": "packed"}.get(self.kind, "float"),
+            "dtype": dtype,
+            "shuffled": self.shuffled,
+            "precision": self.precision,
+        }
+
     def describe(self, x: Tensor, n: int) -> str:
-        return _plans.describe(
-            len(x),
-            n,
-            x.shape[1],
-            device=x.device,
-            format="mxfp4" if self.kind in W4A4 else self.kind,
-            activations={"fused": "quantize", "a4w4": "packed", "packed": "packed"}.get(self.kind, "float"),
-            dtype=x.dtype,
-            shuffled=self.shuffled,
-            precision=self.precision,
-        )
+        return _plans.describe(len(x), n, x.shape[1], device=x.device, **self.options(x.dtype))

@@ -1,0 +1,71 @@
+package main
+
+import (
+	"math"
+	"reflect"
+
+	"aiter_go/kernels/cuda/plan"
+)
+
+// regret is how much slower than the fastest plan that was timed the model's choice among them is, on average.
+func regret(model *plan.Model, problems []timedProblem) (mean float64) {
+	for _, p := range problems {
+		cheapest, chosen := math.Inf(1), 0.0
+		for _, t := range p.timings {
+			if cost := model.Total(t.plans, p.products, p.card); cost < cheapest {
+				cheapest, chosen = cost, t.microseconds
+			}
+		}
+		mean += (chosen/p.least - 1) / float64(len(problems))
+	}
+	return mean
+}
+
+// misfit is the mean square error of the differences between a problem's plans, as a share of its best time. Only
+// differences count, as the model leaves out what all plans share, and fast plans count most.
+func misfit(model *plan.Model, problems []timedProblem) (mean float64) {
+	for _, p := range problems {
+		var weights, sum, squares float64
+		for _, t := range p.timings {
+			weight := math.Pow(p.least/t.microseconds, 4)
+			miss := (model.Total(t.plans, p.products, p.card) - t.microseconds) / p.least
+			weights, sum, squares = weights+weight, sum+weight*miss, squares+weight*miss*miss
+		}
+		mean += (squares/weights - sum*sum/weights/weights) / float64(len(problems))
+	}
+	return mean
+}
+
+// anchoring is the misfit that changing a constant by a factor of e must save. It holds in place those that the
+// timings say little about.
+const anchoring = 5e-5
+
+// fit scales one constant at a time, in ever smaller steps, for as long as that helps.
+func fit(start plan.Model, problems []timedProblem) plan.Model {
+	model := start
+	constants, anchors := reflect.ValueOf(&model).Elem(), reflect.ValueOf(start)
+	loss := func() float64 {
+		total := misfit(&model, problems)
+		for i := range constants.NumField() {
+			total += anchoring * math.Pow(math.Log(constants.Field(i).Float()/anchors.Field(i).Float()), 2)
+		}
+		return total
+	}
+	least := loss()
+	for step := 1.3; step > 1.01; {
+		before := least
+		for i := range 2 * constants.NumField() {
+			constant, factor := constants.Field(i/2), math.Pow(step, float64(1-i%2*2))
+			constant.SetFloat(constant.Float() * factor)
+			if tried := loss(); tried < least {
+				least = tried
+			} else {
+				constant.SetFloat(constant.Float() / factor)
+			}
+		}
+		if least > 0.995*before {
+			step = math.Sqrt(step)
+		}
+	}
+	return model
+}

@@ -1,0 +1,55 @@
+// Fills the ring of gemm.cu if USES_TMA: one warp has the tensor memory accelerator copy each stage. While wgmma runs
+// at its full rate, the instructions of thread_producer.cuh take time from it.
+#pragma once
+#include "gemm/epilogue/tma_store.cuh"
+#include "gemm/activations/overlap.cuh"
+
+struct Maps {
+  WeightMaps w;
+  TensorMap out;
+
+  INLINE void prefetch() const {
+    w.codes.prefetch(), w.scales.prefetch();
+    if constexpr (Weights::HAS_ZEROS) w.zeros.prefetch();
+    if constexpr (BOX_TOKENS > 0) out.prefetch();
+  }
+};
+
+// The whole warp calls it.
+INLINE void requestTiles(const Product& p, const Maps& maps, const Shared& shared, Scheduler& scheduler,
+                         const Tile& first) {
+  Cursor at;
+  TMAStore results;
+  PreparedPanels prepared{panelsInHead(p)};
+  auto acquire = [&] {
+    shared.empty(at.buffer).await(at.lap ^ 1);
+    if constexpr (BOX_TOKENS > 0) results.send(maps.out, shared, at.buffer);
+  };
+  scheduler.forEachFrom(first, [&](const Tile& tile) {
+    TileCoord coord(p, tile);
+    Raster place(p, p.tokenTiles, tile.index, p.rowTiles);
+    const u8* x = coord.prepared(p, tile.firstStage);
+    for_rolled (u32 stage = tile.firstStage; stage < tile.endStage; stage++, x += X_STAGE_BYTES, at.advance(p)) {
+      if constexpr (OVERLAPPED) prepared.await(p, place, stage);
+      acquire();
+      if (!elected()) continue;
+      Barrier full = shared.full(at.buffer);
+      full.arriveExpecting(Weights::COPIED_BYTES + X_STAGE_BYTES);
+      forParts(coord.firstLine, p.w, [&](int part, u32 firstRow) {  // the maps cover all experts
+        Weights::request(shared.weights + at.buffer * WEIGHT_STAGE_BYTES, part, full, maps.w,
+                         coord.expert() * p.expertRows + firstRow, coord.expert() * (p.expertK / SPAN) + stage,
+                         p.w.group);
+      });
+      if constexpr (BOX_TOKENS > 0) awaitOwnBoxes();
+      full.copyBulk(shared.x + at.buffer * X_STAGE_BYTES, x, X_STAGE_BYTES);
+    }
+    if (tile.endStage < p.stages) return;
+    if constexpr (BOX_TOKENS > 0)
+      for_rolled (u32 token = 0; token < TOKENS; token += BOX_TOKENS, at.advance(p)) {
+        acquire();
+        results.lend(shared, at.buffer, coord.firstToken() + token, coord.firstLine);
+      }
+  });
+  for_rolled (; results.lent; at.advance(p)) acquire();
+  awaitOwnBoxes();
+}

@@ -1,0 +1,114 @@
+// A warp's sums for its rows of weights by TOKENS tokens, on mma or wgmma.
+//
+// Weights are operand A, from registers, as tiles of 16 rows; so M pads only to 8. Lane 4g + t ends with its rows of
+// tokens 8j + 2t and 8j + 2t + 1.
+#pragma once
+#include "gemm/tiling.cuh"
+
+struct Accumulator {
+  static constexpr int TOKEN_GROUPS = ceilDiv(TOKENS, 8), TILES = LANE_ROWS / 2, IN_TILE = 4 * TOKEN_GROUPS;
+  static constexpr int SUMS = TILES * IN_TILE;
+  float sums[SUMS] = {};
+
+  // This thread's form of the address of a span of activations. Whole spans may be added to it.
+  static INLINE u32 origin(const Consumer& me, u32 x);
+  // Adds one octet of each block.
+  INLINE void add(Octet (&rows)[LANE_ROWS], u32 x, int octet);
+  // How many adds may be under way at once. On an H200, two were 2 to 8% faster than one for wide tiles.
+  static constexpr int LAG = K_WARPS == 1 && TOKENS >= 64 ? 2 : 1;
+  // Return when the activations of all adds have been read, or of all but the last LAG.
+  INLINE void awaitEarlier();
+  INLINE void awaitAll();
+
+  // Results are stored as QUADS quads: four lines of token firstToken + tokenStep. A lane with two rows holds them for
+  // two tokens, until `inLines` trades with the neighbouring g.
+  static constexpr int QUADS = TOKENS > 1 ? SUMS / 4 : 1;
+
+  static INLINE u32 firstToken(const Consumer& me) { return 2 * me.t + (TILES == 1 ? me.g % 2 : 0); }
+  static constexpr __device__ int tokenStep(int quad) { return quad / TILES * 8 + quad % TILES; }
+
+  static INLINE float4 inLines(const Consumer& me, float4 v) {
+    if constexpr (TILES > 1) return v;
+    bool odd = me.g % 2;
+    float a = __shfl_xor_sync(ALL_LANES, odd ? v.x : v.y, 4), b = __shfl_xor_sync(ALL_LANES, odd ? v.z : v.w, 4);
+    return odd ? float4{a, b, v.y, v.w} : float4{v.x, v.z, a, b};
+  }
+
+  INLINE float& at(int quad, int i) {
+    return sums[TILES == 1 ? 4 * quad + i : i / 2 * IN_TILE + quad / 2 * 4 + quad % 2 + i % 2 * 2];
+  }
+
+  INLINE float4 quad(int quad) { return {at(quad, 0), at(quad, 1), at(quad, 2), at(quad, 3)}; }
+
+  INLINE void addToQuad(int quad, float4 v) {
+    at(quad, 0) += v.x, at(quad, 1) += v.y, at(quad, 2) += v.z, at(quad, 3) += v.w;
+  }
+};
+
+#ifdef WGMMA_INSTRUCTION  // its text and operands vary with TOKENS, so the launcher writes them
+
+INLINE u32 Accumulator::origin(const Consumer&, u32 x) { return x % 0x40000; }  // without the rank in the cluster
+
+INLINE void Accumulator::add(Octet (&rows)[LANE_ROWS], u32 x, int octet) {
+  constexpr u64 SWIZZLED_ROWS = 1 << 30 | 1024 / 16;  // 128-byte swizzle, and the distance from one 8 rows to the next
+  constexpr int WORDS = FP8 ? 2 : 4;
+  // The operands must be complete before the fence.
+  for_unrolled (Octet& row : rows)
+    for_unrolled (int p = 0; p < WORDS; p++) asm volatile("" : "+r"(row.pair[p]));
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+  for_unrolled (int term = 0; term < TERMS; term++)
+    for_unrolled (int p = 0; p < WORDS; p += 2) {
+      u64 descriptor = SWIZZLED_ROWS << 32 | x / 16 + (term * X_TERM_BYTES + chunkOffset(0, WORDS * octet + p)) / 16;
+      for_unrolled (int tile = 0; tile < TILES; tile++) {
+        const Octet &upper = rows[2 * tile], &lower = rows[2 * tile + 1];
+        asm volatile(WGMMA_INSTRUCTION
+                     : WGMMA_SUMS((sums + tile * IN_TILE))
+                     : "r"(upper.pair[p]), "r"(lower.pair[p]), "r"(upper.pair[p + 1]), "r"(lower.pair[p + 1]),
+                       "l"(descriptor));
+      }
+    }
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+INLINE void Accumulator::awaitEarlier() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(LAG) : "memory"); }
+
+INLINE void Accumulator::awaitAll() {
+  asm volatile("wgmma.wait_group.sync.aligned 0;" : WGMMA_SUMS(sums)::"memory");
+  if constexpr (TILES > 1) asm volatile("" : WGMMA_SUMS((sums + IN_TILE))::"memory");
+}
+
+#else
+
+#define MMA(TYPES)                                                                                         \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPES                                                       \
+      ".f32 "                                                                                              \
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                                    \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                                     \
+      : "r"(upper.pair[p]), "r"(lower.pair[p]), "r"(upper.pair[p + 1]), "r"(lower.pair[p + 1]), "r"(b[p]), \
+        "r"(b[p + 1]))
+
+// Below 8 tokens, the spare columns repeat the real ones.
+INLINE u32 Accumulator::origin(const Consumer& me, u32 x) {
+  return kept(x + chunkOffset(me.lane % 8 % TOKENS, me.lane / 8));
+}
+
+INLINE void Accumulator::add(Octet (&rows)[LANE_ROWS], u32 x, int octet) {
+  u32 mine = (x ^ octet % 2 * 64) + octet / 2 * X_HALF_BYTES;
+  for_unrolled (int term = 0; term < TERMS; term++)
+    for_unrolled (int j = 0; j < TOKEN_GROUPS; j++) {
+      u32 b[4];
+      loadMatrices<false>(b, mine + term * X_TERM_BYTES + j * 1024);
+      for_unrolled (int p = 0; p < 4; p += 2)
+        for_unrolled (int tile = 0; tile < TILES; tile++) {
+          const Octet &upper = rows[2 * tile], &lower = rows[2 * tile + 1];
+          float* d = sums + tile * IN_TILE + 4 * j;
+          if constexpr (MMA_TYPE == BF16) MMA("bf16.bf16");
+          else MMA("f16.f16");
+        }
+    }
+}
+
+INLINE void Accumulator::awaitEarlier() {}
+INLINE void Accumulator::awaitAll() {}
+
+#endif

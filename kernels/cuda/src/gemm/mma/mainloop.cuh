@@ -1,0 +1,62 @@
+// The main loop of gemm.cu: a consumer reads its span of each stage, decodes it and adds it to its sums.
+#pragma once
+#include "gemm/load/ring.cuh"
+#include "gemm/schedule/scheduler.cuh"
+
+struct Mainloop {
+  const Product& p;
+  const Shared& shared;
+  const Consumer& me;
+  Weights weights{p.w, me};
+  u32 myX = Accumulator::origin(me, shared.x + me.kWarp * X_SPAN_BYTES);
+  Cursor at;
+
+  template <bool UNUSUAL, class Hook>
+  INLINE void addSpan(Accumulator& sums, u32 x, u32 stage, Hook onceEarlierSpansAreRead) {
+    weights.prepare<UNUSUAL>(4 * (stage * STAGE_SPANS + me.kWarp) + me.t < p.w.blocks);
+    for_unrolled (int octet = 0; octet < 4; octet++) {
+      Octet rows[LANE_ROWS];
+      for_unrolled (int row = 0; row < LANE_ROWS; row++) rows[row] = weights.decode<UNUSUAL>(row, octet);
+      sums.add(rows, x, octet);
+      sums.awaitEarlier();
+      if (octet == Accumulator::LAG - 1) onceEarlierSpansAreRead();
+    }
+  }
+
+  // Adds stages `first` up to `end`. wgmma goes on reading the ring's activations for a while, so then a stage is
+  // released during the next one.
+  INLINE void addStages(Accumulator& sums, const Tile& tile, u32 first, u32 end) {
+    u32 stage = first, previous = 0;
+    #pragma unroll 1
+    do {
+      u32 x = myX + (RESIDENT ? stage - tile.firstStage : at.buffer) * X_STAGE_BYTES;
+      u32 place = shared.weights + at.buffer * WEIGHT_STAGE_BYTES;
+      auto releasePrevious = [&] {
+        if constexpr (BULK_X) shared.empty(previous).arrive(stage > first);
+      };
+      shared.full(at.buffer).await(at.lap);
+      weights.read(place, stage * STAGE_SPANS);
+      if (!weights.unusual(place)) addSpan<false>(sums, x, stage, releasePrevious);
+      else addSpan<true>(sums, x, stage, releasePrevious);
+      previous = at.buffer;
+      if constexpr (!BULK_X) shared.empty(previous).arrive();
+      at.advance(p);
+    } while (++stage < end);
+    sums.awaitAll();
+    if constexpr (BULK_X) shared.empty(previous).arrive();
+  }
+
+  INLINE void addTile(Accumulator& sums, const Tile& tile) {
+    TileCoord coord(p, tile);
+    weights.beginTile(p, me, coord.firstLine, coord.firstToken());
+    if constexpr (!FP8) return addStages(sums, tile, tile.firstStage, tile.endStage);
+    Promotion promotion{shared.promotion + 16 * me.index};
+    u32 first = tile.firstStage;
+    for_rolled (;; first += PROMOTION_STAGES) {
+      addStages(sums, tile, first, min(first + PROMOTION_STAGES, tile.endStage));
+      if (first + PROMOTION_STAGES >= tile.endStage) break;
+      promotion.update<true>(sums, first > tile.firstStage);
+    }
+    if (first > tile.firstStage) promotion.update<false>(sums, true);
+  }
+};

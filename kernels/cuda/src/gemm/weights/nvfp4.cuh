@@ -1,0 +1,17 @@
+// NVFP4 weights for gemm.cu, decoded to bf16 or fp16: exactly, but FACTOR times too small, as no larger scale fits.
+#pragma once
+#include "gemm/weights/fp4_tiles.cuh"
+
+struct Weights : FP4Reader {
+  static constexpr float FACTOR = MMA_TYPE == BF16 ? 256 : 128;
+
+  using FP4Reader::FP4Reader;
+
+  template <bool> INLINE void prepare(bool) {
+    for_unrolled (u32& pair : scales) pair = decodeRaisedE4M3<MMA_TYPE>(pair);
+  }
+
+  template <bool> INLINE Octet decode(int row, int octet) const {
+    return scaled<MMA_TYPE>(unpackCodes<MMA_TYPE>(codes[row][octet]), spread(scales[row], octet / 2));
+  }
+};
