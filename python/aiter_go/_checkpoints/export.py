@@ -1,5 +1,6 @@
 """Turns a model with packed layers into the tensors and the config of a maker's checkpoint."""
 
+import re
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +16,8 @@ from aiter_go._nn.linear import QuantizedLinear
 from aiter_go._nn.scaled_activation import ScaledActivation
 
 PackedModule = QuantizedLinear | QuantizedEmbedding
+_EXPERTS = re.compile(r"(.*\.experts)\.")
+_EXPERT_LAYERS = ("gate_proj", "up_proj", "down_proj")
 
 
 def _fits(layer: PackedModule) -> bool:
@@ -39,6 +42,21 @@ def _choose_maker(model: Any, layout: str | None, layers: dict[str, PackedModule
     return maker.fitted(layer._packed() for layer in stored if layer._tensors().keys() & {"zeros", *INPUT_STEPS})
 
 
+def _floats(on_disk: dict[str, Tensor], in_model: dict[str, Tensor], packed: set[str]) -> list[str]:
+    """All names by which a loader may ask for a layer that is not packed."""
+    names = []
+    for key, tensor in (on_disk | in_model).items():
+        layer, _, role = key.rpartition(".")
+        if layer in packed or not tensor.is_floating_point() or tensor.dim() < 2:
+            continue
+        if role == "weight" and tensor.dim() == 2:
+            names.append(layer)
+        if match := _EXPERTS.match(key):  # vLLM asks for the whole mixture, or for its first expert's layers
+            names += [match[1], *(f"{match[1]}.0.{leaf}" for leaf in _EXPERT_LAYERS if tensor.dim() == 3)]
+    with_packed = {match[1] for name in packed if (match := _EXPERTS.match(name))}
+    return [name for name in dict.fromkeys(names) if name not in with_packed and name not in packed]
+
+
 def export(
     model: Any, layout: str | None, rename: Callable[[dict[str, Tensor]], dict[str, Tensor]]
 ) -> tuple[dict[str, Tensor], Settings]:
@@ -49,7 +67,7 @@ def export(
         raise ValueError("model has no QuantizedLinear of whole blocks, expected some: see quantize_model")
     maker = _choose_maker(model, layout, layers)
     tensors, suffix = model.state_dict(), "." + maker.suffixes["codes"]
-    owners: dict[int, PackedModule] = {}  # by the identity of their codes, which `rename` keeps
+    owners: dict[int, str] = {}  # by the identity of their codes, which `rename` keeps
     for name, layer in layers.items():
         _check_storable(name, layer)
         for role in layer._tensors():
@@ -57,20 +75,22 @@ def export(
         if _fits(layer):
             for role, tensor in maker.from_packed(layer._packed().to("cpu")).items():
                 tensors[f"{name}.{maker.suffixes[role]}"] = tensor.contiguous()
-            owners[id(tensors[name + suffix])] = layer
+            owners[id(tensors[name + suffix])] = name
         else:
             weight = layer.dequantize().cpu()
             tensors[f"{name}.weight"] = weight.T.contiguous() if layer._was_conv1d else weight
     if ragged := [name for name, layer in layers.items() if not _fits(layer)]:
         warnings.warn(f"saving {some(ragged)} decoded, as floats: checkpoints hold whole blocks only", stacklevel=2)
 
-    stored, floats = {}, []
-    for name, tensor in rename(tensors).items():
-        if (owner := owners.get(id(tensor))) is not None:
+    # Loaders match a config against different names: vLLM against those on disk, transformers against its modules'.
+    stored, head, on_disk = {}, model.get_output_embeddings(), rename(tensors)
+    for key, tensor in on_disk.items():
+        if (name := owners.get(id(tensor), "")) in layers:
+            owner = layers[name]
             kind = "Embedding" if isinstance(owner, QuantizedEmbedding) else "Conv1D" if owner._was_conv1d else "Linear"
-            stored[Layer(name.removesuffix(suffix), kind, owner.in_features)] = owner._scheme
-        elif name.endswith(".weight") and tensor.dim() == 2:
-            floats.append(name.removesuffix(".weight"))
+            for alias in (key.removesuffix(suffix), name):
+                stored[Layer(alias, kind, owner.in_features, owner is head)] = owner._scheme
+    floats = _floats(on_disk, tensors, {layer.name for layer in stored})
     config = maker.write_config(stored, floats)
     recipe = makers.read(config, maker.name)
     if misread := [

@@ -26,8 +26,9 @@ class AutoAWQ(Maker):
         return Recipe(self, lambda layer, _: scheme(layer), lambda layer: any(part in layer.name for part in kept))
 
     def write_config(self, layers: dict[Layer, Scheme], floats: list[str]) -> Settings:
+        head = {"lm_head": True} if any(layer.is_head for layer in layers) else {}
         fixed = {"quant_method": "awq", "bits": 4, "zero_point": True, "version": "gemm"}
-        return fixed | {"group_size": self.only_group_size(layers), "modules_to_not_convert": floats}
+        return fixed | {"group_size": self.only_group_size(layers), "modules_to_not_convert": floats} | head
 
     def from_packed(self, packed: Packed) -> Tensors:
         return super().from_packed(packed) | {"scales": cast_if_exact(packed.tensors["scales"], torch.float16)}

@@ -27,6 +27,7 @@ class Layer:
     name: str  # in the checkpoint
     kind: str  # its class
     in_features: int
+    is_head: bool = False  # the output layer, which vLLM does not count as linear
 
 
 Block = tuple[int, int]  # the rows and columns of FP8 weights that share a scale

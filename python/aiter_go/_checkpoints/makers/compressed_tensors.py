@@ -1,5 +1,6 @@
 """compressed-tensors, which llm-compressor writes. It stores the reciprocals of global scales."""
 
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
@@ -97,12 +98,7 @@ class CompressedTensors(Maker):
 
     def write_config(self, layers: dict[Layer, Scheme], floats: list[str]) -> Settings:
         schemes = list(dict.fromkeys(layers.values()))
-        if len(schemes) == 1:
-            groups = [self._group(schemes[0], sorted({layer.kind for layer in layers}))]
-        else:
-            groups = [
-                self._group(scheme, [layer.name for layer in layers if layers[layer] == scheme]) for scheme in schemes
-            ]
+        groups = [self._group(scheme, _targets(layers, scheme, by_kind=len(schemes) == 1)) for scheme in schemes]
         formats = {group["format"] for group in groups}
         return {
             "quant_method": "compressed-tensors",
@@ -163,6 +159,13 @@ class CompressedTensors(Maker):
         if (divisor := packed.tensors.get("global_divisor")) is not None:
             stored["global_scale"] = divisor.reshape(1)
         return stored
+
+
+def _targets(layers: dict[Layer, Scheme], scheme: Scheme, by_kind: bool) -> list[str]:
+    own = [layer for layer in layers if layers[layer] == scheme]
+    # vLLM's output layer is no "Linear", and may have another parent there.
+    heads = [rf"re:(.*\.)?{re.escape(layer.name.rpartition('.')[2])}$" for layer in own if layer.is_head]
+    return list(dict.fromkeys([*(layer.kind if by_kind else layer.name for layer in own), *heads]))
 
 
 def _common(values: set[bool]) -> bool | None:

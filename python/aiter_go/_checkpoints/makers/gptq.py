@@ -69,7 +69,7 @@ class GPTQ(Maker):
             "group_size": self.only_group_size(layers),
             "sym": self.version == 1,
             "desc_act": self.act_order,
-            "lm_head": any(layer.name.endswith("lm_head") for layer in layers),
+            "lm_head": any(layer.is_head for layer in layers),
             "dynamic": {f"-:{re.escape(name)}$": {} for name in floats},
         }
 

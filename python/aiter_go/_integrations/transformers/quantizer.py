@@ -5,6 +5,7 @@ The makers' `quant_method` names are taken there, and stay so: our quantizer has
 """
 
 import functools
+import warnings
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from aiter_go._checkpoints.export import export
 from aiter_go._formats import FLOATS
+from aiter_go._integrations.transformers import portability
 from aiter_go._integrations.transformers.loader import Loader
 from aiter_go._nn import unpacking
 from aiter_go._nn.linear import QuantizedLinear
@@ -65,6 +67,8 @@ class Quantizer(HfQuantizer):
         if not packed or getattr(model, "_hf_peft_config_loaded", False):  # then only the adapter is saved
             return None, {}
         tensors, config = export(model, self.layout, lambda tensors: revert_weight_conversion(model, tensors))
+        for obstacle in portability.obstacles(model, config):
+            warnings.warn(f"aiter_go loads this checkpoint, but {obstacle}", stacklevel=2)
         model.config.quantization_config = config
         return tensors, {}
 
