@@ -13,6 +13,7 @@ enum {
     INVALID_CLUSTER_SIZE = 912,
     LAUNCH_CLUSTER_DIMENSION = 4,
     LAUNCH_PROGRAMMATIC_STREAM_SERIALIZATION = 6,
+    FUNCTION_STATIC_SHARED_BYTES = 1,
     FUNCTION_MAX_DYNAMIC_SHARED_BYTES = 8,
     FUNCTION_PREFERRED_SHARED_PERCENT = 9,
     FUNCTION_NON_PORTABLE_CLUSTER_SIZE_ALLOWED = 14,
@@ -127,7 +128,12 @@ int gpu_load(const driver_api *api, gpu_kernel *kernel, const char *cubin, const
 
     status = api->module_function(&kernel->function, module, entry);
     if (!status && kernel->shared_bytes) {
-        status = api->set_function_attribute(kernel->function, FUNCTION_MAX_DYNAMIC_SHARED_BYTES, kernel->shared_bytes);
+        int declared = 0;
+        status = api->function_attribute(&declared, FUNCTION_STATIC_SHARED_BYTES, kernel->function);
+        kernel->shared_bytes -= declared;
+        if (!status) {
+            status = api->set_function_attribute(kernel->function, FUNCTION_MAX_DYNAMIC_SHARED_BYTES, kernel->shared_bytes);
+        }
         if (!status) status = api->set_function_attribute(kernel->function, FUNCTION_PREFERRED_SHARED_PERCENT, 100);
     }
     // Permits clusters of 16. A card that refuses still runs smaller ones, so the status does not matter.

@@ -55,6 +55,7 @@ func loadDriver() (*driver, error) {
 		"cuModuleLoadData":                  &d.api.load_module,
 		"cuModuleUnload":                    &d.api.unload_module,
 		"cuModuleGetFunction":               &d.api.module_function,
+		"cuFuncGetAttribute":                &d.api.function_attribute,
 		"cuFuncSetAttribute":                &d.api.set_function_attribute,
 		"cuLaunchKernelEx":                  &d.api.launch,
 		"cuOccupancyMaxActiveClusters":      &d.api.max_clusters,

@@ -47,6 +47,7 @@ typedef struct {
     int (*load_module)(uintptr_t *module, const void *image);
     int (*unload_module)(uintptr_t module);
     int (*module_function)(uintptr_t *function, uintptr_t module, const char *name);
+    int (*function_attribute)(int *value, int attribute, uintptr_t function);
     int (*set_function_attribute)(uintptr_t function, int attribute, int value);
     int (*launch)(const launch_config *config, uintptr_t function, void **parameters, void **extra);
     int (*max_clusters)(int *count, uintptr_t function, const launch_config *config);

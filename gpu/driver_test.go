@@ -198,6 +198,7 @@ func TestLaunchAttributes(t *testing.T) {
 	if seen := launch(t, hopper, Launch{Grid: [3]int{1}, Threads: 32, SharedBytes: 200 << 10}); seen.SharedBytes != 200<<10 {
 		t.Errorf("the launch had %d bytes of shared memory", seen.SharedBytes)
 	}
+	load(t, 0, 227<<10) // all that the card has, though the kernel declares some itself
 	for cluster, want := range map[int]int{0: 132, 1: 132, 8: 16} {
 		if got := must(hopper.MaxClusters(128, cluster))(t); got != want {
 			t.Errorf("MaxClusters(128, %d) = %d, want %d", cluster, got, want)

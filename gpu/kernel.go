@@ -21,8 +21,8 @@ type Kernel struct {
 	loaded C.gpu_kernel
 }
 
-// Load returns the extern "C" function entry of src, compiling it unless the disk cache has it. Its launches may ask
-// for up to sharedBytes of dynamic shared memory. If that is not 0, the kernel prefers shared memory to L1, so that
+// Load returns the extern "C" function entry of src, compiling it unless the disk cache has it. It may use sharedBytes
+// of shared memory, static and dynamic together. If that is not 0, the kernel prefers shared memory to L1, so that
 // such kernels can share an SM. Load may be called during stream capture and in parallel; the caller keeps the Kernel,
 // since each call loads another copy.
 func (d *Device) Load(src Source, entry string, sharedBytes int) (*Kernel, error) {
