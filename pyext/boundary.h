@@ -6,12 +6,15 @@
 
 #include "dlpack.h"
 
-// Host is backend.Host.
+typedef void (*Work)(uintptr_t job, int member);
+
+// Host is backend.Host, and backend.Team.
 typedef struct Host {
   int device, threads;
   uintptr_t stream;
   void *(*scratch)(struct Host *self, size_t bytes);  // NULL when there is no memory
   int (*interrupted)(struct Host *self);
+  void (*team)(struct Host *self, int members, Work work, uintptr_t job);  // NULL when there is none
 } Host;
 
 typedef struct {

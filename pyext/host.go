@@ -5,11 +5,15 @@ package pyext
 
 static void *host_scratch(Host *host, size_t bytes) { return host->scratch(host, bytes); }
 static int host_interrupted(Host *host) { return host->interrupted(host); }
+
+extern void aiter_go_work(uintptr_t job, int member);
+static void host_team(Host *host, int members, uintptr_t job) { host->team(host, members, aiter_go_work, job); }
 */
 import "C"
 
 import (
 	"fmt"
+	"runtime/cgo"
 	"unsafe"
 
 	"aiter_go/kernels/backend"
@@ -30,6 +34,14 @@ func (h cHost) Device() int       { return int(h.c.device) }
 func (h cHost) Stream() uintptr   { return uintptr(h.c.stream) }
 func (h cHost) Threads() int      { return max(int(h.c.threads), 1) }
 func (h cHost) Interrupted() bool { return C.host_interrupted(h.c) != 0 }
+
+func (h cHost) HasTeam() bool { return h.c.team != nil }
+
+func (h cHost) RunTeam(members int, work func(member int)) {
+	job := cgo.NewHandle(work)
+	defer job.Delete()
+	C.host_team(h.c, C.int(members), C.uintptr_t(job))
+}
 
 func (h cHost) Scratch(bytes int) ([]byte, error) {
 	if bytes == 0 {

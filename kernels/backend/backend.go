@@ -25,6 +25,13 @@ type Host interface {
 	Interrupted() bool
 }
 
+// Team is a Host that may have threads of its own, with which a CPU call should not compete.
+type Team interface {
+	HasTeam() bool
+	// RunTeam calls work on up to so many threads, and waits for all. Member 0 is the calling goroutine.
+	RunTeam(members int, work func(member int))
+}
+
 // Backend runs operators whose arguments have been checked. No dimension is 0, with two exceptions: a Gemm's K, and
 // the rows of a QuantizeNVFP4 that must still write its Global.
 type Backend interface {

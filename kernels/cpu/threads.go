@@ -2,6 +2,7 @@ package cpu
 
 import (
 	"fmt"
+	"runtime"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -12,8 +13,10 @@ import (
 const (
 	// threadNanos is the least work that is worth a thread, which takes about that long to wake.
 	threadNanos = 60_000
+	// memberNanos is the same for a thread of the host's team, which mostly is awake.
+	memberNanos = 10_000
 	// rangeNanos is the least work that a thread takes at once.
-	rangeNanos = 10_000
+	rangeNanos = 5_000
 	// checkNanos is the work between two looks at the clock.
 	checkNanos = 500_000
 	// finishTime is how long the caller waits for the others' last items before it sleeps, and must be woken itself.
@@ -76,17 +79,31 @@ func (w *worker) proceed(nanos int) bool {
 // long, do must ask proceed on the way. Results must not depend on which worker gets which index.
 func (c *call) each(count, itemNanos int, do func(w *worker, index int)) error {
 	itemNanos = max(itemNanos, 1)
-	threads := max(min(c.host.Threads(), count/max(threadNanos/itemNanos, 1)), 1)
+	team, _ := c.host.(backend.Team)
+	leastNanos := memberNanos
+	if team == nil || !team.HasTeam() {
+		team, leastNanos = nil, threadNanos
+	}
+	threads := max(min(c.host.Threads(), count/max(leastNanos/itemNanos, 1)), 1)
 	l := &loop{call: c, count: count, itemNanos: itemNanos, threads: threads, do: do, done: make(chan struct{})}
 	l.unfinished.Store(int64(count))
-	if threads > 1 {
+	switch {
+	case threads == 1:
+		l.work(true)
+	case team != nil:
+		team.RunTeam(min(threads, max(runtime.GOMAXPROCS(0), 2)), l.join)
+	default:
 		recruit(l, threads-1)
-	}
-	l.work(true)
-	if l.unfinished.Load() > 0 {
-		l.wait()
+		l.join(0)
 	}
 	return c.err()
+}
+
+// join takes part in a loop. Member 0 is the caller, who stays to the end.
+func (l *loop) join(member int) {
+	if l.work(member == 0); member == 0 && l.unfinished.Load() > 0 {
+		l.wait()
+	}
 }
 
 // A loop hands out ranges that shrink towards its end: long ones stream well, and short ones balance the threads.

@@ -69,6 +69,7 @@ static int locate(TorchHost *self, const Call *call) {
   if (!threads) return -1;
   self->host.threads = (int)PyLong_AsLong(threads);
   Py_DECREF(threads);
+  team_offer(&self->host);
   return 0;
 }
 

@@ -168,6 +168,7 @@ static PyObject *configure(PyObject *module, PyObject *args) {
   }
   Py_INCREF(args);  // for ever: it owns the settings
   settings = given;
+  team_find();
   Py_RETURN_NONE;
 }
 

@@ -22,6 +22,10 @@ typedef void (*Entry)(Call *call);
 // library.c: returns the entry of a Go runtime that lives in this process, or NULL with an exception.
 Entry library_entry(void);
 
+// team.c: looks for torch's OpenMP runtime, once, and lets a CPU call use its threads where that is safe.
+void team_find(void);
+void team_offer(Host *host);
+
 // host.c: runs a call without the GIL. Returns its reply or None, or NULL with an exception.
 PyObject *host_run(Call *call, int check_only);
 
