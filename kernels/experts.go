@@ -56,7 +56,8 @@ type GroupedGemmArgs struct {
 	Routing
 	Flags Flags
 	Gate
-	Out Tensor // [..., T, N], or half as wide under a gate
+	Precision string
+	Out       Tensor // [..., T, N], or half as wide under a gate
 }
 
 // GroupedGemm multiplies each slot's activations by its expert.
@@ -76,6 +77,7 @@ func GroupedGemm(host backend.Host, a *GroupedGemmArgs) (err error) {
 	}
 	gate := a.Gate.over(w.all.data, w.n, w.twoGlobals())
 	out.needResult([]*DType{x.DType}, product(ids.Shape), gate.Columns(w.n))
+	permitted := precision(a.Precision)
 	if !c.ready() || out.empty() {
 		return nil
 	}
@@ -83,6 +85,7 @@ func GroupedGemm(host backend.Host, a *GroupedGemmArgs) (err error) {
 	job := &quant.GroupedGemm{
 		X: c.view(x), XPerSlot: perSlot, QuantizeX: a.Flags&QuantizeX != 0, Weighted: a.TopkWeights.present(),
 		Gate: gate, Out: c.view(out),
+		Precision: permitted,
 	}
 	c.viewStack(&w, &job.W)
 	c.viewRouting(&a.Routing, &job.Routing)
@@ -98,6 +101,7 @@ type ExpertsArgs struct {
 	Flags Flags // of both weights
 	Gate
 	WeighInput bool
+	Precision  string
 	Out        Tensor // like X
 }
 
@@ -130,12 +134,14 @@ func Experts(host backend.Host, a *ExpertsArgs) (err error) {
 	a.TopkWeights.required()
 	a.TopkIDs.needShape(x, x.leading(), a.TopkIDs.cols())
 	out.needResult([]*DType{x.DType}, x.rows(), x.cols())
+	permitted := precision(a.Precision)
 	if !c.ready() || out.empty() {
 		return nil
 	}
 
 	job := &quant.Experts{
 		X: c.view(x), Gate: gate, QuantizeX: a.Flags&QuantizeX != 0, WeighFirst: a.WeighInput, Out: c.view(out),
+		Precision: permitted,
 	}
 	c.viewStack(&up, &job.Up)
 	c.viewStack(&down, &job.Down)

@@ -7,7 +7,11 @@ import (
 	"aiter_go/quant"
 )
 
-var precisions = []string{quant.Exact: "exact", quant.FP8: "fp8"}
+var precisions = []string{quant.Exact: "exact", quant.FP8: "fp8", quant.Int8: "int8"}
+
+func precision(name string) quant.Precision {
+	return quant.Precision(choose("precision", name, precisions))
+}
 
 // Product is Out = Alpha * GlobalScale * X @ W^T + Beta * Bias, with FP4 weights.
 type Product struct {
@@ -21,7 +25,7 @@ type Product struct {
 	Alpha, Beta float64
 	GlobalScale Tensor // optional: one float32, or [N]
 	Bias        Tensor // optional: [N], [1, N], [M, N] or the result's shape. It is ignored when Beta is 0.
-	Precision   string // "exact" or "fp8"
+	Precision   string // one of precisions
 	Out         Tensor // [..., N], or [M or more, N]; any strides
 }
 
@@ -53,7 +57,7 @@ func Gemm(host backend.Host, p *Product) (err error) {
 		refuse("bias is given with beta = %g, expected none when adding into %v", p.Beta, out.name)
 	}
 
-	c.gemm.Precision = quant.Precision(choose("precision", p.Precision, precisions))
+	c.gemm.Precision = precision(p.Precision)
 	c.gemm.QuantizeX = p.Flags&QuantizeX != 0 && left.format == quant.Dense && left.k > 0
 	c.gemm.Alpha, c.gemm.Beta = float32(p.Alpha), float32(p.Beta)
 	return c.multiply(&left, &right, global, bias, out, p.Flags&Accumulate != 0)
@@ -67,7 +71,8 @@ type GatedProduct struct {
 	Flags  Flags
 	Factor float64
 	Gate
-	Out Tensor
+	Precision string
+	Out       Tensor
 }
 
 // GatedGemm computes a GatedProduct.
@@ -84,7 +89,7 @@ func GatedGemm(host backend.Host, p *GatedProduct) (err error) {
 	needSameK(&left, &right)
 	global.needRowGlobals(right.rows)
 	c.gemm.Gate = p.Gate.over(q, right.rows, false)
-	c.gemm.Alpha, c.gemm.Beta = float32(p.Factor), 1
+	c.gemm.Alpha, c.gemm.Beta, c.gemm.Precision = float32(p.Factor), 1, precision(p.Precision)
 	return c.multiply(&left, &right, global, bias, out, false)
 }
 

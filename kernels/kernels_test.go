@@ -70,7 +70,7 @@ func TestBadProductsReachNoBackEnd(t *testing.T) {
 		"out has shape [3, 16], expected [4, 16], or [4 or more, 16]":  func(p *Product) { p.Out.Shape[0] = 3 },
 		"out overlaps B in memory":                                     func(p *Product) { p.Out.Data = p.W.Data },
 		"out has shape [4, 16] and strides [15, 1], so its elements":   func(p *Product) { p.Out.Strides[0] = 15 },
-		`precision is "fast", expected "exact" or "fp8"`:               func(p *Product) { p.Precision = "fast" },
+		`precision is "fast", expected "exact", "fp8" or "int8"`:       func(p *Product) { p.Precision = "fast" },
 		"bias has shape [4], expected [16], [1, 16] or [4, 16]": func(p *Product) {
 			p.Bias, p.Beta = zeros(F32, 4), 1
 		},

@@ -96,9 +96,10 @@ type GroupedGemm struct {
 	W         Stack
 	Routing   Routing
 	// Weighted makes p the slot's weight. Otherwise p is 1, and Routing.Weights may be absent.
-	Weighted bool
-	Gate     Gate
-	Out      Matrix // contiguous [M*T, Gate.Columns(N)], of X's type
+	Weighted  bool
+	Gate      Gate
+	Precision Precision
+	Out       Matrix // contiguous [M*T, Gate.Columns(N)], of X's type
 }
 
 // XRow returns the row of X that a slot reads.
@@ -154,6 +155,7 @@ type Experts struct {
 	QuantizeX bool
 	// WeighFirst moves p from the sum onto x @ Up[e]^T, before its bias.
 	WeighFirst bool
+	Precision  Precision
 	Out        Matrix // contiguous [M, H], of X's type
 }
 
@@ -167,11 +169,11 @@ func (e *Experts) SlotBytes() int { return e.Routing.Slots() * e.Down.N * e.X.DT
 func (e *Experts) Products(hidden, slots []byte) (first, second GroupedGemm) {
 	first = GroupedGemm{
 		X: e.X, QuantizeX: e.QuantizeX, W: e.Up, Routing: e.Routing, Weighted: e.WeighFirst, Gate: e.Gate,
-		Out: NewMatrix(hidden, e.X.DType, e.Routing.Slots(), e.Down.K),
+		Out: NewMatrix(hidden, e.X.DType, e.Routing.Slots(), e.Down.K), Precision: e.Precision,
 	}
 	second = GroupedGemm{
 		X: first.Out, XPerSlot: true, QuantizeX: e.QuantizeX, W: e.Down, Routing: e.Routing,
-		Out: NewMatrix(slots, e.X.DType, e.Routing.Slots(), e.Down.N),
+		Out: NewMatrix(slots, e.X.DType, e.Routing.Slots(), e.Down.N), Precision: e.Precision,
 	}
 	return first, second
 }

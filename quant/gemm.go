@@ -3,10 +3,11 @@ package quant
 // Precision says how far a Gemm may stray from the exact product.
 type Precision int
 
-// FP8 permits 8-bit tensor cores; a back end that gains nothing from them stays exact.
+// A back end that gains nothing from one of these stays exact.
 const (
 	Exact Precision = iota
-	FP8
+	FP8             // permits 8-bit tensor cores
+	Int8            // permits rounding a Dense X to 8-bit integers, with one scale for each block of at most 32
 )
 
 // Gemm is Out = Gate(Alpha * Global * X @ W^T + Beta * Bias).

@@ -85,6 +85,7 @@ func (c *call) sumSlots(job *quant.Experts, y *quant.Matrix, experts []int32) er
 func (c *call) planGroup(job *quant.GroupedGemm, g group) tile {
 	one := job.W.Epilogue(g.expert, job.Gate)
 	one.X, one.QuantizeX, one.Out = quant.Operand{Rows: len(g.slots), K: job.W.K, Data: job.X}, job.QuantizeX, job.Out
+	one.Precision = job.Precision
 	weights := &job.W.All
 	origin, k := job.W.Origin(g.expert)
 	if weights.K != job.W.K { // stacked along K

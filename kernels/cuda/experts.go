@@ -23,7 +23,7 @@ func routedTask(job *quant.GroupedGemm) task {
 	gemm := stack.Epilogue(0, job.Gate)
 	gemm.X, gemm.QuantizeX = quant.Operand{Rows: job.X.Rows, K: job.X.Cols, Data: job.X}, job.QuantizeX
 	gemm.W, gemm.Out = stack.All, placeholderMatrix(job.Out.DType, job.Out.Rows, job.Out.Cols)
-	gemm.W.Rows, gemm.W.K = stack.N, stack.K
+	gemm.W.Rows, gemm.W.K, gemm.Precision = stack.N, stack.K, job.Precision
 	t := task{Gemm: &gemm, rounding: quant.RCeil, stack: stack, tokens: r.IDs.Rows, weighted: job.Weighted}
 	t.routing = plan.Routing{PerToken: r.IDs.Cols, Experts: stack.Count, AllExperts: max(stack.Count, r.Map.Cols, r.Mask.Cols)}
 	t.strides.w, t.strides.wScales, t.strides.wZeros = formats[stack.All.Format].expertStrides(stack)

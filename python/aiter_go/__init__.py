@@ -27,6 +27,7 @@ from aiter_go._models.quantize import quantize_model
 from aiter_go._models.save import save_pretrained
 from aiter_go._nn.linear import QuantizedLinear
 from aiter_go._nn.parallel import ColumnParallelLinear, RowParallelLinear
+from aiter_go._nn.precision import set_precision
 from aiter_go._plans import precompile, precompile_experts
 from aiter_go.ops.enum import ActivationType, QuantType
 from aiter_go.ops.gemm_op_a4w4 import gemm_a4w4_asm, gemm_a4w4_blockscale
@@ -84,6 +85,7 @@ __all__ = [
     "quantize_model",
     "quantize_nvfp4",
     "save_pretrained",
+    "set_precision",
     "shuffle_weight",
     "topk_softmax",
     "unshuffle_weight",

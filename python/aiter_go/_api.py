@@ -230,6 +230,7 @@ def weight_only_gemm(
     global_scale: Tensor | float | None = None,
     bias: Tensor | None = None,
     activation: Activation | str | None = None,
+    precision: str = "exact",
 ) -> Tensor:
     """Returns `x @ W.T + bias` as [..., N] in the dtype of `x` [..., K], which is not quantized.
 
@@ -237,6 +238,8 @@ def weight_only_gemm(
     `float8_e4m3fn` ones NVFP4. With `shuffled`, `q` is as from `shuffle_weight`, and MXFP4 scales as from
     `e8m0_shuffle`. `global_scale` is one number, or fp32 [N] for joined layers. `activation` is applied before the
     result is rounded; a gated one takes joined gate and up weights, and halves N.
+
+    `precision="int8"` lets a CPU round `x` to 8 bits by block, which is faster. "fp8" is its like for a GPU.
     """
     flags = _BOTH_SHUFFLED if shuffled else 0
     if activation is not None:
@@ -244,9 +247,19 @@ def weight_only_gemm(
         if not isinstance(global_scale, Tensor) and isinstance(global_scale, numbers.Real):
             factor, global_scale = float(global_scale), None
         gate = as_activation(activation)
-        return _ops.gated_gemm("x q scale -", x, q, scale, None, global_scale, bias, flags, factor, *gate)
+        return _ops.gated_gemm("x q scale -", x, q, scale, None, global_scale, bias, flags, factor, *gate, precision)
     return _ops.gemm(
-        "x - q scale out", x, None, q, scale, flags=flags, dtype=None, bias=bias, beta=1.0, global_scale=global_scale
+        "x - q scale out",
+        x,
+        None,
+        q,
+        scale,
+        flags=flags,
+        dtype=None,
+        bias=bias,
+        beta=1.0,
+        global_scale=global_scale,
+        precision=precision,
     )
 
 
@@ -258,15 +271,16 @@ def awq_gemm(
     *,
     bias: Tensor | None = None,
     activation: Activation | str | None = None,
+    precision: str = "exact",
 ) -> Tensor:
     """Returns `x @ awq_dequantize(qweight, scales, qzeros) + bias` without storing the matrix.
 
     `x` [..., K] and the result have the dtype of `scales`, or are bf16: each weight is then rounded once, to bf16.
-    `activation` is as for `weight_only_gemm`.
+    `activation` and `precision` are as for `weight_only_gemm`.
     """
-    if activation is not None:
-        gate = as_activation(activation)
-        return _ops.gated_gemm("x qweight scales qzeros", x, qweight, scales, qzeros, None, bias, 0, 1.0, *gate)
+    if activation is not None or precision != "exact":
+        weights, gate = (qweight, scales, qzeros, None, bias), as_activation(activation)
+        return _ops.gated_gemm("x qweight scales qzeros", x, *weights, 0, 1.0, *gate, precision)
     return _ops.awq_gemm(x, qweight, scales, qzeros, bias)
 
 

@@ -79,6 +79,7 @@ def fused_experts(
     expert_map: Tensor | None = None,
     expert_mask: Tensor | None = None,
     num_tokens: Tensor | None = None,
+    precision: str = "exact",
 ) -> Tensor:
     """Runs a layer of experts on `x` [..., H], and returns the weighted sum of each token's slots, like `x`.
 
@@ -88,13 +89,14 @@ def fused_experts(
 
     `expert_map` (each global expert's local index, or -1) or `expert_mask` (1 for each that is held here) make the ids
     global. Tokens from `num_tokens` on get zeros. All three are int32, on the device.
+    `precision` is as for `weight_only_gemm`.
     """
     flags = _flags("up", up, quantize_activations)
     if _flags("down", down, quantize_activations) != flags:
         raise ValueError(f"down.shuffled is {down.shuffled}, expected {up.shuffled} like up.shuffled")
     routing = topk_ids, topk_weights, expert_map, expert_mask, num_tokens
     return _ops.fused_experts(
-        _LAYER_NAMES, x, *up[:5], *down[:5], *routing, flags, *as_activation(activation), bool(weigh_input)
+        _LAYER_NAMES, x, *up[:5], *down[:5], *routing, flags, *as_activation(activation), bool(weigh_input), precision
     )
 
 
@@ -109,6 +111,7 @@ def grouped_gemm(
     expert_map: Tensor | None = None,
     expert_mask: Tensor | None = None,
     num_tokens: Tensor | None = None,
+    precision: str = "exact",
 ) -> Tensor:
     """Returns `activation(p * x @ w[e].T + bias)` for each slot of `topk_ids` [..., T], as [..., T, N].
 
@@ -117,4 +120,4 @@ def grouped_gemm(
     """
     flags = _flags("w", w, quantize_activations)
     routing = topk_ids, topk_weights, expert_map, expert_mask, num_tokens
-    return _ops.grouped_gemm(_GROUPED_NAMES, x, *w[:5], *routing, flags, *as_activation(activation))
+    return _ops.grouped_gemm(_GROUPED_NAMES, x, *w[:5], *routing, flags, *as_activation(activation), precision)

@@ -15,7 +15,7 @@ _T = TypeVar("_T")
 # The values are those of the Go package quant.
 _FORMATS = {"mxfp4": 1, "nvfp4": 2, "awq": 3}
 _DTYPES = {torch.bfloat16: 1, torch.float16: 2, torch.float32: 3}
-_PRECISIONS = {"exact": 0, "fp8": 1}
+_PRECISIONS = {"exact": 0, "fp8": 1, "int8": 2}
 _FUNCTIONS = {name: i for i, name in enumerate(("none", "silu", "gelu", "gelu_tanh", "clamped_swiglu", "relu2"))}
 _PAIRINGS = {"halves": 0, "runs16": 1, "alternate": 2}
 _ACTIVATIONS = {"mxfp4": ("float", "quantize", "packed"), "nvfp4": ("float", "packed"), "awq": ("float",)}

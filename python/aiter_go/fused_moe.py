@@ -97,7 +97,7 @@ def fused_moe(
             flags |= _ops.QUANTIZE_X
         gate = Activation(_FUNCTIONS[activation], pairing, swiglu_limit or None)
         names = f"hidden_states {_W1} {_W2} {_ROUTING}"
-        y = _ops.fused_experts(names, x, *up, *down, *routing, flags, *gate, bool(doweight_stage1))
+        y = _ops.fused_experts(names, x, *up, *down, *routing, flags, *gate, bool(doweight_stage1), "exact")
     return y if dtype is None else y.to(dtype)
 
 
@@ -125,7 +125,7 @@ def _situv2_layer(
     if beta is None or linear_beta is None:
         raise ValueError("Situv2 needs beta and linear_beta: aiter's kernels disagree on what None stands for")
     ids, weights, *held = routing
-    plain = flags, *Activation("none")
+    plain = flags, *Activation("none"), "exact"
     joined = _ops.grouped_gemm(
         f"hidden_states {_W1} {_ROUTING}", x, *up, ids, weights if weigh_input else None, *held, *plain
     )

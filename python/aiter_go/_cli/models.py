@@ -52,7 +52,9 @@ def reporting(parser: argparse.ArgumentParser) -> Iterator[None]:
 def load(args: argparse.Namespace, format: str | None) -> Any:
     device = choose_device(args.device)
     options = {name: getattr(args, name) for name in ("activations", "skip", "head", "group_size", "dtype", "revision")}
-    return aiter_go.from_pretrained(args.model, format, device_map=None if device.type == "cpu" else device, **options)
+    model = aiter_go.from_pretrained(args.model, format, device_map=None if device.type == "cpu" else device, **options)
+    precision = getattr(args, "precision", "exact")
+    return model if precision == "exact" else aiter_go.set_precision(model, precision)
 
 
 def require_text_generation(model: Any) -> None:

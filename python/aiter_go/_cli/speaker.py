@@ -13,6 +13,7 @@ from aiter_go._checkpoints import makers
 from aiter_go._checkpoints.files import Folder
 from aiter_go._cli import models
 from aiter_go._cli.options import size
+from aiter_go._formats.base import PRECISIONS
 
 
 def add_arguments(parser: argparse.ArgumentParser, max_new_tokens: int) -> None:
@@ -20,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser, max_new_tokens: int) -> None:
     add = parser.add_argument
     add("--max-new-tokens", type=size, default=max_new_tokens, metavar="N", help="(default: %(default)s)")
     add("--temperature", type=temperature, default=0.0, metavar="T", help="(default: 0, the likeliest token)")
+    add("--precision", choices=PRECISIONS, default="exact", help="int8 is faster on a CPU (default: %(default)s)")
 
 
 def temperature(text: str) -> float:

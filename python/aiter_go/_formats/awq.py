@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from aiter_go import _api, _ops
+from aiter_go import _api
 from aiter_go._formats.base import (
     FLOATS,
     TILE,
@@ -73,7 +73,7 @@ class AWQ(Format):
             if x.dtype in FLOATS:  # casting x instead could overflow fp16
                 scales = scales.to(x.dtype)
         extra = layout.n - layout.out_features
-        if not extra:
-            return _ops.awq_gemm(x, held["codes"], scales, held["zeros"], bias)
-        y = _ops.awq_gemm(x, held["codes"], scales, held["zeros"], None if bias is None else pad(bias, (0, extra)))
-        return y[..., : layout.out_features].contiguous()
+        if extra and bias is not None:
+            bias = pad(bias, (0, extra))
+        y = _api.awq_gemm(x, held["codes"], scales, held["zeros"], bias=bias, precision=layout.precision)
+        return y[..., : layout.out_features].contiguous() if extra else y

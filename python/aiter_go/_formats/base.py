@@ -14,6 +14,7 @@ TILE = 32  # CUDA's tensor-core kernels need K, and for some formats also N, to 
 INPUT_STEPS = ("input_factors", "input_order")
 # A layer's tensors go by their roles.
 ROLES = ("codes", "scales", "zeros", "global_scale", "input_scale", "global_divisor", *INPUT_STEPS)
+PRECISIONS = ("exact", "fp8", "int8")
 Tensors = dict[str, Tensor]
 Held = Mapping[str, Any]  # tensors in the kernels' layout; a role that is not in use may be absent or None
 Shapes = dict[str, tuple[tuple[int, ...], tuple[torch.dtype, ...]]]  # a shape, and the dtypes that it may have
@@ -28,6 +29,7 @@ class Geometry(Protocol):
     block: int
     activations: bool
     flags: int
+    precision: str
 
 
 class Format(ABC):
@@ -94,6 +96,12 @@ class Format(ABC):
     @abstractmethod
     def product(self, layout: Geometry, x: Tensor, held: Held, bias: Tensor | None) -> Tensor:
         """`x @ W.T + bias`, from `x` [..., k] to [..., out_features]."""
+
+
+def check_precision(precision: str) -> str:
+    if precision not in PRECISIONS:
+        raise ValueError(f"precision is {precision!r}, expected one of {', '.join(map(repr, PRECISIONS))}")
+    return precision
 
 
 def ceil_div(n: int, d: int) -> int:

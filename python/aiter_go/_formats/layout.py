@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from aiter_go import _ops
-from aiter_go._formats.base import ROLES, Held, Tensors, cast_if_exact
+from aiter_go._formats.base import ROLES, Held, Tensors, cast_if_exact, check_precision
 from aiter_go._formats.packed import Packed
 from aiter_go._formats.scheme import Scheme
 
@@ -18,17 +18,22 @@ class KernelLayout:
     State dicts store this layout: what it is for given sizes must not change.
     """
 
-    def __init__(self, scheme: Scheme, out_features: int, in_features: int, shuffled: bool = True) -> None:
+    def __init__(
+        self, scheme: Scheme, out_features: int, in_features: int, shuffled: bool = True, precision: str = "exact"
+    ) -> None:
         self.scheme, self.out_features, self.in_features = scheme, out_features, in_features
         self.spec, self.block, self.activations = scheme.spec, scheme.block, scheme.activations
         self.n, self.k = self.spec.padded(out_features, in_features, self.block)
         self.flags = self.spec.flags(self.n, self.k, self.activations)
-        self.shuffled = shuffled
+        self.shuffled, self.precision = shuffled, check_precision(precision)
         if not shuffled:
             self.flags &= ~(_ops.W_SHUFFLED | _ops.W_SCALE_SHUFFLED)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return KernelLayout, (self.scheme, self.out_features, self.in_features, self.shuffled)
+        return KernelLayout, (self.scheme, self.out_features, self.in_features, self.shuffled, self.precision)
+
+    def with_precision(self, precision: str) -> "KernelLayout":
+        return KernelLayout(self.scheme, self.out_features, self.in_features, self.shuffled, precision)
 
     def empty(self, dtype: torch.dtype, device: torch.device | str | None = None) -> Tensors:
         """Weights of zero, for activations of `dtype`."""

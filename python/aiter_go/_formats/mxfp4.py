@@ -45,4 +45,6 @@ class MXFP4(FP4):
 
     def product(self, layout: Geometry, x: Tensor, held: Held, bias: Tensor | None) -> Tensor:
         weights, flags = (held["codes"], held["scales"]), layout.flags
-        return _ops.gemm(ARGUMENT_NAMES, x, None, *weights, flags=flags, dtype=None, bias=bias, beta=1.0)
+        return _ops.gemm(
+            ARGUMENT_NAMES, x, None, *weights, flags=flags, dtype=None, bias=bias, beta=1.0, precision=layout.precision
+        )

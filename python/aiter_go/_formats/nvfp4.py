@@ -52,7 +52,16 @@ class NVFP4(FP4):
             x = _rounded(x, held.get("input_scale"))
         weights, overall = (held["codes"], held["scales"].view(torch.float8_e4m3fn)), held["global_scale"]
         return _ops.gemm(
-            ARGUMENT_NAMES, x, None, *weights, flags=layout.flags, dtype=None, bias=bias, beta=1.0, global_scale=overall
+            ARGUMENT_NAMES,
+            x,
+            None,
+            *weights,
+            flags=layout.flags,
+            dtype=None,
+            bias=bias,
+            beta=1.0,
+            global_scale=overall,
+            precision=layout.precision,
         )
 
 

@@ -164,6 +164,15 @@ class QuantizedLinear(nn.Linear):
         return self._scheme.activations
 
     @property
+    def precision(self) -> str:
+        """As for `weight_only_gemm`. It may be set at any time, and is no part of the state dict."""
+        return self._layout.precision
+
+    @precision.setter
+    def precision(self, precision: str) -> None:
+        self._layout = self._layout.with_precision(precision)
+
+    @property
     def weight(self) -> Tensor:  # type: ignore[override]
         """Read-only, and decoded each time that it is computed with."""
         return self.dequantize() if torch.compiler.is_compiling() else DecodedWeight(self, self._dtype)
@@ -203,7 +212,7 @@ class QuantizedLinear(nn.Linear):
             self._layout = KernelLayout(self._scheme, self.out_features, self.in_features)
 
     def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, {self._scheme}"
+        return f"{super().extra_repr()}, {self._scheme}" + f", precision={self.precision}" * (self.precision != "exact")
 
 
 def _tensor(name: str, value: object) -> Tensor:

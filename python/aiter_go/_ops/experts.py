@@ -28,7 +28,7 @@ class _Backward:
 
     def product(self, weights: Tensor | None, bias: Tensor | None) -> Tensor:
         routing, gate = (self.ids, weights, None, None, None), ("none", self.gate[1], None, 0.0)
-        return grouped_gemm("", self.x, *self.stack[:4], bias, *routing, self.flags, *gate)
+        return grouped_gemm("", self.x, *self.stack[:4], bias, *routing, self.flags, *gate, "exact")
 
     @cached_property
     def before_activation(self) -> Tensor:
@@ -78,7 +78,7 @@ def _layer(grad: Tensor, args: SimpleNamespace) -> tuple[_Backward, _Backward]:
             (args.activation, args.pairing, args.limit, args.alpha),
         )
         weights = args.topk_weights if args.weigh_input else None
-        hidden = grouped_gemm("", args.x, *up, ids, weights, None, None, None, args.flags, *gate)
+        hidden = grouped_gemm("", args.x, *up, ids, weights, None, None, None, args.flags, *gate, "exact")
         grad = grad[..., None, :].expand(*ids.shape, -1)
         if not args.weigh_input:
             grad = grad * args.topk_weights[..., None].float()
@@ -126,6 +126,7 @@ def grouped_gemm(
     pairing: str,
     limit: float | None,
     alpha: float,
+    precision: str,
 ) -> Tensor:
     return x.new_empty(*topk_ids.shape, columns(w_q, w_zeros, activation))
 
@@ -155,5 +156,6 @@ def fused_experts(
     limit: float | None,
     alpha: float,
     weigh_input: bool,
+    precision: str,
 ) -> Tensor:
     return x.new_empty(*x.shape)

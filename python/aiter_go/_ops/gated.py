@@ -48,9 +48,12 @@ def activation_gradient(
 
 
 def _before_activation(grad: Tensor, args: SimpleNamespace) -> Tensor:
+    if args.activation == "none":
+        return grad
     if not hasattr(args, "before_activation"):
         weights = args.q, args.scale, args.zeros, args.global_scale, args.bias
-        joined = gated_gemm(args.names, args.x, *weights, args.flags, args.factor, "none", args.pairing, None, 0.0)
+        no_gate = "none", args.pairing, None, 0.0
+        joined = gated_gemm(args.names, args.x, *weights, args.flags, args.factor, *no_gate, args.precision)
         args.before_activation = activation_gradient(
             grad, joined, args.activation, args.pairing, args.limit, args.alpha
         )
@@ -79,5 +82,6 @@ def gated_gemm(
     pairing: str,
     limit: float | None,
     alpha: float,
+    precision: str,
 ) -> Tensor:
     return x.new_empty(*x.shape[:-1], columns(q, zeros, activation))

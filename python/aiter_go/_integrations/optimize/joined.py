@@ -26,7 +26,8 @@ class PackedProduct:
         self.layout, self.held, self.bias = layout, held, bias
         overall = held.get("global_scale")
         by_row = overall is not None and overall.dim() > 0
-        self.kind = layout.scheme, layout.n, layout.k, bias is None, by_row  # products of one kind share their kernels
+        # Products of one kind share their kernels.
+        self.kind = layout.scheme, layout.n, layout.k, layout.precision, bias is None, by_row
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.layout.product(x, self.held, self.bias)
@@ -42,7 +43,8 @@ def join(layers: Sequence[Any]) -> FloatProduct | PackedProduct | None:
             return None
         return FloatProduct(_gather([layer.weight for layer in layers], 0), _bias(layers))
 
-    layout = KernelLayout(first._scheme, sum(layer.out_features for layer in layers), first.in_features)
+    width = sum(layer.out_features for layer in layers)
+    layout = KernelLayout(first._scheme, width, first.in_features, precision=first.precision)
     tensors = [{role: each for role, each in layer._buffers.items() if each is not None} for layer in layers]
     if len(layers) == 1:
         return PackedProduct(layout, first._buffers, first.bias)
@@ -62,7 +64,7 @@ def join(layers: Sequence[Any]) -> FloatProduct | PackedProduct | None:
 def _kind(layer: Any) -> tuple[Any, ...]:
     tensors = [*layer.named_parameters(), *layer.named_buffers()]
     held = [(name, type(each), each.dtype, each.device) for name, each in tensors if name != "global_divisor"]
-    return type(layer), getattr(layer, "in_features", None), getattr(layer, "_scheme", None), held
+    return type(layer), *(getattr(layer, name, None) for name in ("in_features", "_scheme", "precision")), held
 
 
 def _bias(layers: Sequence[Any]) -> Tensor | None:
