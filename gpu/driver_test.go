@@ -174,7 +174,7 @@ func TestContextIsSwitchedOnlyWhenNeededAndRestored(t *testing.T) {
 
 func TestLaunchAttributes(t *testing.T) {
 	useFakeDriver(t)
-	hopper, ampere := load(t, 0, 200<<10), load(t, 1, 0)
+	hopper, ampere := load(t, 0, 227<<10), load(t, 1, 0) // all there is, though the kernel declares some itself
 	const stream = 0x7f12_3456_789a
 	for _, c := range []struct {
 		kernel        *Kernel
@@ -198,7 +198,6 @@ func TestLaunchAttributes(t *testing.T) {
 	if seen := launch(t, hopper, Launch{Grid: [3]int{1}, Threads: 32, SharedBytes: 200 << 10}); seen.SharedBytes != 200<<10 {
 		t.Errorf("the launch had %d bytes of shared memory", seen.SharedBytes)
 	}
-	load(t, 0, 227<<10) // all that the card has, though the kernel declares some itself
 	for cluster, want := range map[int]int{0: 132, 1: 132, 8: 16} {
 		if got := must(hopper.MaxClusters(128, cluster))(t); got != want {
 			t.Errorf("MaxClusters(128, %d) = %d, want %d", cluster, got, want)
