@@ -42,6 +42,7 @@ type Backend interface {
 	GatedQuantize(Host, *quant.GatedQuantize) error
 	QuantizeNVFP4(Host, *quant.QuantizeNVFP4) error
 	QuantizeAWQ(Host, *quant.QuantizeAWQ) error
+	RoundBlocks(Host, *quant.RoundBlocks) error
 	Dequantize(Host, *quant.Dequantize) error
 	Gemm(Host, *quant.Gemm) error
 	GroupedGemm(Host, *quant.GroupedGemm) error

@@ -101,3 +101,6 @@ func decodeTileNVAVX2(tile []float32, codes []byte, scales []float32, blocks int
 
 //go:noescape
 func streamRowsNVAVX2(sums []float32, x []byte, plane int, codes []byte, codeStride int, scales []byte, scaleStride int, rows int, blocks int)
+
+//go:noescape
+func tryGridsAVX2(levels []float32, errors []float32, grids []float32, weights []float32, importance []float32, feedback []float32, mask uint32, rounder float32)

@@ -5573,3 +5573,297 @@ DATA constant36<>+8(SB)/8, $0x0000000500000004
 DATA constant36<>+16(SB)/8, $0x0000000300000002
 DATA constant36<>+24(SB)/8, $0x0000000700000006
 GLOBL constant36<>(SB), RODATA|NOPTR, $32
+
+// func tryGridsAVX2(levels []float32, errors []float32, grids []float32, weights []float32, importance []float32, feedback []float32, mask uint32, rounder float32)
+// Requires: AVX
+TEXT ·tryGridsAVX2(SB), NOSPLIT, $0-152
+	XORL    AX, AX
+	MOVQ    feedback_len+128(FP), CX
+	CMPQ    CX, $0x00
+	SETNE   AL
+	MOVQ    levels_base+0(FP), CX
+	MOVQ    errors_base+24(FP), DX
+	MOVQ    grids_base+48(FP), BX
+	MOVQ    weights_base+72(FP), SI
+	MOVQ    importance_base+96(FP), DI
+	MOVQ    feedback_base+120(FP), R8
+	XORL    R9, R9
+	VMOVUPS constant37<>+0(SB), Y0
+	VDIVPS  (BX), Y0, Y0
+	VMOVUPS constant7<>+0(SB), Y1
+	VMOVUPS Y1, 768(BX)
+	VMOVUPS constant37<>+0(SB), Y1
+	VDIVPS  32(BX), Y1, Y1
+	VMOVUPS constant7<>+0(SB), Y2
+	VMOVUPS Y2, 800(BX)
+	VMOVUPS constant37<>+0(SB), Y2
+	VDIVPS  64(BX), Y2, Y2
+	VMOVUPS constant7<>+0(SB), Y3
+	VMOVUPS Y3, 832(BX)
+	VMOVUPS constant37<>+0(SB), Y3
+	VDIVPS  96(BX), Y3, Y3
+	VMOVUPS constant7<>+0(SB), Y4
+	VMOVUPS Y4, 864(BX)
+	MOVQ    importance_len+104(FP), R10
+	SUBQ    $0x00000001, R10
+	JL      done1
+
+loop1:
+	VMOVUPS (SI), Y4
+	VMOVUPS 32(SI), Y5
+	VMOVUPS 64(SI), Y6
+	VMOVUPS 96(SI), Y7
+	MOVQ    errors_base+24(FP), R11
+	MOVQ    R9, R12
+	SUBQ    $0x00000001, R12
+	JL      done2
+
+loop2:
+	VBROADCASTSS (R8), Y8
+	VMULPS       (R11), Y8, Y9
+	VADDPS       Y9, Y4, Y4
+	VMULPS       32(R11), Y8, Y9
+	VADDPS       Y9, Y5, Y5
+	VMULPS       64(R11), Y8, Y9
+	VADDPS       Y9, Y6, Y6
+	VMULPS       96(R11), Y8, Y8
+	VADDPS       Y8, Y7, Y7
+	ADDQ         $0x00000004, R8
+	ADDQ         $0x00000100, R11
+	SUBQ         $0x00000001, R12
+	JGE          loop2
+
+done2:
+	ADDQ         $0x00000001, R12
+	VBROADCASTSS mask+144(FP), Y8
+	VBROADCASTSS rounder+148(FP), Y9
+	VBROADCASTSS (DI), Y10
+	VMULPS       Y0, Y4, Y11
+	VMINPS       512(BX), Y11, Y11
+	VMAXPS       256(BX), Y11, Y11
+	VANDPS       Y8, Y11, Y12
+	VMAXPS       constant37<>+0(SB), Y12, Y12
+	VMULPS       Y9, Y12, Y12
+	VADDPS       Y12, Y11, Y11
+	VSUBPS       Y12, Y11, Y11
+	VMOVUPS      Y11, (CX)
+	VMULPS       (BX), Y11, Y11
+	VMOVUPS      (SI), Y12
+	VSUBPS       Y11, Y12, Y12
+	VMOVUPS      Y12, (DX)
+	VSUBPS       Y11, Y4, Y4
+	VMULPS       Y4, Y4, Y4
+	VMULPS       Y10, Y4, Y4
+	VADDPS       768(BX), Y4, Y4
+	VMOVUPS      Y4, 768(BX)
+	VMULPS       Y1, Y5, Y4
+	VMINPS       544(BX), Y4, Y4
+	VMAXPS       288(BX), Y4, Y4
+	VANDPS       Y8, Y4, Y11
+	VMAXPS       constant37<>+0(SB), Y11, Y11
+	VMULPS       Y9, Y11, Y11
+	VADDPS       Y11, Y4, Y4
+	VSUBPS       Y11, Y4, Y4
+	VMOVUPS      Y4, 32(CX)
+	VMULPS       32(BX), Y4, Y4
+	VMOVUPS      32(SI), Y11
+	VSUBPS       Y4, Y11, Y11
+	VMOVUPS      Y11, 32(DX)
+	VSUBPS       Y4, Y5, Y4
+	VMULPS       Y4, Y4, Y4
+	VMULPS       Y10, Y4, Y4
+	VADDPS       800(BX), Y4, Y4
+	VMOVUPS      Y4, 800(BX)
+	VMULPS       Y2, Y6, Y4
+	VMINPS       576(BX), Y4, Y4
+	VMAXPS       320(BX), Y4, Y4
+	VANDPS       Y8, Y4, Y5
+	VMAXPS       constant37<>+0(SB), Y5, Y5
+	VMULPS       Y9, Y5, Y5
+	VADDPS       Y5, Y4, Y4
+	VSUBPS       Y5, Y4, Y4
+	VMOVUPS      Y4, 64(CX)
+	VMULPS       64(BX), Y4, Y4
+	VMOVUPS      64(SI), Y5
+	VSUBPS       Y4, Y5, Y5
+	VMOVUPS      Y5, 64(DX)
+	VSUBPS       Y4, Y6, Y4
+	VMULPS       Y4, Y4, Y4
+	VMULPS       Y10, Y4, Y4
+	VADDPS       832(BX), Y4, Y4
+	VMOVUPS      Y4, 832(BX)
+	VMULPS       Y3, Y7, Y4
+	VMINPS       608(BX), Y4, Y4
+	VMAXPS       352(BX), Y4, Y4
+	VANDPS       Y8, Y4, Y5
+	VMAXPS       constant37<>+0(SB), Y5, Y5
+	VMULPS       Y9, Y5, Y5
+	VADDPS       Y5, Y4, Y4
+	VSUBPS       Y5, Y4, Y4
+	VMOVUPS      Y4, 96(CX)
+	VMULPS       96(BX), Y4, Y4
+	VMOVUPS      96(SI), Y5
+	VSUBPS       Y4, Y5, Y5
+	VMOVUPS      Y5, 96(DX)
+	VSUBPS       Y4, Y7, Y4
+	VMULPS       Y4, Y4, Y4
+	VMULPS       Y10, Y4, Y4
+	VADDPS       864(BX), Y4, Y4
+	VMOVUPS      Y4, 864(BX)
+	ADDQ         $0x00000100, CX
+	ADDQ         $0x00000100, DX
+	ADDQ         $0x00000100, SI
+	ADDQ         $0x00000004, DI
+	ADDQ         AX, R9
+	SUBQ         $0x00000001, R10
+	JGE          loop1
+
+done1:
+	ADDQ    $0x00000001, R10
+	MOVQ    levels_base+0(FP), CX
+	MOVQ    errors_base+24(FP), DX
+	MOVQ    grids_base+48(FP), BX
+	MOVQ    weights_base+72(FP), SI
+	MOVQ    importance_base+96(FP), DI
+	MOVQ    feedback_base+120(FP), R8
+	XORL    R9, R9
+	VMOVUPS constant37<>+0(SB), Y0
+	VDIVPS  128(BX), Y0, Y0
+	VMOVUPS constant7<>+0(SB), Y1
+	VMOVUPS Y1, 896(BX)
+	VMOVUPS constant37<>+0(SB), Y1
+	VDIVPS  160(BX), Y1, Y1
+	VMOVUPS constant7<>+0(SB), Y2
+	VMOVUPS Y2, 928(BX)
+	VMOVUPS constant37<>+0(SB), Y2
+	VDIVPS  192(BX), Y2, Y2
+	VMOVUPS constant7<>+0(SB), Y3
+	VMOVUPS Y3, 960(BX)
+	VMOVUPS constant37<>+0(SB), Y3
+	VDIVPS  224(BX), Y3, Y3
+	VMOVUPS constant7<>+0(SB), Y4
+	VMOVUPS Y4, 992(BX)
+	MOVQ    importance_len+104(FP), R10
+	SUBQ    $0x00000001, R10
+	JL      done3
+
+loop3:
+	VMOVUPS 128(SI), Y4
+	VMOVUPS 160(SI), Y5
+	VMOVUPS 192(SI), Y6
+	VMOVUPS 224(SI), Y7
+	MOVQ    errors_base+24(FP), R11
+	MOVQ    R9, R12
+	SUBQ    $0x00000001, R12
+	JL      done4
+
+loop4:
+	VBROADCASTSS (R8), Y8
+	VMULPS       128(R11), Y8, Y9
+	VADDPS       Y9, Y4, Y4
+	VMULPS       160(R11), Y8, Y9
+	VADDPS       Y9, Y5, Y5
+	VMULPS       192(R11), Y8, Y9
+	VADDPS       Y9, Y6, Y6
+	VMULPS       224(R11), Y8, Y8
+	VADDPS       Y8, Y7, Y7
+	ADDQ         $0x00000004, R8
+	ADDQ         $0x00000100, R11
+	SUBQ         $0x00000001, R12
+	JGE          loop4
+
+done4:
+	ADDQ         $0x00000001, R12
+	VBROADCASTSS mask+144(FP), Y8
+	VBROADCASTSS rounder+148(FP), Y9
+	VBROADCASTSS (DI), Y10
+	VMULPS       Y0, Y4, Y11
+	VMINPS       640(BX), Y11, Y11
+	VMAXPS       384(BX), Y11, Y11
+	VANDPS       Y8, Y11, Y12
+	VMAXPS       constant37<>+0(SB), Y12, Y12
+	VMULPS       Y9, Y12, Y12
+	VADDPS       Y12, Y11, Y11
+	VSUBPS       Y12, Y11, Y11
+	VMOVUPS      Y11, 128(CX)
+	VMULPS       128(BX), Y11, Y11
+	VMOVUPS      128(SI), Y12
+	VSUBPS       Y11, Y12, Y12
+	VMOVUPS      Y12, 128(DX)
+	VSUBPS       Y11, Y4, Y4
+	VMULPS       Y4, Y4, Y4
+	VMULPS       Y10, Y4, Y4
+	VADDPS       896(BX), Y4, Y4
+	VMOVUPS      Y4, 896(BX)
+	VMULPS       Y1, Y5, Y4
+	VMINPS       672(BX), Y4, Y4
+	VMAXPS       416(BX), Y4, Y4
+	VANDPS       Y8, Y4, Y11
+	VMAXPS       constant37<>+0(SB), Y11, Y11
+	VMULPS       Y9, Y11, Y11
+	VADDPS       Y11, Y4, Y4
+	VSUBPS       Y11, Y4, Y4
+	VMOVUPS      Y4, 160(CX)
+	VMULPS       160(BX), Y4, Y4
+	VMOVUPS      160(SI), Y11
+	VSUBPS       Y4, Y11, Y11
+	VMOVUPS      Y11, 160(DX)
+	VSUBPS       Y4, Y5, Y4
+	VMULPS       Y4, Y4, Y4
+	VMULPS       Y10, Y4, Y4
+	VADDPS       928(BX), Y4, Y4
+	VMOVUPS      Y4, 928(BX)
+	VMULPS       Y2, Y6, Y4
+	VMINPS       704(BX), Y4, Y4
+	VMAXPS       448(BX), Y4, Y4
+	VANDPS       Y8, Y4, Y5
+	VMAXPS       constant37<>+0(SB), Y5, Y5
+	VMULPS       Y9, Y5, Y5
+	VADDPS       Y5, Y4, Y4
+	VSUBPS       Y5, Y4, Y4
+	VMOVUPS      Y4, 192(CX)
+	VMULPS       192(BX), Y4, Y4
+	VMOVUPS      192(SI), Y5
+	VSUBPS       Y4, Y5, Y5
+	VMOVUPS      Y5, 192(DX)
+	VSUBPS       Y4, Y6, Y4
+	VMULPS       Y4, Y4, Y4
+	VMULPS       Y10, Y4, Y4
+	VADDPS       960(BX), Y4, Y4
+	VMOVUPS      Y4, 960(BX)
+	VMULPS       Y3, Y7, Y4
+	VMINPS       736(BX), Y4, Y4
+	VMAXPS       480(BX), Y4, Y4
+	VANDPS       Y8, Y4, Y5
+	VMAXPS       constant37<>+0(SB), Y5, Y5
+	VMULPS       Y9, Y5, Y5
+	VADDPS       Y5, Y4, Y4
+	VSUBPS       Y5, Y4, Y4
+	VMOVUPS      Y4, 224(CX)
+	VMULPS       224(BX), Y4, Y4
+	VMOVUPS      224(SI), Y5
+	VSUBPS       Y4, Y5, Y5
+	VMOVUPS      Y5, 224(DX)
+	VSUBPS       Y4, Y7, Y4
+	VMULPS       Y4, Y4, Y4
+	VMULPS       Y10, Y4, Y4
+	VADDPS       992(BX), Y4, Y4
+	VMOVUPS      Y4, 992(BX)
+	ADDQ         $0x00000100, CX
+	ADDQ         $0x00000100, DX
+	ADDQ         $0x00000100, SI
+	ADDQ         $0x00000004, DI
+	ADDQ         AX, R9
+	SUBQ         $0x00000001, R10
+	JGE          loop3
+
+done3:
+	ADDQ $0x00000001, R10
+	VZEROUPPER
+	RET
+
+DATA constant37<>+0(SB)/8, $0x3f8000003f800000
+DATA constant37<>+8(SB)/8, $0x3f8000003f800000
+DATA constant37<>+16(SB)/8, $0x3f8000003f800000
+DATA constant37<>+24(SB)/8, $0x3f8000003f800000
+GLOBL constant37<>(SB), RODATA|NOPTR, $32

@@ -94,3 +94,6 @@ func decodeTileNVAVX512(tile []float32, codes []byte, scales []float32, blocks i
 
 //go:noescape
 func streamRowsNVAVX512(sums []float32, x []byte, plane int, codes []byte, codeStride int, scales []byte, scaleStride int, rows int, blocks int)
+
+//go:noescape
+func tryGridsAVX512(levels []float32, errors []float32, grids []float32, weights []float32, importance []float32, feedback []float32, mask uint32, rounder float32)

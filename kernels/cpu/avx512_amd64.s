@@ -7006,3 +7006,162 @@ DATA constant32<>+40(SB)/8, $0x0000000700000006
 DATA constant32<>+48(SB)/8, $0x0000000b0000000a
 DATA constant32<>+56(SB)/8, $0x0000000f0000000e
 GLOBL constant32<>(SB), RODATA|NOPTR, $64
+
+// func tryGridsAVX512(levels []float32, errors []float32, grids []float32, weights []float32, importance []float32, feedback []float32, mask uint32, rounder float32)
+// Requires: AVX, AVX512DQ, AVX512F
+TEXT ·tryGridsAVX512(SB), NOSPLIT, $0-152
+	XORL    AX, AX
+	MOVQ    feedback_len+128(FP), CX
+	CMPQ    CX, $0x00
+	SETNE   AL
+	MOVQ    levels_base+0(FP), CX
+	MOVQ    errors_base+24(FP), DX
+	MOVQ    grids_base+48(FP), BX
+	MOVQ    weights_base+72(FP), SI
+	MOVQ    importance_base+96(FP), DI
+	MOVQ    feedback_base+120(FP), R8
+	XORL    R9, R9
+	VMOVUPS constant33<>+0(SB), Z0
+	VDIVPS  (BX), Z0, Z0
+	VMOVUPS constant7<>+0(SB), Z1
+	VMOVUPS Z1, 768(BX)
+	VMOVUPS constant33<>+0(SB), Z1
+	VDIVPS  64(BX), Z1, Z1
+	VMOVUPS constant7<>+0(SB), Z2
+	VMOVUPS Z2, 832(BX)
+	VMOVUPS constant33<>+0(SB), Z2
+	VDIVPS  128(BX), Z2, Z2
+	VMOVUPS constant7<>+0(SB), Z3
+	VMOVUPS Z3, 896(BX)
+	VMOVUPS constant33<>+0(SB), Z3
+	VDIVPS  192(BX), Z3, Z3
+	VMOVUPS constant7<>+0(SB), Z4
+	VMOVUPS Z4, 960(BX)
+	MOVQ    importance_len+104(FP), R10
+	SUBQ    $0x00000001, R10
+	JL      done1
+
+loop1:
+	VMOVUPS (SI), Z4
+	VMOVUPS 64(SI), Z5
+	VMOVUPS 128(SI), Z6
+	VMOVUPS 192(SI), Z7
+	MOVQ    errors_base+24(FP), R11
+	MOVQ    R9, R12
+	SUBQ    $0x00000001, R12
+	JL      done2
+
+loop2:
+	VBROADCASTSS (R8), Z8
+	VMULPS       (R11), Z8, Z9
+	VADDPS       Z9, Z4, Z4
+	VMULPS       64(R11), Z8, Z9
+	VADDPS       Z9, Z5, Z5
+	VMULPS       128(R11), Z8, Z9
+	VADDPS       Z9, Z6, Z6
+	VMULPS       192(R11), Z8, Z8
+	VADDPS       Z8, Z7, Z7
+	ADDQ         $0x00000004, R8
+	ADDQ         $0x00000100, R11
+	SUBQ         $0x00000001, R12
+	JGE          loop2
+
+done2:
+	ADDQ         $0x00000001, R12
+	VBROADCASTSS mask+144(FP), Z8
+	VBROADCASTSS rounder+148(FP), Z9
+	VBROADCASTSS (DI), Z10
+	VMULPS       Z0, Z4, Z11
+	VMINPS       512(BX), Z11, Z11
+	VMAXPS       256(BX), Z11, Z11
+	VANDPS       Z8, Z11, Z12
+	VMAXPS       constant33<>+0(SB), Z12, Z12
+	VMULPS       Z9, Z12, Z12
+	VADDPS       Z12, Z11, Z11
+	VSUBPS       Z12, Z11, Z11
+	VMOVUPS      Z11, (CX)
+	VMULPS       (BX), Z11, Z11
+	VMOVUPS      (SI), Z12
+	VSUBPS       Z11, Z12, Z12
+	VMOVUPS      Z12, (DX)
+	VSUBPS       Z11, Z4, Z4
+	VMULPS       Z4, Z4, Z4
+	VMULPS       Z10, Z4, Z4
+	VADDPS       768(BX), Z4, Z4
+	VMOVUPS      Z4, 768(BX)
+	VMULPS       Z1, Z5, Z4
+	VMINPS       576(BX), Z4, Z4
+	VMAXPS       320(BX), Z4, Z4
+	VANDPS       Z8, Z4, Z11
+	VMAXPS       constant33<>+0(SB), Z11, Z11
+	VMULPS       Z9, Z11, Z11
+	VADDPS       Z11, Z4, Z4
+	VSUBPS       Z11, Z4, Z4
+	VMOVUPS      Z4, 64(CX)
+	VMULPS       64(BX), Z4, Z4
+	VMOVUPS      64(SI), Z11
+	VSUBPS       Z4, Z11, Z11
+	VMOVUPS      Z11, 64(DX)
+	VSUBPS       Z4, Z5, Z4
+	VMULPS       Z4, Z4, Z4
+	VMULPS       Z10, Z4, Z4
+	VADDPS       832(BX), Z4, Z4
+	VMOVUPS      Z4, 832(BX)
+	VMULPS       Z2, Z6, Z4
+	VMINPS       640(BX), Z4, Z4
+	VMAXPS       384(BX), Z4, Z4
+	VANDPS       Z8, Z4, Z5
+	VMAXPS       constant33<>+0(SB), Z5, Z5
+	VMULPS       Z9, Z5, Z5
+	VADDPS       Z5, Z4, Z4
+	VSUBPS       Z5, Z4, Z4
+	VMOVUPS      Z4, 128(CX)
+	VMULPS       128(BX), Z4, Z4
+	VMOVUPS      128(SI), Z5
+	VSUBPS       Z4, Z5, Z5
+	VMOVUPS      Z5, 128(DX)
+	VSUBPS       Z4, Z6, Z4
+	VMULPS       Z4, Z4, Z4
+	VMULPS       Z10, Z4, Z4
+	VADDPS       896(BX), Z4, Z4
+	VMOVUPS      Z4, 896(BX)
+	VMULPS       Z3, Z7, Z4
+	VMINPS       704(BX), Z4, Z4
+	VMAXPS       448(BX), Z4, Z4
+	VANDPS       Z8, Z4, Z5
+	VMAXPS       constant33<>+0(SB), Z5, Z5
+	VMULPS       Z9, Z5, Z5
+	VADDPS       Z5, Z4, Z4
+	VSUBPS       Z5, Z4, Z4
+	VMOVUPS      Z4, 192(CX)
+	VMULPS       192(BX), Z4, Z4
+	VMOVUPS      192(SI), Z5
+	VSUBPS       Z4, Z5, Z5
+	VMOVUPS      Z5, 192(DX)
+	VSUBPS       Z4, Z7, Z4
+	VMULPS       Z4, Z4, Z4
+	VMULPS       Z10, Z4, Z4
+	VADDPS       960(BX), Z4, Z4
+	VMOVUPS      Z4, 960(BX)
+	ADDQ         $0x00000100, CX
+	ADDQ         $0x00000100, DX
+	ADDQ         $0x00000100, SI
+	ADDQ         $0x00000004, DI
+	ADDQ         AX, R9
+	SUBQ         $0x00000001, R10
+	JGE          loop1
+
+done1:
+	ADDQ $0x00000001, R10
+	VZEROUPPER
+	RET
+
+DATA constant33<>+0(SB)/8, $0x3f8000003f800000
+DATA constant33<>+8(SB)/8, $0x3f8000003f800000
+DATA constant33<>+16(SB)/8, $0x3f8000003f800000
+DATA constant33<>+24(SB)/8, $0x3f8000003f800000
+DATA constant33<>+32(SB)/8, $0x3f8000003f800000
+DATA constant33<>+40(SB)/8, $0x3f8000003f800000
+DATA constant33<>+48(SB)/8, $0x3f8000003f800000
+DATA constant33<>+56(SB)/8, $0x3f8000003f800000
+GLOBL constant33<>(SB), RODATA|NOPTR, $64

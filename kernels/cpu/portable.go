@@ -19,6 +19,7 @@ var portable = instructionSet{
 	combine: combine, addSquares: addSquares, weigh: weigh,
 	gather: gather, scalesShuffled: scalesShuffled, tileProduct: tileProduct,
 	awqExpand: awqExpand, awqDecode: awqDecode, awqProduct: awqProduct, streamGroup: streamGroup,
+	tryGrids: tryGrids,
 }
 
 // portableFormat is the number of elements in a block.

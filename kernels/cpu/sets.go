@@ -26,6 +26,7 @@ type instructionSet struct {
 	scalesShuffled scaleKernel
 	tileProduct    func(sums []float32, sumStride int, x []byte, xStride, rows int, tile []float32, depth int)
 	streamGroup    func(sums []float32, x []byte, plane, first int, codes []byte, scales []float32, blocks int)
+	tryGrids       func(levels, errors, grids, weights, importance, feedback []float32, mask uint32, rounder float32)
 
 	awqExpand, awqDecode awqKernel
 	awqProduct           func(sums, x []float32,

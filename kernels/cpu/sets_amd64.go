@@ -42,7 +42,7 @@ var avx2 = instructionSet{
 	combine: combineAVX2, addSquares: addSquaresAVX2, weigh: weighAVX2,
 	gather: gatherAVX2, scalesShuffled: scalesShuffledAVX2, tileProduct: tileProductAVX2,
 	awqExpand: awqExpandAVX2, awqDecode: awqDecodeAVX2, awqProduct: awqProductAVX2,
-	streamGroup: streamGroupAVX2,
+	streamGroup: streamGroupAVX2, tryGrids: tryGridsAVX2,
 }
 
 var avx512 = instructionSet{
@@ -64,7 +64,7 @@ var avx512 = instructionSet{
 	combine: combineAVX512, addSquares: addSquaresAVX512, weigh: weighAVX512,
 	gather: gatherAVX2, scalesShuffled: scalesShuffledAVX512, tileProduct: tileProductAVX512,
 	awqExpand: awqExpandAVX512, awqDecode: awqDecodeAVX512, awqProduct: awqProductAVX512,
-	streamGroup: streamGroupAVX512,
+	streamGroup: streamGroupAVX512, tryGrids: tryGridsAVX512,
 }
 
 // standardFloats keeps the goroutine on its thread, and makes that keep subnormals until restoreFloats.

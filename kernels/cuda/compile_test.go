@@ -49,6 +49,8 @@ func TestSmallKernelsCompile(t *testing.T) {
 		quantizeKernel.source(quantizeVariant{scaleForm{}, oddF32, 4, 1, 1, true, quant.GELU}),
 		normQuantizeKernel.source(normVariant{shuffledScales, first, second, 256, 4}),
 		quantizeAWQKernel.source(quantizeAWQVariant{quant.F16}),
+		roundBlocksKernel.source(roundBlocksVariant{quant.MXFP4, quant.F32, true}),
+		roundBlocksKernel.source(roundBlocksVariant{quant.AWQ, quant.BF16, true}),
 		dequantizeKernel.source(dequantizeVariant{quant.MXFP4, plain, plain, true, bf16}),
 		dequantizeKernel.source(dequantizeVariant{quant.NVFP4, shuffledStrided, plain, false, oddF32}),
 		dequantizeAWQKernel.source(dequantizeAWQVariant{bf16, 4}),
@@ -57,7 +59,8 @@ func TestSmallKernelsCompile(t *testing.T) {
 		sources = append(sources,
 			shuffleScalesKernel.source(shuffleScalesVariant{either}),
 			quantizeKernel.source(quantizeVariant{shuffledScales, bf16, 8, 4, 4, either, quant.SiLU}),
-			quantizeNVFP4Kernel.source(nvfp4Variant{bf16, either}))
+			quantizeNVFP4Kernel.source(nvfp4Variant{bf16, either}),
+			roundBlocksKernel.source(roundBlocksVariant{quant.NVFP4, quant.F32, either}))
 	}
 	for _, arch := range []string{"sm_80", "sm_90a"} {
 		t.Run(arch, func(t *testing.T) {

@@ -52,6 +52,7 @@ func main() {
 		m.decodeTile(f)
 		m.streamRows(f)
 	}
+	m.tryGrids()
 	Generate()
 	if !m.wide {
 		refuseHighRegisters(flag.Lookup("out").Value.String())

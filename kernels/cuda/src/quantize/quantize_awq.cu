@@ -1,5 +1,6 @@
 // quant.QuantizeAWQ. A thread owns one group of one row; eight neighbouring lanes make a word together.
 #include "common/matrix.cuh"
+#include "quantize/grids.cuh"
 
 constexpr int SCALE_TYPE = Variant::scaleType;
 
@@ -10,20 +11,6 @@ struct Params {
   u32* zeros;
   i64 rows, group, groups;
 };
-
-INLINE float nearestNibble(float steps, float zero) {
-  return steps == steps ? fminf(fmaxf(rintf(steps) + zero, 0.0f), 15.0f) : 0.0f;
-}
-
-constexpr float SMALL_RANGE = 1e-5f, LARGEST = SCALE_TYPE == F16 ? 65504.0f : 0x1.FEp127f;
-
-// Before it is rounded to SCALE_TYPE.
-INLINE float stepOf(float low, float high) {
-  float width = high - low;
-  if (width == 0) return SMALL_RANGE / 15.0f;
-  if (width < SMALL_RANGE && SCALE_TYPE == F16) return ceilf(width * 0x1p24f / 15.0f) * 0x1p-24f;
-  return isinf(width) ? high / 15.0f - low / 15.0f : fmaxf(width / 15.0f, 0x1p-126f);
-}
 
 INLINE void storeWord(u32* words, i64 index, float nibble) {
   u32 column = threadIdx.x % 8, lanes = 0xFFu << threadIdx.x % 32 / 8 * 8;
@@ -42,13 +29,10 @@ extern "C" __global__ void quantize_awq(const __grid_constant__ Params p) {
       float v = p.w.getAny(row, k);
       low = fminf(low, v), high = fmaxf(high, v), number &= v == v;
     }
-    u32 scale = number && fmaxf(-low, high) <= LARGEST ? roundPair<SCALE_TYPE>(stepOf(low, high), 0) : 0x7FFF;
-    float zero = nearestNibble(-low / widen<SCALE_TYPE>(scale), 0), reach = fmaxf(zero, 15 - zero);
-    if (reach * widen<SCALE_TYPE>(scale) > LARGEST) scale = roundPair<SCALE_TYPE>(LARGEST / reach * (1 - 0x1p-8f), 0);
-    float step = widen<SCALE_TYPE>(scale);
-    p.scales[item] = scale;
-    storeWord(p.zeros, item, zero);
+    AWQGrid<SCALE_TYPE> grid(low, high, number);
+    p.scales[item] = grid.scale;
+    storeWord(p.zeros, item, grid.zero);
     for (i64 k = first; k < first + p.group; k++)
-      storeWord(p.codes, k * p.rows + row, nearestNibble(p.w.getAny(row, k) / step, zero));
+      storeWord(p.codes, k * p.rows + row, nearestNibble(p.w.getAny(row, k) / grid.step(), grid.zero));
   }
 }

@@ -2,6 +2,7 @@
 // largest magnitude in `maxima`.
 #include "common/matrix.cuh"
 #include "common/reduce.cuh"
+#include "quantize/grids.cuh"
 
 constexpr int X_ACCESS = Variant::xAccess;
 constexpr bool MEASURE = Variant::measure;
@@ -14,22 +15,12 @@ struct Params {
   i64 blocks, maximaCount;
 };
 
-INLINE bool finite(float v) { return fabsf(v) < __uint_as_float(0x7F800000); }
-
-// Of a value from 2^-9 to 448. Scaled so, E4M3's subnormals are fp32's, 20 bits higher up.
-INLINE u32 encodeE4M3(float v) {
-  float power = fmaxf(__uint_as_float(__float_as_uint(v) & 0x7F800000), 0x1p-6f), offset = power * 0x1p20f;
-  return __float_as_uint(__fsub_rn(__fadd_rn(v, offset), offset) * 0x1p-120f) >> 20;
-}
-
 INLINE void quantizeBlock(const Params& p, i64 block, float (&v)[2][8], float global) {
   u32 largest = 0;
   for_unrolled (auto& octet : v)
     for_unrolled (float value : octet) largest = max(largest, __float_as_uint(fabsf(value)));
-  float ideal = __uint_as_float(largest) / (6.0f * global);
-  u32 scale = 0x7F, words[2] = {};
-  if (finite(__uint_as_float(largest)) && ideal == ideal) {
-    scale = encodeE4M3(ideal == 0 ? 1.0f : fminf(fmaxf(ideal, 0x1p-9f), 448.0f));
+  u32 scale = nvScale(__uint_as_float(largest), global), words[2] = {};
+  if (scale != E4M3_NAN) {
     float step = widen<BF16>(decodeE4M3(scale)) * global;
     for_unrolled (int i = 0; i < 2; i++) {
       for_unrolled (float& value : v[i]) value = value == 0 ? 0.0f : value / step;
