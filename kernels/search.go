@@ -7,19 +7,24 @@ import (
 
 var packedFormats = []string{quant.MXFP4.String(), quant.NVFP4.String(), quant.AWQ.String()}
 
-// Rounded is where RoundBlocks writes.
-type Rounded struct{ Levels, Scales, Zeros, Losses Tensor }
+// RoundBlocksArgs are those of RoundBlocks. Feedback is optional, and GlobalScale goes with NVFP4.
+type RoundBlocksArgs struct {
+	W, Importance, Feedback, GlobalScale Tensor
+	Format                               string
+	Block                                int
+	Levels, Scales, Zeros, Losses        Tensor
+}
 
-// RoundBlocks searches for the scale of each block of the transposed weights w [K, N], and rounds the block: see
-// quant.RoundBlocks. Feedback is optional, and global goes with NVFP4.
-func RoundBlocks(host backend.Host, w, importance, feedback, global *Tensor, format string, block int, out *Rounded) (err error) {
+// RoundBlocks searches for the scale of each block of the transposed weights w [K, N], and rounds the block.
+func RoundBlocks(host backend.Host, a *RoundBlocksArgs) (err error) {
 	c := begin(host)
 	defer c.end(&err)
-	w, importance = c.input("w", w), c.input("importance", importance)
-	feedback, global = c.input("feedback", feedback), c.input("global_scale", global)
-	levels, scales := c.result("levels", &out.Levels), c.result("scales", &out.Scales)
-	zeros, losses := c.result("zeros", &out.Zeros), c.result("losses", &out.Losses)
+	w, importance := c.input("w", &a.W), c.input("importance", &a.Importance)
+	feedback, global := c.input("feedback", &a.Feedback), c.input("global_scale", &a.GlobalScale)
+	levels, scales := c.result("levels", &a.Levels), c.result("scales", &a.Scales)
+	zeros, losses := c.result("zeros", &a.Zeros), c.result("losses", &a.Losses)
 
+	format, block := a.Format, a.Block
 	job := quant.RoundBlocks{Format: quant.MXFP4 + quant.Format(choose("format", format, packedFormats)), Block: block}
 	traits := job.Format.Traits()
 	if block < 1 || traits.Block != 0 && block != traits.Block {

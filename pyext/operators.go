@@ -14,6 +14,7 @@ var operators = map[string]operator{
 	"norm_quantize":  define(kernels.NormQuantize),
 	"quantize_nvfp4": define(kernels.QuantizeNVFP4),
 	"quantize_awq":   define(kernels.QuantizeAWQ),
+	"round_blocks":   define(kernels.RoundBlocks),
 
 	"dequantize":     define(kernels.Dequantize),
 	"decode_e2m1":    define(kernels.DecodeE2M1),

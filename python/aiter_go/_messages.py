@@ -11,10 +11,12 @@ def some(names: Iterable[str]) -> str:
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
-def progress(items: Iterable[Item], title: str, shown: bool, total: int | None = None) -> Iterator[Item]:
+def progress(
+    items: Iterable[Item], title: str, shown: bool, total: int | None = None, unit: str = "layer"
+) -> Iterator[Item]:
     """A bar on a terminal, where tqdm is installed."""
     try:
         from tqdm.auto import tqdm
     except ImportError:
         return iter(items)
-    return iter(tqdm(items, title, total, unit="layer", leave=False, disable=None if shown else True))
+    return iter(tqdm(items, title, total, unit=unit, leave=False, disable=None if shown else True))

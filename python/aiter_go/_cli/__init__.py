@@ -10,6 +10,7 @@ COMMANDS = {
     "info": "report the back ends, cards, NVRTC and kernel cache",
     "bench": "time and check the operators against torch",
     "quantize": "write a 4-bit checkpoint of a model",
+    "evaluate": "give a model's perplexity on a text, and its distance from the float model",
     "generate": "generate text with a 4-bit model",
     "chat": "hold a conversation with a 4-bit model",
 }

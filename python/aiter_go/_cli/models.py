@@ -15,14 +15,16 @@ from aiter_go._checkpoints.files import Folder
 from aiter_go._cli.options import choose_device, size
 from aiter_go._formats import FORMATS
 from aiter_go._models.load import require_libraries
+from aiter_go._quantize.calibrated import METHODS
 
 DEFAULT_FORMAT = "nvfp4"  # the closest to the float model: see the perplexities in docs/models.md
 
 
-def add_arguments(parser: argparse.ArgumentParser, model_help: str) -> None:
+def add_arguments(parser: argparse.ArgumentParser, model_help: str, default_format: str = DEFAULT_FORMAT) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help=model_help)
-    add("--format", choices=FORMATS, help=f"for a float model (default: {DEFAULT_FORMAT})")
+    add("--format", choices=FORMATS, help=f"for a float model (default: {default_format})")
+    add("--method", choices=METHODS, default="nearest", help="how to round; the last loses least (default: nearest)")
     add("--activations", action=argparse.BooleanOptionalAction, help="quantize activations too (W4A4)")
     add("--skip", action="append", default=[], metavar="GLOB", help="leave these layers in floats; repeatable")
     add("--head", action="store_true", help="quantize the output layer too, unless it is tied")
@@ -49,9 +51,10 @@ def reporting(parser: argparse.ArgumentParser) -> Iterator[None]:
         parser.exit(2, f"{parser.prog}: error: {' '.join(str(error).split())}\n")
 
 
-def load(args: argparse.Namespace, format: str | None) -> Any:
+def load(args: argparse.Namespace, format: str | None, data: Any = None) -> Any:
     device = choose_device(args.device)
     options = {name: getattr(args, name) for name in ("activations", "skip", "head", "group_size", "dtype", "revision")}
+    options |= {"method": args.method, "data": data}
     model = aiter_go.from_pretrained(args.model, format, device_map=None if device.type == "cpu" else device, **options)
     precision = getattr(args, "precision", "exact")
     return model if precision == "exact" else aiter_go.set_precision(model, precision)

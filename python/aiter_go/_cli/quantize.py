@@ -9,6 +9,7 @@ from aiter_go._checkpoints.files import Folder, recover
 from aiter_go._cli import models
 from aiter_go._formats import FORMATS
 from aiter_go._models.save import save
+from aiter_go._quantize import samples
 from aiter_go._quantize.calibrate import fix_input_scales
 
 CALIBRATION_TOKENS, WINDOW = 4096, 512
@@ -19,14 +20,17 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     add = parser.add_argument
     add("out", type=Path, metavar="OUT", help="the folder to write; a checkpoint in it is replaced")
     add("--layout", choices=makers.MAKERS, help="whose checkpoint to write (default: compressed-tensors or awq)")
-    add("--calibration", type=Path, metavar="FILE", help="typical UTF-8 text, which nvfp4 with --activations needs")
+    add("--calibration", type=Path, metavar="FILE", help="typical UTF-8 text (default: the model writes its own)")
     args = parser.parse_args(argv)
     args.format = args.format or models.DEFAULT_FORMAT
     with models.reporting(parser):
         if args.layout:
             makers.check_layout(args.layout, args.format)
-        if bool(args.calibration) != (FORMATS[args.format].calibrated and bool(args.activations)):
-            raise ValueError("--calibration FILE goes with --format nvfp4 --activations, and they need it")
+        nearest = args.method == "nearest"
+        if nearest and bool(args.calibration) != (FORMATS[args.format].calibrated and bool(args.activations)):
+            raise ValueError(
+                "with --method nearest, --calibration FILE goes with --format nvfp4 --activations, and they need it"
+            )
         args.out, source = args.out.expanduser(), Folder(args.model, revision=args.revision)
         recover(args.out)
         if contents.shares_weights(source.path, args.out):
@@ -35,12 +39,15 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
             )
         contents.check_target(args.out)
         contents.fetch_companions(source)
-        text = args.calibration and models.read_text(args.calibration, "--calibration", 64 * CALIBRATION_TOKENS)
-        model = models.load(args, args.format)
+        characters = 64 * (CALIBRATION_TOKENS if nearest else samples.MAX_TOKENS)
+        text = args.calibration and models.read_text(args.calibration, "--calibration", characters)
+        if args.calibration and not text.strip():
+            raise ValueError(f"--calibration needs text in {args.calibration}, which has none")
+        model = models.load(args, args.format, None if nearest else text)
         tokenizer = models.tokenizer(args, model)
-        if args.calibration:
+        if args.calibration and nearest:
             tokens = tokenizer(text, truncation=True, max_length=CALIBRATION_TOKENS).input_ids if tokenizer else []
-            if not tokens or not text.strip():
+            if not tokens:
                 raise ValueError(f"--calibration needs text in {args.calibration}, and a tokenizer in {args.model}")
             window = min(WINDOW, getattr(model.config, "max_position_embeddings", WINDOW))
             windows = torch.tensor([tokens], device=model.device).split(window, 1)

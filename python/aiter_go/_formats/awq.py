@@ -43,6 +43,15 @@ class AWQ(Format):
         codes, scales, zeros = _api.quantize_awq(weight, block)
         return {"codes": codes, "scales": scales, "zeros": zeros}
 
+    def encode(self, levels: Tensor, scales: Tensor, zeros: Tensor) -> Tensors:
+        def words(nibbles: Tensor) -> Tensor:
+            columns = pad(nibbles.to(torch.uint8), (0, -nibbles.shape[1] % self.word)).unflatten(1, (-1, self.word))
+            pairs = columns[..., [0, 4, 1, 5]] | columns[..., [2, 6, 3, 7]] << 4
+            return pairs.flatten(1).contiguous().view(torch.int32)
+
+        codes = (levels.unflatten(0, (len(zeros), -1)) + zeros[:, None]).flatten(0, 1)
+        return {"codes": words(codes), "scales": pad(scales, (0, -scales.shape[1] % self.word)), "zeros": words(zeros)}
+
     def decode(self, tensors: Tensors, dtype: torch.dtype) -> Tensor:
         return _api.awq_dequantize(tensors["codes"], tensors["scales"], tensors["zeros"]).T.to(dtype)
 

@@ -59,6 +59,10 @@ class Format(ABC):
         """Rounds whole blocks and words to nearest. A global scale is chosen for magnitudes up to `largest`."""
 
     @abstractmethod
+    def encode(self, levels: Tensor, scales: Tensor, zeros: Tensor) -> Tensors:
+        """Packs the results of the operator `round_blocks`: levels [K, N], and the others [K / block, N]."""
+
+    @abstractmethod
     def decode(self, tensors: Tensors, dtype: torch.dtype) -> Tensor:
         """The weights [N, K], bit for bit as their makers decode them."""
 

@@ -31,6 +31,13 @@ class FP4(Format):
         codes, scales = (tensors[role].view(torch.uint8).index_select(0, rows) for role in ("codes", "scales"))
         return self.decode(tensors | {"codes": codes, "scales": scales.view(self.scale_dtype)}, dtype)
 
+    def encode(self, levels: Tensor, scales: Tensor, zeros: Tensor) -> Tensors:
+        codes = _ops.round_to_e2m1(levels.T.contiguous()).view(torch.uint8)
+        return {"codes": codes, "scales": self.encode_scales(scales.T.contiguous())}
+
+    def encode_scales(self, scales: Tensor) -> Tensor:
+        return scales.to(self.scale_dtype)
+
     def padded(self, n: int, k: int, block: int) -> tuple[int, int]:
         return n, round_up(k, TILE)
 

@@ -17,6 +17,9 @@ class MXFP4(FP4):
         codes, scales = _api.quantize(weight)
         return {"codes": codes.view(torch.uint8), "scales": scales.view(torch.uint8)}
 
+    def encode_scales(self, scales: Tensor) -> Tensor:
+        return (scales.view(torch.int32) >> 23).to(torch.uint8)
+
     def decode(self, tensors: Tensors, dtype: torch.dtype) -> Tensor:
         return _api.dequantize(tensors["codes"], tensors["scales"], dtype)
 

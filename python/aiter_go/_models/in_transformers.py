@@ -1,16 +1,19 @@
 """Has transformers' own `from_pretrained` give models with packed layers."""
 
+import copy
 import dataclasses
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
 
 from aiter_go._checkpoints import makers
 from aiter_go._checkpoints.files import Folder
 from aiter_go._models.load import require_libraries
-from aiter_go._models.quantize import quantize_model
+from aiter_go._models.quantize import quantize_model, tokenizer_of
+from aiter_go._quantize.calibrated import Calibration
 from aiter_go._quantize.plan import Plan, choose
 
 
@@ -27,12 +30,19 @@ class QuantizationConfig:
     skip: str | Iterable[str] = ()
     head: bool = False
     group_size: int | None = None
+    method: str = "nearest"
+    data: Any = dataclasses.field(default=None, repr=False)
     verbose: bool = True
 
     def __post_init__(self) -> None:
         if isinstance(self.skip, Iterable) and not isinstance(self.skip, str):
             self.skip = list(self.skip)
         choose(nn.Module(), self.format, self.activations, (), self.head, self.group_size)  # fails before any download
+        Calibration(self.method)
+
+    def __deepcopy__(self, memo: Any) -> "QuantizationConfig":
+        """transformers copies its configs, and `data` may be large or an iterator."""
+        return copy.copy(self)
 
     @property
     def quant_method(self) -> str:
@@ -42,7 +52,7 @@ class QuantizationConfig:
         return QUANT_METHOD
 
     def to_dict(self) -> dict[str, Any]:
-        return {"quant_method": self.quant_method, **vars(self)}
+        return {"quant_method": self.quant_method, **{name: v for name, v in vars(self).items() if name != "data"}}
 
     def _plan(self, model: nn.Module) -> Plan:
         return choose(model, self.format, self.activations, self.skip, self.head, self.group_size)
@@ -55,10 +65,13 @@ class QuantizationConfig:
             return None
         if makers.find(folder) is not None:
             raise ValueError(f"{folder.name} is quantized already: use aiter_go.install_in_transformers() to load it")
-        return Loader(folder, None, self._plan, self.activations, model.config.dtype, self.verbose)
+        calibration = Calibration(self.method, self.data, None, tokenizer_of)
+        return Loader(folder, None, self._plan, self.activations, model.config.dtype, self.verbose, calibration)
 
-    def _quantize(self, model: nn.Module) -> None:
-        quantize_model(model, **vars(self))
+    def _quantize(self, model: nn.Module, device: torch.device | None) -> None:
+        quantize_model(model, device=device, **vars(self))
+        if device is not None:
+            model.to(device)
 
 
 def install_in_transformers() -> None:

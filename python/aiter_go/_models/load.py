@@ -3,6 +3,7 @@
 import importlib.util
 import os
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import nn
 from aiter_go._checkpoints import makers
 from aiter_go._checkpoints.files import CONFIG, HUB_OPTIONS, Folder
 from aiter_go._formats import FLOATS
+from aiter_go._quantize.calibrated import Calibration
 from aiter_go._quantize.plan import Plan, choose
 
 
@@ -22,6 +24,8 @@ def from_pretrained(
     skip: str | Iterable[str] = (),
     head: bool = False,
     group_size: int | None = None,
+    method: str = "nearest",
+    data: Any = None,
     dtype: torch.dtype | str | None = None,
     verbose: bool = True,
     **kwargs: Any,
@@ -33,18 +37,26 @@ def from_pretrained(
     layer as `quantize_model` would. `dtype` is that of activations and other weights. `revision`, `token`, `cache_dir`,
     `local_files_only`, `force_download` and `subfolder` say where the files are. Other keywords, such as `device_map`,
     `config` or a config's field, mean what they do in transformers.
+
+    With a `method` other than "nearest", the floats stay in the host's memory, and a `device_map` of one GPU gets them
+    block by block.
     """
     require_libraries()
     from aiter_go._integrations.transformers import architecture
+    from aiter_go._integrations.transformers.calibrating import load_tokenizer
     from aiter_go._integrations.transformers.loader import Loader
     from aiter_go._integrations.transformers.quantizer import Request
 
-    folder = Folder(path, **{name: kwargs.pop(name) for name in HUB_OPTIONS if name in kwargs})
+    hub_options = {name: kwargs.pop(name) for name in HUB_OPTIONS if name in kwargs}
+    folder = Folder(path, **hub_options)
+    calibration = Calibration(method, data, None, partial(load_tokenizer, name=folder.name, **hub_options))
     recipe = makers.find(folder)
     if recipe is None and format is None:
         raise ValueError(f"{folder.path / CONFIG} has no quantization_config: pass a format to quantize the model")
     if recipe is not None and (format is not None or skip or head or group_size is not None):
         raise ValueError(f"{folder.name} is quantized already: expected no format, skip, head or group_size")
+    if recipe is not None and (method != "nearest" or data is not None):
+        raise ValueError(f"{folder.name} is quantized already: expected no method or data")
     dtype, resize = dtype or kwargs.pop("torch_dtype", None), kwargs.pop("ignore_mismatched_sizes", False)
     model_class, config = architecture.architecture(folder, kwargs)
     dtype = _choose_dtype(dtype, config.dtype, recipe)
@@ -52,7 +64,7 @@ def from_pretrained(
     def plan(model: nn.Module) -> Plan:
         return choose(model, format or "", bool(activations), skip, head, group_size)
 
-    loader = Loader(folder, recipe, None if recipe else plan, activations, dtype, verbose)
+    loader = Loader(folder, recipe, None if recipe else plan, activations, dtype, verbose, calibration)
     try:
         model, report = model_class.from_pretrained(
             None,

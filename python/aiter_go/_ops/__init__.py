@@ -14,6 +14,7 @@ from aiter_go._ops.formats import (
     quantize,
     quantize_awq,
     quantize_nvfp4,
+    round_blocks,
     round_to_e2m1,
     shuffle_weight,
 )
@@ -57,6 +58,7 @@ __all__ = [
     "quantize",
     "quantize_awq",
     "quantize_nvfp4",
+    "round_blocks",
     "round_to_e2m1",
     "shuffle_weight",
 ]

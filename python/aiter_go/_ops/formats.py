@@ -75,6 +75,21 @@ def quantize_awq(weight: Tensor, group_size: int) -> tuple[Tensor, Tensor, Tenso
     return qweight, scales, qzeros
 
 
+@operator(results="levels scales zeros losses", python_only="scale_dtype")
+def round_blocks(
+    w: Tensor,
+    importance: Tensor,
+    feedback: Tensor | None,
+    global_scale: Tensor | None,
+    format: str,
+    block: int,
+    scale_dtype: torch.dtype,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    k, n = w.shape
+    scales = w.new_empty(k // block, n, dtype=scale_dtype)
+    return w.new_empty(k, n), scales, w.new_empty(k // block, n), w.new_empty(k // block, n)
+
+
 @operator({})
 def dequantize(q: Tensor, scale: Tensor, global_scale: Tensor | None, flags: int, dtype: torch.dtype) -> Tensor:
     *leading, row_bytes = q.shape

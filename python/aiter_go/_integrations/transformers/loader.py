@@ -21,7 +21,8 @@ from aiter_go._integrations.transformers.placing import Placing
 from aiter_go._messages import progress, some
 from aiter_go._nn.embedding import QuantizedEmbedding
 from aiter_go._nn.linear import QuantizedLinear, is_conv1d, is_plain_linear
-from aiter_go._quantize import convert, nearest
+from aiter_go._quantize import nearest
+from aiter_go._quantize.calibrated import NEAREST, Calibration
 from aiter_go._quantize.plan import Plan
 
 
@@ -40,7 +41,9 @@ class Loader:
         activations: bool | None,
         dtype: torch.dtype,
         verbose: bool,
+        calibration: Calibration = NEAREST,
     ) -> None:
+        self.calibration = calibration
         self.folder, self.recipe, self.choose = folder, recipe, choose
         self.activations, self.dtype, self.verbose = activations, dtype, verbose
         self.started = False
@@ -59,7 +62,10 @@ class Loader:
         if self.recipe is not None:  # each may download the weights, so they come after the checks of `choose`
             self._take_packed(self.recipe)
         elif self.plan is not None:
-            self._take_floats(self.plan)
+            self.calibration.check(self.plan)
+            self.entries = self.folder.entries()
+            if self.calibration.method == "nearest":
+                self._take_floats(self.plan)
         for name, (scheme, _) in self.layers.items():
             if isinstance(module := model.get_submodule(name), nn.Embedding):
                 QuantizedEmbedding.convert(module, scheme)
@@ -79,7 +85,7 @@ class Loader:
 
     def _take_floats(self, plan: Plan) -> None:
         """Takes the weights that the checkpoint holds just as their layers do."""
-        self.entries, taken = self.folder.entries(), {}
+        taken = {}
         for key in [key for key in self.entries if key.endswith(".weight")]:
             name = key.removesuffix(".weight")
             target = self.names.module(name)
@@ -144,9 +150,11 @@ class Loader:
             print(self.summary, file=sys.stderr)
         if self.plan is not None:
             rest = {name: aliases for name, aliases in self.plan.layers.items() if name not in self.layers}
-            convert.apply(model, dataclasses.replace(self.plan, layers=rest), self.verbose)
+            notes = self.calibration.apply(model, dataclasses.replace(self.plan, layers=rest), self.verbose)
+            if self.calibration.device is not None:
+                model.to(self.calibration.device)
             if self.verbose:
-                print(self.plan.summary(model), file=sys.stderr)
+                print(self.plan.summary(model), *notes, sep="\n", file=sys.stderr)
 
 
 def _widen(model: Any, dtype: torch.dtype) -> set[str]:

@@ -51,7 +51,7 @@ class LoadingQuantizer(Quantizer):
         model.hf_quantizer = Quantizer(Request())
         model.quantization_method = model.hf_quantizer.quantization_config.quant_method
         if self.loader is None:
-            self.job._quantize(model)
+            self.job._quantize(model, self.device)
             return
         report = self.report.to_dict()
         if self.loader.recipe is None:  # as for any float model, transformers has warned of what it made up

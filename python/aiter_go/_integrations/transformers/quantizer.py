@@ -4,6 +4,7 @@ The makers' `quant_method` names are taken there, and stay so: our quantizer has
 `from_pretrained` and never written to a file.
 """
 
+import dataclasses
 import functools
 import warnings
 from typing import Any
@@ -19,6 +20,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from aiter_go._checkpoints.export import export
 from aiter_go._formats import FLOATS
 from aiter_go._integrations.transformers import portability
+from aiter_go._integrations.transformers.calibrating import only_device
 from aiter_go._integrations.transformers.loader import Loader
 from aiter_go._nn import unpacking
 from aiter_go._nn.linear import QuantizedLinear
@@ -28,8 +30,12 @@ from aiter_go._nn.linear import QuantizedLinear
 class Request(QuantizationConfigMixin):
     """Asks transformers for our quantizer, and tells that where the weights come from."""
 
+    method = "nearest"
+
     def __init__(self, loader: Loader | None = None, **_: Any) -> None:
         self.quant_method, self.loader = "aiter_go", loader  # type: ignore[assignment]
+        if loader is not None:
+            self.method = loader.calibration.method
 
     def __deepcopy__(self, memo: Any) -> "Request":
         return self
@@ -42,6 +48,13 @@ class Request(QuantizationConfigMixin):
 class Quantizer(HfQuantizer):
     quantization_config: Request
     layout: str | None = None  # for saving
+    device: torch.device | None = None  # for calibrating
+
+    def update_device_map(self, device_map: Any) -> Any:
+        """Floats that are to be calibrated for one device wait on the host, and visit it block by block."""
+        if self.quantization_config.method != "nearest":
+            self.device = only_device(device_map)
+        return device_map if self.device is None else {"": torch.device("cpu")}
 
     def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
         loader, self.quantization_config.loader = self.quantization_config.loader, None
@@ -51,6 +64,7 @@ class Quantizer(HfQuantizer):
 
     def prepare(self, model: Any, loader: Loader) -> None:
         """transformers places the packed tensors as it does any that a checkpoint lacks. The loader fills them."""
+        loader.calibration = dataclasses.replace(loader.calibration, device=self.device)
         with torch.device("cpu"):  # transformers has made the meta device the default
             loader.prepare(model)
         ours = r"\.(codes|scales|zeros|global_scale)$"
