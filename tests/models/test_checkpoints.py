@@ -118,7 +118,10 @@ def test_experts_stored_one_by_one(kind, tmp_path):
         config["quantization_config"] = donor["quantization_config"]
     model = aiter_go.from_pretrained(tmp_path / "packed", activations=False)
     plain = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "floats")
-    assert len(tiny.packed_layers(model)) == 12 and tiny.distance(tiny.logits(model), tiny.logits(plain)) < 1e-5
+    assert (
+        not list(model.model.layers[0].mlp.experts.parameters())
+        and tiny.distance(tiny.logits(model), tiny.logits(plain)) < 1e-5
+    )
     aiter_go.save_pretrained(model, tmp_path / "again", layout="quark")
     assert load_file(tmp_path / "again/model.safetensors").keys() == packed.keys()
     ref.assert_same(
@@ -214,8 +217,6 @@ def test_lora_learns(format, activations, kind, tmp_path):
     assert losses[-1] < 0.4 * losses[0]
     model.save_pretrained(tmp_path)
     ref.assert_same(tiny.logits(peft.PeftModel.from_pretrained(fresh, tmp_path)), tiny.logits(model))
-    with pytest.raises(RuntimeError, match="packed and cannot be changed"):
-        model.merge_adapter()
     assert tiny.digest(tiny.decoded(model.unload())) == weights
 
 

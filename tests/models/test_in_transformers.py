@@ -157,7 +157,7 @@ def test_the_option_of_run_and_nothing_without_it(folders, tmp_path):
         assert not tiny.packed_layers(AutoModel.from_pretrained(folders[1]))
 
 
-@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "gpt_oss", "llama4_text"])
 def test_dequantize_and_num_parameters(kind, tmp_path):
     floats = tiny.model(kind)
     model = aiter_go.quantize_model(copy.deepcopy(floats), "nvfp4")

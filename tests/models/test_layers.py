@@ -167,7 +167,7 @@ def test_what_is_converted_and_why(capsys):
     assert aiter_go.quantize_model(model, skip="mlp") is model
     assert [name for name, m in model.named_modules() if isinstance(m, QuantizedLinear)] == ["plain", "block.not_mlp"]
     assert model.again is model.plain and model.tied.weight is model.table.weight
-    assert capsys.readouterr().err.splitlines()[1:] == [
+    assert capsys.readouterr().err.splitlines()[2:] == [
         "Skipped tied: tied to table",
         "Skipped hooked: hooks would be lost",
         "Skipped wide: weights of dtype torch.float64",

@@ -85,9 +85,7 @@ def test_pickled_models(folder, tmp_path):
 
 
 @each("*/*/adapter")
-def test_adapters(folder, request):
-    if folder.name in ("mixtral", "qwen3-moe"):
-        request.applymarker(pytest.mark.xfail(reason="peft renames the keys of an adapter over experts", strict=True))
+def test_adapters(folder):
     peft = pytest.importorskip("peft")
     model = peft.PeftModel.from_pretrained(aiter_go.from_pretrained(folder), folder / "adapter")
     assert_logits(model, folder, "/adapter")

@@ -10,6 +10,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import aiter_go
+from aiter_go._nn import mixtures
 
 CHECKPOINTS = Path(__file__).parents[1] / "checkpoints"
 TOKENS = torch.tensor([[3, 1, 4, 15, 9, 2, 6, 5]])
@@ -24,6 +25,9 @@ _SIZES = {
     "head_dim": 32,
 }
 _EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+_ROUTED = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "n_group": 1, "topk_group": 1}
+_LATENT = {"q_lora_rank": 32, "kv_lora_rank": 32, "qk_nope_head_dim": 16, "qk_rope_head_dim": 16, "v_head_dim": 32}
+_LATENT |= {"head_dim": 16, "num_key_value_heads": 2}
 _CONFIGS = {
     "llama": _SIZES | {"attention_bias": True},
     "gpt2": {"n_embd": 64, "n_layer": 1, "n_head": 2, "n_positions": 32},
@@ -31,6 +35,11 @@ _CONFIGS = {
     "gpt_oss": _SIZES | _EXPERTS | {"intermediate_size": 32},
     "mixtral": _SIZES | _EXPERTS | {"intermediate_size": 32},
     "qwen3_moe": _SIZES | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+    "deepseek_v3": _SIZES | _ROUTED | _LATENT | {"first_k_dense_replace": 0},
+    "llama4_text": _SIZES | _EXPERTS | {"intermediate_size": 32, "intermediate_size_mlp": 64},
+    "nemotron_h": _SIZES
+    | _ROUTED
+    | {"layers_block_type": ["attention", "moe"], "num_hidden_layers": 2, "moe_shared_expert_intermediate_size": 32},
 }
 
 
@@ -39,7 +48,7 @@ def model(kind="llama", dtype=torch.bfloat16, **changes):
     result = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
     result.config.architectures = [type(result).__name__]
     for name, parameter in result.named_parameters():
-        if name.endswith("bias"):
+        if name.endswith("bias") or (parameter.dim() > 1 and not parameter.any()):  # some routers start at zero
             torch.nn.init.normal_(parameter, std=0.1)
     return result
 
@@ -59,7 +68,7 @@ def logits(model):
 
 
 def distance(got, want):
-    return float((got - want).norm() / want.norm())
+    return ((got - want).norm() / want.norm()).item()
 
 
 def packed_layers(model):
@@ -67,7 +76,8 @@ def packed_layers(model):
 
 
 def decoded(model):
-    return {name: layer.dequantize().cpu() for name, layer in packed_layers(model).items()}
+    with mixtures.apart(model):
+        return {name: layer.dequantize().cpu() for name, layer in packed_layers(model).items()}
 
 
 def digest(weights):

@@ -25,7 +25,7 @@ def _fits(layer: PackedModule) -> bool:
 
 
 def _check_storable(name: str, layer: PackedModule) -> None:
-    if name.endswith((".base_layer", "._shard")):
+    if ".base_layer" in name or name.endswith("._shard"):
         raise ValueError(f"{name} is inside an adapter or split over processes: save the model as it was before that")
     if layer._scheme.needs_input_scale and layer.input_scale is None:
         raise ValueError(f"{name} has no input scale, which NVFP4 W4A4 checkpoints store: quantize with calibrate=")

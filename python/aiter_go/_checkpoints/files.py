@@ -1,10 +1,10 @@
 """Reads the files of a checkpoint, which may be damaged or made to hurt. Nothing is unpickled or run."""
 
-import functools
 import glob
 import json
 import os
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -63,6 +63,11 @@ class Entry:
     name: str
     mapped: Tensor  # takes no memory until it is read
     expert: int | None = None
+    view: Callable[[Tensor], Tensor] | None = None  # of that expert's part
+
+    def part(self, expert: int, view: Callable[[Tensor], Tensor] | None = None) -> "Entry":
+        mapped = self.mapped[expert]
+        return Entry(self.file, self.name, view(mapped) if view else mapped, expert, view)
 
     def __str__(self) -> str:
         return f"{self.file}: tensor {self.name}"
@@ -83,7 +88,6 @@ class Folder:
         self._fetch([CONFIG, MODELOPT_CONFIG, GPTQ_CONFIG, GENERATION_CONFIG, INDEX])
         self.config = read_json(self.path / CONFIG)
         self._readers: dict[Path, Any] = {}
-        self._read = functools.lru_cache(maxsize=4)(lambda file, name: self._readers[file].get_tensor(name))
 
     def _fetch(self, names: list[str]) -> None:
         self.fetch([glob.escape(name) for name in names])
@@ -156,7 +160,12 @@ class Folder:
             return entry.mapped
         if entry.expert is None:
             return self._readers[entry.file].get_tensor(entry.name)
-        return self._read(entry.file, entry.name)[entry.expert].view(entry.mapped.shape)
+        from safetensors import safe_open
+
+        with safe_open(entry.file, "pt") as mapping:  # a new one, whose pages go with it; a reader would read them all
+            stored = mapping.get_tensor(entry.name)[entry.expert]
+            part = entry.view(stored) if entry.view else stored
+            return part.clone(memory_format=torch.contiguous_format).view(entry.mapped.shape)
 
 
 def _diagnosis(file: Path) -> str:

@@ -97,6 +97,10 @@ class Format(ABC):
         """Plain tensors with which the product of fp32 activations may exceed fp16's range."""
         return tensors
 
+    def round_rows(self, x: Tensor, input_scales: Tensor | None) -> Tensor:
+        """What W4A4 makes of the rows of `x`, which may each have an input scale. Gradients pass straight through."""
+        raise NotImplementedError
+
     @abstractmethod
     def product(self, layout: Geometry, x: Tensor, held: Held, bias: Tensor | None) -> Tensor:
         """`x @ W.T + bias`, from `x` [..., k] to [..., out_features]."""

@@ -46,6 +46,10 @@ class MXFP4(FP4):
             held = held | {"scales": _api.e8m0_unshuffle(held["scales"], layout.n, layout.k // self.block)}
         return super().restore(layout, held)
 
+    def round_rows(self, x: Tensor, input_scales: Tensor | None) -> Tensor:
+        rounded = _api.dequantize(*_api.quantize(x.detach()), x.dtype)
+        return rounded + (x - x.detach()) if x.requires_grad else rounded
+
     def product(self, layout: Geometry, x: Tensor, held: Held, bias: Tensor | None) -> Tensor:
         weights, flags = (held["codes"], held["scales"]), layout.flags
         return _ops.gemm(

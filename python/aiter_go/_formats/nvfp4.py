@@ -47,6 +47,11 @@ class NVFP4(FP4):
     def restore(self, layout: Geometry, held: Tensors) -> Tensors:
         return super().restore(layout, held) | {"scales": held["scales"].view(torch.float8_e4m3fn)}
 
+    def round_rows(self, x: Tensor, input_scales: Tensor | None) -> Tensor:
+        if input_scales is None:
+            return _rounded(x, None)
+        return (_rounded(x / input_scales, input_scales.new_ones(())) * input_scales).to(x.dtype)
+
     def product(self, layout: Geometry, x: Tensor, held: Held, bias: Tensor | None) -> Tensor:
         if layout.activations:
             x = _rounded(x, held.get("input_scale"))

@@ -32,6 +32,7 @@ def quantize_model(
 ) -> Model:
     """Replaces each `nn.Linear` and GPT-2 `Conv1D` of `model` by a `QuantizedLinear`, in place, and returns `model`.
 
+    The experts of a transformers model are packed too.
     `format` is "mxfp4", "nvfp4" or "awq" (int4 in its layout); `activations` makes the first two W4A4.
     `skip` holds glob patterns for a layer's or a parent's name, from any dot on. A transformers model's output layer
     and task heads are converted only with `head`, routers and tied weights never.

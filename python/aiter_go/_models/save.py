@@ -11,7 +11,7 @@ from aiter_go._checkpoints import contents, makers
 from aiter_go._checkpoints.files import CONFIG, recover
 from aiter_go._checkpoints.staging import staged
 from aiter_go._models.load import require_libraries
-from aiter_go._nn.linear import QuantizedLinear
+from aiter_go._nn.mixtures import has_packed_weights
 
 
 def save_pretrained(
@@ -41,7 +41,7 @@ def save(
 
     if not isinstance(model, PreTrainedModel):
         raise TypeError(f"model is a {type(model).__name__}, expected a transformers model: others have state_dict()")
-    if not any(isinstance(module, QuantizedLinear) for module in model.modules()):
+    if not has_packed_weights(model):
         raise ValueError("model has no QuantizedLinear, expected some: see quantize_model")
     attach(model)
     quantizer = model.hf_quantizer

@@ -192,6 +192,11 @@ class QuantizedLinear(nn.Linear):
         with scales_as_integers(self._buffers):
             return super()._apply(fn, recurse)
 
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        """`optimize` makes AWQ's tensors columns of wider ones, which safetensors would refuse."""
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination.update({prefix + role: destination[prefix + role].contiguous() for role in self._tensors()})
+
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:  # type: ignore[override]
         """Takes on what depends on the data: which optional tensors there are, and the dtype of the block scales."""
         if (scales := state_dict.get(prefix + "scales")) is not None:

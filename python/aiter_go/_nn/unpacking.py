@@ -5,18 +5,24 @@ from typing import Any
 import torch
 from torch import nn
 
+from aiter_go._nn import mixtures
 from aiter_go._nn.embedding import QuantizedEmbedding
 from aiter_go._nn.linear import QuantizedLinear, is_plain_linear
 from aiter_go._nn.scaled_activation import ScaledActivation
+from aiter_go._nn.stacked import StackedExperts
 
 
 def count_weights(model: nn.Module, embeddings: bool = True) -> int:
     kinds = (QuantizedLinear, QuantizedEmbedding) if embeddings else (QuantizedLinear,)
-    return sum(layer.in_features * layer.out_features for layer in model.modules() if isinstance(layer, kinds))
+    stacked = sum(each.weight_count for each in model.modules() if isinstance(each, StackedExperts))
+    return stacked + sum(
+        layer.in_features * layer.out_features for layer in model.modules() if isinstance(layer, kinds)
+    )
 
 
 def unpack(model: nn.Module, dtype: torch.dtype | None, conv1d: type) -> None:
     """Replaces each packed layer by a float one, in `dtype` or its own. `conv1d` is GPT-2's class of layer."""
+    mixtures.restore_floats(model, dtype)
     aliases: dict[nn.Module, list[str]] = {}
     for name, module in model.named_modules(remove_duplicate=False):
         if isinstance(module, QuantizedLinear):

@@ -9,8 +9,7 @@ from torch.utils._pytree import tree_map_only
 
 def _refuse(*_: Any) -> NoReturn:
     raise RuntimeError(
-        "the weight of a QuantizedLinear is packed and cannot be changed: change the float layer (merge an adapter "
-        "into it, for one) and quantize that"
+        "the weight of a QuantizedLinear is packed and cannot be changed: change the float layer and quantize that"
     )
 
 

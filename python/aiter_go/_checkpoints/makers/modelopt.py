@@ -1,12 +1,16 @@
 """NVIDIA ModelOpt."""
 
+import itertools
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import partial
 
 import torch
+from torch import Tensor
 
-from aiter_go._checkpoints.files import MODELOPT_CONFIG
+from aiter_go._checkpoints.files import MODELOPT_CONFIG, Entry
 from aiter_go._checkpoints.makers.base import Layer, Maker, Recipe, Settings, expect, fp8_blocks, listed, require_4_bits
 from aiter_go._formats import FLOATS, Packed, Scheme, Shapes, Tensors
 
@@ -87,6 +91,31 @@ class ModelOpt(Maker):
             stored = stored | {"scales": scales.view(torch.uint8).repeat_interleave(2, 1).view(scales.dtype)}
         return Packed(scheme, stored)
 
+    def split(self, entries: dict[str, Entry]) -> dict[str, Entry]:
+        """Llama 4's and gpt-oss's experts are stacked: `experts.P` [E, K/2, N], `P_weight_scale` and so on."""
+        entries = dict(entries)
+        for stack in [name for name in entries if re.fullmatch(r".*\.experts\.(gate_up|down)_proj", name)]:
+            if f"{stack}_weight_scale" in entries:
+                entries |= self._unstack(entries, stack)
+        return entries
+
+    def _unstack(self, entries: dict[str, Entry], stack: str) -> dict[str, Entry]:
+        mixture, _, projection = stack.rpartition(".")
+        names = {suffix: f"{stack}_{suffix}" for suffix in (*self.suffixes.values(), "bias")} | {"weight": stack}
+        stored = {suffix: entries.pop(name) for suffix, name in names.items() if name in entries}
+        # gpt-oss, the one with biases, has gate and up rows that alternate, and keeps them as one layer.
+        leaves = ("gate_proj", "up_proj") if projection == "gate_up_proj" and "bias" not in stored else (projection,)
+        count, layers = len(stored["weight"].mapped) if stored["weight"].mapped.dim() else 0, {}
+        for suffix, entry in stored.items():
+            rank, shape = {"weight": 3, "weight_scale": 3, "bias": 2}.get(suffix, 1), entry.mapped.shape
+            is_shared = rank == 1 and entry.mapped.numel() == 1
+            if not is_shared and (len(shape) != rank or shape[0] != count or (rank == 3 and shape[2] % len(leaves))):
+                raise ValueError(f"{entry} has shape {list(shape)}, expected {rank} dimensions, for {count} experts")
+            for expert, (part, leaf) in itertools.product(range(count), enumerate(leaves)):
+                view = partial(_rows, part, len(leaves)) if rank == 3 else None
+                layers[f"{mixture}.{expert}.{leaf}.{suffix}"] = entry if is_shared else entry.part(expert, view)
+        return layers
+
     def write_config(self, layers: dict[Layer, Scheme], floats: list[str]) -> Settings:
         scheme = self.only_scheme(
             {layer: each for layer, each in layers.items() if layer.kind != "Embedding"} or layers
@@ -112,3 +141,7 @@ def _algorithm(entry: Settings) -> str:
     if algorithm in _ALGORITHMS:
         expect(entry, "group_size", _ALGORITHMS[algorithm].block, *[32] * (algorithm == _WIDE), None)
     return algorithm
+
+
+def _rows(part: int, parts: int, transposed: Tensor) -> Tensor:
+    return transposed.T.tensor_split(parts)[part]

@@ -19,7 +19,7 @@ from aiter_go._nn.linear import QuantizedLinear
 _ATTENTION_INPUTS = ("q_proj", "k_proj", "v_proj")
 _MLP_INPUTS = (("gate_proj", "up_proj"), ("gate_up_proj",))
 _PLAIN = (bool, int, float, str, type(None))
-_STATELESS_PACKAGES = ("torch.", "transformers.", "aiter_go.")
+_STATELESS_PACKAGES = ("torch.", "transformers.", "aiter_go._nn.")
 
 
 def changes_frequencies(module: nn.Module) -> bool:

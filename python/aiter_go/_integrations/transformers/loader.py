@@ -15,10 +15,11 @@ from aiter_go._checkpoints.files import CONFIG, Entry, Folder
 from aiter_go._checkpoints.makers import Recipe
 from aiter_go._checkpoints.tensors import Contents
 from aiter_go._formats import FLOATS, Packed, Scheme
-from aiter_go._integrations.transformers import sizes
+from aiter_go._integrations.transformers import experts, sizes
 from aiter_go._integrations.transformers.names import Names
 from aiter_go._integrations.transformers.placing import Placing
 from aiter_go._messages import progress, some
+from aiter_go._nn import mixtures
 from aiter_go._nn.embedding import QuantizedEmbedding
 from aiter_go._nn.linear import QuantizedLinear, is_conv1d, is_plain_linear
 from aiter_go._quantize import nearest
@@ -85,14 +86,14 @@ class Loader:
 
     def _take_floats(self, plan: Plan) -> None:
         """Takes the weights that the checkpoint holds just as their layers do."""
-        taken = {}
+        taken = experts.take_floats(self.model, self.names, self.entries, plan.mixtures)
         for key in [key for key in self.entries if key.endswith(".weight")]:
             name = key.removesuffix(".weight")
             target = self.names.module(name)
             if plan.layers.get(target) == [target] and not self.names.is_converted(name):
-                entry, shape = self.entries.pop(key), self.model.get_parameter(f"{target}.weight").shape
-                _check_float(entry, shape)
-                taken[target] = entry
+                taken[target] = self.entries.pop(key)
+        for name, entry in taken.items():
+            _check_float(entry, self.model.get_parameter(f"{name}.weight").shape)
         transposed = {name for name in taken if is_conv1d(self.model.get_submodule(name))}
 
         def weight(name: str) -> Tensor:
@@ -146,6 +147,7 @@ class Loader:
             if name in self.widened:
                 packed = Packed(packed.scheme, packed.scheme.spec.widened(packed.tensors))
             layer._store(packed)
+        mixtures.stack_all(model)
         if self.verbose and self.summary:
             print(self.summary, file=sys.stderr)
         if self.plan is not None:

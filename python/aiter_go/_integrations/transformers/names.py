@@ -3,7 +3,7 @@
 from typing import Any
 
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter
+from transformers.core_model_loading import Transpose, WeightConverter
 
 
 class Names:
@@ -25,6 +25,22 @@ class Names:
     def module(self, name: str) -> str | None:
         renamed = self._renamed(f"{name}.weight").removesuffix(".weight")
         return self._find(self._modules, renamed, name)
+
+    def parameter(self, key: str) -> str | None:
+        return self._find(self._tensors, self._renamed(key), key)
+
+    def is_turned(self, key: str, fits: bool) -> bool | None:
+        """Whether transformers swaps the last two axes of that stack as it loads. None if it does something else.
+
+        `fits` says that the tensor has its parameter's shape.
+        """
+        renamed = self._renamed(key)
+        match [step for each in self._converters if each.rename_source_key(renamed)[1] for step in each.operations]:
+            case []:
+                return False
+            case [Transpose(dim0=1, dim1=2) as step]:
+                return not (step.check_dims and fits)
+        return None
 
     def is_used(self, key: str) -> bool:
         """Whether transformers loads that tensor into the model as it was built."""

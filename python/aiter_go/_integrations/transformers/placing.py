@@ -11,8 +11,8 @@ from aiter_go._checkpoints.fp8 import FP8Layer
 from aiter_go._checkpoints.tensors import Contents, PackedLayer
 from aiter_go._integrations.transformers.names import Names
 from aiter_go._messages import some
+from aiter_go._nn import float_experts, mixtures
 from aiter_go._nn.embedding import is_plain_embedding
-from aiter_go._nn.experts import PROJECTIONS, Experts, is_fused_experts
 from aiter_go._nn.linear import float_weight, is_conv1d, is_plain_linear
 from aiter_go._nn.scaled_activation import ScaledActivation
 
@@ -84,16 +84,17 @@ class Placing:
 
     def _expert(self, name: str) -> str | None:
         """The model's name for one layer of one expert. The first of a mixture has it taken apart."""
-        match = re.fullmatch(r"(.*)\.(\d+\.\w+)", name)
+        match = re.fullmatch(r"(.*)\.(\d+)\.(\w+)", name)
         mixture = match and self.names.module(match[1])
         if not match or not mixture:
             return None
-        if is_fused_experts(self.model.get_submodule(mixture)):
-            stored = self.contents.packed
-            projections = next((each for each in PROJECTIONS if f"{match[1]}.0.{each[0]}" in stored), PROJECTIONS[1])
+        floats = self.model.get_submodule(mixture)
+        if float_experts.is_float_experts(floats) and not float_experts.other_state(floats):
+            choices = float_experts.possible_projections(floats)
+            found = (each for each in choices if f"{match[1]}.{match[2]}.{each[0]}" in self.contents.packed)
+            mixtures.take_apart(self.model, mixture, next(found, float_experts.usual_projections(floats)))
             self.mixtures.add(mixture)
-            self.model.set_submodule(mixture, Experts(self.model.get_submodule(mixture), projections))
-        return f"{mixture}.{match[2]}" if mixture in self.mixtures else None
+        return f"{mixture}.{match[2]}.{match[3]}" if mixture in self.mixtures else None
 
     def key(self, name: str) -> str:
         """What to call a tensor for transformers, which would stack those of experts that we have taken apart."""

@@ -21,9 +21,10 @@ from aiter_go._checkpoints.export import export
 from aiter_go._formats import FLOATS
 from aiter_go._integrations.transformers import portability
 from aiter_go._integrations.transformers.calibrating import only_device
+from aiter_go._integrations.transformers.experts import stored_projections
 from aiter_go._integrations.transformers.loader import Loader
-from aiter_go._nn import unpacking
-from aiter_go._nn.linear import QuantizedLinear
+from aiter_go._integrations.transformers.names import Names
+from aiter_go._nn import mixtures, unpacking
 
 
 @register_quantization_config("aiter_go")
@@ -74,13 +75,15 @@ class Quantizer(HfQuantizer):
         # transformers forbids `.half()` and `.float()` of a quantized model, but packed layers bear them.
         model.is_quantized = False
         del model.config.quantization_config
+        _mark_for_training(model)
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor] | None, dict[str, str]]:
         """Makes the model's own `save_pretrained`, which a Trainer calls, write a maker's checkpoint too."""
-        packed = any(isinstance(module, QuantizedLinear) for module in model.modules())
-        if not packed or getattr(model, "_hf_peft_config_loaded", False):  # then only the adapter is saved
+        saves_adapter = getattr(model, "_hf_peft_config_loaded", False)
+        if saves_adapter or not mixtures.has_packed_weights(model):
             return None, {}
-        tensors, config = export(model, self.layout, lambda tensors: revert_weight_conversion(model, tensors))
+        with mixtures.apart(model, functools.partial(stored_projections, model, Names(model))):
+            tensors, config = export(model, self.layout, lambda tensors: revert_weight_conversion(model, tensors))
         for obstacle in portability.obstacles(model, config):
             warnings.warn(f"aiter_go loads this checkpoint, but {obstacle}", stacklevel=2)
         model.config.quantization_config = config
@@ -118,6 +121,15 @@ def attach(model: Any) -> None:
     for module in model.modules():
         if isinstance(module, transformers.PreTrainedModel) and getattr(module, "hf_quantizer", None) is None:
             vars(module)["hf_quantizer"] = Quantizer(Request())
+            _mark_for_training(module)
+
+
+def _mark_for_training(model: Any) -> None:
+    """peft's `prepare_model_for_kbit_training` knows quantized models by a closed list of marks.
+
+    Nothing else reads this one. It turns checkpointing on, and spares the cast to fp32, which has no fast product.
+    """
+    model.hqq_quantized = True
 
 
 _count_parameters = transformers.PreTrainedModel.num_parameters
