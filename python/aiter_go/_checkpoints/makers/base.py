@@ -78,7 +78,7 @@ class Maker(ABC):
 
     def shapes(self, scheme: Scheme, n: int, k: int, found: Tensors) -> Shapes:
         """Of the stored tensors of a layer with weights [n, k]. Those `found` tell which optional ones it has."""
-        return scheme.shapes(n, k) | ({"input_scale": ((), (torch.float32,))} if scheme.needs_input_scale else {})
+        return plain_shapes(scheme, n, k)
 
     def to_packed(self, stored: Tensors, scheme: Scheme, n: int, k: int) -> Packed:
         """From tensors of `shapes`."""
@@ -126,6 +126,11 @@ class Recipe:
     def scheme(self, layer: Layer, format: str) -> Scheme:
         scheme = self.schemes(layer, format) or Scheme(format)
         return dataclasses.replace(scheme, activations=False) if layer.kind == "Embedding" else scheme
+
+
+def plain_shapes(scheme: Scheme, n: int, k: int) -> Shapes:
+    """For a maker that stores a layer as `Packed` holds it."""
+    return scheme.shapes(n, k) | ({"input_scale": ((), (torch.float32,))} if scheme.needs_input_scale else {})
 
 
 def expect(settings: Settings, key: str, *allowed: Any, within: str = "") -> Any:
