@@ -33,6 +33,7 @@ var (
 	anyScales  = []*DType{U8, E8M0, E4M3}
 	onlyWords  = []*DType{I32}
 	indices    = []*DType{I32, I64}
+	onlyE4M3   = []*DType{E4M3}
 	onlySingle = []*DType{F32}
 )
 

@@ -146,6 +146,12 @@ func (c *call) multiply(left, right *operand, global, bias, out *Tensor, accumul
 	if left.format == quant.MXFP4 && !left.scalesShuffled {
 		job.X.Scales.Rows, job.X.Scales.Cols = m, job.X.Blocks()
 	}
+	if left.factors != nil {
+		job.X.Data.DType = quant.E4M3
+		if c.viewIn(&job.XFactors, left.factors); job.XFactors.Rows < m {
+			job.XFactors.Rows, job.XFactors.Cols, job.XFactors.RowStride = m, 1, job.XFactors.ColStride
+		}
+	}
 	c.viewIn(&job.Global, global)
 	if c.viewIn(&job.Bias, bias); job.Bias.Rows == 1 {
 		job.Bias.Rows, job.Bias.RowStride = m, 0
@@ -169,4 +175,33 @@ func (c *call) multiply(left, right *operand, global, bias, out *Tensor, accumul
 		c.assign(out, &staged)
 	}
 	return nil
+}
+
+// FP8Product is Out = XScales * X @ W^T, with plain MXFP4 weights.
+type FP8Product struct {
+	Names      string // what the caller calls the tensors
+	X          Tensor // E4M3 [M, K]
+	XScales    Tensor // float32 [M, 1] or [M]
+	W, WScales Tensor
+	Out        Tensor
+}
+
+// GemmFP8 computes an FP8Product. The activations are decoded exactly, like the weights.
+func GemmFP8(host backend.Host, p *FP8Product) (err error) {
+	c := begin(host)
+	defer c.end(&err)
+	x, factors, w, wScales := &p.X, &p.XScales, &p.W, &p.WScales
+	c.inputsOf(p.Names, 0, x, factors, w, wScales)
+	out := c.resultOf(p.Names, 4, &p.Out)
+	x.needRank(onlyE4M3, 2, "[M, K]")
+	w.needRank(codes, 2, "[N, K/2]")
+	left, right := dense(x, onlyE4M3), fp4(w, 0)
+	needSameK(&left, &right)
+	right.scaledBy(wScales, mxScales, false)
+	if factors.needType(onlySingle); !factors.is(nil, left.rows) {
+		factors.needShape(x, x.leading(), 1)
+	}
+	c.gemm.Alpha = 1
+	left.factors = factors
+	return c.multiply(&left, &right, &absent, &absent, out, false)
 }

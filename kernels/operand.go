@@ -25,6 +25,7 @@ type operand struct {
 	format                   quant.Format
 	rows, k, group           int
 	data, scales, zeros      *Tensor
+	factors                  *Tensor // of the rows of E4M3 activations; nil for all else
 	shuffled, scalesShuffled bool
 	valueType                quant.DType
 }

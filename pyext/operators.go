@@ -26,6 +26,8 @@ var operators = map[string]operator{
 	"e8m0_unshuffle": define(kernels.UnshuffleScales),
 
 	"gemm":          define(kernels.Gemm),
+	"batched_gemm":  define(kernels.BatchedGemm),
+	"fp8_gemm":      define(kernels.GemmFP8),
 	"awq_gemm":      define(kernels.GemmAWQ),
 	"gated_gemm":    define(kernels.GatedGemm),
 	"nvfp4_gemv":    define(kernels.GemvNVFP4),

@@ -10,7 +10,7 @@ const (
 	Int8            // permits rounding a Dense X to 8-bit integers, with one scale for each block of at most 32
 )
 
-// Gemm is Out = Gate(Alpha * Global * X @ W^T + Beta * Bias).
+// Gemm is Out = Gate(Alpha * Global * XFactors * X @ W^T + Beta * Bias).
 //
 // The pairs of formats are MXFP4 by MXFP4 and NVFP4 by NVFP4, and Dense by MXFP4, NVFP4 or AWQ.
 type Gemm struct {
@@ -21,6 +21,7 @@ type Gemm struct {
 
 	Alpha, Beta float32
 	Global      Matrix // optional F32 [1, 1], or [1, N] for one to each row of W; any strides
+	XFactors    Matrix // optional F32 [M, 1], without batches
 	Bias        Matrix // optional floats [M, N]; RowStride 0 repeats one row. It may be Out itself.
 	Gate        Gate   // only with a Dense X that is not quantized, and without batches
 	Out         Matrix // floats [M, Gate.Columns(N)] with any strides
@@ -62,12 +63,20 @@ func (g *Gemm) Quantized(scratch []byte) (Quantize, Gemm) {
 // QuantizedBytes is the size of X as MXFP4.
 func (g *Gemm) QuantizedBytes() int { return g.X.Rows * (g.X.K/2 + g.X.Blocks()) }
 
+// XFactor returns the factor of a row of X.
+func (g *Gemm) XFactor(m int) float32 {
+	if g.XFactors.Present() {
+		return g.XFactors.Float(m, 0)
+	}
+	return 1
+}
+
 // Element is the reference for one element of Out, in a call without QuantizeX or batches.
 func (g *Gemm) Element(m, column int) {
 	g.Finish(m, column, func(row int) (sum float64) {
 		for k := range g.W.K {
 			sum += g.X.Value(m, k) * g.W.Value(row, k)
 		}
-		return sum
+		return sum * float64(g.XFactor(m))
 	})
 }

@@ -16,10 +16,13 @@ const (
 	F32
 	I32
 	I64
+	E4M3 // only the Dense X of a Gemm
 )
 
 // Bytes is the size of one element.
-func (d DType) Bytes() int { return [...]int{U8: 1, BF16: 2, F16: 2, F32: 4, I32: 4, I64: 8}[d] }
+func (d DType) Bytes() int {
+	return [...]int{U8: 1, BF16: 2, F16: 2, F32: 4, I32: 4, I64: 8, E4M3: 1}[d]
+}
 
 // Matrix is a strided view of memory that it does not own. The zero Matrix stands for an absent argument.
 type Matrix struct {
@@ -88,6 +91,8 @@ func (m *Matrix) Float(row, col int) float32 {
 	switch m.DType {
 	case BF16:
 		return DecodeBF16(binary.LittleEndian.Uint16(m.From(row, col)))
+	case E4M3:
+		return DecodeE4M3(m.Byte(row, col))
 	case F16:
 		return DecodeF16(binary.LittleEndian.Uint16(m.From(row, col)))
 	default:

@@ -90,6 +90,11 @@ func (s *instructionSet) load(dst []float32, m *quant.Matrix, row, first, count 
 	done := 0
 	switch {
 	case !m.RowsAreContiguous():
+	case m.DType == quant.E4M3:
+		for i, b := range m.From(row, first)[:count] {
+			dst[i] = e4m3Values[b]
+		}
+		done = count
 	case m.DType == quant.F32:
 		done = copy(view[byte](dst), m.From(row, first)[:4*count]) / 4
 	default:

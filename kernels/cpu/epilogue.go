@@ -15,7 +15,7 @@ func (t *tile) alpha(m int) float32 {
 	if t.grouped != nil && t.grouped.Weighted {
 		return t.grouped.Routing.Weight(t.outRow(m))
 	}
-	return t.job.Alpha
+	return t.job.Alpha * t.job.XFactor(t.m+m)
 }
 
 // scale multiplies the sums of count rows of W by their factors, and adds the bias.

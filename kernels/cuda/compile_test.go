@@ -95,6 +95,10 @@ func compilePlans(t *testing.T, arch string, layers []Layer, ms ...int) {
 			}
 		}
 	}
+	compileRehearsed(t, arch, r)
+}
+
+func compileRehearsed(t *testing.T, arch string, r *rehearsal) {
 	for k := range r.kernels {
 		var variant gemmVariant
 		switch gemm := k.(type) {
@@ -152,6 +156,19 @@ var (
 func TestHopperPlansCompile(t *testing.T) {
 	compilePlans(t, "sm_90a", everyKind, 1, 16, 64, 192, 640, 4096)
 	compilePlans(t, "sm_90a", []Layer{fused(2880, 512), fused(2112, 7168), fused(28672, 8192)}, 8, 32, 48, 96, 256)
+}
+
+func TestFP8ActivationsCompile(t *testing.T) {
+	r := &rehearsal{card: plan.Cards["H100"], kernels: map[kernel]bool{}}
+	for _, c := range []struct{ m, k, gap int }{{4, 4096, 0}, {16, 4096, 1}, {4096, 4096, 0}, {3, 48, 0}} {
+		job := (&Layer{N: 4096, K: c.k, Format: quant.MXFP4, DType: quant.BF16}).gemm(c.m)
+		job.X.Data.DType, job.XFactors = quant.E4M3, placeholderMatrix(quant.F32, c.m, 1)
+		job.X.Data.RowStride += c.gap
+		if err := (Backend{}).Gemm(r, job); err != nil {
+			t.Fatal(err)
+		}
+	}
+	compileRehearsed(t, "sm_90a", r)
 }
 
 func TestExpertsCompile(t *testing.T) {

@@ -35,15 +35,20 @@ func (d delivery) String() string {
 const leastBoxedSortedTokens = 48
 
 func deliveryOf(p *plan.Plan, t *task, o *operands) (d delivery) {
-	if !p.MayUseTMA() || t.Batches > 1 || !formats[o.wFormat].suitsTMA(t.allWeights(), o.weights) {
+	if !p.MayUseTMA() {
+		return d
+	}
+	if all, ok := t.allWeights(); !ok || !formats[o.wFormat].suitsTMA(all, o.weights) {
 		return d
 	}
 	d.usesTMA = true
 	// Other activations need more registers than a producer has.
 	xIsLight := o.xAccess >= vector && o.xAccess != access(quant.F32)+vector && o.xScaleLayout != shuffledStrided
-	d.overlapped = p.MayOverlap() && xIsLight
+	d.overlapped = p.MayOverlap() && xIsLight && t.Batches <= 1
 	tokenBytes := t.Gate.Columns(p.Rows()) * o.outType.Bytes()
-	if p.Persistent() && o.vectorStores && !o.weighted && suitsTMA(&t.Out) && tokenBytes%128 == 0 &&
+	out := t.Out
+	oneMap := t.joinBatches(&out, t.strides.out) && (t.Batches <= 1 || t.X.Rows%p.Tokens == 0) // no tile spans two batches
+	if p.Persistent() && o.vectorStores && !o.weighted && oneMap && suitsTMA(&out) && tokenBytes%128 == 0 &&
 		(p.Schedule == plan.Batched || p.Tokens >= leastBoxedSortedTokens) {
 		d.boxTokens = boxTokens(p, tokenBytes)
 	}
@@ -88,10 +93,13 @@ func (maps *tensorMaps) fill(host backend.Host, t *task, rows, boxTokens int) er
 	if t.inHalves() {
 		rows /= 2
 	}
-	codes, scales, zeros := formats[t.W.Format].tensors(t.allWeights(), rows)
+	all, _ := t.allWeights()
+	codes, scales, zeros := formats[t.W.Format].tensors(all, rows)
 	var out gpu.Tensor
 	if boxTokens > 0 {
-		out = boxed(&t.Out, boxTokens, 128)
+		results := t.Out
+		t.joinBatches(&results, t.strides.out)
+		out = boxed(&results, boxTokens, 128)
 		out.Swizzled = true
 	}
 	targets := [...]*gpu.TensorMap{&maps.w.codes, &maps.w.scales, &maps.w.zeros, &maps.out}

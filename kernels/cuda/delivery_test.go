@@ -7,6 +7,12 @@ import (
 	"aiter_go/quant"
 )
 
+func stackTwice(job *quant.Gemm) {
+	size := func(m *quant.Matrix) int { return m.Rows * m.RowStride }
+	s := &job.BatchStrides
+	job.Batches, s.X, s.W, s.WScales, s.Out = 2, size(&job.X.Data), size(&job.W.Data), size(&job.W.Scales), size(&job.Out)
+}
+
 func TestDeliveryFollowsTheLayouts(t *testing.T) {
 	wide, _ := plan.Named("wgmma prepared tile=256x128 warps=8x1 split=1 persm=1")
 	shuffled, nvfp4 := fused(4096, 4096), Layer{N: 4096, K: 4096, Format: quant.NVFP4, DType: quant.BF16}
@@ -28,7 +34,9 @@ func TestDeliveryFollowsTheLayouts(t *testing.T) {
 		"misaligned x":      {shuffled, func(job *quant.Gemm) { job.X.Data.RowStride++ }, delivery{true, false, 256}},
 		"misaligned scales": {nvfp4, func(job *quant.Gemm) { job.W.Scales.RowStride += 8 }, delivery{}},
 		"expanded weights":  {nvfp4, func(job *quant.Gemm) { job.W.Data.RowStride = 0 }, delivery{}},
-		"batches":           {nvfp4, func(job *quant.Gemm) { job.Batches = 2 }, delivery{}},
+		"repeated batches":  {nvfp4, func(job *quant.Gemm) { job.Batches = 2 }, delivery{}},
+		"stacked batches":   {nvfp4, stackTwice, delivery{true, false, 256}},
+		"ragged batches":    {nvfp4, func(job *quant.Gemm) { job.X.Rows, job.Out.Rows = 2000, 2000; stackTwice(job) }, delivery{true, false, 0}},
 		"small AWQ groups":  {awq, func(job *quant.Gemm) { job.W.Group = 64 }, delivery{}},
 	} {
 		job := c.layer.gemm(2048)

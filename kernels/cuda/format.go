@@ -12,9 +12,9 @@ type format struct {
 	// describe reports false if gemm.cu cannot read the weights.
 	describe func(t *task) (described weights, fast bool)
 	// suitsTMA reports whether tensor maps can describe them.
-	suitsTMA func(w *quant.Operand, described weights) bool
+	suitsTMA func(w quant.Operand, described weights) bool
 	// tensors have boxes of one span of `rows` rows, laid out as the decoder reads them.
-	tensors func(w *quant.Operand, rows int) (codes, scales, zeros gpu.Tensor)
+	tensors func(w quant.Operand, rows int) (codes, scales, zeros gpu.Tensor)
 	// expertStrides are the bytes from one expert's codes, scales and zero points to the next one's.
 	expertStrides func(s *quant.Stack) (codes, scales, zeros int)
 	// placeholder has the shapes of a layer's contiguous weights.

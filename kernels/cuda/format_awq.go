@@ -23,11 +23,11 @@ func describeAWQ(t *task) (described weights, fast bool) {
 		rowsAligned(&w.Data, 16) && rowsAligned(&w.Scales, 16) && rowsAligned(&w.Zeros, 16)
 }
 
-func awqSuitsTMA(w *quant.Operand, described weights) bool {
+func awqSuitsTMA(w quant.Operand, described weights) bool {
 	return described.groupBlocks == 4 && suitsTMA(&w.Data) && suitsTMA(&w.Scales) && suitsTMA(&w.Zeros)
 }
 
-func awqTensors(w *quant.Operand, rows int) (codes, scales, zeros gpu.Tensor) {
+func awqTensors(w quant.Operand, rows int) (codes, scales, zeros gpu.Tensor) {
 	codes = boxed(&w.Data, plan.Span, rows/2)
 	along := func(step, size, box int) gpu.Axis {
 		return gpu.Axis{Size: size, StrideBytes: step * 4 * w.Data.RowStride, Box: box}

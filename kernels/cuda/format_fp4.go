@@ -49,11 +49,11 @@ func fp4ScaleUnit(t *task) (unit int, windows bool) {
 	return 1, false
 }
 
-func fp4SuitsTMA(w *quant.Operand, described weights) bool {
+func fp4SuitsTMA(w quant.Operand, described weights) bool {
 	return (w.Shuffled || suitsTMA(&w.Data)) && described.scaleUnit == 16 && (w.ScalesShuffled || suitsTMA(&w.Scales))
 }
 
-func fp4Tensors(w *quant.Operand, rows int) (codes, scales, zeros gpu.Tensor) {
+func fp4Tensors(w quant.Operand, rows int) (codes, scales, zeros gpu.Tensor) {
 	codes, scales = boxed(&w.Data, rows, plan.Span/2), boxed(&w.Scales, rows, 16)
 	if w.Shuffled { // 16 rows lie together, in lines of 128 bytes
 		codes.RowBytes, codes.BoxBytes, codes.Swizzled = 128, 128, true

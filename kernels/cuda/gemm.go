@@ -90,7 +90,15 @@ func (Backend) Gemm(host backend.Host, job *quant.Gemm) error {
 	t := denseTask(job)
 	var params productWithMaps
 	o, fast := t.operands()
-	if !fast {
+	if !fast && job.QuantizeX && job.Batches > 1 { // quantizeAhead takes one matrix
+		for i := range job.Batches {
+			one := job.Batch(i)
+			if err := multiplyPlainly(host, denseTask(&one), &params.product); err != nil {
+				return err
+			}
+		}
+		return nil
+	} else if !fast {
 		return multiplyPlainly(host, t, &params.product)
 	}
 	var plans [1]plan.Plan

@@ -43,6 +43,11 @@ func (params *product) describe(t *task) {
 	if t.stack != nil {
 		rows, k := t.stack.Origin(1)
 		params.expertRows, params.expertK = uint32(rows), uint32(k)
+	} else if t.Batches > 1 {
+		params.expertRows = uint32(t.W.Rows)
+	}
+	if t.XFactors.Present() {
+		params.routing.weights = matrixOf(&t.XFactors)
 	}
 }
 

@@ -33,8 +33,8 @@ var headers = sync.OnceValue(func() map[string]string {
 // enums are the values of common/enums.cuh.
 var enums = map[string]any{
 	"U8": quant.U8, "BF16": quant.BF16, "F16": quant.F16, "F32": quant.F32, "I32": quant.I32, "I64": quant.I64,
-	"VECTOR": vector,
-	"DENSE":  quant.Dense, "MXFP4": quant.MXFP4, "NVFP4": quant.NVFP4, "AWQ": quant.AWQ,
+	"E4M3": quant.E4M3, "VECTOR": vector,
+	"DENSE": quant.Dense, "MXFP4": quant.MXFP4, "NVFP4": quant.NVFP4, "AWQ": quant.AWQ,
 	"PLAIN": plain, "SHUFFLED": shuffled, "SHUFFLED_STRIDED": shuffledStrided,
 	"NO_ACTIVATION": quant.NoActivation, "SILU": quant.SiLU, "GELU": quant.GELU, "GELU_TANH": quant.GELUTanh,
 	"CLAMPED_SWIGLU": quant.ClampedSwiGLU, "SQUARED_RELU": quant.SquaredReLU,

@@ -1,6 +1,8 @@
 package cuda
 
 import (
+	"math"
+
 	"aiter_go/kernels/cuda/plan"
 	"aiter_go/quant"
 )
@@ -22,7 +24,7 @@ type task struct {
 type groupStrides struct{ x, xScales, w, wScales, out, wZeros, bias, global int }
 
 func denseTask(job *quant.Gemm) task {
-	t := task{Gemm: job, rounding: quant.Even, tokens: job.X.Rows}
+	t := task{Gemm: job, rounding: quant.Even, tokens: job.X.Rows, weighted: job.XFactors.Present()}
 	if s := &job.BatchStrides; job.Batches > 1 {
 		t.strides = groupStrides{
 			x: s.X * job.X.Data.DType.Bytes(), xScales: s.XScales,
@@ -35,18 +37,30 @@ func denseTask(job *quant.Gemm) task {
 
 // valueType holds the activations exactly.
 func (t *task) valueType() quant.DType {
-	if t.X.Format == quant.Dense && !t.QuantizeX {
+	if t.X.Format == quant.Dense && !t.QuantizeX && t.X.Data.DType != quant.E4M3 {
 		return t.X.Data.DType
 	}
 	return quant.BF16
 }
 
-// allWeights are those of every expert.
-func (t *task) allWeights() *quant.Operand {
+// allWeights are those of every expert or batch. It reports false if batches do not lie as the rows of one matrix.
+func (t *task) allWeights() (all quant.Operand, ok bool) {
 	if t.stack != nil {
-		return &t.stack.All
+		return t.stack.All, true
 	}
-	return &t.W
+	all = t.W
+	all.Rows *= max(t.Batches, 1)
+	return all, t.joinBatches(&all.Data, t.strides.w) && t.joinBatches(&all.Scales, t.strides.wScales)
+}
+
+// joinBatches extends the first batch's matrix over the others, and reports whether they follow it without a gap.
+func (t *task) joinBatches(m *quant.Matrix, strideBytes int) bool {
+	if t.Batches <= 1 {
+		return true
+	}
+	follow := strideBytes == m.Rows*rowStrideBytes(m)
+	m.Rows *= t.Batches
+	return follow && m.Rows <= math.MaxInt32
 }
 
 func (t *task) inHalves() bool { return t.Gate.Paired() && t.Gate.Pairing == quant.Halves }
@@ -99,6 +113,8 @@ func (t *task) activations() activations {
 		if hasWords(x) && t.strides.x%4 == 0 {
 			a.xAccess = vector
 		}
+	} else if t.strides.x%16 != 0 {
+		a.xAccess %= vector
 	}
 	return a
 }

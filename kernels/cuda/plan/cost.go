@@ -99,7 +99,7 @@ func (c *Model) stage(p *Plan, problem *Problem) float64 {
 	// A scheduler with few warps cannot hide their waits.
 	warpsInScheduler := float64(p.RowWarps*p.KWarps*p.CTAsInSM) / 4
 	waiting := c.StageWait + c.StageWaitPerLaneRow*float64(p.LaneRows)
-	usesTMA := p.MayUseTMA() && problem.Batches == 1
+	usesTMA := p.MayUseTMA() && (problem.Batches == 1 || problem.M > 1) // batches of vectors are not fitted with it
 	if usesTMA {
 		waiting -= c.StageWaitSavedByTMA
 	}

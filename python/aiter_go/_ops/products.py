@@ -97,6 +97,41 @@ _nvfp4_gemv = operator({})(_allocate_nvfp4_gemv)
 _nvfp4_gemv_out = operator_into(_allocate_nvfp4_gemv)
 
 
+def _batched_x_gradient(grad: Tensor, args: SimpleNamespace) -> Tensor:
+    if args.x_scale is not None:
+        raise RuntimeError("packed activations have no gradient: detach them, or set requires_grad=False")
+    dtype = grad.dtype if grad.dtype == args.x.dtype else torch.float32
+    return times_weights(grad.transpose(0, 1) if args.rows_first else grad, dtype, args.w, args.w_scale, None, None, 0)
+
+
+def _allocate_batched_gemm(
+    names: str,
+    x: Tensor,
+    x_scale: Tensor | None,
+    w: Tensor,
+    w_scale: Tensor,
+    flags: int,
+    rows_first: bool,
+    dtype: torch.dtype,
+) -> Tensor:
+    batches, m, _ = x.shape
+    return x.new_empty(*((m, batches) if rows_first else (batches, m)), w.shape[1], dtype=dtype)
+
+
+_batched_gemm = operator({"x": _batched_x_gradient})(_allocate_batched_gemm)
+_batched_gemm_out = operator_into(_allocate_batched_gemm)
+
+
+def _allocate_fp8_gemm(
+    names: str, x: Tensor, x_scales: Tensor, w: Tensor, w_scales: Tensor, dtype: torch.dtype
+) -> Tensor:
+    return x.new_empty(x.shape[0], w.shape[0], dtype=dtype)
+
+
+_fp8_gemm = operator({})(_allocate_fp8_gemm)
+_fp8_gemm_out = operator_into(_allocate_fp8_gemm)
+
+
 def _e8m0_as_bytes(scale: Any) -> Any:
     """Inductor 2.10 fails on an operator that takes an E8M0 tensor and writes to an argument."""
     return scale.view(torch.uint8) if isinstance(scale, Tensor) and scale.dtype == torch.float8_e8m0fnu else scale
@@ -147,3 +182,35 @@ def nvfp4_gemv(a: Tensor, b: Tensor, sfa: Tensor, sfb: Tensor, out: Tensor | Non
         return _nvfp4_gemv(a, b, sfa, sfb)
     _nvfp4_gemv_out(a, b, sfa, sfb, out)
     return _written(out)
+
+
+def batched_gemm(
+    names: str,
+    x: Tensor,
+    x_scale: Tensor | None,
+    w: Tensor,
+    w_scale: Tensor,
+    flags: int,
+    rows_first: bool,
+    dtype: torch.dtype,
+    out: Tensor | None,
+) -> Tensor:
+    """`x[b] @ w[b].T` in MXFP4: see kernels.BatchedProduct. `names` is as for `gemm`."""
+    if out is None:
+        return _batched_gemm(names, x, x_scale, w, w_scale, flags, rows_first, dtype)
+    if torch.compiler.is_compiling():
+        x_scale, w_scale = _e8m0_as_bytes(x_scale), _e8m0_as_bytes(w_scale)
+    _batched_gemm_out(names, x, x_scale, w, w_scale, flags, rows_first, out)
+    return _written(out)
+
+
+def fp8_gemm(
+    names: str, x: Tensor, x_scales: Tensor, w: Tensor, w_scales: Tensor, dtype: torch.dtype, y: Tensor | None
+) -> Tensor:
+    """`x_scales * x @ w.T` with E4M3 activations: see kernels.FP8Product."""
+    if y is None:
+        return _fp8_gemm(names, x, x_scales, w, w_scales, dtype)
+    if torch.compiler.is_compiling():
+        w_scales = _e8m0_as_bytes(w_scales)
+    _fp8_gemm_out(names, x, x_scales, w, w_scales, y)
+    return _written(y)

@@ -1,7 +1,7 @@
 // The values that Go and CUDA share. source.go asserts them at the end of every kernel.
 #pragma once
 
-enum DType { U8, BF16, F16, F32, I32, I64 };
+enum DType { U8, BF16, F16, F32, I32, I64, E4M3 };
 
 // An access is a DType, plus VECTOR if rows are contiguous, aligned and a multiple of 8 values long.
 constexpr int VECTOR = 8;

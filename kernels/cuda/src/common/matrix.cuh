@@ -14,6 +14,7 @@ struct Matrix {
 
   template <int TYPE> INLINE float get(i64 row, i64 col) const {
     if constexpr (TYPE == F32) return at<float>(row, col);
+    else if constexpr (TYPE == E4M3) return widen<BF16>(decodeE4M3(at<u8>(row, col)));
     else return widen<TYPE>(at<u16>(row, col));
   }
 
@@ -91,6 +92,31 @@ template <int ACCESS> struct Floats {
     return (uint4*)(m.data + (row * m.rowStride + col) * (2 * VECTORS));
   }
 };
+
+// The same for E4M3, which is only ever read as activations.
+template <bool IS_VECTOR> struct FP8Floats {
+  uint2 bytes;
+
+  INLINE void load(const Matrix& m, i64 row, u32 col, bool wanted, int octetsOn) {
+    bytes = {}, col += 8 * octetsOn;
+    if constexpr (IS_VECTOR) {
+      if (wanted & (col < m.cols)) bytes = *(const uint2*)(m.rowOf<u8>(row) + col);
+    } else {
+      for_unrolled (int i = 0; i < 8; i++)
+        if (wanted && col + i < m.cols) (i < 4 ? bytes.x : bytes.y) |= u32(m.at<u8>(row, col + i)) << i % 4 * 8;
+    }
+  }
+
+  // bf16 holds them exactly.
+  INLINE Octet narrowed() const {
+    Octet r;
+    for_unrolled (int p = 0; p < 4; p++)
+      r.pair[p] = decodeRaisedE4M3<BF16>(__byte_perm(bytes.x, bytes.y, 0x40 + 0x11 * p));
+    return scaled<BF16>(r, powerOfTwo(-118));
+  }
+};
+template <> struct Floats<E4M3> : FP8Floats<false> {};
+template <> struct Floats<E4M3 + VECTOR> : FP8Floats<true> {};
 
 INLINE i64 shuffledWeightIndex(u32 row, u32 col, int rowBytes) {
   return i64(row / 16 * 16) * rowBytes + i64(col / 16) * 256 + row % 16 * 16 + col % 16;

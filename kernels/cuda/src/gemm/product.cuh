@@ -32,7 +32,7 @@ struct Product {
   Routing routing;
   SortedSlots sorted;
   u32 slotsInXRow;          // that read the same row of X; 0 if its rows are sorted already
-  u32 expertRows, expertK;  // from one expert to the next in the stack
+  u32 expertRows, expertK;  // from one group to the next in the stack
 
   INLINE Operand xOf(u32 batch) const {
     return x.advanced(batch * groupStrideBytes.x, batch * groupStrideBytes.xScales, 0);

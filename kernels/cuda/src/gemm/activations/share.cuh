@@ -45,17 +45,22 @@ struct ActivationShare {
     for_unrolled (int t = 0; t < 4; t++) {
       if constexpr (X_FORMAT != DENSE) v[t] = scaled<BF16>(decodeCodes(codes[t]), decodeScale<X_FORMAT>(scales[t]));
       else if constexpr (QUANTIZE_X) v[t] = floats[t].narrowed();
-      else if constexpr (TERMS == 1) v[t] = interleaved(floats[t].vectors[0]);
-      else v[t] = termOf(t, term);
+      else v[t] = termOf(floats[t], term);
     }
     constexpr int ROUNDING = QUANTIZE_X ? X_ROUNDING : EVEN;
     if constexpr (QUANTIZE_X) roundToMXFP4<ROUNDING>(v[0], v[1]), roundToMXFP4<ROUNDING>(v[2], v[3]);
   }
 
+  template <int ACCESS> static INLINE Octet termOf(const Floats<ACCESS>& floats, int term) {
+    if constexpr (ACCESS % VECTOR == E4M3) return floats.narrowed();
+    else if constexpr (TERMS == 1) return interleaved(floats.vectors[0]);
+    else return splitTermOf(floats, term);
+  }
+
   // Term 0 is the value cut off to bf16, and term 1 the rest. fmaxf makes the rest of an infinity 0.
-  INLINE Octet termOf(int t, int term) const {
+  template <int ACCESS> static INLINE Octet splitTermOf(const Floats<ACCESS>& floats, int term) {
     float v[8];
-    floats[t].widenInto(v);
+    floats.widenInto(v);
     if (term)
       for_unrolled (float& value : v)
         value = copysignf(fmaxf(fabsf(value - widen<BF16>(__float_as_uint(value), 1)), 0.0f), value);

@@ -9,7 +9,7 @@ constexpr int ACTIVATION = Variant::activation, PAIRING = Variant::pairing, OUT_
 constexpr bool PAIRED = IS_PAIRED<ACTIVATION>;
 constexpr int LINES_IN_COLUMN = PAIRED ? 2 : 1, RESULT_BYTES = OUT_TYPE == F32 ? 4 : 2;
 
-// ROW_GLOBALS: rows differ in their global scales. WEIGHTED: each token has a factor from the routing.
+// ROW_GLOBALS: rows differ in their global scales. WEIGHTED: each token has a factor: see weightOfToken.
 constexpr bool ROW_GLOBALS = Variant::rowGlobals, WEIGHTED = Variant::weighted;
 // The results of four lines are one aligned vector, and the bias is the same for every token, and of BIAS_TYPE or 0.
 constexpr bool VECTOR_STORES = Variant::vectorStores;

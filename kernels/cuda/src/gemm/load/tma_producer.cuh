@@ -35,9 +35,9 @@ INLINE void requestTiles(const Product& p, const Maps& maps, const Shared& share
       if (!elected()) continue;
       Barrier full = shared.full(at.buffer);
       full.arriveExpecting(Weights::COPIED_BYTES + X_STAGE_BYTES);
-      forParts(coord.firstLine, p.w, [&](int part, u32 firstRow) {  // the maps cover all experts
+      forParts(coord.firstLine, p.w, [&](int part, u32 firstRow) {  // the maps cover all groups
         Weights::request(shared.weights + at.buffer * WEIGHT_STAGE_BYTES, part, full, maps.w,
-                         coord.expert() * p.expertRows + firstRow, coord.expert() * (p.expertK / SPAN) + stage,
+                         coord.group() * p.expertRows + firstRow, coord.expert() * (p.expertK / SPAN) + stage,
                          p.w.group);
       });
       if constexpr (BOX_TOKENS > 0) awaitOwnBoxes();
@@ -47,7 +47,7 @@ INLINE void requestTiles(const Product& p, const Maps& maps, const Shared& share
     if constexpr (BOX_TOKENS > 0)
       for_rolled (u32 token = 0; token < TOKENS; token += BOX_TOKENS, at.advance(p)) {
         acquire();
-        results.lend(shared, at.buffer, coord.firstToken() + token, coord.firstLine);
+        results.lend(shared, at.buffer, coord.batch * p.x.rows + coord.firstToken() + token, coord.firstLine);
       }
   });
   for_rolled (; results.lent; at.advance(p)) acquire();

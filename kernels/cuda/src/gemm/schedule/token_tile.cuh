@@ -41,7 +41,8 @@ struct TokenTile {
   }
 };
 
-// The routing's weight for a row of the results.
+// The routing's weight for a row of the results. A dense product has its XFactors in their place.
 INLINE float weightOfToken(const Product& p, u32 token) {
+  if constexpr (!ROUTED) return p.routing.weights.at<float>(token, 0);
   return SCHEDULE == SORTED ? p.sorted.weightOfRow[token] : p.routing.weightOf(token);
 }
