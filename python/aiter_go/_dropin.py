@@ -3,6 +3,7 @@
 import builtins
 import importlib
 import importlib.util
+import logging
 import os
 import pkgutil
 import runpy
@@ -10,7 +11,7 @@ import sys
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 
-from aiter_go._compat import NOT_PROVIDED
+from aiter_go._compat import NOT_PROVIDED, logger
 
 # Holds only aiter.py, which installs the drop-in when a child imports it. Nothing else puts it on a path.
 _CHILD_PATH = os.path.join(os.path.dirname(os.path.abspath(__file__)), "_aiter_path")
@@ -53,6 +54,7 @@ def install_as_aiter() -> None:
     sys.modules["aiter"] = package
     if _ALIASES not in sys.meta_path:
         sys.meta_path.insert(0, _ALIASES)
+    _show_log()
 
     # multiprocessing hands sys.path to its children. Programs expect their own folder first, so it stays there
     # unless it holds an aiter.
@@ -61,6 +63,17 @@ def install_as_aiter() -> None:
     inherited = os.environ.get("PYTHONPATH", "")
     if inherited.split(os.pathsep)[0] != _CHILD_PATH:
         os.environ["PYTHONPATH"] = _CHILD_PATH + os.pathsep + inherited if inherited else _CHILD_PATH
+
+
+def _show_log() -> None:
+    """Scripts print their results through `aiter.logger`."""
+    if not logger.handlers:
+        handler = logging.StreamHandler()
+        handler.setFormatter(logging.Formatter("[%(name)s] %(message)s"))
+        logger.addHandler(handler)
+        level = os.environ.get("AITER_LOG_LEVEL", "").upper()
+        logger.setLevel(level if level in ("DEBUG", "WARNING", "ERROR") else "INFO")
+        logger.propagate = False
 
 
 def run(argv: list[str]) -> None:
