@@ -17,6 +17,7 @@ from aiter_go._api import (
     unshuffle_weight,
     weight_only_gemm,
 )
+from aiter_go._compat import logger
 from aiter_go._compat import missing_names as _missing_names
 from aiter_go._dropin import install_as_aiter
 from aiter_go._experts import Activation, ExpertWeights, fused_experts, grouped_gemm
@@ -34,12 +35,15 @@ from aiter_go.ops.enum import ActivationType, QuantType
 from aiter_go.ops.gemm_op_a4w4 import gemm_a4w4_asm, gemm_a4w4_blockscale
 from aiter_go.ops.moe_op import topk_softmax
 from aiter_go.ops.quant import (
+    fused_dynamic_mxfp4_quant_moe_sort,
     get_hip_quant,
     get_torch_quant,
     get_triton_quant,
+    mxfp4_moe_sort_fwd,
     per_1x32_f4_quant,
     per_1x32_f4_quant_hip,
     per_1x32_f4_quant_triton,
+    quant_mxfp4_hip,
 )
 from aiter_go.ops.topk import biased_grouped_topk, grouped_topk
 
@@ -61,6 +65,7 @@ __all__ = [
     "e8m0_shuffle",
     "e8m0_unshuffle",
     "from_pretrained",
+    "fused_dynamic_mxfp4_quant_moe_sort",
     "fused_experts",
     "fused_moe",
     "gemm_a4w4",
@@ -73,6 +78,8 @@ __all__ = [
     "grouped_topk",
     "install_as_aiter",
     "install_in_transformers",
+    "logger",
+    "mxfp4_moe_sort_fwd",
     "nvfp4_gemv",
     "ops",
     "optimize",
@@ -81,6 +88,7 @@ __all__ = [
     "per_1x32_f4_quant_triton",
     "precompile",
     "precompile_experts",
+    "quant_mxfp4_hip",
     "quantize",
     "quantize_awq",
     "quantize_model",

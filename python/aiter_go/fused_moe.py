@@ -7,6 +7,7 @@ from torch import Tensor
 
 from aiter_go import _ops, dtypes
 from aiter_go._compat import missing_names, refusal
+from aiter_go._composed import SLOT_SHIFT
 from aiter_go._experts import Activation
 from aiter_go._ops.gated import in_pairs
 from aiter_go._ops.stacks import local_ids
@@ -24,7 +25,6 @@ _W1, _W2, _ROUTING = (
     "w2 w2_scale - - bias2",
     "topk_ids topk_weight - expert_mask num_local_tokens",
 )
-_SLOT_SHIFT = 24  # of moe_sorting's entries
 
 
 def fused_moe(
@@ -186,7 +186,7 @@ def moe_sorting(
         shapes = list(topk_ids.shape), list(topk_weights.shape)
         raise ValueError(f"topk_ids and topk_weights have shapes {shapes}, expected both [M, T]")
     m, top = topk_ids.shape
-    if m >= 1 << _SLOT_SHIFT or top > min(127, num_experts) or block_size < 1:
+    if m >= 1 << SLOT_SHIFT or top > min(127, num_experts) or block_size < 1:
         raise ValueError(
             f"M, T and block_size are {m}, {top} and {block_size}, "
             "expected M below 2^24, T at most 127 and num_experts, and a positive block_size"
@@ -201,8 +201,8 @@ def moe_sorting(
     places = starts[experts] + torch.arange(m * top, device=device) - firsts[experts]
     places = torch.where(experts < num_experts, places, size)  # empty slots go to an entry that is cut off
 
-    entries = ids.new_full((size + 1,), (top << _SLOT_SHIFT) + m).scatter(
-        0, places, (slots % top << _SLOT_SHIFT) + slots // top
+    entries = ids.new_full((size + 1,), (top << SLOT_SHIFT) + m).scatter(
+        0, places, (slots % top << SLOT_SHIFT) + slots // top
     )
     weights = torch.zeros(size + 1, dtype=dtypes.fp32, device=device).scatter(
         0, places, topk_weights.flatten()[slots].float()

@@ -25,7 +25,8 @@ POINTS_TO_TABLE = r"aiter_go does not .*docs/compatibility\.md"
 
 
 def test_dtypes():
-    assert {name: str(getattr(dtypes, name)).removeprefix("torch.") for name in dtypes.__all__} == {
+    assert {name: str(getattr(dtypes, name)).removeprefix("torch.") for name in dtypes.d_dtypes} == {
+        "i4x2": "int4",
         "fp4x2": "float4_e2m1fn_x2",
         "fp8_e8m0": "float8_e8m0fnu",
         "fp8": "float8_e4m3fn",
@@ -209,7 +210,7 @@ class TestWhatWeLack:
             ("from ROOT import gemm_a8w8", ImportError),
             ("from ROOT.ops.shuffle import shuffle_weight_NK", ImportError),
             ("import ROOT.mla", ModuleNotFoundError),
-            ("from ROOT.jit.utils.chip_info import get_gfx", ModuleNotFoundError),
+            ("from ROOT.jit.utils.torch_guard import torch_compile_guard", ModuleNotFoundError),
             ("from ROOT.ops.triton.gemm.basic.gemm_a8w8 import gemm_a8w8", ModuleNotFoundError),
         ],
     )

@@ -17,7 +17,10 @@ from aiter_go.ops.shuffle import shuffle_scale
 from aiter_go.ops.triton.activation import act_mul_and_mxfp4_quant
 from aiter_go.ops.triton.gemm.basic import gemm_a16wfp4 as a16
 from aiter_go.ops.triton.gemm.basic import gemm_afp4wfp4 as afp4
+from aiter_go.ops.triton.gemm.basic.gemm_a8wfp4 import gemm_a8wfp4
 from aiter_go.ops.triton.gemm.basic.gemm_afp4wfp4_pre_quant_atomic import gemm_afp4wfp4_pre_quant
+from aiter_go.ops.triton.gemm.batched.batched_gemm_a16wfp4 import batched_gemm_a16wfp4
+from aiter_go.ops.triton.gemm.batched.batched_gemm_afp4wfp4 import batched_gemm_afp4wfp4
 from aiter_go.ops.triton.quant import dynamic_mxfp4_quant, fused_rms_mxfp4_quant
 from aiter_go.utility import fp4_utils
 
@@ -65,6 +68,12 @@ OPERANDS = {
     "routing_weights": lambda m: 2.0 ** torch.randint(-1, 2, (m, 2)),
     "batched_codes": lambda m: _bytes(2, m, K // 2).permute(1, 2, 0),
     "batched_scales": lambda m: _nv_scales(2, m, K // 16).permute(1, 2, 0),
+    "fp8": lambda m: integers(m, K, dtype=torch.float8_e4m3fn),
+    "row_factors": lambda m: 2.0 ** torch.randint(-1, 2, (m, 1)),
+    "two_floats": lambda m: integers(2, m, K),
+    "two_codes": lambda m: _bytes(2, m, K // 2),
+    "two_scales": lambda m: _mx_scales(2 * m).view(2, m, K // 32),
+    "two_outs": lambda m: integers(2, m, N),
     "batched_out": lambda m: integers(m, 1, 2, dtype=torch.float32),
 }
 
@@ -143,6 +152,12 @@ CALLS = [
         "afp4wfp4_preshuffle",
         afp4.gemm_afp4wfp4_preshuffle,
         "x_fp4:codes w_preshuf:w_grouped x_scales:scales w_scales:w_scales",
+    ),
+    Call("a8wfp4", gemm_a8wfp4, "x:fp8 w:w x_scales:row_factors w_scales:w_scales", {"y": None}),
+    Call("a8wfp4_out", gemm_a8wfp4, "x:fp8 w:w y:out x_scales:row_factors w_scales:w_scales"),
+    Call("batched_a16wfp4", batched_gemm_a16wfp4, "x:two_floats w:up w_scales:up_scales", {"transpose_bm": True}),
+    Call(
+        "batched_afp4wfp4", batched_gemm_afp4wfp4, "x:two_codes w:up x_scales:two_scales w_scales:up_scales y:two_outs"
     ),
     Call("dynamic_mxfp4_quant", dynamic_mxfp4_quant, "x:floats"),
     Call("fp4_utils_quant", fp4_utils.dynamic_mxfp4_quant, "x:floats"),

@@ -2,11 +2,11 @@
 
 from torch import Tensor
 
-from aiter_go import _ops
+from aiter_go import _composed, _ops
 from aiter_go._api import e8m0_shuffle
 from aiter_go._compat import missing_names, require_even
 
-__all__ = ["dynamic_mxfp4_quant", "e8m0_shuffle", "e8m0_to_f32", "f32_to_mxfp4", "mxfp4_to_f32"]
+__all__ = ["dynamic_mxfp4_quant", "e8m0_shuffle", "e8m0_to_f32", "f32_to_mxfp4", "moe_mxfp4_sort", "mxfp4_to_f32"]
 __getattr__ = missing_names(__name__)
 
 
@@ -29,3 +29,12 @@ def mxfp4_to_f32(x: Tensor) -> Tensor:
 def e8m0_to_f32(scale_e8m0_biased: Tensor) -> Tensor:
     """Decodes each byte b to 2^(b-127), and 255 to NaN."""
     return _ops.decode_e8m0(scale_e8m0_biased)
+
+
+def moe_mxfp4_sort(
+    blockscale_e8m0: Tensor, sorted_ids: Tensor, num_valid_ids: Tensor, token_num: int, block_size: int = 32
+) -> Tensor:
+    """Gathers the scales of tokens [M, C] or of slots [M, T, C] in `moe_sorting`'s order, and shuffles them."""
+    scale = _composed.scale_bytes("blockscale_e8m0", blockscale_e8m0)
+    scale, topk = (scale.flatten(0, 1), scale.shape[1]) if scale.dim() == 3 else (scale, 1)
+    return _composed.sort_scales(scale, sorted_ids, num_valid_ids, token_num, topk)

@@ -1,12 +1,10 @@
 """MXFP4 by MXFP4 products. `config` tunes AMD kernels and is ignored; the result is [M, N] even with `skip_reduce`."""
 
-import math
-
 import torch
 from torch import Tensor
 
 from aiter_go import _ops
-from aiter_go._compat import missing_names
+from aiter_go._compat import missing_names, preshuffle_flags
 
 __all__ = [
     "gemm_afp4wfp4",
@@ -17,7 +15,6 @@ __all__ = [
 __getattr__ = missing_names(__name__)
 
 _NAMES = "x x_scales w w_scales y"
-_LEAST_SHUFFLED_ROWS = 32
 
 
 def gemm_afp4wfp4(
@@ -67,7 +64,7 @@ def gemm_afp4wfp4_preshuffle(
     precision: str = "exact",
 ) -> Tensor:
     """`x_fp4` [M, K/2] times shuffled weights [N/16, 8K]. `w_scales` are shuffled, and `x_scales` too from M = 32."""
-    names, flags = "x_fp4 x_scales w_preshuf w_scales y", _preshuffle_flags(x_fp4)
+    names, flags = "x_fp4 x_scales w_preshuf w_scales y", preshuffle_flags(x_fp4)
     dtype = dtype or torch.get_default_dtype()
     return _ops.gemm(names, x_fp4, x_scales, w_preshuf, w_scales, flags=flags, dtype=dtype, out=y, precision=precision)
 
@@ -84,12 +81,6 @@ def gemm_afp4wfp4_preshuffled_weight_scales(
     precision: str = "exact",
 ) -> Tensor:
     """aiter's older name for `gemm_afp4wfp4_preshuffle`, with its older argument names."""
-    flags = _preshuffle_flags(x)
+    flags = preshuffle_flags(x)
     dtype = dtype or torch.get_default_dtype()
     return _ops.gemm(_NAMES, x, x_scales, w, w_scales, flags=flags, dtype=dtype, out=y, precision=precision)
-
-
-def _preshuffle_flags(x: Tensor) -> int:
-    flags = _ops.W_SHUFFLED | _ops.W_GROUPED | _ops.W_SCALE_SHUFFLED
-    rows = math.prod(getattr(x, "shape", ())[:-1])  # what has no shape is for the operator to refuse
-    return flags | _ops.X_SCALE_SHUFFLED if rows >= _LEAST_SHUFFLED_ROWS else flags
