@@ -88,6 +88,22 @@ def test_companions_travel_and_the_old_ones_go(floats, out, tmp_path):
     assert files(out).keys() == {*files(floats), *mine}
 
 
+def test_an_adapter_is_not_left_beside_another_model(floats, out, refusal):
+    command("quantize", floats, out)
+    write(out, {"adapter_config.json": "{}"})
+    before = files(out)
+    assert "holds adapter_config.json" in refusal("quantize", floats, out) and files(out) == before
+
+
+def test_companions_travel_from_the_hubs_cache(floats, out, tmp_path):
+    repository, commit = tmp_path / "cache/models--some--model", "1" * 40
+    write(repository, {"refs/main": commit})
+    write(shutil.copytree(floats, repository / "snapshots" / commit / "a/b"), {"preprocessor_config.json": "{}"})
+    where = {"cache_dir": tmp_path / "cache", "local_files_only": True, "subfolder": "a/b"}
+    aiter_go.save_pretrained(aiter_go.from_pretrained("some/model", "mxfp4", **where), out)
+    assert (out / "preprocessor_config.json").exists()
+
+
 def test_a_tokenizer_saved_apart_stays_with_its_model(out):
     tiny.tokenizer().save_pretrained(out)
     for kind, stays in (("llama", True), ("llama", True), ("gpt2", False)):

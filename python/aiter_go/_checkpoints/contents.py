@@ -26,6 +26,7 @@ _COMPANIONS = (
     *("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json", "chat_template.json"),
     *("audio_tokenizer_config.json", _MODULES, "sentence_*_config.json", "config_sentence_transformers.json"),
 )
+_ADAPTER = "adapter_config.json"
 _MODULE_FOLDER = "[0-9]*_*"
 
 
@@ -112,6 +113,8 @@ def leaving(folder: Path, new: Path, whole: bool) -> set[str]:
         if different or missing:
             raise _foreign(folder, different + missing, "which belongs to no model there")
     elif whole or not _is_for(folder, new):
+        if adapter := _named(folder, [_ADAPTER]):
+            raise _foreign(folder, adapter, "whose adapter transformers would put on the new model")
         return _owned(folder)
     kinds = [_named(folder, _MODEL), _named(folder, _TOKENIZER), _companions(folder)]
     return {name for kind in kinds if kind & arriving or CONFIG in kind for name in kind}

@@ -85,9 +85,26 @@ class Folder:
             raise NotADirectoryError(f"{self.name} is a file, expected the folder that holds {CONFIG}")
         if self._is_local:
             recover(self.path)
-        self._fetch([CONFIG, MODELOPT_CONFIG, GPTQ_CONFIG, GENERATION_CONFIG, INDEX])
+        else:
+            self._pin()
+        self._fetch([MODELOPT_CONFIG, GPTQ_CONFIG, GENERATION_CONFIG, INDEX])
         self.config = read_json(self.path / CONFIG)
         self._readers: dict[Path, Any] = {}
+
+    def _pin(self) -> None:
+        """As in transformers, the config's download tells the commit, so that all files are of one version."""
+        from huggingface_hub import hf_hub_download
+
+        config = self._subfolder / CONFIG
+        self.path = self._download(hf_hub_download, filename=config.as_posix()).parent
+        self._hub_options["revision"] = (self.path / CONFIG).parents[len(config.parts) - 1].name
+
+    def _download(self, function: Callable[..., Any], **options: Any) -> Path:
+        try:
+            return Path(function(self.name, **options, **self._hub_options))
+        except (OSError, ValueError) as error:
+            message = f"{self.name!r} is not a folder, and could not be had from the model hub: {error}"
+            raise FileNotFoundError(message) from error
 
     def _fetch(self, names: list[str]) -> None:
         self.fetch([glob.escape(name) for name in names])
@@ -98,14 +115,9 @@ class Folder:
             return
         from huggingface_hub import snapshot_download
 
-        patterns = [str(Path(glob.escape(str(self._subfolder)), pattern)) for pattern in globs]
-        try:
-            root = Path(snapshot_download(self.name, allow_patterns=patterns, **self._hub_options))
-        except (OSError, ValueError) as error:
-            message = f"{self.name!r} is not a folder, and could not be had from the model hub: {error}"
-            raise FileNotFoundError(message) from error
-        self.path = root / self._subfolder
-        self._hub_options["revision"] = root.name  # the commit, so that all files are of one version
+        # The config is there already, and spares a warning where nothing else matches.
+        patterns = [str(Path(glob.escape(str(self._subfolder)), pattern)) for pattern in [CONFIG, *globs]]
+        self._download(snapshot_download, allow_patterns=patterns)
 
     def optional(self, name: str) -> dict[str, Any] | None:
         return read_json(self.path / name) if (self.path / name).exists() else None

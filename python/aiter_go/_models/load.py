@@ -1,5 +1,6 @@
 """Loads a checkpoint as a transformers model with packed layers."""
 
+import contextlib
 import importlib.util
 import os
 from collections.abc import Iterable
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from aiter_go._checkpoints import makers
+from aiter_go._checkpoints import contents, makers
 from aiter_go._checkpoints.files import CONFIG, HUB_OPTIONS, Folder
 from aiter_go._formats import FLOATS
 from aiter_go._quantize.calibrated import Calibration
@@ -85,6 +86,8 @@ def from_pretrained(
     loader.fill(model)
     model.name_or_path = model.config.name_or_path = folder.name
     model._loaded_from = str(folder.path.absolute())  # its processors are saved with it
+    with contextlib.suppress(FileNotFoundError):  # offline, a model loads without them
+        contents.fetch_companions(folder)
     return model
 
 
