@@ -10,7 +10,7 @@ typedef void (*Work)(uintptr_t job, int member);
 
 // Host is backend.Host, and backend.Team.
 typedef struct Host {
-  int device, threads;
+  int device, batch_invariant, threads;
   uintptr_t stream;
   void *(*scratch)(struct Host *self, size_t bytes);  // NULL when there is no memory
   int (*interrupted)(struct Host *self);

@@ -30,10 +30,11 @@ func hostAt(address uintptr) backend.Host {
 	return cHost{at[C.Host](address)}
 }
 
-func (h cHost) Device() int       { return int(h.c.device) }
-func (h cHost) Stream() uintptr   { return uintptr(h.c.stream) }
-func (h cHost) Threads() int      { return max(int(h.c.threads), 1) }
-func (h cHost) Interrupted() bool { return C.host_interrupted(h.c) != 0 }
+func (h cHost) Device() int          { return int(h.c.device) }
+func (h cHost) BatchInvariant() bool { return h.c.batch_invariant != 0 }
+func (h cHost) Stream() uintptr      { return uintptr(h.c.stream) }
+func (h cHost) Threads() int         { return max(int(h.c.threads), 1) }
+func (h cHost) Interrupted() bool    { return C.host_interrupted(h.c) != 0 }
 
 func (h cHost) HasTeam() bool { return h.c.team != nil }
 

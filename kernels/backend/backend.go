@@ -18,6 +18,8 @@ type Host interface {
 	Stream() uintptr
 	// Threads is the most threads that a CPU call may use.
 	Threads() int
+	// BatchInvariant says that the bits of a row of results must not depend on the other rows, or on their number.
+	BatchInvariant() bool
 	// Scratch returns uninitialised memory on the tensors' device, aligned to at least 64 bytes. It stays valid for
 	// the work that this call queues. A call may ask several times.
 	Scratch(bytes int) ([]byte, error)

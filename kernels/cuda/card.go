@@ -1,6 +1,7 @@
 package cuda
 
 import (
+	"cmp"
 	"sync/atomic"
 
 	"aiter_go/gpu"
@@ -35,7 +36,12 @@ func cardOf(device *gpu.Device) (*plan.Card, error) {
 	})
 }
 
-var forced atomic.Pointer[plan.Override]
+var (
+	forced   atomic.Pointer[plan.Override]
+	unforced plan.Override
+)
+
+func overruling() *plan.Override { return cmp.Or(forced.Load(), &unforced) }
 
 // Force overrules the planner for every product on tensor cores in this process: see plan.ParseOverride. The empty
 // text lets it choose again.
@@ -58,7 +64,7 @@ func Tilings() (names []string) {
 // choosePlans is plan.Choose for the host's device.
 func choosePlans(host backend.Host, plans []plan.Plan, problems []plan.Problem) (fits bool, err error) {
 	if r, ok := host.(*rehearsal); ok {
-		return r.override.Choose(plans, problems, r.card)
+		return r.override.Choose(plans, problems, r.card, r.invariant)
 	}
 	device, err := gpu.OpenFor(host.Device(), host.Stream())
 	if err != nil {
@@ -68,8 +74,5 @@ func choosePlans(host backend.Host, plans []plan.Plan, problems []plan.Problem) 
 	if err != nil {
 		return false, err
 	}
-	if override := forced.Load(); override != nil {
-		return override.Choose(plans, problems, card)
-	}
-	return plan.Choose(plans, problems, card), nil
+	return overruling().Choose(plans, problems, card, host.BatchInvariant())
 }

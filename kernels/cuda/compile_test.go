@@ -171,6 +171,14 @@ func TestFP8ActivationsCompile(t *testing.T) {
 	compileRehearsed(t, "sm_90a", r)
 }
 
+func TestInvariantPlansCompile(t *testing.T) {
+	layers := []Layer{fused(4096, 14336), everyKind[4], experts[1]}
+	for i := range layers {
+		layers[i].BatchInvariant = true
+	}
+	compilePlans(t, "sm_90a", layers, 1, 4096)
+}
+
 func TestExpertsCompile(t *testing.T) {
 	compilePlans(t, "sm_90a", experts, 1, 32, 4096)
 	compilePlans(t, "sm_90a", withoutTensorCores, 3)

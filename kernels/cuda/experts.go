@@ -97,7 +97,7 @@ func multiplyRouted(host backend.Host, jobs []quant.GroupedGemm, out *quant.Matr
 // product's results take the place of the first one's activations, which are as large and have been used by then.
 func placeResults(host backend.Host, tasks []task, plans *[2]plan.Plan, rows int) (prepared [2][]byte, err error) {
 	for i := range tasks {
-		out, bytes := &tasks[i].Out, plans[i].PreparedBytes
+		out, bytes := &tasks[i].Out, plans[i].Scratch().Bytes
 		out.Rows = rows
 		if next := i + 1; next < len(tasks) {
 			bytes = max(bytes, rows*rowStrideBytes(&tasks[next].Out))

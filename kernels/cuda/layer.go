@@ -22,7 +22,8 @@ type Layer struct {
 	Precision quant.Precision
 	Gate      quant.Gate
 	// RowGlobals says that the rows have several global scales. For experts, those of the first product do.
-	RowGlobals bool
+	RowGlobals     bool
+	BatchInvariant bool
 
 	// With a Routing, this is a layer of experts, whose first product has the weights [N, K].
 	plan.Routing
@@ -83,6 +84,7 @@ func (l *Layer) experts(m int) *quant.Experts {
 }
 
 func (l *Layer) rehearse(r *rehearsal, m int) error {
+	r.invariant = l.BatchInvariant
 	if l.Routed() {
 		return Backend{}.Experts(r, l.experts(m))
 	}
@@ -98,9 +100,7 @@ func (l *Layer) rehearsalOn(ordinal int) (*rehearsal, *gpu.Device, error) {
 	if r.card, err = cardOf(device); err != nil {
 		return nil, nil, err
 	}
-	if override := forced.Load(); override != nil && l.Override == "" {
-		r.override = *override
-	} else {
+	if r.override = *overruling(); l.Override != "" {
 		r.override, err = plan.ParseOverride(l.Override)
 	}
 	return r, device, err

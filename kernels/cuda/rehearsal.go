@@ -24,10 +24,11 @@ func placeholderMatrix(dtype quant.DType, rows, cols int) quant.Matrix {
 
 // rehearsal is a backend.Host on which nothing runs. It notes the plans and the kernels that calls would use.
 type rehearsal struct {
-	card     *plan.Card
-	override plan.Override
-	plans    []string
-	kernels  map[kernel]bool
+	card      *plan.Card
+	override  plan.Override
+	invariant bool
+	plans     []string
+	kernels   map[kernel]bool
 }
 
 func (*rehearsal) Device() int                 { return 0 }
@@ -35,6 +36,7 @@ func (*rehearsal) Stream() uintptr             { return 0 }
 func (*rehearsal) Threads() int                { return 1 }
 func (*rehearsal) Scratch(int) ([]byte, error) { return placeholder, nil }
 func (*rehearsal) Interrupted() bool           { return false }
+func (r *rehearsal) BatchInvariant() bool      { return r.invariant }
 
 // kernel is one variant of a family.
 type kernel interface {

@@ -55,6 +55,7 @@ static int interrupted(Host *host) {
 
 // The host is on the device of the first tensor. Returns -1 with an exception if torch refuses.
 static int locate(TorchHost *self, const Call *call) {
+  self->host.batch_invariant = settings.batch_invariant;
   for (int i = 0; i < call->count; i++) {
     if (call->args[i].kind == ARG_TENSOR) {
       self->device = call->args[i].tensor.device;

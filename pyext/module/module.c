@@ -153,7 +153,7 @@ static PyObject *eager(PyObject *module, PyObject *const *objects, Py_ssize_t co
 }
 
 static PyObject *configure(PyObject *module, PyObject *args) {
-  Settings given;
+  Settings given = {0};
   PyObject *capsule;
   if (!PyArg_ParseTuple(args, "SSOOOOOOO!O", &given.library_path, &given.library_dirs, &given.tensor_type,
                         &given.parameter_type, &given.dtype_type, &given.out_of_memory, &given.get_num_threads,
@@ -172,11 +172,17 @@ static PyObject *configure(PyObject *module, PyObject *args) {
   Py_RETURN_NONE;
 }
 
+static PyObject *set_batch_invariant(PyObject *module, PyObject *on) {
+  settings.batch_invariant = on == Py_True;
+  Py_RETURN_NONE;
+}
+
 static PyMethodDef functions[] = {
     {"configure", configure, METH_VARARGS, NULL},
     {"call", (PyCFunction)(void *)call, METH_FASTCALL, NULL},
     {"check", (PyCFunction)(void *)check, METH_FASTCALL, NULL},
     {"eager", (PyCFunction)(void *)eager, METH_FASTCALL, NULL},
+    {"set_batch_invariant", set_batch_invariant, METH_O, NULL},
     {NULL},
 };
 

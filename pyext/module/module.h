@@ -13,6 +13,7 @@ typedef struct {
   PyObject *tensor_type, *parameter_type, *dtype_type, *out_of_memory;
   PyObject *get_num_threads, *is_grad_enabled, *observers;
   const DLPackExchangeAPI *exchange;
+  int batch_invariant;  // changes: see _invariance.py
 } Settings;
 
 extern Settings settings;

@@ -22,6 +22,7 @@ from aiter_go._compat import missing_names as _missing_names
 from aiter_go._dropin import install_as_aiter
 from aiter_go._experts import Activation, ExpertWeights, fused_experts, grouped_gemm
 from aiter_go._integrations.peft import extend_when_imported as _extend_peft_when_imported
+from aiter_go._invariance import batch_invariant
 from aiter_go._models.in_transformers import QuantizationConfig, install_in_transformers
 from aiter_go._models.load import from_pretrained
 from aiter_go._models.optimize import optimize
@@ -58,6 +59,7 @@ __all__ = [
     "RowParallelLinear",
     "awq_dequantize",
     "awq_gemm",
+    "batch_invariant",
     "biased_grouped_topk",
     "dequantize",
     "dequantize_nvfp4",

@@ -14,3 +14,6 @@ def check(name: str, *args: object) -> None:
 
 def eager(name: str, allocate: Callable[..., Any], args: tuple[Any, ...]) -> Any:
     """Returns `allocate(*args)`, filled by the operator, or NotImplemented if torch's dispatcher must see the call."""
+
+def set_batch_invariant(on: bool) -> None:
+    """For every later call of the process."""

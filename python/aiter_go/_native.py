@@ -9,11 +9,11 @@ import torch
 from aiter_go._torch_private import OBSERVERS, is_tracing
 
 try:
-    from aiter_go._boundary import call, check, configure, eager
+    from aiter_go._boundary import call, check, configure, eager, set_batch_invariant
 except ModuleNotFoundError as error:
     raise ImportError("aiter_go's native parts are not built: run `make build`, or `pip install .`") from error
 
-__all__ = ["call", "check", "eager", "force_instruction_set", "instruction_sets", "is_tracing"]
+__all__ = ["call", "check", "eager", "force_instruction_set", "instruction_sets", "is_tracing", "set_batch_invariant"]
 
 if not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
     raise ImportError(f"aiter_go needs torch 2.10 or newer, not {torch.__version__}")

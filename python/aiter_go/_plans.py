@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from aiter_go import _invariance
 from aiter_go._experts import Activation, ExpertWeights, as_activation
 from aiter_go._native import call
 
@@ -75,6 +76,7 @@ def dense_layer(
         "BiasType": _dtype("bias", bias if isinstance(bias, torch.dtype) else dtype if bias else None),
         "Precision": _PRECISIONS[_one_of("precision", precision, _PRECISIONS)],
         "RowGlobals": bool(row_global_scales),
+        "BatchInvariant": _invariance.is_on(),
         "Gate": {
             "Activation": _FUNCTIONS[_one_of("activation.function", gate.function, _FUNCTIONS)],
             "Pairing": _PAIRINGS[_one_of("activation.pairing", gate.pairing, _PAIRINGS)],

@@ -43,6 +43,8 @@ type Model struct {
 	Cluster, Wave float64
 	// Stream-K's fix-up, for a kilobyte of sums, and its loss of sharing in L2, for each stage.
 	FixUpPerKB, DriftPerStage float64
+	// Setting the sums of one serial part aside, beyond FixUpPerKB.
+	SerialPart float64
 
 	// Experts: sorting the slots; a persistent CTA's change of tile; each further wave of other CTAs, alone in their SM
 	// or in pairs.
@@ -158,6 +160,7 @@ func (c *Model) end(p *Plan, rounds float64) float64 {
 	if p.Split > 1 {
 		total += c.Cluster
 	}
+	total += math.Ceil(rounds) * float64(p.SerialParts-1) * (c.SerialPart + c.FixUpPerKB*kilobytes)
 	switch {
 	case p.StreamK:
 		return total + c.FixUpPerKB*kilobytes*(1+max(1/rounds, 1)) + c.DriftPerStage*float64(p.Stages)

@@ -9,6 +9,6 @@ var Fitted = Model{
 	TensorCoresPerSum: 0.00478, LoadPerKB: 0.011, BytesPerWeight: 0.51, HalfRateRows: 48, UnevenReading: 0.6,
 	StartPerWarp: 0.018, StartPerKB: 0.0128, ResidentQueuePerSpan: 0.031, ResidentPerTokenSpan: 0.0067,
 	PrepareLaunch: 1.24, PrepareBytesPerValue: 3.2, OverlappedShare: 0.4, FP8Scales: 1.5,
-	AddPerKB: 0.0136, SendPerKB: 0.042, StorePerKB: 0.0044, Cluster: 0.3, Wave: 2.3, FixUpPerKB: 0.024, DriftPerStage: 0.036,
+	AddPerKB: 0.0136, SendPerKB: 0.042, StorePerKB: 0.0044, Cluster: 0.3, Wave: 2.3, FixUpPerKB: 0.024, DriftPerStage: 0.036, SerialPart: 0.5,
 	Sort: 2.5, RoutedTile: 0.3, RoutedWave: 2.3, RoutedPairedWave: 1.5, RoutedThreadLoads: 0.05, Reread: 0.4, RaggedWave: 0.5,
 }

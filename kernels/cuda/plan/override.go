@@ -1,6 +1,7 @@
 package plan
 
 import (
+	"errors"
 	"fmt"
 	"strings"
 )
@@ -30,13 +31,21 @@ func ParseOverride(text string) (o Override, err error) {
 	return o, nil
 }
 
-// Choose is the function Choose, but for what is overruled.
-func (o *Override) Choose(plans []Plan, problems []Problem, card *Card) (fits bool, err error) {
+// Choose is the function Choose, but for what is overruled. It may first make the problems invariant.
+func (o *Override) Choose(plans []Plan, problems []Problem, card *Card, invariant bool) (fits bool, err error) {
 	if o.card != nil {
 		card = o.card
 	}
+	if invariant {
+		for i := range problems {
+			problems[i].MakeInvariant(card)
+		}
+	}
 	if o.tilings == nil {
-		return Choose(plans, problems, card), nil
+		if fits = Choose(plans, problems, card); !fits && invariant {
+			err = errors.New("no batch-invariant plan fits so large a call, or so few SMs: divide the call")
+		}
+		return fits, err
 	}
 	for i := range problems {
 		t := o.tilings[min(i, len(o.tilings)-1)]

@@ -31,8 +31,8 @@ const (
 type Resources struct {
 	Schedule                             Schedule
 	WeightStageBytes, SplitKBytes        int
-	OwnSplitKSpace                       bool
-	PromotedInRegisters                  int
+	OwnSplitKSpace, OrderedSplitK        bool
+	PromotedInRegisters, SerialParts     int
 	ProducerRegisters, ConsumerRegisters int // 0: all threads have the same number
 }
 
@@ -47,7 +47,11 @@ type Plan struct {
 }
 
 func (p *Plan) String() string {
-	return fmt.Sprintf("%v buffers=%d ctas=%d scratch=%d", p.Tiling, p.Buffers, p.CTAs, p.Scratch().Bytes)
+	text := fmt.Sprintf("%v buffers=%d ctas=%d scratch=%d", p.Tiling, p.Buffers, p.CTAs, p.Scratch().Bytes)
+	if p.SerialParts > 1 {
+		text += fmt.Sprintf(" serial=%d", p.SerialParts)
+	}
+	return text
 }
 
 // Spans along K, as padded to whole stages.
@@ -92,7 +96,7 @@ type Scratch struct{ PartialSums, PartialFlags, OverlapCounts, TokenFactors, Row
 // Scratch lays out the scratch.
 func (p *Plan) Scratch() (s Scratch) {
 	s.PartialSums, s.PartialFlags, s.TokenFactors = p.PreparedBytes, p.PreparedBytes, p.PreparedBytes
-	if p.StreamK {
+	if p.StreamK || p.SerialParts > 1 {
 		s.PartialFlags += 4 * p.CTAs * p.Tokens * p.Rows()
 		s.TokenFactors = s.PartialFlags + 4*p.CTAs*p.RowWarps
 	}
@@ -110,6 +114,9 @@ func (p *Plan) Scratch() (s Scratch) {
 
 // LayOut reports false if the tiling does not fit the problem or the card.
 func LayOut(t Tiling, p *Problem, card *Card) (Plan, bool) {
+	if !p.Invariant.admits(&t) {
+		return Plan{}, false
+	}
 	out := Plan{Tiling: t, Resources: resourcesOf(&t, p)}
 	out.RowTiles, out.TokenTiles = quant.CeilDiv(p.N, t.Rows()), quant.CeilDiv(p.M, t.Tokens)
 	if p.Routed() {
@@ -125,7 +132,7 @@ func LayOut(t Tiling, p *Problem, card *Card) (Plan, bool) {
 		p.Halves && t.Rows() < 64,
 		p.Routed() && (t.StreamK || t.FP8),
 		out.Schedule == Sorted && p.Experts > MostSortedExperts,
-		t.Split > out.Stages,
+		max(t.Split, out.SerialParts) > out.Stages,
 		max(grid[1], grid[2]) > maxGridSide:
 		return out, false
 	}
@@ -173,6 +180,8 @@ func resourcesOf(t *Tiling, p *Problem) (r Resources) {
 	r.SplitKBytes = (turns*(t.KWarps-1) + quant.CeilDiv(turns, t.Split)*(t.Split-1)) * 32 * 16
 	r.OwnSplitKSpace = r.SplitKBytes <= ownSplitKBytes/t.CTAsInSM
 	r.ProducerRegisters, r.ConsumerRegisters = t.registers()
+	r.SerialParts = max(p.Invariant.Split/t.Split, 1)
+	r.OrderedSplitK = p.Invariant != Partition{} && max(t.KWarps, t.Split) > 2 // two parts commute
 	return r
 }
 

@@ -21,6 +21,8 @@ type Problem struct {
 	// Halves says that a tile's rows come from two runs, of gate rows and of up rows.
 	Halves bool
 	Routing
+	// Invariant, unless it is zero, is the partition whose order the sums must have: see MakeInvariant.
+	Invariant Partition
 }
 
 // Routing is zero for a dense product. Otherwise each of the M tokens goes to PerToken of AllExperts, of which Experts

@@ -101,7 +101,7 @@ func (p *timedProblem) add(tilings, microseconds string) (err error) {
 		return err
 	}
 	if override, unknown := plan.ParseOverride(tilings); unknown == nil {
-		if fits, _ := override.Choose(t.plans, p.products, p.card); fits {
+		if fits, _ := override.Choose(t.plans, p.products, p.card, false); fits {
 			p.timings = append(p.timings, t)
 			if p.least == 0 || t.microseconds < p.least {
 				p.least = t.microseconds

@@ -11,7 +11,7 @@ struct Product {
   u8* prepared;         // the activations, if a pre-pass has prepared them
   u16* tokenFactors;    // for FP8, what that pass took out of each token, in bf16
   u8* rowScales;        // and the largest scale of each row of W; both fill whole tiles
-  float4* partialSums;  // see stream_k.cuh
+  float4* partialSums;  // see partial_sums.cuh
   u32* partialFlags;
   u32* overlapCounts;  // see overlap.cuh; they follow the flags
   struct {

@@ -3,6 +3,8 @@
 #include "gemm/load/ring.cuh"
 #include "gemm/schedule/scheduler.cuh"
 
+constexpr int SERIAL_PARTS = Variant::SerialParts;
+
 struct Mainloop {
   const Product& p;
   const Shared& shared;
@@ -46,9 +48,21 @@ struct Mainloop {
     if constexpr (BULK_X) shared.empty(previous).arrive();
   }
 
+  // Gives the bits of a cluster of SERIAL_PARTS with an ordered split-K: each part is summed from 0, then added.
+  INLINE void addPartsInTurn(Accumulator& sums, const Tile& tile) {
+    for_rolled (u32 part = 0;; sums = {}) {
+      addStages(sums, tile, part * p.stages / SERIAL_PARTS, (part + 1) * p.stages / SERIAL_PARTS);
+      PartialSums earlier(p, me.afresh(), blockIdx.x);
+      if (part > 0) earlier.addTo(sums);
+      if (++part == SERIAL_PARTS) return;
+      earlier.store(sums);
+    }
+  }
+
   INLINE void addTile(Accumulator& sums, const Tile& tile) {
     TileCoord coord(p, tile);
     weights.beginTile(p, me, coord.firstLine, coord.firstToken());
+    if constexpr (SERIAL_PARTS > 1) return addPartsInTurn(sums, tile);
     if constexpr (!FP8) return addStages(sums, tile, tile.firstStage, tile.endStage);
     Promotion promotion{shared.promotion + 16 * me.index};
     u32 first = tile.firstStage;

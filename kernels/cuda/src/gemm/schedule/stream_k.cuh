@@ -7,7 +7,7 @@
 // A CTA works through its run backwards. So it first hands on the sums of the tile that it only begins, and last
 // waits for sums, from CTAs that were started before it: none waits for a CTA that cannot run yet.
 #pragma once
-#include "gemm/mma/accumulator.cuh"
+#include "gemm/mma/partial_sums.cuh"
 
 // Where a CTA's run begins. The first longRuns runs have one more stage than the others.
 INLINE u32 runStart(const Product& p, u32 cta) { return p.runStages * cta + min(cta, p.longRuns); }
@@ -17,18 +17,10 @@ struct StreamK {
   const Product& p;
   const Consumer& me;
 
-  // Sums travel in the order of their registers.
-  static constexpr int VECTORS = Accumulator::SUMS / 4;
-
-  INLINE float4* sumsOf(u32 cta) const { return p.partialSums + cta * VECTORS * CONSUMERS + me.index; }
   INLINE u32* flagOf(u32 cta) const { return p.partialFlags + (cta * CONSUMERS + me.index) / 32; }
 
   INLINE void storePartial(Accumulator& sums) const {
-    float4* place = sumsOf(blockIdx.x);
-    for_unrolled (int i = 0; i < VECTORS; i++) {
-      const float* v = sums.sums + 4 * i;
-      place[i * CONSUMERS] = {v[0], v[1], v[2], v[3]};
-    }
+    PartialSums(p, me, blockIdx.x).store(sums);
     __syncwarp();
     if (me.lane == 0) raiseFlag(flagOf(blockIdx.x));
   }
@@ -39,13 +31,7 @@ struct StreamK {
     #pragma unroll 1
     do {
       awaitFlag(flagOf(--cta));
-      const float4* place = sumsOf(cta);
-      for_unrolled (int i = 0; i < VECTORS; i++) {
-        float4 more = place[i * CONSUMERS];
-        float* v = sums.sums + 4 * i;
-        v[0] += more.x, v[1] += more.y, v[2] += more.z, v[3] += more.w;
-        if (i % 8 == 7) __syncwarp();  // more loads at once would spill
-      }
+      PartialSums(p, me, cta).addTo(sums);
     } while (runStart(p, cta) > tileStart);
   }
 };
