@@ -14,8 +14,7 @@ import (
 )
 
 var (
-	spills        = regexp.MustCompile(`[1-9]\d* bytes spill`)
-	localArrays   = regexp.MustCompile(`[1-9]\d* bytes stack frame`)
+	stackFrame    = regexp.MustCompile(`(\d+) bytes stack frame`)
 	declaration   = regexp.MustCompile(`static constexpr \w+`)
 	usedRegisters = regexp.MustCompile(`Used (\d+) registers`)
 )
@@ -31,8 +30,14 @@ func compile(t *testing.T, source gpu.Source, arch string) int {
 	if err != nil {
 		t.Fatal(err)
 	}
-	local := localArrays.MatchString(log) && arch != "sm_100" // there NVRTC keeps some tilings' sums in local memory
-	if local || spills.MatchString(log) || strings.Contains(log, "Performance Loss") || strings.Contains(log, "warning") {
+	localBytes, _ := strconv.Atoi(stackFrame.FindStringSubmatch(log)[1])
+	allowed := 0
+	if strings.Contains(source.Text, "mxfp4_f16") {
+		allowed = 64 // a few addresses make way for the other bands
+	} else if arch == "sm_100" && strings.Contains(log, " 0 bytes spill stores") {
+		allowed = localBytes // there NVRTC keeps some tilings' sums in local memory
+	}
+	if localBytes > allowed || strings.Contains(log, "Performance Loss") || strings.Contains(log, "warning") {
 		variant, _, _ := strings.Cut(source.Text, "#")
 		t.Errorf("%s\n%s", strings.Join(strings.Fields(declaration.ReplaceAllString(variant, "")), " "), log)
 	}
@@ -169,6 +174,11 @@ func TestFP8ActivationsCompile(t *testing.T) {
 		}
 	}
 	compileRehearsed(t, "sm_90a", r)
+}
+
+func TestWeightOnlyFP8Compiles(t *testing.T) {
+	layer := Layer{N: 8192, K: 4096, Format: quant.MXFP4, DType: quant.F16, Precision: quant.FP8, Gate: swiGLU}
+	compilePlans(t, "sm_90a", []Layer{layer}, 4096)
 }
 
 func TestInvariantPlansCompile(t *testing.T) {

@@ -29,7 +29,6 @@ type weights struct {
 	wFormat               quant.Format
 	wLayout, wScaleLayout layout
 	mmaType               quant.DType
-	terms                 int  // see activations/layout.cuh
 	scaleUnit             int  // the bytes of scales that can be copied at once: 16, 8, 4 or 1
 	scaleWindows          bool // see ScaleWindowTile
 	groupBlocks           int  // see plan.Problem

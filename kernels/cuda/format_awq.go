@@ -13,7 +13,7 @@ var awqFormat = format{describeAWQ, awqSuitsTMA, awqTensors, awqExpertStrides, a
 
 func describeAWQ(t *task) (described weights, fast bool) {
 	w := &t.W
-	described = weights{wFormat: w.Format, mmaType: t.valueType(), terms: 1, scaleUnit: 16, groupBlocks: 1}
+	described = weights{wFormat: w.Format, mmaType: t.valueType(), scaleUnit: 16, groupBlocks: 1}
 	described.splitScales = w.Scales.DType != described.mmaType
 	if w.Group%plan.Span == 0 {
 		described.groupBlocks = 4

@@ -13,10 +13,7 @@ func describeFP4(t *task) (described weights, fast bool) {
 	w := &t.W
 	described = weights{
 		wFormat: w.Format, wLayout: codeLayout(w), wScaleLayout: scaleLayout(w),
-		mmaType: t.valueType(), terms: 1, groupBlocks: 1,
-	}
-	if described.mmaType == quant.F16 && w.Format.Traits().Scales == quant.E8M0Scales {
-		described.mmaType, described.terms = quant.BF16, 2
+		mmaType: t.valueType(), groupBlocks: 1,
 	}
 	described.scaleUnit, described.scaleWindows = fp4ScaleUnit(t)
 	switch {

@@ -28,10 +28,12 @@ type productWithMaps struct {
 
 type prepareVariant struct {
 	activations
-	Schedule      plan.Schedule
-	Tokens, terms int
-	FP8           bool
-	wScaleLayout  layout // FP8 only
+	Schedule plan.Schedule
+	Tokens   int
+	FP8      bool
+	// For FP8 alone.
+	wScaleLayout layout
+	lines
 }
 
 var gemmConstants = map[string]any{
@@ -63,6 +65,9 @@ func (v gemmVariant) macros() string {
 		decoder, instruction = "fp8", "k32.f32.e4m3.e4m3 %s"
 	case v.mmaType == quant.F16:
 		instruction = "k16.f32.f16.f16 %s, 0"
+		if v.wFormat.Traits().Scales == quant.E8M0Scales { // their range is too wide for it
+			decoder += "_f16"
+		}
 	}
 	text := fmt.Sprintf("#define WEIGHTS_HEADER \"gemm/weights/%s.cuh\"\n", decoder)
 	if v.WGMMA {
@@ -143,9 +148,9 @@ func multiply(host backend.Host, t *task, o *operands, p *plan.Plan, scratch []b
 }
 
 func prepare(host backend.Host, p *plan.Plan, o *operands, params *product) error {
-	variant := prepareVariant{activations: o.activations, Schedule: p.Schedule, Tokens: p.Tokens, terms: o.terms}
+	variant := prepareVariant{activations: o.activations, Schedule: p.Schedule, Tokens: p.Tokens}
 	if p.FP8 {
-		variant.FP8, variant.wScaleLayout = true, o.wScaleLayout
+		variant.FP8, variant.wScaleLayout, variant.lines = true, o.wScaleLayout, o.lines
 		threads := min(max(quant.RoundUp(4*int(params.spans), 32), 128), ctaThreads)
 		launch := ctas(quant.CeilDiv(int(params.w.rows), 32)+int(params.x.rows), threads)
 		return run(host, prepareFP8Kernel, variant, launch, params)

@@ -73,12 +73,17 @@ type activations struct {
 	xRounding    quant.Rounding // 0 if they are not quantized
 }
 
+// lines says which rows belong together: see lines.cuh.
+type lines struct {
+	activation quant.Activation
+	pairing    quant.Pairing
+}
+
 // epilogue says how a kernel turns sums into results: see epilogue.cuh.
 type epilogue struct {
 	outType, biasType                  quant.DType
 	vectorStores, rowGlobals, weighted bool
-	activation                         quant.Activation
-	pairing                            quant.Pairing
+	lines
 }
 
 // operands is what gemm.cu needs to know of a task besides its plan.
@@ -120,7 +125,8 @@ func (t *task) activations() activations {
 }
 
 func (t *task) epilogue() epilogue {
-	e := epilogue{outType: t.Out.DType, rowGlobals: t.Global.Cols > 1, weighted: t.weighted, activation: t.Gate.Activation}
+	e := epilogue{outType: t.Out.DType, rowGlobals: t.Global.Cols > 1, weighted: t.weighted}
+	e.activation = t.Gate.Activation
 	if t.Gate.Paired() {
 		e.pairing = t.Gate.Pairing
 	}
@@ -130,7 +136,7 @@ func (t *task) epilogue() epilogue {
 func (t *task) problem(o *operands) plan.Problem {
 	return plan.Problem{
 		M: t.tokens, N: t.W.Rows, K: t.W.K, Batches: max(t.Batches, 1),
-		Format: o.wFormat, Terms: o.terms, GroupBlocks: o.groupBlocks, Halves: t.inHalves(), Routing: t.routing,
-		MayUseFP8: t.Precision == quant.FP8 && (t.QuantizeX || t.X.Format == quant.MXFP4),
+		Format: o.wFormat, GroupBlocks: o.groupBlocks, Halves: t.inHalves(), Routing: t.routing,
+		MayUseFP8: t.Precision == quant.FP8 && t.W.Format == quant.MXFP4,
 	}
 }

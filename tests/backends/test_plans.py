@@ -38,9 +38,7 @@ def suits(tiling, kind):
     f = fields(tiling)
     if "fp8" in f["instruction"]:
         return kind in W4A4
-    if kind == "awq":
-        return f["rowwarps"] != 12
-    return kind != "mxfp4_shuffled" or f["tokens"] * f["warp_rows"] <= 2048
+    return kind != "awq" or f["rowwarps"] != 12
 
 
 @functools.cache
@@ -68,7 +66,7 @@ def covering_cases():
         f = {**fields(case[0]), "kind": case[1]}
         return {(names, tuple(f[name] for name in names)) for names in combinations}
 
-    pool = {case: features(case) for case in all_cases() if fits_on_paper(*case)}
+    pool = {case: features(case) for case in all_cases() if fits_on_paper(case[0])}
     missing, chosen = set().union(*pool.values()), []
     while missing:
         chosen.append(max(pool, key=lambda case: len(pool[case] & missing)))
@@ -76,10 +74,10 @@ def covering_cases():
     return chosen
 
 
-def fits_on_paper(tiling, kind):
+def fits_on_paper(tiling):
     """Three stages fit Hopper's shared memory. The planner knows better, but only where there is a GPU."""
     f = fields(tiling)
-    x_bytes = f["tokens"] * {"wgmma-fp8": 128}.get(f["instruction"], 512 if kind == "mxfp4_shuffled" else 256)
+    x_bytes = f["tokens"] * (128 if "fp8" in tiling else 256)
     return 3 * f["kwarps"] * (x_bytes + 76 * f["rows"]) < (228_000 if f["tokens"] == 256 else 180_000) / f["persm"]
 
 
@@ -123,6 +121,14 @@ def check(tiling, kind):
             assert ((y - x64 @ w64.T).abs() <= 2.0**-8 * y.abs() + 2.0**-13 * (x64.abs() @ w64.abs().T)).all()
             return
         ref.assert_product(y, x64, w64)
+        if kind == "mxfp4_shuffled":
+            # Each row's scales straddle another pair of the bands that fp16 holds.
+            q, scale = ref.random_mxfp4(n, k, "cuda", 0, 20)
+            least = 40 + torch.arange(n, device="cuda") % 150
+            scale += least.to(torch.uint8)[:, None]
+            scale[n // 2, -1], factors = 255, 2.0 ** (107 - least)
+            arguments, x64, w64 = product.operands(x, (q, scale))
+            ref.assert_product(run(*arguments, global_scale=factors), x64, w64 * factors[:, None])
         if kind in W4A4:
             # Only the later blocks are extreme, so that both ways of decoding take turns.
             x_scale = ref.random_bytes(k // 32, device="cuda", low=3, high=250)
@@ -146,7 +152,7 @@ def test_covering_plans(case):
 @pytest.mark.parametrize("tiling", _plans.tilings())
 def test_every_plan(tiling):
     cases = [case for case in all_cases() if case[0] == tiling]
-    check(*max(cases, key=lambda case: fits_on_paper(*case) or case[1] != "mxfp4_shuffled"))
+    check(*max(cases, key=lambda case: fits_on_paper(case[0]) or case[1] != "mxfp4_shuffled"))
 
 
 @pytest.mark.parametrize("card", ["sm_80", "sm_86", "sm_89", "sm_100", "sm_120"])
@@ -208,6 +214,20 @@ class TestFP8:
         y, want = self.run(x, w)
         assert torch.equal(y.isnan(), want.isnan())
         assert (y - want).nan_to_num().norm() < 1e-3 * want.nan_to_num().norm()
+
+    @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+    @pytest.mark.parametrize("pairing", [None, "halves", "runs16", "alternate"])
+    def test_float_activations_are_rounded_to_e4m3_by_row(self, dtype, pairing):
+        x = (torch.randn(200, 1056, device="cuda") * torch.logspace(-2, 1, 200, device="cuda")[:, None]).to(dtype)
+        q, scale = ref.random_mxfp4(192, 1056, "cuda", 112, 114)
+        scale += ref.random_bytes(192, 1, device="cuda", low=0, high=8)
+        factors = 2.0 ** (7 - x.float().abs().amax(1, keepdim=True).log2().floor())
+        rounded = ((x * factors).to(torch.float8_e4m3fn).float() / factors).to(dtype)
+        activation = pairing and aiter_go.Activation("silu", pairing)
+        want = aiter_go.weight_only_gemm(rounded, q, scale, activation=activation).double()
+        with _plans.forced(self.TILING):
+            y = aiter_go.weight_only_gemm(x, q, scale, activation=activation, precision="fp8")
+        assert ((y - want).norm(dim=1) < 0.01 * want.norm(dim=1) + 1e-6).all()
 
     def test_a_long_positive_sum_loses_no_more_than_a_short_one(self):
         errors = []

@@ -109,7 +109,7 @@ func (c *Model) stage(p *Plan, problem *Problem) float64 {
 	if problem.Routed() && !usesTMA {
 		instructions *= 1 + c.RoutedThreadLoads
 	}
-	tensorCores := c.TensorCoresPerSum * warpsInScheduler * float64(p.sums()*problem.Terms)
+	tensorCores := c.TensorCoresPerSum * warpsInScheduler * float64(p.sums())
 	if p.FP8 {
 		tensorCores /= 2
 	}
@@ -129,7 +129,7 @@ func (c *Model) span(p *Plan, problem *Problem) float64 {
 	} else if traits.Transposed && (p.LaneRows == 2 || problem.Halves) {
 		decoding += c.TransposedDecode
 	}
-	return (decoding + token*float64(max(p.Tokens, 8)*problem.Terms)) * float64(p.LaneRows) / 4
+	return (decoding + token*float64(max(p.Tokens, 8))) * float64(p.LaneRows) / 4
 }
 
 // start is the time until the first stage is there, and what preparing the activations adds after that.
@@ -141,7 +141,7 @@ func (c *Model) start(p *Plan, problem *Problem, rounds, bytesPerMicrosecond flo
 		total += c.ResidentQueuePerSpan * min(spans, 8)
 		fallthrough
 	case p.Resident:
-		return total + c.ResidentPerTokenSpan*rounds*float64(p.CTAsInSM)*spans*float64(p.Tokens*problem.Terms)
+		return total + c.ResidentPerTokenSpan*rounds*float64(p.CTAsInSM)*spans*float64(p.Tokens)
 	case p.FP8:
 		total += c.FP8Scales
 	}

@@ -128,7 +128,6 @@ func LayOut(t Tiling, p *Problem, card *Card) (Plan, bool) {
 	case (t.WGMMA || t.Split > 1 || out.ConsumerRegisters > 0) && !card.Hopper,
 		p.Format.Traits().Transposed && t.RowWarps&(t.RowWarps-1) != 0, // its swizzle needs a power of two
 		t.FP8 && !p.MayUseFP8,
-		p.Terms > 1 && t.sums() > 64, // would spill
 		p.Halves && t.Rows() < 64,
 		p.Routed() && (t.StreamK || t.FP8),
 		out.Schedule == Sorted && p.Experts > MostSortedExperts,
@@ -187,7 +186,7 @@ func resourcesOf(t *Tiling, p *Problem) (r Resources) {
 
 // fitMemory gives the ring as many buffers as fit beside the rest of gemm.cu's shared memory.
 func (p *Plan) fitMemory(problem *Problem, card *Card) bool {
-	p.XStageBytes = p.KWarps * problem.Terms * p.Tokens * Span * 2
+	p.XStageBytes = p.KWarps * p.Tokens * Span * 2
 	fixedBytes, bufferBytes := 0, p.WeightStageBytes
 	if p.FP8 {
 		p.XStageBytes /= 2

@@ -17,7 +17,7 @@ func planOn(card *Card, p Problem) Plan {
 }
 
 func mxfp4(m, n, k int) Problem {
-	return Problem{M: m, N: n, K: k, Batches: 1, Format: quant.MXFP4, Terms: 1, GroupBlocks: 1}
+	return Problem{M: m, N: n, K: k, Batches: 1, Format: quant.MXFP4, GroupBlocks: 1}
 }
 
 func randomProblem(r *rand.Rand) Problem {
@@ -25,7 +25,7 @@ func randomProblem(r *rand.Rand) Problem {
 	p := mxfp4(size(16), 32*size(17), 32*size(13))
 	switch r.IntN(5) {
 	case 0:
-		p.Terms = 2
+		p.Halves = true
 	case 1:
 		p.Format, p.M, p.Batches = quant.NVFP4, 1, size(17)
 	case 2:
@@ -116,6 +116,25 @@ func TestExpertsShareTilesThatHoldAnyRouting(t *testing.T) {
 			singles := min(up.Experts, up.Slots()) - 1
 			if singles+quant.CeilDiv(up.Slots()-singles, plans[0].Tokens) > plans[0].TokenTiles {
 				t.Fatalf("%+v got only %d tiles of %d", up, plans[0].TokenTiles, plans[0].Tokens)
+			}
+		}
+	}
+}
+
+func TestInvariantPlansShareTheOrderOfTheirSums(t *testing.T) {
+	r := rand.New(rand.NewPCG(7, 8))
+	for name, card := range Cards {
+		for range 6 {
+			problem, orders := randomProblem(r), map[[2]int]bool{}
+			for _, problem.M = range []int{1, 5, 48, 200, 3000} {
+				var plans [1]Plan
+				if _, err := new(Override).Choose(plans[:], []Problem{problem}, card, true); err != nil {
+					t.Fatalf("%s: %+v: %v", name, problem, err)
+				}
+				p := &plans[0]
+				if orders[[2]int{p.KWarps, p.Split * p.SerialParts}] = true; len(orders) > 1 || p.StreamK || p.FP8 {
+					t.Fatalf("%s: %+v got %v, among %v", name, problem, p, orders)
+				}
 			}
 		}
 	}

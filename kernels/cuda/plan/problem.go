@@ -13,8 +13,6 @@ import (
 type Problem struct {
 	M, N, K, Batches int
 	Format           quant.Format
-	// Terms is the number of 16-bit floats that an activation becomes.
-	Terms int
 	// GroupBlocks is how many consecutive blocks of 32 k are sure to share their scale, 1 or 4.
 	GroupBlocks int
 	MayUseFP8   bool

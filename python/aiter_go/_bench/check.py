@@ -55,11 +55,13 @@ def decode_awq(qweight: Tensor, scales: Tensor, qzeros: Tensor, columns: Tensor)
     return ((codes - zeros[group]).float() * scales[:, columns][group].float()).to(scales.dtype).double().T
 
 
-def judge_product(y: Tensor, x: Tensor, w: Tensor, precision: str = "exact") -> Verdict:
+def judge_product(y: Tensor, x: Tensor, w: Tensor, precision: str = "exact", rounds_x: bool = False) -> Verdict:
     """Every element of y is x @ w.T within the promised bound. FP8 promises none, and gets one that suits its sums."""
     want, info = x @ w.T, torch.finfo(y.dtype)
     summing = x.shape[-1] * 2.0**-27 if precision == "exact" else 2.0**-11
     bound = info.eps / 2 * want.abs().clamp(min=info.smallest_normal) + summing * (x.abs() @ w.abs().T)
+    if rounds_x:  # to E4M3: about nine standard deviations
+        bound += (x.square() @ w.square().T).sqrt() / 4
     return Verdict(bool(((y.double() - want).abs() <= bound).all()), _relative_error(y, want))
 
 

@@ -17,7 +17,7 @@ from aiter_go.ops.triton.gemm.basic.gemm_a16wfp4 import gemm_a16wfp4, gemm_a16wf
 W4A4 = ("fused", "a4w4", "packed")
 NAMES = (
     *(kind + layout + precision for kind in W4A4 for layout in ("", "-plain") for precision in ("", "-fp8")),
-    *("mxfp4", "mxfp4-plain", "nvfp4", "awq"),
+    *("mxfp4", "mxfp4-plain", "mxfp4-fp8", "nvfp4", "awq"),
 )
 AWQ_GROUP = 128
 
@@ -62,7 +62,8 @@ class Operation:
             gemm = partial(aiter_go.weight_only_gemm, shuffled=self.shuffled)
             return [partial(gemm, x, q, scale, global_scale=g) for q, scale, g in copies]
         if self.kind == "mxfp4":
-            return [partial(aiter_go.weight_only_gemm, x, q, scale, shuffled=self.shuffled) for q, scale in copies]
+            gemm = partial(aiter_go.weight_only_gemm, shuffled=self.shuffled, precision=self.precision)
+            return [partial(gemm, x, q, scale) for q, scale in copies]
         if self.kind == "fused":
             fused = gemm_a16wfp4_preshuffle if self.shuffled else gemm_a16wfp4
             return [partial(fused, x, q, scale, dtype=x.dtype, precision=self.precision) for q, scale in copies]

@@ -41,7 +41,8 @@ class Layer:
     def judge(self, x: Tensor, y: Tensor) -> check.Verdict:
         rows = check.sample(len(x), x.device)
         decoded_x = self.operation.decode_activations(x[rows])
-        return check.judge_product(y[rows][:, self.columns], decoded_x, self.decoded, self.operation.precision)
+        precision, rounds_x = self.operation.precision, self.operation == Operation.named("mxfp4-fp8")
+        return check.judge_product(y[rows][:, self.columns], decoded_x, self.decoded, precision, rounds_x)
 
 
 latest_layer = functools.lru_cache(maxsize=1)(Layer)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from aiter_go import _api, _ops
+from aiter_go import _api, _invariance, _ops
 from aiter_go._formats.base import Geometry, Held, Shapes, Tensors, largest_magnitude
 from aiter_go._formats.fp4 import ARGUMENT_NAMES, FP4
 
@@ -78,6 +78,8 @@ def global_scale_for(largest: float) -> Tensor:
 
 def _rounded(x: Tensor, global_scale: Tensor | None) -> Tensor:
     """Without a calibrated scale, each call finds its own. Gradients pass straight through."""
+    if global_scale is None and _invariance.is_on():
+        raise ValueError("NVFP4 activations have no calibrated scale, expected one in the batch-invariant mode")
     codes, scales, found = _ops.quantize_nvfp4(x.detach(), global_scale)
     rounded = _ops.dequantize(codes, scales, found if global_scale is None else global_scale, 0, x.dtype)
     return rounded + (x - x.detach()) if x.requires_grad else rounded

@@ -30,7 +30,7 @@ func (j job) String() string {
 
 func (j job) problems() []plan.Problem {
 	p := plan.Problem{
-		M: j.m, N: j.n, K: j.k, Batches: 1, Terms: 1, GroupBlocks: 1, Format: quant.MXFP4, MayUseFP8: j.op == "fused-fp8",
+		M: j.m, N: j.n, K: j.k, Batches: 1, GroupBlocks: 1, Format: quant.MXFP4, MayUseFP8: j.op == "fused-fp8",
 		Routing: plan.Routing{PerToken: j.perToken, Experts: j.experts, AllExperts: j.experts},
 	}
 	for format := quant.MXFP4; format.Known(); format++ {

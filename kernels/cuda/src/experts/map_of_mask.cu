@@ -13,6 +13,6 @@ extern "C" __global__ void __launch_bounds__(256) map_of_mask(const __grid_const
   for_rolled (u32 expert = threadIdx.x; expert - threadIdx.x < p.mask.cols; expert += blockDim.x) {
     bool held = expert < p.mask.cols && p.mask.at<int>(0, expert) != 0;
     u32 index = sumBefore(held, count);
-    if (expert < p.mask.cols) p.indices[expert] = held ? index : -1;
+    if (expert < p.mask.cols) p.indices[expert] = held ? int(index) : -1;
   }
 }

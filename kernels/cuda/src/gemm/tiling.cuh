@@ -52,6 +52,8 @@ struct WeightsBase {
   static constexpr float FACTOR = 1;
   // Whether a lane's lines follow each other.
   static constexpr bool CONSECUTIVE_LINES = true, HAS_ZEROS = false;
+  // Whether an unusual span needs forOtherBands first, in place of decode<true>: see weights/mxfp4_f16.cuh.
+  static constexpr bool HAS_BANDS = false;
 
   INLINE void beginTile(const Product&, const Consumer&, u32 firstRow, u32 firstToken) {}
   // Puts back into the sums what decoding took out. The whole warp calls it.

@@ -5,15 +5,13 @@
 // bytes, where chunk 4i + p holds pair p of octet i of the four blocks. Chunks 0 to 7 of all TOKENS come first, in
 // rows of 128 bytes with wgmma's swizzle, then chunks 8 to 15.
 //
-// MXFP4 weights need bf16's range, so fp16 activations are stored as two TERMS of bf16 that add up to them.
 // In FP8 a span is 8 chunks: chunk 2i + h holds values 4h to 4h + 3 of octet i of the four blocks.
 #pragma once
 #include "gemm/schedule/token_tile.cuh"
 
-constexpr int SPAN = 128, TERMS = Variant::terms;
+constexpr int SPAN = 128;
 constexpr bool FP8 = Variant::FP8;
-constexpr int X_HALF_BYTES = TOKENS * 128, X_TERM_BYTES = (FP8 ? 1 : 2) * X_HALF_BYTES,
-              X_SPAN_BYTES = TERMS * X_TERM_BYTES;
+constexpr int X_HALF_BYTES = TOKENS * 128, X_SPAN_BYTES = (FP8 ? 1 : 2) * X_HALF_BYTES;
 
 INLINE u32 chunkOffset(u32 token, u32 chunk) {
   return chunk / 8 * X_HALF_BYTES + token * 128 + (chunk % 8 ^ token % 8) * 16;

@@ -1,16 +1,18 @@
 // The pre-pass of gemm.cu for precision="fp8": see weights/fp8.cuh.
 //
-// The first CTAs find the largest scale of 32 rows of W each. Each later one prepares a token as E4M3, times the power
+// The first CTAs find the largest scale of 32 lines of W each. Each later one prepares a token as E4M3, times the power
 // of two that brings its largest value to between 128 and 256.
 #include "gemm/activations/share.cuh"
 #include "common/reduce.cuh"
+#include "gemm/epilogue/lines.cuh"
 
 constexpr int W_SCALE_LAYOUT = Variant::wScaleLayout;
 using Params = Product;
 
 INLINE void findRowScales(const Product& p) {
   __shared__ u32 largest[32];
-  u32 lane = threadIdx.x % 32, row = blockIdx.x * 32 + lane, mine = 0;
+  u32 lane = threadIdx.x % 32, line = blockIdx.x * 32 + lane, mine = 0;
+  u32 row = rowOfLine(min(line, p.w.rows - 1), p.w.rows);
   if (threadIdx.x < 32) largest[lane] = 0;
   __syncthreads();
   // Reading the last scale again costs less than a branch between the loads.
@@ -18,12 +20,12 @@ INLINE void findRowScales(const Product& p) {
   for (u32 first = threadIdx.x / 32; first < p.w.blocks; first += 16 * warps) {
     u32 scales[16];
     for_unrolled (int i = 0; i < 16; i++)
-      scales[i] = p.w.scaleByte<W_SCALE_LAYOUT>(min(row, p.w.rows - 1), min(first + i * warps, p.w.blocks - 1));
+      scales[i] = p.w.scaleByte<W_SCALE_LAYOUT>(row, min(first + i * warps, p.w.blocks - 1));
     for_unrolled (u32 scale : scales) mine = max(mine, scale);
   }
   atomicMax(&largest[lane], mine);
   __syncthreads();
-  if (threadIdx.x < 32) p.rowScales[row] = largest[lane];
+  if (threadIdx.x < 32) p.rowScales[line] = largest[lane];
 }
 
 INLINE void prepareToken(const Product& p, u32 row) {
@@ -32,7 +34,7 @@ INLINE void prepareToken(const Product& p, u32 row) {
   auto read = [&](u32 first) {
     ActivationShare share;
     share.load(p.x, row, first + threadIdx.x / 4, true);
-    share.convert(v, 0);
+    share.convert(v);
   };
   for_rolled (u32 first = 0; first < p.spans; first += spansAtOnce) {
     read(first);

@@ -40,49 +40,32 @@ struct ActivationShare {
     }
   }
 
+  // In bf16, but for fp16 that is multiplied as it is.
+  template <int ACCESS> static INLINE Octet operandOf(const Floats<ACCESS>& floats) {
+    if constexpr (ACCESS % VECTOR == F16 && !QUANTIZE_X && !FP8) return interleaved(floats.vectors[0]);
+    else return floats.narrowed();
+  }
+
   // The whole warp calls it.
-  INLINE void convert(Octet (&v)[4], int term) const {
+  INLINE void convert(Octet (&v)[4]) const {
     for_unrolled (int t = 0; t < 4; t++) {
       if constexpr (X_FORMAT != DENSE) v[t] = scaled<BF16>(decodeCodes(codes[t]), decodeScale<X_FORMAT>(scales[t]));
-      else if constexpr (QUANTIZE_X) v[t] = floats[t].narrowed();
-      else v[t] = termOf(floats[t], term);
+      else v[t] = operandOf(floats[t]);
     }
     constexpr int ROUNDING = QUANTIZE_X ? X_ROUNDING : EVEN;
     if constexpr (QUANTIZE_X) roundToMXFP4<ROUNDING>(v[0], v[1]), roundToMXFP4<ROUNDING>(v[2], v[3]);
   }
 
-  template <int ACCESS> static INLINE Octet termOf(const Floats<ACCESS>& floats, int term) {
-    if constexpr (ACCESS % VECTOR == E4M3) return floats.narrowed();
-    else if constexpr (TERMS == 1) return interleaved(floats.vectors[0]);
-    else return splitTermOf(floats, term);
-  }
-
-  // Term 0 is the value cut off to bf16, and term 1 the rest. fmaxf makes the rest of an infinity 0.
-  template <int ACCESS> static INLINE Octet splitTermOf(const Floats<ACCESS>& floats, int term) {
-    float v[8];
-    floats.widenInto(v);
-    if (term)
-      for_unrolled (float& value : v)
-        value = copysignf(fmaxf(fabsf(value - widen<BF16>(__float_as_uint(value), 1)), 0.0f), value);
-    Octet r;
-    for_unrolled (int p = 0; p < 4; p++) r.pair[p] = highHalves(__float_as_uint(v[p]), __float_as_uint(v[p + 4]));
-    return r;
-  }
-
   // Calls write(offset in the span's tile, chunk) for each chunk of a 16-bit share. The whole warp calls it.
   template <bool WHOLE_SECTORS, class Write> INLINE void store(u32 token, bool wanted, Write write) const {
-    for_unrolled (int term = 0; term < TERMS; term++) {
-      Octet v[4];
-      convert(v, term);
-      uint4 chunks[4];
-      for_unrolled (int p = 0; p < 4; p++) chunks[p] = {v[0].pair[p], v[1].pair[p], v[2].pair[p], v[3].pair[p]};
-      if constexpr (WHOLE_SECTORS) tradeWithNeighbour(chunks[0], chunks[1]), tradeWithNeighbour(chunks[2], chunks[3]);
-      u32 offset =
-          term * X_TERM_BYTES + chunkOffset(token, WHOLE_SECTORS ? octet() / 2 * 8 + octet() % 2 : 4 * octet());
-      if (wanted)
-        for_unrolled (int p = 0; p < 4; p++)
-          write(offset ^ 16 * (WHOLE_SECTORS ? p / 2 * 2 + p % 2 * 4 : p), chunks[p]);
-    }
+    Octet v[4];
+    convert(v);
+    uint4 chunks[4];
+    for_unrolled (int p = 0; p < 4; p++) chunks[p] = {v[0].pair[p], v[1].pair[p], v[2].pair[p], v[3].pair[p]};
+    if constexpr (WHOLE_SECTORS) tradeWithNeighbour(chunks[0], chunks[1]), tradeWithNeighbour(chunks[2], chunks[3]);
+    u32 offset = chunkOffset(token, WHOLE_SECTORS ? octet() / 2 * 8 + octet() % 2 : 4 * octet());
+    if (wanted)
+      for_unrolled (int p = 0; p < 4; p++) write(offset ^ 16 * (WHOLE_SECTORS ? p / 2 * 2 + p % 2 * 4 : p), chunks[p]);
   }
 };
 

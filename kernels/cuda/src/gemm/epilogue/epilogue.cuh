@@ -1,12 +1,9 @@
 // How sums of products become results, for every GEMM kernel: quant.Gemm.Finish.
-//
-// The kernels work on lines, which are the rows of W in the order in which the epilogue wants them: if the activation
-// is PAIRED, each gate row followed by its up row, and otherwise as they are.
 #pragma once
+#include "gemm/epilogue/lines.cuh"
 #include "gemm/schedule/token_tile.cuh"
 
-constexpr int ACTIVATION = Variant::activation, PAIRING = Variant::pairing, OUT_TYPE = Variant::outType;
-constexpr bool PAIRED = IS_PAIRED<ACTIVATION>;
+constexpr int OUT_TYPE = Variant::outType;
 constexpr int LINES_IN_COLUMN = PAIRED ? 2 : 1, RESULT_BYTES = OUT_TYPE == F32 ? 4 : 2;
 
 // ROW_GLOBALS: rows differ in their global scales. WEIGHTED: each token has a factor: see weightOfToken.
@@ -14,11 +11,6 @@ constexpr bool ROW_GLOBALS = Variant::rowGlobals, WEIGHTED = Variant::weighted;
 // The results of four lines are one aligned vector, and the bias is the same for every token, and of BIAS_TYPE or 0.
 constexpr bool VECTOR_STORES = Variant::vectorStores;
 constexpr int BIAS_TYPE = Variant::biasType;
-
-constexpr __device__ u32 rowOfLine(u32 line, u32 rows) {
-  if (!PAIRED || PAIRING == ALTERNATE) return line;
-  return PAIRING == HALVES ? line / 2 + line % 2 * (rows / 2) : line / 32 * 32 + line % 32 / 2 + line % 2 * 16;
-}
 
 // What all sums of an expert or a batch are multiplied by.
 INLINE float commonFactor(const Product& p, u32 expert) {

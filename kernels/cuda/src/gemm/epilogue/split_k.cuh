@@ -32,7 +32,7 @@ struct SplitK {
       for_unrolled (int i = 0; i < 4; i++) sums.at(quad, i) = -0.0f;  // adding that changes nothing
     for_unrolled (u32 part = 0; part <= OTHERS; part++) {
       if (ORDERED && part == owner) sums.addToQuad(quad, own);
-      if (part < OTHERS) sums.addToQuad(quad, loadSharedFloats(place + part * PART_BYTES));
+      if (int(part) < OTHERS) sums.addToQuad(quad, loadSharedFloats(place + part * PART_BYTES));
     }
   }
 

@@ -3,7 +3,7 @@
 // Weights are operand A, from registers, as tiles of 16 rows; so M pads only to 8. Lane 4g + t ends with its rows of
 // tokens 8j + 2t and 8j + 2t + 1.
 #pragma once
-#include "gemm/tiling.cuh"
+#include "gemm/mma/mma.cuh"
 
 struct Accumulator {
   static constexpr int TOKEN_GROUPS = ceilDiv(TOKENS, 8), TILES = LANE_ROWS / 2, IN_TILE = 4 * TOKEN_GROUPS;
@@ -19,6 +19,20 @@ struct Accumulator {
   // Return when the activations of all adds have been read, or of all but the last LAG.
   INLINE void awaitEarlier();
   INLINE void awaitAll();
+
+  // Adds an octet times the square of `root`, always by mma. No other add may be under way.
+  INLINE void addScaled(Octet (&rows)[LANE_ROWS], u32 x, int octet, float root) {
+    for_unrolled (int group = 0; group < TOKEN_GROUPS; group++) {
+      float part[4 * TILES] = {};
+      mma<4>(part, rows, x, octet, group);
+      for_unrolled (int i = 0; i < 4 * TILES; i++) {
+        float& sum = sums[i / 4 * IN_TILE + 4 * group + i % 4];
+        sum = fmaf(part[i] * root, root, sum);
+      }
+      // Ends a basic block. The assembler would take on more groups at once, and spill.
+      if (group % 4 == 3 && kept(opaqueOne()) == 0) return;
+    }
+  }
 
   // Results are stored as QUADS quads: four lines of token firstToken + tokenStep. A lane with two rows holds them for
   // two tokens, until `inLines` trades with the neighbouring g.
@@ -56,17 +70,16 @@ INLINE void Accumulator::add(Octet (&rows)[LANE_ROWS], u32 x, int octet) {
   for_unrolled (Octet& row : rows)
     for_unrolled (int p = 0; p < WORDS; p++) asm volatile("" : "+r"(row.pair[p]));
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-  for_unrolled (int term = 0; term < TERMS; term++)
-    for_unrolled (int p = 0; p < WORDS; p += 2) {
-      u64 descriptor = SWIZZLED_ROWS << 32 | x / 16 + (term * X_TERM_BYTES + chunkOffset(0, WORDS * octet + p)) / 16;
-      for_unrolled (int tile = 0; tile < TILES; tile++) {
-        const Octet &upper = rows[2 * tile], &lower = rows[2 * tile + 1];
-        asm volatile(WGMMA_INSTRUCTION
-                     : WGMMA_SUMS((sums + tile * IN_TILE))
-                     : "r"(upper.pair[p]), "r"(lower.pair[p]), "r"(upper.pair[p + 1]), "r"(lower.pair[p + 1]),
-                       "l"(descriptor));
-      }
+  for_unrolled (int p = 0; p < WORDS; p += 2) {
+    u64 descriptor = SWIZZLED_ROWS << 32 | x / 16 + chunkOffset(0, WORDS * octet + p) / 16;
+    for_unrolled (int tile = 0; tile < TILES; tile++) {
+      const Octet &upper = rows[2 * tile], &lower = rows[2 * tile + 1];
+      asm volatile(WGMMA_INSTRUCTION
+                   : WGMMA_SUMS((sums + tile * IN_TILE))
+                   : "r"(upper.pair[p]), "r"(lower.pair[p]), "r"(upper.pair[p + 1]), "r"(lower.pair[p + 1]),
+                     "l"(descriptor));
     }
+  }
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
@@ -79,33 +92,10 @@ INLINE void Accumulator::awaitAll() {
 
 #else
 
-#define MMA(TYPES)                                                                                         \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPES                                                       \
-      ".f32 "                                                                                              \
-      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                                    \
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                                     \
-      : "r"(upper.pair[p]), "r"(lower.pair[p]), "r"(upper.pair[p + 1]), "r"(lower.pair[p + 1]), "r"(b[p]), \
-        "r"(b[p + 1]))
-
-// Below 8 tokens, the spare columns repeat the real ones.
-INLINE u32 Accumulator::origin(const Consumer& me, u32 x) {
-  return kept(x + chunkOffset(me.lane % 8 % TOKENS, me.lane / 8));
-}
+INLINE u32 Accumulator::origin(const Consumer& me, u32 x) { return kept(mmaOrigin(me, x)); }
 
 INLINE void Accumulator::add(Octet (&rows)[LANE_ROWS], u32 x, int octet) {
-  u32 mine = (x ^ octet % 2 * 64) + octet / 2 * X_HALF_BYTES;
-  for_unrolled (int term = 0; term < TERMS; term++)
-    for_unrolled (int j = 0; j < TOKEN_GROUPS; j++) {
-      u32 b[4];
-      loadMatrices<false>(b, mine + term * X_TERM_BYTES + j * 1024);
-      for_unrolled (int p = 0; p < 4; p += 2)
-        for_unrolled (int tile = 0; tile < TILES; tile++) {
-          const Octet &upper = rows[2 * tile], &lower = rows[2 * tile + 1];
-          float* d = sums + tile * IN_TILE + 4 * j;
-          if constexpr (MMA_TYPE == BF16) MMA("bf16.bf16");
-          else MMA("f16.f16");
-        }
-    }
+  for_unrolled (int group = 0; group < TOKEN_GROUPS; group++) mma<IN_TILE>(sums + 4 * group, rows, x, octet, group);
 }
 
 INLINE void Accumulator::awaitEarlier() {}

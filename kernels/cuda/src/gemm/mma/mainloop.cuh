@@ -13,9 +13,17 @@ struct Mainloop {
   u32 myX = Accumulator::origin(me, shared.x + me.kWarp * X_SPAN_BYTES);
   Cursor at;
 
+  INLINE bool inside(u32 stage) const { return 4 * (stage * STAGE_SPANS + me.kWarp) + me.t < p.w.blocks; }
+
+  template <class Banded> INLINE void addOtherBands(Accumulator& sums, Banded& banded, u32 xStage, u32 stage) const {
+    banded.forOtherBands(inside(stage), [&](Octet(&rows)[LANE_ROWS], int octet, float root) {
+      sums.addScaled(rows, mmaOrigin(me.afresh(), shared.x + xStage + me.kWarp * X_SPAN_BYTES), octet, root);
+    });
+  }
+
   template <bool UNUSUAL, class Hook>
   INLINE void addSpan(Accumulator& sums, u32 x, u32 stage, Hook onceEarlierSpansAreRead) {
-    weights.prepare<UNUSUAL>(4 * (stage * STAGE_SPANS + me.kWarp) + me.t < p.w.blocks);
+    weights.prepare<UNUSUAL>(inside(stage));
     for_unrolled (int octet = 0; octet < 4; octet++) {
       Octet rows[LANE_ROWS];
       for_unrolled (int row = 0; row < LANE_ROWS; row++) rows[row] = weights.decode<UNUSUAL>(row, octet);
@@ -26,25 +34,32 @@ struct Mainloop {
   }
 
   // Adds stages `first` up to `end`. wgmma goes on reading the ring's activations for a while, so then a stage is
-  // released during the next one.
+  // released during the next one. A span with other bands interrupts the inner loop, which keeps their code out of it.
   INLINE void addStages(Accumulator& sums, const Tile& tile, u32 first, u32 end) {
     u32 stage = first, previous = 0;
-    #pragma unroll 1
-    do {
-      u32 x = myX + (RESIDENT ? stage - tile.firstStage : at.buffer) * X_STAGE_BYTES;
-      u32 place = shared.weights + at.buffer * WEIGHT_STAGE_BYTES;
-      auto releasePrevious = [&] {
-        if constexpr (BULK_X) shared.empty(previous).arrive(stage > first);
-      };
-      shared.full(at.buffer).await(at.lap);
-      weights.read(place, stage * STAGE_SPANS);
-      if (!weights.unusual(place)) addSpan<false>(sums, x, stage, releasePrevious);
-      else addSpan<true>(sums, x, stage, releasePrevious);
-      previous = at.buffer;
-      if constexpr (!BULK_X) shared.empty(previous).arrive();
-      at.advance(p);
-    } while (++stage < end);
-    sums.awaitAll();
+    auto xStage = [&] { return (RESIDENT ? stage - tile.firstStage : at.buffer) * X_STAGE_BYTES; };
+    auto place = [&] { return shared.weights + at.buffer * WEIGHT_STAGE_BYTES; };
+    for_rolled (u32 banded = ~0u;; banded = stage) {
+      #pragma unroll 1
+      do {
+        u32 x = myX + xStage();
+        auto releasePrevious = [&] {
+          if constexpr (BULK_X) shared.empty(previous).arrive(stage > first);
+        };
+        shared.full(at.buffer).await(at.lap);
+        weights.read(place(), stage * STAGE_SPANS);
+        bool unusual = weights.unusual(place());
+        if (Weights::HAS_BANDS && unusual && stage != banded) break;
+        if (Weights::HAS_BANDS || !unusual) addSpan<false>(sums, x, stage, releasePrevious);
+        else addSpan<true>(sums, x, stage, releasePrevious);
+        previous = at.buffer;
+        if constexpr (!BULK_X) shared.empty(previous).arrive();
+        at.advance(p);
+      } while (++stage < end);
+      sums.awaitAll();
+      if (!Weights::HAS_BANDS || stage == end) break;
+      if constexpr (Weights::HAS_BANDS) addOtherBands(sums, weights, xStage(), stage);
+    }
     if constexpr (BULK_X) shared.empty(previous).arrive();
   }
 
