@@ -5,10 +5,13 @@ import threading
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 
 import aiter_go
 from aiter_go._cli import main
+from aiter_go._nn import mixtures
+from aiter_go._nn.stacked import StackedExperts
 from aiter_go._quantize import solver
 
 transformers = pytest.importorskip("transformers")
@@ -101,6 +104,52 @@ def test_folds_leave_the_float_model_as_it_was(device, kind, changes, folds, mon
         layer.weight.data, layer.bias = weight, model.get_submodule(name).bias
         model.set_submodule(name, layer)
     assert error(model, floats) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("kind", "format", "folds"),
+    [
+        ("mixtral", "awq", 2 + 4),  # not into the norm, which the router reads too
+        ("qwen3_moe", "nvfp4", 2 + 4),
+        ("gpt_oss", "mxfp4", 2),
+        ("deepseek_v3", "nvfp4", 2 + 1 + 4),
+        ("llama4_text", "nvfp4", 2 + 1 + 4),
+    ],
+)
+@torch.no_grad()
+def test_experts(device, kind, format, folds, monkeypatch, capsys, tmp_path):
+    monkeypatch.setattr(solver, "_POWERS", {format: (0.25,)})
+    floats = uneven(kind).to(device)
+    model = quantized(floats, format, verbose=True)
+    assert f"{folds} sets of channel scales" in capsys.readouterr().err
+    [name] = mixtures.names_of(model, StackedExperts)
+    parent, x = name.rpartition(".")[0], []
+    floats.get_submodule(parent).register_forward_pre_hook(lambda _, args: x.append(args[0]))
+    floats(ids().to(device))
+    models = floats, model, quantized(floats, format, method="nearest")
+    want, ours, plain = (each.get_submodule(parent)(x[0])[0] for each in models)
+    assert tiny.distance(ours, want) < 0.85 * tiny.distance(plain, want)
+    aiter_go.save_pretrained(model, tmp_path)
+    assert torch.equal(tiny.logits(aiter_go.from_pretrained(tmp_path, device_map=device)), tiny.logits(model))
+
+
+def test_an_expert_without_tokens_is_named_and_gets_an_input_scale(device, tmp_path):
+    floats = uneven("qwen3_moe", torch.bfloat16).to(device)
+    with pytest.warns(UserWarning, match="saw no inputs") as caught:
+        model = quantized(floats, activations=True, data=ids()[:1, :1])
+    assert str(caught[0].message).count("experts.") == 2 * 3
+    assert mixtures.names_of(model, StackedExperts)
+    aiter_go.save_pretrained(model, tmp_path)
+    stored = load_file(tmp_path / "model.safetensors")
+    assert len({stored[f"model.layers.0.mlp.experts.{e}.down_proj.input_global_scale"].item() for e in range(4)}) == 1
+
+
+def test_experts_of_a_checkpoint(device, tmp_path):
+    floats = uneven("mixtral", torch.bfloat16)
+    floats.save_pretrained(tmp_path)
+    loaded = aiter_go.from_pretrained(tmp_path, "nvfp4", method="gptq", device_map=device)
+    assert mixtures.names_of(loaded, StackedExperts)
+    assert_same_state(loaded, quantized(floats, device=device))
 
 
 def test_a_skipped_reader_keeps_its_norm():

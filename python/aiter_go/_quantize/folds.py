@@ -133,13 +133,15 @@ def _traced(block: nn.Module, layers: Collection[nn.Module]) -> Iterator[list[_S
 
 def _candidates(steps: list[_Step], layers: Mapping[nn.Module, str]) -> Iterator[tuple[Any, Fold]]:
     """The likeliest first, each with what it has in common with its like in other experts."""
-    earlier: list[nn.Module] = []
+    earlier: dict[str, list[nn.Module]] = defaultdict(list)  # by their parent, as experts take turns
+    latest: list[nn.Module] = []
     for step in steps:
         readers, k = tuple(layers[layer] for layer in step.layers), float_weight(step.layers[0]).shape[1]
         inputs = torch.arange(k, device="cpu")
         if step.norm is not None and step.norm.weight.shape == (k,):
             yield "norm", Fold(readers, step.norm, inputs)
-        for source in reversed(earlier[-_LOOKBACK:]):
+        siblings = earlier[readers[0].rpartition(".")[0]]
+        for source in reversed((siblings or latest)[-_LOOKBACK:]):
             n, kind = len(float_weight(source)), role(layers[source])
             if source in step.layers or not n:
                 continue
@@ -151,7 +153,8 @@ def _candidates(steps: list[_Step], layers: Mapping[nn.Module, str]) -> Iterator
                 if values % head == 0:
                     channels = inputs // (head * k // values) * head + inputs % head
                     yield (kind, head), Fold(readers, source, channels + n - values)
-        earlier += step.layers
+        siblings += step.layers
+        latest += step.layers
 
 
 def _scaled(folds: list[Fold], layers: Mapping[str, nn.Module]) -> dict[tuple[nn.Module, str], Tensor]:

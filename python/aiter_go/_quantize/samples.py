@@ -9,9 +9,10 @@ from torch import Tensor, nn
 
 from aiter_go._formats import Packed, Scheme
 from aiter_go._messages import progress
+from aiter_go._nn.experts import Experts
 from aiter_go._nn.linear import QuantizedLinear, float_weight, is_plain_linear
+from aiter_go._nn.stacked import StackedExperts, can_stack
 from aiter_go._quantize import text
-from aiter_go._quantize.folds import role
 from aiter_go._quantize.placement import Call, Members, substituted, tensors_of
 from aiter_go._quantize.plan import Plan
 
@@ -96,22 +97,30 @@ def own_text(model: Any, plan: Plan, device: torch.device | None, verbose: bool)
 def _tokens_wanted(model: nn.Module, plan: Plan) -> int:
     """Some for each input of the widest layer, and more where experts share them."""
     widest = max(float_weight(model.get_submodule(name)).shape[1] for name in plan.layers)
-    has_experts = any("experts.*." in role(name) for name in plan.layers)
-    return min(max(4 * widest, min(16 * widest, 8192)) * (4 if has_experts else 1), MAX_TOKENS)
+    return min(max(4 * widest, min(16 * widest, 8192)) * (4 if plan.mixtures else 1), MAX_TOKENS)
 
 
 def _rounded(model: Any, plan: Plan, device: torch.device | None) -> Members:
     head = model.get_output_embeddings()
     layers = {model.get_submodule(name) for name in plan.layers} | ({head} if is_plain_linear(head) else set())
-    members: Members = {(model, "generation_config"): type(model.generation_config)()}
-    members |= {key: x.to(device) for key, x in tensors_of(model).items() if key[0] not in layers}
-    for parent in model.modules():
-        for name, layer in parent._modules.items():
-            if layer in layers:
-                members[parent, name] = packed = QuantizedLinear._in_place_of(layer, Scheme("nvfp4"))
-                packed._store(Packed.nearest(float_weight(layer).to(device), packed._scheme))
-                members[packed, "bias"] = None if layer.bias is None else layer.bias.to(device)
-    return members
+
+    def within(parent: nn.Module) -> Members:
+        members: Members = {}
+        for name, child in parent._modules.items():
+            if child in layers:
+                members[parent, name] = packed = QuantizedLinear._in_place_of(child, Scheme("nvfp4"))
+                packed._store(Packed.nearest(float_weight(child).to(device), packed._scheme))
+                packed._parameters["bias"] = None if child.bias is None else child.bias.to(device)
+            elif child is not None:
+                inner = within(child)
+                if isinstance(child, Experts):
+                    with substituted(inner):
+                        inner = {(parent, name): StackedExperts(child)} if can_stack(child) else inner
+                members |= inner
+        return members
+
+    others = {key: x.to(device) for key, x in tensors_of(model).items() if key[0] not in layers}
+    return others | within(model) | {(model, "generation_config"): type(model.generation_config)()}
 
 
 def _write(model: Any, rows: int, length: int, generator: torch.Generator, steps: Iterator[int]) -> Tensor:

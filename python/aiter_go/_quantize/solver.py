@@ -140,13 +140,13 @@ class Solver:
         return None
 
     def _fix_input_scales(self, largest: dict[str, float]) -> None:
-        """An expert without tokens gets the largest scale of its fellows."""
+        """One expert sees few tokens or none, so each gets the largest input of any."""
         by_role: dict[str, float] = {}
         for name, most in largest.items():
             by_role[role(name)] = max(most, by_role.get(role(name), 0))
         for name in self.layers:
             tensors = self.results.layers[name].tensors
-            if most := largest.get(name, by_role.get(role(name))):
+            if most := by_role.get(role(name)):
                 tensors["input_scale"] = global_scale_for(most).to(tensors["codes"].device)
             else:
                 self.results.fallbacks["have no input scale, and find one in each call"].append(name)
