@@ -11,6 +11,7 @@ import sys
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 
+from aiter_go import _hip
 from aiter_go._compat import NOT_PROVIDED, logger
 
 # Holds only aiter.py, which installs the drop-in when a child imports it. Nothing else puts it on a path.
@@ -43,7 +44,7 @@ def install_as_aiter() -> None:
     """Makes `aiter` and all its submodules resolve to aiter_go's, here and in child processes.
 
     Call it before anything imports aiter; calling it again does nothing. Children inherit it through `sys.path` and
-    `PYTHONPATH`, which each gain one entry.
+    `PYTHONPATH`, which each gain one entry. From then on, torch's `load_inline` compiles HIP sources with nvcc.
     """
     package = sys.modules["aiter_go"]
     if (present := sys.modules.get("aiter")) not in (None, package):
@@ -55,6 +56,7 @@ def install_as_aiter() -> None:
     if _ALIASES not in sys.meta_path:
         sys.meta_path.insert(0, _ALIASES)
     _show_log()
+    _hip.install()
 
     # multiprocessing hands sys.path to its children. Programs expect their own folder first, so it stays there
     # unless it holds an aiter.

@@ -1,0 +1,3 @@
+#include <ATen/cuda/CUDAContext.h>
+#include <c10/hip/HIPException.h>
+#include <c10/hip/HIPStream.h>

@@ -1,0 +1,1 @@
+#include "../hip_fp8.h"
