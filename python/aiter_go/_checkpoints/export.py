@@ -66,7 +66,8 @@ def export(
     if not any(map(_fits, layers.values())):
         raise ValueError("model has no QuantizedLinear of whole blocks, expected some: see quantize_model")
     maker = _choose_maker(model, layout, layers)
-    tensors, suffix = model.state_dict(), "." + maker.suffixes["codes"]
+    tensors, suffix = model.state_dict(keep_vars=True), "." + maker.suffixes["codes"]
+    tensors = {key: tensor.detach() for key, tensor in tensors.items()}  # `keep_vars` spares copies of joined layers
     owners: dict[int, str] = {}  # by the identity of their codes, which `rename` keeps
     for name, layer in layers.items():
         _check_storable(name, layer)

@@ -193,9 +193,16 @@ class QuantizedLinear(nn.Linear):
             return super()._apply(fn, recurse)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        """`optimize` makes AWQ's tensors columns of wider ones, which safetensors would refuse."""
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination.update({prefix + role: destination[prefix + role].contiguous() for role in self._tensors()})
+        if not keep_vars:
+            destination.update({prefix + role: tensor for role, tensor in self._copies_of_columns().items()})
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_buffers": self._buffers | self._copies_of_columns()}
+
+    def _copies_of_columns(self) -> dict[str, Tensor]:
+        """`optimize` makes AWQ's tensors columns of wider ones, which safetensors refuses and pickle pads."""
+        return {role: tensor.contiguous() for role, tensor in self._tensors().items() if not tensor.is_contiguous()}
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:  # type: ignore[override]
         """Takes on what depends on the data: which optional tensors there are, and the dtype of the block scales."""
