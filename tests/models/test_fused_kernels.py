@@ -47,6 +47,21 @@ def test_kernel_norm(kernels, where, width):
     for x in (heads, heads.transpose(1, 2), heads[:, :, 0], heads[0, 0].T.contiguous().T):
         want = torch.nn.functional.rms_norm(x, (width,), weight + 1, 0.1)
         torch.testing.assert_close(kernels.rms_norm(x, weight, 0.1, 1.0), want)
+    x, addend = heads[:, :, 0], heads[:, :, 1]
+    want = x + addend, torch.nn.functional.rms_norm(x + addend, (width,), weight, 0.1)
+    torch.testing.assert_close(kernels.add_and_norm(x, addend, weight, 0.1, 0.0), want)
+
+
+@pytest.mark.parametrize(("experts", "count", "renormalize"), [(128, 8, True), (60, 4, False), (3, 3, True)])
+def test_kernel_route(kernels, where, experts, count, renormalize):
+    logits = torch.randn(3, experts, device=where) * 3
+    logits[1] = logits[1].round() - 20.5  # ties, which the lowest number wins
+    logits[2, 1] = -torch.inf
+    ids = logits.argsort(dim=1, descending=True, stable=True)[:, :count]
+    weights = logits.gather(1, ids).softmax(1) if renormalize else logits.softmax(1).gather(1, ids)
+    torch.testing.assert_close(kernels.route(logits, count, renormalize, torch.float32), (weights, ids))
+    _, ids = kernels.route(torch.full_like(logits[:1], torch.nan), count, renormalize, torch.float32)
+    assert ids.tolist() == [list(range(count))]
 
 
 @pytest.mark.parametrize(("kind", "table", "turned"), [("llama", 24, 24), ("phi3", 12, 12), ("gpt_oss", 12, 24)])
@@ -75,16 +90,34 @@ def test_kernel_gate(kernels, where, function):
     torch.testing.assert_close(kernels.gate(x, function), fused.gate(x, function), rtol=1e-5, atol=2e-5)
 
 
-@pytest.mark.parametrize("kind", ["gemma3_text", "phi3"])
-def test_kernel_calls_of_a_model(kernels, where, kind, monkeypatch):
+@pytest.mark.parametrize(
+    ("kind", "format", "more"),
+    [
+        ("gemma3_text", None, {"add_and_norm", "gate"}),
+        ("phi3", None, {"add_and_norm", "gate"}),
+        ("qwen3_moe", "nvfp4", {"add_and_norm", "route"}),
+    ],
+)
+def test_kernel_calls_of_a_model(kernels, where, kind, format, more, monkeypatch):
     monkeypatch.setattr(decoder, "fused_kernels", lambda device, say: kernels)
     called = set()
-    for name in ("rms_norm", "rotate", "write", "gate"):
+    for name in ("rms_norm", "add_and_norm", "rotate", "write", "gate", "route"):
         kernel = getattr(kernels, name)
         monkeypatch.setattr(kernels, name, lambda *a, name=name, f=kernel, **k: called.add(name) or f(*a, **k))
-    fast, plain = decoders.pair(decoders.model(kind, None, where))
+    fast, plain = decoders.pair(decoders.model(kind, format, where))
     assert decoders.errors(fast, plain, decoders.prompts(where, [2]), 2).max() < 1e-4
-    assert len(called) == 4
+    assert called == {"rms_norm", "rotate", "write"} | more
+
+
+def test_kernel_calls_of_a_model_that_computes_with_its_residual(kernels, where, monkeypatch):
+    class Scaled(modeling("llama").LlamaDecoderLayer):
+        def forward(self, *args, **kwargs):
+            return super().forward(*args, **kwargs) * 2
+
+    monkeypatch.setattr(decoder, "fused_kernels", lambda device, say: kernels)
+    model = decoders.model("llama", None, where)
+    model.model.layers[0].__class__ = Scaled
+    assert decoders.errors(*decoders.pair(model), decoders.prompts(where, [2]), 2).max() < 1e-4
 
 
 @pytest.mark.parametrize(
@@ -115,3 +148,18 @@ def test_rotations_are_recognised(kind, table, turned):
 def test_gates_are_recognised(activation, function):
     config = transformers.LlamaConfig(hidden_size=32, intermediate_size=8, hidden_act=activation)
     assert fused.gate_function(modeling("llama").LlamaMLP(config), ("gate_proj", "up_proj")) == function
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "changes", "formula"),
+    [
+        ("mixtral", "MixtralTopKRouter", {}, (2, True, torch.float32)),
+        ("gpt_oss", "GptOssTopKRouter", {}, (4, True, torch.bfloat16)),
+        ("qwen3_moe", "Qwen3MoeTopKRouter", {"norm_topk_prob": True}, (8, True, torch.bfloat16)),
+        ("qwen3_moe", "Qwen3MoeTopKRouter", {"norm_topk_prob": False}, (8, False, torch.bfloat16)),
+        ("deepseek_v3", "DeepseekV3TopkRouter", {}, None),  # sigmoids, in groups
+    ],
+)
+def test_routers_are_recognised(kind, name, changes, formula):
+    router = getattr(modeling(kind), name)(transformers.AutoConfig.for_model(kind, **changes))
+    assert fused.router_formula(router.bfloat16(), torch.bfloat16) == formula

@@ -3,6 +3,7 @@
 import copy
 import gc
 import io
+import pickle
 import threading
 import warnings
 import weakref
@@ -73,6 +74,34 @@ def test_layers_are_joined_without_a_copy_and_saved_as_before(format, device, tm
         got, want = (load_file(tmp_path / name / file) for name in ("fast", "plain"))
         torch.testing.assert_close(got, want, rtol=0, atol=0)
     assert (tmp_path / "fast/config.json").read_text() == (tmp_path / "plain/config.json").read_text()
+
+
+def test_columns_of_joined_awq_layers_leave_the_model_as_whole_tensors(device):
+    from safetensors.torch import load, save
+
+    fast, plain = pair(decoders.model("llama", "awq", device, torch.bfloat16, num_hidden_layers=1))
+    layer = fast.model.layers[0].self_attn.k_proj
+    assert not layer.codes.is_contiguous()
+    saved = {name: each.to(device) for name, each in load(save(fast.state_dict())).items()}
+    torch.testing.assert_close(saved, plain.state_dict(), rtol=0, atol=0)
+    for copied in (copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))):
+        assert all(each.untyped_storage().nbytes() == each.nbytes for each in copied.buffers())
+        assert torch.equal(copied.dequantize(), layer.dequantize())
+
+    plain.model.layers[0].self_attn.k_proj.scales.mul_(2)
+    fast.load_state_dict(plain.state_dict())
+    assert errors(fast, plain, prompts(device), 2).max() < 0.04
+
+
+def test_a_change_of_precision_is_seen():
+    fast, plain = pair(decoders.model("llama", "mxfp4", hidden_size=256, num_hidden_layers=1))
+    inputs = prompts("cpu", [1])
+    for precision in ("int8", "exact"):
+        for model in (fast, plain):
+            aiter_go.set_precision(model, precision)
+        assert errors(fast, plain, inputs, 1).max() < 1e-4
+        kinds = vars(fast)["_aiter_go_generation"].decoder.reader.model.layers[0].self_attn.q_proj.outputs.product.kind
+        assert precision in kinds
 
 
 def test_joined_layers_may_differ_in_their_global_scales(device):

@@ -5,7 +5,8 @@ loop.py        that method: picks tokens while the next step runs
 decoder.py     the prefill, and the steps of each batch size and cache length, as CUDA graphs
 cache.py       keys and values in place;  attention.py: torch's attention over them
 twin.py        a second tree of modules over the model's tensors, with these in place of the slow ones:
-joined.py      q, k, v and gate, up as one product;  fused.py, kernels.py: norms, rotations and gates as one kernel
+joined.py      q, k, v and gate, up as one product;  residual.py: an addition within the next norm
+fused.py       norms, rotations, gates and routers, each as one kernel of kernels.py
 """
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
-from aiter_go._integrations.optimize import Unsupported, attention, cache, twin
+from aiter_go._integrations.optimize import Unsupported, attention, cache, fused, residual, twin
 
 SHORTEST = 256  # tokens of a cache; attention reads all of it, so it grows only as the text does
 HEADROOM = 64  # new tokens that the first cache of a call has room for
@@ -124,12 +124,15 @@ class Decoder:
         with lasting():
             twins = twin.Twins(model, self.kernels)
         self.signature = twin.signature(model)
-        self.products = twins.products
+        self.first_calls = list(twins.first_calls.values())
         self.reader = twins.make(model)  # of prompts, with the model's own attention and a dynamic cache
         self.stepper = twins.make(model, configs={})
         for config in {id(each): each for each in _configs(self.stepper)}.values():
             config.attention_before = config._attn_implementation
             config._attn_implementation_internal = attention.NAME
+        self.deferring = [each for each in twin.submodules(self.stepper) if _is_block(each)]
+        for block in self.deferring:
+            block.__class__ = residual.deferring(type(block))
         pairs = zip(twin.submodules(self.reader), twin.submodules(self.stepper), strict=True)
         self.rotaries = [pair for pair in pairs if twin.changes_frequencies(pair[0])]
         for source, frozen in self.rotaries:
@@ -147,13 +150,12 @@ class Decoder:
         self.compiled_rows |= rows
         stream = torch.cuda.current_stream()
 
-        def call(product: Any, m: int) -> None:
+        def call(first: Callable[[int], Any], m: int) -> None:
             with torch.no_grad(), torch.cuda.stream(stream):
-                product(torch.zeros(m, product.layout.in_features, dtype=self.dtype, device=self.device))
+                first(m)
 
-        kinds = {product.kind: product for product in self.products}
         with ThreadPoolExecutor() as pool:
-            for done in [pool.submit(call, product, m) for product in kinds.values() for m in rows]:
+            for done in [pool.submit(call, first, m) for first in self.first_calls for m in rows]:
                 done.result()
 
     def step(self, dynamic: Any, more: int, cache_name: str, constants: dict[str, Any]) -> Step:
@@ -167,7 +169,7 @@ class Decoder:
                 self._make_room(dynamic, length)
                 static = cache.StaticCache(self.memory, dynamic, length, self.kernels)
                 step = Step(self.stepper, static, length, cache_name, constants)
-                if step.rehearse():
+                if self._rehearse(step):
                     self.say("the decoding step is no CUDA graph, as the model waits for the GPU within it")
                 elif self.device.type == "cuda":
                     step.capture(next((each.graph.pool() for each in self.steps.values() if each.graph), None))
@@ -175,6 +177,17 @@ class Decoder:
                 del self.steps[next(iter(self.steps))]
             self.steps[key] = step
         return self.steps[key]
+
+    def _rehearse(self, step: Step) -> bool:
+        try:
+            return step.rehearse()
+        except Exception:
+            if not self.deferring:
+                raise
+        while self.deferring:  # the model needs its hidden states as tensors
+            block = self.deferring.pop()
+            block.__class__ = type(block).__bases__[0]
+        return step.rehearse()
 
     def _make_room(self, dynamic: Any, length: int) -> None:
         sizes = [math.prod(shape) for shape in cache.shapes(dynamic, length)]
@@ -184,6 +197,10 @@ class Decoder:
             self.memory = []
             sources = [each for layer in dynamic.layers for each in (layer.keys, layer.values)]
             self.memory = [source.new_zeros(max(pair)) for source, *pair in zip(sources, sizes, held, strict=True)]
+
+
+def _is_block(module: Any) -> bool:
+    return isinstance(module._modules.get("input_layernorm"), fused.Norm)
 
 
 def _configs(model: Any) -> Iterator[Any]:

@@ -1,4 +1,4 @@
-"""Stand-ins for a model's norms, rotary embedding and gated MLP.
+"""Stand-ins for a model's norms, rotary embedding, gated MLP and routers.
 
 Relatives of Llama differ in these by small details, under the same names. So each is recognised by what it computes on
 a few rows of random numbers, and one that matches no formula of ours stays as it is.
@@ -14,6 +14,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from aiter_go._integrations.optimize.residual import Residual
 
 FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
@@ -68,13 +70,23 @@ def norm_formula(norm: Any, dtype: torch.dtype) -> tuple[float, float] | None:
 class Norm(nn.Module):
     def __init__(self, original: Any, eps: float, offset: float, dtype: torch.dtype, kernels: Any) -> None:
         super().__init__()
-        self.weight, self.dtype = original.weight, dtype
+        self.weight, self.width, self.dtype = original.weight, len(original.weight), dtype
         self.ordinary, self.fused = original.forward, partial(kernels.rms_norm, eps=eps, offset=offset)
+        self.adding = partial(kernels.add_and_norm, eps=eps, offset=offset)
 
-    def forward(self, x: Tensor) -> Tensor:
-        weight = self._parameters["weight"]
-        fits = weight is not None and x.dtype is self.dtype and x.shape[-1] == weight.shape[0]
-        return self.fused(x, weight) if fits else self.ordinary(x)
+    def forward(self, x: Tensor | Residual) -> Tensor:
+        weight: Any = self._parameters["weight"]
+        if isinstance(x, Residual):
+            value, addend = x.value, x.addend
+            if addend is not None and addend.shape == value.shape and self._fits(value) and self._fits(addend):
+                x.value, normed = self.adding(value, addend, weight)
+                x.addend = None
+                return normed
+            x = x.total()
+        return self.fused(x, weight) if self._fits(x) else self.ordinary(x)
+
+    def _fits(self, x: Tensor) -> bool:
+        return x.dtype is self.dtype and x.shape[-1] == self.width
 
 
 class Rotation:
@@ -162,3 +174,37 @@ def gate(x: Tensor, function: str) -> Tensor:
     """What `kernels.gate` computes."""
     first, second = x.chunk(2, -1)
     return FUNCTIONS[function](first) * second
+
+
+def router_formula(router: Any, dtype: torch.dtype) -> tuple[int, bool, torch.dtype] | None:
+    """The arguments with which `kernels.route` chooses what `router` does, for inputs of `dtype`."""
+    count, held = getattr(router, "top_k", None), router.state_dict()
+    if not isinstance(count, int) or held.keys() - {"bias"} != {"weight"} or not _takes(router.forward, 1):
+        return None
+    if held["weight"].dim() != 2 or held["weight"].dtype != dtype or not 0 < count <= len(held["weight"]):
+        return None
+    probe, width = shallow_copy(router), held["weight"].shape[1]
+    tensors = {name: _random(*each.shape, seed=1 + each.dim()) for name, each in held.items()}
+    x = _random(64, width) * torch.logspace(-1, 1, 64, device="cpu")[:, None] / width**0.5
+    logits = F.linear(x, tensors["weight"], tensors.get("bias"))
+    scores, ids = logits.topk(count)
+    for renormalize, weights in ((True, scores.softmax(1)), (False, logits.softmax(1).gather(1, ids))):
+        probe._parameters = router._parameters | tensors
+        if _gives(partial(probe.forward, x), (logits, weights, ids)):
+            probe._parameters |= {name: each.to(dtype) for name, each in tensors.items()}
+            found, weights, _ = probe.forward(x.to(dtype))
+            return (count, renormalize, weights.dtype) if found.dtype == dtype else None
+    return None
+
+
+class Router(nn.Module):
+    def __init__(self, original: Any, formula: tuple[int, bool, torch.dtype], kernels: Any) -> None:
+        super().__init__()
+        self.weight, self.bias = original.weight, getattr(original, "bias", None)
+        self.ordinary, self.route, self.formula = original.forward, kernels.route, formula
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        if x.dim() != 2:
+            return self.ordinary(x)
+        logits = F.linear(x, self.weight, self.bias)
+        return logits, *self.route(logits, *self.formula)

@@ -7,7 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from aiter_go import _ops
+from aiter_go._experts import Activation
 from aiter_go._formats import KernelLayout
+from aiter_go._formats.base import INPUT_STEPS, TILE
 from aiter_go._nn.linear import QuantizedLinear
 
 _BY_OUTPUT = ("codes", "scales", "zeros")
@@ -27,10 +30,34 @@ class PackedProduct:
         overall = held.get("global_scale")
         by_row = overall is not None and overall.dim() > 0
         # Products of one kind share their kernels.
-        self.kind = layout.scheme, layout.n, layout.k, layout.precision, bias is None, by_row
+        self.kind: tuple[Any, ...] = layout.scheme, layout.n, layout.k, layout.precision, bias is None, by_row
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.layout.product(x, self.held, self.bias)
+
+    def can_gate(self, dtype: torch.dtype) -> bool:
+        """Whether it is the bare product of inputs of `dtype`, in which the kernel can pair the halves."""
+        layout, held = self.layout, self.held
+        padded = (layout.n, layout.k) != (layout.out_features, layout.in_features)
+        if padded or layout.n % (2 * TILE) or layout.activations or dtype is torch.float32:
+            return False
+        scales_fit = held["zeros"] is None or held["scales"].dtype in (dtype, torch.float16)
+        return scales_fit and all(held.get(role) is None for role in INPUT_STEPS)
+
+
+class GatedProduct(PackedProduct):
+    """`function` of the first half of a product's outputs times the second half, within its kernel."""
+
+    def __init__(self, product: PackedProduct, function: str) -> None:
+        layout, held = product.layout, product.held
+        super().__init__(layout, held, product.bias)
+        self.kind += (function,)
+        scales = held["scales"].view(torch.float8_e4m3fn) if layout.scheme.format == "nvfp4" else held["scales"]
+        weights = held["codes"], scales, held["zeros"], held["global_scale"], self.bias
+        self.arguments = *weights, layout.flags, 1.0, *Activation(function), layout.precision
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return _ops.gated_gemm("x codes scales zeros", x, *self.arguments)
 
 
 def join(layers: Sequence[Any]) -> FloatProduct | PackedProduct | None:

@@ -33,7 +33,7 @@ def _begin(DEPENDENT: tl.constexpr):
 
 @triton.jit(do_not_specialize=["inner"])
 def _norm(
-    x, weight, y, inner, outer_stride, inner_stride, eps,
+    x, addend, weight, total, y, inner, outer_stride, inner_stride, eps,
     OFFSET: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, DEPENDENT: tl.constexpr,
 ):  # fmt: skip
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
@@ -42,6 +42,10 @@ def _norm(
     factors = tl.load(weight + columns, inside).to(tl.float32) + OFFSET
     start = row // inner * outer_stride + row % inner * inner_stride
     values = tl.load(x + start + columns, inside, other=0.0).to(tl.float32)
+    if addend is not None:
+        values += tl.load(addend + row * WIDTH + columns, inside, other=0.0).to(tl.float32)
+        values = values.to(total.dtype.element_ty).to(tl.float32)
+        tl.store(total + row * WIDTH + columns, values, inside)
     scale = tl.rsqrt(tl.sum(values * values, 0) / WIDTH + eps)
     tl.store(y + row * WIDTH + columns, values * scale * factors, inside)
 
@@ -50,11 +54,23 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
     """`x / sqrt(mean(x**2) + eps) * (weight + offset)`. The heads of a slice of a joined product are read in place."""
     if x.dim() == 4 and x.stride(1) < x.stride(2):  # [batch, head, token, width], transposed from the product
         return rms_norm(x.transpose(1, 2), weight, eps, offset).transpose(1, 2)
+    return _run_norm(x, None, weight, None, eps, offset)
+
+
+def add_and_norm(x: Tensor, addend: Tensor, weight: Tensor, eps: float, offset: float) -> tuple[Tensor, Tensor]:
+    """The sum of two tensors of one shape and dtype, and its `rms_norm`."""
+    total = x.new_empty(x.shape)
+    return total, _run_norm(x, addend.contiguous(), weight, total, eps, offset)
+
+
+def _run_norm(
+    x: Tensor, addend: Tensor | None, weight: Tensor, total: Tensor | None, eps: float, offset: float
+) -> Tensor:
     y, width = x.new_empty(x.shape), x.shape[-1]
     rows = _unit_stride(x.reshape(-1, x.shape[-2] if x.dim() == 4 else 1, width))
     block = triton.next_power_of_2(width)
     _norm[(y.numel() // width,)](
-        rows, weight, y, rows.shape[1], rows.stride(0), rows.stride(1), eps, offset, width, block,
+        rows, addend, weight, total, y, rows.shape[1], rows.stride(0), rows.stride(1), eps, offset, width, block,
         num_warps=min(max(block // 256, 1), 16), **_options(x.device),
     )  # fmt: skip
     return y
@@ -145,6 +161,39 @@ def gate(x: Tensor, function: str) -> Tensor:
     grid = y.numel() // width, triton.cdiv(width, _GATE_BLOCK)
     _gate[grid](x.contiguous(), y, function, width, _GATE_BLOCK, **_options(x.device))
     return y
+
+
+@triton.jit
+def _route(
+    logits, weights, ids,
+    EXPERTS: tl.constexpr, CHOSEN: tl.constexpr, RENORMALIZE: tl.constexpr,
+    BLOCK: tl.constexpr, DEPENDENT: tl.constexpr,
+):  # fmt: skip
+    """An expert's place is found by one integer maximum, of its logit's ordered bits above its reversed number."""
+    row, experts = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    _begin(DEPENDENT)
+    values = tl.load(logits + row * EXPERTS + experts, experts < EXPERTS, other=-float("inf")).to(tl.float32)
+    bits = values.to(tl.int32, bitcast=True)
+    keys = ((bits ^ ((bits >> 31) & 0x7FFFFFFF)).to(tl.int64) << 32) + (BLOCK - experts)
+    places = tl.full([BLOCK], CHOSEN, tl.int32)
+    for place in range(CHOSEN):
+        free = (places == CHOSEN) & (experts < EXPERTS)
+        places = tl.where(keys == tl.max(tl.where(free, keys, -(2**63)), 0), place, places)
+    chosen, shares = places < CHOSEN, tl.exp(values - tl.max(values, 0))
+    total = tl.sum(tl.where(chosen, shares, 0.0) if RENORMALIZE else shares, 0)
+    tl.store(weights + row * CHOSEN + places, shares / total, chosen)
+    tl.store(ids + row * CHOSEN + places, experts, chosen)
+
+
+def route(logits: Tensor, count: int, renormalize: bool, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The `count` largest of each row's softmax, which may be made to sum to 1, and their indices."""
+    rows, experts = logits.shape
+    weights, ids = (logits.new_empty(rows, count, dtype=each) for each in (dtype, torch.long))
+    _route[(rows,)](
+        logits.contiguous(), weights, ids, experts, count, renormalize, triton.next_power_of_2(experts),
+        num_warps=1, **_options(logits.device),
+    )  # fmt: skip
+    return weights, ids
 
 
 def _unit_stride(x: Tensor) -> Tensor:

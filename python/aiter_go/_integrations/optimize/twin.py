@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from aiter_go._integrations.optimize import Unsupported, fused, joined
 from aiter_go._nn.linear import QuantizedLinear
+from aiter_go._nn.stacked import StackedExperts
 
 _ATTENTION_INPUTS = ("q_proj", "k_proj", "v_proj")
 _MLP_INPUTS = (("gate_proj", "up_proj"), ("gate_up_proj",))
@@ -49,7 +50,10 @@ def signature(model: Any) -> list[Any]:
         if not changes_frequencies(module):
             for group in (held["_parameters"], held["_buffers"]):
                 facts += [(each.data_ptr(), each.dtype, each.device) for each in group.values() if each is not None]
-        if isinstance(module, QuantizedLinear):
+        if isinstance(module, StackedExperts):
+            facts.append(module.precision)
+        elif isinstance(module, QuantizedLinear):
+            facts.append(held["_layout"].precision)
             scalars += [each for each in held["_buffers"].values() if each is not None and not each.dim()]
         elif not type(module).__module__.startswith(_STATELESS_PACKAGES):  # such as peft's choice of adapters
             facts.append(_settings(module))
@@ -83,7 +87,8 @@ class Twins:
 
     def __init__(self, model: Any, kernels: Any) -> None:
         self.dtype, self.kernels = model.dtype, kernels
-        self.products: list[Callable[[Tensor], Tensor]] = []  # all that read packed weights, to be compiled ahead
+        self.top_k = getattr(model.config.get_text_config(), "num_experts_per_tok", None)
+        self.first_calls: dict[Any, Callable[[int], Any]] = {}  # one for each kind of packed layer; takes the rows
         self._stand_ins: dict[nn.Module, nn.Module] = {}
         self._classes: dict[type, type] = {}
         self._probed: dict[Any, Any] = {}
@@ -109,10 +114,15 @@ class Twins:
     def _study(self, module: Any) -> None:
         kind, children = type(module), module._modules
         if kind is QuantizedLinear and module not in self._stand_ins:
-            self._join([module])
+            self._note(self._join([module]))
+        elif kind is StackedExperts and self.top_k:
+            self.first_calls[module.sizes, module._scheme] = partial(_call_experts, module, self.top_k, self.dtype)
         if self.kernels and kind.__name__.endswith("RMSNorm"):
             if formula := self._probe(fused.norm_formula, module, self.dtype):
                 self._stand_ins[module] = fused.Norm(module, *formula, self.dtype, self.kernels)
+        elif self.kernels and kind.__name__.endswith("Router"):
+            if formula := self._probe(fused.router_formula, module, self.dtype):
+                self._stand_ins[module] = fused.Router(module, formula, self.kernels)
         elif self.kernels and kind.__name__.endswith("Attention") and kind not in self._classes:
             forward = fused.with_fused_rotation(inspect.getattr_static(kind, "forward"), self.kernels)
             members = {"forward": forward, "__module__": kind.__module__}
@@ -123,16 +133,24 @@ class Twins:
                 continue
             self._stand_ins.update(zip(layers, joined.parts(layers, product), strict=True))
             if names in _MLP_INPUTS and (function := self._probe(fused.gate_function, module, names)):
-                gate = self.kernels.gate if self.kernels else fused.gate
-                gated = partial(_gated, product, gate, function)
-                self._stand_ins[module] = fused.GatedMLP(gated, children["down_proj"])
+                self._stand_ins[module] = fused.GatedMLP(self._gated(product, function), children["down_proj"])
+            else:
+                self._note(product)
 
     def _join(self, layers: list[Any]) -> Any:
         shared = (self._uses[id(each)] > 1 for layer in layers for each in (layer, *layer.parameters()))
         if len(layers) > 1 and any(shared):  # a tensor can lie in one place only
             return None
-        if isinstance(product := joined.join(layers), joined.PackedProduct):
-            self.products.append(product)
+        return joined.join(layers)
+
+    def _gated(self, product: Any, function: str) -> Callable[[Tensor], Tensor]:
+        if isinstance(product, joined.PackedProduct) and product.can_gate(self.dtype):
+            return self._note(joined.GatedProduct(product, function))
+        return partial(_then_gate, self._note(product), self.kernels.gate if self.kernels else fused.gate, function)
+
+    def _note(self, product: Any) -> Any:
+        if isinstance(product, joined.PackedProduct):
+            self.first_calls[product.kind] = partial(_call_product, product, self.dtype)
         return product
 
     def _probe(self, probe: Callable[[Any, Any], Any], module: nn.Module, argument: Any) -> Any:
@@ -144,5 +162,14 @@ class Twins:
         return self._probed[key]
 
 
-def _gated(product: Callable[[Tensor], Tensor], gate: Callable[..., Tensor], function: str, x: Tensor) -> Tensor:
+def _then_gate(product: Callable[[Tensor], Tensor], gate: Callable[..., Tensor], function: str, x: Tensor) -> Tensor:
     return gate(product(x), function)
+
+
+def _call_product(product: joined.PackedProduct, dtype: torch.dtype, rows: int) -> None:
+    product(product.held["codes"].new_zeros(rows, product.layout.in_features, dtype=dtype))
+
+
+def _call_experts(experts: StackedExperts, top_k: int, dtype: torch.dtype, rows: int) -> None:
+    x = next(experts.buffers()).new_zeros(rows, experts.sizes.hidden, dtype=dtype)
+    experts(x, torch.arange(top_k, device=x.device).repeat(rows, 1), x.new_ones(rows, top_k))
