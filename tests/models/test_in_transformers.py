@@ -30,6 +30,7 @@ def installed(monkeypatch):
 
     for holder, name in (
         (transformers.PreTrainedModel, "from_pretrained"),
+        (loading.AutoQuantizationConfig, "from_dict"),
         (loading.modeling_utils, "get_hf_quantizer"),
     ):
         monkeypatch.setattr(holder, name, inspect.getattr_static(holder, name))
@@ -97,6 +98,24 @@ def test_each_makers_checkpoint_opens(name, installed):
     got = AutoModelForCausalLM.from_pretrained(tiny.CHECKPOINTS / name, dtype=want.dtype)
     same(got, want)
     assert torch.equal(tiny.logits(got), tiny.logits(want))
+
+
+@pytest.mark.parametrize("name", [*CHECKPOINTS, "gpt-oss"])
+def test_a_tool_may_pass_on_the_checkpoints_own_config(name, installed):
+    """As lm-eval does."""
+    folder = tiny.CHECKPOINTS / name
+    settings = transformers.AutoConfig.from_pretrained(folder).quantization_config
+    config = transformers.quantizers.AutoQuantizationConfig.from_dict(settings)
+    assert config.quant_method == settings["quant_method"]
+    want = aiter_go.from_pretrained(folder)
+    same(AutoModelForCausalLM.from_pretrained(folder, quantization_config=config, dtype=want.dtype), want)
+
+
+def test_another_config_asks_for_transformers_own_layers(installed):
+    parsed = transformers.quantizers.AutoQuantizationConfig.from_dict({"quant_method": "mxfp4", "dequantize": True})
+    for config in (transformers.Mxfp4Config(dequantize=True), parsed):
+        model = AutoModelForCausalLM.from_pretrained(tiny.CHECKPOINTS / "gpt-oss", quantization_config=config)
+        assert model.model.layers[0].mlp.experts.down_proj.is_floating_point()
 
 
 def test_other_tasks_get_a_new_head_but_no_other_tensor_is_made_up(installed, folders, tmp_path):

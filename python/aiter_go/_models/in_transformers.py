@@ -78,7 +78,7 @@ def install_in_transformers() -> None:
     """Makes transformers' `from_pretrained` open 4-bit checkpoints with our layers, for the rest of this process.
 
     That covers what is built on it, such as pipelines, peft and sentence-transformers, and needs no maker's package.
-    Other checkpoints, and calls that pass a `quantization_config`, load as before. Calling it again does nothing.
+    Other checkpoints, and calls with another `quantization_config` than the checkpoint's, load as before.
     """
     require_libraries()
     from aiter_go._integrations.transformers import loading

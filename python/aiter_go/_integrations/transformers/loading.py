@@ -1,19 +1,22 @@
 """Drives a `Loader` from within transformers' own `from_pretrained`.
 
-Its quantizer interface has no say in which tensors are read, nor in whose quantizer a checkpoint gets. The three
-wrappers here add that, and pass every other model on untouched.
+Its quantizer interface has no say in which tensors are read, nor in whose quantizer a checkpoint gets. The wrappers
+here add that, and pass every other model on untouched.
 """
 
+import contextlib
 import functools
 import inspect
 import os
 from collections.abc import Callable
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import PreTrainedModel, modeling_utils
-from transformers.quantizers import register_quantizer
+from transformers.quantizers import AutoQuantizationConfig, register_quantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from aiter_go._checkpoints import makers
 from aiter_go._checkpoints.files import CONFIG, HUB_OPTIONS, INDEX, WEIGHTS, Folder, read_json
@@ -103,14 +106,27 @@ class Stored(Request):
         return Loader(self.folder, self.recipe, None, None, model.config.dtype, verbose=False)
 
 
+class Restated(QuantizationConfigMixin):
+    """A checkpoint's config as parsed by a tool, such as lm-eval, that then passes it to `from_pretrained`.
+
+    transformers' own class for it may need the maker's package.
+    """
+
+    def __init__(self, settings: dict[str, Any]) -> None:
+        vars(self).update(settings)
+
+
 def _stored(name: Any, options: dict[str, Any]) -> Stored | None:
     """None for all that transformers has to deal with, which includes naming what is wrong with a folder."""
-    if not isinstance(name, str | os.PathLike) or any(options.get(key) for key in ("quantization_config", "gguf_file")):
+    given = options.get("quantization_config")
+    if not isinstance(name, str | os.PathLike) or options.get("gguf_file") or not isinstance(given, Restated | None):
         return None
     try:
         folder = Folder(name, **{key: options[key] for key in HUB_OPTIONS if key in options})
         recipe = makers.find(folder)
     except (OSError, ValueError):
+        return None
+    if given is not None and given.to_dict() != folder.config.get("quantization_config"):
         return None
     return recipe and Stored(folder, recipe)
 
@@ -118,6 +134,14 @@ def _stored(name: Any, options: dict[str, Any]) -> Stored | None:
 @functools.cache
 def install() -> None:
     load, get_quantizer = inspect.getattr_static(PreTrainedModel, "from_pretrained"), modeling_utils.get_hf_quantizer
+    parse, asked_by_transformers = AutoQuantizationConfig.from_dict, ContextVar("asked_by_transformers", default=False)
+
+    def from_dict(cls: Any, quantization_config_dict: Any) -> Any:
+        if not asked_by_transformers.get():
+            with contextlib.suppress(ValueError):
+                makers.read(quantization_config_dict, CONFIG)
+                return Restated(quantization_config_dict)
+        return parse(quantization_config_dict)
 
     @functools.wraps(load.__func__)
     def from_pretrained(cls: Any, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
@@ -130,7 +154,14 @@ def install() -> None:
         if isinstance(quantization_config, Stored):  # `config` is this call's own copy
             for holder in (config, config.get_text_config(decoder=True)):
                 vars(holder).pop("quantization_config", None)
-        return get_quantizer(config, quantization_config, *args, **kwargs)
+        elif isinstance(quantization_config, Restated):
+            quantization_config = parse(quantization_config.to_dict())
+        before = asked_by_transformers.set(True)
+        try:
+            return get_quantizer(config, quantization_config, *args, **kwargs)
+        finally:
+            asked_by_transformers.reset(before)
 
+    AutoQuantizationConfig.from_dict = classmethod(from_dict)  # type: ignore[method-assign, assignment]
     PreTrainedModel.from_pretrained = classmethod(from_pretrained)  # type: ignore[method-assign, assignment]
     modeling_utils.get_hf_quantizer = get_hf_quantizer
