@@ -21,6 +21,7 @@ MODELS = dict.fromkeys(DENSE.split(), ("CausalLM", TEXT)) | {
     "mixtral": ("CausalLM", TEXT | {"num_local_experts": 4}),
     "qwen3_moe": ("CausalLM", TEXT | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}),
     "gpt_oss": ("CausalLM", TEXT | {"num_local_experts": 4, "head_dim": 32}),
+    "llama4_text": ("CausalLM", TEXT | {"num_local_experts": 4, "head_dim": 32, "intermediate_size_mlp": 64}),
     "llava": ("ImageTextToText", {"text_config": TEXT | {"model_type": "llama"}, "vision_config": VISION}),
     "gemma3": ("ImageTextToText", {"text_config": TEXT, "vision_config": VISION, "mm_tokens_per_image": 4}),
     "bert": ("MaskedLM", TEXT),
@@ -49,13 +50,39 @@ def runs_in_transformers(model, folder):
     return tiny.distance(tiny.logits(theirs), tiny.logits(model)) < 0.03  # they round each weight to bf16
 
 
-@pytest.mark.parametrize("kind", [kind for kind in MODELS if kind not in ("mixtral", "qwen3_moe", "gpt_oss")])
+@pytest.mark.parametrize("kind", [*DENSE.split(), "llava", "gemma3", "bert"])
 def test_dense_models(kind, tmp_path):
     model, _, notes = save(kind, tmp_path)
     assert runs_in_transformers(model, tmp_path) == (not notes) == (kind not in ("gpt2", "falcon", "gemma3"))
     if kind == "gemma3":
         model, _, notes = save(kind, tmp_path, skip=re.search(r"unless (\S+) is skipped", notes)[1])
         assert runs_in_transformers(model, tmp_path) and not notes
+
+
+@pytest.mark.parametrize(
+    ("kind", "format", "skip", "note"),
+    [
+        ("mixtral", "mxfp4", (), None),
+        ("qwen3_moe", "mxfp4", (), None),
+        ("llama4_text", "nvfp4", (), None),
+        ("gpt_oss", "nvfp4", "experts", None),
+        ("mixtral", "nvfp4", (), "drops the global scales"),
+        ("mixtral", "nvfp4", "experts", "in floats"),
+        ("llama4_text", "nvfp4", "experts", "in floats"),
+        ("qwen3_moe", "awq", (), "zero points"),
+        ("gpt_oss", "mxfp4", (), "random weights"),
+    ],
+)
+def test_mixtures(kind, format, skip, note, tmp_path):
+    model, _, notes = save(kind, tmp_path, format, "compressed-tensors", skip=skip)
+    assert runs_in_transformers(model, tmp_path) == (note is None)
+    assert note in notes if note else not notes
+
+
+def test_experts_in_a_format_of_their_own(tmp_path):
+    model, _, _ = save("mixtral", tmp_path, skip="experts")
+    aiter_go.save_pretrained(aiter_go.quantize_model(model, "mxfp4", verbose=False), tmp_path)
+    assert runs_in_transformers(model, tmp_path)
 
 
 @pytest.mark.parametrize("kind", ["gpt_neox", "llava"])

@@ -8,6 +8,9 @@ import torch
 from transformers import PreTrainedModel
 
 from aiter_go._checkpoints.makers import Settings
+from aiter_go._integrations.transformers.names import Names
+from aiter_go._nn import float_experts
+from aiter_go._nn.experts import Mixture
 from aiter_go._nn.linear import QuantizedLinear
 
 
@@ -20,8 +23,35 @@ def obstacles(model: Any, settings: Settings) -> Iterator[str]:
         towers = [tower for tower, module in model.named_modules() if _is_tower(model, module)]
         advice = next((f", unless {tower} is skipped" for tower in towers if name.startswith(f"{tower}.")), "")
         yield f"transformers will look for the float weight of {name} and fail{advice}"
+    if settings["quant_method"] == "compressed-tensors" and (fault := _experts_fault(model, settings)):
+        yield f"transformers {fault}"
     if settings["quant_method"] == "quark" and isinstance(model.get_output_embeddings(), QuantizedLinear):
         yield "vLLM reads no packed output layer in Quark's layout"
+
+
+def _experts_fault(model: Any, settings: Settings) -> str | None:
+    """transformers decodes experts while it stacks them: by the first group, and from codes and block scales alone."""
+    names, first = Names(model), next(iter(settings["config_groups"].values()))
+    for name, module in model.named_modules():
+        packed = isinstance(module, Mixture)
+        if not (packed or float_experts.is_float_experts(module)):
+            continue
+        stacks = any(names.is_converted(f"{name}.0.{leaves[0]}") for leaves in float_experts.PROJECTIONS)
+        unstacks = float_experts.is_llama4(module.original[0] if packed else module)  # into layers like any other
+        if not packed:
+            if stacks or unstacks:
+                return f"takes all experts for packed, and will misread {name}, which is in floats"
+        elif unstacks:
+            continue
+        elif not stacks:
+            return f"does not read the packed experts of {model.config.model_type}, and gives them random weights"
+        elif first["weights"]["strategy"] == "tensor_group":
+            return "drops the global scales of NVFP4 experts, and gives wrong results: it reads MXFP4 ones"
+        elif not first["weights"]["symmetric"]:
+            return "reads no zero points of experts, and will fail"
+        elif not any(target == "Linear" or target.startswith(f"{name}.0.") for target in first["targets"]):
+            return f"takes all experts for one format, and will misread {name}"
+    return None
 
 
 def _is_tower(model: Any, module: Any) -> bool:

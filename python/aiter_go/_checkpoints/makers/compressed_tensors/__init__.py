@@ -101,7 +101,8 @@ class CompressedTensors(Maker):
         return CompressedTensors(Int4(all(int4.is_symmetric(layer.tensors["zeros"]) for layer in layers)))
 
     def write_config(self, layers: dict[Layer, Scheme], floats: list[str]) -> Settings:
-        schemes = list(dict.fromkeys(layers.values()))
+        experts = (scheme for layer, scheme in layers.items() if ".experts." in layer.name)
+        schemes = list(dict.fromkeys([*experts, *layers.values()]))  # transformers reads experts by the first group
         groups = [self._group(scheme, _targets(layers, scheme, by_kind=len(schemes) == 1)) for scheme in schemes]
         formats = {group["format"] for group in groups}
         return {
