@@ -15,8 +15,8 @@ type activations struct {
 	block int
 }
 
-// An intBlock is a block of activations as int8, in intOrder; an int32 that is -12 times their sum, which undoes the
-// 12 that the vector kernels add to each doubled weight; and half of what an int8 of 1 stands for, as a float32.
+// An intBlock is a block of activations as int8, in intOrder; a correction that undoes weightOffset, in a form that is
+// the instruction set's own; and half of what an int8 of 1 stands for, as a float32, since FP4 weights are doubled.
 type intBlock []byte
 
 const intBlockTrailer = 8
@@ -37,28 +37,24 @@ var (
 	pairBytes   = [256]uint64(tabulate(256, func(pair byte) uint64 {
 		return uint64(byte(doubledE2M1[pair&15])) | uint64(byte(doubledE2M1[pair>>4]))<<32
 	}))
-	pairSums = [256]int8(tabulate(256, func(pair byte) int8 { return doubledE2M1[pair&15] + doubledE2M1[pair>>4] }))
 )
 
 // setFP4 stores twice the value of each code.
 func (b intBlock) setFP4(codes []byte, scale float32) {
-	var sum int32
 	var seen uint64
 	for i := 0; i < len(b)-intBlockTrailer; i += 8 {
 		c := (*[4]byte)(codes[i/2:])
 		eight := pairBytes[c[0]] | pairBytes[c[1]]<<8 | pairBytes[c[2]]<<16 | pairBytes[c[3]]<<24
 		binary.LittleEndian.PutUint64(b[i:], eight)
-		sum += int32(pairSums[c[0]] + pairSums[c[1]] + pairSums[c[2]] + pairSums[c[3]])
 		seen |= eight
 	}
 	if seen == 0 && finite(scale) {
 		scale = 0 // a block of zeros has a subnormal scale, and those are slow to multiply on Intel
 	}
-	b.setTrailer(sum, scale/4)
+	b.setHalfUnit(scale / 4)
 }
 
-func (b intBlock) setTrailer(sum int32, halfUnit float32) {
-	binary.LittleEndian.PutUint32(b[len(b)-8:], uint32(-12*sum))
+func (b intBlock) setHalfUnit(halfUnit float32) {
 	binary.LittleEndian.PutUint32(b[len(b)-4:], math.Float32bits(halfUnit))
 }
 
@@ -90,28 +86,58 @@ func (x *activations) value(m, k int) float64 {
 
 // prepare fills a segment of one row of the plan's activations from a row of x.
 func (w *worker) prepare(p *plan, index int, x *quant.Operand, row, first, count int) {
-	dst, block := p.x.row(index)[p.x.offset(first):], p.x.block
-	if block == 0 {
-		values := w.load(view[float32](dst), &x.Data, row, first, count)
-		if p.method == splitDirect {
-			w.split(w.forFormat(p.job.W.Format), &p.digits, values, index, first)
+	dst, format := p.x.row(index)[p.x.offset(first):], w.forFormat(p.job.W.Format)
+	padded := quant.RoundUp(count, pieceDepth)
+	switch {
+	case p.x.block == 0:
+		w.load(view[float32](dst), &x.Data, row, first, count)
+		if p.method == split {
+			w.split(format, &p.digits, view[float32](dst)[:padded], index, first)
 		}
 		return
+	case x.Format == quant.Dense && !p.job.QuantizeX:
+		w.load(w.values[:], &x.Data, row, first, count)
+		w.roundToInt8(format, dst, w.values[:padded])
+	default:
+		scales, values := w.loadFP4(p, x, row, first, count), scaleValues(format.block)
+		for i, scale := range scales {
+			intBlockAt(dst, i, format.block).setFP4(w.codeBytes[i*format.block/2:], values[scale])
+		}
+		clear(dst[p.x.offset(len(scales)*format.block):p.x.offset(padded)])
 	}
-	scales := w.scaleBytes[:quant.CeilDiv(count, block)]
+	format.correctBlocks(dst, padded/format.block)
+}
+
+// loadFP4 fills w.codeBytes with a segment of x, quantized if need be, and returns its scales.
+func (w *worker) loadFP4(p *plan, x *quant.Operand, row, first, count int) []byte {
+	scales := w.scaleBytes[:quant.CeilDiv(count, p.x.block)]
 	if p.job.QuantizeX {
 		w.load(w.values[:], &x.Data, row, first, count)
 		ahead := address(x.Data.From(row, first), segment*x.Data.DType.Bytes())
-		w.quantizeMX(w.codeBytes[:len(scales)*quant.PieceBytes], p.rounding, ahead)
-	} else {
-		loadCodes(w.codeBytes[:], x, row, first, count)
-		loadScales(scales, x, row, first/block)
+		return w.quantizeMX(w.codeBytes[:len(scales)*quant.PieceBytes], p.rounding, ahead)
 	}
-	values := scaleValues(block)
-	for i, scale := range scales {
-		intBlockAt(dst, i, block).setFP4(w.codeBytes[i*block/2:], values[scale])
+	loadCodes(w.codeBytes[:], x, row, first, count)
+	loadScales(scales, x, row, first/p.x.block)
+	return scales
+}
+
+// roundToInt8 makes intBlocks of whole pieces of values. The largest magnitude of a block becomes 127.
+func (w *worker) roundToInt8(format *blockKernels, dst []byte, values []float32) {
+	const least = 0x1p-110 // keeps factor and unit normal
+	blocks := len(values) / format.block
+	format.maxima(w.largest[:], values, blocks)
+	for i, bits := range w.largest[:blocks] {
+		largest := math.Float32frombits(bits)
+		if bits >= infinityBits {
+			clear(values[i*format.block:][:format.block])
+			w.factors[i] = 0
+		} else {
+			w.factors[i] = 127 / max(largest, least)
+		}
+		if bits != 0 {
+			largest = max(largest, least)
+		}
+		intBlockAt(dst, i, format.block).setHalfUnit(largest * (1.0 / 254))
 	}
-	if p.method == intStreamed {
-		p.streamed.set(&p.x, index, first, first+count)
-	}
+	format.roundBlocks(dst, values, w.factors[:], len(values)/pieceDepth)
 }

@@ -3,11 +3,17 @@
 package cpu
 
 //go:noescape
-func gatherAVX2(dst []byte, dstStride int, src []byte, rowStride int, pieceStride int, pieces int)
+func gatherAVX2(dst []byte, dstStride int, dstStep int, src []byte, rowStride int, pieceStride int, pieces int)
 
 func floatControl() uint32
 
 func setFloatControl(control uint32)
+
+//go:noescape
+func roundBlocksMXAVX2(dst []byte, values []float32, factors []float32, pieces int)
+
+//go:noescape
+func roundBlocksNVAVX2(dst []byte, values []float32, factors []float32, pieces int)
 
 //go:noescape
 func widenBF16AVX2(dst []float32, src []byte, count int)
@@ -34,25 +40,34 @@ func weighAVX2(values []float32, weights []float32, factor float32, count int)
 func scalesE8M0AVX2(dst []float32, src []byte, blocks int, skip uint32, ahead uintptr)
 
 //go:noescape
-func scalesE4M3AVX2(dst []float32, src []byte, blocks int, skip uint32, ahead uintptr)
-
-//go:noescape
 func scalesShuffledAVX2(dst []float32, src []byte, blocks int, skip uint32, ahead uintptr)
 
 //go:noescape
-func tileProductAVX2(sums []float32, sumStride int, x []byte, xStride int, rows int, tile []float32, depth int)
+func scalesE4M3AVX2(dst []float32, src []byte, blocks int, skip uint32, ahead uintptr)
 
 //go:noescape
-func awqExpandAVX2(dst []float32, rowStride int, panelStride int, codes []byte, codeStride int, zeros []float32, scales []float32, rounder float32, depth int, panels int)
+func decodeBytesAVX2(tile []byte, codes []byte, rowStride int, pieceStride int, pieces int, ahead uintptr)
 
 //go:noescape
-func awqDecodeAVX2(dst []float32, rowStride int, panelStride int, codes []byte, codeStride int, zeros []float32, scales []float32, rounder float32, depth int, panels int)
+func floatTiledAVX2(sums []float32, sumStride int, x []byte, xStride int, rows int, tile []float32, scales []float32, run int, runs int)
 
 //go:noescape
-func awqProductAVX2(sums []float32, x []float32, codes []byte, codeStride int, zeros []float32, scales []float32, rounder float32, depth int, panels int)
+func awqExpandAVX2(dst []float32, codes []byte, zeros []float32, scales []float32, count int)
 
 //go:noescape
-func streamGroupAVX2(sums []float32, x []byte, plane int, first int, codes []byte, scales []float32, blocks int)
+func awqFloatDirectAVX2(sums []float32, x []float32, codes []byte, codeStride int, zeros []byte, ahead int, scales []float32, rounder float32, depth int, chunks int)
+
+//go:noescape
+func awqDecodeFloatsAVX2(tile []byte, panelBytes int, codes []byte, codeStride int, zeros []byte, ahead int, scales []float32, rounder float32, depth int)
+
+//go:noescape
+func awqIntDirectAVX2(sums []float32, x []byte, codes []byte, codeStride int, zeros []byte, ahead int, scales []float32, chunks int)
+
+//go:noescape
+func awqDecodeBytesAVX2(tile []byte, panelBytes int, codes []byte, codeStride int, zeros []byte, ahead int, depth int)
+
+//go:noescape
+func tryGridsAVX2(levels []float32, errors []float32, grids []float32, weights []float32, importance []float32, feedback []float32, mask uint32, rounder float32)
 
 //go:noescape
 func maximaMXAVX2(dst []uint32, values []float32, blocks int)
@@ -64,19 +79,19 @@ func encodeMXAVX2(codes []byte, values []float32, factors []float32, pieces int,
 func expandMXAVX2(dst []float32, codes []byte, pieceStride int, scales []float32, global float32, pieces int)
 
 //go:noescape
-func intProductMXAVX2(sums []float32, sumStride int, x []byte, xStride int, rows int, codes []byte, scales []float32, blocks int, ahead uintptr)
+func correctBlocksMXAVX2(x []byte, blocks int)
 
 //go:noescape
-func intPartialsMXAVX2(sums []float32, sumStride int, x []byte, xStride int, rows int, codes []byte, scales []float32, blocks int, ahead uintptr)
+func decodeFloatsMXAVX2(tile []float32, scales []float32, codes []byte, rowStride int, pieceStride int, pieces int, ahead uintptr)
 
 //go:noescape
-func floatProductMXAVX2(sums []float32, sumStride int, x []byte, xStride int, rows int, codes []byte, scales []float32, blocks int, ahead uintptr)
+func intDirectMXAVX2(sums []float32, sumStride int, x []byte, xStride int, rows int, scales []float32, codes []byte, rowStride int, pieceStride int, pieces int, ahead uintptr)
 
 //go:noescape
-func decodeTileMXAVX2(tile []float32, codes []byte, scales []float32, blocks int, ahead uintptr)
+func floatDirectMXAVX2(sums []float32, sumStride int, x []byte, xStride int, rows int, scales []float32, codes []byte, rowStride int, pieceStride int, pieces int, ahead uintptr)
 
 //go:noescape
-func streamRowsMXAVX2(sums []float32, x []byte, plane int, codes []byte, codeStride int, scales []byte, scaleStride int, rows int, blocks int)
+func intTiledMXAVX2(sums []float32, sumStride int, x []byte, xStride int, rows int, tile []byte, scales []float32, scaleStride int, blocks int, ahead uintptr)
 
 //go:noescape
 func maximaNVAVX2(dst []uint32, values []float32, blocks int)
@@ -88,19 +103,16 @@ func encodeNVAVX2(codes []byte, values []float32, factors []float32, pieces int,
 func expandNVAVX2(dst []float32, codes []byte, pieceStride int, scales []float32, global float32, pieces int)
 
 //go:noescape
-func intProductNVAVX2(sums []float32, sumStride int, x []byte, xStride int, rows int, codes []byte, scales []float32, blocks int, ahead uintptr)
+func correctBlocksNVAVX2(x []byte, blocks int)
 
 //go:noescape
-func intPartialsNVAVX2(sums []float32, sumStride int, x []byte, xStride int, rows int, codes []byte, scales []float32, blocks int, ahead uintptr)
+func decodeFloatsNVAVX2(tile []float32, scales []float32, codes []byte, rowStride int, pieceStride int, pieces int, ahead uintptr)
 
 //go:noescape
-func floatProductNVAVX2(sums []float32, sumStride int, x []byte, xStride int, rows int, codes []byte, scales []float32, blocks int, ahead uintptr)
+func intDirectNVAVX2(sums []float32, sumStride int, x []byte, xStride int, rows int, scales []float32, codes []byte, rowStride int, pieceStride int, pieces int, ahead uintptr)
 
 //go:noescape
-func decodeTileNVAVX2(tile []float32, codes []byte, scales []float32, blocks int, ahead uintptr)
+func floatDirectNVAVX2(sums []float32, sumStride int, x []byte, xStride int, rows int, scales []float32, codes []byte, rowStride int, pieceStride int, pieces int, ahead uintptr)
 
 //go:noescape
-func streamRowsNVAVX2(sums []float32, x []byte, plane int, codes []byte, codeStride int, scales []byte, scaleStride int, rows int, blocks int)
-
-//go:noescape
-func tryGridsAVX2(levels []float32, errors []float32, grids []float32, weights []float32, importance []float32, feedback []float32, mask uint32, rounder float32)
+func intTiledNVAVX2(sums []float32, sumStride int, x []byte, xStride int, rows int, tile []byte, scales []float32, scaleStride int, blocks int, ahead uintptr)

@@ -2,55 +2,62 @@
 
 #include "textflag.h"
 
-// func gatherAVX2(dst []byte, dstStride int, src []byte, rowStride int, pieceStride int, pieces int)
+// func gatherAVX2(dst []byte, dstStride int, dstStep int, src []byte, rowStride int, pieceStride int, pieces int)
 // Requires: AVX, AVX2
-TEXT ·gatherAVX2(SB), NOSPLIT, $0-80
+TEXT ·gatherAVX2(SB), NOSPLIT, $0-88
 	MOVQ dst_base+0(FP), AX
 	MOVQ dstStride+24(FP), CX
 	LEAQ (AX), AX
-	MOVQ src_base+32(FP), DX
-	MOVQ rowStride+56(FP), BX
-	LEAQ (DX), DX
-	LEAQ (DX)(BX*2), SI
-	ADDQ BX, SI
-	LEAQ (SI)(BX*2), DI
-	ADDQ BX, DI
-	MOVQ pieceStride+64(FP), R8
-	MOVQ pieces+72(FP), R9
-	SUBQ $0x00000001, R9
+	LEAQ (AX), DX
+	ADDQ CX, DX
+	LEAQ (DX), BX
+	ADDQ CX, BX
+	LEAQ (BX), SI
+	ADDQ CX, SI
+	MOVQ src_base+40(FP), CX
+	MOVQ rowStride+64(FP), DI
+	LEAQ (CX), CX
+	LEAQ (CX)(DI*2), R8
+	ADDQ DI, R8
+	LEAQ (R8)(DI*2), R9
+	ADDQ DI, R9
+	MOVQ pieces+80(FP), R10
+	SUBQ $0x00000001, R10
 	JL   done1
 
 loop1:
-	VMOVUPS     (DX), X0
-	VINSERTF128 $0x01, (SI)(BX*1), Y0, Y0
-	VMOVUPS     (DX)(BX*1), X1
-	VINSERTF128 $0x01, (SI)(BX*2), Y1, Y1
-	VMOVUPS     (DX)(BX*2), X2
-	VINSERTF128 $0x01, (DI), Y2, Y2
-	VMOVUPS     (SI), X3
-	VINSERTF128 $0x01, (DI)(BX*1), Y3, Y3
-	VPUNPCKLDQ  Y1, Y0, Y4
-	VPUNPCKLDQ  Y3, Y2, Y5
-	VPUNPCKLQDQ Y5, Y4, Y6
-	VMOVUPS     Y6, (AX)
-	VPUNPCKHQDQ Y5, Y4, Y4
-	VMOVUPS     Y4, (AX)(CX*1)
-	LEAQ        (AX)(CX*2), AX
-	VPUNPCKHDQ  Y1, Y0, Y4
-	VPUNPCKHDQ  Y3, Y2, Y5
-	VPUNPCKLQDQ Y5, Y4, Y6
-	VMOVUPS     Y6, (AX)
-	VPUNPCKHQDQ Y5, Y4, Y4
-	VMOVUPS     Y4, (AX)(CX*1)
-	LEAQ        (AX)(CX*2), AX
-	ADDQ        R8, DX
-	ADDQ        R8, SI
-	ADDQ        R8, DI
-	SUBQ        $0x00000001, R9
-	JGE         loop1
+	VBROADCASTF128 (CX), Y0
+	VINSERTF128    $0x01, (R8)(DI*1), Y0, Y0
+	VBROADCASTF128 (CX)(DI*1), Y1
+	VINSERTF128    $0x01, (R8)(DI*2), Y1, Y1
+	VBROADCASTF128 (CX)(DI*2), Y2
+	VINSERTF128    $0x01, (R9), Y2, Y2
+	VBROADCASTF128 (R8), Y3
+	VINSERTF128    $0x01, (R9)(DI*1), Y3, Y3
+	VPUNPCKLDQ     Y1, Y0, Y4
+	VPUNPCKLDQ     Y3, Y2, Y5
+	VPUNPCKLQDQ    Y5, Y4, Y6
+	VPUNPCKHQDQ    Y5, Y4, Y4
+	VPUNPCKHDQ     Y1, Y0, Y0
+	VPUNPCKHDQ     Y3, Y2, Y1
+	VPUNPCKLQDQ    Y1, Y0, Y2
+	VPUNPCKHQDQ    Y1, Y0, Y0
+	VMOVUPS        Y6, (AX)
+	VMOVUPS        Y4, (DX)
+	VMOVUPS        Y2, (BX)
+	VMOVUPS        Y0, (SI)
+	ADDQ           dstStep+32(FP), AX
+	ADDQ           dstStep+32(FP), DX
+	ADDQ           dstStep+32(FP), BX
+	ADDQ           dstStep+32(FP), SI
+	ADDQ           pieceStride+72(FP), CX
+	ADDQ           pieceStride+72(FP), R8
+	ADDQ           pieceStride+72(FP), R9
+	SUBQ           $0x00000001, R10
+	JGE            loop1
 
 done1:
-	ADDQ $0x00000001, R9
+	ADDQ $0x00000001, R10
 	VZEROUPPER
 	RET
 
@@ -64,6 +71,102 @@ TEXT ·floatControl(SB), NOSPLIT, $0-4
 // Requires: SSE
 TEXT ·setFloatControl(SB), NOSPLIT, $0-4
 	LDMXCSR control+0(FP)
+	RET
+
+// func roundBlocksMXAVX2(dst []byte, values []float32, factors []float32, pieces int)
+// Requires: AVX, AVX2
+TEXT ·roundBlocksMXAVX2(SB), NOSPLIT, $0-80
+	MOVQ    dst_base+0(FP), AX
+	MOVQ    values_base+24(FP), CX
+	MOVQ    factors_base+48(FP), DX
+	VMOVUPS constant0<>+0(SB), Y0
+	MOVQ    pieces+72(FP), BX
+	SUBQ    $0x00000001, BX
+	JL      done1
+
+loop1:
+	VBROADCASTSS (DX), Y1
+	VMULPS       (CX), Y1, Y1
+	VCVTPS2DQ    Y1, Y1
+	VBROADCASTSS (DX), Y2
+	VMULPS       32(CX), Y2, Y2
+	VCVTPS2DQ    Y2, Y2
+	VBROADCASTSS (DX), Y3
+	VMULPS       64(CX), Y3, Y3
+	VCVTPS2DQ    Y3, Y3
+	VBROADCASTSS (DX), Y4
+	VMULPS       96(CX), Y4, Y4
+	VCVTPS2DQ    Y4, Y4
+	VPACKSSDW    Y4, Y3, Y3
+	VPACKSSDW    Y2, Y1, Y1
+	VPACKSSWB    Y3, Y1, Y1
+	VPERMD       Y1, Y0, Y1
+	VPSHUFB      constant1<>+0(SB), Y1, Y1
+	VMOVUPS      X1, (AX)
+	VEXTRACTI128 $0x01, Y1, 16(AX)
+	ADDQ         $0x00000028, AX
+	ADDQ         $0x00000080, CX
+	ADDQ         $0x00000004, DX
+	SUBQ         $0x00000001, BX
+	JGE          loop1
+
+done1:
+	ADDQ $0x00000001, BX
+	VZEROUPPER
+	RET
+
+DATA constant0<>+0(SB)/8, $0x0000000400000000
+DATA constant0<>+8(SB)/8, $0x0000000500000001
+DATA constant0<>+16(SB)/8, $0x0000000600000002
+DATA constant0<>+24(SB)/8, $0x0000000700000003
+GLOBL constant0<>(SB), RODATA|NOPTR, $32
+
+DATA constant1<>+0(SB)/8, $0x0705030106040200
+DATA constant1<>+8(SB)/8, $0x0f0d0b090e0c0a08
+DATA constant1<>+16(SB)/8, $0x0705030106040200
+DATA constant1<>+24(SB)/8, $0x0f0d0b090e0c0a08
+GLOBL constant1<>(SB), RODATA|NOPTR, $32
+
+// func roundBlocksNVAVX2(dst []byte, values []float32, factors []float32, pieces int)
+// Requires: AVX, AVX2
+TEXT ·roundBlocksNVAVX2(SB), NOSPLIT, $0-80
+	MOVQ    dst_base+0(FP), AX
+	MOVQ    values_base+24(FP), CX
+	MOVQ    factors_base+48(FP), DX
+	VMOVUPS constant0<>+0(SB), Y0
+	MOVQ    pieces+72(FP), BX
+	SUBQ    $0x00000001, BX
+	JL      done1
+
+loop1:
+	VBROADCASTSS (DX), Y1
+	VMULPS       (CX), Y1, Y1
+	VCVTPS2DQ    Y1, Y1
+	VBROADCASTSS (DX), Y2
+	VMULPS       32(CX), Y2, Y2
+	VCVTPS2DQ    Y2, Y2
+	VBROADCASTSS 4(DX), Y3
+	VMULPS       64(CX), Y3, Y3
+	VCVTPS2DQ    Y3, Y3
+	VBROADCASTSS 4(DX), Y4
+	VMULPS       96(CX), Y4, Y4
+	VCVTPS2DQ    Y4, Y4
+	VPACKSSDW    Y4, Y3, Y3
+	VPACKSSDW    Y2, Y1, Y1
+	VPACKSSWB    Y3, Y1, Y1
+	VPERMD       Y1, Y0, Y1
+	VPSHUFB      constant1<>+0(SB), Y1, Y1
+	VMOVUPS      X1, (AX)
+	VEXTRACTI128 $0x01, Y1, 24(AX)
+	ADDQ         $0x00000030, AX
+	ADDQ         $0x00000080, CX
+	ADDQ         $0x00000008, DX
+	SUBQ         $0x00000001, BX
+	JGE          loop1
+
+done1:
+	ADDQ $0x00000001, BX
+	VZEROUPPER
 	RET
 
 // func widenBF16AVX2(dst []float32, src []byte, count int)
@@ -151,22 +254,22 @@ TEXT ·narrowBF16AVX2(SB), NOSPLIT, $0-56
 
 loop1:
 	VMOVUPS   (CX), Y0
-	VPMINSD   constant1<>+0(SB), Y0, Y0
-	VPMINUD   constant0<>+0(SB), Y0, Y0
+	VPMINSD   constant3<>+0(SB), Y0, Y0
+	VPMINUD   constant2<>+0(SB), Y0, Y0
 	VPSRLD    $0x10, Y0, Y1
-	VANDPS    constant2<>+0(SB), Y1, Y1
-	VPADDD    constant3<>+0(SB), Y0, Y0
+	VANDPS    constant4<>+0(SB), Y1, Y1
+	VPADDD    constant5<>+0(SB), Y0, Y0
 	VPADDD    Y1, Y0, Y0
 	VPSRLD    $0x10, Y0, Y0
 	VPACKUSDW Y0, Y0, Y0
 	VPERMQ    $0x08, Y0, Y0
 	VMOVUPS   X0, (AX)
 	VMOVUPS   32(CX), Y0
-	VPMINSD   constant1<>+0(SB), Y0, Y0
-	VPMINUD   constant0<>+0(SB), Y0, Y0
+	VPMINSD   constant3<>+0(SB), Y0, Y0
+	VPMINUD   constant2<>+0(SB), Y0, Y0
 	VPSRLD    $0x10, Y0, Y1
-	VANDPS    constant2<>+0(SB), Y1, Y1
-	VPADDD    constant3<>+0(SB), Y0, Y0
+	VANDPS    constant4<>+0(SB), Y1, Y1
+	VPADDD    constant5<>+0(SB), Y0, Y0
 	VPADDD    Y1, Y0, Y0
 	VPSRLD    $0x10, Y0, Y0
 	VPACKUSDW Y0, Y0, Y0
@@ -182,29 +285,29 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant0<>+0(SB)/8, $0xffc00000ffc00000
-DATA constant0<>+8(SB)/8, $0xffc00000ffc00000
-DATA constant0<>+16(SB)/8, $0xffc00000ffc00000
-DATA constant0<>+24(SB)/8, $0xffc00000ffc00000
-GLOBL constant0<>(SB), RODATA|NOPTR, $32
-
-DATA constant1<>+0(SB)/8, $0x7fc000007fc00000
-DATA constant1<>+8(SB)/8, $0x7fc000007fc00000
-DATA constant1<>+16(SB)/8, $0x7fc000007fc00000
-DATA constant1<>+24(SB)/8, $0x7fc000007fc00000
-GLOBL constant1<>(SB), RODATA|NOPTR, $32
-
-DATA constant2<>+0(SB)/8, $0x0000000100000001
-DATA constant2<>+8(SB)/8, $0x0000000100000001
-DATA constant2<>+16(SB)/8, $0x0000000100000001
-DATA constant2<>+24(SB)/8, $0x0000000100000001
+DATA constant2<>+0(SB)/8, $0xffc00000ffc00000
+DATA constant2<>+8(SB)/8, $0xffc00000ffc00000
+DATA constant2<>+16(SB)/8, $0xffc00000ffc00000
+DATA constant2<>+24(SB)/8, $0xffc00000ffc00000
 GLOBL constant2<>(SB), RODATA|NOPTR, $32
 
-DATA constant3<>+0(SB)/8, $0x00007fff00007fff
-DATA constant3<>+8(SB)/8, $0x00007fff00007fff
-DATA constant3<>+16(SB)/8, $0x00007fff00007fff
-DATA constant3<>+24(SB)/8, $0x00007fff00007fff
+DATA constant3<>+0(SB)/8, $0x7fc000007fc00000
+DATA constant3<>+8(SB)/8, $0x7fc000007fc00000
+DATA constant3<>+16(SB)/8, $0x7fc000007fc00000
+DATA constant3<>+24(SB)/8, $0x7fc000007fc00000
 GLOBL constant3<>(SB), RODATA|NOPTR, $32
+
+DATA constant4<>+0(SB)/8, $0x0000000100000001
+DATA constant4<>+8(SB)/8, $0x0000000100000001
+DATA constant4<>+16(SB)/8, $0x0000000100000001
+DATA constant4<>+24(SB)/8, $0x0000000100000001
+GLOBL constant4<>(SB), RODATA|NOPTR, $32
+
+DATA constant5<>+0(SB)/8, $0x00007fff00007fff
+DATA constant5<>+8(SB)/8, $0x00007fff00007fff
+DATA constant5<>+16(SB)/8, $0x00007fff00007fff
+DATA constant5<>+24(SB)/8, $0x00007fff00007fff
+GLOBL constant5<>(SB), RODATA|NOPTR, $32
 
 // func combineAVX2(sums []float32, bias []float32, global float32, alpha float32, beta float32, count int)
 // Requires: AVX, FMA3
@@ -300,13 +403,13 @@ TEXT ·scalesE8M0AVX2(SB), NOSPLIT, $0-72
 	MOVQ         ahead+64(FP), DX
 	VBROADCASTSS skip+56(FP), Y0
 	VPSLLD       $0x03, Y0, Y0
-	VMOVUPS      constant4<>+0(SB), Y1
+	VMOVUPS      constant6<>+0(SB), Y1
 	VPSUBD       Y0, Y1, Y1
-	VMOVUPS      constant5<>+0(SB), Y2
+	VMOVUPS      constant7<>+0(SB), Y2
 	VPSUBD       Y0, Y2, Y2
-	VMOVUPS      constant6<>+0(SB), Y3
+	VMOVUPS      constant8<>+0(SB), Y3
 	VPSUBD       Y0, Y3, Y3
-	VMOVUPS      constant7<>+0(SB), Y4
+	VMOVUPS      constant9<>+0(SB), Y4
 	VPSUBD       Y0, Y4, Y0
 	MOVQ         blocks+48(FP), BX
 	SUBQ         $0x00000008, BX
@@ -316,98 +419,98 @@ loop1:
 	VMOVUPS    (CX), Y4
 	VPSLLVD    Y1, Y4, Y4
 	VPSRLD     $0x01, Y4, Y4
-	VANDPS     constant9<>+0(SB), Y4, Y4
-	VPMAXSD    constant8<>+0(SB), Y4, Y4
+	VANDPS     constant11<>+0(SB), Y4, Y4
+	VPMAXSD    constant10<>+0(SB), Y4, Y4
 	VMOVUPS    Y4, (AX)
 	VMOVUPS    32(CX), Y4
 	VPSLLVD    Y1, Y4, Y4
 	VPSRLD     $0x01, Y4, Y4
-	VANDPS     constant9<>+0(SB), Y4, Y4
-	VPMAXSD    constant8<>+0(SB), Y4, Y4
+	VANDPS     constant11<>+0(SB), Y4, Y4
+	VPMAXSD    constant10<>+0(SB), Y4, Y4
 	VMOVUPS    Y4, 32(AX)
 	VMOVUPS    (CX), Y4
 	VPSLLVD    Y2, Y4, Y4
 	VPSRLD     $0x01, Y4, Y4
-	VANDPS     constant9<>+0(SB), Y4, Y4
-	VPMAXSD    constant8<>+0(SB), Y4, Y4
+	VANDPS     constant11<>+0(SB), Y4, Y4
+	VPMAXSD    constant10<>+0(SB), Y4, Y4
 	VMOVUPS    Y4, 64(AX)
 	VMOVUPS    32(CX), Y4
 	VPSLLVD    Y2, Y4, Y4
 	VPSRLD     $0x01, Y4, Y4
-	VANDPS     constant9<>+0(SB), Y4, Y4
-	VPMAXSD    constant8<>+0(SB), Y4, Y4
+	VANDPS     constant11<>+0(SB), Y4, Y4
+	VPMAXSD    constant10<>+0(SB), Y4, Y4
 	VMOVUPS    Y4, 96(AX)
 	VMOVUPS    (CX), Y4
 	VPSLLVD    Y3, Y4, Y4
 	VPSRLD     $0x01, Y4, Y4
-	VANDPS     constant9<>+0(SB), Y4, Y4
-	VPMAXSD    constant8<>+0(SB), Y4, Y4
+	VANDPS     constant11<>+0(SB), Y4, Y4
+	VPMAXSD    constant10<>+0(SB), Y4, Y4
 	VMOVUPS    Y4, 128(AX)
 	VMOVUPS    32(CX), Y4
 	VPSLLVD    Y3, Y4, Y4
 	VPSRLD     $0x01, Y4, Y4
-	VANDPS     constant9<>+0(SB), Y4, Y4
-	VPMAXSD    constant8<>+0(SB), Y4, Y4
+	VANDPS     constant11<>+0(SB), Y4, Y4
+	VPMAXSD    constant10<>+0(SB), Y4, Y4
 	VMOVUPS    Y4, 160(AX)
 	VMOVUPS    (CX), Y4
 	VPSLLVD    Y0, Y4, Y4
 	VPSRLD     $0x01, Y4, Y4
-	VANDPS     constant9<>+0(SB), Y4, Y4
-	VPMAXSD    constant8<>+0(SB), Y4, Y4
+	VANDPS     constant11<>+0(SB), Y4, Y4
+	VPMAXSD    constant10<>+0(SB), Y4, Y4
 	VMOVUPS    Y4, 192(AX)
 	VMOVUPS    32(CX), Y4
 	VPSLLVD    Y0, Y4, Y4
 	VPSRLD     $0x01, Y4, Y4
-	VANDPS     constant9<>+0(SB), Y4, Y4
-	VPMAXSD    constant8<>+0(SB), Y4, Y4
+	VANDPS     constant11<>+0(SB), Y4, Y4
+	VPMAXSD    constant10<>+0(SB), Y4, Y4
 	VMOVUPS    Y4, 224(AX)
 	VMOVUPS    64(CX), Y4
 	VPSLLVD    Y1, Y4, Y4
 	VPSRLD     $0x01, Y4, Y4
-	VANDPS     constant9<>+0(SB), Y4, Y4
-	VPMAXSD    constant8<>+0(SB), Y4, Y4
+	VANDPS     constant11<>+0(SB), Y4, Y4
+	VPMAXSD    constant10<>+0(SB), Y4, Y4
 	VMOVUPS    Y4, 256(AX)
 	VMOVUPS    96(CX), Y4
 	VPSLLVD    Y1, Y4, Y4
 	VPSRLD     $0x01, Y4, Y4
-	VANDPS     constant9<>+0(SB), Y4, Y4
-	VPMAXSD    constant8<>+0(SB), Y4, Y4
+	VANDPS     constant11<>+0(SB), Y4, Y4
+	VPMAXSD    constant10<>+0(SB), Y4, Y4
 	VMOVUPS    Y4, 288(AX)
 	VMOVUPS    64(CX), Y4
 	VPSLLVD    Y2, Y4, Y4
 	VPSRLD     $0x01, Y4, Y4
-	VANDPS     constant9<>+0(SB), Y4, Y4
-	VPMAXSD    constant8<>+0(SB), Y4, Y4
+	VANDPS     constant11<>+0(SB), Y4, Y4
+	VPMAXSD    constant10<>+0(SB), Y4, Y4
 	VMOVUPS    Y4, 320(AX)
 	VMOVUPS    96(CX), Y4
 	VPSLLVD    Y2, Y4, Y4
 	VPSRLD     $0x01, Y4, Y4
-	VANDPS     constant9<>+0(SB), Y4, Y4
-	VPMAXSD    constant8<>+0(SB), Y4, Y4
+	VANDPS     constant11<>+0(SB), Y4, Y4
+	VPMAXSD    constant10<>+0(SB), Y4, Y4
 	VMOVUPS    Y4, 352(AX)
 	VMOVUPS    64(CX), Y4
 	VPSLLVD    Y3, Y4, Y4
 	VPSRLD     $0x01, Y4, Y4
-	VANDPS     constant9<>+0(SB), Y4, Y4
-	VPMAXSD    constant8<>+0(SB), Y4, Y4
+	VANDPS     constant11<>+0(SB), Y4, Y4
+	VPMAXSD    constant10<>+0(SB), Y4, Y4
 	VMOVUPS    Y4, 384(AX)
 	VMOVUPS    96(CX), Y4
 	VPSLLVD    Y3, Y4, Y4
 	VPSRLD     $0x01, Y4, Y4
-	VANDPS     constant9<>+0(SB), Y4, Y4
-	VPMAXSD    constant8<>+0(SB), Y4, Y4
+	VANDPS     constant11<>+0(SB), Y4, Y4
+	VPMAXSD    constant10<>+0(SB), Y4, Y4
 	VMOVUPS    Y4, 416(AX)
 	VMOVUPS    64(CX), Y4
 	VPSLLVD    Y0, Y4, Y4
 	VPSRLD     $0x01, Y4, Y4
-	VANDPS     constant9<>+0(SB), Y4, Y4
-	VPMAXSD    constant8<>+0(SB), Y4, Y4
+	VANDPS     constant11<>+0(SB), Y4, Y4
+	VPMAXSD    constant10<>+0(SB), Y4, Y4
 	VMOVUPS    Y4, 448(AX)
 	VMOVUPS    96(CX), Y4
 	VPSLLVD    Y0, Y4, Y4
 	VPSRLD     $0x01, Y4, Y4
-	VANDPS     constant9<>+0(SB), Y4, Y4
-	VPMAXSD    constant8<>+0(SB), Y4, Y4
+	VANDPS     constant11<>+0(SB), Y4, Y4
+	VPMAXSD    constant10<>+0(SB), Y4, Y4
 	VMOVUPS    Y4, 480(AX)
 	PREFETCHT1 (DX)
 	PREFETCHT1 64(DX)
@@ -422,329 +525,41 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant4<>+0(SB)/8, $0x0000001800000018
-DATA constant4<>+8(SB)/8, $0x0000001800000018
-DATA constant4<>+16(SB)/8, $0x0000001800000018
-DATA constant4<>+24(SB)/8, $0x0000001800000018
-GLOBL constant4<>(SB), RODATA|NOPTR, $32
-
-DATA constant5<>+0(SB)/8, $0x0000001000000010
-DATA constant5<>+8(SB)/8, $0x0000001000000010
-DATA constant5<>+16(SB)/8, $0x0000001000000010
-DATA constant5<>+24(SB)/8, $0x0000001000000010
-GLOBL constant5<>(SB), RODATA|NOPTR, $32
-
-DATA constant6<>+0(SB)/8, $0x0000000800000008
-DATA constant6<>+8(SB)/8, $0x0000000800000008
-DATA constant6<>+16(SB)/8, $0x0000000800000008
-DATA constant6<>+24(SB)/8, $0x0000000800000008
+DATA constant6<>+0(SB)/8, $0x0000001800000018
+DATA constant6<>+8(SB)/8, $0x0000001800000018
+DATA constant6<>+16(SB)/8, $0x0000001800000018
+DATA constant6<>+24(SB)/8, $0x0000001800000018
 GLOBL constant6<>(SB), RODATA|NOPTR, $32
 
-DATA constant7<>+0(SB)/8, $0x0000000000000000
-DATA constant7<>+8(SB)/8, $0x0000000000000000
-DATA constant7<>+16(SB)/8, $0x0000000000000000
-DATA constant7<>+24(SB)/8, $0x0000000000000000
+DATA constant7<>+0(SB)/8, $0x0000001000000010
+DATA constant7<>+8(SB)/8, $0x0000001000000010
+DATA constant7<>+16(SB)/8, $0x0000001000000010
+DATA constant7<>+24(SB)/8, $0x0000001000000010
 GLOBL constant7<>(SB), RODATA|NOPTR, $32
 
-DATA constant8<>+0(SB)/8, $0x0040000000400000
-DATA constant8<>+8(SB)/8, $0x0040000000400000
-DATA constant8<>+16(SB)/8, $0x0040000000400000
-DATA constant8<>+24(SB)/8, $0x0040000000400000
+DATA constant8<>+0(SB)/8, $0x0000000800000008
+DATA constant8<>+8(SB)/8, $0x0000000800000008
+DATA constant8<>+16(SB)/8, $0x0000000800000008
+DATA constant8<>+24(SB)/8, $0x0000000800000008
 GLOBL constant8<>(SB), RODATA|NOPTR, $32
 
-DATA constant9<>+0(SB)/8, $0x7f8000007f800000
-DATA constant9<>+8(SB)/8, $0x7f8000007f800000
-DATA constant9<>+16(SB)/8, $0x7f8000007f800000
-DATA constant9<>+24(SB)/8, $0x7f8000007f800000
+DATA constant9<>+0(SB)/8, $0x0000000000000000
+DATA constant9<>+8(SB)/8, $0x0000000000000000
+DATA constant9<>+16(SB)/8, $0x0000000000000000
+DATA constant9<>+24(SB)/8, $0x0000000000000000
 GLOBL constant9<>(SB), RODATA|NOPTR, $32
 
-// func scalesE4M3AVX2(dst []float32, src []byte, blocks int, skip uint32, ahead uintptr)
-// Requires: AVX, AVX2, MMX+
-TEXT ·scalesE4M3AVX2(SB), NOSPLIT, $0-72
-	MOVQ         dst_base+0(FP), AX
-	MOVQ         src_base+24(FP), CX
-	MOVQ         ahead+64(FP), DX
-	VBROADCASTSS skip+56(FP), Y0
-	VPSLLD       $0x03, Y0, Y0
-	VMOVUPS      constant4<>+0(SB), Y1
-	VPSUBD       Y0, Y1, Y1
-	VMOVUPS      constant5<>+0(SB), Y2
-	VPSUBD       Y0, Y2, Y2
-	VMOVUPS      constant6<>+0(SB), Y3
-	VPSUBD       Y0, Y3, Y3
-	VMOVUPS      constant7<>+0(SB), Y4
-	VPSUBD       Y0, Y4, Y0
-	MOVQ         blocks+48(FP), BX
-	SUBQ         $0x00000008, BX
-	JL           done1
-
-loop1:
-	VMOVUPS    (CX), Y4
-	VPSLLVD    Y1, Y4, Y4
-	VANDPS     constant10<>+0(SB), Y4, Y5
-	VPSRLD     $0x04, Y5, Y6
-	VPADDD     constant11<>+0(SB), Y6, Y6
-	VADDPS     Y6, Y6, Y7
-	VSUBPS     constant12<>+0(SB), Y7, Y7
-	VMINPS     Y6, Y7, Y6
-	VPADDD     constant13<>+0(SB), Y5, Y5
-	VPSRAD     $0x1f, Y5, Y5
-	VANDPS     constant14<>+0(SB), Y4, Y4
-	VORPS      Y6, Y4, Y4
-	VORPS      Y5, Y4, Y4
-	VMOVUPS    Y4, (AX)
-	VMOVUPS    32(CX), Y4
-	VPSLLVD    Y1, Y4, Y4
-	VANDPS     constant10<>+0(SB), Y4, Y5
-	VPSRLD     $0x04, Y5, Y6
-	VPADDD     constant11<>+0(SB), Y6, Y6
-	VADDPS     Y6, Y6, Y7
-	VSUBPS     constant12<>+0(SB), Y7, Y7
-	VMINPS     Y6, Y7, Y6
-	VPADDD     constant13<>+0(SB), Y5, Y5
-	VPSRAD     $0x1f, Y5, Y5
-	VANDPS     constant14<>+0(SB), Y4, Y4
-	VORPS      Y6, Y4, Y4
-	VORPS      Y5, Y4, Y4
-	VMOVUPS    Y4, 32(AX)
-	VMOVUPS    (CX), Y4
-	VPSLLVD    Y2, Y4, Y4
-	VANDPS     constant10<>+0(SB), Y4, Y5
-	VPSRLD     $0x04, Y5, Y6
-	VPADDD     constant11<>+0(SB), Y6, Y6
-	VADDPS     Y6, Y6, Y7
-	VSUBPS     constant12<>+0(SB), Y7, Y7
-	VMINPS     Y6, Y7, Y6
-	VPADDD     constant13<>+0(SB), Y5, Y5
-	VPSRAD     $0x1f, Y5, Y5
-	VANDPS     constant14<>+0(SB), Y4, Y4
-	VORPS      Y6, Y4, Y4
-	VORPS      Y5, Y4, Y4
-	VMOVUPS    Y4, 64(AX)
-	VMOVUPS    32(CX), Y4
-	VPSLLVD    Y2, Y4, Y4
-	VANDPS     constant10<>+0(SB), Y4, Y5
-	VPSRLD     $0x04, Y5, Y6
-	VPADDD     constant11<>+0(SB), Y6, Y6
-	VADDPS     Y6, Y6, Y7
-	VSUBPS     constant12<>+0(SB), Y7, Y7
-	VMINPS     Y6, Y7, Y6
-	VPADDD     constant13<>+0(SB), Y5, Y5
-	VPSRAD     $0x1f, Y5, Y5
-	VANDPS     constant14<>+0(SB), Y4, Y4
-	VORPS      Y6, Y4, Y4
-	VORPS      Y5, Y4, Y4
-	VMOVUPS    Y4, 96(AX)
-	VMOVUPS    (CX), Y4
-	VPSLLVD    Y3, Y4, Y4
-	VANDPS     constant10<>+0(SB), Y4, Y5
-	VPSRLD     $0x04, Y5, Y6
-	VPADDD     constant11<>+0(SB), Y6, Y6
-	VADDPS     Y6, Y6, Y7
-	VSUBPS     constant12<>+0(SB), Y7, Y7
-	VMINPS     Y6, Y7, Y6
-	VPADDD     constant13<>+0(SB), Y5, Y5
-	VPSRAD     $0x1f, Y5, Y5
-	VANDPS     constant14<>+0(SB), Y4, Y4
-	VORPS      Y6, Y4, Y4
-	VORPS      Y5, Y4, Y4
-	VMOVUPS    Y4, 128(AX)
-	VMOVUPS    32(CX), Y4
-	VPSLLVD    Y3, Y4, Y4
-	VANDPS     constant10<>+0(SB), Y4, Y5
-	VPSRLD     $0x04, Y5, Y6
-	VPADDD     constant11<>+0(SB), Y6, Y6
-	VADDPS     Y6, Y6, Y7
-	VSUBPS     constant12<>+0(SB), Y7, Y7
-	VMINPS     Y6, Y7, Y6
-	VPADDD     constant13<>+0(SB), Y5, Y5
-	VPSRAD     $0x1f, Y5, Y5
-	VANDPS     constant14<>+0(SB), Y4, Y4
-	VORPS      Y6, Y4, Y4
-	VORPS      Y5, Y4, Y4
-	VMOVUPS    Y4, 160(AX)
-	VMOVUPS    (CX), Y4
-	VPSLLVD    Y0, Y4, Y4
-	VANDPS     constant10<>+0(SB), Y4, Y5
-	VPSRLD     $0x04, Y5, Y6
-	VPADDD     constant11<>+0(SB), Y6, Y6
-	VADDPS     Y6, Y6, Y7
-	VSUBPS     constant12<>+0(SB), Y7, Y7
-	VMINPS     Y6, Y7, Y6
-	VPADDD     constant13<>+0(SB), Y5, Y5
-	VPSRAD     $0x1f, Y5, Y5
-	VANDPS     constant14<>+0(SB), Y4, Y4
-	VORPS      Y6, Y4, Y4
-	VORPS      Y5, Y4, Y4
-	VMOVUPS    Y4, 192(AX)
-	VMOVUPS    32(CX), Y4
-	VPSLLVD    Y0, Y4, Y4
-	VANDPS     constant10<>+0(SB), Y4, Y5
-	VPSRLD     $0x04, Y5, Y6
-	VPADDD     constant11<>+0(SB), Y6, Y6
-	VADDPS     Y6, Y6, Y7
-	VSUBPS     constant12<>+0(SB), Y7, Y7
-	VMINPS     Y6, Y7, Y6
-	VPADDD     constant13<>+0(SB), Y5, Y5
-	VPSRAD     $0x1f, Y5, Y5
-	VANDPS     constant14<>+0(SB), Y4, Y4
-	VORPS      Y6, Y4, Y4
-	VORPS      Y5, Y4, Y4
-	VMOVUPS    Y4, 224(AX)
-	VMOVUPS    64(CX), Y4
-	VPSLLVD    Y1, Y4, Y4
-	VANDPS     constant10<>+0(SB), Y4, Y5
-	VPSRLD     $0x04, Y5, Y6
-	VPADDD     constant11<>+0(SB), Y6, Y6
-	VADDPS     Y6, Y6, Y7
-	VSUBPS     constant12<>+0(SB), Y7, Y7
-	VMINPS     Y6, Y7, Y6
-	VPADDD     constant13<>+0(SB), Y5, Y5
-	VPSRAD     $0x1f, Y5, Y5
-	VANDPS     constant14<>+0(SB), Y4, Y4
-	VORPS      Y6, Y4, Y4
-	VORPS      Y5, Y4, Y4
-	VMOVUPS    Y4, 256(AX)
-	VMOVUPS    96(CX), Y4
-	VPSLLVD    Y1, Y4, Y4
-	VANDPS     constant10<>+0(SB), Y4, Y5
-	VPSRLD     $0x04, Y5, Y6
-	VPADDD     constant11<>+0(SB), Y6, Y6
-	VADDPS     Y6, Y6, Y7
-	VSUBPS     constant12<>+0(SB), Y7, Y7
-	VMINPS     Y6, Y7, Y6
-	VPADDD     constant13<>+0(SB), Y5, Y5
-	VPSRAD     $0x1f, Y5, Y5
-	VANDPS     constant14<>+0(SB), Y4, Y4
-	VORPS      Y6, Y4, Y4
-	VORPS      Y5, Y4, Y4
-	VMOVUPS    Y4, 288(AX)
-	VMOVUPS    64(CX), Y4
-	VPSLLVD    Y2, Y4, Y4
-	VANDPS     constant10<>+0(SB), Y4, Y5
-	VPSRLD     $0x04, Y5, Y6
-	VPADDD     constant11<>+0(SB), Y6, Y6
-	VADDPS     Y6, Y6, Y7
-	VSUBPS     constant12<>+0(SB), Y7, Y7
-	VMINPS     Y6, Y7, Y6
-	VPADDD     constant13<>+0(SB), Y5, Y5
-	VPSRAD     $0x1f, Y5, Y5
-	VANDPS     constant14<>+0(SB), Y4, Y4
-	VORPS      Y6, Y4, Y4
-	VORPS      Y5, Y4, Y4
-	VMOVUPS    Y4, 320(AX)
-	VMOVUPS    96(CX), Y4
-	VPSLLVD    Y2, Y4, Y4
-	VANDPS     constant10<>+0(SB), Y4, Y5
-	VPSRLD     $0x04, Y5, Y6
-	VPADDD     constant11<>+0(SB), Y6, Y6
-	VADDPS     Y6, Y6, Y7
-	VSUBPS     constant12<>+0(SB), Y7, Y7
-	VMINPS     Y6, Y7, Y6
-	VPADDD     constant13<>+0(SB), Y5, Y5
-	VPSRAD     $0x1f, Y5, Y5
-	VANDPS     constant14<>+0(SB), Y4, Y4
-	VORPS      Y6, Y4, Y4
-	VORPS      Y5, Y4, Y4
-	VMOVUPS    Y4, 352(AX)
-	VMOVUPS    64(CX), Y4
-	VPSLLVD    Y3, Y4, Y4
-	VANDPS     constant10<>+0(SB), Y4, Y5
-	VPSRLD     $0x04, Y5, Y6
-	VPADDD     constant11<>+0(SB), Y6, Y6
-	VADDPS     Y6, Y6, Y7
-	VSUBPS     constant12<>+0(SB), Y7, Y7
-	VMINPS     Y6, Y7, Y6
-	VPADDD     constant13<>+0(SB), Y5, Y5
-	VPSRAD     $0x1f, Y5, Y5
-	VANDPS     constant14<>+0(SB), Y4, Y4
-	VORPS      Y6, Y4, Y4
-	VORPS      Y5, Y4, Y4
-	VMOVUPS    Y4, 384(AX)
-	VMOVUPS    96(CX), Y4
-	VPSLLVD    Y3, Y4, Y4
-	VANDPS     constant10<>+0(SB), Y4, Y5
-	VPSRLD     $0x04, Y5, Y6
-	VPADDD     constant11<>+0(SB), Y6, Y6
-	VADDPS     Y6, Y6, Y7
-	VSUBPS     constant12<>+0(SB), Y7, Y7
-	VMINPS     Y6, Y7, Y6
-	VPADDD     constant13<>+0(SB), Y5, Y5
-	VPSRAD     $0x1f, Y5, Y5
-	VANDPS     constant14<>+0(SB), Y4, Y4
-	VORPS      Y6, Y4, Y4
-	VORPS      Y5, Y4, Y4
-	VMOVUPS    Y4, 416(AX)
-	VMOVUPS    64(CX), Y4
-	VPSLLVD    Y0, Y4, Y4
-	VANDPS     constant10<>+0(SB), Y4, Y5
-	VPSRLD     $0x04, Y5, Y6
-	VPADDD     constant11<>+0(SB), Y6, Y6
-	VADDPS     Y6, Y6, Y7
-	VSUBPS     constant12<>+0(SB), Y7, Y7
-	VMINPS     Y6, Y7, Y6
-	VPADDD     constant13<>+0(SB), Y5, Y5
-	VPSRAD     $0x1f, Y5, Y5
-	VANDPS     constant14<>+0(SB), Y4, Y4
-	VORPS      Y6, Y4, Y4
-	VORPS      Y5, Y4, Y4
-	VMOVUPS    Y4, 448(AX)
-	VMOVUPS    96(CX), Y4
-	VPSLLVD    Y0, Y4, Y4
-	VANDPS     constant10<>+0(SB), Y4, Y5
-	VPSRLD     $0x04, Y5, Y6
-	VPADDD     constant11<>+0(SB), Y6, Y6
-	VADDPS     Y6, Y6, Y7
-	VSUBPS     constant12<>+0(SB), Y7, Y7
-	VMINPS     Y6, Y7, Y6
-	VPADDD     constant13<>+0(SB), Y5, Y5
-	VPSRAD     $0x1f, Y5, Y5
-	VANDPS     constant14<>+0(SB), Y4, Y4
-	VORPS      Y6, Y4, Y4
-	VORPS      Y5, Y4, Y4
-	VMOVUPS    Y4, 480(AX)
-	PREFETCHT1 (DX)
-	PREFETCHT1 64(DX)
-	ADDQ       $0x00000080, DX
-	ADDQ       $0x00000080, CX
-	ADDQ       $0x00000200, AX
-	SUBQ       $0x00000008, BX
-	JGE        loop1
-
-done1:
-	ADDQ $0x00000008, BX
-	VZEROUPPER
-	RET
-
-DATA constant10<>+0(SB)/8, $0x7f0000007f000000
-DATA constant10<>+8(SB)/8, $0x7f0000007f000000
-DATA constant10<>+16(SB)/8, $0x7f0000007f000000
-DATA constant10<>+24(SB)/8, $0x7f0000007f000000
+DATA constant10<>+0(SB)/8, $0x0040000000400000
+DATA constant10<>+8(SB)/8, $0x0040000000400000
+DATA constant10<>+16(SB)/8, $0x0040000000400000
+DATA constant10<>+24(SB)/8, $0x0040000000400000
 GLOBL constant10<>(SB), RODATA|NOPTR, $32
 
-DATA constant11<>+0(SB)/8, $0x3c0000003c000000
-DATA constant11<>+8(SB)/8, $0x3c0000003c000000
-DATA constant11<>+16(SB)/8, $0x3c0000003c000000
-DATA constant11<>+24(SB)/8, $0x3c0000003c000000
+DATA constant11<>+0(SB)/8, $0x7f8000007f800000
+DATA constant11<>+8(SB)/8, $0x7f8000007f800000
+DATA constant11<>+16(SB)/8, $0x7f8000007f800000
+DATA constant11<>+24(SB)/8, $0x7f8000007f800000
 GLOBL constant11<>(SB), RODATA|NOPTR, $32
-
-DATA constant12<>+0(SB)/8, $0x3c8000003c800000
-DATA constant12<>+8(SB)/8, $0x3c8000003c800000
-DATA constant12<>+16(SB)/8, $0x3c8000003c800000
-DATA constant12<>+24(SB)/8, $0x3c8000003c800000
-GLOBL constant12<>(SB), RODATA|NOPTR, $32
-
-DATA constant13<>+0(SB)/8, $0x0100000001000000
-DATA constant13<>+8(SB)/8, $0x0100000001000000
-DATA constant13<>+16(SB)/8, $0x0100000001000000
-DATA constant13<>+24(SB)/8, $0x0100000001000000
-GLOBL constant13<>(SB), RODATA|NOPTR, $32
-
-DATA constant14<>+0(SB)/8, $0x8000000080000000
-DATA constant14<>+8(SB)/8, $0x8000000080000000
-DATA constant14<>+16(SB)/8, $0x8000000080000000
-DATA constant14<>+24(SB)/8, $0x8000000080000000
-GLOBL constant14<>(SB), RODATA|NOPTR, $32
 
 // func scalesShuffledAVX2(dst []float32, src []byte, blocks int, skip uint32, ahead uintptr)
 // Requires: AVX, AVX2, MMX+
@@ -754,13 +569,13 @@ TEXT ·scalesShuffledAVX2(SB), NOSPLIT, $0-72
 	MOVQ         ahead+64(FP), DX
 	VBROADCASTSS skip+56(FP), Y0
 	VPSLLD       $0x03, Y0, Y0
-	VMOVUPS      constant4<>+0(SB), Y1
+	VMOVUPS      constant6<>+0(SB), Y1
 	VPSUBD       Y0, Y1, Y1
-	VMOVUPS      constant5<>+0(SB), Y2
+	VMOVUPS      constant7<>+0(SB), Y2
 	VPSUBD       Y0, Y2, Y2
-	VMOVUPS      constant6<>+0(SB), Y2
+	VMOVUPS      constant8<>+0(SB), Y2
 	VPSUBD       Y0, Y2, Y2
-	VMOVUPS      constant7<>+0(SB), Y3
+	VMOVUPS      constant9<>+0(SB), Y3
 	VPSUBD       Y0, Y3, Y0
 	MOVQ         blocks+48(FP), BX
 	SUBQ         $0x00000008, BX
@@ -770,98 +585,98 @@ loop1:
 	VMOVUPS    (CX), Y0
 	VPSLLVD    Y1, Y0, Y0
 	VPSRLD     $0x01, Y0, Y0
-	VANDPS     constant9<>+0(SB), Y0, Y0
-	VPMAXSD    constant8<>+0(SB), Y0, Y0
+	VANDPS     constant11<>+0(SB), Y0, Y0
+	VPMAXSD    constant10<>+0(SB), Y0, Y0
 	VMOVUPS    Y0, (AX)
 	VMOVUPS    32(CX), Y0
 	VPSLLVD    Y1, Y0, Y0
 	VPSRLD     $0x01, Y0, Y0
-	VANDPS     constant9<>+0(SB), Y0, Y0
-	VPMAXSD    constant8<>+0(SB), Y0, Y0
+	VANDPS     constant11<>+0(SB), Y0, Y0
+	VPMAXSD    constant10<>+0(SB), Y0, Y0
 	VMOVUPS    Y0, 32(AX)
 	VMOVUPS    64(CX), Y0
 	VPSLLVD    Y1, Y0, Y0
 	VPSRLD     $0x01, Y0, Y0
-	VANDPS     constant9<>+0(SB), Y0, Y0
-	VPMAXSD    constant8<>+0(SB), Y0, Y0
+	VANDPS     constant11<>+0(SB), Y0, Y0
+	VPMAXSD    constant10<>+0(SB), Y0, Y0
 	VMOVUPS    Y0, 64(AX)
 	VMOVUPS    96(CX), Y0
 	VPSLLVD    Y1, Y0, Y0
 	VPSRLD     $0x01, Y0, Y0
-	VANDPS     constant9<>+0(SB), Y0, Y0
-	VPMAXSD    constant8<>+0(SB), Y0, Y0
+	VANDPS     constant11<>+0(SB), Y0, Y0
+	VPMAXSD    constant10<>+0(SB), Y0, Y0
 	VMOVUPS    Y0, 96(AX)
 	VMOVUPS    128(CX), Y0
 	VPSLLVD    Y1, Y0, Y0
 	VPSRLD     $0x01, Y0, Y0
-	VANDPS     constant9<>+0(SB), Y0, Y0
-	VPMAXSD    constant8<>+0(SB), Y0, Y0
+	VANDPS     constant11<>+0(SB), Y0, Y0
+	VPMAXSD    constant10<>+0(SB), Y0, Y0
 	VMOVUPS    Y0, 128(AX)
 	VMOVUPS    160(CX), Y0
 	VPSLLVD    Y1, Y0, Y0
 	VPSRLD     $0x01, Y0, Y0
-	VANDPS     constant9<>+0(SB), Y0, Y0
-	VPMAXSD    constant8<>+0(SB), Y0, Y0
+	VANDPS     constant11<>+0(SB), Y0, Y0
+	VPMAXSD    constant10<>+0(SB), Y0, Y0
 	VMOVUPS    Y0, 160(AX)
 	VMOVUPS    192(CX), Y0
 	VPSLLVD    Y1, Y0, Y0
 	VPSRLD     $0x01, Y0, Y0
-	VANDPS     constant9<>+0(SB), Y0, Y0
-	VPMAXSD    constant8<>+0(SB), Y0, Y0
+	VANDPS     constant11<>+0(SB), Y0, Y0
+	VPMAXSD    constant10<>+0(SB), Y0, Y0
 	VMOVUPS    Y0, 192(AX)
 	VMOVUPS    224(CX), Y0
 	VPSLLVD    Y1, Y0, Y0
 	VPSRLD     $0x01, Y0, Y0
-	VANDPS     constant9<>+0(SB), Y0, Y0
-	VPMAXSD    constant8<>+0(SB), Y0, Y0
+	VANDPS     constant11<>+0(SB), Y0, Y0
+	VPMAXSD    constant10<>+0(SB), Y0, Y0
 	VMOVUPS    Y0, 224(AX)
 	VMOVUPS    (CX), Y0
 	VPSLLVD    Y2, Y0, Y0
 	VPSRLD     $0x01, Y0, Y0
-	VANDPS     constant9<>+0(SB), Y0, Y0
-	VPMAXSD    constant8<>+0(SB), Y0, Y0
+	VANDPS     constant11<>+0(SB), Y0, Y0
+	VPMAXSD    constant10<>+0(SB), Y0, Y0
 	VMOVUPS    Y0, 256(AX)
 	VMOVUPS    32(CX), Y0
 	VPSLLVD    Y2, Y0, Y0
 	VPSRLD     $0x01, Y0, Y0
-	VANDPS     constant9<>+0(SB), Y0, Y0
-	VPMAXSD    constant8<>+0(SB), Y0, Y0
+	VANDPS     constant11<>+0(SB), Y0, Y0
+	VPMAXSD    constant10<>+0(SB), Y0, Y0
 	VMOVUPS    Y0, 288(AX)
 	VMOVUPS    64(CX), Y0
 	VPSLLVD    Y2, Y0, Y0
 	VPSRLD     $0x01, Y0, Y0
-	VANDPS     constant9<>+0(SB), Y0, Y0
-	VPMAXSD    constant8<>+0(SB), Y0, Y0
+	VANDPS     constant11<>+0(SB), Y0, Y0
+	VPMAXSD    constant10<>+0(SB), Y0, Y0
 	VMOVUPS    Y0, 320(AX)
 	VMOVUPS    96(CX), Y0
 	VPSLLVD    Y2, Y0, Y0
 	VPSRLD     $0x01, Y0, Y0
-	VANDPS     constant9<>+0(SB), Y0, Y0
-	VPMAXSD    constant8<>+0(SB), Y0, Y0
+	VANDPS     constant11<>+0(SB), Y0, Y0
+	VPMAXSD    constant10<>+0(SB), Y0, Y0
 	VMOVUPS    Y0, 352(AX)
 	VMOVUPS    128(CX), Y0
 	VPSLLVD    Y2, Y0, Y0
 	VPSRLD     $0x01, Y0, Y0
-	VANDPS     constant9<>+0(SB), Y0, Y0
-	VPMAXSD    constant8<>+0(SB), Y0, Y0
+	VANDPS     constant11<>+0(SB), Y0, Y0
+	VPMAXSD    constant10<>+0(SB), Y0, Y0
 	VMOVUPS    Y0, 384(AX)
 	VMOVUPS    160(CX), Y0
 	VPSLLVD    Y2, Y0, Y0
 	VPSRLD     $0x01, Y0, Y0
-	VANDPS     constant9<>+0(SB), Y0, Y0
-	VPMAXSD    constant8<>+0(SB), Y0, Y0
+	VANDPS     constant11<>+0(SB), Y0, Y0
+	VPMAXSD    constant10<>+0(SB), Y0, Y0
 	VMOVUPS    Y0, 416(AX)
 	VMOVUPS    192(CX), Y0
 	VPSLLVD    Y2, Y0, Y0
 	VPSRLD     $0x01, Y0, Y0
-	VANDPS     constant9<>+0(SB), Y0, Y0
-	VPMAXSD    constant8<>+0(SB), Y0, Y0
+	VANDPS     constant11<>+0(SB), Y0, Y0
+	VPMAXSD    constant10<>+0(SB), Y0, Y0
 	VMOVUPS    Y0, 448(AX)
 	VMOVUPS    224(CX), Y0
 	VPSLLVD    Y2, Y0, Y0
 	VPSRLD     $0x01, Y0, Y0
-	VANDPS     constant9<>+0(SB), Y0, Y0
-	VPMAXSD    constant8<>+0(SB), Y0, Y0
+	VANDPS     constant11<>+0(SB), Y0, Y0
+	VPMAXSD    constant10<>+0(SB), Y0, Y0
 	VMOVUPS    Y0, 480(AX)
 	PREFETCHT1 (DX)
 	PREFETCHT1 64(DX)
@@ -876,9 +691,534 @@ done1:
 	VZEROUPPER
 	RET
 
-// func tileProductAVX2(sums []float32, sumStride int, x []byte, xStride int, rows int, tile []float32, depth int)
+// func scalesE4M3AVX2(dst []float32, src []byte, blocks int, skip uint32, ahead uintptr)
+// Requires: AVX, AVX2, MMX+
+TEXT ·scalesE4M3AVX2(SB), NOSPLIT, $0-72
+	MOVQ         dst_base+0(FP), AX
+	MOVQ         src_base+24(FP), CX
+	MOVQ         ahead+64(FP), DX
+	VBROADCASTSS skip+56(FP), Y0
+	VPSLLD       $0x03, Y0, Y0
+	VMOVUPS      constant6<>+0(SB), Y1
+	VPSUBD       Y0, Y1, Y1
+	VMOVUPS      constant7<>+0(SB), Y2
+	VPSUBD       Y0, Y2, Y2
+	VMOVUPS      constant8<>+0(SB), Y3
+	VPSUBD       Y0, Y3, Y3
+	VMOVUPS      constant9<>+0(SB), Y4
+	VPSUBD       Y0, Y4, Y0
+	MOVQ         blocks+48(FP), BX
+	SUBQ         $0x00000008, BX
+	JL           done1
+
+loop1:
+	VMOVUPS   constant12<>+0(SB), Y4
+	VPADDB    (CX), Y4, Y5
+	VPADDB    32(CX), Y4, Y6
+	VPMINSB   Y6, Y5, Y5
+	VPADDB    64(CX), Y4, Y6
+	VPMINSB   Y6, Y5, Y5
+	VPADDB    96(CX), Y4, Y4
+	VPMINSB   Y4, Y5, Y5
+	VPSUBSB   constant13<>+0(SB), Y5, Y5
+	VPMOVMSKB Y5, SI
+	TESTQ     SI, SI
+	JNE       skip3
+	VMOVUPS   (CX), Y4
+	VPSLLVD   Y1, Y4, Y4
+	VPSRLD    $0x04, Y4, Y4
+	VANDPS    constant15<>+0(SB), Y4, Y4
+	VPADDD    constant14<>+0(SB), Y4, Y4
+	VMOVUPS   Y4, (AX)
+	VMOVUPS   32(CX), Y4
+	VPSLLVD   Y1, Y4, Y4
+	VPSRLD    $0x04, Y4, Y4
+	VANDPS    constant15<>+0(SB), Y4, Y4
+	VPADDD    constant14<>+0(SB), Y4, Y4
+	VMOVUPS   Y4, 32(AX)
+	VMOVUPS   (CX), Y4
+	VPSLLVD   Y2, Y4, Y4
+	VPSRLD    $0x04, Y4, Y4
+	VANDPS    constant15<>+0(SB), Y4, Y4
+	VPADDD    constant14<>+0(SB), Y4, Y4
+	VMOVUPS   Y4, 64(AX)
+	VMOVUPS   32(CX), Y4
+	VPSLLVD   Y2, Y4, Y4
+	VPSRLD    $0x04, Y4, Y4
+	VANDPS    constant15<>+0(SB), Y4, Y4
+	VPADDD    constant14<>+0(SB), Y4, Y4
+	VMOVUPS   Y4, 96(AX)
+	VMOVUPS   (CX), Y4
+	VPSLLVD   Y3, Y4, Y4
+	VPSRLD    $0x04, Y4, Y4
+	VANDPS    constant15<>+0(SB), Y4, Y4
+	VPADDD    constant14<>+0(SB), Y4, Y4
+	VMOVUPS   Y4, 128(AX)
+	VMOVUPS   32(CX), Y4
+	VPSLLVD   Y3, Y4, Y4
+	VPSRLD    $0x04, Y4, Y4
+	VANDPS    constant15<>+0(SB), Y4, Y4
+	VPADDD    constant14<>+0(SB), Y4, Y4
+	VMOVUPS   Y4, 160(AX)
+	VMOVUPS   (CX), Y4
+	VPSLLVD   Y0, Y4, Y4
+	VPSRLD    $0x04, Y4, Y4
+	VANDPS    constant15<>+0(SB), Y4, Y4
+	VPADDD    constant14<>+0(SB), Y4, Y4
+	VMOVUPS   Y4, 192(AX)
+	VMOVUPS   32(CX), Y4
+	VPSLLVD   Y0, Y4, Y4
+	VPSRLD    $0x04, Y4, Y4
+	VANDPS    constant15<>+0(SB), Y4, Y4
+	VPADDD    constant14<>+0(SB), Y4, Y4
+	VMOVUPS   Y4, 224(AX)
+	VMOVUPS   64(CX), Y4
+	VPSLLVD   Y1, Y4, Y4
+	VPSRLD    $0x04, Y4, Y4
+	VANDPS    constant15<>+0(SB), Y4, Y4
+	VPADDD    constant14<>+0(SB), Y4, Y4
+	VMOVUPS   Y4, 256(AX)
+	VMOVUPS   96(CX), Y4
+	VPSLLVD   Y1, Y4, Y4
+	VPSRLD    $0x04, Y4, Y4
+	VANDPS    constant15<>+0(SB), Y4, Y4
+	VPADDD    constant14<>+0(SB), Y4, Y4
+	VMOVUPS   Y4, 288(AX)
+	VMOVUPS   64(CX), Y4
+	VPSLLVD   Y2, Y4, Y4
+	VPSRLD    $0x04, Y4, Y4
+	VANDPS    constant15<>+0(SB), Y4, Y4
+	VPADDD    constant14<>+0(SB), Y4, Y4
+	VMOVUPS   Y4, 320(AX)
+	VMOVUPS   96(CX), Y4
+	VPSLLVD   Y2, Y4, Y4
+	VPSRLD    $0x04, Y4, Y4
+	VANDPS    constant15<>+0(SB), Y4, Y4
+	VPADDD    constant14<>+0(SB), Y4, Y4
+	VMOVUPS   Y4, 352(AX)
+	VMOVUPS   64(CX), Y4
+	VPSLLVD   Y3, Y4, Y4
+	VPSRLD    $0x04, Y4, Y4
+	VANDPS    constant15<>+0(SB), Y4, Y4
+	VPADDD    constant14<>+0(SB), Y4, Y4
+	VMOVUPS   Y4, 384(AX)
+	VMOVUPS   96(CX), Y4
+	VPSLLVD   Y3, Y4, Y4
+	VPSRLD    $0x04, Y4, Y4
+	VANDPS    constant15<>+0(SB), Y4, Y4
+	VPADDD    constant14<>+0(SB), Y4, Y4
+	VMOVUPS   Y4, 416(AX)
+	VMOVUPS   64(CX), Y4
+	VPSLLVD   Y0, Y4, Y4
+	VPSRLD    $0x04, Y4, Y4
+	VANDPS    constant15<>+0(SB), Y4, Y4
+	VPADDD    constant14<>+0(SB), Y4, Y4
+	VMOVUPS   Y4, 448(AX)
+	VMOVUPS   96(CX), Y4
+	VPSLLVD   Y0, Y4, Y4
+	VPSRLD    $0x04, Y4, Y4
+	VANDPS    constant15<>+0(SB), Y4, Y4
+	VPADDD    constant14<>+0(SB), Y4, Y4
+	VMOVUPS   Y4, 480(AX)
+	JMP       done2
+
+skip3:
+	VMOVUPS (CX), Y4
+	VPSLLVD Y1, Y4, Y4
+	VPSRLD  $0x04, Y4, Y5
+	VANDPS  constant15<>+0(SB), Y5, Y5
+	VPADDD  constant14<>+0(SB), Y5, Y5
+	VADDPS  Y5, Y5, Y6
+	VSUBPS  constant16<>+0(SB), Y6, Y6
+	VMINPS  Y5, Y6, Y5
+	VANDPS  constant18<>+0(SB), Y4, Y6
+	VPADDD  constant17<>+0(SB), Y6, Y6
+	VPSRAD  $0x1f, Y6, Y6
+	VANDPS  constant19<>+0(SB), Y4, Y4
+	VORPS   Y5, Y4, Y4
+	VORPS   Y6, Y4, Y4
+	VMOVUPS Y4, (AX)
+	VMOVUPS 32(CX), Y4
+	VPSLLVD Y1, Y4, Y4
+	VPSRLD  $0x04, Y4, Y5
+	VANDPS  constant15<>+0(SB), Y5, Y5
+	VPADDD  constant14<>+0(SB), Y5, Y5
+	VADDPS  Y5, Y5, Y6
+	VSUBPS  constant16<>+0(SB), Y6, Y6
+	VMINPS  Y5, Y6, Y5
+	VANDPS  constant18<>+0(SB), Y4, Y6
+	VPADDD  constant17<>+0(SB), Y6, Y6
+	VPSRAD  $0x1f, Y6, Y6
+	VANDPS  constant19<>+0(SB), Y4, Y4
+	VORPS   Y5, Y4, Y4
+	VORPS   Y6, Y4, Y4
+	VMOVUPS Y4, 32(AX)
+	VMOVUPS (CX), Y4
+	VPSLLVD Y2, Y4, Y4
+	VPSRLD  $0x04, Y4, Y5
+	VANDPS  constant15<>+0(SB), Y5, Y5
+	VPADDD  constant14<>+0(SB), Y5, Y5
+	VADDPS  Y5, Y5, Y6
+	VSUBPS  constant16<>+0(SB), Y6, Y6
+	VMINPS  Y5, Y6, Y5
+	VANDPS  constant18<>+0(SB), Y4, Y6
+	VPADDD  constant17<>+0(SB), Y6, Y6
+	VPSRAD  $0x1f, Y6, Y6
+	VANDPS  constant19<>+0(SB), Y4, Y4
+	VORPS   Y5, Y4, Y4
+	VORPS   Y6, Y4, Y4
+	VMOVUPS Y4, 64(AX)
+	VMOVUPS 32(CX), Y4
+	VPSLLVD Y2, Y4, Y4
+	VPSRLD  $0x04, Y4, Y5
+	VANDPS  constant15<>+0(SB), Y5, Y5
+	VPADDD  constant14<>+0(SB), Y5, Y5
+	VADDPS  Y5, Y5, Y6
+	VSUBPS  constant16<>+0(SB), Y6, Y6
+	VMINPS  Y5, Y6, Y5
+	VANDPS  constant18<>+0(SB), Y4, Y6
+	VPADDD  constant17<>+0(SB), Y6, Y6
+	VPSRAD  $0x1f, Y6, Y6
+	VANDPS  constant19<>+0(SB), Y4, Y4
+	VORPS   Y5, Y4, Y4
+	VORPS   Y6, Y4, Y4
+	VMOVUPS Y4, 96(AX)
+	VMOVUPS (CX), Y4
+	VPSLLVD Y3, Y4, Y4
+	VPSRLD  $0x04, Y4, Y5
+	VANDPS  constant15<>+0(SB), Y5, Y5
+	VPADDD  constant14<>+0(SB), Y5, Y5
+	VADDPS  Y5, Y5, Y6
+	VSUBPS  constant16<>+0(SB), Y6, Y6
+	VMINPS  Y5, Y6, Y5
+	VANDPS  constant18<>+0(SB), Y4, Y6
+	VPADDD  constant17<>+0(SB), Y6, Y6
+	VPSRAD  $0x1f, Y6, Y6
+	VANDPS  constant19<>+0(SB), Y4, Y4
+	VORPS   Y5, Y4, Y4
+	VORPS   Y6, Y4, Y4
+	VMOVUPS Y4, 128(AX)
+	VMOVUPS 32(CX), Y4
+	VPSLLVD Y3, Y4, Y4
+	VPSRLD  $0x04, Y4, Y5
+	VANDPS  constant15<>+0(SB), Y5, Y5
+	VPADDD  constant14<>+0(SB), Y5, Y5
+	VADDPS  Y5, Y5, Y6
+	VSUBPS  constant16<>+0(SB), Y6, Y6
+	VMINPS  Y5, Y6, Y5
+	VANDPS  constant18<>+0(SB), Y4, Y6
+	VPADDD  constant17<>+0(SB), Y6, Y6
+	VPSRAD  $0x1f, Y6, Y6
+	VANDPS  constant19<>+0(SB), Y4, Y4
+	VORPS   Y5, Y4, Y4
+	VORPS   Y6, Y4, Y4
+	VMOVUPS Y4, 160(AX)
+	VMOVUPS (CX), Y4
+	VPSLLVD Y0, Y4, Y4
+	VPSRLD  $0x04, Y4, Y5
+	VANDPS  constant15<>+0(SB), Y5, Y5
+	VPADDD  constant14<>+0(SB), Y5, Y5
+	VADDPS  Y5, Y5, Y6
+	VSUBPS  constant16<>+0(SB), Y6, Y6
+	VMINPS  Y5, Y6, Y5
+	VANDPS  constant18<>+0(SB), Y4, Y6
+	VPADDD  constant17<>+0(SB), Y6, Y6
+	VPSRAD  $0x1f, Y6, Y6
+	VANDPS  constant19<>+0(SB), Y4, Y4
+	VORPS   Y5, Y4, Y4
+	VORPS   Y6, Y4, Y4
+	VMOVUPS Y4, 192(AX)
+	VMOVUPS 32(CX), Y4
+	VPSLLVD Y0, Y4, Y4
+	VPSRLD  $0x04, Y4, Y5
+	VANDPS  constant15<>+0(SB), Y5, Y5
+	VPADDD  constant14<>+0(SB), Y5, Y5
+	VADDPS  Y5, Y5, Y6
+	VSUBPS  constant16<>+0(SB), Y6, Y6
+	VMINPS  Y5, Y6, Y5
+	VANDPS  constant18<>+0(SB), Y4, Y6
+	VPADDD  constant17<>+0(SB), Y6, Y6
+	VPSRAD  $0x1f, Y6, Y6
+	VANDPS  constant19<>+0(SB), Y4, Y4
+	VORPS   Y5, Y4, Y4
+	VORPS   Y6, Y4, Y4
+	VMOVUPS Y4, 224(AX)
+	VMOVUPS 64(CX), Y4
+	VPSLLVD Y1, Y4, Y4
+	VPSRLD  $0x04, Y4, Y5
+	VANDPS  constant15<>+0(SB), Y5, Y5
+	VPADDD  constant14<>+0(SB), Y5, Y5
+	VADDPS  Y5, Y5, Y6
+	VSUBPS  constant16<>+0(SB), Y6, Y6
+	VMINPS  Y5, Y6, Y5
+	VANDPS  constant18<>+0(SB), Y4, Y6
+	VPADDD  constant17<>+0(SB), Y6, Y6
+	VPSRAD  $0x1f, Y6, Y6
+	VANDPS  constant19<>+0(SB), Y4, Y4
+	VORPS   Y5, Y4, Y4
+	VORPS   Y6, Y4, Y4
+	VMOVUPS Y4, 256(AX)
+	VMOVUPS 96(CX), Y4
+	VPSLLVD Y1, Y4, Y4
+	VPSRLD  $0x04, Y4, Y5
+	VANDPS  constant15<>+0(SB), Y5, Y5
+	VPADDD  constant14<>+0(SB), Y5, Y5
+	VADDPS  Y5, Y5, Y6
+	VSUBPS  constant16<>+0(SB), Y6, Y6
+	VMINPS  Y5, Y6, Y5
+	VANDPS  constant18<>+0(SB), Y4, Y6
+	VPADDD  constant17<>+0(SB), Y6, Y6
+	VPSRAD  $0x1f, Y6, Y6
+	VANDPS  constant19<>+0(SB), Y4, Y4
+	VORPS   Y5, Y4, Y4
+	VORPS   Y6, Y4, Y4
+	VMOVUPS Y4, 288(AX)
+	VMOVUPS 64(CX), Y4
+	VPSLLVD Y2, Y4, Y4
+	VPSRLD  $0x04, Y4, Y5
+	VANDPS  constant15<>+0(SB), Y5, Y5
+	VPADDD  constant14<>+0(SB), Y5, Y5
+	VADDPS  Y5, Y5, Y6
+	VSUBPS  constant16<>+0(SB), Y6, Y6
+	VMINPS  Y5, Y6, Y5
+	VANDPS  constant18<>+0(SB), Y4, Y6
+	VPADDD  constant17<>+0(SB), Y6, Y6
+	VPSRAD  $0x1f, Y6, Y6
+	VANDPS  constant19<>+0(SB), Y4, Y4
+	VORPS   Y5, Y4, Y4
+	VORPS   Y6, Y4, Y4
+	VMOVUPS Y4, 320(AX)
+	VMOVUPS 96(CX), Y4
+	VPSLLVD Y2, Y4, Y4
+	VPSRLD  $0x04, Y4, Y5
+	VANDPS  constant15<>+0(SB), Y5, Y5
+	VPADDD  constant14<>+0(SB), Y5, Y5
+	VADDPS  Y5, Y5, Y6
+	VSUBPS  constant16<>+0(SB), Y6, Y6
+	VMINPS  Y5, Y6, Y5
+	VANDPS  constant18<>+0(SB), Y4, Y6
+	VPADDD  constant17<>+0(SB), Y6, Y6
+	VPSRAD  $0x1f, Y6, Y6
+	VANDPS  constant19<>+0(SB), Y4, Y4
+	VORPS   Y5, Y4, Y4
+	VORPS   Y6, Y4, Y4
+	VMOVUPS Y4, 352(AX)
+	VMOVUPS 64(CX), Y4
+	VPSLLVD Y3, Y4, Y4
+	VPSRLD  $0x04, Y4, Y5
+	VANDPS  constant15<>+0(SB), Y5, Y5
+	VPADDD  constant14<>+0(SB), Y5, Y5
+	VADDPS  Y5, Y5, Y6
+	VSUBPS  constant16<>+0(SB), Y6, Y6
+	VMINPS  Y5, Y6, Y5
+	VANDPS  constant18<>+0(SB), Y4, Y6
+	VPADDD  constant17<>+0(SB), Y6, Y6
+	VPSRAD  $0x1f, Y6, Y6
+	VANDPS  constant19<>+0(SB), Y4, Y4
+	VORPS   Y5, Y4, Y4
+	VORPS   Y6, Y4, Y4
+	VMOVUPS Y4, 384(AX)
+	VMOVUPS 96(CX), Y4
+	VPSLLVD Y3, Y4, Y4
+	VPSRLD  $0x04, Y4, Y5
+	VANDPS  constant15<>+0(SB), Y5, Y5
+	VPADDD  constant14<>+0(SB), Y5, Y5
+	VADDPS  Y5, Y5, Y6
+	VSUBPS  constant16<>+0(SB), Y6, Y6
+	VMINPS  Y5, Y6, Y5
+	VANDPS  constant18<>+0(SB), Y4, Y6
+	VPADDD  constant17<>+0(SB), Y6, Y6
+	VPSRAD  $0x1f, Y6, Y6
+	VANDPS  constant19<>+0(SB), Y4, Y4
+	VORPS   Y5, Y4, Y4
+	VORPS   Y6, Y4, Y4
+	VMOVUPS Y4, 416(AX)
+	VMOVUPS 64(CX), Y4
+	VPSLLVD Y0, Y4, Y4
+	VPSRLD  $0x04, Y4, Y5
+	VANDPS  constant15<>+0(SB), Y5, Y5
+	VPADDD  constant14<>+0(SB), Y5, Y5
+	VADDPS  Y5, Y5, Y6
+	VSUBPS  constant16<>+0(SB), Y6, Y6
+	VMINPS  Y5, Y6, Y5
+	VANDPS  constant18<>+0(SB), Y4, Y6
+	VPADDD  constant17<>+0(SB), Y6, Y6
+	VPSRAD  $0x1f, Y6, Y6
+	VANDPS  constant19<>+0(SB), Y4, Y4
+	VORPS   Y5, Y4, Y4
+	VORPS   Y6, Y4, Y4
+	VMOVUPS Y4, 448(AX)
+	VMOVUPS 96(CX), Y4
+	VPSLLVD Y0, Y4, Y4
+	VPSRLD  $0x04, Y4, Y5
+	VANDPS  constant15<>+0(SB), Y5, Y5
+	VPADDD  constant14<>+0(SB), Y5, Y5
+	VADDPS  Y5, Y5, Y6
+	VSUBPS  constant16<>+0(SB), Y6, Y6
+	VMINPS  Y5, Y6, Y5
+	VANDPS  constant18<>+0(SB), Y4, Y6
+	VPADDD  constant17<>+0(SB), Y6, Y6
+	VPSRAD  $0x1f, Y6, Y6
+	VANDPS  constant19<>+0(SB), Y4, Y4
+	VORPS   Y5, Y4, Y4
+	VORPS   Y6, Y4, Y4
+	VMOVUPS Y4, 480(AX)
+
+done2:
+	PREFETCHT1 (DX)
+	PREFETCHT1 64(DX)
+	ADDQ       $0x00000080, DX
+	ADDQ       $0x00000080, CX
+	ADDQ       $0x00000200, AX
+	SUBQ       $0x00000008, BX
+	JGE        loop1
+
+done1:
+	ADDQ $0x00000008, BX
+	VZEROUPPER
+	RET
+
+DATA constant12<>+0(SB)/8, $0x0101010101010101
+DATA constant12<>+8(SB)/8, $0x0101010101010101
+DATA constant12<>+16(SB)/8, $0x0101010101010101
+DATA constant12<>+24(SB)/8, $0x0101010101010101
+GLOBL constant12<>(SB), RODATA|NOPTR, $32
+
+DATA constant13<>+0(SB)/8, $0x0909090909090909
+DATA constant13<>+8(SB)/8, $0x0909090909090909
+DATA constant13<>+16(SB)/8, $0x0909090909090909
+DATA constant13<>+24(SB)/8, $0x0909090909090909
+GLOBL constant13<>(SB), RODATA|NOPTR, $32
+
+DATA constant14<>+0(SB)/8, $0x3c0000003c000000
+DATA constant14<>+8(SB)/8, $0x3c0000003c000000
+DATA constant14<>+16(SB)/8, $0x3c0000003c000000
+DATA constant14<>+24(SB)/8, $0x3c0000003c000000
+GLOBL constant14<>(SB), RODATA|NOPTR, $32
+
+DATA constant15<>+0(SB)/8, $0x07f0000007f00000
+DATA constant15<>+8(SB)/8, $0x07f0000007f00000
+DATA constant15<>+16(SB)/8, $0x07f0000007f00000
+DATA constant15<>+24(SB)/8, $0x07f0000007f00000
+GLOBL constant15<>(SB), RODATA|NOPTR, $32
+
+DATA constant16<>+0(SB)/8, $0x3c8000003c800000
+DATA constant16<>+8(SB)/8, $0x3c8000003c800000
+DATA constant16<>+16(SB)/8, $0x3c8000003c800000
+DATA constant16<>+24(SB)/8, $0x3c8000003c800000
+GLOBL constant16<>(SB), RODATA|NOPTR, $32
+
+DATA constant17<>+0(SB)/8, $0x0100000001000000
+DATA constant17<>+8(SB)/8, $0x0100000001000000
+DATA constant17<>+16(SB)/8, $0x0100000001000000
+DATA constant17<>+24(SB)/8, $0x0100000001000000
+GLOBL constant17<>(SB), RODATA|NOPTR, $32
+
+DATA constant18<>+0(SB)/8, $0x7f0000007f000000
+DATA constant18<>+8(SB)/8, $0x7f0000007f000000
+DATA constant18<>+16(SB)/8, $0x7f0000007f000000
+DATA constant18<>+24(SB)/8, $0x7f0000007f000000
+GLOBL constant18<>(SB), RODATA|NOPTR, $32
+
+DATA constant19<>+0(SB)/8, $0x8000000080000000
+DATA constant19<>+8(SB)/8, $0x8000000080000000
+DATA constant19<>+16(SB)/8, $0x8000000080000000
+DATA constant19<>+24(SB)/8, $0x8000000080000000
+GLOBL constant19<>(SB), RODATA|NOPTR, $32
+
+// func decodeBytesAVX2(tile []byte, codes []byte, rowStride int, pieceStride int, pieces int, ahead uintptr)
+// Requires: AVX, AVX2, MMX+
+TEXT ·decodeBytesAVX2(SB), NOSPLIT, $0-80
+	MOVQ    tile_base+0(FP), AX
+	VMOVUPS constant20<>+0(SB), Y0
+	VMOVUPS constant21<>+0(SB), Y1
+	MOVQ    ahead+72(FP), CX
+	MOVQ    codes_base+24(FP), DX
+	MOVQ    rowStride+48(FP), BX
+	LEAQ    (DX), DX
+	LEAQ    (DX)(BX*2), SI
+	ADDQ    BX, SI
+	LEAQ    (SI)(BX*2), DI
+	ADDQ    BX, DI
+	MOVQ    pieces+64(FP), R8
+	SUBQ    $0x00000001, R8
+	JL      done1
+
+loop1:
+	PREFETCHT1     (CX)
+	PREFETCHT1     64(CX)
+	ADDQ           $0x00000080, CX
+	VBROADCASTF128 (DX), Y2
+	VINSERTF128    $0x01, (SI)(BX*1), Y2, Y2
+	VBROADCASTF128 (DX)(BX*1), Y3
+	VINSERTF128    $0x01, (SI)(BX*2), Y3, Y3
+	VBROADCASTF128 (DX)(BX*2), Y4
+	VINSERTF128    $0x01, (DI), Y4, Y4
+	VBROADCASTF128 (SI), Y5
+	VINSERTF128    $0x01, (DI)(BX*1), Y5, Y5
+	VPUNPCKLDQ     Y3, Y2, Y6
+	VPUNPCKLDQ     Y5, Y4, Y7
+	VPUNPCKLQDQ    Y7, Y6, Y8
+	VPUNPCKHQDQ    Y7, Y6, Y6
+	VPUNPCKHDQ     Y3, Y2, Y2
+	VPUNPCKHDQ     Y5, Y4, Y3
+	VPUNPCKLQDQ    Y3, Y2, Y4
+	VPUNPCKHQDQ    Y3, Y2, Y2
+	VANDPS         Y1, Y8, Y3
+	VPSHUFB        Y3, Y0, Y3
+	VMOVUPS        Y3, (AX)
+	VPSRLD         $0x04, Y8, Y3
+	VANDPS         Y1, Y3, Y3
+	VPSHUFB        Y3, Y0, Y3
+	VMOVUPS        Y3, 64(AX)
+	VANDPS         Y1, Y6, Y3
+	VPSHUFB        Y3, Y0, Y3
+	VMOVUPS        Y3, 128(AX)
+	VPSRLD         $0x04, Y6, Y3
+	VANDPS         Y1, Y3, Y3
+	VPSHUFB        Y3, Y0, Y3
+	VMOVUPS        Y3, 192(AX)
+	VANDPS         Y1, Y4, Y3
+	VPSHUFB        Y3, Y0, Y3
+	VMOVUPS        Y3, 256(AX)
+	VPSRLD         $0x04, Y4, Y3
+	VANDPS         Y1, Y3, Y3
+	VPSHUFB        Y3, Y0, Y3
+	VMOVUPS        Y3, 320(AX)
+	VANDPS         Y1, Y2, Y3
+	VPSHUFB        Y3, Y0, Y3
+	VMOVUPS        Y3, 384(AX)
+	VPSRLD         $0x04, Y2, Y2
+	VANDPS         Y1, Y2, Y2
+	VPSHUFB        Y2, Y0, Y2
+	VMOVUPS        Y2, 448(AX)
+	ADDQ           $0x00000200, AX
+	ADDQ           pieceStride+56(FP), DX
+	ADDQ           pieceStride+56(FP), SI
+	ADDQ           pieceStride+56(FP), DI
+	SUBQ           $0x00000001, R8
+	JGE            loop1
+
+done1:
+	ADDQ $0x00000001, R8
+	VZEROUPPER
+	RET
+
+DATA constant20<>+0(SB)/8, $0x1c18161413121110
+DATA constant20<>+8(SB)/8, $0x04080a0c0d0e0f10
+DATA constant20<>+16(SB)/8, $0x1c18161413121110
+DATA constant20<>+24(SB)/8, $0x04080a0c0d0e0f10
+GLOBL constant20<>(SB), RODATA|NOPTR, $32
+
+DATA constant21<>+0(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant21<>+8(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant21<>+16(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant21<>+24(SB)/8, $0x0f0f0f0f0f0f0f0f
+GLOBL constant21<>(SB), RODATA|NOPTR, $32
+
+// func floatTiledAVX2(sums []float32, sumStride int, x []byte, xStride int, rows int, tile []float32, scales []float32, run int, runs int)
 // Requires: AVX, FMA3
-TEXT ·tileProductAVX2(SB), NOSPLIT, $0-104
+TEXT ·floatTiledAVX2(SB), NOSPLIT, $0-136
 	MOVQ sums_base+0(FP), AX
 	MOVQ x_base+32(FP), CX
 	MOVQ xStride+56(FP), DX
@@ -887,27 +1227,33 @@ TEXT ·tileProductAVX2(SB), NOSPLIT, $0-104
 	JL   done1
 
 loop1:
-	LEAQ    (CX), SI
-	LEAQ    (SI)(DX*2), DI
-	ADDQ    DX, DI
-	VMOVUPS constant7<>+0(SB), Y0
-	VMOVUPS constant7<>+0(SB), Y1
-	VMOVUPS constant7<>+0(SB), Y2
-	VMOVUPS constant7<>+0(SB), Y3
-	VMOVUPS constant7<>+0(SB), Y4
-	VMOVUPS constant7<>+0(SB), Y5
-	VMOVUPS constant7<>+0(SB), Y6
-	VMOVUPS constant7<>+0(SB), Y7
-	VMOVUPS constant7<>+0(SB), Y8
-	VMOVUPS constant7<>+0(SB), Y9
-	VMOVUPS constant7<>+0(SB), Y10
-	VMOVUPS constant7<>+0(SB), Y11
-	MOVQ    tile_base+72(FP), R8
-	MOVQ    depth+96(FP), R9
-	SUBQ    $0x00000001, R9
-	JL      done2
+	LEAQ (CX), SI
+	LEAQ (SI)(DX*2), DI
+	ADDQ DX, DI
+	MOVQ tile_base+72(FP), R8
+	MOVQ scales_base+96(FP), R9
+	MOVQ runs+128(FP), R10
+	SUBQ $0x00000001, R10
+	JL   done2
 
 loop2:
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	VXORPS Y4, Y4, Y4
+	VXORPS Y5, Y5, Y5
+	VXORPS Y6, Y6, Y6
+	VXORPS Y7, Y7, Y7
+	VXORPS Y8, Y8, Y8
+	VXORPS Y9, Y9, Y9
+	VXORPS Y10, Y10, Y10
+	VXORPS Y11, Y11, Y11
+	MOVQ   run+120(FP), R11
+	SUBQ   $0x00000001, R11
+	JL     done3
+
+loop3:
 	VMOVUPS      (R8), Y12
 	VMOVUPS      32(R8), Y13
 	VBROADCASTSS (SI), Y14
@@ -931,77 +1277,91 @@ loop2:
 	ADDQ         $0x00000040, R8
 	ADDQ         $0x00000004, SI
 	ADDQ         $0x00000004, DI
-	SUBQ         $0x00000001, R9
-	JGE          loop2
+	SUBQ         $0x00000001, R11
+	JGE          loop3
+
+done3:
+	ADDQ        $0x00000001, R11
+	VMOVUPS     (R9), Y12
+	VMOVUPS     32(R9), Y13
+	VFMADD213PS (AX), Y12, Y0
+	VMOVUPS     Y0, (AX)
+	VFMADD213PS 32(AX), Y13, Y1
+	VMOVUPS     Y1, 32(AX)
+	LEAQ        (AX), R11
+	MOVQ        sumStride+24(FP), R12
+	LEAQ        (R11)(R12*4), R11
+	VFMADD213PS (R11), Y12, Y2
+	VMOVUPS     Y2, (R11)
+	VFMADD213PS 32(R11), Y13, Y3
+	VMOVUPS     Y3, 32(R11)
+	LEAQ        (R11)(R12*4), R11
+	VFMADD213PS (R11), Y12, Y4
+	VMOVUPS     Y4, (R11)
+	VFMADD213PS 32(R11), Y13, Y5
+	VMOVUPS     Y5, 32(R11)
+	LEAQ        (R11)(R12*4), R11
+	VFMADD213PS (R11), Y12, Y6
+	VMOVUPS     Y6, (R11)
+	VFMADD213PS 32(R11), Y13, Y7
+	VMOVUPS     Y7, 32(R11)
+	LEAQ        (R11)(R12*4), R11
+	VFMADD213PS (R11), Y12, Y8
+	VMOVUPS     Y8, (R11)
+	VFMADD213PS 32(R11), Y13, Y9
+	VMOVUPS     Y9, 32(R11)
+	LEAQ        (R11)(R12*4), R11
+	VFMADD213PS (R11), Y12, Y10
+	VMOVUPS     Y10, (R11)
+	VFMADD213PS 32(R11), Y13, Y11
+	VMOVUPS     Y11, 32(R11)
+	ADDQ        $0x00000040, R9
+	SUBQ        $0x00000001, R10
+	JGE         loop2
 
 done2:
-	ADDQ    $0x00000001, R9
-	VADDPS  (AX), Y0, Y0
-	VMOVUPS Y0, (AX)
-	VADDPS  32(AX), Y1, Y0
-	VMOVUPS Y0, 32(AX)
-	LEAQ    (AX), SI
-	MOVQ    sumStride+24(FP), DI
-	LEAQ    (SI)(DI*4), SI
-	VADDPS  (SI), Y2, Y0
-	VMOVUPS Y0, (SI)
-	VADDPS  32(SI), Y3, Y0
-	VMOVUPS Y0, 32(SI)
-	LEAQ    (SI)(DI*4), SI
-	VADDPS  (SI), Y4, Y0
-	VMOVUPS Y0, (SI)
-	VADDPS  32(SI), Y5, Y0
-	VMOVUPS Y0, 32(SI)
-	LEAQ    (SI)(DI*4), SI
-	VADDPS  (SI), Y6, Y0
-	VMOVUPS Y0, (SI)
-	VADDPS  32(SI), Y7, Y0
-	VMOVUPS Y0, 32(SI)
-	LEAQ    (SI)(DI*4), SI
-	VADDPS  (SI), Y8, Y0
-	VMOVUPS Y0, (SI)
-	VADDPS  32(SI), Y9, Y0
-	VMOVUPS Y0, 32(SI)
-	LEAQ    (SI)(DI*4), SI
-	VADDPS  (SI), Y10, Y0
-	VMOVUPS Y0, (SI)
-	VADDPS  32(SI), Y11, Y0
-	VMOVUPS Y0, 32(SI)
-	IMUL3Q  $0x06, DX, SI
-	ADDQ    SI, CX
-	MOVQ    sumStride+24(FP), SI
-	IMUL3Q  $0x18, SI, SI
-	ADDQ    SI, AX
-	SUBQ    $0x00000006, BX
-	JGE     loop1
+	ADDQ   $0x00000001, R10
+	IMUL3Q $0x06, DX, SI
+	ADDQ   SI, CX
+	MOVQ   sumStride+24(FP), SI
+	IMUL3Q $0x18, SI, SI
+	ADDQ   SI, AX
+	SUBQ   $0x00000006, BX
+	JGE    loop1
 
 done1:
 	ADDQ $0x00000006, BX
 	SUBQ $0x00000004, BX
-	JL   done3
-
-loop3:
-	LEAQ    (CX), SI
-	LEAQ    (SI), DI
-	ADDQ    DX, DI
-	LEAQ    (DI), R8
-	ADDQ    DX, R8
-	LEAQ    (R8), R9
-	ADDQ    DX, R9
-	VMOVUPS constant7<>+0(SB), Y0
-	VMOVUPS constant7<>+0(SB), Y1
-	VMOVUPS constant7<>+0(SB), Y2
-	VMOVUPS constant7<>+0(SB), Y3
-	VMOVUPS constant7<>+0(SB), Y4
-	VMOVUPS constant7<>+0(SB), Y5
-	VMOVUPS constant7<>+0(SB), Y6
-	VMOVUPS constant7<>+0(SB), Y7
-	MOVQ    tile_base+72(FP), R10
-	MOVQ    depth+96(FP), R11
-	SUBQ    $0x00000001, R11
-	JL      done4
+	JL   done4
 
 loop4:
+	LEAQ (CX), SI
+	LEAQ (SI), DI
+	ADDQ DX, DI
+	LEAQ (DI), R8
+	ADDQ DX, R8
+	LEAQ (R8), R9
+	ADDQ DX, R9
+	MOVQ tile_base+72(FP), R10
+	MOVQ scales_base+96(FP), R11
+	MOVQ runs+128(FP), R12
+	SUBQ $0x00000001, R12
+	JL   done5
+
+loop5:
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	VXORPS Y4, Y4, Y4
+	VXORPS Y5, Y5, Y5
+	VXORPS Y6, Y6, Y6
+	VXORPS Y7, Y7, Y7
+	MOVQ   run+120(FP), R13
+	SUBQ   $0x00000001, R13
+	JL     done6
+
+loop6:
 	VMOVUPS      (R10), Y8
 	VMOVUPS      32(R10), Y9
 	VBROADCASTSS (SI), Y10
@@ -1021,59 +1381,73 @@ loop4:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000004, R8
 	ADDQ         $0x00000004, R9
-	SUBQ         $0x00000001, R11
-	JGE          loop4
+	SUBQ         $0x00000001, R13
+	JGE          loop6
+
+done6:
+	ADDQ        $0x00000001, R13
+	VMOVUPS     (R11), Y8
+	VMOVUPS     32(R11), Y9
+	VFMADD213PS (AX), Y8, Y0
+	VMOVUPS     Y0, (AX)
+	VFMADD213PS 32(AX), Y9, Y1
+	VMOVUPS     Y1, 32(AX)
+	LEAQ        (AX), R13
+	MOVQ        sumStride+24(FP), R14
+	LEAQ        (R13)(R14*4), R13
+	VFMADD213PS (R13), Y8, Y2
+	VMOVUPS     Y2, (R13)
+	VFMADD213PS 32(R13), Y9, Y3
+	VMOVUPS     Y3, 32(R13)
+	LEAQ        (R13)(R14*4), R13
+	VFMADD213PS (R13), Y8, Y4
+	VMOVUPS     Y4, (R13)
+	VFMADD213PS 32(R13), Y9, Y5
+	VMOVUPS     Y5, 32(R13)
+	LEAQ        (R13)(R14*4), R13
+	VFMADD213PS (R13), Y8, Y6
+	VMOVUPS     Y6, (R13)
+	VFMADD213PS 32(R13), Y9, Y7
+	VMOVUPS     Y7, 32(R13)
+	ADDQ        $0x00000040, R11
+	SUBQ        $0x00000001, R12
+	JGE         loop5
+
+done5:
+	ADDQ   $0x00000001, R12
+	IMUL3Q $0x04, DX, SI
+	ADDQ   SI, CX
+	MOVQ   sumStride+24(FP), SI
+	IMUL3Q $0x10, SI, SI
+	ADDQ   SI, AX
+	SUBQ   $0x00000004, BX
+	JGE    loop4
 
 done4:
-	ADDQ    $0x00000001, R11
-	VADDPS  (AX), Y0, Y0
-	VMOVUPS Y0, (AX)
-	VADDPS  32(AX), Y1, Y0
-	VMOVUPS Y0, 32(AX)
-	LEAQ    (AX), SI
-	MOVQ    sumStride+24(FP), DI
-	LEAQ    (SI)(DI*4), SI
-	VADDPS  (SI), Y2, Y0
-	VMOVUPS Y0, (SI)
-	VADDPS  32(SI), Y3, Y0
-	VMOVUPS Y0, 32(SI)
-	LEAQ    (SI)(DI*4), SI
-	VADDPS  (SI), Y4, Y0
-	VMOVUPS Y0, (SI)
-	VADDPS  32(SI), Y5, Y0
-	VMOVUPS Y0, 32(SI)
-	LEAQ    (SI)(DI*4), SI
-	VADDPS  (SI), Y6, Y0
-	VMOVUPS Y0, (SI)
-	VADDPS  32(SI), Y7, Y0
-	VMOVUPS Y0, 32(SI)
-	IMUL3Q  $0x04, DX, SI
-	ADDQ    SI, CX
-	MOVQ    sumStride+24(FP), SI
-	IMUL3Q  $0x10, SI, SI
-	ADDQ    SI, AX
-	SUBQ    $0x00000004, BX
-	JGE     loop3
-
-done3:
 	ADDQ $0x00000004, BX
 	SUBQ $0x00000002, BX
-	JL   done5
+	JL   done7
 
-loop5:
-	LEAQ    (CX), SI
-	LEAQ    (SI), DI
-	ADDQ    DX, DI
-	VMOVUPS constant7<>+0(SB), Y0
-	VMOVUPS constant7<>+0(SB), Y1
-	VMOVUPS constant7<>+0(SB), Y2
-	VMOVUPS constant7<>+0(SB), Y3
-	MOVQ    tile_base+72(FP), R8
-	MOVQ    depth+96(FP), R9
-	SUBQ    $0x00000001, R9
-	JL      done6
+loop7:
+	LEAQ (CX), SI
+	LEAQ (SI), DI
+	ADDQ DX, DI
+	MOVQ tile_base+72(FP), R8
+	MOVQ scales_base+96(FP), R9
+	MOVQ runs+128(FP), R10
+	SUBQ $0x00000001, R10
+	JL   done8
 
-loop6:
+loop8:
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	MOVQ   run+120(FP), R11
+	SUBQ   $0x00000001, R11
+	JL     done9
+
+loop9:
 	VMOVUPS      (R8), Y4
 	VMOVUPS      32(R8), Y5
 	VBROADCASTSS (SI), Y6
@@ -1085,45 +1459,59 @@ loop6:
 	ADDQ         $0x00000040, R8
 	ADDQ         $0x00000004, SI
 	ADDQ         $0x00000004, DI
-	SUBQ         $0x00000001, R9
-	JGE          loop6
+	SUBQ         $0x00000001, R11
+	JGE          loop9
 
-done6:
-	ADDQ    $0x00000001, R9
-	VADDPS  (AX), Y0, Y0
-	VMOVUPS Y0, (AX)
-	VADDPS  32(AX), Y1, Y0
-	VMOVUPS Y0, 32(AX)
-	LEAQ    (AX), SI
-	MOVQ    sumStride+24(FP), DI
-	LEAQ    (SI)(DI*4), SI
-	VADDPS  (SI), Y2, Y0
-	VMOVUPS Y0, (SI)
-	VADDPS  32(SI), Y3, Y0
-	VMOVUPS Y0, 32(SI)
-	IMUL3Q  $0x02, DX, SI
-	ADDQ    SI, CX
-	MOVQ    sumStride+24(FP), SI
-	IMUL3Q  $0x08, SI, SI
-	ADDQ    SI, AX
-	SUBQ    $0x00000002, BX
-	JGE     loop5
+done9:
+	ADDQ        $0x00000001, R11
+	VMOVUPS     (R9), Y4
+	VMOVUPS     32(R9), Y5
+	VFMADD213PS (AX), Y4, Y0
+	VMOVUPS     Y0, (AX)
+	VFMADD213PS 32(AX), Y5, Y1
+	VMOVUPS     Y1, 32(AX)
+	LEAQ        (AX), R11
+	MOVQ        sumStride+24(FP), R12
+	LEAQ        (R11)(R12*4), R11
+	VFMADD213PS (R11), Y4, Y2
+	VMOVUPS     Y2, (R11)
+	VFMADD213PS 32(R11), Y5, Y3
+	VMOVUPS     Y3, 32(R11)
+	ADDQ        $0x00000040, R9
+	SUBQ        $0x00000001, R10
+	JGE         loop8
 
-done5:
+done8:
+	ADDQ   $0x00000001, R10
+	IMUL3Q $0x02, DX, SI
+	ADDQ   SI, CX
+	MOVQ   sumStride+24(FP), SI
+	IMUL3Q $0x08, SI, SI
+	ADDQ   SI, AX
+	SUBQ   $0x00000002, BX
+	JGE    loop7
+
+done7:
 	ADDQ $0x00000002, BX
 	SUBQ $0x00000001, BX
-	JL   done7
+	JL   done10
 
-loop7:
-	LEAQ    (CX), SI
-	VMOVUPS constant7<>+0(SB), Y0
-	VMOVUPS constant7<>+0(SB), Y1
-	MOVQ    tile_base+72(FP), DI
-	MOVQ    depth+96(FP), R8
-	SUBQ    $0x00000001, R8
-	JL      done8
+loop10:
+	LEAQ (CX), SI
+	MOVQ tile_base+72(FP), DI
+	MOVQ scales_base+96(FP), R8
+	MOVQ runs+128(FP), R9
+	SUBQ $0x00000001, R9
+	JL   done11
 
-loop8:
+loop11:
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	MOVQ   run+120(FP), R10
+	SUBQ   $0x00000001, R10
+	JL     done12
+
+loop12:
 	VMOVUPS      (DI), Y2
 	VMOVUPS      32(DI), Y3
 	VBROADCASTSS (SI), Y4
@@ -1131,4448 +1519,905 @@ loop8:
 	VFMADD231PS  Y4, Y3, Y1
 	ADDQ         $0x00000040, DI
 	ADDQ         $0x00000004, SI
-	SUBQ         $0x00000001, R8
-	JGE          loop8
+	SUBQ         $0x00000001, R10
+	JGE          loop12
 
-done8:
-	ADDQ    $0x00000001, R8
-	VADDPS  (AX), Y0, Y0
-	VMOVUPS Y0, (AX)
-	VADDPS  32(AX), Y1, Y0
-	VMOVUPS Y0, 32(AX)
-	IMUL3Q  $0x01, DX, SI
-	ADDQ    SI, CX
-	MOVQ    sumStride+24(FP), SI
-	IMUL3Q  $0x04, SI, SI
-	ADDQ    SI, AX
-	SUBQ    $0x00000001, BX
-	JGE     loop7
+done12:
+	ADDQ        $0x00000001, R10
+	VMOVUPS     (R8), Y2
+	VMOVUPS     32(R8), Y3
+	VFMADD213PS (AX), Y2, Y0
+	VMOVUPS     Y0, (AX)
+	VFMADD213PS 32(AX), Y3, Y1
+	VMOVUPS     Y1, 32(AX)
+	ADDQ        $0x00000040, R8
+	SUBQ        $0x00000001, R9
+	JGE         loop11
 
-done7:
+done11:
+	ADDQ   $0x00000001, R9
+	IMUL3Q $0x01, DX, SI
+	ADDQ   SI, CX
+	MOVQ   sumStride+24(FP), SI
+	IMUL3Q $0x04, SI, SI
+	ADDQ   SI, AX
+	SUBQ   $0x00000001, BX
+	JGE    loop10
+
+done10:
 	ADDQ $0x00000001, BX
 	VZEROUPPER
 	RET
 
-// func awqExpandAVX2(dst []float32, rowStride int, panelStride int, codes []byte, codeStride int, zeros []float32, scales []float32, rounder float32, depth int, panels int)
-// Requires: AVX, AVX2, MMX+
-TEXT ·awqExpandAVX2(SB), NOSPLIT, $0-144
-	MOVQ         dst_base+0(FP), AX
-	MOVQ         rowStride+24(FP), CX
-	MOVQ         panelStride+32(FP), DX
-	MOVQ         codes_base+40(FP), BX
-	MOVQ         codeStride+64(FP), SI
-	VBROADCASTSS rounder+120(FP), Y0
-	VMOVUPS      constant15<>+0(SB), Y0
-	VMOVUPS      constant16<>+0(SB), Y1
-	MOVQ         depth+128(FP), DI
-	SUBQ         $0x00000001, DI
-	JL           done1
+// func awqExpandAVX2(dst []float32, codes []byte, zeros []float32, scales []float32, count int)
+// Requires: AVX, AVX2
+TEXT ·awqExpandAVX2(SB), NOSPLIT, $0-104
+	MOVQ    dst_base+0(FP), AX
+	MOVQ    codes_base+24(FP), CX
+	MOVQ    zeros_base+48(FP), DX
+	MOVQ    scales_base+72(FP), BX
+	VMOVUPS constant22<>+0(SB), Y0
+	MOVQ    count+96(FP), SI
+	SUBQ    $0x00000008, SI
+	JL      done1
 
 loop1:
-	LEAQ (AX), R8
-	LEAQ (BX), R9
-	MOVQ zeros_base+72(FP), R10
-	MOVQ scales_base+96(FP), R11
-	MOVQ panels+136(FP), R12
-	SUBQ $0x00000001, R12
-	JL   done2
-
-loop2:
-	PREFETCHT0   (R9)(SI*8)
-	VBROADCASTSS (R9), Y2
-	VPSRLVD      Y1, Y2, Y2
-	VANDPS       Y0, Y2, Y2
-	VCVTDQ2PS    Y2, Y2
-	VSUBPS       (R10), Y2, Y2
-	VMULPS       (R11), Y2, Y2
-	VBROADCASTSS 4(R9), Y3
-	VPSRLVD      Y1, Y3, Y3
-	VANDPS       Y0, Y3, Y3
-	VCVTDQ2PS    Y3, Y3
-	VSUBPS       32(R10), Y3, Y3
-	VMULPS       32(R11), Y3, Y3
-	VMOVUPS      Y2, (R8)
-	VMOVUPS      Y3, 32(R8)
-	LEAQ         (R8)(DX*4), R8
-	ADDQ         $0x00000008, R9
-	ADDQ         $0x00000040, R10
-	ADDQ         $0x00000040, R11
-	SUBQ         $0x00000001, R12
-	JGE          loop2
-
-done2:
-	ADDQ $0x00000001, R12
-	LEAQ (AX)(CX*4), AX
-	ADDQ SI, BX
-	SUBQ $0x00000001, DI
-	JGE  loop1
+	VBROADCASTSS (CX), Y1
+	VPSRLVD      Y0, Y1, Y1
+	VANDPS       constant23<>+0(SB), Y1, Y1
+	VCVTDQ2PS    Y1, Y1
+	VSUBPS       (DX), Y1, Y1
+	VMULPS       (BX), Y1, Y1
+	VMOVUPS      Y1, (AX)
+	ADDQ         $0x00000004, CX
+	ADDQ         $0x00000020, AX
+	ADDQ         $0x00000020, DX
+	ADDQ         $0x00000020, BX
+	SUBQ         $0x00000008, SI
+	JGE          loop1
 
 done1:
-	ADDQ $0x00000001, DI
+	ADDQ $0x00000008, SI
 	VZEROUPPER
 	RET
 
-DATA constant15<>+0(SB)/8, $0x0000000f0000000f
-DATA constant15<>+8(SB)/8, $0x0000000f0000000f
-DATA constant15<>+16(SB)/8, $0x0000000f0000000f
-DATA constant15<>+24(SB)/8, $0x0000000f0000000f
-GLOBL constant15<>(SB), RODATA|NOPTR, $32
+DATA constant22<>+0(SB)/8, $0x0000001000000000
+DATA constant22<>+8(SB)/8, $0x0000001400000004
+DATA constant22<>+16(SB)/8, $0x0000001800000008
+DATA constant22<>+24(SB)/8, $0x0000001c0000000c
+GLOBL constant22<>(SB), RODATA|NOPTR, $32
 
-DATA constant16<>+0(SB)/8, $0x0000001000000000
-DATA constant16<>+8(SB)/8, $0x0000001400000004
-DATA constant16<>+16(SB)/8, $0x0000001800000008
-DATA constant16<>+24(SB)/8, $0x0000001c0000000c
-GLOBL constant16<>(SB), RODATA|NOPTR, $32
+DATA constant23<>+0(SB)/8, $0x0000000f0000000f
+DATA constant23<>+8(SB)/8, $0x0000000f0000000f
+DATA constant23<>+16(SB)/8, $0x0000000f0000000f
+DATA constant23<>+24(SB)/8, $0x0000000f0000000f
+GLOBL constant23<>(SB), RODATA|NOPTR, $32
 
-// func awqDecodeAVX2(dst []float32, rowStride int, panelStride int, codes []byte, codeStride int, zeros []float32, scales []float32, rounder float32, depth int, panels int)
+// func awqFloatDirectAVX2(sums []float32, x []float32, codes []byte, codeStride int, zeros []byte, ahead int, scales []float32, rounder float32, depth int, chunks int)
 // Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·awqDecodeAVX2(SB), NOSPLIT, $0-144
-	MOVQ         dst_base+0(FP), AX
-	MOVQ         rowStride+24(FP), CX
-	MOVQ         panelStride+32(FP), DX
-	MOVQ         codes_base+40(FP), BX
-	MOVQ         codeStride+64(FP), SI
-	VBROADCASTSS rounder+120(FP), Y0
-	VMOVUPS      constant15<>+0(SB), Y1
-	VMOVUPS      constant16<>+0(SB), Y2
-	MOVQ         depth+128(FP), DI
-	SUBQ         $0x00000001, DI
-	JL           done1
-
-loop1:
-	LEAQ (AX), R8
-	LEAQ (BX), R9
-	MOVQ zeros_base+72(FP), R10
-	MOVQ scales_base+96(FP), R11
-	MOVQ panels+136(FP), R12
-	SUBQ $0x00000001, R12
-	JL   done2
-
-loop2:
-	PREFETCHT0   (R9)(SI*8)
-	VBROADCASTSS (R9), Y3
-	VPSRLVD      Y2, Y3, Y3
-	VANDPS       Y1, Y3, Y3
-	VCVTDQ2PS    Y3, Y3
-	VSUBPS       (R10), Y3, Y3
-	VMULPS       (R11), Y3, Y3
-	VMOVUPS      Y3, Y4
-	VFMADD231PS  Y0, Y3, Y4
-	VFNMADD231PS Y0, Y3, Y4
-	VBROADCASTSS 4(R9), Y3
-	VPSRLVD      Y2, Y3, Y3
-	VANDPS       Y1, Y3, Y3
-	VCVTDQ2PS    Y3, Y3
-	VSUBPS       32(R10), Y3, Y3
-	VMULPS       32(R11), Y3, Y3
-	VMOVUPS      Y3, Y5
-	VFMADD231PS  Y0, Y3, Y5
-	VFNMADD231PS Y0, Y3, Y5
-	VMOVUPS      Y4, (R8)
-	VMOVUPS      Y5, 32(R8)
-	LEAQ         (R8)(DX*4), R8
-	ADDQ         $0x00000008, R9
-	ADDQ         $0x00000040, R10
-	ADDQ         $0x00000040, R11
-	SUBQ         $0x00000001, R12
-	JGE          loop2
-
-done2:
-	ADDQ $0x00000001, R12
-	LEAQ (AX)(CX*4), AX
-	ADDQ SI, BX
+TEXT ·awqFloatDirectAVX2(SB), $320-160
+	LEAQ 63(SP), AX
+	ANDQ $-64, AX
+	MOVQ sums_base+0(FP), CX
+	MOVQ codes_base+48(FP), DX
+	MOVQ zeros_base+80(FP), BX
+	MOVQ scales_base+112(FP), SI
+	MOVQ chunks+152(FP), DI
 	SUBQ $0x00000001, DI
-	JGE  loop1
-
-done1:
-	ADDQ $0x00000001, DI
-	VZEROUPPER
-	RET
-
-// func awqProductAVX2(sums []float32, x []float32, codes []byte, codeStride int, zeros []float32, scales []float32, rounder float32, depth int, panels int)
-// Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·awqProductAVX2(SB), NOSPLIT, $0-152
-	MOVQ         x_base+24(FP), AX
-	MOVQ         codes_base+48(FP), CX
-	MOVQ         codeStride+72(FP), DX
-	VBROADCASTSS rounder+128(FP), Y0
-	VMOVUPS      constant15<>+0(SB), Y1
-	VMOVUPS      constant16<>+0(SB), Y2
-	MOVQ         depth+136(FP), BX
-	SUBQ         $0x00000001, BX
-	JL           done1
+	JL   done1
 
 loop1:
-	MOVQ         sums_base+0(FP), SI
-	VBROADCASTSS (AX), Y3
-	LEAQ         (CX), DI
-	MOVQ         zeros_base+80(FP), R8
-	MOVQ         scales_base+104(FP), R9
-	MOVQ         panels+144(FP), R10
-	SUBQ         $0x00000001, R10
+	VXORPS       Y0, Y0, Y0
+	VXORPS       Y1, Y1, Y1
+	VXORPS       Y2, Y2, Y2
+	VXORPS       Y3, Y3, Y3
+	VXORPS       Y4, Y4, Y4
+	VXORPS       Y5, Y5, Y5
+	VXORPS       Y6, Y6, Y6
+	VXORPS       Y7, Y7, Y7
+	MOVQ         x_base+24(FP), R8
+	VMOVUPS      (BX), Y8
+	VPSLLD       $0x0b, Y8, Y8
+	VORPS        constant11<>+0(SB), Y8, Y8
+	VANDPS       constant24<>+0(SB), Y8, Y9
+	VMULPS       (SI), Y9, Y9
+	VMOVUPS      Y9, (AX)
+	VANDPS       constant25<>+0(SB), Y8, Y9
+	VMULPS       64(SI), Y9, Y9
+	VMOVUPS      Y9, 64(AX)
+	VANDPS       constant26<>+0(SB), Y8, Y8
+	VMULPS       128(SI), Y8, Y8
+	VMOVUPS      Y8, 128(AX)
+	VMOVUPS      (BX), Y8
+	VPSRLD       $0x01, Y8, Y8
+	VORPS        constant11<>+0(SB), Y8, Y8
+	VANDPS       constant24<>+0(SB), Y8, Y9
+	VMULPS       192(SI), Y9, Y9
+	VMOVUPS      Y9, 192(AX)
+	VANDPS       constant25<>+0(SB), Y8, Y9
+	VMULPS       32(SI), Y9, Y9
+	VMOVUPS      Y9, 32(AX)
+	VANDPS       constant26<>+0(SB), Y8, Y8
+	VMULPS       96(SI), Y8, Y8
+	VMOVUPS      Y8, 96(AX)
+	VMOVUPS      (BX), Y8
+	VPSRLD       $0x0d, Y8, Y8
+	VORPS        constant11<>+0(SB), Y8, Y8
+	VANDPS       constant24<>+0(SB), Y8, Y9
+	VMULPS       160(SI), Y9, Y9
+	VMOVUPS      Y9, 160(AX)
+	VANDPS       constant25<>+0(SB), Y8, Y8
+	VMULPS       224(SI), Y8, Y8
+	VMOVUPS      Y8, 224(AX)
+	LEAQ         (DX), R9
+	MOVQ         ahead+104(FP), R10
+	VBROADCASTSS rounder+136(FP), Y8
+	MOVQ         depth+144(FP), R11
+	SUBQ         $0x00000001, R11
 	JL           done2
 
 loop2:
-	PREFETCHT0   (DI)(DX*8)
-	VBROADCASTSS (DI), Y4
-	VPSRLVD      Y2, Y4, Y4
-	VANDPS       Y1, Y4, Y4
-	VCVTDQ2PS    Y4, Y4
-	VSUBPS       (R8), Y4, Y4
-	VMULPS       (R9), Y4, Y4
-	VMOVUPS      Y4, Y5
-	VFMADD231PS  Y0, Y4, Y5
-	VFNMADD231PS Y0, Y4, Y5
-	VBROADCASTSS 4(DI), Y4
-	VPSRLVD      Y2, Y4, Y4
-	VANDPS       Y1, Y4, Y4
-	VCVTDQ2PS    Y4, Y4
-	VSUBPS       32(R8), Y4, Y4
-	VMULPS       32(R9), Y4, Y4
-	VMOVUPS      Y4, Y6
-	VFMADD231PS  Y0, Y4, Y6
-	VFNMADD231PS Y0, Y4, Y6
-	VFMADD213PS  (SI), Y3, Y5
-	VMOVUPS      Y5, (SI)
-	VFMADD213PS  32(SI), Y3, Y6
-	VMOVUPS      Y6, 32(SI)
-	ADDQ         $0x00000040, SI
-	ADDQ         $0x00000008, DI
-	ADDQ         $0x00000040, R8
-	ADDQ         $0x00000040, R9
-	SUBQ         $0x00000001, R10
+	PREFETCHT1   (R9)(R10*1)
+	VBROADCASTSS (R8), Y9
+	VMOVUPS      (R9), Y10
+	VPSLLD       $0x0b, Y10, Y10
+	VORPS        constant11<>+0(SB), Y10, Y10
+	VANDPS       constant24<>+0(SB), Y10, Y11
+	VMOVUPS      (SI), Y12
+	VFMSUB213PS  (AX), Y12, Y11
+	VMOVUPS      Y11, Y12
+	VFMADD231PS  Y8, Y11, Y12
+	VFNMADD231PS Y8, Y11, Y12
+	VFMADD231PS  Y9, Y12, Y0
+	VANDPS       constant25<>+0(SB), Y10, Y11
+	VMOVUPS      64(SI), Y12
+	VFMSUB213PS  64(AX), Y12, Y11
+	VMOVUPS      Y11, Y12
+	VFMADD231PS  Y8, Y11, Y12
+	VFNMADD231PS Y8, Y11, Y12
+	VFMADD231PS  Y9, Y12, Y2
+	VANDPS       constant26<>+0(SB), Y10, Y10
+	VMOVUPS      128(SI), Y11
+	VFMSUB213PS  128(AX), Y11, Y10
+	VMOVUPS      Y10, Y11
+	VFMADD231PS  Y8, Y10, Y11
+	VFNMADD231PS Y8, Y10, Y11
+	VFMADD231PS  Y9, Y11, Y4
+	VMOVUPS      (R9), Y10
+	VPSRLD       $0x01, Y10, Y10
+	VORPS        constant11<>+0(SB), Y10, Y10
+	VANDPS       constant24<>+0(SB), Y10, Y11
+	VMOVUPS      192(SI), Y12
+	VFMSUB213PS  192(AX), Y12, Y11
+	VMOVUPS      Y11, Y12
+	VFMADD231PS  Y8, Y11, Y12
+	VFNMADD231PS Y8, Y11, Y12
+	VFMADD231PS  Y9, Y12, Y6
+	VANDPS       constant25<>+0(SB), Y10, Y11
+	VMOVUPS      32(SI), Y12
+	VFMSUB213PS  32(AX), Y12, Y11
+	VMOVUPS      Y11, Y12
+	VFMADD231PS  Y8, Y11, Y12
+	VFNMADD231PS Y8, Y11, Y12
+	VFMADD231PS  Y9, Y12, Y1
+	VANDPS       constant26<>+0(SB), Y10, Y10
+	VMOVUPS      96(SI), Y11
+	VFMSUB213PS  96(AX), Y11, Y10
+	VMOVUPS      Y10, Y11
+	VFMADD231PS  Y8, Y10, Y11
+	VFNMADD231PS Y8, Y10, Y11
+	VFMADD231PS  Y9, Y11, Y3
+	VMOVUPS      (R9), Y10
+	VPSRLD       $0x0d, Y10, Y10
+	VORPS        constant11<>+0(SB), Y10, Y10
+	VANDPS       constant24<>+0(SB), Y10, Y11
+	VMOVUPS      160(SI), Y12
+	VFMSUB213PS  160(AX), Y12, Y11
+	VMOVUPS      Y11, Y12
+	VFMADD231PS  Y8, Y11, Y12
+	VFNMADD231PS Y8, Y11, Y12
+	VFMADD231PS  Y9, Y12, Y5
+	VANDPS       constant25<>+0(SB), Y10, Y10
+	VMOVUPS      224(SI), Y11
+	VFMSUB213PS  224(AX), Y11, Y10
+	VMOVUPS      Y10, Y11
+	VFMADD231PS  Y8, Y10, Y11
+	VFNMADD231PS Y8, Y10, Y11
+	VFMADD231PS  Y9, Y11, Y7
+	ADDQ         $0x00000004, R8
+	ADDQ         codeStride+72(FP), R9
+	SUBQ         $0x00000001, R11
 	JGE          loop2
 
 done2:
-	ADDQ $0x00000001, R10
-	ADDQ $0x00000004, AX
-	ADDQ DX, CX
-	SUBQ $0x00000001, BX
-	JGE  loop1
+	ADDQ    $0x00000001, R11
+	VADDPS  (CX), Y0, Y0
+	VMOVUPS Y0, (CX)
+	VADDPS  32(CX), Y1, Y0
+	VMOVUPS Y0, 32(CX)
+	VADDPS  64(CX), Y2, Y0
+	VMOVUPS Y0, 64(CX)
+	VADDPS  96(CX), Y3, Y0
+	VMOVUPS Y0, 96(CX)
+	VADDPS  128(CX), Y4, Y0
+	VMOVUPS Y0, 128(CX)
+	VADDPS  160(CX), Y5, Y0
+	VMOVUPS Y0, 160(CX)
+	VADDPS  192(CX), Y6, Y0
+	VMOVUPS Y0, 192(CX)
+	VADDPS  224(CX), Y7, Y0
+	VMOVUPS Y0, 224(CX)
+	ADDQ    $0x00000020, DX
+	ADDQ    $0x00000020, BX
+	ADDQ    $0x00000100, CX
+	ADDQ    $0x00000100, SI
+	SUBQ    $0x00000001, DI
+	JGE     loop1
 
 done1:
-	ADDQ $0x00000001, BX
+	ADDQ $0x00000001, DI
 	VZEROUPPER
 	RET
 
-// func streamGroupAVX2(sums []float32, x []byte, plane int, first int, codes []byte, scales []float32, blocks int)
-// Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·streamGroupAVX2(SB), NOSPLIT, $0-120
-	MOVQ    sums_base+0(FP), AX
-	MOVQ    codes_base+64(FP), CX
-	MOVQ    scales_base+88(FP), DX
-	VMOVUPS constant17<>+0(SB), Y0
-	VMOVUPS constant18<>+0(SB), Y1
-	VMOVUPS constant19<>+0(SB), Y2
-	VMOVUPS constant20<>+0(SB), Y3
-	MOVQ    x_base+24(FP), BX
-	MOVQ    plane+48(FP), SI
-	LEAQ    (BX)(SI*2), DI
-	MOVQ    first+56(FP), R8
-	LEAQ    (DI)(R8*4), DI
-	SHLQ    $0x04, R8
-	ADDQ    R8, BX
-	XORQ    R8, R8
-	MOVQ    blocks+112(FP), R9
-	SUBQ    $0x00000001, R9
-	JL      done1
-
-loop1:
-	VBROADCASTI128 (BX), Y4
-	VBROADCASTI128 (BX)(SI*1), Y5
-	VBROADCASTSS   (DI), Y6
-	VBROADCASTSS   (DI)(SI*1), Y7
-	PREFETCHT1     4096(CX)
-	VMOVUPS        (CX), Y8
-	VANDPS         Y1, Y8, Y9
-	VPSHUFB        Y9, Y0, Y9
-	VPMADDUBSW     Y4, Y9, Y9
-	VPSRLD         $0x04, Y8, Y8
-	VANDPS         Y1, Y8, Y8
-	VPSHUFB        Y8, Y0, Y8
-	VPMADDUBSW     Y5, Y8, Y8
-	VPADDW         Y8, Y9, Y9
-	VPMADDWD       Y2, Y9, Y9
-	VMOVUPS        32(CX), Y8
-	VANDPS         Y1, Y8, Y10
-	VPSHUFB        Y10, Y0, Y10
-	VPMADDUBSW     Y4, Y10, Y10
-	VPSRLD         $0x04, Y8, Y8
-	VANDPS         Y1, Y8, Y8
-	VPSHUFB        Y8, Y0, Y8
-	VPMADDUBSW     Y5, Y8, Y8
-	VPADDW         Y8, Y10, Y10
-	VPMADDWD       Y2, Y10, Y10
-	PREFETCHT1     4160(CX)
-	VMOVUPS        64(CX), Y8
-	VANDPS         Y1, Y8, Y11
-	VPSHUFB        Y11, Y0, Y11
-	VPMADDUBSW     Y4, Y11, Y11
-	VPSRLD         $0x04, Y8, Y8
-	VANDPS         Y1, Y8, Y8
-	VPSHUFB        Y8, Y0, Y8
-	VPMADDUBSW     Y5, Y8, Y8
-	VPADDW         Y8, Y11, Y11
-	VPMADDWD       Y2, Y11, Y11
-	VMOVUPS        96(CX), Y8
-	VANDPS         Y1, Y8, Y12
-	VPSHUFB        Y12, Y0, Y12
-	VPMADDUBSW     Y4, Y12, Y12
-	VPSRLD         $0x04, Y8, Y8
-	VANDPS         Y1, Y8, Y8
-	VPSHUFB        Y8, Y0, Y8
-	VPMADDUBSW     Y5, Y8, Y8
-	VPADDW         Y8, Y12, Y12
-	VPMADDWD       Y2, Y12, Y12
-	VPACKSSDW      Y10, Y9, Y8
-	VPMADDWD       Y2, Y8, Y8
-	VPACKSSDW      Y12, Y11, Y9
-	VPMADDWD       Y2, Y9, Y9
-	VPACKSSDW      Y9, Y8, Y8
-	VPMADDWD       Y2, Y8, Y8
-	VPERMD         Y8, Y3, Y8
-	VMULPS         (DX), Y7, Y9
-	VPADDD         Y6, Y8, Y8
-	VCVTDQ2PS      Y8, Y8
-	VFMADD213PS    (AX)(R8*1), Y9, Y8
-	VMOVUPS        Y8, (AX)(R8*1)
-	PREFETCHT1     4224(CX)
-	VMOVUPS        128(CX), Y8
-	VANDPS         Y1, Y8, Y9
-	VPSHUFB        Y9, Y0, Y9
-	VPMADDUBSW     Y4, Y9, Y9
-	VPSRLD         $0x04, Y8, Y8
-	VANDPS         Y1, Y8, Y8
-	VPSHUFB        Y8, Y0, Y8
-	VPMADDUBSW     Y5, Y8, Y8
-	VPADDW         Y8, Y9, Y9
-	VPMADDWD       Y2, Y9, Y9
-	VMOVUPS        160(CX), Y8
-	VANDPS         Y1, Y8, Y10
-	VPSHUFB        Y10, Y0, Y10
-	VPMADDUBSW     Y4, Y10, Y10
-	VPSRLD         $0x04, Y8, Y8
-	VANDPS         Y1, Y8, Y8
-	VPSHUFB        Y8, Y0, Y8
-	VPMADDUBSW     Y5, Y8, Y8
-	VPADDW         Y8, Y10, Y10
-	VPMADDWD       Y2, Y10, Y10
-	PREFETCHT1     4288(CX)
-	VMOVUPS        192(CX), Y8
-	VANDPS         Y1, Y8, Y11
-	VPSHUFB        Y11, Y0, Y11
-	VPMADDUBSW     Y4, Y11, Y11
-	VPSRLD         $0x04, Y8, Y8
-	VANDPS         Y1, Y8, Y8
-	VPSHUFB        Y8, Y0, Y8
-	VPMADDUBSW     Y5, Y8, Y8
-	VPADDW         Y8, Y11, Y11
-	VPMADDWD       Y2, Y11, Y11
-	VMOVUPS        224(CX), Y8
-	VANDPS         Y1, Y8, Y12
-	VPSHUFB        Y12, Y0, Y12
-	VPMADDUBSW     Y4, Y12, Y4
-	VPSRLD         $0x04, Y8, Y8
-	VANDPS         Y1, Y8, Y8
-	VPSHUFB        Y8, Y0, Y8
-	VPMADDUBSW     Y5, Y8, Y5
-	VPADDW         Y5, Y4, Y4
-	VPMADDWD       Y2, Y4, Y4
-	VPACKSSDW      Y10, Y9, Y5
-	VPMADDWD       Y2, Y5, Y5
-	VPACKSSDW      Y4, Y11, Y4
-	VPMADDWD       Y2, Y4, Y4
-	VPACKSSDW      Y4, Y5, Y4
-	VPMADDWD       Y2, Y4, Y4
-	VPERMD         Y4, Y3, Y4
-	VMULPS         32(DX), Y7, Y5
-	VPADDD         Y6, Y4, Y4
-	VCVTDQ2PS      Y4, Y4
-	VFMADD213PS    32(AX)(R8*1), Y5, Y4
-	VMOVUPS        Y4, 32(AX)(R8*1)
-	ADDQ           $0x00000040, R8
-	ANDQ           $0x000001ff, R8
-	ADDQ           $0x00000100, CX
-	ADDQ           $0x00000010, BX
-	ADDQ           $0x00000004, DI
-	ADDQ           $0x00000040, DX
-	SUBQ           $0x00000001, R9
-	JGE            loop1
-
-done1:
-	ADDQ $0x00000001, R9
-	VZEROUPPER
-	RET
-
-DATA constant17<>+0(SB)/8, $0x181412100f0e0d0c
-DATA constant17<>+8(SB)/8, $0x00040608090a0b0c
-DATA constant17<>+16(SB)/8, $0x181412100f0e0d0c
-DATA constant17<>+24(SB)/8, $0x00040608090a0b0c
-GLOBL constant17<>(SB), RODATA|NOPTR, $32
-
-DATA constant18<>+0(SB)/8, $0x0f0f0f0f0f0f0f0f
-DATA constant18<>+8(SB)/8, $0x0f0f0f0f0f0f0f0f
-DATA constant18<>+16(SB)/8, $0x0f0f0f0f0f0f0f0f
-DATA constant18<>+24(SB)/8, $0x0f0f0f0f0f0f0f0f
-GLOBL constant18<>(SB), RODATA|NOPTR, $32
-
-DATA constant19<>+0(SB)/8, $0x0001000100010001
-DATA constant19<>+8(SB)/8, $0x0001000100010001
-DATA constant19<>+16(SB)/8, $0x0001000100010001
-DATA constant19<>+24(SB)/8, $0x0001000100010001
-GLOBL constant19<>(SB), RODATA|NOPTR, $32
-
-DATA constant20<>+0(SB)/8, $0x0000000400000000
-DATA constant20<>+8(SB)/8, $0x0000000500000001
-DATA constant20<>+16(SB)/8, $0x0000000600000002
-DATA constant20<>+24(SB)/8, $0x0000000700000003
-GLOBL constant20<>(SB), RODATA|NOPTR, $32
-
-// func maximaMXAVX2(dst []uint32, values []float32, blocks int)
-// Requires: AVX, AVX2
-TEXT ·maximaMXAVX2(SB), NOSPLIT, $0-56
-	MOVQ    dst_base+0(FP), AX
-	MOVQ    values_base+24(FP), CX
-	VMOVUPS constant21<>+0(SB), Y0
-	MOVQ    blocks+48(FP), DX
-	SUBQ    $0x00000001, DX
-	JL      done1
-
-loop1:
-	VANDPS       (CX), Y0, Y1
-	VANDPS       32(CX), Y0, Y2
-	VPMAXSD      Y2, Y1, Y1
-	VANDPS       64(CX), Y0, Y2
-	VPMAXSD      Y2, Y1, Y1
-	VANDPS       96(CX), Y0, Y2
-	VPMAXSD      Y2, Y1, Y1
-	VEXTRACTI128 $0x01, Y1, X2
-	VPMAXSD      X2, X1, X1
-	VPSHUFD      $0x4e, X1, X2
-	VPMAXSD      X2, X1, X1
-	VPSHUFD      $0xb1, X1, X2
-	VPMAXSD      X2, X1, X1
-	VMOVD        X1, (AX)
-	ADDQ         $0x00000004, AX
-	ADDQ         $0x00000080, CX
-	SUBQ         $0x00000001, DX
-	JGE          loop1
-
-done1:
-	ADDQ $0x00000001, DX
-	VZEROUPPER
-	RET
-
-DATA constant21<>+0(SB)/8, $0x7fffffff7fffffff
-DATA constant21<>+8(SB)/8, $0x7fffffff7fffffff
-DATA constant21<>+16(SB)/8, $0x7fffffff7fffffff
-DATA constant21<>+24(SB)/8, $0x7fffffff7fffffff
-GLOBL constant21<>(SB), RODATA|NOPTR, $32
-
-// func encodeMXAVX2(codes []byte, values []float32, factors []float32, pieces int, ahead uintptr)
-// Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·encodeMXAVX2(SB), NOSPLIT, $0-88
-	MOVQ    codes_base+0(FP), AX
-	MOVQ    values_base+24(FP), CX
-	MOVQ    factors_base+48(FP), DX
-	MOVQ    ahead+80(FP), BX
-	VMOVUPS constant22<>+0(SB), Y0
-	VMOVUPS constant23<>+0(SB), Y1
-	MOVQ    pieces+72(FP), SI
-	SUBQ    $0x00000001, SI
-	JL      done1
-
-loop1:
-	VBROADCASTSS (DX), Y2
-	VMOVUPS      (CX), Y3
-	VANDPS       constant21<>+0(SB), Y3, Y4
-	VMULPS       Y2, Y4, Y4
-	VMOVUPS      Y4, Y5
-	VADDPS       constant24<>+0(SB), Y4, Y6
-	VFMADD213PS  constant25<>+0(SB), Y0, Y5
-	VFMADD213PS  constant26<>+0(SB), Y1, Y4
-	VPMINSD      Y5, Y4, Y4
-	VPMINSD      constant27<>+0(SB), Y6, Y5
-	VPMINSD      Y4, Y5, Y6
-	VPSRLD       $0x1c, Y3, Y3
-	VANDPS       constant6<>+0(SB), Y3, Y3
-	VANDPS       constant28<>+0(SB), Y6, Y4
-	VORPS        Y3, Y4, Y3
-	VMOVUPS      32(CX), Y4
-	VANDPS       constant21<>+0(SB), Y4, Y5
-	VMULPS       Y2, Y5, Y5
-	VMOVUPS      Y5, Y6
-	VADDPS       constant24<>+0(SB), Y5, Y7
-	VFMADD213PS  constant25<>+0(SB), Y0, Y6
-	VFMADD213PS  constant26<>+0(SB), Y1, Y5
-	VPMINSD      Y6, Y5, Y5
-	VPMINSD      constant27<>+0(SB), Y7, Y6
-	VPMINSD      Y5, Y6, Y7
-	VPSRLD       $0x1c, Y4, Y4
-	VANDPS       constant6<>+0(SB), Y4, Y4
-	VANDPS       constant28<>+0(SB), Y7, Y5
-	VORPS        Y4, Y5, Y4
-	VMOVUPS      64(CX), Y5
-	VANDPS       constant21<>+0(SB), Y5, Y6
-	VMULPS       Y2, Y6, Y6
-	VMOVUPS      Y6, Y7
-	VADDPS       constant24<>+0(SB), Y6, Y8
-	VFMADD213PS  constant25<>+0(SB), Y0, Y7
-	VFMADD213PS  constant26<>+0(SB), Y1, Y6
-	VPMINSD      Y7, Y6, Y6
-	VPMINSD      constant27<>+0(SB), Y8, Y7
-	VPMINSD      Y6, Y7, Y8
-	VPSRLD       $0x1c, Y5, Y5
-	VANDPS       constant6<>+0(SB), Y5, Y5
-	VANDPS       constant28<>+0(SB), Y8, Y6
-	VORPS        Y5, Y6, Y5
-	VMOVUPS      96(CX), Y6
-	VANDPS       constant21<>+0(SB), Y6, Y7
-	VMULPS       Y2, Y7, Y2
-	VMOVUPS      Y2, Y7
-	VADDPS       constant24<>+0(SB), Y2, Y8
-	VFMADD213PS  constant25<>+0(SB), Y0, Y7
-	VFMADD213PS  constant26<>+0(SB), Y1, Y2
-	VPMINSD      Y7, Y2, Y2
-	VPMINSD      constant27<>+0(SB), Y8, Y7
-	VPMINSD      Y2, Y7, Y8
-	VPSRLD       $0x1c, Y6, Y2
-	VANDPS       constant6<>+0(SB), Y2, Y2
-	VANDPS       constant28<>+0(SB), Y8, Y6
-	VORPS        Y2, Y6, Y2
-	VPACKUSDW    Y2, Y5, Y2
-	VPACKUSDW    Y4, Y3, Y3
-	VPACKUSWB    Y2, Y3, Y2
-	VPMADDUBSW   constant29<>+0(SB), Y2, Y2
-	VPACKUSWB    Y2, Y2, Y2
-	VEXTRACTI128 $0x01, Y2, X3
-	VPUNPCKLWD   X3, X2, X3
-	VMOVUPS      X3, (AX)
-	PREFETCHT1   (BX)
-	ADDQ         $0x00000040, BX
-	ADDQ         $0x00000010, AX
-	ADDQ         $0x00000080, CX
-	ADDQ         $0x00000004, DX
-	SUBQ         $0x00000001, SI
-	JGE          loop1
-
-done1:
-	ADDQ $0x00000001, SI
-	VZEROUPPER
-	RET
-
-DATA constant22<>+0(SB)/8, $0x4000000040000000
-DATA constant22<>+8(SB)/8, $0x4000000040000000
-DATA constant22<>+16(SB)/8, $0x4000000040000000
-DATA constant22<>+24(SB)/8, $0x4000000040000000
-GLOBL constant22<>(SB), RODATA|NOPTR, $32
-
-DATA constant23<>+0(SB)/8, $0x3f0000003f000000
-DATA constant23<>+8(SB)/8, $0x3f0000003f000000
-DATA constant23<>+16(SB)/8, $0x3f0000003f000000
-DATA constant23<>+24(SB)/8, $0x3f0000003f000000
-GLOBL constant23<>(SB), RODATA|NOPTR, $32
-
-DATA constant24<>+0(SB)/8, $0x4b0000024b000002
-DATA constant24<>+8(SB)/8, $0x4b0000024b000002
-DATA constant24<>+16(SB)/8, $0x4b0000024b000002
-DATA constant24<>+24(SB)/8, $0x4b0000024b000002
+DATA constant24<>+0(SB)/8, $0x4580780045807800
+DATA constant24<>+8(SB)/8, $0x4580780045807800
+DATA constant24<>+16(SB)/8, $0x4580780045807800
+DATA constant24<>+24(SB)/8, $0x4580780045807800
 GLOBL constant24<>(SB), RODATA|NOPTR, $32
 
-DATA constant25<>+0(SB)/8, $0x4b0000004b000000
-DATA constant25<>+8(SB)/8, $0x4b0000004b000000
-DATA constant25<>+16(SB)/8, $0x4b0000004b000000
-DATA constant25<>+24(SB)/8, $0x4b0000004b000000
+DATA constant25<>+0(SB)/8, $0x4387800043878000
+DATA constant25<>+8(SB)/8, $0x4387800043878000
+DATA constant25<>+16(SB)/8, $0x4387800043878000
+DATA constant25<>+24(SB)/8, $0x4387800043878000
 GLOBL constant25<>(SB), RODATA|NOPTR, $32
 
-DATA constant26<>+0(SB)/8, $0x4b0000044b000004
-DATA constant26<>+8(SB)/8, $0x4b0000044b000004
-DATA constant26<>+16(SB)/8, $0x4b0000044b000004
-DATA constant26<>+24(SB)/8, $0x4b0000044b000004
+DATA constant26<>+0(SB)/8, $0x41f8000041f80000
+DATA constant26<>+8(SB)/8, $0x41f8000041f80000
+DATA constant26<>+16(SB)/8, $0x41f8000041f80000
+DATA constant26<>+24(SB)/8, $0x41f8000041f80000
 GLOBL constant26<>(SB), RODATA|NOPTR, $32
 
-DATA constant27<>+0(SB)/8, $0x4b0000074b000007
-DATA constant27<>+8(SB)/8, $0x4b0000074b000007
-DATA constant27<>+16(SB)/8, $0x4b0000074b000007
-DATA constant27<>+24(SB)/8, $0x4b0000074b000007
+// func awqDecodeFloatsAVX2(tile []byte, panelBytes int, codes []byte, codeStride int, zeros []byte, ahead int, scales []float32, rounder float32, depth int)
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·awqDecodeFloatsAVX2(SB), $320-136
+	MOVQ         tile_base+0(FP), AX
+	MOVQ         panelBytes+24(FP), CX
+	LEAQ         (AX), AX
+	LEAQ         (AX), DX
+	ADDQ         CX, DX
+	LEAQ         (DX), BX
+	ADDQ         CX, BX
+	LEAQ         (BX), SI
+	ADDQ         CX, SI
+	LEAQ         63(SP), CX
+	ANDQ         $-64, CX
+	MOVQ         codes_base+32(FP), DI
+	MOVQ         zeros_base+64(FP), R8
+	MOVQ         scales_base+96(FP), R9
+	VMOVUPS      (R8), Y0
+	VPSLLD       $0x0b, Y0, Y0
+	VORPS        constant11<>+0(SB), Y0, Y0
+	VANDPS       constant24<>+0(SB), Y0, Y1
+	VMULPS       (R9), Y1, Y1
+	VMOVUPS      Y1, (CX)
+	VANDPS       constant25<>+0(SB), Y0, Y1
+	VMULPS       64(R9), Y1, Y1
+	VMOVUPS      Y1, 64(CX)
+	VANDPS       constant26<>+0(SB), Y0, Y0
+	VMULPS       128(R9), Y0, Y0
+	VMOVUPS      Y0, 128(CX)
+	VMOVUPS      (R8), Y0
+	VPSRLD       $0x01, Y0, Y0
+	VORPS        constant11<>+0(SB), Y0, Y0
+	VANDPS       constant24<>+0(SB), Y0, Y1
+	VMULPS       192(R9), Y1, Y1
+	VMOVUPS      Y1, 192(CX)
+	VANDPS       constant25<>+0(SB), Y0, Y1
+	VMULPS       32(R9), Y1, Y1
+	VMOVUPS      Y1, 32(CX)
+	VANDPS       constant26<>+0(SB), Y0, Y0
+	VMULPS       96(R9), Y0, Y0
+	VMOVUPS      Y0, 96(CX)
+	VMOVUPS      (R8), Y0
+	VPSRLD       $0x0d, Y0, Y0
+	VORPS        constant11<>+0(SB), Y0, Y0
+	VANDPS       constant24<>+0(SB), Y0, Y1
+	VMULPS       160(R9), Y1, Y1
+	VMOVUPS      Y1, 160(CX)
+	VANDPS       constant25<>+0(SB), Y0, Y0
+	VMULPS       224(R9), Y0, Y0
+	VMOVUPS      Y0, 224(CX)
+	LEAQ         (DI), DI
+	MOVQ         ahead+88(FP), R8
+	VBROADCASTSS rounder+120(FP), Y0
+	MOVQ         depth+128(FP), R10
+	SUBQ         $0x00000001, R10
+	JL           done1
+
+loop1:
+	PREFETCHT1   (DI)(R8*1)
+	VMOVUPS      (DI), Y1
+	VPSLLD       $0x0b, Y1, Y1
+	VORPS        constant11<>+0(SB), Y1, Y1
+	VANDPS       constant24<>+0(SB), Y1, Y2
+	VMOVUPS      (R9), Y3
+	VFMSUB213PS  (CX), Y3, Y2
+	VMOVUPS      Y2, Y3
+	VFMADD231PS  Y0, Y2, Y3
+	VFNMADD231PS Y0, Y2, Y3
+	VMOVUPS      Y3, (AX)
+	VANDPS       constant25<>+0(SB), Y1, Y2
+	VMOVUPS      64(R9), Y3
+	VFMSUB213PS  64(CX), Y3, Y2
+	VMOVUPS      Y2, Y3
+	VFMADD231PS  Y0, Y2, Y3
+	VFNMADD231PS Y0, Y2, Y3
+	VMOVUPS      Y3, (DX)
+	VANDPS       constant26<>+0(SB), Y1, Y1
+	VMOVUPS      128(R9), Y2
+	VFMSUB213PS  128(CX), Y2, Y1
+	VMOVUPS      Y1, Y2
+	VFMADD231PS  Y0, Y1, Y2
+	VFNMADD231PS Y0, Y1, Y2
+	VMOVUPS      Y2, (BX)
+	VMOVUPS      (DI), Y1
+	VPSRLD       $0x01, Y1, Y1
+	VORPS        constant11<>+0(SB), Y1, Y1
+	VANDPS       constant24<>+0(SB), Y1, Y2
+	VMOVUPS      192(R9), Y3
+	VFMSUB213PS  192(CX), Y3, Y2
+	VMOVUPS      Y2, Y3
+	VFMADD231PS  Y0, Y2, Y3
+	VFNMADD231PS Y0, Y2, Y3
+	VMOVUPS      Y3, (SI)
+	VANDPS       constant25<>+0(SB), Y1, Y2
+	VMOVUPS      32(R9), Y3
+	VFMSUB213PS  32(CX), Y3, Y2
+	VMOVUPS      Y2, Y3
+	VFMADD231PS  Y0, Y2, Y3
+	VFNMADD231PS Y0, Y2, Y3
+	VMOVUPS      Y3, 32(AX)
+	VANDPS       constant26<>+0(SB), Y1, Y1
+	VMOVUPS      96(R9), Y2
+	VFMSUB213PS  96(CX), Y2, Y1
+	VMOVUPS      Y1, Y2
+	VFMADD231PS  Y0, Y1, Y2
+	VFNMADD231PS Y0, Y1, Y2
+	VMOVUPS      Y2, 32(DX)
+	VMOVUPS      (DI), Y1
+	VPSRLD       $0x0d, Y1, Y1
+	VORPS        constant11<>+0(SB), Y1, Y1
+	VANDPS       constant24<>+0(SB), Y1, Y2
+	VMOVUPS      160(R9), Y3
+	VFMSUB213PS  160(CX), Y3, Y2
+	VMOVUPS      Y2, Y3
+	VFMADD231PS  Y0, Y2, Y3
+	VFNMADD231PS Y0, Y2, Y3
+	VMOVUPS      Y3, 32(BX)
+	VANDPS       constant25<>+0(SB), Y1, Y1
+	VMOVUPS      224(R9), Y2
+	VFMSUB213PS  224(CX), Y2, Y1
+	VMOVUPS      Y1, Y2
+	VFMADD231PS  Y0, Y1, Y2
+	VFNMADD231PS Y0, Y1, Y2
+	VMOVUPS      Y2, 32(SI)
+	ADDQ         $0x00000040, AX
+	ADDQ         $0x00000040, DX
+	ADDQ         $0x00000040, BX
+	ADDQ         $0x00000040, SI
+	ADDQ         codeStride+56(FP), DI
+	SUBQ         $0x00000001, R10
+	JGE          loop1
+
+done1:
+	ADDQ $0x00000001, R10
+	VZEROUPPER
+	RET
+
+// func awqIntDirectAVX2(sums []float32, x []byte, codes []byte, codeStride int, zeros []byte, ahead int, scales []float32, chunks int)
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·awqIntDirectAVX2(SB), $320-144
+	LEAQ 63(SP), AX
+	ANDQ $-64, AX
+	MOVQ sums_base+0(FP), CX
+	MOVQ codes_base+48(FP), DX
+	MOVQ zeros_base+80(FP), BX
+	MOVQ scales_base+112(FP), SI
+	MOVQ chunks+136(FP), DI
+	SUBQ $0x00000001, DI
+	JL   done1
+
+loop1:
+	MOVQ         x_base+24(FP), R8
+	VBROADCASTSS 32(R8), Y0
+	VBROADCASTSS 32(R8), Y1
+	VBROADCASTSS 32(R8), Y2
+	VBROADCASTSS 32(R8), Y3
+	VBROADCASTSS 32(R8), Y4
+	VBROADCASTSS 32(R8), Y5
+	VBROADCASTSS 32(R8), Y6
+	VBROADCASTSS 32(R8), Y7
+	MOVQ         $0x00000020, R9
+	VMOVUPS      (BX), Y8
+	VPSHUFB      constant27<>+0(SB), Y8, Y8
+	VMOVUPS      (BX), Y9
+	VPSHUFB      constant27<>+0(SB), Y9, Y9
+	VPUNPCKLBW   Y9, Y8, Y10
+	VPUNPCKHBW   Y9, Y8, Y8
+	VMOVUPS      (BX), Y9
+	VPSHUFB      constant27<>+0(SB), Y9, Y9
+	VMOVUPS      (BX), Y11
+	VPSHUFB      constant27<>+0(SB), Y11, Y11
+	VPUNPCKLBW   Y11, Y9, Y12
+	VPUNPCKHBW   Y11, Y9, Y9
+	VPUNPCKLWD   Y12, Y10, Y11
+	VANDPS       constant21<>+0(SB), Y11, Y13
+	VMOVUPS      constant28<>+0(SB), Y14
+	VPSUBB       Y13, Y14, Y13
+	VMOVUPS      Y13, (AX)
+	VPSRLD       $0x04, Y11, Y11
+	VANDPS       constant21<>+0(SB), Y11, Y11
+	VMOVUPS      constant28<>+0(SB), Y13
+	VPSUBB       Y11, Y13, Y11
+	VMOVUPS      Y11, 64(AX)
+	VPUNPCKHWD   Y12, Y10, Y10
+	VANDPS       constant21<>+0(SB), Y10, Y11
+	VMOVUPS      constant28<>+0(SB), Y12
+	VPSUBB       Y11, Y12, Y11
+	VMOVUPS      Y11, 128(AX)
+	VPSRLD       $0x04, Y10, Y10
+	VANDPS       constant21<>+0(SB), Y10, Y10
+	VMOVUPS      constant28<>+0(SB), Y11
+	VPSUBB       Y10, Y11, Y10
+	VMOVUPS      Y10, 192(AX)
+	VPUNPCKLWD   Y9, Y8, Y10
+	VANDPS       constant21<>+0(SB), Y10, Y11
+	VMOVUPS      constant28<>+0(SB), Y12
+	VPSUBB       Y11, Y12, Y11
+	VMOVUPS      Y11, 32(AX)
+	VPSRLD       $0x04, Y10, Y10
+	VANDPS       constant21<>+0(SB), Y10, Y10
+	VMOVUPS      constant28<>+0(SB), Y11
+	VPSUBB       Y10, Y11, Y10
+	VMOVUPS      Y10, 96(AX)
+	VPUNPCKHWD   Y9, Y8, Y8
+	VANDPS       constant21<>+0(SB), Y8, Y9
+	VMOVUPS      constant28<>+0(SB), Y10
+	VPSUBB       Y9, Y10, Y9
+	VMOVUPS      Y9, 160(AX)
+	VPSRLD       $0x04, Y8, Y8
+	VANDPS       constant21<>+0(SB), Y8, Y8
+	VMOVUPS      constant28<>+0(SB), Y9
+	VPSUBB       Y8, Y9, Y8
+	VMOVUPS      Y8, 224(AX)
+	LEAQ         (DX), R10
+	MOVQ         ahead+104(FP), R11
+	MOVQ         codeStride+72(FP), R12
+	SUBQ         $0x00000008, R9
+	JL           done2
+
+loop2:
+	LEAQ         (R10)(R12*4), R13
+	LEAQ         (R10)(R11*1), R14
+	PREFETCHT1   (R14)
+	LEAQ         (R14)(R12*2), R14
+	PREFETCHT1   (R14)
+	LEAQ         (R14)(R12*2), R14
+	PREFETCHT1   (R14)
+	LEAQ         (R14)(R12*2), R14
+	PREFETCHT1   (R14)
+	VMOVUPS      (R10), Y8
+	VPSHUFB      constant27<>+0(SB), Y8, Y8
+	VMOVUPS      (R10)(R12*2), Y9
+	VPSHUFB      constant27<>+0(SB), Y9, Y9
+	VPUNPCKLBW   Y9, Y8, Y10
+	VPUNPCKHBW   Y9, Y8, Y8
+	VMOVUPS      (R13), Y9
+	VPSHUFB      constant27<>+0(SB), Y9, Y9
+	VMOVUPS      (R13)(R12*2), Y11
+	VPSHUFB      constant27<>+0(SB), Y11, Y11
+	VPUNPCKLBW   Y11, Y9, Y12
+	VPUNPCKHBW   Y11, Y9, Y9
+	VPUNPCKLWD   Y12, Y10, Y11
+	VANDPS       constant21<>+0(SB), Y11, Y13
+	VPADDB       (AX), Y13, Y13
+	VBROADCASTSS (R8), Y14
+	VPMADDUBSW   Y14, Y13, Y13
+	VPADDW       Y13, Y0, Y0
+	VPSRLD       $0x04, Y11, Y11
+	VANDPS       constant21<>+0(SB), Y11, Y11
+	VPADDB       64(AX), Y11, Y11
+	VBROADCASTSS (R8), Y13
+	VPMADDUBSW   Y13, Y11, Y11
+	VPADDW       Y11, Y2, Y2
+	VPUNPCKHWD   Y12, Y10, Y10
+	VANDPS       constant21<>+0(SB), Y10, Y11
+	VPADDB       128(AX), Y11, Y11
+	VBROADCASTSS (R8), Y12
+	VPMADDUBSW   Y12, Y11, Y11
+	VPADDW       Y11, Y4, Y4
+	VPSRLD       $0x04, Y10, Y10
+	VANDPS       constant21<>+0(SB), Y10, Y10
+	VPADDB       192(AX), Y10, Y10
+	VBROADCASTSS (R8), Y11
+	VPMADDUBSW   Y11, Y10, Y10
+	VPADDW       Y10, Y6, Y6
+	VPUNPCKLWD   Y9, Y8, Y10
+	VANDPS       constant21<>+0(SB), Y10, Y11
+	VPADDB       32(AX), Y11, Y11
+	VBROADCASTSS (R8), Y12
+	VPMADDUBSW   Y12, Y11, Y11
+	VPADDW       Y11, Y1, Y1
+	VPSRLD       $0x04, Y10, Y10
+	VANDPS       constant21<>+0(SB), Y10, Y10
+	VPADDB       96(AX), Y10, Y10
+	VBROADCASTSS (R8), Y11
+	VPMADDUBSW   Y11, Y10, Y10
+	VPADDW       Y10, Y3, Y3
+	VPUNPCKHWD   Y9, Y8, Y8
+	VANDPS       constant21<>+0(SB), Y8, Y9
+	VPADDB       160(AX), Y9, Y9
+	VBROADCASTSS (R8), Y10
+	VPMADDUBSW   Y10, Y9, Y9
+	VPADDW       Y9, Y5, Y5
+	VPSRLD       $0x04, Y8, Y8
+	VANDPS       constant21<>+0(SB), Y8, Y8
+	VPADDB       224(AX), Y8, Y8
+	VBROADCASTSS (R8), Y9
+	VPMADDUBSW   Y9, Y8, Y8
+	VPADDW       Y8, Y7, Y7
+	ADDQ         $0x00000004, R8
+	ADDQ         R12, R10
+	LEAQ         (R10)(R12*4), R13
+	LEAQ         (R10)(R11*1), R14
+	PREFETCHT1   (R14)
+	LEAQ         (R14)(R12*2), R14
+	PREFETCHT1   (R14)
+	LEAQ         (R14)(R12*2), R14
+	PREFETCHT1   (R14)
+	LEAQ         (R14)(R12*2), R14
+	PREFETCHT1   (R14)
+	VMOVUPS      (R10), Y8
+	VPSHUFB      constant27<>+0(SB), Y8, Y8
+	VMOVUPS      (R10)(R12*2), Y9
+	VPSHUFB      constant27<>+0(SB), Y9, Y9
+	VPUNPCKLBW   Y9, Y8, Y10
+	VPUNPCKHBW   Y9, Y8, Y8
+	VMOVUPS      (R13), Y9
+	VPSHUFB      constant27<>+0(SB), Y9, Y9
+	VMOVUPS      (R13)(R12*2), Y11
+	VPSHUFB      constant27<>+0(SB), Y11, Y11
+	VPUNPCKLBW   Y11, Y9, Y12
+	VPUNPCKHBW   Y11, Y9, Y9
+	VPUNPCKLWD   Y12, Y10, Y11
+	VANDPS       constant21<>+0(SB), Y11, Y13
+	VPADDB       (AX), Y13, Y13
+	VBROADCASTSS (R8), Y14
+	VPMADDUBSW   Y14, Y13, Y13
+	VPADDW       Y13, Y0, Y0
+	VPSRLD       $0x04, Y11, Y11
+	VANDPS       constant21<>+0(SB), Y11, Y11
+	VPADDB       64(AX), Y11, Y11
+	VBROADCASTSS (R8), Y13
+	VPMADDUBSW   Y13, Y11, Y11
+	VPADDW       Y11, Y2, Y2
+	VPUNPCKHWD   Y12, Y10, Y10
+	VANDPS       constant21<>+0(SB), Y10, Y11
+	VPADDB       128(AX), Y11, Y11
+	VBROADCASTSS (R8), Y12
+	VPMADDUBSW   Y12, Y11, Y11
+	VPADDW       Y11, Y4, Y4
+	VPSRLD       $0x04, Y10, Y10
+	VANDPS       constant21<>+0(SB), Y10, Y10
+	VPADDB       192(AX), Y10, Y10
+	VBROADCASTSS (R8), Y11
+	VPMADDUBSW   Y11, Y10, Y10
+	VPADDW       Y10, Y6, Y6
+	VPUNPCKLWD   Y9, Y8, Y10
+	VANDPS       constant21<>+0(SB), Y10, Y11
+	VPADDB       32(AX), Y11, Y11
+	VBROADCASTSS (R8), Y12
+	VPMADDUBSW   Y12, Y11, Y11
+	VPADDW       Y11, Y1, Y1
+	VPSRLD       $0x04, Y10, Y10
+	VANDPS       constant21<>+0(SB), Y10, Y10
+	VPADDB       96(AX), Y10, Y10
+	VBROADCASTSS (R8), Y11
+	VPMADDUBSW   Y11, Y10, Y10
+	VPADDW       Y10, Y3, Y3
+	VPUNPCKHWD   Y9, Y8, Y8
+	VANDPS       constant21<>+0(SB), Y8, Y9
+	VPADDB       160(AX), Y9, Y9
+	VBROADCASTSS (R8), Y10
+	VPMADDUBSW   Y10, Y9, Y9
+	VPADDW       Y9, Y5, Y5
+	VPSRLD       $0x04, Y8, Y8
+	VANDPS       constant21<>+0(SB), Y8, Y8
+	VPADDB       224(AX), Y8, Y8
+	VBROADCASTSS (R8), Y9
+	VPMADDUBSW   Y9, Y8, Y8
+	VPADDW       Y8, Y7, Y7
+	ADDQ         $0x00000004, R8
+	ADDQ         R12, R10
+	LEAQ         (R10)(R12*2), R10
+	LEAQ         (R10)(R12*4), R10
+	SUBQ         $0x00000008, R9
+	JGE          loop2
+
+done2:
+	ADDQ         $0x00000008, R9
+	VBROADCASTSS 4(R8), Y8
+	VMULPS       (SI), Y8, Y9
+	VPMADDWD     constant29<>+0(SB), Y0, Y0
+	VCVTDQ2PS    Y0, Y0
+	VFMADD213PS  (CX), Y9, Y0
+	VMOVUPS      Y0, (CX)
+	VMULPS       32(SI), Y8, Y0
+	VPMADDWD     constant29<>+0(SB), Y1, Y1
+	VCVTDQ2PS    Y1, Y1
+	VFMADD213PS  32(CX), Y0, Y1
+	VMOVUPS      Y1, 32(CX)
+	VMULPS       64(SI), Y8, Y0
+	VPMADDWD     constant29<>+0(SB), Y2, Y1
+	VCVTDQ2PS    Y1, Y1
+	VFMADD213PS  64(CX), Y0, Y1
+	VMOVUPS      Y1, 64(CX)
+	VMULPS       96(SI), Y8, Y0
+	VPMADDWD     constant29<>+0(SB), Y3, Y1
+	VCVTDQ2PS    Y1, Y1
+	VFMADD213PS  96(CX), Y0, Y1
+	VMOVUPS      Y1, 96(CX)
+	VMULPS       128(SI), Y8, Y0
+	VPMADDWD     constant29<>+0(SB), Y4, Y1
+	VCVTDQ2PS    Y1, Y1
+	VFMADD213PS  128(CX), Y0, Y1
+	VMOVUPS      Y1, 128(CX)
+	VMULPS       160(SI), Y8, Y0
+	VPMADDWD     constant29<>+0(SB), Y5, Y1
+	VCVTDQ2PS    Y1, Y1
+	VFMADD213PS  160(CX), Y0, Y1
+	VMOVUPS      Y1, 160(CX)
+	VMULPS       192(SI), Y8, Y0
+	VPMADDWD     constant29<>+0(SB), Y6, Y1
+	VCVTDQ2PS    Y1, Y1
+	VFMADD213PS  192(CX), Y0, Y1
+	VMOVUPS      Y1, 192(CX)
+	VMULPS       224(SI), Y8, Y0
+	VPMADDWD     constant29<>+0(SB), Y7, Y1
+	VCVTDQ2PS    Y1, Y1
+	VFMADD213PS  224(CX), Y0, Y1
+	VMOVUPS      Y1, 224(CX)
+	ADDQ         $0x00000020, DX
+	ADDQ         $0x00000020, BX
+	ADDQ         $0x00000100, CX
+	ADDQ         $0x00000100, SI
+	SUBQ         $0x00000001, DI
+	JGE          loop1
+
+done1:
+	ADDQ $0x00000001, DI
+	VZEROUPPER
+	RET
+
+DATA constant27<>+0(SB)/8, $0x0d0905010c080400
+DATA constant27<>+8(SB)/8, $0x0f0b07030e0a0602
+DATA constant27<>+16(SB)/8, $0x0d0905010c080400
+DATA constant27<>+24(SB)/8, $0x0f0b07030e0a0602
 GLOBL constant27<>(SB), RODATA|NOPTR, $32
 
-DATA constant28<>+0(SB)/8, $0x0000000700000007
-DATA constant28<>+8(SB)/8, $0x0000000700000007
-DATA constant28<>+16(SB)/8, $0x0000000700000007
-DATA constant28<>+24(SB)/8, $0x0000000700000007
+DATA constant28<>+0(SB)/8, $0x1010101010101010
+DATA constant28<>+8(SB)/8, $0x1010101010101010
+DATA constant28<>+16(SB)/8, $0x1010101010101010
+DATA constant28<>+24(SB)/8, $0x1010101010101010
 GLOBL constant28<>(SB), RODATA|NOPTR, $32
 
-DATA constant29<>+0(SB)/8, $0x1001100110011001
-DATA constant29<>+8(SB)/8, $0x1001100110011001
-DATA constant29<>+16(SB)/8, $0x1001100110011001
-DATA constant29<>+24(SB)/8, $0x1001100110011001
+DATA constant29<>+0(SB)/8, $0x0001000100010001
+DATA constant29<>+8(SB)/8, $0x0001000100010001
+DATA constant29<>+16(SB)/8, $0x0001000100010001
+DATA constant29<>+24(SB)/8, $0x0001000100010001
 GLOBL constant29<>(SB), RODATA|NOPTR, $32
 
-// func expandMXAVX2(dst []float32, codes []byte, pieceStride int, scales []float32, global float32, pieces int)
-// Requires: AVX, AVX2
-TEXT ·expandMXAVX2(SB), NOSPLIT, $0-96
-	MOVQ         dst_base+0(FP), AX
-	MOVQ         codes_base+24(FP), CX
-	MOVQ         scales_base+56(FP), DX
-	VMOVUPS      constant30<>+0(SB), Y0
-	VBROADCASTSS global+80(FP), Y1
-	VMOVUPS      constant31<>+0(SB), Y2
-	MOVQ         pieces+88(FP), BX
-	SUBQ         $0x00000001, BX
-	JL           done1
-
-loop1:
-	VBROADCASTSS (CX), Y3
-	VPSRLVD      Y2, Y3, Y3
-	VPERMPS      Y0, Y3, Y4
-	VPSLLD       $0x1c, Y3, Y3
-	VANDPS       constant14<>+0(SB), Y3, Y3
-	VORPS        Y3, Y4, Y4
-	VBROADCASTSS (DX), Y3
-	VMULPS       Y3, Y4, Y4
-	VMULPS       Y1, Y4, Y3
-	VMOVUPS      Y3, (AX)
-	VBROADCASTSS 4(CX), Y3
-	VPSRLVD      Y2, Y3, Y3
-	VPERMPS      Y0, Y3, Y4
-	VPSLLD       $0x1c, Y3, Y3
-	VANDPS       constant14<>+0(SB), Y3, Y3
-	VORPS        Y3, Y4, Y4
-	VBROADCASTSS (DX), Y3
-	VMULPS       Y3, Y4, Y4
-	VMULPS       Y1, Y4, Y3
-	VMOVUPS      Y3, 32(AX)
-	VBROADCASTSS 8(CX), Y3
-	VPSRLVD      Y2, Y3, Y3
-	VPERMPS      Y0, Y3, Y4
-	VPSLLD       $0x1c, Y3, Y3
-	VANDPS       constant14<>+0(SB), Y3, Y3
-	VORPS        Y3, Y4, Y4
-	VBROADCASTSS (DX), Y3
-	VMULPS       Y3, Y4, Y4
-	VMULPS       Y1, Y4, Y3
-	VMOVUPS      Y3, 64(AX)
-	VBROADCASTSS 12(CX), Y3
-	VPSRLVD      Y2, Y3, Y3
-	VPERMPS      Y0, Y3, Y4
-	VPSLLD       $0x1c, Y3, Y3
-	VANDPS       constant14<>+0(SB), Y3, Y3
-	VORPS        Y3, Y4, Y4
-	VBROADCASTSS (DX), Y3
-	VMULPS       Y3, Y4, Y4
-	VMULPS       Y1, Y4, Y3
-	VMOVUPS      Y3, 96(AX)
-	ADDQ         pieceStride+48(FP), CX
-	ADDQ         $0x00000080, AX
-	ADDQ         $0x00000004, DX
-	SUBQ         $0x00000001, BX
-	JGE          loop1
-
-done1:
-	ADDQ $0x00000001, BX
-	VZEROUPPER
-	RET
-
-DATA constant30<>+0(SB)/8, $0x3f00000000000000
-DATA constant30<>+8(SB)/8, $0x3fc000003f800000
-DATA constant30<>+16(SB)/8, $0x4040000040000000
-DATA constant30<>+24(SB)/8, $0x40c0000040800000
-GLOBL constant30<>(SB), RODATA|NOPTR, $32
-
-DATA constant31<>+0(SB)/8, $0x0000000400000000
-DATA constant31<>+8(SB)/8, $0x0000000c00000008
-DATA constant31<>+16(SB)/8, $0x0000001400000010
-DATA constant31<>+24(SB)/8, $0x0000001c00000018
-GLOBL constant31<>(SB), RODATA|NOPTR, $32
-
-// func intProductMXAVX2(sums []float32, sumStride int, x []byte, xStride int, rows int, codes []byte, scales []float32, blocks int, ahead uintptr)
-// Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·intProductMXAVX2(SB), NOSPLIT, $0-136
-	VMOVUPS constant17<>+0(SB), Y0
-	VMOVUPS constant18<>+0(SB), Y1
-	MOVQ    sums_base+0(FP), AX
-	MOVQ    x_base+32(FP), CX
-	MOVQ    xStride+56(FP), DX
-	MOVQ    rows+64(FP), BX
-	SUBQ    $0x00000004, BX
-	JL      done1
-
-loop1:
-	LEAQ (CX), SI
-	LEAQ (SI), DI
-	ADDQ DX, DI
-	LEAQ (DI), R8
-	ADDQ DX, R8
-	LEAQ (R8), R9
-	ADDQ DX, R9
-	MOVQ codes_base+72(FP), R10
-	MOVQ scales_base+96(FP), R11
-	MOVQ ahead+128(FP), R12
-	MOVQ blocks+120(FP), R13
-	SUBQ $0x00000001, R13
-	JL   done2
-
-loop2:
-	VMOVUPS      (R10), Y2
-	VANDPS       Y1, Y2, Y2
-	VPSHUFB      Y2, Y0, Y2
-	VMOVUPS      32(R10), Y3
-	VANDPS       Y1, Y3, Y3
-	VPSHUFB      Y3, Y0, Y3
-	VBROADCASTSS (SI), Y4
-	VPMADDUBSW   Y4, Y2, Y5
-	VPMADDUBSW   Y4, Y3, Y4
-	VBROADCASTSS (DI), Y6
-	VPMADDUBSW   Y6, Y2, Y7
-	VPMADDUBSW   Y6, Y3, Y6
-	VBROADCASTSS (R8), Y8
-	VPMADDUBSW   Y8, Y2, Y9
-	VPMADDUBSW   Y8, Y3, Y8
-	VBROADCASTSS (R9), Y10
-	VPMADDUBSW   Y10, Y2, Y2
-	VPMADDUBSW   Y10, Y3, Y3
-	VMOVUPS      (R10), Y10
-	VPSRLD       $0x04, Y10, Y10
-	VANDPS       Y1, Y10, Y10
-	VPSHUFB      Y10, Y0, Y10
-	VMOVUPS      32(R10), Y11
-	VPSRLD       $0x04, Y11, Y11
-	VANDPS       Y1, Y11, Y11
-	VPSHUFB      Y11, Y0, Y11
-	VBROADCASTSS 4(SI), Y12
-	VPMADDUBSW   Y12, Y10, Y13
-	VPADDW       Y13, Y5, Y5
-	VPMADDUBSW   Y12, Y11, Y12
-	VPADDW       Y12, Y4, Y4
-	VBROADCASTSS 4(DI), Y12
-	VPMADDUBSW   Y12, Y10, Y13
-	VPADDW       Y13, Y7, Y7
-	VPMADDUBSW   Y12, Y11, Y12
-	VPADDW       Y12, Y6, Y6
-	VBROADCASTSS 4(R8), Y12
-	VPMADDUBSW   Y12, Y10, Y13
-	VPADDW       Y13, Y9, Y9
-	VPMADDUBSW   Y12, Y11, Y12
-	VPADDW       Y12, Y8, Y8
-	VBROADCASTSS 4(R9), Y12
-	VPMADDUBSW   Y12, Y10, Y10
-	VPADDW       Y10, Y2, Y2
-	VPMADDUBSW   Y12, Y11, Y10
-	VPADDW       Y10, Y3, Y3
-	VMOVUPS      64(R10), Y10
-	VANDPS       Y1, Y10, Y10
-	VPSHUFB      Y10, Y0, Y10
-	VMOVUPS      96(R10), Y11
-	VANDPS       Y1, Y11, Y11
-	VPSHUFB      Y11, Y0, Y11
-	VBROADCASTSS 8(SI), Y12
-	VPMADDUBSW   Y12, Y10, Y13
-	VPADDW       Y13, Y5, Y5
-	VPMADDUBSW   Y12, Y11, Y12
-	VPADDW       Y12, Y4, Y4
-	VBROADCASTSS 8(DI), Y12
-	VPMADDUBSW   Y12, Y10, Y13
-	VPADDW       Y13, Y7, Y7
-	VPMADDUBSW   Y12, Y11, Y12
-	VPADDW       Y12, Y6, Y6
-	VBROADCASTSS 8(R8), Y12
-	VPMADDUBSW   Y12, Y10, Y13
-	VPADDW       Y13, Y9, Y9
-	VPMADDUBSW   Y12, Y11, Y12
-	VPADDW       Y12, Y8, Y8
-	VBROADCASTSS 8(R9), Y12
-	VPMADDUBSW   Y12, Y10, Y10
-	VPADDW       Y10, Y2, Y2
-	VPMADDUBSW   Y12, Y11, Y10
-	VPADDW       Y10, Y3, Y3
-	VMOVUPS      64(R10), Y10
-	VPSRLD       $0x04, Y10, Y10
-	VANDPS       Y1, Y10, Y10
-	VPSHUFB      Y10, Y0, Y10
-	VMOVUPS      96(R10), Y11
-	VPSRLD       $0x04, Y11, Y11
-	VANDPS       Y1, Y11, Y11
-	VPSHUFB      Y11, Y0, Y11
-	VBROADCASTSS 12(SI), Y12
-	VPMADDUBSW   Y12, Y10, Y13
-	VPADDW       Y13, Y5, Y5
-	VPMADDUBSW   Y12, Y11, Y12
-	VPADDW       Y12, Y4, Y4
-	VBROADCASTSS 12(DI), Y12
-	VPMADDUBSW   Y12, Y10, Y13
-	VPADDW       Y13, Y7, Y7
-	VPMADDUBSW   Y12, Y11, Y12
-	VPADDW       Y12, Y6, Y6
-	VBROADCASTSS 12(R8), Y12
-	VPMADDUBSW   Y12, Y10, Y13
-	VPADDW       Y13, Y9, Y9
-	VPMADDUBSW   Y12, Y11, Y12
-	VPADDW       Y12, Y8, Y8
-	VBROADCASTSS 12(R9), Y12
-	VPMADDUBSW   Y12, Y10, Y10
-	VPADDW       Y10, Y2, Y2
-	VPMADDUBSW   Y12, Y11, Y10
-	VPADDW       Y10, Y3, Y3
-	VMOVUPS      128(R10), Y10
-	VANDPS       Y1, Y10, Y10
-	VPSHUFB      Y10, Y0, Y10
-	VMOVUPS      160(R10), Y11
-	VANDPS       Y1, Y11, Y11
-	VPSHUFB      Y11, Y0, Y11
-	VBROADCASTSS 16(SI), Y12
-	VPMADDUBSW   Y12, Y10, Y13
-	VPADDW       Y13, Y5, Y5
-	VPMADDUBSW   Y12, Y11, Y12
-	VPADDW       Y12, Y4, Y4
-	VBROADCASTSS 16(DI), Y12
-	VPMADDUBSW   Y12, Y10, Y13
-	VPADDW       Y13, Y7, Y7
-	VPMADDUBSW   Y12, Y11, Y12
-	VPADDW       Y12, Y6, Y6
-	VBROADCASTSS 16(R8), Y12
-	VPMADDUBSW   Y12, Y10, Y13
-	VPADDW       Y13, Y9, Y9
-	VPMADDUBSW   Y12, Y11, Y12
-	VPADDW       Y12, Y8, Y8
-	VBROADCASTSS 16(R9), Y12
-	VPMADDUBSW   Y12, Y10, Y10
-	VPADDW       Y10, Y2, Y2
-	VPMADDUBSW   Y12, Y11, Y10
-	VPADDW       Y10, Y3, Y3
-	VMOVUPS      128(R10), Y10
-	VPSRLD       $0x04, Y10, Y10
-	VANDPS       Y1, Y10, Y10
-	VPSHUFB      Y10, Y0, Y10
-	VMOVUPS      160(R10), Y11
-	VPSRLD       $0x04, Y11, Y11
-	VANDPS       Y1, Y11, Y11
-	VPSHUFB      Y11, Y0, Y11
-	VBROADCASTSS 20(SI), Y12
-	VPMADDUBSW   Y12, Y10, Y13
-	VPADDW       Y13, Y5, Y5
-	VPMADDUBSW   Y12, Y11, Y12
-	VPADDW       Y12, Y4, Y4
-	VBROADCASTSS 20(DI), Y12
-	VPMADDUBSW   Y12, Y10, Y13
-	VPADDW       Y13, Y7, Y7
-	VPMADDUBSW   Y12, Y11, Y12
-	VPADDW       Y12, Y6, Y6
-	VBROADCASTSS 20(R8), Y12
-	VPMADDUBSW   Y12, Y10, Y13
-	VPADDW       Y13, Y9, Y9
-	VPMADDUBSW   Y12, Y11, Y12
-	VPADDW       Y12, Y8, Y8
-	VBROADCASTSS 20(R9), Y12
-	VPMADDUBSW   Y12, Y10, Y10
-	VPADDW       Y10, Y2, Y2
-	VPMADDUBSW   Y12, Y11, Y10
-	VPADDW       Y10, Y3, Y3
-	VMOVUPS      192(R10), Y10
-	VANDPS       Y1, Y10, Y10
-	VPSHUFB      Y10, Y0, Y10
-	VMOVUPS      224(R10), Y11
-	VANDPS       Y1, Y11, Y11
-	VPSHUFB      Y11, Y0, Y11
-	VBROADCASTSS 24(SI), Y12
-	VPMADDUBSW   Y12, Y10, Y13
-	VPADDW       Y13, Y5, Y5
-	VPMADDUBSW   Y12, Y11, Y12
-	VPADDW       Y12, Y4, Y4
-	VBROADCASTSS 24(DI), Y12
-	VPMADDUBSW   Y12, Y10, Y13
-	VPADDW       Y13, Y7, Y7
-	VPMADDUBSW   Y12, Y11, Y12
-	VPADDW       Y12, Y6, Y6
-	VBROADCASTSS 24(R8), Y12
-	VPMADDUBSW   Y12, Y10, Y13
-	VPADDW       Y13, Y9, Y9
-	VPMADDUBSW   Y12, Y11, Y12
-	VPADDW       Y12, Y8, Y8
-	VBROADCASTSS 24(R9), Y12
-	VPMADDUBSW   Y12, Y10, Y10
-	VPADDW       Y10, Y2, Y2
-	VPMADDUBSW   Y12, Y11, Y10
-	VPADDW       Y10, Y3, Y3
-	VMOVUPS      192(R10), Y10
-	VPSRLD       $0x04, Y10, Y10
-	VANDPS       Y1, Y10, Y10
-	VPSHUFB      Y10, Y0, Y10
-	VMOVUPS      224(R10), Y11
-	VPSRLD       $0x04, Y11, Y11
-	VANDPS       Y1, Y11, Y11
-	VPSHUFB      Y11, Y0, Y11
-	VBROADCASTSS 28(SI), Y12
-	VPMADDUBSW   Y12, Y10, Y13
-	VPADDW       Y13, Y5, Y5
-	VPMADDUBSW   Y12, Y11, Y12
-	VPADDW       Y12, Y4, Y4
-	VBROADCASTSS 28(DI), Y12
-	VPMADDUBSW   Y12, Y10, Y13
-	VPADDW       Y13, Y7, Y7
-	VPMADDUBSW   Y12, Y11, Y12
-	VPADDW       Y12, Y6, Y6
-	VBROADCASTSS 28(R8), Y12
-	VPMADDUBSW   Y12, Y10, Y13
-	VPADDW       Y13, Y9, Y9
-	VPMADDUBSW   Y12, Y11, Y12
-	VPADDW       Y12, Y8, Y8
-	VBROADCASTSS 28(R9), Y12
-	VPMADDUBSW   Y12, Y10, Y10
-	VPADDW       Y10, Y2, Y2
-	VPMADDUBSW   Y12, Y11, Y10
-	VPADDW       Y10, Y3, Y3
-	VBROADCASTSS 36(SI), Y10
-	VPMADDWD     constant19<>+0(SB), Y5, Y5
-	VBROADCASTSS 32(SI), Y11
-	VPADDD       Y11, Y5, Y5
-	VMULPS       (R11), Y10, Y11
-	VCVTDQ2PS    Y5, Y5
-	VFMADD213PS  (AX), Y11, Y5
-	VMOVUPS      Y5, (AX)
-	VPMADDWD     constant19<>+0(SB), Y4, Y4
-	VBROADCASTSS 32(SI), Y5
-	VPADDD       Y5, Y4, Y4
-	VMULPS       32(R11), Y10, Y5
-	VCVTDQ2PS    Y4, Y4
-	VFMADD213PS  32(AX), Y5, Y4
-	VMOVUPS      Y4, 32(AX)
-	LEAQ         (AX), R14
-	MOVQ         sumStride+24(FP), R15
-	LEAQ         (R14)(R15*4), R14
-	VBROADCASTSS 36(DI), Y4
-	VPMADDWD     constant19<>+0(SB), Y7, Y5
-	VBROADCASTSS 32(DI), Y7
-	VPADDD       Y7, Y5, Y5
-	VMULPS       (R11), Y4, Y7
-	VCVTDQ2PS    Y5, Y5
-	VFMADD213PS  (R14), Y7, Y5
-	VMOVUPS      Y5, (R14)
-	VPMADDWD     constant19<>+0(SB), Y6, Y5
-	VBROADCASTSS 32(DI), Y6
-	VPADDD       Y6, Y5, Y5
-	VMULPS       32(R11), Y4, Y4
-	VCVTDQ2PS    Y5, Y5
-	VFMADD213PS  32(R14), Y4, Y5
-	VMOVUPS      Y5, 32(R14)
-	LEAQ         (R14)(R15*4), R14
-	VBROADCASTSS 36(R8), Y4
-	VPMADDWD     constant19<>+0(SB), Y9, Y5
-	VBROADCASTSS 32(R8), Y6
-	VPADDD       Y6, Y5, Y5
-	VMULPS       (R11), Y4, Y6
-	VCVTDQ2PS    Y5, Y5
-	VFMADD213PS  (R14), Y6, Y5
-	VMOVUPS      Y5, (R14)
-	VPMADDWD     constant19<>+0(SB), Y8, Y5
-	VBROADCASTSS 32(R8), Y6
-	VPADDD       Y6, Y5, Y5
-	VMULPS       32(R11), Y4, Y4
-	VCVTDQ2PS    Y5, Y5
-	VFMADD213PS  32(R14), Y4, Y5
-	VMOVUPS      Y5, 32(R14)
-	LEAQ         (R14)(R15*4), R14
-	VBROADCASTSS 36(R9), Y4
-	VPMADDWD     constant19<>+0(SB), Y2, Y2
-	VBROADCASTSS 32(R9), Y5
-	VPADDD       Y5, Y2, Y2
-	VMULPS       (R11), Y4, Y5
-	VCVTDQ2PS    Y2, Y2
-	VFMADD213PS  (R14), Y5, Y2
-	VMOVUPS      Y2, (R14)
-	VPMADDWD     constant19<>+0(SB), Y3, Y2
-	VBROADCASTSS 32(R9), Y3
-	VPADDD       Y3, Y2, Y2
-	VMULPS       32(R11), Y4, Y3
-	VCVTDQ2PS    Y2, Y2
-	VFMADD213PS  32(R14), Y3, Y2
-	VMOVUPS      Y2, 32(R14)
-	PREFETCHT1   (R12)
-	PREFETCHT1   64(R12)
-	PREFETCHT1   128(R12)
-	PREFETCHT1   192(R12)
-	ADDQ         $0x00000100, R12
-	ADDQ         $0x00000100, R10
-	ADDQ         $0x00000040, R11
-	ADDQ         $0x00000028, SI
-	ADDQ         $0x00000028, DI
-	ADDQ         $0x00000028, R8
-	ADDQ         $0x00000028, R9
-	SUBQ         $0x00000001, R13
-	JGE          loop2
-
-done2:
-	ADDQ   $0x00000001, R13
-	IMUL3Q $0x04, DX, SI
-	ADDQ   SI, CX
-	MOVQ   sumStride+24(FP), SI
-	IMUL3Q $0x10, SI, SI
-	ADDQ   SI, AX
-	SUBQ   $0x00000004, BX
-	JGE    loop1
-
-done1:
-	ADDQ $0x00000004, BX
-	SUBQ $0x00000003, BX
-	JL   done3
-
-loop3:
-	LEAQ (CX), SI
-	LEAQ (SI), DI
-	ADDQ DX, DI
-	LEAQ (DI), R8
-	ADDQ DX, R8
-	MOVQ codes_base+72(FP), R9
-	MOVQ scales_base+96(FP), R10
-	MOVQ ahead+128(FP), R11
-	MOVQ blocks+120(FP), R12
-	SUBQ $0x00000001, R12
-	JL   done4
-
-loop4:
-	VMOVUPS      (R9), Y2
-	VANDPS       Y1, Y2, Y2
-	VPSHUFB      Y2, Y0, Y2
-	VMOVUPS      32(R9), Y3
-	VANDPS       Y1, Y3, Y3
-	VPSHUFB      Y3, Y0, Y3
-	VBROADCASTSS (SI), Y4
-	VPMADDUBSW   Y4, Y2, Y5
-	VPMADDUBSW   Y4, Y3, Y4
-	VBROADCASTSS (DI), Y6
-	VPMADDUBSW   Y6, Y2, Y7
-	VPMADDUBSW   Y6, Y3, Y6
-	VBROADCASTSS (R8), Y8
-	VPMADDUBSW   Y8, Y2, Y2
-	VPMADDUBSW   Y8, Y3, Y3
-	VMOVUPS      (R9), Y8
-	VPSRLD       $0x04, Y8, Y8
-	VANDPS       Y1, Y8, Y8
-	VPSHUFB      Y8, Y0, Y8
-	VMOVUPS      32(R9), Y9
-	VPSRLD       $0x04, Y9, Y9
-	VANDPS       Y1, Y9, Y9
-	VPSHUFB      Y9, Y0, Y9
-	VBROADCASTSS 4(SI), Y10
-	VPMADDUBSW   Y10, Y8, Y11
-	VPADDW       Y11, Y5, Y5
-	VPMADDUBSW   Y10, Y9, Y10
-	VPADDW       Y10, Y4, Y4
-	VBROADCASTSS 4(DI), Y10
-	VPMADDUBSW   Y10, Y8, Y11
-	VPADDW       Y11, Y7, Y7
-	VPMADDUBSW   Y10, Y9, Y10
-	VPADDW       Y10, Y6, Y6
-	VBROADCASTSS 4(R8), Y10
-	VPMADDUBSW   Y10, Y8, Y8
-	VPADDW       Y8, Y2, Y2
-	VPMADDUBSW   Y10, Y9, Y8
-	VPADDW       Y8, Y3, Y3
-	VMOVUPS      64(R9), Y8
-	VANDPS       Y1, Y8, Y8
-	VPSHUFB      Y8, Y0, Y8
-	VMOVUPS      96(R9), Y9
-	VANDPS       Y1, Y9, Y9
-	VPSHUFB      Y9, Y0, Y9
-	VBROADCASTSS 8(SI), Y10
-	VPMADDUBSW   Y10, Y8, Y11
-	VPADDW       Y11, Y5, Y5
-	VPMADDUBSW   Y10, Y9, Y10
-	VPADDW       Y10, Y4, Y4
-	VBROADCASTSS 8(DI), Y10
-	VPMADDUBSW   Y10, Y8, Y11
-	VPADDW       Y11, Y7, Y7
-	VPMADDUBSW   Y10, Y9, Y10
-	VPADDW       Y10, Y6, Y6
-	VBROADCASTSS 8(R8), Y10
-	VPMADDUBSW   Y10, Y8, Y8
-	VPADDW       Y8, Y2, Y2
-	VPMADDUBSW   Y10, Y9, Y8
-	VPADDW       Y8, Y3, Y3
-	VMOVUPS      64(R9), Y8
-	VPSRLD       $0x04, Y8, Y8
-	VANDPS       Y1, Y8, Y8
-	VPSHUFB      Y8, Y0, Y8
-	VMOVUPS      96(R9), Y9
-	VPSRLD       $0x04, Y9, Y9
-	VANDPS       Y1, Y9, Y9
-	VPSHUFB      Y9, Y0, Y9
-	VBROADCASTSS 12(SI), Y10
-	VPMADDUBSW   Y10, Y8, Y11
-	VPADDW       Y11, Y5, Y5
-	VPMADDUBSW   Y10, Y9, Y10
-	VPADDW       Y10, Y4, Y4
-	VBROADCASTSS 12(DI), Y10
-	VPMADDUBSW   Y10, Y8, Y11
-	VPADDW       Y11, Y7, Y7
-	VPMADDUBSW   Y10, Y9, Y10
-	VPADDW       Y10, Y6, Y6
-	VBROADCASTSS 12(R8), Y10
-	VPMADDUBSW   Y10, Y8, Y8
-	VPADDW       Y8, Y2, Y2
-	VPMADDUBSW   Y10, Y9, Y8
-	VPADDW       Y8, Y3, Y3
-	VMOVUPS      128(R9), Y8
-	VANDPS       Y1, Y8, Y8
-	VPSHUFB      Y8, Y0, Y8
-	VMOVUPS      160(R9), Y9
-	VANDPS       Y1, Y9, Y9
-	VPSHUFB      Y9, Y0, Y9
-	VBROADCASTSS 16(SI), Y10
-	VPMADDUBSW   Y10, Y8, Y11
-	VPADDW       Y11, Y5, Y5
-	VPMADDUBSW   Y10, Y9, Y10
-	VPADDW       Y10, Y4, Y4
-	VBROADCASTSS 16(DI), Y10
-	VPMADDUBSW   Y10, Y8, Y11
-	VPADDW       Y11, Y7, Y7
-	VPMADDUBSW   Y10, Y9, Y10
-	VPADDW       Y10, Y6, Y6
-	VBROADCASTSS 16(R8), Y10
-	VPMADDUBSW   Y10, Y8, Y8
-	VPADDW       Y8, Y2, Y2
-	VPMADDUBSW   Y10, Y9, Y8
-	VPADDW       Y8, Y3, Y3
-	VMOVUPS      128(R9), Y8
-	VPSRLD       $0x04, Y8, Y8
-	VANDPS       Y1, Y8, Y8
-	VPSHUFB      Y8, Y0, Y8
-	VMOVUPS      160(R9), Y9
-	VPSRLD       $0x04, Y9, Y9
-	VANDPS       Y1, Y9, Y9
-	VPSHUFB      Y9, Y0, Y9
-	VBROADCASTSS 20(SI), Y10
-	VPMADDUBSW   Y10, Y8, Y11
-	VPADDW       Y11, Y5, Y5
-	VPMADDUBSW   Y10, Y9, Y10
-	VPADDW       Y10, Y4, Y4
-	VBROADCASTSS 20(DI), Y10
-	VPMADDUBSW   Y10, Y8, Y11
-	VPADDW       Y11, Y7, Y7
-	VPMADDUBSW   Y10, Y9, Y10
-	VPADDW       Y10, Y6, Y6
-	VBROADCASTSS 20(R8), Y10
-	VPMADDUBSW   Y10, Y8, Y8
-	VPADDW       Y8, Y2, Y2
-	VPMADDUBSW   Y10, Y9, Y8
-	VPADDW       Y8, Y3, Y3
-	VMOVUPS      192(R9), Y8
-	VANDPS       Y1, Y8, Y8
-	VPSHUFB      Y8, Y0, Y8
-	VMOVUPS      224(R9), Y9
-	VANDPS       Y1, Y9, Y9
-	VPSHUFB      Y9, Y0, Y9
-	VBROADCASTSS 24(SI), Y10
-	VPMADDUBSW   Y10, Y8, Y11
-	VPADDW       Y11, Y5, Y5
-	VPMADDUBSW   Y10, Y9, Y10
-	VPADDW       Y10, Y4, Y4
-	VBROADCASTSS 24(DI), Y10
-	VPMADDUBSW   Y10, Y8, Y11
-	VPADDW       Y11, Y7, Y7
-	VPMADDUBSW   Y10, Y9, Y10
-	VPADDW       Y10, Y6, Y6
-	VBROADCASTSS 24(R8), Y10
-	VPMADDUBSW   Y10, Y8, Y8
-	VPADDW       Y8, Y2, Y2
-	VPMADDUBSW   Y10, Y9, Y8
-	VPADDW       Y8, Y3, Y3
-	VMOVUPS      192(R9), Y8
-	VPSRLD       $0x04, Y8, Y8
-	VANDPS       Y1, Y8, Y8
-	VPSHUFB      Y8, Y0, Y8
-	VMOVUPS      224(R9), Y9
-	VPSRLD       $0x04, Y9, Y9
-	VANDPS       Y1, Y9, Y9
-	VPSHUFB      Y9, Y0, Y9
-	VBROADCASTSS 28(SI), Y10
-	VPMADDUBSW   Y10, Y8, Y11
-	VPADDW       Y11, Y5, Y5
-	VPMADDUBSW   Y10, Y9, Y10
-	VPADDW       Y10, Y4, Y4
-	VBROADCASTSS 28(DI), Y10
-	VPMADDUBSW   Y10, Y8, Y11
-	VPADDW       Y11, Y7, Y7
-	VPMADDUBSW   Y10, Y9, Y10
-	VPADDW       Y10, Y6, Y6
-	VBROADCASTSS 28(R8), Y10
-	VPMADDUBSW   Y10, Y8, Y8
-	VPADDW       Y8, Y2, Y2
-	VPMADDUBSW   Y10, Y9, Y8
-	VPADDW       Y8, Y3, Y3
-	VBROADCASTSS 36(SI), Y8
-	VPMADDWD     constant19<>+0(SB), Y5, Y5
-	VBROADCASTSS 32(SI), Y9
-	VPADDD       Y9, Y5, Y5
-	VMULPS       (R10), Y8, Y9
-	VCVTDQ2PS    Y5, Y5
-	VFMADD213PS  (AX), Y9, Y5
-	VMOVUPS      Y5, (AX)
-	VPMADDWD     constant19<>+0(SB), Y4, Y4
-	VBROADCASTSS 32(SI), Y5
-	VPADDD       Y5, Y4, Y4
-	VMULPS       32(R10), Y8, Y5
-	VCVTDQ2PS    Y4, Y4
-	VFMADD213PS  32(AX), Y5, Y4
-	VMOVUPS      Y4, 32(AX)
-	LEAQ         (AX), R13
-	MOVQ         sumStride+24(FP), R14
-	LEAQ         (R13)(R14*4), R13
-	VBROADCASTSS 36(DI), Y4
-	VPMADDWD     constant19<>+0(SB), Y7, Y5
-	VBROADCASTSS 32(DI), Y7
-	VPADDD       Y7, Y5, Y5
-	VMULPS       (R10), Y4, Y7
-	VCVTDQ2PS    Y5, Y5
-	VFMADD213PS  (R13), Y7, Y5
-	VMOVUPS      Y5, (R13)
-	VPMADDWD     constant19<>+0(SB), Y6, Y5
-	VBROADCASTSS 32(DI), Y6
-	VPADDD       Y6, Y5, Y5
-	VMULPS       32(R10), Y4, Y4
-	VCVTDQ2PS    Y5, Y5
-	VFMADD213PS  32(R13), Y4, Y5
-	VMOVUPS      Y5, 32(R13)
-	LEAQ         (R13)(R14*4), R13
-	VBROADCASTSS 36(R8), Y4
-	VPMADDWD     constant19<>+0(SB), Y2, Y2
-	VBROADCASTSS 32(R8), Y5
-	VPADDD       Y5, Y2, Y2
-	VMULPS       (R10), Y4, Y5
-	VCVTDQ2PS    Y2, Y2
-	VFMADD213PS  (R13), Y5, Y2
-	VMOVUPS      Y2, (R13)
-	VPMADDWD     constant19<>+0(SB), Y3, Y2
-	VBROADCASTSS 32(R8), Y3
-	VPADDD       Y3, Y2, Y2
-	VMULPS       32(R10), Y4, Y3
-	VCVTDQ2PS    Y2, Y2
-	VFMADD213PS  32(R13), Y3, Y2
-	VMOVUPS      Y2, 32(R13)
-	PREFETCHT1   (R11)
-	PREFETCHT1   64(R11)
-	PREFETCHT1   128(R11)
-	PREFETCHT1   192(R11)
-	ADDQ         $0x00000100, R11
-	ADDQ         $0x00000100, R9
-	ADDQ         $0x00000040, R10
-	ADDQ         $0x00000028, SI
-	ADDQ         $0x00000028, DI
-	ADDQ         $0x00000028, R8
-	SUBQ         $0x00000001, R12
-	JGE          loop4
-
-done4:
-	ADDQ   $0x00000001, R12
-	IMUL3Q $0x03, DX, SI
-	ADDQ   SI, CX
-	MOVQ   sumStride+24(FP), SI
-	IMUL3Q $0x0c, SI, SI
-	ADDQ   SI, AX
-	SUBQ   $0x00000003, BX
-	JGE    loop3
-
-done3:
-	ADDQ $0x00000003, BX
-	SUBQ $0x00000002, BX
-	JL   done5
-
-loop5:
-	LEAQ (CX), SI
-	LEAQ (SI), DI
-	ADDQ DX, DI
-	MOVQ codes_base+72(FP), R8
-	MOVQ scales_base+96(FP), R9
-	MOVQ ahead+128(FP), R10
-	MOVQ blocks+120(FP), R11
-	SUBQ $0x00000001, R11
-	JL   done6
-
-loop6:
-	VMOVUPS      (R8), Y2
-	VANDPS       Y1, Y2, Y2
-	VPSHUFB      Y2, Y0, Y2
-	VMOVUPS      32(R8), Y3
-	VANDPS       Y1, Y3, Y3
-	VPSHUFB      Y3, Y0, Y3
-	VBROADCASTSS (SI), Y4
-	VPMADDUBSW   Y4, Y2, Y5
-	VPMADDUBSW   Y4, Y3, Y4
-	VBROADCASTSS (DI), Y6
-	VPMADDUBSW   Y6, Y2, Y2
-	VPMADDUBSW   Y6, Y3, Y3
-	VMOVUPS      (R8), Y6
-	VPSRLD       $0x04, Y6, Y6
-	VANDPS       Y1, Y6, Y6
-	VPSHUFB      Y6, Y0, Y6
-	VMOVUPS      32(R8), Y7
-	VPSRLD       $0x04, Y7, Y7
-	VANDPS       Y1, Y7, Y7
-	VPSHUFB      Y7, Y0, Y7
-	VBROADCASTSS 4(SI), Y8
-	VPMADDUBSW   Y8, Y6, Y9
-	VPADDW       Y9, Y5, Y5
-	VPMADDUBSW   Y8, Y7, Y8
-	VPADDW       Y8, Y4, Y4
-	VBROADCASTSS 4(DI), Y8
-	VPMADDUBSW   Y8, Y6, Y6
-	VPADDW       Y6, Y2, Y2
-	VPMADDUBSW   Y8, Y7, Y6
-	VPADDW       Y6, Y3, Y3
-	VMOVUPS      64(R8), Y6
-	VANDPS       Y1, Y6, Y6
-	VPSHUFB      Y6, Y0, Y6
-	VMOVUPS      96(R8), Y7
-	VANDPS       Y1, Y7, Y7
-	VPSHUFB      Y7, Y0, Y7
-	VBROADCASTSS 8(SI), Y8
-	VPMADDUBSW   Y8, Y6, Y9
-	VPADDW       Y9, Y5, Y5
-	VPMADDUBSW   Y8, Y7, Y8
-	VPADDW       Y8, Y4, Y4
-	VBROADCASTSS 8(DI), Y8
-	VPMADDUBSW   Y8, Y6, Y6
-	VPADDW       Y6, Y2, Y2
-	VPMADDUBSW   Y8, Y7, Y6
-	VPADDW       Y6, Y3, Y3
-	VMOVUPS      64(R8), Y6
-	VPSRLD       $0x04, Y6, Y6
-	VANDPS       Y1, Y6, Y6
-	VPSHUFB      Y6, Y0, Y6
-	VMOVUPS      96(R8), Y7
-	VPSRLD       $0x04, Y7, Y7
-	VANDPS       Y1, Y7, Y7
-	VPSHUFB      Y7, Y0, Y7
-	VBROADCASTSS 12(SI), Y8
-	VPMADDUBSW   Y8, Y6, Y9
-	VPADDW       Y9, Y5, Y5
-	VPMADDUBSW   Y8, Y7, Y8
-	VPADDW       Y8, Y4, Y4
-	VBROADCASTSS 12(DI), Y8
-	VPMADDUBSW   Y8, Y6, Y6
-	VPADDW       Y6, Y2, Y2
-	VPMADDUBSW   Y8, Y7, Y6
-	VPADDW       Y6, Y3, Y3
-	VMOVUPS      128(R8), Y6
-	VANDPS       Y1, Y6, Y6
-	VPSHUFB      Y6, Y0, Y6
-	VMOVUPS      160(R8), Y7
-	VANDPS       Y1, Y7, Y7
-	VPSHUFB      Y7, Y0, Y7
-	VBROADCASTSS 16(SI), Y8
-	VPMADDUBSW   Y8, Y6, Y9
-	VPADDW       Y9, Y5, Y5
-	VPMADDUBSW   Y8, Y7, Y8
-	VPADDW       Y8, Y4, Y4
-	VBROADCASTSS 16(DI), Y8
-	VPMADDUBSW   Y8, Y6, Y6
-	VPADDW       Y6, Y2, Y2
-	VPMADDUBSW   Y8, Y7, Y6
-	VPADDW       Y6, Y3, Y3
-	VMOVUPS      128(R8), Y6
-	VPSRLD       $0x04, Y6, Y6
-	VANDPS       Y1, Y6, Y6
-	VPSHUFB      Y6, Y0, Y6
-	VMOVUPS      160(R8), Y7
-	VPSRLD       $0x04, Y7, Y7
-	VANDPS       Y1, Y7, Y7
-	VPSHUFB      Y7, Y0, Y7
-	VBROADCASTSS 20(SI), Y8
-	VPMADDUBSW   Y8, Y6, Y9
-	VPADDW       Y9, Y5, Y5
-	VPMADDUBSW   Y8, Y7, Y8
-	VPADDW       Y8, Y4, Y4
-	VBROADCASTSS 20(DI), Y8
-	VPMADDUBSW   Y8, Y6, Y6
-	VPADDW       Y6, Y2, Y2
-	VPMADDUBSW   Y8, Y7, Y6
-	VPADDW       Y6, Y3, Y3
-	VMOVUPS      192(R8), Y6
-	VANDPS       Y1, Y6, Y6
-	VPSHUFB      Y6, Y0, Y6
-	VMOVUPS      224(R8), Y7
-	VANDPS       Y1, Y7, Y7
-	VPSHUFB      Y7, Y0, Y7
-	VBROADCASTSS 24(SI), Y8
-	VPMADDUBSW   Y8, Y6, Y9
-	VPADDW       Y9, Y5, Y5
-	VPMADDUBSW   Y8, Y7, Y8
-	VPADDW       Y8, Y4, Y4
-	VBROADCASTSS 24(DI), Y8
-	VPMADDUBSW   Y8, Y6, Y6
-	VPADDW       Y6, Y2, Y2
-	VPMADDUBSW   Y8, Y7, Y6
-	VPADDW       Y6, Y3, Y3
-	VMOVUPS      192(R8), Y6
-	VPSRLD       $0x04, Y6, Y6
-	VANDPS       Y1, Y6, Y6
-	VPSHUFB      Y6, Y0, Y6
-	VMOVUPS      224(R8), Y7
-	VPSRLD       $0x04, Y7, Y7
-	VANDPS       Y1, Y7, Y7
-	VPSHUFB      Y7, Y0, Y7
-	VBROADCASTSS 28(SI), Y8
-	VPMADDUBSW   Y8, Y6, Y9
-	VPADDW       Y9, Y5, Y5
-	VPMADDUBSW   Y8, Y7, Y8
-	VPADDW       Y8, Y4, Y4
-	VBROADCASTSS 28(DI), Y8
-	VPMADDUBSW   Y8, Y6, Y6
-	VPADDW       Y6, Y2, Y2
-	VPMADDUBSW   Y8, Y7, Y6
-	VPADDW       Y6, Y3, Y3
-	VBROADCASTSS 36(SI), Y6
-	VPMADDWD     constant19<>+0(SB), Y5, Y5
-	VBROADCASTSS 32(SI), Y7
-	VPADDD       Y7, Y5, Y5
-	VMULPS       (R9), Y6, Y7
-	VCVTDQ2PS    Y5, Y5
-	VFMADD213PS  (AX), Y7, Y5
-	VMOVUPS      Y5, (AX)
-	VPMADDWD     constant19<>+0(SB), Y4, Y4
-	VBROADCASTSS 32(SI), Y5
-	VPADDD       Y5, Y4, Y4
-	VMULPS       32(R9), Y6, Y5
-	VCVTDQ2PS    Y4, Y4
-	VFMADD213PS  32(AX), Y5, Y4
-	VMOVUPS      Y4, 32(AX)
-	LEAQ         (AX), R12
-	MOVQ         sumStride+24(FP), R13
-	LEAQ         (R12)(R13*4), R12
-	VBROADCASTSS 36(DI), Y4
-	VPMADDWD     constant19<>+0(SB), Y2, Y2
-	VBROADCASTSS 32(DI), Y5
-	VPADDD       Y5, Y2, Y2
-	VMULPS       (R9), Y4, Y5
-	VCVTDQ2PS    Y2, Y2
-	VFMADD213PS  (R12), Y5, Y2
-	VMOVUPS      Y2, (R12)
-	VPMADDWD     constant19<>+0(SB), Y3, Y2
-	VBROADCASTSS 32(DI), Y3
-	VPADDD       Y3, Y2, Y2
-	VMULPS       32(R9), Y4, Y3
-	VCVTDQ2PS    Y2, Y2
-	VFMADD213PS  32(R12), Y3, Y2
-	VMOVUPS      Y2, 32(R12)
-	PREFETCHT1   (R10)
-	PREFETCHT1   64(R10)
-	PREFETCHT1   128(R10)
-	PREFETCHT1   192(R10)
-	ADDQ         $0x00000100, R10
-	ADDQ         $0x00000100, R8
-	ADDQ         $0x00000040, R9
-	ADDQ         $0x00000028, SI
-	ADDQ         $0x00000028, DI
-	SUBQ         $0x00000001, R11
-	JGE          loop6
-
-done6:
-	ADDQ   $0x00000001, R11
-	IMUL3Q $0x02, DX, SI
-	ADDQ   SI, CX
-	MOVQ   sumStride+24(FP), SI
-	IMUL3Q $0x08, SI, SI
-	ADDQ   SI, AX
-	SUBQ   $0x00000002, BX
-	JGE    loop5
-
-done5:
-	ADDQ $0x00000002, BX
-	SUBQ $0x00000001, BX
-	JL   done7
-
-loop7:
-	LEAQ (CX), SI
-	MOVQ codes_base+72(FP), DI
-	MOVQ scales_base+96(FP), R8
-	MOVQ ahead+128(FP), R9
-	MOVQ blocks+120(FP), R10
-	SUBQ $0x00000001, R10
-	JL   done8
-
-loop8:
-	VMOVUPS      (DI), Y2
-	VANDPS       Y1, Y2, Y2
-	VPSHUFB      Y2, Y0, Y2
-	VMOVUPS      32(DI), Y3
-	VANDPS       Y1, Y3, Y3
-	VPSHUFB      Y3, Y0, Y3
-	VBROADCASTSS (SI), Y4
-	VPMADDUBSW   Y4, Y2, Y2
-	VPMADDUBSW   Y4, Y3, Y3
-	VMOVUPS      (DI), Y4
-	VPSRLD       $0x04, Y4, Y4
-	VANDPS       Y1, Y4, Y4
-	VPSHUFB      Y4, Y0, Y4
-	VMOVUPS      32(DI), Y5
-	VPSRLD       $0x04, Y5, Y5
-	VANDPS       Y1, Y5, Y5
-	VPSHUFB      Y5, Y0, Y5
-	VBROADCASTSS 4(SI), Y6
-	VPMADDUBSW   Y6, Y4, Y4
-	VPADDW       Y4, Y2, Y2
-	VPMADDUBSW   Y6, Y5, Y4
-	VPADDW       Y4, Y3, Y3
-	VMOVUPS      64(DI), Y4
-	VANDPS       Y1, Y4, Y4
-	VPSHUFB      Y4, Y0, Y4
-	VMOVUPS      96(DI), Y5
-	VANDPS       Y1, Y5, Y5
-	VPSHUFB      Y5, Y0, Y5
-	VBROADCASTSS 8(SI), Y6
-	VPMADDUBSW   Y6, Y4, Y4
-	VPADDW       Y4, Y2, Y2
-	VPMADDUBSW   Y6, Y5, Y4
-	VPADDW       Y4, Y3, Y3
-	VMOVUPS      64(DI), Y4
-	VPSRLD       $0x04, Y4, Y4
-	VANDPS       Y1, Y4, Y4
-	VPSHUFB      Y4, Y0, Y4
-	VMOVUPS      96(DI), Y5
-	VPSRLD       $0x04, Y5, Y5
-	VANDPS       Y1, Y5, Y5
-	VPSHUFB      Y5, Y0, Y5
-	VBROADCASTSS 12(SI), Y6
-	VPMADDUBSW   Y6, Y4, Y4
-	VPADDW       Y4, Y2, Y2
-	VPMADDUBSW   Y6, Y5, Y4
-	VPADDW       Y4, Y3, Y3
-	VMOVUPS      128(DI), Y4
-	VANDPS       Y1, Y4, Y4
-	VPSHUFB      Y4, Y0, Y4
-	VMOVUPS      160(DI), Y5
-	VANDPS       Y1, Y5, Y5
-	VPSHUFB      Y5, Y0, Y5
-	VBROADCASTSS 16(SI), Y6
-	VPMADDUBSW   Y6, Y4, Y4
-	VPADDW       Y4, Y2, Y2
-	VPMADDUBSW   Y6, Y5, Y4
-	VPADDW       Y4, Y3, Y3
-	VMOVUPS      128(DI), Y4
-	VPSRLD       $0x04, Y4, Y4
-	VANDPS       Y1, Y4, Y4
-	VPSHUFB      Y4, Y0, Y4
-	VMOVUPS      160(DI), Y5
-	VPSRLD       $0x04, Y5, Y5
-	VANDPS       Y1, Y5, Y5
-	VPSHUFB      Y5, Y0, Y5
-	VBROADCASTSS 20(SI), Y6
-	VPMADDUBSW   Y6, Y4, Y4
-	VPADDW       Y4, Y2, Y2
-	VPMADDUBSW   Y6, Y5, Y4
-	VPADDW       Y4, Y3, Y3
-	VMOVUPS      192(DI), Y4
-	VANDPS       Y1, Y4, Y4
-	VPSHUFB      Y4, Y0, Y4
-	VMOVUPS      224(DI), Y5
-	VANDPS       Y1, Y5, Y5
-	VPSHUFB      Y5, Y0, Y5
-	VBROADCASTSS 24(SI), Y6
-	VPMADDUBSW   Y6, Y4, Y4
-	VPADDW       Y4, Y2, Y2
-	VPMADDUBSW   Y6, Y5, Y4
-	VPADDW       Y4, Y3, Y3
-	VMOVUPS      192(DI), Y4
-	VPSRLD       $0x04, Y4, Y4
-	VANDPS       Y1, Y4, Y4
-	VPSHUFB      Y4, Y0, Y4
-	VMOVUPS      224(DI), Y5
-	VPSRLD       $0x04, Y5, Y5
-	VANDPS       Y1, Y5, Y5
-	VPSHUFB      Y5, Y0, Y5
-	VBROADCASTSS 28(SI), Y6
-	VPMADDUBSW   Y6, Y4, Y4
-	VPADDW       Y4, Y2, Y2
-	VPMADDUBSW   Y6, Y5, Y4
-	VPADDW       Y4, Y3, Y3
-	VBROADCASTSS 36(SI), Y4
-	VPMADDWD     constant19<>+0(SB), Y2, Y2
-	VBROADCASTSS 32(SI), Y5
-	VPADDD       Y5, Y2, Y2
-	VMULPS       (R8), Y4, Y5
-	VCVTDQ2PS    Y2, Y2
-	VFMADD213PS  (AX), Y5, Y2
-	VMOVUPS      Y2, (AX)
-	VPMADDWD     constant19<>+0(SB), Y3, Y2
-	VBROADCASTSS 32(SI), Y3
-	VPADDD       Y3, Y2, Y2
-	VMULPS       32(R8), Y4, Y3
-	VCVTDQ2PS    Y2, Y2
-	VFMADD213PS  32(AX), Y3, Y2
-	VMOVUPS      Y2, 32(AX)
-	PREFETCHT1   (R9)
-	PREFETCHT1   64(R9)
-	PREFETCHT1   128(R9)
-	PREFETCHT1   192(R9)
-	ADDQ         $0x00000100, R9
-	ADDQ         $0x00000100, DI
-	ADDQ         $0x00000040, R8
-	ADDQ         $0x00000028, SI
-	SUBQ         $0x00000001, R10
-	JGE          loop8
-
-done8:
-	ADDQ   $0x00000001, R10
-	IMUL3Q $0x01, DX, SI
-	ADDQ   SI, CX
-	MOVQ   sumStride+24(FP), SI
-	IMUL3Q $0x04, SI, SI
-	ADDQ   SI, AX
-	SUBQ   $0x00000001, BX
-	JGE    loop7
-
-done7:
-	ADDQ $0x00000001, BX
-	VZEROUPPER
-	RET
-
-// func intPartialsMXAVX2(sums []float32, sumStride int, x []byte, xStride int, rows int, codes []byte, scales []float32, blocks int, ahead uintptr)
-// Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·intPartialsMXAVX2(SB), NOSPLIT, $0-136
-	VMOVUPS constant17<>+0(SB), Y0
-	VMOVUPS constant18<>+0(SB), Y1
-	MOVQ    x_base+32(FP), AX
-	LEAQ    (AX), AX
-	MOVQ    sums_base+0(FP), CX
-	XORQ    DX, DX
-	MOVQ    codes_base+72(FP), BX
-	MOVQ    scales_base+96(FP), SI
-	MOVQ    ahead+128(FP), DI
-	MOVQ    blocks+120(FP), R8
-	SUBQ    $0x00000001, R8
-	JL      done1
-
-loop1:
-	VMOVUPS      (BX), Y2
-	VANDPS       Y1, Y2, Y2
-	VPSHUFB      Y2, Y0, Y2
-	VMOVUPS      32(BX), Y3
-	VANDPS       Y1, Y3, Y3
-	VPSHUFB      Y3, Y0, Y3
-	VBROADCASTSS (AX), Y4
-	VPMADDUBSW   Y4, Y2, Y2
-	VPMADDUBSW   Y4, Y3, Y3
-	VMOVUPS      (BX), Y4
-	VPSRLD       $0x04, Y4, Y4
-	VANDPS       Y1, Y4, Y4
-	VPSHUFB      Y4, Y0, Y4
-	VMOVUPS      32(BX), Y5
-	VPSRLD       $0x04, Y5, Y5
-	VANDPS       Y1, Y5, Y5
-	VPSHUFB      Y5, Y0, Y5
-	VBROADCASTSS 4(AX), Y6
-	VPMADDUBSW   Y6, Y4, Y4
-	VPADDW       Y4, Y2, Y2
-	VPMADDUBSW   Y6, Y5, Y4
-	VPADDW       Y4, Y3, Y3
-	VMOVUPS      64(BX), Y4
-	VANDPS       Y1, Y4, Y4
-	VPSHUFB      Y4, Y0, Y4
-	VMOVUPS      96(BX), Y5
-	VANDPS       Y1, Y5, Y5
-	VPSHUFB      Y5, Y0, Y5
-	VBROADCASTSS 8(AX), Y6
-	VPMADDUBSW   Y6, Y4, Y4
-	VPADDW       Y4, Y2, Y2
-	VPMADDUBSW   Y6, Y5, Y4
-	VPADDW       Y4, Y3, Y3
-	VMOVUPS      64(BX), Y4
-	VPSRLD       $0x04, Y4, Y4
-	VANDPS       Y1, Y4, Y4
-	VPSHUFB      Y4, Y0, Y4
-	VMOVUPS      96(BX), Y5
-	VPSRLD       $0x04, Y5, Y5
-	VANDPS       Y1, Y5, Y5
-	VPSHUFB      Y5, Y0, Y5
-	VBROADCASTSS 12(AX), Y6
-	VPMADDUBSW   Y6, Y4, Y4
-	VPADDW       Y4, Y2, Y2
-	VPMADDUBSW   Y6, Y5, Y4
-	VPADDW       Y4, Y3, Y3
-	VMOVUPS      128(BX), Y4
-	VANDPS       Y1, Y4, Y4
-	VPSHUFB      Y4, Y0, Y4
-	VMOVUPS      160(BX), Y5
-	VANDPS       Y1, Y5, Y5
-	VPSHUFB      Y5, Y0, Y5
-	VBROADCASTSS 16(AX), Y6
-	VPMADDUBSW   Y6, Y4, Y4
-	VPADDW       Y4, Y2, Y2
-	VPMADDUBSW   Y6, Y5, Y4
-	VPADDW       Y4, Y3, Y3
-	VMOVUPS      128(BX), Y4
-	VPSRLD       $0x04, Y4, Y4
-	VANDPS       Y1, Y4, Y4
-	VPSHUFB      Y4, Y0, Y4
-	VMOVUPS      160(BX), Y5
-	VPSRLD       $0x04, Y5, Y5
-	VANDPS       Y1, Y5, Y5
-	VPSHUFB      Y5, Y0, Y5
-	VBROADCASTSS 20(AX), Y6
-	VPMADDUBSW   Y6, Y4, Y4
-	VPADDW       Y4, Y2, Y2
-	VPMADDUBSW   Y6, Y5, Y4
-	VPADDW       Y4, Y3, Y3
-	VMOVUPS      192(BX), Y4
-	VANDPS       Y1, Y4, Y4
-	VPSHUFB      Y4, Y0, Y4
-	VMOVUPS      224(BX), Y5
-	VANDPS       Y1, Y5, Y5
-	VPSHUFB      Y5, Y0, Y5
-	VBROADCASTSS 24(AX), Y6
-	VPMADDUBSW   Y6, Y4, Y4
-	VPADDW       Y4, Y2, Y2
-	VPMADDUBSW   Y6, Y5, Y4
-	VPADDW       Y4, Y3, Y3
-	VMOVUPS      192(BX), Y4
-	VPSRLD       $0x04, Y4, Y4
-	VANDPS       Y1, Y4, Y4
-	VPSHUFB      Y4, Y0, Y4
-	VMOVUPS      224(BX), Y5
-	VPSRLD       $0x04, Y5, Y5
-	VANDPS       Y1, Y5, Y5
-	VPSHUFB      Y5, Y0, Y5
-	VBROADCASTSS 28(AX), Y6
-	VPMADDUBSW   Y6, Y4, Y4
-	VPADDW       Y4, Y2, Y2
-	VPMADDUBSW   Y6, Y5, Y4
-	VPADDW       Y4, Y3, Y3
-	VBROADCASTSS 36(AX), Y4
-	VPMADDWD     constant19<>+0(SB), Y2, Y2
-	VBROADCASTSS 32(AX), Y5
-	VPADDD       Y5, Y2, Y2
-	VMULPS       (SI), Y4, Y5
-	VCVTDQ2PS    Y2, Y2
-	VFMADD213PS  (CX)(DX*1), Y5, Y2
-	VMOVUPS      Y2, (CX)(DX*1)
-	VPMADDWD     constant19<>+0(SB), Y3, Y2
-	VBROADCASTSS 32(AX), Y3
-	VPADDD       Y3, Y2, Y2
-	VMULPS       32(SI), Y4, Y3
-	VCVTDQ2PS    Y2, Y2
-	VFMADD213PS  32(CX)(DX*1), Y3, Y2
-	VMOVUPS      Y2, 32(CX)(DX*1)
-	ADDQ         $0x00000040, DX
-	ANDQ         $0x000001ff, DX
-	PREFETCHT1   (DI)
-	PREFETCHT1   64(DI)
-	PREFETCHT1   128(DI)
-	PREFETCHT1   192(DI)
-	ADDQ         $0x00000100, DI
-	ADDQ         $0x00000100, BX
-	ADDQ         $0x00000040, SI
-	ADDQ         $0x00000028, AX
-	SUBQ         $0x00000001, R8
-	JGE          loop1
-
-done1:
-	ADDQ $0x00000001, R8
-	VZEROUPPER
-	RET
-
-// func floatProductMXAVX2(sums []float32, sumStride int, x []byte, xStride int, rows int, codes []byte, scales []float32, blocks int, ahead uintptr)
-// Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·floatProductMXAVX2(SB), NOSPLIT, $0-136
-	VMOVUPS constant32<>+0(SB), Y0
-	VMOVUPS constant33<>+0(SB), Y1
-	MOVQ    sums_base+0(FP), AX
-	MOVQ    x_base+32(FP), CX
-	MOVQ    xStride+56(FP), DX
-	MOVQ    rows+64(FP), BX
-	SUBQ    $0x00000002, BX
-	JL      done1
-
-loop1:
-	LEAQ (CX), SI
-	LEAQ (SI), DI
-	ADDQ DX, DI
-	MOVQ codes_base+72(FP), R8
-	MOVQ scales_base+96(FP), R9
-	MOVQ ahead+128(FP), R10
-	MOVQ blocks+120(FP), R11
-	SUBQ $0x00000001, R11
-	JL   done2
-
-loop2:
-	VMOVUPS      (R8), Y2
-	VPSHUFB      constant34<>+0(SB), Y2, Y2
-	VANDPS       constant18<>+0(SB), Y2, Y3
-	VPSHUFB      Y3, Y0, Y4
-	VPSHUFB      Y3, Y1, Y3
-	VPUNPCKLBW   Y3, Y4, Y5
-	VPSLLD       $0x10, Y5, Y6
-	VBROADCASTSS (SI), Y7
-	VMULPS       Y7, Y6, Y7
-	VBROADCASTSS (DI), Y8
-	VMULPS       Y8, Y6, Y6
-	VANDPS       constant35<>+0(SB), Y5, Y5
-	VBROADCASTSS 8(SI), Y8
-	VMULPS       Y8, Y5, Y8
-	VBROADCASTSS 8(DI), Y9
-	VMULPS       Y9, Y5, Y5
-	VPUNPCKHBW   Y3, Y4, Y3
-	VPSLLD       $0x10, Y3, Y4
-	VBROADCASTSS 16(SI), Y9
-	VFMADD231PS  Y9, Y4, Y7
-	VBROADCASTSS 16(DI), Y9
-	VFMADD231PS  Y9, Y4, Y6
-	VANDPS       constant35<>+0(SB), Y3, Y3
-	VBROADCASTSS 24(SI), Y4
-	VFMADD231PS  Y4, Y3, Y8
-	VBROADCASTSS 24(DI), Y4
-	VFMADD231PS  Y4, Y3, Y5
-	VPSRLD       $0x04, Y2, Y2
-	VANDPS       constant18<>+0(SB), Y2, Y2
-	VPSHUFB      Y2, Y0, Y3
-	VPSHUFB      Y2, Y1, Y2
-	VPUNPCKLBW   Y2, Y3, Y4
-	VPSLLD       $0x10, Y4, Y9
-	VBROADCASTSS 4(SI), Y10
-	VMULPS       Y10, Y9, Y10
-	VBROADCASTSS 4(DI), Y11
-	VMULPS       Y11, Y9, Y9
-	VANDPS       constant35<>+0(SB), Y4, Y4
-	VBROADCASTSS 12(SI), Y11
-	VMULPS       Y11, Y4, Y11
-	VBROADCASTSS 12(DI), Y12
-	VMULPS       Y12, Y4, Y4
-	VPUNPCKHBW   Y2, Y3, Y2
-	VPSLLD       $0x10, Y2, Y3
-	VBROADCASTSS 20(SI), Y12
-	VFMADD231PS  Y12, Y3, Y10
-	VBROADCASTSS 20(DI), Y12
-	VFMADD231PS  Y12, Y3, Y9
-	VANDPS       constant35<>+0(SB), Y2, Y2
-	VBROADCASTSS 28(SI), Y3
-	VFMADD231PS  Y3, Y2, Y11
-	VBROADCASTSS 28(DI), Y3
-	VFMADD231PS  Y3, Y2, Y4
-	VMOVUPS      64(R8), Y2
-	VPSHUFB      constant34<>+0(SB), Y2, Y2
-	VANDPS       constant18<>+0(SB), Y2, Y3
-	VPSHUFB      Y3, Y0, Y12
-	VPSHUFB      Y3, Y1, Y3
-	VPUNPCKLBW   Y3, Y12, Y13
-	VPSLLD       $0x10, Y13, Y14
-	VBROADCASTSS 32(SI), Y15
-	VFMADD231PS  Y15, Y14, Y7
-	VBROADCASTSS 32(DI), Y15
-	VFMADD231PS  Y15, Y14, Y6
-	VANDPS       constant35<>+0(SB), Y13, Y13
-	VBROADCASTSS 40(SI), Y14
-	VFMADD231PS  Y14, Y13, Y8
-	VBROADCASTSS 40(DI), Y14
-	VFMADD231PS  Y14, Y13, Y5
-	VPUNPCKHBW   Y3, Y12, Y3
-	VPSLLD       $0x10, Y3, Y12
-	VBROADCASTSS 48(SI), Y13
-	VFMADD231PS  Y13, Y12, Y7
-	VBROADCASTSS 48(DI), Y13
-	VFMADD231PS  Y13, Y12, Y6
-	VANDPS       constant35<>+0(SB), Y3, Y3
-	VBROADCASTSS 56(SI), Y12
-	VFMADD231PS  Y12, Y3, Y8
-	VBROADCASTSS 56(DI), Y12
-	VFMADD231PS  Y12, Y3, Y5
-	VPSRLD       $0x04, Y2, Y2
-	VANDPS       constant18<>+0(SB), Y2, Y2
-	VPSHUFB      Y2, Y0, Y3
-	VPSHUFB      Y2, Y1, Y2
-	VPUNPCKLBW   Y2, Y3, Y12
-	VPSLLD       $0x10, Y12, Y13
-	VBROADCASTSS 36(SI), Y14
-	VFMADD231PS  Y14, Y13, Y10
-	VBROADCASTSS 36(DI), Y14
-	VFMADD231PS  Y14, Y13, Y9
-	VANDPS       constant35<>+0(SB), Y12, Y12
-	VBROADCASTSS 44(SI), Y13
-	VFMADD231PS  Y13, Y12, Y11
-	VBROADCASTSS 44(DI), Y13
-	VFMADD231PS  Y13, Y12, Y4
-	VPUNPCKHBW   Y2, Y3, Y2
-	VPSLLD       $0x10, Y2, Y3
-	VBROADCASTSS 52(SI), Y12
-	VFMADD231PS  Y12, Y3, Y10
-	VBROADCASTSS 52(DI), Y12
-	VFMADD231PS  Y12, Y3, Y9
-	VANDPS       constant35<>+0(SB), Y2, Y2
-	VBROADCASTSS 60(SI), Y3
-	VFMADD231PS  Y3, Y2, Y11
-	VBROADCASTSS 60(DI), Y3
-	VFMADD231PS  Y3, Y2, Y4
-	VMOVUPS      128(R8), Y2
-	VPSHUFB      constant34<>+0(SB), Y2, Y2
-	VANDPS       constant18<>+0(SB), Y2, Y3
-	VPSHUFB      Y3, Y0, Y12
-	VPSHUFB      Y3, Y1, Y3
-	VPUNPCKLBW   Y3, Y12, Y13
-	VPSLLD       $0x10, Y13, Y14
-	VBROADCASTSS 64(SI), Y15
-	VFMADD231PS  Y15, Y14, Y7
-	VBROADCASTSS 64(DI), Y15
-	VFMADD231PS  Y15, Y14, Y6
-	VANDPS       constant35<>+0(SB), Y13, Y13
-	VBROADCASTSS 72(SI), Y14
-	VFMADD231PS  Y14, Y13, Y8
-	VBROADCASTSS 72(DI), Y14
-	VFMADD231PS  Y14, Y13, Y5
-	VPUNPCKHBW   Y3, Y12, Y3
-	VPSLLD       $0x10, Y3, Y12
-	VBROADCASTSS 80(SI), Y13
-	VFMADD231PS  Y13, Y12, Y7
-	VBROADCASTSS 80(DI), Y13
-	VFMADD231PS  Y13, Y12, Y6
-	VANDPS       constant35<>+0(SB), Y3, Y3
-	VBROADCASTSS 88(SI), Y12
-	VFMADD231PS  Y12, Y3, Y8
-	VBROADCASTSS 88(DI), Y12
-	VFMADD231PS  Y12, Y3, Y5
-	VPSRLD       $0x04, Y2, Y2
-	VANDPS       constant18<>+0(SB), Y2, Y2
-	VPSHUFB      Y2, Y0, Y3
-	VPSHUFB      Y2, Y1, Y2
-	VPUNPCKLBW   Y2, Y3, Y12
-	VPSLLD       $0x10, Y12, Y13
-	VBROADCASTSS 68(SI), Y14
-	VFMADD231PS  Y14, Y13, Y10
-	VBROADCASTSS 68(DI), Y14
-	VFMADD231PS  Y14, Y13, Y9
-	VANDPS       constant35<>+0(SB), Y12, Y12
-	VBROADCASTSS 76(SI), Y13
-	VFMADD231PS  Y13, Y12, Y11
-	VBROADCASTSS 76(DI), Y13
-	VFMADD231PS  Y13, Y12, Y4
-	VPUNPCKHBW   Y2, Y3, Y2
-	VPSLLD       $0x10, Y2, Y3
-	VBROADCASTSS 84(SI), Y12
-	VFMADD231PS  Y12, Y3, Y10
-	VBROADCASTSS 84(DI), Y12
-	VFMADD231PS  Y12, Y3, Y9
-	VANDPS       constant35<>+0(SB), Y2, Y2
-	VBROADCASTSS 92(SI), Y3
-	VFMADD231PS  Y3, Y2, Y11
-	VBROADCASTSS 92(DI), Y3
-	VFMADD231PS  Y3, Y2, Y4
-	VMOVUPS      192(R8), Y2
-	VPSHUFB      constant34<>+0(SB), Y2, Y2
-	VANDPS       constant18<>+0(SB), Y2, Y3
-	VPSHUFB      Y3, Y0, Y12
-	VPSHUFB      Y3, Y1, Y3
-	VPUNPCKLBW   Y3, Y12, Y13
-	VPSLLD       $0x10, Y13, Y14
-	VBROADCASTSS 96(SI), Y15
-	VFMADD231PS  Y15, Y14, Y7
-	VBROADCASTSS 96(DI), Y15
-	VFMADD231PS  Y15, Y14, Y6
-	VANDPS       constant35<>+0(SB), Y13, Y13
-	VBROADCASTSS 104(SI), Y14
-	VFMADD231PS  Y14, Y13, Y8
-	VBROADCASTSS 104(DI), Y14
-	VFMADD231PS  Y14, Y13, Y5
-	VPUNPCKHBW   Y3, Y12, Y3
-	VPSLLD       $0x10, Y3, Y12
-	VBROADCASTSS 112(SI), Y13
-	VFMADD231PS  Y13, Y12, Y7
-	VBROADCASTSS 112(DI), Y13
-	VFMADD231PS  Y13, Y12, Y6
-	VANDPS       constant35<>+0(SB), Y3, Y3
-	VBROADCASTSS 120(SI), Y12
-	VFMADD231PS  Y12, Y3, Y8
-	VBROADCASTSS 120(DI), Y12
-	VFMADD231PS  Y12, Y3, Y5
-	VPSRLD       $0x04, Y2, Y2
-	VANDPS       constant18<>+0(SB), Y2, Y2
-	VPSHUFB      Y2, Y0, Y3
-	VPSHUFB      Y2, Y1, Y2
-	VPUNPCKLBW   Y2, Y3, Y12
-	VPSLLD       $0x10, Y12, Y13
-	VBROADCASTSS 100(SI), Y14
-	VFMADD231PS  Y14, Y13, Y10
-	VBROADCASTSS 100(DI), Y14
-	VFMADD231PS  Y14, Y13, Y9
-	VANDPS       constant35<>+0(SB), Y12, Y12
-	VBROADCASTSS 108(SI), Y13
-	VFMADD231PS  Y13, Y12, Y11
-	VBROADCASTSS 108(DI), Y13
-	VFMADD231PS  Y13, Y12, Y4
-	VPUNPCKHBW   Y2, Y3, Y2
-	VPSLLD       $0x10, Y2, Y3
-	VBROADCASTSS 116(SI), Y12
-	VFMADD231PS  Y12, Y3, Y10
-	VBROADCASTSS 116(DI), Y12
-	VFMADD231PS  Y12, Y3, Y9
-	VANDPS       constant35<>+0(SB), Y2, Y2
-	VBROADCASTSS 124(SI), Y3
-	VFMADD231PS  Y3, Y2, Y11
-	VBROADCASTSS 124(DI), Y3
-	VFMADD231PS  Y3, Y2, Y4
-	VADDPS       Y7, Y10, Y2
-	VADDPS       Y8, Y11, Y3
-	VADDPS       Y2, Y3, Y2
-	VMOVUPS      (R9), Y3
-	VFMADD213PS  (AX), Y3, Y2
-	VMOVUPS      Y2, (AX)
-	LEAQ         (AX), R12
-	MOVQ         sumStride+24(FP), R13
-	LEAQ         (R12)(R13*4), R12
-	VADDPS       Y6, Y9, Y2
-	VADDPS       Y5, Y4, Y3
-	VADDPS       Y2, Y3, Y2
-	VMOVUPS      (R9), Y3
-	VFMADD213PS  (R12), Y3, Y2
-	VMOVUPS      Y2, (R12)
-	VMOVUPS      32(R8), Y2
-	VPSHUFB      constant34<>+0(SB), Y2, Y2
-	VANDPS       constant18<>+0(SB), Y2, Y3
-	VPSHUFB      Y3, Y0, Y4
-	VPSHUFB      Y3, Y1, Y3
-	VPUNPCKLBW   Y3, Y4, Y5
-	VPSLLD       $0x10, Y5, Y6
-	VBROADCASTSS (SI), Y7
-	VMULPS       Y7, Y6, Y7
-	VBROADCASTSS (DI), Y8
-	VMULPS       Y8, Y6, Y6
-	VANDPS       constant35<>+0(SB), Y5, Y5
-	VBROADCASTSS 8(SI), Y8
-	VMULPS       Y8, Y5, Y8
-	VBROADCASTSS 8(DI), Y9
-	VMULPS       Y9, Y5, Y5
-	VPUNPCKHBW   Y3, Y4, Y3
-	VPSLLD       $0x10, Y3, Y4
-	VBROADCASTSS 16(SI), Y9
-	VFMADD231PS  Y9, Y4, Y7
-	VBROADCASTSS 16(DI), Y9
-	VFMADD231PS  Y9, Y4, Y6
-	VANDPS       constant35<>+0(SB), Y3, Y3
-	VBROADCASTSS 24(SI), Y4
-	VFMADD231PS  Y4, Y3, Y8
-	VBROADCASTSS 24(DI), Y4
-	VFMADD231PS  Y4, Y3, Y5
-	VPSRLD       $0x04, Y2, Y2
-	VANDPS       constant18<>+0(SB), Y2, Y2
-	VPSHUFB      Y2, Y0, Y3
-	VPSHUFB      Y2, Y1, Y2
-	VPUNPCKLBW   Y2, Y3, Y4
-	VPSLLD       $0x10, Y4, Y9
-	VBROADCASTSS 4(SI), Y10
-	VMULPS       Y10, Y9, Y10
-	VBROADCASTSS 4(DI), Y11
-	VMULPS       Y11, Y9, Y9
-	VANDPS       constant35<>+0(SB), Y4, Y4
-	VBROADCASTSS 12(SI), Y11
-	VMULPS       Y11, Y4, Y11
-	VBROADCASTSS 12(DI), Y12
-	VMULPS       Y12, Y4, Y4
-	VPUNPCKHBW   Y2, Y3, Y2
-	VPSLLD       $0x10, Y2, Y3
-	VBROADCASTSS 20(SI), Y12
-	VFMADD231PS  Y12, Y3, Y10
-	VBROADCASTSS 20(DI), Y12
-	VFMADD231PS  Y12, Y3, Y9
-	VANDPS       constant35<>+0(SB), Y2, Y2
-	VBROADCASTSS 28(SI), Y3
-	VFMADD231PS  Y3, Y2, Y11
-	VBROADCASTSS 28(DI), Y3
-	VFMADD231PS  Y3, Y2, Y4
-	VMOVUPS      96(R8), Y2
-	VPSHUFB      constant34<>+0(SB), Y2, Y2
-	VANDPS       constant18<>+0(SB), Y2, Y3
-	VPSHUFB      Y3, Y0, Y12
-	VPSHUFB      Y3, Y1, Y3
-	VPUNPCKLBW   Y3, Y12, Y13
-	VPSLLD       $0x10, Y13, Y14
-	VBROADCASTSS 32(SI), Y15
-	VFMADD231PS  Y15, Y14, Y7
-	VBROADCASTSS 32(DI), Y15
-	VFMADD231PS  Y15, Y14, Y6
-	VANDPS       constant35<>+0(SB), Y13, Y13
-	VBROADCASTSS 40(SI), Y14
-	VFMADD231PS  Y14, Y13, Y8
-	VBROADCASTSS 40(DI), Y14
-	VFMADD231PS  Y14, Y13, Y5
-	VPUNPCKHBW   Y3, Y12, Y3
-	VPSLLD       $0x10, Y3, Y12
-	VBROADCASTSS 48(SI), Y13
-	VFMADD231PS  Y13, Y12, Y7
-	VBROADCASTSS 48(DI), Y13
-	VFMADD231PS  Y13, Y12, Y6
-	VANDPS       constant35<>+0(SB), Y3, Y3
-	VBROADCASTSS 56(SI), Y12
-	VFMADD231PS  Y12, Y3, Y8
-	VBROADCASTSS 56(DI), Y12
-	VFMADD231PS  Y12, Y3, Y5
-	VPSRLD       $0x04, Y2, Y2
-	VANDPS       constant18<>+0(SB), Y2, Y2
-	VPSHUFB      Y2, Y0, Y3
-	VPSHUFB      Y2, Y1, Y2
-	VPUNPCKLBW   Y2, Y3, Y12
-	VPSLLD       $0x10, Y12, Y13
-	VBROADCASTSS 36(SI), Y14
-	VFMADD231PS  Y14, Y13, Y10
-	VBROADCASTSS 36(DI), Y14
-	VFMADD231PS  Y14, Y13, Y9
-	VANDPS       constant35<>+0(SB), Y12, Y12
-	VBROADCASTSS 44(SI), Y13
-	VFMADD231PS  Y13, Y12, Y11
-	VBROADCASTSS 44(DI), Y13
-	VFMADD231PS  Y13, Y12, Y4
-	VPUNPCKHBW   Y2, Y3, Y2
-	VPSLLD       $0x10, Y2, Y3
-	VBROADCASTSS 52(SI), Y12
-	VFMADD231PS  Y12, Y3, Y10
-	VBROADCASTSS 52(DI), Y12
-	VFMADD231PS  Y12, Y3, Y9
-	VANDPS       constant35<>+0(SB), Y2, Y2
-	VBROADCASTSS 60(SI), Y3
-	VFMADD231PS  Y3, Y2, Y11
-	VBROADCASTSS 60(DI), Y3
-	VFMADD231PS  Y3, Y2, Y4
-	VMOVUPS      160(R8), Y2
-	VPSHUFB      constant34<>+0(SB), Y2, Y2
-	VANDPS       constant18<>+0(SB), Y2, Y3
-	VPSHUFB      Y3, Y0, Y12
-	VPSHUFB      Y3, Y1, Y3
-	VPUNPCKLBW   Y3, Y12, Y13
-	VPSLLD       $0x10, Y13, Y14
-	VBROADCASTSS 64(SI), Y15
-	VFMADD231PS  Y15, Y14, Y7
-	VBROADCASTSS 64(DI), Y15
-	VFMADD231PS  Y15, Y14, Y6
-	VANDPS       constant35<>+0(SB), Y13, Y13
-	VBROADCASTSS 72(SI), Y14
-	VFMADD231PS  Y14, Y13, Y8
-	VBROADCASTSS 72(DI), Y14
-	VFMADD231PS  Y14, Y13, Y5
-	VPUNPCKHBW   Y3, Y12, Y3
-	VPSLLD       $0x10, Y3, Y12
-	VBROADCASTSS 80(SI), Y13
-	VFMADD231PS  Y13, Y12, Y7
-	VBROADCASTSS 80(DI), Y13
-	VFMADD231PS  Y13, Y12, Y6
-	VANDPS       constant35<>+0(SB), Y3, Y3
-	VBROADCASTSS 88(SI), Y12
-	VFMADD231PS  Y12, Y3, Y8
-	VBROADCASTSS 88(DI), Y12
-	VFMADD231PS  Y12, Y3, Y5
-	VPSRLD       $0x04, Y2, Y2
-	VANDPS       constant18<>+0(SB), Y2, Y2
-	VPSHUFB      Y2, Y0, Y3
-	VPSHUFB      Y2, Y1, Y2
-	VPUNPCKLBW   Y2, Y3, Y12
-	VPSLLD       $0x10, Y12, Y13
-	VBROADCASTSS 68(SI), Y14
-	VFMADD231PS  Y14, Y13, Y10
-	VBROADCASTSS 68(DI), Y14
-	VFMADD231PS  Y14, Y13, Y9
-	VANDPS       constant35<>+0(SB), Y12, Y12
-	VBROADCASTSS 76(SI), Y13
-	VFMADD231PS  Y13, Y12, Y11
-	VBROADCASTSS 76(DI), Y13
-	VFMADD231PS  Y13, Y12, Y4
-	VPUNPCKHBW   Y2, Y3, Y2
-	VPSLLD       $0x10, Y2, Y3
-	VBROADCASTSS 84(SI), Y12
-	VFMADD231PS  Y12, Y3, Y10
-	VBROADCASTSS 84(DI), Y12
-	VFMADD231PS  Y12, Y3, Y9
-	VANDPS       constant35<>+0(SB), Y2, Y2
-	VBROADCASTSS 92(SI), Y3
-	VFMADD231PS  Y3, Y2, Y11
-	VBROADCASTSS 92(DI), Y3
-	VFMADD231PS  Y3, Y2, Y4
-	VMOVUPS      224(R8), Y2
-	VPSHUFB      constant34<>+0(SB), Y2, Y2
-	VANDPS       constant18<>+0(SB), Y2, Y3
-	VPSHUFB      Y3, Y0, Y12
-	VPSHUFB      Y3, Y1, Y3
-	VPUNPCKLBW   Y3, Y12, Y13
-	VPSLLD       $0x10, Y13, Y14
-	VBROADCASTSS 96(SI), Y15
-	VFMADD231PS  Y15, Y14, Y7
-	VBROADCASTSS 96(DI), Y15
-	VFMADD231PS  Y15, Y14, Y6
-	VANDPS       constant35<>+0(SB), Y13, Y13
-	VBROADCASTSS 104(SI), Y14
-	VFMADD231PS  Y14, Y13, Y8
-	VBROADCASTSS 104(DI), Y14
-	VFMADD231PS  Y14, Y13, Y5
-	VPUNPCKHBW   Y3, Y12, Y3
-	VPSLLD       $0x10, Y3, Y12
-	VBROADCASTSS 112(SI), Y13
-	VFMADD231PS  Y13, Y12, Y7
-	VBROADCASTSS 112(DI), Y13
-	VFMADD231PS  Y13, Y12, Y6
-	VANDPS       constant35<>+0(SB), Y3, Y3
-	VBROADCASTSS 120(SI), Y12
-	VFMADD231PS  Y12, Y3, Y8
-	VBROADCASTSS 120(DI), Y12
-	VFMADD231PS  Y12, Y3, Y5
-	VPSRLD       $0x04, Y2, Y2
-	VANDPS       constant18<>+0(SB), Y2, Y2
-	VPSHUFB      Y2, Y0, Y3
-	VPSHUFB      Y2, Y1, Y2
-	VPUNPCKLBW   Y2, Y3, Y12
-	VPSLLD       $0x10, Y12, Y13
-	VBROADCASTSS 100(SI), Y14
-	VFMADD231PS  Y14, Y13, Y10
-	VBROADCASTSS 100(DI), Y14
-	VFMADD231PS  Y14, Y13, Y9
-	VANDPS       constant35<>+0(SB), Y12, Y12
-	VBROADCASTSS 108(SI), Y13
-	VFMADD231PS  Y13, Y12, Y11
-	VBROADCASTSS 108(DI), Y13
-	VFMADD231PS  Y13, Y12, Y4
-	VPUNPCKHBW   Y2, Y3, Y2
-	VPSLLD       $0x10, Y2, Y3
-	VBROADCASTSS 116(SI), Y12
-	VFMADD231PS  Y12, Y3, Y10
-	VBROADCASTSS 116(DI), Y12
-	VFMADD231PS  Y12, Y3, Y9
-	VANDPS       constant35<>+0(SB), Y2, Y2
-	VBROADCASTSS 124(SI), Y3
-	VFMADD231PS  Y3, Y2, Y11
-	VBROADCASTSS 124(DI), Y3
-	VFMADD231PS  Y3, Y2, Y4
-	VADDPS       Y7, Y10, Y2
-	VADDPS       Y8, Y11, Y3
-	VADDPS       Y2, Y3, Y2
-	VMOVUPS      32(R9), Y3
-	VFMADD213PS  32(AX), Y3, Y2
-	VMOVUPS      Y2, 32(AX)
-	LEAQ         (AX), R12
-	MOVQ         sumStride+24(FP), R13
-	LEAQ         (R12)(R13*4), R12
-	VADDPS       Y6, Y9, Y2
-	VADDPS       Y5, Y4, Y3
-	VADDPS       Y2, Y3, Y2
-	VMOVUPS      32(R9), Y3
-	VFMADD213PS  32(R12), Y3, Y2
-	VMOVUPS      Y2, 32(R12)
-	PREFETCHT1   (R10)
-	PREFETCHT1   64(R10)
-	PREFETCHT1   128(R10)
-	PREFETCHT1   192(R10)
-	ADDQ         $0x00000100, R10
-	ADDQ         $0x00000100, R8
-	ADDQ         $0x00000040, R9
-	ADDQ         $0x00000080, SI
-	ADDQ         $0x00000080, DI
-	SUBQ         $0x00000001, R11
-	JGE          loop2
-
-done2:
-	ADDQ   $0x00000001, R11
-	IMUL3Q $0x02, DX, SI
-	ADDQ   SI, CX
-	MOVQ   sumStride+24(FP), SI
-	IMUL3Q $0x08, SI, SI
-	ADDQ   SI, AX
-	SUBQ   $0x00000002, BX
-	JGE    loop1
-
-done1:
-	ADDQ $0x00000002, BX
-	SUBQ $0x00000001, BX
-	JL   done3
-
-loop3:
-	LEAQ (CX), SI
-	MOVQ codes_base+72(FP), DI
-	MOVQ scales_base+96(FP), R8
-	MOVQ ahead+128(FP), R9
-	MOVQ blocks+120(FP), R10
-	SUBQ $0x00000001, R10
-	JL   done4
-
-loop4:
-	VMOVUPS      (DI), Y2
-	VPSHUFB      constant34<>+0(SB), Y2, Y2
-	VANDPS       constant18<>+0(SB), Y2, Y3
-	VPSHUFB      Y3, Y0, Y4
-	VPSHUFB      Y3, Y1, Y3
-	VPUNPCKLBW   Y3, Y4, Y5
-	VPSLLD       $0x10, Y5, Y6
-	VBROADCASTSS (SI), Y7
-	VMULPS       Y7, Y6, Y6
-	VANDPS       constant35<>+0(SB), Y5, Y5
-	VBROADCASTSS 8(SI), Y7
-	VMULPS       Y7, Y5, Y5
-	VPUNPCKHBW   Y3, Y4, Y3
-	VPSLLD       $0x10, Y3, Y4
-	VBROADCASTSS 16(SI), Y7
-	VFMADD231PS  Y7, Y4, Y6
-	VANDPS       constant35<>+0(SB), Y3, Y3
-	VBROADCASTSS 24(SI), Y4
-	VFMADD231PS  Y4, Y3, Y5
-	VPSRLD       $0x04, Y2, Y2
-	VANDPS       constant18<>+0(SB), Y2, Y2
-	VPSHUFB      Y2, Y0, Y3
-	VPSHUFB      Y2, Y1, Y2
-	VPUNPCKLBW   Y2, Y3, Y4
-	VPSLLD       $0x10, Y4, Y7
-	VBROADCASTSS 4(SI), Y8
-	VMULPS       Y8, Y7, Y7
-	VANDPS       constant35<>+0(SB), Y4, Y4
-	VBROADCASTSS 12(SI), Y8
-	VMULPS       Y8, Y4, Y4
-	VPUNPCKHBW   Y2, Y3, Y2
-	VPSLLD       $0x10, Y2, Y3
-	VBROADCASTSS 20(SI), Y8
-	VFMADD231PS  Y8, Y3, Y7
-	VANDPS       constant35<>+0(SB), Y2, Y2
-	VBROADCASTSS 28(SI), Y3
-	VFMADD231PS  Y3, Y2, Y4
-	VMOVUPS      64(DI), Y2
-	VPSHUFB      constant34<>+0(SB), Y2, Y2
-	VANDPS       constant18<>+0(SB), Y2, Y3
-	VPSHUFB      Y3, Y0, Y8
-	VPSHUFB      Y3, Y1, Y3
-	VPUNPCKLBW   Y3, Y8, Y9
-	VPSLLD       $0x10, Y9, Y10
-	VBROADCASTSS 32(SI), Y11
-	VFMADD231PS  Y11, Y10, Y6
-	VANDPS       constant35<>+0(SB), Y9, Y9
-	VBROADCASTSS 40(SI), Y10
-	VFMADD231PS  Y10, Y9, Y5
-	VPUNPCKHBW   Y3, Y8, Y3
-	VPSLLD       $0x10, Y3, Y8
-	VBROADCASTSS 48(SI), Y9
-	VFMADD231PS  Y9, Y8, Y6
-	VANDPS       constant35<>+0(SB), Y3, Y3
-	VBROADCASTSS 56(SI), Y8
-	VFMADD231PS  Y8, Y3, Y5
-	VPSRLD       $0x04, Y2, Y2
-	VANDPS       constant18<>+0(SB), Y2, Y2
-	VPSHUFB      Y2, Y0, Y3
-	VPSHUFB      Y2, Y1, Y2
-	VPUNPCKLBW   Y2, Y3, Y8
-	VPSLLD       $0x10, Y8, Y9
-	VBROADCASTSS 36(SI), Y10
-	VFMADD231PS  Y10, Y9, Y7
-	VANDPS       constant35<>+0(SB), Y8, Y8
-	VBROADCASTSS 44(SI), Y9
-	VFMADD231PS  Y9, Y8, Y4
-	VPUNPCKHBW   Y2, Y3, Y2
-	VPSLLD       $0x10, Y2, Y3
-	VBROADCASTSS 52(SI), Y8
-	VFMADD231PS  Y8, Y3, Y7
-	VANDPS       constant35<>+0(SB), Y2, Y2
-	VBROADCASTSS 60(SI), Y3
-	VFMADD231PS  Y3, Y2, Y4
-	VMOVUPS      128(DI), Y2
-	VPSHUFB      constant34<>+0(SB), Y2, Y2
-	VANDPS       constant18<>+0(SB), Y2, Y3
-	VPSHUFB      Y3, Y0, Y8
-	VPSHUFB      Y3, Y1, Y3
-	VPUNPCKLBW   Y3, Y8, Y9
-	VPSLLD       $0x10, Y9, Y10
-	VBROADCASTSS 64(SI), Y11
-	VFMADD231PS  Y11, Y10, Y6
-	VANDPS       constant35<>+0(SB), Y9, Y9
-	VBROADCASTSS 72(SI), Y10
-	VFMADD231PS  Y10, Y9, Y5
-	VPUNPCKHBW   Y3, Y8, Y3
-	VPSLLD       $0x10, Y3, Y8
-	VBROADCASTSS 80(SI), Y9
-	VFMADD231PS  Y9, Y8, Y6
-	VANDPS       constant35<>+0(SB), Y3, Y3
-	VBROADCASTSS 88(SI), Y8
-	VFMADD231PS  Y8, Y3, Y5
-	VPSRLD       $0x04, Y2, Y2
-	VANDPS       constant18<>+0(SB), Y2, Y2
-	VPSHUFB      Y2, Y0, Y3
-	VPSHUFB      Y2, Y1, Y2
-	VPUNPCKLBW   Y2, Y3, Y8
-	VPSLLD       $0x10, Y8, Y9
-	VBROADCASTSS 68(SI), Y10
-	VFMADD231PS  Y10, Y9, Y7
-	VANDPS       constant35<>+0(SB), Y8, Y8
-	VBROADCASTSS 76(SI), Y9
-	VFMADD231PS  Y9, Y8, Y4
-	VPUNPCKHBW   Y2, Y3, Y2
-	VPSLLD       $0x10, Y2, Y3
-	VBROADCASTSS 84(SI), Y8
-	VFMADD231PS  Y8, Y3, Y7
-	VANDPS       constant35<>+0(SB), Y2, Y2
-	VBROADCASTSS 92(SI), Y3
-	VFMADD231PS  Y3, Y2, Y4
-	VMOVUPS      192(DI), Y2
-	VPSHUFB      constant34<>+0(SB), Y2, Y2
-	VANDPS       constant18<>+0(SB), Y2, Y3
-	VPSHUFB      Y3, Y0, Y8
-	VPSHUFB      Y3, Y1, Y3
-	VPUNPCKLBW   Y3, Y8, Y9
-	VPSLLD       $0x10, Y9, Y10
-	VBROADCASTSS 96(SI), Y11
-	VFMADD231PS  Y11, Y10, Y6
-	VANDPS       constant35<>+0(SB), Y9, Y9
-	VBROADCASTSS 104(SI), Y10
-	VFMADD231PS  Y10, Y9, Y5
-	VPUNPCKHBW   Y3, Y8, Y3
-	VPSLLD       $0x10, Y3, Y8
-	VBROADCASTSS 112(SI), Y9
-	VFMADD231PS  Y9, Y8, Y6
-	VANDPS       constant35<>+0(SB), Y3, Y3
-	VBROADCASTSS 120(SI), Y8
-	VFMADD231PS  Y8, Y3, Y5
-	VPSRLD       $0x04, Y2, Y2
-	VANDPS       constant18<>+0(SB), Y2, Y2
-	VPSHUFB      Y2, Y0, Y3
-	VPSHUFB      Y2, Y1, Y2
-	VPUNPCKLBW   Y2, Y3, Y8
-	VPSLLD       $0x10, Y8, Y9
-	VBROADCASTSS 100(SI), Y10
-	VFMADD231PS  Y10, Y9, Y7
-	VANDPS       constant35<>+0(SB), Y8, Y8
-	VBROADCASTSS 108(SI), Y9
-	VFMADD231PS  Y9, Y8, Y4
-	VPUNPCKHBW   Y2, Y3, Y2
-	VPSLLD       $0x10, Y2, Y3
-	VBROADCASTSS 116(SI), Y8
-	VFMADD231PS  Y8, Y3, Y7
-	VANDPS       constant35<>+0(SB), Y2, Y2
-	VBROADCASTSS 124(SI), Y3
-	VFMADD231PS  Y3, Y2, Y4
-	VADDPS       Y6, Y7, Y2
-	VADDPS       Y5, Y4, Y3
-	VADDPS       Y2, Y3, Y2
-	VMOVUPS      (R8), Y3
-	VFMADD213PS  (AX), Y3, Y2
-	VMOVUPS      Y2, (AX)
-	VMOVUPS      32(DI), Y2
-	VPSHUFB      constant34<>+0(SB), Y2, Y2
-	VANDPS       constant18<>+0(SB), Y2, Y3
-	VPSHUFB      Y3, Y0, Y4
-	VPSHUFB      Y3, Y1, Y3
-	VPUNPCKLBW   Y3, Y4, Y5
-	VPSLLD       $0x10, Y5, Y6
-	VBROADCASTSS (SI), Y7
-	VMULPS       Y7, Y6, Y6
-	VANDPS       constant35<>+0(SB), Y5, Y5
-	VBROADCASTSS 8(SI), Y7
-	VMULPS       Y7, Y5, Y5
-	VPUNPCKHBW   Y3, Y4, Y3
-	VPSLLD       $0x10, Y3, Y4
-	VBROADCASTSS 16(SI), Y7
-	VFMADD231PS  Y7, Y4, Y6
-	VANDPS       constant35<>+0(SB), Y3, Y3
-	VBROADCASTSS 24(SI), Y4
-	VFMADD231PS  Y4, Y3, Y5
-	VPSRLD       $0x04, Y2, Y2
-	VANDPS       constant18<>+0(SB), Y2, Y2
-	VPSHUFB      Y2, Y0, Y3
-	VPSHUFB      Y2, Y1, Y2
-	VPUNPCKLBW   Y2, Y3, Y4
-	VPSLLD       $0x10, Y4, Y7
-	VBROADCASTSS 4(SI), Y8
-	VMULPS       Y8, Y7, Y7
-	VANDPS       constant35<>+0(SB), Y4, Y4
-	VBROADCASTSS 12(SI), Y8
-	VMULPS       Y8, Y4, Y4
-	VPUNPCKHBW   Y2, Y3, Y2
-	VPSLLD       $0x10, Y2, Y3
-	VBROADCASTSS 20(SI), Y8
-	VFMADD231PS  Y8, Y3, Y7
-	VANDPS       constant35<>+0(SB), Y2, Y2
-	VBROADCASTSS 28(SI), Y3
-	VFMADD231PS  Y3, Y2, Y4
-	VMOVUPS      96(DI), Y2
-	VPSHUFB      constant34<>+0(SB), Y2, Y2
-	VANDPS       constant18<>+0(SB), Y2, Y3
-	VPSHUFB      Y3, Y0, Y8
-	VPSHUFB      Y3, Y1, Y3
-	VPUNPCKLBW   Y3, Y8, Y9
-	VPSLLD       $0x10, Y9, Y10
-	VBROADCASTSS 32(SI), Y11
-	VFMADD231PS  Y11, Y10, Y6
-	VANDPS       constant35<>+0(SB), Y9, Y9
-	VBROADCASTSS 40(SI), Y10
-	VFMADD231PS  Y10, Y9, Y5
-	VPUNPCKHBW   Y3, Y8, Y3
-	VPSLLD       $0x10, Y3, Y8
-	VBROADCASTSS 48(SI), Y9
-	VFMADD231PS  Y9, Y8, Y6
-	VANDPS       constant35<>+0(SB), Y3, Y3
-	VBROADCASTSS 56(SI), Y8
-	VFMADD231PS  Y8, Y3, Y5
-	VPSRLD       $0x04, Y2, Y2
-	VANDPS       constant18<>+0(SB), Y2, Y2
-	VPSHUFB      Y2, Y0, Y3
-	VPSHUFB      Y2, Y1, Y2
-	VPUNPCKLBW   Y2, Y3, Y8
-	VPSLLD       $0x10, Y8, Y9
-	VBROADCASTSS 36(SI), Y10
-	VFMADD231PS  Y10, Y9, Y7
-	VANDPS       constant35<>+0(SB), Y8, Y8
-	VBROADCASTSS 44(SI), Y9
-	VFMADD231PS  Y9, Y8, Y4
-	VPUNPCKHBW   Y2, Y3, Y2
-	VPSLLD       $0x10, Y2, Y3
-	VBROADCASTSS 52(SI), Y8
-	VFMADD231PS  Y8, Y3, Y7
-	VANDPS       constant35<>+0(SB), Y2, Y2
-	VBROADCASTSS 60(SI), Y3
-	VFMADD231PS  Y3, Y2, Y4
-	VMOVUPS      160(DI), Y2
-	VPSHUFB      constant34<>+0(SB), Y2, Y2
-	VANDPS       constant18<>+0(SB), Y2, Y3
-	VPSHUFB      Y3, Y0, Y8
-	VPSHUFB      Y3, Y1, Y3
-	VPUNPCKLBW   Y3, Y8, Y9
-	VPSLLD       $0x10, Y9, Y10
-	VBROADCASTSS 64(SI), Y11
-	VFMADD231PS  Y11, Y10, Y6
-	VANDPS       constant35<>+0(SB), Y9, Y9
-	VBROADCASTSS 72(SI), Y10
-	VFMADD231PS  Y10, Y9, Y5
-	VPUNPCKHBW   Y3, Y8, Y3
-	VPSLLD       $0x10, Y3, Y8
-	VBROADCASTSS 80(SI), Y9
-	VFMADD231PS  Y9, Y8, Y6
-	VANDPS       constant35<>+0(SB), Y3, Y3
-	VBROADCASTSS 88(SI), Y8
-	VFMADD231PS  Y8, Y3, Y5
-	VPSRLD       $0x04, Y2, Y2
-	VANDPS       constant18<>+0(SB), Y2, Y2
-	VPSHUFB      Y2, Y0, Y3
-	VPSHUFB      Y2, Y1, Y2
-	VPUNPCKLBW   Y2, Y3, Y8
-	VPSLLD       $0x10, Y8, Y9
-	VBROADCASTSS 68(SI), Y10
-	VFMADD231PS  Y10, Y9, Y7
-	VANDPS       constant35<>+0(SB), Y8, Y8
-	VBROADCASTSS 76(SI), Y9
-	VFMADD231PS  Y9, Y8, Y4
-	VPUNPCKHBW   Y2, Y3, Y2
-	VPSLLD       $0x10, Y2, Y3
-	VBROADCASTSS 84(SI), Y8
-	VFMADD231PS  Y8, Y3, Y7
-	VANDPS       constant35<>+0(SB), Y2, Y2
-	VBROADCASTSS 92(SI), Y3
-	VFMADD231PS  Y3, Y2, Y4
-	VMOVUPS      224(DI), Y2
-	VPSHUFB      constant34<>+0(SB), Y2, Y2
-	VANDPS       constant18<>+0(SB), Y2, Y3
-	VPSHUFB      Y3, Y0, Y8
-	VPSHUFB      Y3, Y1, Y3
-	VPUNPCKLBW   Y3, Y8, Y9
-	VPSLLD       $0x10, Y9, Y10
-	VBROADCASTSS 96(SI), Y11
-	VFMADD231PS  Y11, Y10, Y6
-	VANDPS       constant35<>+0(SB), Y9, Y9
-	VBROADCASTSS 104(SI), Y10
-	VFMADD231PS  Y10, Y9, Y5
-	VPUNPCKHBW   Y3, Y8, Y3
-	VPSLLD       $0x10, Y3, Y8
-	VBROADCASTSS 112(SI), Y9
-	VFMADD231PS  Y9, Y8, Y6
-	VANDPS       constant35<>+0(SB), Y3, Y3
-	VBROADCASTSS 120(SI), Y8
-	VFMADD231PS  Y8, Y3, Y5
-	VPSRLD       $0x04, Y2, Y2
-	VANDPS       constant18<>+0(SB), Y2, Y2
-	VPSHUFB      Y2, Y0, Y3
-	VPSHUFB      Y2, Y1, Y2
-	VPUNPCKLBW   Y2, Y3, Y8
-	VPSLLD       $0x10, Y8, Y9
-	VBROADCASTSS 100(SI), Y10
-	VFMADD231PS  Y10, Y9, Y7
-	VANDPS       constant35<>+0(SB), Y8, Y8
-	VBROADCASTSS 108(SI), Y9
-	VFMADD231PS  Y9, Y8, Y4
-	VPUNPCKHBW   Y2, Y3, Y2
-	VPSLLD       $0x10, Y2, Y3
-	VBROADCASTSS 116(SI), Y8
-	VFMADD231PS  Y8, Y3, Y7
-	VANDPS       constant35<>+0(SB), Y2, Y2
-	VBROADCASTSS 124(SI), Y3
-	VFMADD231PS  Y3, Y2, Y4
-	VADDPS       Y6, Y7, Y2
-	VADDPS       Y5, Y4, Y3
-	VADDPS       Y2, Y3, Y2
-	VMOVUPS      32(R8), Y3
-	VFMADD213PS  32(AX), Y3, Y2
-	VMOVUPS      Y2, 32(AX)
-	PREFETCHT1   (R9)
-	PREFETCHT1   64(R9)
-	PREFETCHT1   128(R9)
-	PREFETCHT1   192(R9)
-	ADDQ         $0x00000100, R9
-	ADDQ         $0x00000100, DI
-	ADDQ         $0x00000040, R8
-	ADDQ         $0x00000080, SI
-	SUBQ         $0x00000001, R10
-	JGE          loop4
-
-done4:
-	ADDQ   $0x00000001, R10
-	IMUL3Q $0x01, DX, SI
-	ADDQ   SI, CX
-	MOVQ   sumStride+24(FP), SI
-	IMUL3Q $0x04, SI, SI
-	ADDQ   SI, AX
-	SUBQ   $0x00000001, BX
-	JGE    loop3
-
-done3:
-	ADDQ $0x00000001, BX
-	VZEROUPPER
-	RET
-
-DATA constant32<>+0(SB)/8, $0xc0804000c0800000
-DATA constant32<>+8(SB)/8, $0xc0804000c0800000
-DATA constant32<>+16(SB)/8, $0xc0804000c0800000
-DATA constant32<>+24(SB)/8, $0xc0804000c0800000
-GLOBL constant32<>(SB), RODATA|NOPTR, $32
-
-DATA constant33<>+0(SB)/8, $0x404040403f3f3f00
-DATA constant33<>+8(SB)/8, $0xc0c0c0c0bfbfbf80
-DATA constant33<>+16(SB)/8, $0x404040403f3f3f00
-DATA constant33<>+24(SB)/8, $0xc0c0c0c0bfbfbf80
-GLOBL constant33<>(SB), RODATA|NOPTR, $32
-
-DATA constant34<>+0(SB)/8, $0x0d0c090805040100
-DATA constant34<>+8(SB)/8, $0x0f0e0b0a07060302
-DATA constant34<>+16(SB)/8, $0x0d0c090805040100
-DATA constant34<>+24(SB)/8, $0x0f0e0b0a07060302
-GLOBL constant34<>(SB), RODATA|NOPTR, $32
-
-DATA constant35<>+0(SB)/8, $0xffff0000ffff0000
-DATA constant35<>+8(SB)/8, $0xffff0000ffff0000
-DATA constant35<>+16(SB)/8, $0xffff0000ffff0000
-DATA constant35<>+24(SB)/8, $0xffff0000ffff0000
-GLOBL constant35<>(SB), RODATA|NOPTR, $32
-
-// func decodeTileMXAVX2(tile []float32, codes []byte, scales []float32, blocks int, ahead uintptr)
+// func awqDecodeBytesAVX2(tile []byte, panelBytes int, codes []byte, codeStride int, zeros []byte, ahead int, depth int)
 // Requires: AVX, AVX2, MMX+
-TEXT ·decodeTileMXAVX2(SB), NOSPLIT, $0-88
-	MOVQ    tile_base+0(FP), AX
-	MOVQ    codes_base+24(FP), CX
-	MOVQ    scales_base+48(FP), DX
-	MOVQ    ahead+80(FP), BX
-	VMOVUPS constant32<>+0(SB), Y0
-	VMOVUPS constant33<>+0(SB), Y1
-	MOVQ    blocks+72(FP), SI
-	SUBQ    $0x00000001, SI
-	JL      done1
+TEXT ·awqDecodeBytesAVX2(SB), $320-104
+	MOVQ       tile_base+0(FP), AX
+	MOVQ       panelBytes+24(FP), CX
+	LEAQ       (AX), AX
+	LEAQ       (AX), DX
+	ADDQ       CX, DX
+	LEAQ       (DX), BX
+	ADDQ       CX, BX
+	LEAQ       (BX), SI
+	ADDQ       CX, SI
+	LEAQ       63(SP), CX
+	ANDQ       $-64, CX
+	MOVQ       codes_base+32(FP), DI
+	MOVQ       zeros_base+64(FP), R8
+	MOVQ       depth+96(FP), R9
+	VMOVUPS    (R8), Y0
+	VPSHUFB    constant27<>+0(SB), Y0, Y0
+	VMOVUPS    (R8), Y1
+	VPSHUFB    constant27<>+0(SB), Y1, Y1
+	VPUNPCKLBW Y1, Y0, Y2
+	VPUNPCKHBW Y1, Y0, Y0
+	VMOVUPS    (R8), Y1
+	VPSHUFB    constant27<>+0(SB), Y1, Y1
+	VMOVUPS    (R8), Y3
+	VPSHUFB    constant27<>+0(SB), Y3, Y3
+	VPUNPCKLBW Y3, Y1, Y4
+	VPUNPCKHBW Y3, Y1, Y1
+	VPUNPCKLWD Y4, Y2, Y3
+	VANDPS     constant21<>+0(SB), Y3, Y5
+	VMOVUPS    constant28<>+0(SB), Y6
+	VPSUBB     Y5, Y6, Y5
+	VMOVUPS    Y5, (CX)
+	VPSRLD     $0x04, Y3, Y3
+	VANDPS     constant21<>+0(SB), Y3, Y3
+	VMOVUPS    constant28<>+0(SB), Y5
+	VPSUBB     Y3, Y5, Y3
+	VMOVUPS    Y3, 64(CX)
+	VPUNPCKHWD Y4, Y2, Y2
+	VANDPS     constant21<>+0(SB), Y2, Y3
+	VMOVUPS    constant28<>+0(SB), Y4
+	VPSUBB     Y3, Y4, Y3
+	VMOVUPS    Y3, 128(CX)
+	VPSRLD     $0x04, Y2, Y2
+	VANDPS     constant21<>+0(SB), Y2, Y2
+	VMOVUPS    constant28<>+0(SB), Y3
+	VPSUBB     Y2, Y3, Y2
+	VMOVUPS    Y2, 192(CX)
+	VPUNPCKLWD Y1, Y0, Y2
+	VANDPS     constant21<>+0(SB), Y2, Y3
+	VMOVUPS    constant28<>+0(SB), Y4
+	VPSUBB     Y3, Y4, Y3
+	VMOVUPS    Y3, 32(CX)
+	VPSRLD     $0x04, Y2, Y2
+	VANDPS     constant21<>+0(SB), Y2, Y2
+	VMOVUPS    constant28<>+0(SB), Y3
+	VPSUBB     Y2, Y3, Y2
+	VMOVUPS    Y2, 96(CX)
+	VPUNPCKHWD Y1, Y0, Y0
+	VANDPS     constant21<>+0(SB), Y0, Y1
+	VMOVUPS    constant28<>+0(SB), Y2
+	VPSUBB     Y1, Y2, Y1
+	VMOVUPS    Y1, 160(CX)
+	VPSRLD     $0x04, Y0, Y0
+	VANDPS     constant21<>+0(SB), Y0, Y0
+	VMOVUPS    constant28<>+0(SB), Y1
+	VPSUBB     Y0, Y1, Y0
+	VMOVUPS    Y0, 224(CX)
+	LEAQ       (DI), DI
+	MOVQ       ahead+88(FP), R8
+	MOVQ       codeStride+56(FP), R10
+	SUBQ       $0x00000008, R9
+	JL         done1
 
 loop1:
-	VMOVUPS (DX), Y2
-	VMOVUPS 32(DX), Y3
-	MOVQ    $0x00000004, DI
-	SUBQ    $0x00000001, DI
-	JL      done2
-
-loop2:
-	VMOVUPS    (CX), Y4
-	VPSHUFB    constant34<>+0(SB), Y4, Y4
-	VANDPS     constant18<>+0(SB), Y4, Y5
-	VPSHUFB    Y5, Y0, Y6
-	VPSHUFB    Y5, Y1, Y5
-	VPUNPCKLBW Y5, Y6, Y7
-	VPSLLD     $0x10, Y7, Y8
-	VMULPS     Y2, Y8, Y8
-	VMOVUPS    Y8, (AX)
-	VANDPS     constant35<>+0(SB), Y7, Y7
-	VMULPS     Y2, Y7, Y7
-	VMOVUPS    Y7, 128(AX)
-	VPUNPCKHBW Y5, Y6, Y5
-	VPSLLD     $0x10, Y5, Y6
-	VMULPS     Y2, Y6, Y6
-	VMOVUPS    Y6, 256(AX)
-	VANDPS     constant35<>+0(SB), Y5, Y5
-	VMULPS     Y2, Y5, Y5
-	VMOVUPS    Y5, 384(AX)
-	VPSRLD     $0x04, Y4, Y4
-	VANDPS     constant18<>+0(SB), Y4, Y4
-	VPSHUFB    Y4, Y0, Y5
-	VPSHUFB    Y4, Y1, Y4
-	VPUNPCKLBW Y4, Y5, Y6
-	VPSLLD     $0x10, Y6, Y7
-	VMULPS     Y2, Y7, Y7
-	VMOVUPS    Y7, 64(AX)
-	VANDPS     constant35<>+0(SB), Y6, Y6
-	VMULPS     Y2, Y6, Y6
-	VMOVUPS    Y6, 192(AX)
-	VPUNPCKHBW Y4, Y5, Y4
-	VPSLLD     $0x10, Y4, Y5
-	VMULPS     Y2, Y5, Y5
-	VMOVUPS    Y5, 320(AX)
-	VANDPS     constant35<>+0(SB), Y4, Y4
-	VMULPS     Y2, Y4, Y4
-	VMOVUPS    Y4, 448(AX)
-	VMOVUPS    32(CX), Y4
-	VPSHUFB    constant34<>+0(SB), Y4, Y4
-	VANDPS     constant18<>+0(SB), Y4, Y5
-	VPSHUFB    Y5, Y0, Y6
-	VPSHUFB    Y5, Y1, Y5
-	VPUNPCKLBW Y5, Y6, Y7
-	VPSLLD     $0x10, Y7, Y8
-	VMULPS     Y3, Y8, Y8
-	VMOVUPS    Y8, 32(AX)
-	VANDPS     constant35<>+0(SB), Y7, Y7
-	VMULPS     Y3, Y7, Y7
-	VMOVUPS    Y7, 160(AX)
-	VPUNPCKHBW Y5, Y6, Y5
-	VPSLLD     $0x10, Y5, Y6
-	VMULPS     Y3, Y6, Y6
-	VMOVUPS    Y6, 288(AX)
-	VANDPS     constant35<>+0(SB), Y5, Y5
-	VMULPS     Y3, Y5, Y5
-	VMOVUPS    Y5, 416(AX)
-	VPSRLD     $0x04, Y4, Y4
-	VANDPS     constant18<>+0(SB), Y4, Y4
-	VPSHUFB    Y4, Y0, Y5
-	VPSHUFB    Y4, Y1, Y4
-	VPUNPCKLBW Y4, Y5, Y6
-	VPSLLD     $0x10, Y6, Y7
-	VMULPS     Y3, Y7, Y7
-	VMOVUPS    Y7, 96(AX)
-	VANDPS     constant35<>+0(SB), Y6, Y6
-	VMULPS     Y3, Y6, Y6
-	VMOVUPS    Y6, 224(AX)
-	VPUNPCKHBW Y4, Y5, Y4
-	VPSLLD     $0x10, Y4, Y5
-	VMULPS     Y3, Y5, Y5
-	VMOVUPS    Y5, 352(AX)
-	VANDPS     constant35<>+0(SB), Y4, Y4
-	VMULPS     Y3, Y4, Y4
-	VMOVUPS    Y4, 480(AX)
-	PREFETCHT1 (BX)
+	LEAQ       (DI)(R10*4), R11
+	LEAQ       (DI)(R8*1), R12
+	PREFETCHT1 (R12)
+	LEAQ       (R12)(R10*2), R12
+	PREFETCHT1 (R12)
+	LEAQ       (R12)(R10*2), R12
+	PREFETCHT1 (R12)
+	LEAQ       (R12)(R10*2), R12
+	PREFETCHT1 (R12)
+	VMOVUPS    (DI), Y0
+	VPSHUFB    constant27<>+0(SB), Y0, Y0
+	VMOVUPS    (DI)(R10*2), Y1
+	VPSHUFB    constant27<>+0(SB), Y1, Y1
+	VPUNPCKLBW Y1, Y0, Y2
+	VPUNPCKHBW Y1, Y0, Y0
+	VMOVUPS    (R11), Y1
+	VPSHUFB    constant27<>+0(SB), Y1, Y1
+	VMOVUPS    (R11)(R10*2), Y3
+	VPSHUFB    constant27<>+0(SB), Y3, Y3
+	VPUNPCKLBW Y3, Y1, Y4
+	VPUNPCKHBW Y3, Y1, Y1
+	VPUNPCKLWD Y4, Y2, Y3
+	VANDPS     constant21<>+0(SB), Y3, Y5
+	VPADDB     (CX), Y5, Y5
+	VMOVUPS    Y5, (AX)
+	VPSRLD     $0x04, Y3, Y3
+	VANDPS     constant21<>+0(SB), Y3, Y3
+	VPADDB     64(CX), Y3, Y3
+	VMOVUPS    Y3, (DX)
+	VPUNPCKHWD Y4, Y2, Y2
+	VANDPS     constant21<>+0(SB), Y2, Y3
+	VPADDB     128(CX), Y3, Y3
+	VMOVUPS    Y3, (BX)
+	VPSRLD     $0x04, Y2, Y2
+	VANDPS     constant21<>+0(SB), Y2, Y2
+	VPADDB     192(CX), Y2, Y2
+	VMOVUPS    Y2, (SI)
+	VPUNPCKLWD Y1, Y0, Y2
+	VANDPS     constant21<>+0(SB), Y2, Y3
+	VPADDB     32(CX), Y3, Y3
+	VMOVUPS    Y3, 32(AX)
+	VPSRLD     $0x04, Y2, Y2
+	VANDPS     constant21<>+0(SB), Y2, Y2
+	VPADDB     96(CX), Y2, Y2
+	VMOVUPS    Y2, 32(DX)
+	VPUNPCKHWD Y1, Y0, Y0
+	VANDPS     constant21<>+0(SB), Y0, Y1
+	VPADDB     160(CX), Y1, Y1
+	VMOVUPS    Y1, 32(BX)
+	VPSRLD     $0x04, Y0, Y0
+	VANDPS     constant21<>+0(SB), Y0, Y0
+	VPADDB     224(CX), Y0, Y0
+	VMOVUPS    Y0, 32(SI)
+	ADDQ       $0x00000040, AX
+	ADDQ       $0x00000040, DX
 	ADDQ       $0x00000040, BX
-	ADDQ       $0x00000040, CX
-	ADDQ       $0x00000200, AX
-	SUBQ       $0x00000001, DI
-	JGE        loop2
-
-done2:
-	ADDQ $0x00000001, DI
-	ADDQ $0x00000040, DX
-	SUBQ $0x00000001, SI
-	JGE  loop1
-
-done1:
-	ADDQ $0x00000001, SI
-	VZEROUPPER
-	RET
-
-// func streamRowsMXAVX2(sums []float32, x []byte, plane int, codes []byte, codeStride int, scales []byte, scaleStride int, rows int, blocks int)
-// Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·streamRowsMXAVX2(SB), NOSPLIT, $0-136
-	MOVQ    sums_base+0(FP), AX
-	MOVQ    codes_base+56(FP), CX
-	MOVQ    scales_base+88(FP), DX
-	VMOVUPS constant17<>+0(SB), Y0
-	VMOVUPS constant18<>+0(SB), Y1
-	VMOVUPS constant19<>+0(SB), Y2
-	VMOVUPS constant20<>+0(SB), Y3
-	MOVQ    rows+120(FP), BX
-	SUBQ    $0x00000001, BX
-	JL      done1
-
-loop1:
-	MOVQ    x_base+24(FP), SI
-	MOVQ    plane+48(FP), DI
-	LEAQ    (SI)(DI*2), R8
-	LEAQ    (CX), R9
-	LEAQ    (DX), R10
-	VMOVUPS constant7<>+0(SB), Y4
-	MOVQ    blocks+128(FP), R11
-	SUBQ    $0x00000008, R11
-	JL      done2
-
-loop2:
-	PREFETCHT1  4096(R9)
-	VMOVUPS     (R9), Y5
-	VANDPS      Y1, Y5, Y6
-	VPSHUFB     Y6, Y0, Y6
-	VPMADDUBSW  (SI), Y6, Y6
-	VPSRLD      $0x04, Y5, Y5
-	VANDPS      Y1, Y5, Y5
-	VPSHUFB     Y5, Y0, Y5
-	VPMADDUBSW  (SI)(DI*1), Y5, Y5
-	VPADDW      Y5, Y6, Y6
-	VPMADDWD    Y2, Y6, Y6
-	VMOVUPS     32(R9), Y5
-	VANDPS      Y1, Y5, Y7
-	VPSHUFB     Y7, Y0, Y7
-	VPMADDUBSW  32(SI), Y7, Y7
-	VPSRLD      $0x04, Y5, Y5
-	VANDPS      Y1, Y5, Y5
-	VPSHUFB     Y5, Y0, Y5
-	VPMADDUBSW  32(SI)(DI*1), Y5, Y5
-	VPADDW      Y5, Y7, Y7
-	VPMADDWD    Y2, Y7, Y7
-	PREFETCHT1  4160(R9)
-	VMOVUPS     64(R9), Y5
-	VANDPS      Y1, Y5, Y8
-	VPSHUFB     Y8, Y0, Y8
-	VPMADDUBSW  64(SI), Y8, Y8
-	VPSRLD      $0x04, Y5, Y5
-	VANDPS      Y1, Y5, Y5
-	VPSHUFB     Y5, Y0, Y5
-	VPMADDUBSW  64(SI)(DI*1), Y5, Y5
-	VPADDW      Y5, Y8, Y8
-	VPMADDWD    Y2, Y8, Y8
-	VMOVUPS     96(R9), Y5
-	VANDPS      Y1, Y5, Y9
-	VPSHUFB     Y9, Y0, Y9
-	VPMADDUBSW  96(SI), Y9, Y9
-	VPSRLD      $0x04, Y5, Y5
-	VANDPS      Y1, Y5, Y5
-	VPSHUFB     Y5, Y0, Y5
-	VPMADDUBSW  96(SI)(DI*1), Y5, Y5
-	VPADDW      Y5, Y9, Y9
-	VPMADDWD    Y2, Y9, Y9
-	VPACKSSDW   Y7, Y6, Y5
-	VPMADDWD    Y2, Y5, Y5
-	VPACKSSDW   Y9, Y8, Y6
-	VPMADDWD    Y2, Y6, Y6
-	VPACKSSDW   Y6, Y5, Y5
-	VPMADDWD    Y2, Y5, Y5
-	VPERMD      Y5, Y3, Y5
-	PREFETCHT0  1024(R10)
-	VPMOVZXBD   (R10), Y6
-	VPSLLD      $0x18, Y6, Y6
-	VPSRLD      $0x01, Y6, Y6
-	VANDPS      constant9<>+0(SB), Y6, Y6
-	VPMAXSD     constant8<>+0(SB), Y6, Y6
-	VMULPS      (R8)(DI*1), Y6, Y6
-	VPADDD      (R8), Y5, Y5
-	VCVTDQ2PS   Y5, Y5
-	VFMADD231PS Y5, Y6, Y4
-	ADDQ        $0x00000080, R9
-	ADDQ        $0x00000080, SI
-	ADDQ        $0x00000020, R8
-	ADDQ        $0x00000008, R10
-	SUBQ        $0x00000008, R11
-	JGE         loop2
-
-done2:
-	ADDQ         $0x00000008, R11
-	VEXTRACTI128 $0x01, Y4, X5
-	VADDPS       X5, X4, X4
-	VPSHUFD      $0x4e, X4, X5
-	VADDPS       X5, X4, X4
-	VPSHUFD      $0xb1, X4, X5
-	VADDPS       X5, X4, X4
-	VMOVD        X4, (AX)
-	ADDQ         $0x00000004, AX
-	ADDQ         codeStride+80(FP), CX
-	ADDQ         scaleStride+112(FP), DX
-	SUBQ         $0x00000001, BX
-	JGE          loop1
-
-done1:
-	ADDQ $0x00000001, BX
-	VZEROUPPER
-	RET
-
-// func maximaNVAVX2(dst []uint32, values []float32, blocks int)
-// Requires: AVX, AVX2
-TEXT ·maximaNVAVX2(SB), NOSPLIT, $0-56
-	MOVQ    dst_base+0(FP), AX
-	MOVQ    values_base+24(FP), CX
-	VMOVUPS constant21<>+0(SB), Y0
-	MOVQ    blocks+48(FP), DX
-	SUBQ    $0x00000001, DX
-	JL      done1
-
-loop1:
-	VANDPS       (CX), Y0, Y1
-	VANDPS       32(CX), Y0, Y2
-	VPMAXSD      Y2, Y1, Y1
-	VEXTRACTI128 $0x01, Y1, X2
-	VPMAXSD      X2, X1, X1
-	VPSHUFD      $0x4e, X1, X2
-	VPMAXSD      X2, X1, X1
-	VPSHUFD      $0xb1, X1, X2
-	VPMAXSD      X2, X1, X1
-	VMOVD        X1, (AX)
-	ADDQ         $0x00000004, AX
-	ADDQ         $0x00000040, CX
-	SUBQ         $0x00000001, DX
-	JGE          loop1
-
-done1:
-	ADDQ $0x00000001, DX
-	VZEROUPPER
-	RET
-
-// func encodeNVAVX2(codes []byte, values []float32, factors []float32, pieces int, ahead uintptr)
-// Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·encodeNVAVX2(SB), NOSPLIT, $0-88
-	MOVQ    codes_base+0(FP), AX
-	MOVQ    values_base+24(FP), CX
-	MOVQ    factors_base+48(FP), DX
-	MOVQ    ahead+80(FP), BX
-	VMOVUPS constant22<>+0(SB), Y0
-	VMOVUPS constant23<>+0(SB), Y1
-	MOVQ    pieces+72(FP), SI
-	SUBQ    $0x00000001, SI
-	JL      done1
-
-loop1:
-	VBROADCASTSS (DX), Y2
-	VMOVUPS      (CX), Y3
-	VADDPS       constant7<>+0(SB), Y3, Y3
-	VANDPS       constant21<>+0(SB), Y3, Y4
-	VDIVPS       Y2, Y4, Y4
-	VMOVUPS      Y4, Y5
-	VADDPS       constant24<>+0(SB), Y4, Y6
-	VFMADD213PS  constant25<>+0(SB), Y0, Y5
-	VFMADD213PS  constant26<>+0(SB), Y1, Y4
-	VPMINSD      Y5, Y4, Y4
-	VPMINSD      constant27<>+0(SB), Y6, Y5
-	VPMINSD      Y4, Y5, Y6
-	VPSRLD       $0x1c, Y3, Y3
-	VANDPS       constant6<>+0(SB), Y3, Y3
-	VANDPS       constant28<>+0(SB), Y6, Y4
-	VORPS        Y3, Y4, Y3
-	VMOVUPS      32(CX), Y4
-	VADDPS       constant7<>+0(SB), Y4, Y4
-	VANDPS       constant21<>+0(SB), Y4, Y5
-	VDIVPS       Y2, Y5, Y2
-	VMOVUPS      Y2, Y5
-	VADDPS       constant24<>+0(SB), Y2, Y6
-	VFMADD213PS  constant25<>+0(SB), Y0, Y5
-	VFMADD213PS  constant26<>+0(SB), Y1, Y2
-	VPMINSD      Y5, Y2, Y2
-	VPMINSD      constant27<>+0(SB), Y6, Y5
-	VPMINSD      Y2, Y5, Y6
-	VPSRLD       $0x1c, Y4, Y2
-	VANDPS       constant6<>+0(SB), Y2, Y2
-	VANDPS       constant28<>+0(SB), Y6, Y4
-	VORPS        Y2, Y4, Y2
-	VBROADCASTSS 4(DX), Y4
-	VMOVUPS      64(CX), Y5
-	VADDPS       constant7<>+0(SB), Y5, Y5
-	VANDPS       constant21<>+0(SB), Y5, Y6
-	VDIVPS       Y4, Y6, Y6
-	VMOVUPS      Y6, Y7
-	VADDPS       constant24<>+0(SB), Y6, Y8
-	VFMADD213PS  constant25<>+0(SB), Y0, Y7
-	VFMADD213PS  constant26<>+0(SB), Y1, Y6
-	VPMINSD      Y7, Y6, Y6
-	VPMINSD      constant27<>+0(SB), Y8, Y7
-	VPMINSD      Y6, Y7, Y8
-	VPSRLD       $0x1c, Y5, Y5
-	VANDPS       constant6<>+0(SB), Y5, Y5
-	VANDPS       constant28<>+0(SB), Y8, Y6
-	VORPS        Y5, Y6, Y5
-	VMOVUPS      96(CX), Y6
-	VADDPS       constant7<>+0(SB), Y6, Y6
-	VANDPS       constant21<>+0(SB), Y6, Y7
-	VDIVPS       Y4, Y7, Y4
-	VMOVUPS      Y4, Y7
-	VADDPS       constant24<>+0(SB), Y4, Y8
-	VFMADD213PS  constant25<>+0(SB), Y0, Y7
-	VFMADD213PS  constant26<>+0(SB), Y1, Y4
-	VPMINSD      Y7, Y4, Y4
-	VPMINSD      constant27<>+0(SB), Y8, Y7
-	VPMINSD      Y4, Y7, Y8
-	VPSRLD       $0x1c, Y6, Y4
-	VANDPS       constant6<>+0(SB), Y4, Y4
-	VANDPS       constant28<>+0(SB), Y8, Y6
-	VORPS        Y4, Y6, Y4
-	VPACKUSDW    Y4, Y5, Y4
-	VPACKUSDW    Y2, Y3, Y2
-	VPACKUSWB    Y4, Y2, Y2
-	VPMADDUBSW   constant29<>+0(SB), Y2, Y2
-	VPACKUSWB    Y2, Y2, Y2
-	VEXTRACTI128 $0x01, Y2, X3
-	VPUNPCKLWD   X3, X2, X3
-	VMOVUPS      X3, (AX)
-	PREFETCHT1   (BX)
-	ADDQ         $0x00000040, BX
-	ADDQ         $0x00000010, AX
-	ADDQ         $0x00000080, CX
-	ADDQ         $0x00000008, DX
-	SUBQ         $0x00000001, SI
-	JGE          loop1
-
-done1:
-	ADDQ $0x00000001, SI
-	VZEROUPPER
-	RET
-
-// func expandNVAVX2(dst []float32, codes []byte, pieceStride int, scales []float32, global float32, pieces int)
-// Requires: AVX, AVX2
-TEXT ·expandNVAVX2(SB), NOSPLIT, $0-96
-	MOVQ         dst_base+0(FP), AX
-	MOVQ         codes_base+24(FP), CX
-	MOVQ         scales_base+56(FP), DX
-	VMOVUPS      constant30<>+0(SB), Y0
-	VBROADCASTSS global+80(FP), Y1
-	VMOVUPS      constant31<>+0(SB), Y2
-	MOVQ         pieces+88(FP), BX
-	SUBQ         $0x00000001, BX
-	JL           done1
-
-loop1:
-	VBROADCASTSS (CX), Y3
-	VPSRLVD      Y2, Y3, Y3
-	VPERMPS      Y0, Y3, Y4
-	VPSLLD       $0x1c, Y3, Y3
-	VANDPS       constant14<>+0(SB), Y3, Y3
-	VORPS        Y3, Y4, Y4
-	VBROADCASTSS (DX), Y3
-	VMULPS       Y3, Y4, Y4
-	VMULPS       Y1, Y4, Y3
-	VMOVUPS      Y3, (AX)
-	VBROADCASTSS 4(CX), Y3
-	VPSRLVD      Y2, Y3, Y3
-	VPERMPS      Y0, Y3, Y4
-	VPSLLD       $0x1c, Y3, Y3
-	VANDPS       constant14<>+0(SB), Y3, Y3
-	VORPS        Y3, Y4, Y4
-	VBROADCASTSS (DX), Y3
-	VMULPS       Y3, Y4, Y4
-	VMULPS       Y1, Y4, Y3
-	VMOVUPS      Y3, 32(AX)
-	VBROADCASTSS 8(CX), Y3
-	VPSRLVD      Y2, Y3, Y3
-	VPERMPS      Y0, Y3, Y4
-	VPSLLD       $0x1c, Y3, Y3
-	VANDPS       constant14<>+0(SB), Y3, Y3
-	VORPS        Y3, Y4, Y4
-	VBROADCASTSS 4(DX), Y3
-	VMULPS       Y3, Y4, Y4
-	VMULPS       Y1, Y4, Y3
-	VMOVUPS      Y3, 64(AX)
-	VBROADCASTSS 12(CX), Y3
-	VPSRLVD      Y2, Y3, Y3
-	VPERMPS      Y0, Y3, Y4
-	VPSLLD       $0x1c, Y3, Y3
-	VANDPS       constant14<>+0(SB), Y3, Y3
-	VORPS        Y3, Y4, Y4
-	VBROADCASTSS 4(DX), Y3
-	VMULPS       Y3, Y4, Y4
-	VMULPS       Y1, Y4, Y3
-	VMOVUPS      Y3, 96(AX)
-	ADDQ         pieceStride+48(FP), CX
-	ADDQ         $0x00000080, AX
-	ADDQ         $0x00000008, DX
-	SUBQ         $0x00000001, BX
-	JGE          loop1
-
-done1:
-	ADDQ $0x00000001, BX
-	VZEROUPPER
-	RET
-
-// func intProductNVAVX2(sums []float32, sumStride int, x []byte, xStride int, rows int, codes []byte, scales []float32, blocks int, ahead uintptr)
-// Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·intProductNVAVX2(SB), NOSPLIT, $0-136
-	VMOVUPS constant17<>+0(SB), Y0
-	VMOVUPS constant18<>+0(SB), Y1
-	MOVQ    sums_base+0(FP), AX
-	MOVQ    x_base+32(FP), CX
-	MOVQ    xStride+56(FP), DX
-	MOVQ    rows+64(FP), BX
-	SUBQ    $0x00000004, BX
-	JL      done1
-
-loop1:
-	LEAQ (CX), SI
-	LEAQ (SI), DI
-	ADDQ DX, DI
-	LEAQ (DI), R8
-	ADDQ DX, R8
-	LEAQ (R8), R9
-	ADDQ DX, R9
-	MOVQ codes_base+72(FP), R10
-	MOVQ scales_base+96(FP), R11
-	MOVQ ahead+128(FP), R12
-	MOVQ blocks+120(FP), R13
-	SUBQ $0x00000001, R13
-	JL   done2
-
-loop2:
-	VMOVUPS      (R10), Y2
-	VANDPS       Y1, Y2, Y2
-	VPSHUFB      Y2, Y0, Y2
-	VMOVUPS      32(R10), Y3
-	VANDPS       Y1, Y3, Y3
-	VPSHUFB      Y3, Y0, Y3
-	VBROADCASTSS (SI), Y4
-	VPMADDUBSW   Y4, Y2, Y5
-	VPMADDUBSW   Y4, Y3, Y4
-	VBROADCASTSS (DI), Y6
-	VPMADDUBSW   Y6, Y2, Y7
-	VPMADDUBSW   Y6, Y3, Y6
-	VBROADCASTSS (R8), Y8
-	VPMADDUBSW   Y8, Y2, Y9
-	VPMADDUBSW   Y8, Y3, Y8
-	VBROADCASTSS (R9), Y10
-	VPMADDUBSW   Y10, Y2, Y2
-	VPMADDUBSW   Y10, Y3, Y3
-	VMOVUPS      (R10), Y10
-	VPSRLD       $0x04, Y10, Y10
-	VANDPS       Y1, Y10, Y10
-	VPSHUFB      Y10, Y0, Y10
-	VMOVUPS      32(R10), Y11
-	VPSRLD       $0x04, Y11, Y11
-	VANDPS       Y1, Y11, Y11
-	VPSHUFB      Y11, Y0, Y11
-	VBROADCASTSS 4(SI), Y12
-	VPMADDUBSW   Y12, Y10, Y13
-	VPADDW       Y13, Y5, Y5
-	VPMADDUBSW   Y12, Y11, Y12
-	VPADDW       Y12, Y4, Y4
-	VBROADCASTSS 4(DI), Y12
-	VPMADDUBSW   Y12, Y10, Y13
-	VPADDW       Y13, Y7, Y7
-	VPMADDUBSW   Y12, Y11, Y12
-	VPADDW       Y12, Y6, Y6
-	VBROADCASTSS 4(R8), Y12
-	VPMADDUBSW   Y12, Y10, Y13
-	VPADDW       Y13, Y9, Y9
-	VPMADDUBSW   Y12, Y11, Y12
-	VPADDW       Y12, Y8, Y8
-	VBROADCASTSS 4(R9), Y12
-	VPMADDUBSW   Y12, Y10, Y10
-	VPADDW       Y10, Y2, Y2
-	VPMADDUBSW   Y12, Y11, Y10
-	VPADDW       Y10, Y3, Y3
-	VMOVUPS      64(R10), Y10
-	VANDPS       Y1, Y10, Y10
-	VPSHUFB      Y10, Y0, Y10
-	VMOVUPS      96(R10), Y11
-	VANDPS       Y1, Y11, Y11
-	VPSHUFB      Y11, Y0, Y11
-	VBROADCASTSS 8(SI), Y12
-	VPMADDUBSW   Y12, Y10, Y13
-	VPADDW       Y13, Y5, Y5
-	VPMADDUBSW   Y12, Y11, Y12
-	VPADDW       Y12, Y4, Y4
-	VBROADCASTSS 8(DI), Y12
-	VPMADDUBSW   Y12, Y10, Y13
-	VPADDW       Y13, Y7, Y7
-	VPMADDUBSW   Y12, Y11, Y12
-	VPADDW       Y12, Y6, Y6
-	VBROADCASTSS 8(R8), Y12
-	VPMADDUBSW   Y12, Y10, Y13
-	VPADDW       Y13, Y9, Y9
-	VPMADDUBSW   Y12, Y11, Y12
-	VPADDW       Y12, Y8, Y8
-	VBROADCASTSS 8(R9), Y12
-	VPMADDUBSW   Y12, Y10, Y10
-	VPADDW       Y10, Y2, Y2
-	VPMADDUBSW   Y12, Y11, Y10
-	VPADDW       Y10, Y3, Y3
-	VMOVUPS      64(R10), Y10
-	VPSRLD       $0x04, Y10, Y10
-	VANDPS       Y1, Y10, Y10
-	VPSHUFB      Y10, Y0, Y10
-	VMOVUPS      96(R10), Y11
-	VPSRLD       $0x04, Y11, Y11
-	VANDPS       Y1, Y11, Y11
-	VPSHUFB      Y11, Y0, Y11
-	VBROADCASTSS 12(SI), Y12
-	VPMADDUBSW   Y12, Y10, Y13
-	VPADDW       Y13, Y5, Y5
-	VPMADDUBSW   Y12, Y11, Y12
-	VPADDW       Y12, Y4, Y4
-	VBROADCASTSS 12(DI), Y12
-	VPMADDUBSW   Y12, Y10, Y13
-	VPADDW       Y13, Y7, Y7
-	VPMADDUBSW   Y12, Y11, Y12
-	VPADDW       Y12, Y6, Y6
-	VBROADCASTSS 12(R8), Y12
-	VPMADDUBSW   Y12, Y10, Y13
-	VPADDW       Y13, Y9, Y9
-	VPMADDUBSW   Y12, Y11, Y12
-	VPADDW       Y12, Y8, Y8
-	VBROADCASTSS 12(R9), Y12
-	VPMADDUBSW   Y12, Y10, Y10
-	VPADDW       Y10, Y2, Y2
-	VPMADDUBSW   Y12, Y11, Y10
-	VPADDW       Y10, Y3, Y3
-	VBROADCASTSS 20(SI), Y10
-	VPMADDWD     constant19<>+0(SB), Y5, Y5
-	VBROADCASTSS 16(SI), Y11
-	VPADDD       Y11, Y5, Y5
-	VMULPS       (R11), Y10, Y11
-	VCVTDQ2PS    Y5, Y5
-	VFMADD213PS  (AX), Y11, Y5
-	VMOVUPS      Y5, (AX)
-	VPMADDWD     constant19<>+0(SB), Y4, Y4
-	VBROADCASTSS 16(SI), Y5
-	VPADDD       Y5, Y4, Y4
-	VMULPS       32(R11), Y10, Y5
-	VCVTDQ2PS    Y4, Y4
-	VFMADD213PS  32(AX), Y5, Y4
-	VMOVUPS      Y4, 32(AX)
-	LEAQ         (AX), R14
-	MOVQ         sumStride+24(FP), R15
-	LEAQ         (R14)(R15*4), R14
-	VBROADCASTSS 20(DI), Y4
-	VPMADDWD     constant19<>+0(SB), Y7, Y5
-	VBROADCASTSS 16(DI), Y7
-	VPADDD       Y7, Y5, Y5
-	VMULPS       (R11), Y4, Y7
-	VCVTDQ2PS    Y5, Y5
-	VFMADD213PS  (R14), Y7, Y5
-	VMOVUPS      Y5, (R14)
-	VPMADDWD     constant19<>+0(SB), Y6, Y5
-	VBROADCASTSS 16(DI), Y6
-	VPADDD       Y6, Y5, Y5
-	VMULPS       32(R11), Y4, Y4
-	VCVTDQ2PS    Y5, Y5
-	VFMADD213PS  32(R14), Y4, Y5
-	VMOVUPS      Y5, 32(R14)
-	LEAQ         (R14)(R15*4), R14
-	VBROADCASTSS 20(R8), Y4
-	VPMADDWD     constant19<>+0(SB), Y9, Y5
-	VBROADCASTSS 16(R8), Y6
-	VPADDD       Y6, Y5, Y5
-	VMULPS       (R11), Y4, Y6
-	VCVTDQ2PS    Y5, Y5
-	VFMADD213PS  (R14), Y6, Y5
-	VMOVUPS      Y5, (R14)
-	VPMADDWD     constant19<>+0(SB), Y8, Y5
-	VBROADCASTSS 16(R8), Y6
-	VPADDD       Y6, Y5, Y5
-	VMULPS       32(R11), Y4, Y4
-	VCVTDQ2PS    Y5, Y5
-	VFMADD213PS  32(R14), Y4, Y5
-	VMOVUPS      Y5, 32(R14)
-	LEAQ         (R14)(R15*4), R14
-	VBROADCASTSS 20(R9), Y4
-	VPMADDWD     constant19<>+0(SB), Y2, Y2
-	VBROADCASTSS 16(R9), Y5
-	VPADDD       Y5, Y2, Y2
-	VMULPS       (R11), Y4, Y5
-	VCVTDQ2PS    Y2, Y2
-	VFMADD213PS  (R14), Y5, Y2
-	VMOVUPS      Y2, (R14)
-	VPMADDWD     constant19<>+0(SB), Y3, Y2
-	VBROADCASTSS 16(R9), Y3
-	VPADDD       Y3, Y2, Y2
-	VMULPS       32(R11), Y4, Y3
-	VCVTDQ2PS    Y2, Y2
-	VFMADD213PS  32(R14), Y3, Y2
-	VMOVUPS      Y2, 32(R14)
-	PREFETCHT1   (R12)
-	PREFETCHT1   64(R12)
-	ADDQ         $0x00000080, R12
-	ADDQ         $0x00000080, R10
-	ADDQ         $0x00000040, R11
-	ADDQ         $0x00000018, SI
-	ADDQ         $0x00000018, DI
-	ADDQ         $0x00000018, R8
-	ADDQ         $0x00000018, R9
-	SUBQ         $0x00000001, R13
-	JGE          loop2
-
-done2:
-	ADDQ   $0x00000001, R13
-	IMUL3Q $0x04, DX, SI
-	ADDQ   SI, CX
-	MOVQ   sumStride+24(FP), SI
-	IMUL3Q $0x10, SI, SI
-	ADDQ   SI, AX
-	SUBQ   $0x00000004, BX
-	JGE    loop1
-
-done1:
-	ADDQ $0x00000004, BX
-	SUBQ $0x00000003, BX
-	JL   done3
-
-loop3:
-	LEAQ (CX), SI
-	LEAQ (SI), DI
-	ADDQ DX, DI
-	LEAQ (DI), R8
-	ADDQ DX, R8
-	MOVQ codes_base+72(FP), R9
-	MOVQ scales_base+96(FP), R10
-	MOVQ ahead+128(FP), R11
-	MOVQ blocks+120(FP), R12
-	SUBQ $0x00000001, R12
-	JL   done4
-
-loop4:
-	VMOVUPS      (R9), Y2
-	VANDPS       Y1, Y2, Y2
-	VPSHUFB      Y2, Y0, Y2
-	VMOVUPS      32(R9), Y3
-	VANDPS       Y1, Y3, Y3
-	VPSHUFB      Y3, Y0, Y3
-	VBROADCASTSS (SI), Y4
-	VPMADDUBSW   Y4, Y2, Y5
-	VPMADDUBSW   Y4, Y3, Y4
-	VBROADCASTSS (DI), Y6
-	VPMADDUBSW   Y6, Y2, Y7
-	VPMADDUBSW   Y6, Y3, Y6
-	VBROADCASTSS (R8), Y8
-	VPMADDUBSW   Y8, Y2, Y2
-	VPMADDUBSW   Y8, Y3, Y3
-	VMOVUPS      (R9), Y8
-	VPSRLD       $0x04, Y8, Y8
-	VANDPS       Y1, Y8, Y8
-	VPSHUFB      Y8, Y0, Y8
-	VMOVUPS      32(R9), Y9
-	VPSRLD       $0x04, Y9, Y9
-	VANDPS       Y1, Y9, Y9
-	VPSHUFB      Y9, Y0, Y9
-	VBROADCASTSS 4(SI), Y10
-	VPMADDUBSW   Y10, Y8, Y11
-	VPADDW       Y11, Y5, Y5
-	VPMADDUBSW   Y10, Y9, Y10
-	VPADDW       Y10, Y4, Y4
-	VBROADCASTSS 4(DI), Y10
-	VPMADDUBSW   Y10, Y8, Y11
-	VPADDW       Y11, Y7, Y7
-	VPMADDUBSW   Y10, Y9, Y10
-	VPADDW       Y10, Y6, Y6
-	VBROADCASTSS 4(R8), Y10
-	VPMADDUBSW   Y10, Y8, Y8
-	VPADDW       Y8, Y2, Y2
-	VPMADDUBSW   Y10, Y9, Y8
-	VPADDW       Y8, Y3, Y3
-	VMOVUPS      64(R9), Y8
-	VANDPS       Y1, Y8, Y8
-	VPSHUFB      Y8, Y0, Y8
-	VMOVUPS      96(R9), Y9
-	VANDPS       Y1, Y9, Y9
-	VPSHUFB      Y9, Y0, Y9
-	VBROADCASTSS 8(SI), Y10
-	VPMADDUBSW   Y10, Y8, Y11
-	VPADDW       Y11, Y5, Y5
-	VPMADDUBSW   Y10, Y9, Y10
-	VPADDW       Y10, Y4, Y4
-	VBROADCASTSS 8(DI), Y10
-	VPMADDUBSW   Y10, Y8, Y11
-	VPADDW       Y11, Y7, Y7
-	VPMADDUBSW   Y10, Y9, Y10
-	VPADDW       Y10, Y6, Y6
-	VBROADCASTSS 8(R8), Y10
-	VPMADDUBSW   Y10, Y8, Y8
-	VPADDW       Y8, Y2, Y2
-	VPMADDUBSW   Y10, Y9, Y8
-	VPADDW       Y8, Y3, Y3
-	VMOVUPS      64(R9), Y8
-	VPSRLD       $0x04, Y8, Y8
-	VANDPS       Y1, Y8, Y8
-	VPSHUFB      Y8, Y0, Y8
-	VMOVUPS      96(R9), Y9
-	VPSRLD       $0x04, Y9, Y9
-	VANDPS       Y1, Y9, Y9
-	VPSHUFB      Y9, Y0, Y9
-	VBROADCASTSS 12(SI), Y10
-	VPMADDUBSW   Y10, Y8, Y11
-	VPADDW       Y11, Y5, Y5
-	VPMADDUBSW   Y10, Y9, Y10
-	VPADDW       Y10, Y4, Y4
-	VBROADCASTSS 12(DI), Y10
-	VPMADDUBSW   Y10, Y8, Y11
-	VPADDW       Y11, Y7, Y7
-	VPMADDUBSW   Y10, Y9, Y10
-	VPADDW       Y10, Y6, Y6
-	VBROADCASTSS 12(R8), Y10
-	VPMADDUBSW   Y10, Y8, Y8
-	VPADDW       Y8, Y2, Y2
-	VPMADDUBSW   Y10, Y9, Y8
-	VPADDW       Y8, Y3, Y3
-	VBROADCASTSS 20(SI), Y8
-	VPMADDWD     constant19<>+0(SB), Y5, Y5
-	VBROADCASTSS 16(SI), Y9
-	VPADDD       Y9, Y5, Y5
-	VMULPS       (R10), Y8, Y9
-	VCVTDQ2PS    Y5, Y5
-	VFMADD213PS  (AX), Y9, Y5
-	VMOVUPS      Y5, (AX)
-	VPMADDWD     constant19<>+0(SB), Y4, Y4
-	VBROADCASTSS 16(SI), Y5
-	VPADDD       Y5, Y4, Y4
-	VMULPS       32(R10), Y8, Y5
-	VCVTDQ2PS    Y4, Y4
-	VFMADD213PS  32(AX), Y5, Y4
-	VMOVUPS      Y4, 32(AX)
-	LEAQ         (AX), R13
-	MOVQ         sumStride+24(FP), R14
-	LEAQ         (R13)(R14*4), R13
-	VBROADCASTSS 20(DI), Y4
-	VPMADDWD     constant19<>+0(SB), Y7, Y5
-	VBROADCASTSS 16(DI), Y7
-	VPADDD       Y7, Y5, Y5
-	VMULPS       (R10), Y4, Y7
-	VCVTDQ2PS    Y5, Y5
-	VFMADD213PS  (R13), Y7, Y5
-	VMOVUPS      Y5, (R13)
-	VPMADDWD     constant19<>+0(SB), Y6, Y5
-	VBROADCASTSS 16(DI), Y6
-	VPADDD       Y6, Y5, Y5
-	VMULPS       32(R10), Y4, Y4
-	VCVTDQ2PS    Y5, Y5
-	VFMADD213PS  32(R13), Y4, Y5
-	VMOVUPS      Y5, 32(R13)
-	LEAQ         (R13)(R14*4), R13
-	VBROADCASTSS 20(R8), Y4
-	VPMADDWD     constant19<>+0(SB), Y2, Y2
-	VBROADCASTSS 16(R8), Y5
-	VPADDD       Y5, Y2, Y2
-	VMULPS       (R10), Y4, Y5
-	VCVTDQ2PS    Y2, Y2
-	VFMADD213PS  (R13), Y5, Y2
-	VMOVUPS      Y2, (R13)
-	VPMADDWD     constant19<>+0(SB), Y3, Y2
-	VBROADCASTSS 16(R8), Y3
-	VPADDD       Y3, Y2, Y2
-	VMULPS       32(R10), Y4, Y3
-	VCVTDQ2PS    Y2, Y2
-	VFMADD213PS  32(R13), Y3, Y2
-	VMOVUPS      Y2, 32(R13)
-	PREFETCHT1   (R11)
-	PREFETCHT1   64(R11)
-	ADDQ         $0x00000080, R11
-	ADDQ         $0x00000080, R9
-	ADDQ         $0x00000040, R10
-	ADDQ         $0x00000018, SI
-	ADDQ         $0x00000018, DI
-	ADDQ         $0x00000018, R8
-	SUBQ         $0x00000001, R12
-	JGE          loop4
-
-done4:
-	ADDQ   $0x00000001, R12
-	IMUL3Q $0x03, DX, SI
-	ADDQ   SI, CX
-	MOVQ   sumStride+24(FP), SI
-	IMUL3Q $0x0c, SI, SI
-	ADDQ   SI, AX
-	SUBQ   $0x00000003, BX
-	JGE    loop3
-
-done3:
-	ADDQ $0x00000003, BX
-	SUBQ $0x00000002, BX
-	JL   done5
-
-loop5:
-	LEAQ (CX), SI
-	LEAQ (SI), DI
-	ADDQ DX, DI
-	MOVQ codes_base+72(FP), R8
-	MOVQ scales_base+96(FP), R9
-	MOVQ ahead+128(FP), R10
-	MOVQ blocks+120(FP), R11
-	SUBQ $0x00000001, R11
-	JL   done6
-
-loop6:
-	VMOVUPS      (R8), Y2
-	VANDPS       Y1, Y2, Y2
-	VPSHUFB      Y2, Y0, Y2
-	VMOVUPS      32(R8), Y3
-	VANDPS       Y1, Y3, Y3
-	VPSHUFB      Y3, Y0, Y3
-	VBROADCASTSS (SI), Y4
-	VPMADDUBSW   Y4, Y2, Y5
-	VPMADDUBSW   Y4, Y3, Y4
-	VBROADCASTSS (DI), Y6
-	VPMADDUBSW   Y6, Y2, Y2
-	VPMADDUBSW   Y6, Y3, Y3
-	VMOVUPS      (R8), Y6
-	VPSRLD       $0x04, Y6, Y6
-	VANDPS       Y1, Y6, Y6
-	VPSHUFB      Y6, Y0, Y6
-	VMOVUPS      32(R8), Y7
-	VPSRLD       $0x04, Y7, Y7
-	VANDPS       Y1, Y7, Y7
-	VPSHUFB      Y7, Y0, Y7
-	VBROADCASTSS 4(SI), Y8
-	VPMADDUBSW   Y8, Y6, Y9
-	VPADDW       Y9, Y5, Y5
-	VPMADDUBSW   Y8, Y7, Y8
-	VPADDW       Y8, Y4, Y4
-	VBROADCASTSS 4(DI), Y8
-	VPMADDUBSW   Y8, Y6, Y6
-	VPADDW       Y6, Y2, Y2
-	VPMADDUBSW   Y8, Y7, Y6
-	VPADDW       Y6, Y3, Y3
-	VMOVUPS      64(R8), Y6
-	VANDPS       Y1, Y6, Y6
-	VPSHUFB      Y6, Y0, Y6
-	VMOVUPS      96(R8), Y7
-	VANDPS       Y1, Y7, Y7
-	VPSHUFB      Y7, Y0, Y7
-	VBROADCASTSS 8(SI), Y8
-	VPMADDUBSW   Y8, Y6, Y9
-	VPADDW       Y9, Y5, Y5
-	VPMADDUBSW   Y8, Y7, Y8
-	VPADDW       Y8, Y4, Y4
-	VBROADCASTSS 8(DI), Y8
-	VPMADDUBSW   Y8, Y6, Y6
-	VPADDW       Y6, Y2, Y2
-	VPMADDUBSW   Y8, Y7, Y6
-	VPADDW       Y6, Y3, Y3
-	VMOVUPS      64(R8), Y6
-	VPSRLD       $0x04, Y6, Y6
-	VANDPS       Y1, Y6, Y6
-	VPSHUFB      Y6, Y0, Y6
-	VMOVUPS      96(R8), Y7
-	VPSRLD       $0x04, Y7, Y7
-	VANDPS       Y1, Y7, Y7
-	VPSHUFB      Y7, Y0, Y7
-	VBROADCASTSS 12(SI), Y8
-	VPMADDUBSW   Y8, Y6, Y9
-	VPADDW       Y9, Y5, Y5
-	VPMADDUBSW   Y8, Y7, Y8
-	VPADDW       Y8, Y4, Y4
-	VBROADCASTSS 12(DI), Y8
-	VPMADDUBSW   Y8, Y6, Y6
-	VPADDW       Y6, Y2, Y2
-	VPMADDUBSW   Y8, Y7, Y6
-	VPADDW       Y6, Y3, Y3
-	VBROADCASTSS 20(SI), Y6
-	VPMADDWD     constant19<>+0(SB), Y5, Y5
-	VBROADCASTSS 16(SI), Y7
-	VPADDD       Y7, Y5, Y5
-	VMULPS       (R9), Y6, Y7
-	VCVTDQ2PS    Y5, Y5
-	VFMADD213PS  (AX), Y7, Y5
-	VMOVUPS      Y5, (AX)
-	VPMADDWD     constant19<>+0(SB), Y4, Y4
-	VBROADCASTSS 16(SI), Y5
-	VPADDD       Y5, Y4, Y4
-	VMULPS       32(R9), Y6, Y5
-	VCVTDQ2PS    Y4, Y4
-	VFMADD213PS  32(AX), Y5, Y4
-	VMOVUPS      Y4, 32(AX)
-	LEAQ         (AX), R12
-	MOVQ         sumStride+24(FP), R13
-	LEAQ         (R12)(R13*4), R12
-	VBROADCASTSS 20(DI), Y4
-	VPMADDWD     constant19<>+0(SB), Y2, Y2
-	VBROADCASTSS 16(DI), Y5
-	VPADDD       Y5, Y2, Y2
-	VMULPS       (R9), Y4, Y5
-	VCVTDQ2PS    Y2, Y2
-	VFMADD213PS  (R12), Y5, Y2
-	VMOVUPS      Y2, (R12)
-	VPMADDWD     constant19<>+0(SB), Y3, Y2
-	VBROADCASTSS 16(DI), Y3
-	VPADDD       Y3, Y2, Y2
-	VMULPS       32(R9), Y4, Y3
-	VCVTDQ2PS    Y2, Y2
-	VFMADD213PS  32(R12), Y3, Y2
-	VMOVUPS      Y2, 32(R12)
-	PREFETCHT1   (R10)
-	PREFETCHT1   64(R10)
-	ADDQ         $0x00000080, R10
-	ADDQ         $0x00000080, R8
-	ADDQ         $0x00000040, R9
-	ADDQ         $0x00000018, SI
-	ADDQ         $0x00000018, DI
-	SUBQ         $0x00000001, R11
-	JGE          loop6
-
-done6:
-	ADDQ   $0x00000001, R11
-	IMUL3Q $0x02, DX, SI
-	ADDQ   SI, CX
-	MOVQ   sumStride+24(FP), SI
-	IMUL3Q $0x08, SI, SI
-	ADDQ   SI, AX
-	SUBQ   $0x00000002, BX
-	JGE    loop5
-
-done5:
-	ADDQ $0x00000002, BX
-	SUBQ $0x00000001, BX
-	JL   done7
-
-loop7:
-	LEAQ (CX), SI
-	MOVQ codes_base+72(FP), DI
-	MOVQ scales_base+96(FP), R8
-	MOVQ ahead+128(FP), R9
-	MOVQ blocks+120(FP), R10
-	SUBQ $0x00000001, R10
-	JL   done8
-
-loop8:
-	VMOVUPS      (DI), Y2
-	VANDPS       Y1, Y2, Y2
-	VPSHUFB      Y2, Y0, Y2
-	VMOVUPS      32(DI), Y3
-	VANDPS       Y1, Y3, Y3
-	VPSHUFB      Y3, Y0, Y3
-	VBROADCASTSS (SI), Y4
-	VPMADDUBSW   Y4, Y2, Y2
-	VPMADDUBSW   Y4, Y3, Y3
-	VMOVUPS      (DI), Y4
-	VPSRLD       $0x04, Y4, Y4
-	VANDPS       Y1, Y4, Y4
-	VPSHUFB      Y4, Y0, Y4
-	VMOVUPS      32(DI), Y5
-	VPSRLD       $0x04, Y5, Y5
-	VANDPS       Y1, Y5, Y5
-	VPSHUFB      Y5, Y0, Y5
-	VBROADCASTSS 4(SI), Y6
-	VPMADDUBSW   Y6, Y4, Y4
-	VPADDW       Y4, Y2, Y2
-	VPMADDUBSW   Y6, Y5, Y4
-	VPADDW       Y4, Y3, Y3
-	VMOVUPS      64(DI), Y4
-	VANDPS       Y1, Y4, Y4
-	VPSHUFB      Y4, Y0, Y4
-	VMOVUPS      96(DI), Y5
-	VANDPS       Y1, Y5, Y5
-	VPSHUFB      Y5, Y0, Y5
-	VBROADCASTSS 8(SI), Y6
-	VPMADDUBSW   Y6, Y4, Y4
-	VPADDW       Y4, Y2, Y2
-	VPMADDUBSW   Y6, Y5, Y4
-	VPADDW       Y4, Y3, Y3
-	VMOVUPS      64(DI), Y4
-	VPSRLD       $0x04, Y4, Y4
-	VANDPS       Y1, Y4, Y4
-	VPSHUFB      Y4, Y0, Y4
-	VMOVUPS      96(DI), Y5
-	VPSRLD       $0x04, Y5, Y5
-	VANDPS       Y1, Y5, Y5
-	VPSHUFB      Y5, Y0, Y5
-	VBROADCASTSS 12(SI), Y6
-	VPMADDUBSW   Y6, Y4, Y4
-	VPADDW       Y4, Y2, Y2
-	VPMADDUBSW   Y6, Y5, Y4
-	VPADDW       Y4, Y3, Y3
-	VBROADCASTSS 20(SI), Y4
-	VPMADDWD     constant19<>+0(SB), Y2, Y2
-	VBROADCASTSS 16(SI), Y5
-	VPADDD       Y5, Y2, Y2
-	VMULPS       (R8), Y4, Y5
-	VCVTDQ2PS    Y2, Y2
-	VFMADD213PS  (AX), Y5, Y2
-	VMOVUPS      Y2, (AX)
-	VPMADDWD     constant19<>+0(SB), Y3, Y2
-	VBROADCASTSS 16(SI), Y3
-	VPADDD       Y3, Y2, Y2
-	VMULPS       32(R8), Y4, Y3
-	VCVTDQ2PS    Y2, Y2
-	VFMADD213PS  32(AX), Y3, Y2
-	VMOVUPS      Y2, 32(AX)
-	PREFETCHT1   (R9)
-	PREFETCHT1   64(R9)
-	ADDQ         $0x00000080, R9
-	ADDQ         $0x00000080, DI
-	ADDQ         $0x00000040, R8
-	ADDQ         $0x00000018, SI
-	SUBQ         $0x00000001, R10
-	JGE          loop8
-
-done8:
-	ADDQ   $0x00000001, R10
-	IMUL3Q $0x01, DX, SI
-	ADDQ   SI, CX
-	MOVQ   sumStride+24(FP), SI
-	IMUL3Q $0x04, SI, SI
-	ADDQ   SI, AX
-	SUBQ   $0x00000001, BX
-	JGE    loop7
-
-done7:
-	ADDQ $0x00000001, BX
-	VZEROUPPER
-	RET
-
-// func intPartialsNVAVX2(sums []float32, sumStride int, x []byte, xStride int, rows int, codes []byte, scales []float32, blocks int, ahead uintptr)
-// Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·intPartialsNVAVX2(SB), NOSPLIT, $0-136
-	VMOVUPS constant17<>+0(SB), Y0
-	VMOVUPS constant18<>+0(SB), Y1
-	MOVQ    x_base+32(FP), AX
-	LEAQ    (AX), AX
-	MOVQ    sums_base+0(FP), CX
-	XORQ    DX, DX
-	MOVQ    codes_base+72(FP), BX
-	MOVQ    scales_base+96(FP), SI
-	MOVQ    ahead+128(FP), DI
-	MOVQ    blocks+120(FP), R8
-	SUBQ    $0x00000001, R8
-	JL      done1
-
-loop1:
-	VMOVUPS      (BX), Y2
-	VANDPS       Y1, Y2, Y2
-	VPSHUFB      Y2, Y0, Y2
-	VMOVUPS      32(BX), Y3
-	VANDPS       Y1, Y3, Y3
-	VPSHUFB      Y3, Y0, Y3
-	VBROADCASTSS (AX), Y4
-	VPMADDUBSW   Y4, Y2, Y2
-	VPMADDUBSW   Y4, Y3, Y3
-	VMOVUPS      (BX), Y4
-	VPSRLD       $0x04, Y4, Y4
-	VANDPS       Y1, Y4, Y4
-	VPSHUFB      Y4, Y0, Y4
-	VMOVUPS      32(BX), Y5
-	VPSRLD       $0x04, Y5, Y5
-	VANDPS       Y1, Y5, Y5
-	VPSHUFB      Y5, Y0, Y5
-	VBROADCASTSS 4(AX), Y6
-	VPMADDUBSW   Y6, Y4, Y4
-	VPADDW       Y4, Y2, Y2
-	VPMADDUBSW   Y6, Y5, Y4
-	VPADDW       Y4, Y3, Y3
-	VMOVUPS      64(BX), Y4
-	VANDPS       Y1, Y4, Y4
-	VPSHUFB      Y4, Y0, Y4
-	VMOVUPS      96(BX), Y5
-	VANDPS       Y1, Y5, Y5
-	VPSHUFB      Y5, Y0, Y5
-	VBROADCASTSS 8(AX), Y6
-	VPMADDUBSW   Y6, Y4, Y4
-	VPADDW       Y4, Y2, Y2
-	VPMADDUBSW   Y6, Y5, Y4
-	VPADDW       Y4, Y3, Y3
-	VMOVUPS      64(BX), Y4
-	VPSRLD       $0x04, Y4, Y4
-	VANDPS       Y1, Y4, Y4
-	VPSHUFB      Y4, Y0, Y4
-	VMOVUPS      96(BX), Y5
-	VPSRLD       $0x04, Y5, Y5
-	VANDPS       Y1, Y5, Y5
-	VPSHUFB      Y5, Y0, Y5
-	VBROADCASTSS 12(AX), Y6
-	VPMADDUBSW   Y6, Y4, Y4
-	VPADDW       Y4, Y2, Y2
-	VPMADDUBSW   Y6, Y5, Y4
-	VPADDW       Y4, Y3, Y3
-	VBROADCASTSS 20(AX), Y4
-	VPMADDWD     constant19<>+0(SB), Y2, Y2
-	VBROADCASTSS 16(AX), Y5
-	VPADDD       Y5, Y2, Y2
-	VMULPS       (SI), Y4, Y5
-	VCVTDQ2PS    Y2, Y2
-	VFMADD213PS  (CX)(DX*1), Y5, Y2
-	VMOVUPS      Y2, (CX)(DX*1)
-	VPMADDWD     constant19<>+0(SB), Y3, Y2
-	VBROADCASTSS 16(AX), Y3
-	VPADDD       Y3, Y2, Y2
-	VMULPS       32(SI), Y4, Y3
-	VCVTDQ2PS    Y2, Y2
-	VFMADD213PS  32(CX)(DX*1), Y3, Y2
-	VMOVUPS      Y2, 32(CX)(DX*1)
-	ADDQ         $0x00000040, DX
-	ANDQ         $0x000001ff, DX
-	PREFETCHT1   (DI)
-	PREFETCHT1   64(DI)
-	ADDQ         $0x00000080, DI
-	ADDQ         $0x00000080, BX
-	ADDQ         $0x00000040, SI
-	ADDQ         $0x00000018, AX
-	SUBQ         $0x00000001, R8
-	JGE          loop1
-
-done1:
-	ADDQ $0x00000001, R8
-	VZEROUPPER
-	RET
-
-// func floatProductNVAVX2(sums []float32, sumStride int, x []byte, xStride int, rows int, codes []byte, scales []float32, blocks int, ahead uintptr)
-// Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·floatProductNVAVX2(SB), NOSPLIT, $0-136
-	VMOVUPS constant32<>+0(SB), Y0
-	VMOVUPS constant33<>+0(SB), Y1
-	MOVQ    sums_base+0(FP), AX
-	MOVQ    x_base+32(FP), CX
-	MOVQ    xStride+56(FP), DX
-	MOVQ    rows+64(FP), BX
-	SUBQ    $0x00000002, BX
-	JL      done1
-
-loop1:
-	LEAQ (CX), SI
-	LEAQ (SI), DI
-	ADDQ DX, DI
-	MOVQ codes_base+72(FP), R8
-	MOVQ scales_base+96(FP), R9
-	MOVQ ahead+128(FP), R10
-	MOVQ blocks+120(FP), R11
-	SUBQ $0x00000001, R11
-	JL   done2
-
-loop2:
-	VMOVUPS      (R8), Y2
-	VPSHUFB      constant34<>+0(SB), Y2, Y2
-	VANDPS       constant18<>+0(SB), Y2, Y3
-	VPSHUFB      Y3, Y0, Y4
-	VPSHUFB      Y3, Y1, Y3
-	VPUNPCKLBW   Y3, Y4, Y5
-	VPSLLD       $0x10, Y5, Y6
-	VBROADCASTSS (SI), Y7
-	VMULPS       Y7, Y6, Y7
-	VBROADCASTSS (DI), Y8
-	VMULPS       Y8, Y6, Y6
-	VANDPS       constant35<>+0(SB), Y5, Y5
-	VBROADCASTSS 8(SI), Y8
-	VMULPS       Y8, Y5, Y8
-	VBROADCASTSS 8(DI), Y9
-	VMULPS       Y9, Y5, Y5
-	VPUNPCKHBW   Y3, Y4, Y3
-	VPSLLD       $0x10, Y3, Y4
-	VBROADCASTSS 16(SI), Y9
-	VFMADD231PS  Y9, Y4, Y7
-	VBROADCASTSS 16(DI), Y9
-	VFMADD231PS  Y9, Y4, Y6
-	VANDPS       constant35<>+0(SB), Y3, Y3
-	VBROADCASTSS 24(SI), Y4
-	VFMADD231PS  Y4, Y3, Y8
-	VBROADCASTSS 24(DI), Y4
-	VFMADD231PS  Y4, Y3, Y5
-	VPSRLD       $0x04, Y2, Y2
-	VANDPS       constant18<>+0(SB), Y2, Y2
-	VPSHUFB      Y2, Y0, Y3
-	VPSHUFB      Y2, Y1, Y2
-	VPUNPCKLBW   Y2, Y3, Y4
-	VPSLLD       $0x10, Y4, Y9
-	VBROADCASTSS 4(SI), Y10
-	VMULPS       Y10, Y9, Y10
-	VBROADCASTSS 4(DI), Y11
-	VMULPS       Y11, Y9, Y9
-	VANDPS       constant35<>+0(SB), Y4, Y4
-	VBROADCASTSS 12(SI), Y11
-	VMULPS       Y11, Y4, Y11
-	VBROADCASTSS 12(DI), Y12
-	VMULPS       Y12, Y4, Y4
-	VPUNPCKHBW   Y2, Y3, Y2
-	VPSLLD       $0x10, Y2, Y3
-	VBROADCASTSS 20(SI), Y12
-	VFMADD231PS  Y12, Y3, Y10
-	VBROADCASTSS 20(DI), Y12
-	VFMADD231PS  Y12, Y3, Y9
-	VANDPS       constant35<>+0(SB), Y2, Y2
-	VBROADCASTSS 28(SI), Y3
-	VFMADD231PS  Y3, Y2, Y11
-	VBROADCASTSS 28(DI), Y3
-	VFMADD231PS  Y3, Y2, Y4
-	VMOVUPS      64(R8), Y2
-	VPSHUFB      constant34<>+0(SB), Y2, Y2
-	VANDPS       constant18<>+0(SB), Y2, Y3
-	VPSHUFB      Y3, Y0, Y12
-	VPSHUFB      Y3, Y1, Y3
-	VPUNPCKLBW   Y3, Y12, Y13
-	VPSLLD       $0x10, Y13, Y14
-	VBROADCASTSS 32(SI), Y15
-	VFMADD231PS  Y15, Y14, Y7
-	VBROADCASTSS 32(DI), Y15
-	VFMADD231PS  Y15, Y14, Y6
-	VANDPS       constant35<>+0(SB), Y13, Y13
-	VBROADCASTSS 40(SI), Y14
-	VFMADD231PS  Y14, Y13, Y8
-	VBROADCASTSS 40(DI), Y14
-	VFMADD231PS  Y14, Y13, Y5
-	VPUNPCKHBW   Y3, Y12, Y3
-	VPSLLD       $0x10, Y3, Y12
-	VBROADCASTSS 48(SI), Y13
-	VFMADD231PS  Y13, Y12, Y7
-	VBROADCASTSS 48(DI), Y13
-	VFMADD231PS  Y13, Y12, Y6
-	VANDPS       constant35<>+0(SB), Y3, Y3
-	VBROADCASTSS 56(SI), Y12
-	VFMADD231PS  Y12, Y3, Y8
-	VBROADCASTSS 56(DI), Y12
-	VFMADD231PS  Y12, Y3, Y5
-	VPSRLD       $0x04, Y2, Y2
-	VANDPS       constant18<>+0(SB), Y2, Y2
-	VPSHUFB      Y2, Y0, Y3
-	VPSHUFB      Y2, Y1, Y2
-	VPUNPCKLBW   Y2, Y3, Y12
-	VPSLLD       $0x10, Y12, Y13
-	VBROADCASTSS 36(SI), Y14
-	VFMADD231PS  Y14, Y13, Y10
-	VBROADCASTSS 36(DI), Y14
-	VFMADD231PS  Y14, Y13, Y9
-	VANDPS       constant35<>+0(SB), Y12, Y12
-	VBROADCASTSS 44(SI), Y13
-	VFMADD231PS  Y13, Y12, Y11
-	VBROADCASTSS 44(DI), Y13
-	VFMADD231PS  Y13, Y12, Y4
-	VPUNPCKHBW   Y2, Y3, Y2
-	VPSLLD       $0x10, Y2, Y3
-	VBROADCASTSS 52(SI), Y12
-	VFMADD231PS  Y12, Y3, Y10
-	VBROADCASTSS 52(DI), Y12
-	VFMADD231PS  Y12, Y3, Y9
-	VANDPS       constant35<>+0(SB), Y2, Y2
-	VBROADCASTSS 60(SI), Y3
-	VFMADD231PS  Y3, Y2, Y11
-	VBROADCASTSS 60(DI), Y3
-	VFMADD231PS  Y3, Y2, Y4
-	VADDPS       Y7, Y10, Y2
-	VADDPS       Y8, Y11, Y3
-	VADDPS       Y2, Y3, Y2
-	VMOVUPS      (R9), Y3
-	VFMADD213PS  (AX), Y3, Y2
-	VMOVUPS      Y2, (AX)
-	LEAQ         (AX), R12
-	MOVQ         sumStride+24(FP), R13
-	LEAQ         (R12)(R13*4), R12
-	VADDPS       Y6, Y9, Y2
-	VADDPS       Y5, Y4, Y3
-	VADDPS       Y2, Y3, Y2
-	VMOVUPS      (R9), Y3
-	VFMADD213PS  (R12), Y3, Y2
-	VMOVUPS      Y2, (R12)
-	VMOVUPS      32(R8), Y2
-	VPSHUFB      constant34<>+0(SB), Y2, Y2
-	VANDPS       constant18<>+0(SB), Y2, Y3
-	VPSHUFB      Y3, Y0, Y4
-	VPSHUFB      Y3, Y1, Y3
-	VPUNPCKLBW   Y3, Y4, Y5
-	VPSLLD       $0x10, Y5, Y6
-	VBROADCASTSS (SI), Y7
-	VMULPS       Y7, Y6, Y7
-	VBROADCASTSS (DI), Y8
-	VMULPS       Y8, Y6, Y6
-	VANDPS       constant35<>+0(SB), Y5, Y5
-	VBROADCASTSS 8(SI), Y8
-	VMULPS       Y8, Y5, Y8
-	VBROADCASTSS 8(DI), Y9
-	VMULPS       Y9, Y5, Y5
-	VPUNPCKHBW   Y3, Y4, Y3
-	VPSLLD       $0x10, Y3, Y4
-	VBROADCASTSS 16(SI), Y9
-	VFMADD231PS  Y9, Y4, Y7
-	VBROADCASTSS 16(DI), Y9
-	VFMADD231PS  Y9, Y4, Y6
-	VANDPS       constant35<>+0(SB), Y3, Y3
-	VBROADCASTSS 24(SI), Y4
-	VFMADD231PS  Y4, Y3, Y8
-	VBROADCASTSS 24(DI), Y4
-	VFMADD231PS  Y4, Y3, Y5
-	VPSRLD       $0x04, Y2, Y2
-	VANDPS       constant18<>+0(SB), Y2, Y2
-	VPSHUFB      Y2, Y0, Y3
-	VPSHUFB      Y2, Y1, Y2
-	VPUNPCKLBW   Y2, Y3, Y4
-	VPSLLD       $0x10, Y4, Y9
-	VBROADCASTSS 4(SI), Y10
-	VMULPS       Y10, Y9, Y10
-	VBROADCASTSS 4(DI), Y11
-	VMULPS       Y11, Y9, Y9
-	VANDPS       constant35<>+0(SB), Y4, Y4
-	VBROADCASTSS 12(SI), Y11
-	VMULPS       Y11, Y4, Y11
-	VBROADCASTSS 12(DI), Y12
-	VMULPS       Y12, Y4, Y4
-	VPUNPCKHBW   Y2, Y3, Y2
-	VPSLLD       $0x10, Y2, Y3
-	VBROADCASTSS 20(SI), Y12
-	VFMADD231PS  Y12, Y3, Y10
-	VBROADCASTSS 20(DI), Y12
-	VFMADD231PS  Y12, Y3, Y9
-	VANDPS       constant35<>+0(SB), Y2, Y2
-	VBROADCASTSS 28(SI), Y3
-	VFMADD231PS  Y3, Y2, Y11
-	VBROADCASTSS 28(DI), Y3
-	VFMADD231PS  Y3, Y2, Y4
-	VMOVUPS      96(R8), Y2
-	VPSHUFB      constant34<>+0(SB), Y2, Y2
-	VANDPS       constant18<>+0(SB), Y2, Y3
-	VPSHUFB      Y3, Y0, Y12
-	VPSHUFB      Y3, Y1, Y3
-	VPUNPCKLBW   Y3, Y12, Y13
-	VPSLLD       $0x10, Y13, Y14
-	VBROADCASTSS 32(SI), Y15
-	VFMADD231PS  Y15, Y14, Y7
-	VBROADCASTSS 32(DI), Y15
-	VFMADD231PS  Y15, Y14, Y6
-	VANDPS       constant35<>+0(SB), Y13, Y13
-	VBROADCASTSS 40(SI), Y14
-	VFMADD231PS  Y14, Y13, Y8
-	VBROADCASTSS 40(DI), Y14
-	VFMADD231PS  Y14, Y13, Y5
-	VPUNPCKHBW   Y3, Y12, Y3
-	VPSLLD       $0x10, Y3, Y12
-	VBROADCASTSS 48(SI), Y13
-	VFMADD231PS  Y13, Y12, Y7
-	VBROADCASTSS 48(DI), Y13
-	VFMADD231PS  Y13, Y12, Y6
-	VANDPS       constant35<>+0(SB), Y3, Y3
-	VBROADCASTSS 56(SI), Y12
-	VFMADD231PS  Y12, Y3, Y8
-	VBROADCASTSS 56(DI), Y12
-	VFMADD231PS  Y12, Y3, Y5
-	VPSRLD       $0x04, Y2, Y2
-	VANDPS       constant18<>+0(SB), Y2, Y2
-	VPSHUFB      Y2, Y0, Y3
-	VPSHUFB      Y2, Y1, Y2
-	VPUNPCKLBW   Y2, Y3, Y12
-	VPSLLD       $0x10, Y12, Y13
-	VBROADCASTSS 36(SI), Y14
-	VFMADD231PS  Y14, Y13, Y10
-	VBROADCASTSS 36(DI), Y14
-	VFMADD231PS  Y14, Y13, Y9
-	VANDPS       constant35<>+0(SB), Y12, Y12
-	VBROADCASTSS 44(SI), Y13
-	VFMADD231PS  Y13, Y12, Y11
-	VBROADCASTSS 44(DI), Y13
-	VFMADD231PS  Y13, Y12, Y4
-	VPUNPCKHBW   Y2, Y3, Y2
-	VPSLLD       $0x10, Y2, Y3
-	VBROADCASTSS 52(SI), Y12
-	VFMADD231PS  Y12, Y3, Y10
-	VBROADCASTSS 52(DI), Y12
-	VFMADD231PS  Y12, Y3, Y9
-	VANDPS       constant35<>+0(SB), Y2, Y2
-	VBROADCASTSS 60(SI), Y3
-	VFMADD231PS  Y3, Y2, Y11
-	VBROADCASTSS 60(DI), Y3
-	VFMADD231PS  Y3, Y2, Y4
-	VADDPS       Y7, Y10, Y2
-	VADDPS       Y8, Y11, Y3
-	VADDPS       Y2, Y3, Y2
-	VMOVUPS      32(R9), Y3
-	VFMADD213PS  32(AX), Y3, Y2
-	VMOVUPS      Y2, 32(AX)
-	LEAQ         (AX), R12
-	MOVQ         sumStride+24(FP), R13
-	LEAQ         (R12)(R13*4), R12
-	VADDPS       Y6, Y9, Y2
-	VADDPS       Y5, Y4, Y3
-	VADDPS       Y2, Y3, Y2
-	VMOVUPS      32(R9), Y3
-	VFMADD213PS  32(R12), Y3, Y2
-	VMOVUPS      Y2, 32(R12)
-	PREFETCHT1   (R10)
-	PREFETCHT1   64(R10)
-	ADDQ         $0x00000080, R10
-	ADDQ         $0x00000080, R8
-	ADDQ         $0x00000040, R9
-	ADDQ         $0x00000040, SI
-	ADDQ         $0x00000040, DI
-	SUBQ         $0x00000001, R11
-	JGE          loop2
-
-done2:
-	ADDQ   $0x00000001, R11
-	IMUL3Q $0x02, DX, SI
-	ADDQ   SI, CX
-	MOVQ   sumStride+24(FP), SI
-	IMUL3Q $0x08, SI, SI
-	ADDQ   SI, AX
-	SUBQ   $0x00000002, BX
-	JGE    loop1
-
-done1:
-	ADDQ $0x00000002, BX
-	SUBQ $0x00000001, BX
-	JL   done3
-
-loop3:
-	LEAQ (CX), SI
-	MOVQ codes_base+72(FP), DI
-	MOVQ scales_base+96(FP), R8
-	MOVQ ahead+128(FP), R9
-	MOVQ blocks+120(FP), R10
-	SUBQ $0x00000001, R10
-	JL   done4
-
-loop4:
-	VMOVUPS      (DI), Y2
-	VPSHUFB      constant34<>+0(SB), Y2, Y2
-	VANDPS       constant18<>+0(SB), Y2, Y3
-	VPSHUFB      Y3, Y0, Y4
-	VPSHUFB      Y3, Y1, Y3
-	VPUNPCKLBW   Y3, Y4, Y5
-	VPSLLD       $0x10, Y5, Y6
-	VBROADCASTSS (SI), Y7
-	VMULPS       Y7, Y6, Y6
-	VANDPS       constant35<>+0(SB), Y5, Y5
-	VBROADCASTSS 8(SI), Y7
-	VMULPS       Y7, Y5, Y5
-	VPUNPCKHBW   Y3, Y4, Y3
-	VPSLLD       $0x10, Y3, Y4
-	VBROADCASTSS 16(SI), Y7
-	VFMADD231PS  Y7, Y4, Y6
-	VANDPS       constant35<>+0(SB), Y3, Y3
-	VBROADCASTSS 24(SI), Y4
-	VFMADD231PS  Y4, Y3, Y5
-	VPSRLD       $0x04, Y2, Y2
-	VANDPS       constant18<>+0(SB), Y2, Y2
-	VPSHUFB      Y2, Y0, Y3
-	VPSHUFB      Y2, Y1, Y2
-	VPUNPCKLBW   Y2, Y3, Y4
-	VPSLLD       $0x10, Y4, Y7
-	VBROADCASTSS 4(SI), Y8
-	VMULPS       Y8, Y7, Y7
-	VANDPS       constant35<>+0(SB), Y4, Y4
-	VBROADCASTSS 12(SI), Y8
-	VMULPS       Y8, Y4, Y4
-	VPUNPCKHBW   Y2, Y3, Y2
-	VPSLLD       $0x10, Y2, Y3
-	VBROADCASTSS 20(SI), Y8
-	VFMADD231PS  Y8, Y3, Y7
-	VANDPS       constant35<>+0(SB), Y2, Y2
-	VBROADCASTSS 28(SI), Y3
-	VFMADD231PS  Y3, Y2, Y4
-	VMOVUPS      64(DI), Y2
-	VPSHUFB      constant34<>+0(SB), Y2, Y2
-	VANDPS       constant18<>+0(SB), Y2, Y3
-	VPSHUFB      Y3, Y0, Y8
-	VPSHUFB      Y3, Y1, Y3
-	VPUNPCKLBW   Y3, Y8, Y9
-	VPSLLD       $0x10, Y9, Y10
-	VBROADCASTSS 32(SI), Y11
-	VFMADD231PS  Y11, Y10, Y6
-	VANDPS       constant35<>+0(SB), Y9, Y9
-	VBROADCASTSS 40(SI), Y10
-	VFMADD231PS  Y10, Y9, Y5
-	VPUNPCKHBW   Y3, Y8, Y3
-	VPSLLD       $0x10, Y3, Y8
-	VBROADCASTSS 48(SI), Y9
-	VFMADD231PS  Y9, Y8, Y6
-	VANDPS       constant35<>+0(SB), Y3, Y3
-	VBROADCASTSS 56(SI), Y8
-	VFMADD231PS  Y8, Y3, Y5
-	VPSRLD       $0x04, Y2, Y2
-	VANDPS       constant18<>+0(SB), Y2, Y2
-	VPSHUFB      Y2, Y0, Y3
-	VPSHUFB      Y2, Y1, Y2
-	VPUNPCKLBW   Y2, Y3, Y8
-	VPSLLD       $0x10, Y8, Y9
-	VBROADCASTSS 36(SI), Y10
-	VFMADD231PS  Y10, Y9, Y7
-	VANDPS       constant35<>+0(SB), Y8, Y8
-	VBROADCASTSS 44(SI), Y9
-	VFMADD231PS  Y9, Y8, Y4
-	VPUNPCKHBW   Y2, Y3, Y2
-	VPSLLD       $0x10, Y2, Y3
-	VBROADCASTSS 52(SI), Y8
-	VFMADD231PS  Y8, Y3, Y7
-	VANDPS       constant35<>+0(SB), Y2, Y2
-	VBROADCASTSS 60(SI), Y3
-	VFMADD231PS  Y3, Y2, Y4
-	VADDPS       Y6, Y7, Y2
-	VADDPS       Y5, Y4, Y3
-	VADDPS       Y2, Y3, Y2
-	VMOVUPS      (R8), Y3
-	VFMADD213PS  (AX), Y3, Y2
-	VMOVUPS      Y2, (AX)
-	VMOVUPS      32(DI), Y2
-	VPSHUFB      constant34<>+0(SB), Y2, Y2
-	VANDPS       constant18<>+0(SB), Y2, Y3
-	VPSHUFB      Y3, Y0, Y4
-	VPSHUFB      Y3, Y1, Y3
-	VPUNPCKLBW   Y3, Y4, Y5
-	VPSLLD       $0x10, Y5, Y6
-	VBROADCASTSS (SI), Y7
-	VMULPS       Y7, Y6, Y6
-	VANDPS       constant35<>+0(SB), Y5, Y5
-	VBROADCASTSS 8(SI), Y7
-	VMULPS       Y7, Y5, Y5
-	VPUNPCKHBW   Y3, Y4, Y3
-	VPSLLD       $0x10, Y3, Y4
-	VBROADCASTSS 16(SI), Y7
-	VFMADD231PS  Y7, Y4, Y6
-	VANDPS       constant35<>+0(SB), Y3, Y3
-	VBROADCASTSS 24(SI), Y4
-	VFMADD231PS  Y4, Y3, Y5
-	VPSRLD       $0x04, Y2, Y2
-	VANDPS       constant18<>+0(SB), Y2, Y2
-	VPSHUFB      Y2, Y0, Y3
-	VPSHUFB      Y2, Y1, Y2
-	VPUNPCKLBW   Y2, Y3, Y4
-	VPSLLD       $0x10, Y4, Y7
-	VBROADCASTSS 4(SI), Y8
-	VMULPS       Y8, Y7, Y7
-	VANDPS       constant35<>+0(SB), Y4, Y4
-	VBROADCASTSS 12(SI), Y8
-	VMULPS       Y8, Y4, Y4
-	VPUNPCKHBW   Y2, Y3, Y2
-	VPSLLD       $0x10, Y2, Y3
-	VBROADCASTSS 20(SI), Y8
-	VFMADD231PS  Y8, Y3, Y7
-	VANDPS       constant35<>+0(SB), Y2, Y2
-	VBROADCASTSS 28(SI), Y3
-	VFMADD231PS  Y3, Y2, Y4
-	VMOVUPS      96(DI), Y2
-	VPSHUFB      constant34<>+0(SB), Y2, Y2
-	VANDPS       constant18<>+0(SB), Y2, Y3
-	VPSHUFB      Y3, Y0, Y8
-	VPSHUFB      Y3, Y1, Y3
-	VPUNPCKLBW   Y3, Y8, Y9
-	VPSLLD       $0x10, Y9, Y10
-	VBROADCASTSS 32(SI), Y11
-	VFMADD231PS  Y11, Y10, Y6
-	VANDPS       constant35<>+0(SB), Y9, Y9
-	VBROADCASTSS 40(SI), Y10
-	VFMADD231PS  Y10, Y9, Y5
-	VPUNPCKHBW   Y3, Y8, Y3
-	VPSLLD       $0x10, Y3, Y8
-	VBROADCASTSS 48(SI), Y9
-	VFMADD231PS  Y9, Y8, Y6
-	VANDPS       constant35<>+0(SB), Y3, Y3
-	VBROADCASTSS 56(SI), Y8
-	VFMADD231PS  Y8, Y3, Y5
-	VPSRLD       $0x04, Y2, Y2
-	VANDPS       constant18<>+0(SB), Y2, Y2
-	VPSHUFB      Y2, Y0, Y3
-	VPSHUFB      Y2, Y1, Y2
-	VPUNPCKLBW   Y2, Y3, Y8
-	VPSLLD       $0x10, Y8, Y9
-	VBROADCASTSS 36(SI), Y10
-	VFMADD231PS  Y10, Y9, Y7
-	VANDPS       constant35<>+0(SB), Y8, Y8
-	VBROADCASTSS 44(SI), Y9
-	VFMADD231PS  Y9, Y8, Y4
-	VPUNPCKHBW   Y2, Y3, Y2
-	VPSLLD       $0x10, Y2, Y3
-	VBROADCASTSS 52(SI), Y8
-	VFMADD231PS  Y8, Y3, Y7
-	VANDPS       constant35<>+0(SB), Y2, Y2
-	VBROADCASTSS 60(SI), Y3
-	VFMADD231PS  Y3, Y2, Y4
-	VADDPS       Y6, Y7, Y2
-	VADDPS       Y5, Y4, Y3
-	VADDPS       Y2, Y3, Y2
-	VMOVUPS      32(R8), Y3
-	VFMADD213PS  32(AX), Y3, Y2
-	VMOVUPS      Y2, 32(AX)
-	PREFETCHT1   (R9)
-	PREFETCHT1   64(R9)
-	ADDQ         $0x00000080, R9
-	ADDQ         $0x00000080, DI
-	ADDQ         $0x00000040, R8
-	ADDQ         $0x00000040, SI
-	SUBQ         $0x00000001, R10
-	JGE          loop4
-
-done4:
-	ADDQ   $0x00000001, R10
-	IMUL3Q $0x01, DX, SI
-	ADDQ   SI, CX
-	MOVQ   sumStride+24(FP), SI
-	IMUL3Q $0x04, SI, SI
-	ADDQ   SI, AX
-	SUBQ   $0x00000001, BX
-	JGE    loop3
-
-done3:
-	ADDQ $0x00000001, BX
-	VZEROUPPER
-	RET
-
-// func decodeTileNVAVX2(tile []float32, codes []byte, scales []float32, blocks int, ahead uintptr)
-// Requires: AVX, AVX2, MMX+
-TEXT ·decodeTileNVAVX2(SB), NOSPLIT, $0-88
-	MOVQ    tile_base+0(FP), AX
-	MOVQ    codes_base+24(FP), CX
-	MOVQ    scales_base+48(FP), DX
-	MOVQ    ahead+80(FP), BX
-	VMOVUPS constant32<>+0(SB), Y0
-	VMOVUPS constant33<>+0(SB), Y1
-	MOVQ    blocks+72(FP), SI
-	SUBQ    $0x00000001, SI
-	JL      done1
-
-loop1:
-	VMOVUPS (DX), Y2
-	VMOVUPS 32(DX), Y3
-	MOVQ    $0x00000002, DI
-	SUBQ    $0x00000001, DI
-	JL      done2
-
-loop2:
-	VMOVUPS    (CX), Y4
-	VPSHUFB    constant34<>+0(SB), Y4, Y4
-	VANDPS     constant18<>+0(SB), Y4, Y5
-	VPSHUFB    Y5, Y0, Y6
-	VPSHUFB    Y5, Y1, Y5
-	VPUNPCKLBW Y5, Y6, Y7
-	VPSLLD     $0x10, Y7, Y8
-	VMULPS     Y2, Y8, Y8
-	VMOVUPS    Y8, (AX)
-	VANDPS     constant35<>+0(SB), Y7, Y7
-	VMULPS     Y2, Y7, Y7
-	VMOVUPS    Y7, 128(AX)
-	VPUNPCKHBW Y5, Y6, Y5
-	VPSLLD     $0x10, Y5, Y6
-	VMULPS     Y2, Y6, Y6
-	VMOVUPS    Y6, 256(AX)
-	VANDPS     constant35<>+0(SB), Y5, Y5
-	VMULPS     Y2, Y5, Y5
-	VMOVUPS    Y5, 384(AX)
-	VPSRLD     $0x04, Y4, Y4
-	VANDPS     constant18<>+0(SB), Y4, Y4
-	VPSHUFB    Y4, Y0, Y5
-	VPSHUFB    Y4, Y1, Y4
-	VPUNPCKLBW Y4, Y5, Y6
-	VPSLLD     $0x10, Y6, Y7
-	VMULPS     Y2, Y7, Y7
-	VMOVUPS    Y7, 64(AX)
-	VANDPS     constant35<>+0(SB), Y6, Y6
-	VMULPS     Y2, Y6, Y6
-	VMOVUPS    Y6, 192(AX)
-	VPUNPCKHBW Y4, Y5, Y4
-	VPSLLD     $0x10, Y4, Y5
-	VMULPS     Y2, Y5, Y5
-	VMOVUPS    Y5, 320(AX)
-	VANDPS     constant35<>+0(SB), Y4, Y4
-	VMULPS     Y2, Y4, Y4
-	VMOVUPS    Y4, 448(AX)
-	VMOVUPS    32(CX), Y4
-	VPSHUFB    constant34<>+0(SB), Y4, Y4
-	VANDPS     constant18<>+0(SB), Y4, Y5
-	VPSHUFB    Y5, Y0, Y6
-	VPSHUFB    Y5, Y1, Y5
-	VPUNPCKLBW Y5, Y6, Y7
-	VPSLLD     $0x10, Y7, Y8
-	VMULPS     Y3, Y8, Y8
-	VMOVUPS    Y8, 32(AX)
-	VANDPS     constant35<>+0(SB), Y7, Y7
-	VMULPS     Y3, Y7, Y7
-	VMOVUPS    Y7, 160(AX)
-	VPUNPCKHBW Y5, Y6, Y5
-	VPSLLD     $0x10, Y5, Y6
-	VMULPS     Y3, Y6, Y6
-	VMOVUPS    Y6, 288(AX)
-	VANDPS     constant35<>+0(SB), Y5, Y5
-	VMULPS     Y3, Y5, Y5
-	VMOVUPS    Y5, 416(AX)
-	VPSRLD     $0x04, Y4, Y4
-	VANDPS     constant18<>+0(SB), Y4, Y4
-	VPSHUFB    Y4, Y0, Y5
-	VPSHUFB    Y4, Y1, Y4
-	VPUNPCKLBW Y4, Y5, Y6
-	VPSLLD     $0x10, Y6, Y7
-	VMULPS     Y3, Y7, Y7
-	VMOVUPS    Y7, 96(AX)
-	VANDPS     constant35<>+0(SB), Y6, Y6
-	VMULPS     Y3, Y6, Y6
-	VMOVUPS    Y6, 224(AX)
-	VPUNPCKHBW Y4, Y5, Y4
-	VPSLLD     $0x10, Y4, Y5
-	VMULPS     Y3, Y5, Y5
-	VMOVUPS    Y5, 352(AX)
-	VANDPS     constant35<>+0(SB), Y4, Y4
-	VMULPS     Y3, Y4, Y4
-	VMOVUPS    Y4, 480(AX)
-	PREFETCHT1 (BX)
+	ADDQ       $0x00000040, SI
+	ADDQ       R10, DI
+	LEAQ       (DI)(R10*4), R11
+	LEAQ       (DI)(R8*1), R12
+	PREFETCHT1 (R12)
+	LEAQ       (R12)(R10*2), R12
+	PREFETCHT1 (R12)
+	LEAQ       (R12)(R10*2), R12
+	PREFETCHT1 (R12)
+	LEAQ       (R12)(R10*2), R12
+	PREFETCHT1 (R12)
+	VMOVUPS    (DI), Y0
+	VPSHUFB    constant27<>+0(SB), Y0, Y0
+	VMOVUPS    (DI)(R10*2), Y1
+	VPSHUFB    constant27<>+0(SB), Y1, Y1
+	VPUNPCKLBW Y1, Y0, Y2
+	VPUNPCKHBW Y1, Y0, Y0
+	VMOVUPS    (R11), Y1
+	VPSHUFB    constant27<>+0(SB), Y1, Y1
+	VMOVUPS    (R11)(R10*2), Y3
+	VPSHUFB    constant27<>+0(SB), Y3, Y3
+	VPUNPCKLBW Y3, Y1, Y4
+	VPUNPCKHBW Y3, Y1, Y1
+	VPUNPCKLWD Y4, Y2, Y3
+	VANDPS     constant21<>+0(SB), Y3, Y5
+	VPADDB     (CX), Y5, Y5
+	VMOVUPS    Y5, (AX)
+	VPSRLD     $0x04, Y3, Y3
+	VANDPS     constant21<>+0(SB), Y3, Y3
+	VPADDB     64(CX), Y3, Y3
+	VMOVUPS    Y3, (DX)
+	VPUNPCKHWD Y4, Y2, Y2
+	VANDPS     constant21<>+0(SB), Y2, Y3
+	VPADDB     128(CX), Y3, Y3
+	VMOVUPS    Y3, (BX)
+	VPSRLD     $0x04, Y2, Y2
+	VANDPS     constant21<>+0(SB), Y2, Y2
+	VPADDB     192(CX), Y2, Y2
+	VMOVUPS    Y2, (SI)
+	VPUNPCKLWD Y1, Y0, Y2
+	VANDPS     constant21<>+0(SB), Y2, Y3
+	VPADDB     32(CX), Y3, Y3
+	VMOVUPS    Y3, 32(AX)
+	VPSRLD     $0x04, Y2, Y2
+	VANDPS     constant21<>+0(SB), Y2, Y2
+	VPADDB     96(CX), Y2, Y2
+	VMOVUPS    Y2, 32(DX)
+	VPUNPCKHWD Y1, Y0, Y0
+	VANDPS     constant21<>+0(SB), Y0, Y1
+	VPADDB     160(CX), Y1, Y1
+	VMOVUPS    Y1, 32(BX)
+	VPSRLD     $0x04, Y0, Y0
+	VANDPS     constant21<>+0(SB), Y0, Y0
+	VPADDB     224(CX), Y0, Y0
+	VMOVUPS    Y0, 32(SI)
+	ADDQ       $0x00000040, AX
+	ADDQ       $0x00000040, DX
 	ADDQ       $0x00000040, BX
-	ADDQ       $0x00000040, CX
-	ADDQ       $0x00000200, AX
-	SUBQ       $0x00000001, DI
-	JGE        loop2
-
-done2:
-	ADDQ $0x00000001, DI
-	ADDQ $0x00000040, DX
-	SUBQ $0x00000001, SI
-	JGE  loop1
+	ADDQ       $0x00000040, SI
+	ADDQ       R10, DI
+	LEAQ       (DI)(R10*2), DI
+	LEAQ       (DI)(R10*4), DI
+	SUBQ       $0x00000008, R9
+	JGE        loop1
 
 done1:
-	ADDQ $0x00000001, SI
+	ADDQ $0x00000008, R9
 	VZEROUPPER
 	RET
-
-// func streamRowsNVAVX2(sums []float32, x []byte, plane int, codes []byte, codeStride int, scales []byte, scaleStride int, rows int, blocks int)
-// Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·streamRowsNVAVX2(SB), NOSPLIT, $0-136
-	MOVQ    sums_base+0(FP), AX
-	MOVQ    codes_base+56(FP), CX
-	MOVQ    scales_base+88(FP), DX
-	VMOVUPS constant17<>+0(SB), Y0
-	VMOVUPS constant18<>+0(SB), Y1
-	VMOVUPS constant19<>+0(SB), Y2
-	VMOVUPS constant36<>+0(SB), Y3
-	MOVQ    rows+120(FP), BX
-	SUBQ    $0x00000001, BX
-	JL      done1
-
-loop1:
-	MOVQ    x_base+24(FP), SI
-	MOVQ    plane+48(FP), DI
-	LEAQ    (SI)(DI*2), R8
-	LEAQ    (CX), R9
-	LEAQ    (DX), R10
-	VMOVUPS constant7<>+0(SB), Y4
-	MOVQ    blocks+128(FP), R11
-	SUBQ    $0x00000008, R11
-	JL      done2
-
-loop2:
-	PREFETCHT1  4096(R9)
-	VMOVUPS     (R9), Y5
-	VANDPS      Y1, Y5, Y6
-	VPSHUFB     Y6, Y0, Y6
-	VPMADDUBSW  (SI), Y6, Y6
-	VPSRLD      $0x04, Y5, Y5
-	VANDPS      Y1, Y5, Y5
-	VPSHUFB     Y5, Y0, Y5
-	VPMADDUBSW  (SI)(DI*1), Y5, Y5
-	VPADDW      Y5, Y6, Y6
-	VPMADDWD    Y2, Y6, Y6
-	VMOVUPS     32(R9), Y5
-	VANDPS      Y1, Y5, Y7
-	VPSHUFB     Y7, Y0, Y7
-	VPMADDUBSW  32(SI), Y7, Y7
-	VPSRLD      $0x04, Y5, Y5
-	VANDPS      Y1, Y5, Y5
-	VPSHUFB     Y5, Y0, Y5
-	VPMADDUBSW  32(SI)(DI*1), Y5, Y5
-	VPADDW      Y5, Y7, Y7
-	VPMADDWD    Y2, Y7, Y7
-	VPACKSSDW   Y7, Y6, Y5
-	VPMADDWD    Y2, Y5, Y5
-	VPERMD      Y5, Y3, Y5
-	PREFETCHT0  1024(R10)
-	VPMOVZXBD   (R10), Y6
-	VPSLLD      $0x18, Y6, Y6
-	VANDPS      constant10<>+0(SB), Y6, Y7
-	VPSRLD      $0x04, Y7, Y8
-	VPADDD      constant11<>+0(SB), Y8, Y8
-	VADDPS      Y8, Y8, Y9
-	VSUBPS      constant12<>+0(SB), Y9, Y9
-	VMINPS      Y8, Y9, Y8
-	VPADDD      constant13<>+0(SB), Y7, Y7
-	VPSRAD      $0x1f, Y7, Y7
-	VANDPS      constant14<>+0(SB), Y6, Y6
-	VORPS       Y8, Y6, Y6
-	VORPS       Y7, Y6, Y6
-	VMULPS      (R8)(DI*1), Y6, Y6
-	VPADDD      (R8), Y5, Y5
-	VCVTDQ2PS   Y5, Y5
-	VFMADD231PS Y5, Y6, Y4
-	ADDQ        $0x00000040, R9
-	ADDQ        $0x00000040, SI
-	ADDQ        $0x00000020, R8
-	ADDQ        $0x00000008, R10
-	SUBQ        $0x00000008, R11
-	JGE         loop2
-
-done2:
-	ADDQ         $0x00000008, R11
-	VEXTRACTI128 $0x01, Y4, X5
-	VADDPS       X5, X4, X4
-	VPSHUFD      $0x4e, X4, X5
-	VADDPS       X5, X4, X4
-	VPSHUFD      $0xb1, X4, X5
-	VADDPS       X5, X4, X4
-	VMOVD        X4, (AX)
-	ADDQ         $0x00000004, AX
-	ADDQ         codeStride+80(FP), CX
-	ADDQ         scaleStride+112(FP), DX
-	SUBQ         $0x00000001, BX
-	JGE          loop1
-
-done1:
-	ADDQ $0x00000001, BX
-	VZEROUPPER
-	RET
-
-DATA constant36<>+0(SB)/8, $0x0000000100000000
-DATA constant36<>+8(SB)/8, $0x0000000500000004
-DATA constant36<>+16(SB)/8, $0x0000000300000002
-DATA constant36<>+24(SB)/8, $0x0000000700000006
-GLOBL constant36<>(SB), RODATA|NOPTR, $32
 
 // func tryGridsAVX2(levels []float32, errors []float32, grids []float32, weights []float32, importance []float32, feedback []float32, mask uint32, rounder float32)
 // Requires: AVX
@@ -5588,21 +2433,21 @@ TEXT ·tryGridsAVX2(SB), NOSPLIT, $0-152
 	MOVQ    importance_base+96(FP), DI
 	MOVQ    feedback_base+120(FP), R8
 	XORL    R9, R9
-	VMOVUPS constant37<>+0(SB), Y0
+	VMOVUPS constant30<>+0(SB), Y0
 	VDIVPS  (BX), Y0, Y0
-	VMOVUPS constant7<>+0(SB), Y1
+	VMOVUPS constant9<>+0(SB), Y1
 	VMOVUPS Y1, 768(BX)
-	VMOVUPS constant37<>+0(SB), Y1
+	VMOVUPS constant30<>+0(SB), Y1
 	VDIVPS  32(BX), Y1, Y1
-	VMOVUPS constant7<>+0(SB), Y2
+	VMOVUPS constant9<>+0(SB), Y2
 	VMOVUPS Y2, 800(BX)
-	VMOVUPS constant37<>+0(SB), Y2
+	VMOVUPS constant30<>+0(SB), Y2
 	VDIVPS  64(BX), Y2, Y2
-	VMOVUPS constant7<>+0(SB), Y3
+	VMOVUPS constant9<>+0(SB), Y3
 	VMOVUPS Y3, 832(BX)
-	VMOVUPS constant37<>+0(SB), Y3
+	VMOVUPS constant30<>+0(SB), Y3
 	VDIVPS  96(BX), Y3, Y3
-	VMOVUPS constant7<>+0(SB), Y4
+	VMOVUPS constant9<>+0(SB), Y4
 	VMOVUPS Y4, 864(BX)
 	MOVQ    importance_len+104(FP), R10
 	SUBQ    $0x00000001, R10
@@ -5642,7 +2487,7 @@ done2:
 	VMINPS       512(BX), Y11, Y11
 	VMAXPS       256(BX), Y11, Y11
 	VANDPS       Y8, Y11, Y12
-	VMAXPS       constant37<>+0(SB), Y12, Y12
+	VMAXPS       constant30<>+0(SB), Y12, Y12
 	VMULPS       Y9, Y12, Y12
 	VADDPS       Y12, Y11, Y11
 	VSUBPS       Y12, Y11, Y11
@@ -5660,7 +2505,7 @@ done2:
 	VMINPS       544(BX), Y4, Y4
 	VMAXPS       288(BX), Y4, Y4
 	VANDPS       Y8, Y4, Y11
-	VMAXPS       constant37<>+0(SB), Y11, Y11
+	VMAXPS       constant30<>+0(SB), Y11, Y11
 	VMULPS       Y9, Y11, Y11
 	VADDPS       Y11, Y4, Y4
 	VSUBPS       Y11, Y4, Y4
@@ -5678,7 +2523,7 @@ done2:
 	VMINPS       576(BX), Y4, Y4
 	VMAXPS       320(BX), Y4, Y4
 	VANDPS       Y8, Y4, Y5
-	VMAXPS       constant37<>+0(SB), Y5, Y5
+	VMAXPS       constant30<>+0(SB), Y5, Y5
 	VMULPS       Y9, Y5, Y5
 	VADDPS       Y5, Y4, Y4
 	VSUBPS       Y5, Y4, Y4
@@ -5696,7 +2541,7 @@ done2:
 	VMINPS       608(BX), Y4, Y4
 	VMAXPS       352(BX), Y4, Y4
 	VANDPS       Y8, Y4, Y5
-	VMAXPS       constant37<>+0(SB), Y5, Y5
+	VMAXPS       constant30<>+0(SB), Y5, Y5
 	VMULPS       Y9, Y5, Y5
 	VADDPS       Y5, Y4, Y4
 	VSUBPS       Y5, Y4, Y4
@@ -5727,21 +2572,21 @@ done1:
 	MOVQ    importance_base+96(FP), DI
 	MOVQ    feedback_base+120(FP), R8
 	XORL    R9, R9
-	VMOVUPS constant37<>+0(SB), Y0
+	VMOVUPS constant30<>+0(SB), Y0
 	VDIVPS  128(BX), Y0, Y0
-	VMOVUPS constant7<>+0(SB), Y1
+	VMOVUPS constant9<>+0(SB), Y1
 	VMOVUPS Y1, 896(BX)
-	VMOVUPS constant37<>+0(SB), Y1
+	VMOVUPS constant30<>+0(SB), Y1
 	VDIVPS  160(BX), Y1, Y1
-	VMOVUPS constant7<>+0(SB), Y2
+	VMOVUPS constant9<>+0(SB), Y2
 	VMOVUPS Y2, 928(BX)
-	VMOVUPS constant37<>+0(SB), Y2
+	VMOVUPS constant30<>+0(SB), Y2
 	VDIVPS  192(BX), Y2, Y2
-	VMOVUPS constant7<>+0(SB), Y3
+	VMOVUPS constant9<>+0(SB), Y3
 	VMOVUPS Y3, 960(BX)
-	VMOVUPS constant37<>+0(SB), Y3
+	VMOVUPS constant30<>+0(SB), Y3
 	VDIVPS  224(BX), Y3, Y3
-	VMOVUPS constant7<>+0(SB), Y4
+	VMOVUPS constant9<>+0(SB), Y4
 	VMOVUPS Y4, 992(BX)
 	MOVQ    importance_len+104(FP), R10
 	SUBQ    $0x00000001, R10
@@ -5781,7 +2626,7 @@ done4:
 	VMINPS       640(BX), Y11, Y11
 	VMAXPS       384(BX), Y11, Y11
 	VANDPS       Y8, Y11, Y12
-	VMAXPS       constant37<>+0(SB), Y12, Y12
+	VMAXPS       constant30<>+0(SB), Y12, Y12
 	VMULPS       Y9, Y12, Y12
 	VADDPS       Y12, Y11, Y11
 	VSUBPS       Y12, Y11, Y11
@@ -5799,7 +2644,7 @@ done4:
 	VMINPS       672(BX), Y4, Y4
 	VMAXPS       416(BX), Y4, Y4
 	VANDPS       Y8, Y4, Y11
-	VMAXPS       constant37<>+0(SB), Y11, Y11
+	VMAXPS       constant30<>+0(SB), Y11, Y11
 	VMULPS       Y9, Y11, Y11
 	VADDPS       Y11, Y4, Y4
 	VSUBPS       Y11, Y4, Y4
@@ -5817,7 +2662,7 @@ done4:
 	VMINPS       704(BX), Y4, Y4
 	VMAXPS       448(BX), Y4, Y4
 	VANDPS       Y8, Y4, Y5
-	VMAXPS       constant37<>+0(SB), Y5, Y5
+	VMAXPS       constant30<>+0(SB), Y5, Y5
 	VMULPS       Y9, Y5, Y5
 	VADDPS       Y5, Y4, Y4
 	VSUBPS       Y5, Y4, Y4
@@ -5835,7 +2680,7 @@ done4:
 	VMINPS       736(BX), Y4, Y4
 	VMAXPS       480(BX), Y4, Y4
 	VANDPS       Y8, Y4, Y5
-	VMAXPS       constant37<>+0(SB), Y5, Y5
+	VMAXPS       constant30<>+0(SB), Y5, Y5
 	VMULPS       Y9, Y5, Y5
 	VADDPS       Y5, Y4, Y4
 	VSUBPS       Y5, Y4, Y4
@@ -5862,8 +2707,4711 @@ done3:
 	VZEROUPPER
 	RET
 
-DATA constant37<>+0(SB)/8, $0x3f8000003f800000
-DATA constant37<>+8(SB)/8, $0x3f8000003f800000
-DATA constant37<>+16(SB)/8, $0x3f8000003f800000
-DATA constant37<>+24(SB)/8, $0x3f8000003f800000
+DATA constant30<>+0(SB)/8, $0x3f8000003f800000
+DATA constant30<>+8(SB)/8, $0x3f8000003f800000
+DATA constant30<>+16(SB)/8, $0x3f8000003f800000
+DATA constant30<>+24(SB)/8, $0x3f8000003f800000
+GLOBL constant30<>(SB), RODATA|NOPTR, $32
+
+// func maximaMXAVX2(dst []uint32, values []float32, blocks int)
+// Requires: AVX, AVX2
+TEXT ·maximaMXAVX2(SB), NOSPLIT, $0-56
+	MOVQ    dst_base+0(FP), AX
+	MOVQ    values_base+24(FP), CX
+	VMOVUPS constant31<>+0(SB), Y0
+	MOVQ    blocks+48(FP), DX
+	SUBQ    $0x00000001, DX
+	JL      done1
+
+loop1:
+	VANDPS       (CX), Y0, Y1
+	VANDPS       32(CX), Y0, Y2
+	VPMAXSD      Y2, Y1, Y1
+	VANDPS       64(CX), Y0, Y2
+	VPMAXSD      Y2, Y1, Y1
+	VANDPS       96(CX), Y0, Y2
+	VPMAXSD      Y2, Y1, Y1
+	VEXTRACTI128 $0x01, Y1, X2
+	VPMAXSD      X2, X1, X1
+	VPSHUFD      $0x4e, X1, X2
+	VPMAXSD      X2, X1, X1
+	VPSHUFD      $0xb1, X1, X2
+	VPMAXSD      X2, X1, X1
+	VMOVD        X1, (AX)
+	ADDQ         $0x00000004, AX
+	ADDQ         $0x00000080, CX
+	SUBQ         $0x00000001, DX
+	JGE          loop1
+
+done1:
+	ADDQ $0x00000001, DX
+	VZEROUPPER
+	RET
+
+DATA constant31<>+0(SB)/8, $0x7fffffff7fffffff
+DATA constant31<>+8(SB)/8, $0x7fffffff7fffffff
+DATA constant31<>+16(SB)/8, $0x7fffffff7fffffff
+DATA constant31<>+24(SB)/8, $0x7fffffff7fffffff
+GLOBL constant31<>(SB), RODATA|NOPTR, $32
+
+// func encodeMXAVX2(codes []byte, values []float32, factors []float32, pieces int, ahead uintptr)
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·encodeMXAVX2(SB), NOSPLIT, $0-88
+	MOVQ    codes_base+0(FP), AX
+	MOVQ    values_base+24(FP), CX
+	MOVQ    factors_base+48(FP), DX
+	MOVQ    ahead+80(FP), BX
+	VMOVUPS constant32<>+0(SB), Y0
+	VMOVUPS constant33<>+0(SB), Y1
+	MOVQ    pieces+72(FP), SI
+	SUBQ    $0x00000001, SI
+	JL      done1
+
+loop1:
+	VBROADCASTSS (DX), Y2
+	VMOVUPS      (CX), Y3
+	VANDPS       constant31<>+0(SB), Y3, Y4
+	VMULPS       Y2, Y4, Y4
+	VMOVUPS      Y4, Y5
+	VADDPS       constant34<>+0(SB), Y4, Y6
+	VFMADD213PS  constant35<>+0(SB), Y0, Y5
+	VFMADD213PS  constant36<>+0(SB), Y1, Y4
+	VPMINSD      Y5, Y4, Y4
+	VPMINSD      constant37<>+0(SB), Y6, Y5
+	VPMINSD      Y4, Y5, Y6
+	VPSRLD       $0x1c, Y3, Y3
+	VANDPS       constant8<>+0(SB), Y3, Y3
+	VANDPS       constant38<>+0(SB), Y6, Y4
+	VORPS        Y3, Y4, Y3
+	VMOVUPS      32(CX), Y4
+	VANDPS       constant31<>+0(SB), Y4, Y5
+	VMULPS       Y2, Y5, Y5
+	VMOVUPS      Y5, Y6
+	VADDPS       constant34<>+0(SB), Y5, Y7
+	VFMADD213PS  constant35<>+0(SB), Y0, Y6
+	VFMADD213PS  constant36<>+0(SB), Y1, Y5
+	VPMINSD      Y6, Y5, Y5
+	VPMINSD      constant37<>+0(SB), Y7, Y6
+	VPMINSD      Y5, Y6, Y7
+	VPSRLD       $0x1c, Y4, Y4
+	VANDPS       constant8<>+0(SB), Y4, Y4
+	VANDPS       constant38<>+0(SB), Y7, Y5
+	VORPS        Y4, Y5, Y4
+	VMOVUPS      64(CX), Y5
+	VANDPS       constant31<>+0(SB), Y5, Y6
+	VMULPS       Y2, Y6, Y6
+	VMOVUPS      Y6, Y7
+	VADDPS       constant34<>+0(SB), Y6, Y8
+	VFMADD213PS  constant35<>+0(SB), Y0, Y7
+	VFMADD213PS  constant36<>+0(SB), Y1, Y6
+	VPMINSD      Y7, Y6, Y6
+	VPMINSD      constant37<>+0(SB), Y8, Y7
+	VPMINSD      Y6, Y7, Y8
+	VPSRLD       $0x1c, Y5, Y5
+	VANDPS       constant8<>+0(SB), Y5, Y5
+	VANDPS       constant38<>+0(SB), Y8, Y6
+	VORPS        Y5, Y6, Y5
+	VMOVUPS      96(CX), Y6
+	VANDPS       constant31<>+0(SB), Y6, Y7
+	VMULPS       Y2, Y7, Y2
+	VMOVUPS      Y2, Y7
+	VADDPS       constant34<>+0(SB), Y2, Y8
+	VFMADD213PS  constant35<>+0(SB), Y0, Y7
+	VFMADD213PS  constant36<>+0(SB), Y1, Y2
+	VPMINSD      Y7, Y2, Y2
+	VPMINSD      constant37<>+0(SB), Y8, Y7
+	VPMINSD      Y2, Y7, Y8
+	VPSRLD       $0x1c, Y6, Y2
+	VANDPS       constant8<>+0(SB), Y2, Y2
+	VANDPS       constant38<>+0(SB), Y8, Y6
+	VORPS        Y2, Y6, Y2
+	VPACKUSDW    Y2, Y5, Y2
+	VPACKUSDW    Y4, Y3, Y3
+	VPACKUSWB    Y2, Y3, Y2
+	VPMADDUBSW   constant39<>+0(SB), Y2, Y2
+	VPACKUSWB    Y2, Y2, Y2
+	VEXTRACTI128 $0x01, Y2, X3
+	VPUNPCKLWD   X3, X2, X3
+	VMOVUPS      X3, (AX)
+	PREFETCHT1   (BX)
+	ADDQ         $0x00000040, BX
+	ADDQ         $0x00000010, AX
+	ADDQ         $0x00000080, CX
+	ADDQ         $0x00000004, DX
+	SUBQ         $0x00000001, SI
+	JGE          loop1
+
+done1:
+	ADDQ $0x00000001, SI
+	VZEROUPPER
+	RET
+
+DATA constant32<>+0(SB)/8, $0x4000000040000000
+DATA constant32<>+8(SB)/8, $0x4000000040000000
+DATA constant32<>+16(SB)/8, $0x4000000040000000
+DATA constant32<>+24(SB)/8, $0x4000000040000000
+GLOBL constant32<>(SB), RODATA|NOPTR, $32
+
+DATA constant33<>+0(SB)/8, $0x3f0000003f000000
+DATA constant33<>+8(SB)/8, $0x3f0000003f000000
+DATA constant33<>+16(SB)/8, $0x3f0000003f000000
+DATA constant33<>+24(SB)/8, $0x3f0000003f000000
+GLOBL constant33<>(SB), RODATA|NOPTR, $32
+
+DATA constant34<>+0(SB)/8, $0x4b0000024b000002
+DATA constant34<>+8(SB)/8, $0x4b0000024b000002
+DATA constant34<>+16(SB)/8, $0x4b0000024b000002
+DATA constant34<>+24(SB)/8, $0x4b0000024b000002
+GLOBL constant34<>(SB), RODATA|NOPTR, $32
+
+DATA constant35<>+0(SB)/8, $0x4b0000004b000000
+DATA constant35<>+8(SB)/8, $0x4b0000004b000000
+DATA constant35<>+16(SB)/8, $0x4b0000004b000000
+DATA constant35<>+24(SB)/8, $0x4b0000004b000000
+GLOBL constant35<>(SB), RODATA|NOPTR, $32
+
+DATA constant36<>+0(SB)/8, $0x4b0000044b000004
+DATA constant36<>+8(SB)/8, $0x4b0000044b000004
+DATA constant36<>+16(SB)/8, $0x4b0000044b000004
+DATA constant36<>+24(SB)/8, $0x4b0000044b000004
+GLOBL constant36<>(SB), RODATA|NOPTR, $32
+
+DATA constant37<>+0(SB)/8, $0x4b0000074b000007
+DATA constant37<>+8(SB)/8, $0x4b0000074b000007
+DATA constant37<>+16(SB)/8, $0x4b0000074b000007
+DATA constant37<>+24(SB)/8, $0x4b0000074b000007
 GLOBL constant37<>(SB), RODATA|NOPTR, $32
+
+DATA constant38<>+0(SB)/8, $0x0000000700000007
+DATA constant38<>+8(SB)/8, $0x0000000700000007
+DATA constant38<>+16(SB)/8, $0x0000000700000007
+DATA constant38<>+24(SB)/8, $0x0000000700000007
+GLOBL constant38<>(SB), RODATA|NOPTR, $32
+
+DATA constant39<>+0(SB)/8, $0x1001100110011001
+DATA constant39<>+8(SB)/8, $0x1001100110011001
+DATA constant39<>+16(SB)/8, $0x1001100110011001
+DATA constant39<>+24(SB)/8, $0x1001100110011001
+GLOBL constant39<>(SB), RODATA|NOPTR, $32
+
+// func expandMXAVX2(dst []float32, codes []byte, pieceStride int, scales []float32, global float32, pieces int)
+// Requires: AVX, AVX2
+TEXT ·expandMXAVX2(SB), NOSPLIT, $0-96
+	MOVQ         dst_base+0(FP), AX
+	MOVQ         codes_base+24(FP), CX
+	MOVQ         scales_base+56(FP), DX
+	VMOVUPS      constant40<>+0(SB), Y0
+	VBROADCASTSS global+80(FP), Y1
+	VMOVUPS      constant41<>+0(SB), Y2
+	MOVQ         pieces+88(FP), BX
+	SUBQ         $0x00000001, BX
+	JL           done1
+
+loop1:
+	VBROADCASTSS (CX), Y3
+	VPSRLVD      Y2, Y3, Y3
+	VPERMPS      Y0, Y3, Y4
+	VPSLLD       $0x1c, Y3, Y3
+	VANDPS       constant19<>+0(SB), Y3, Y3
+	VORPS        Y3, Y4, Y4
+	VBROADCASTSS (DX), Y3
+	VMULPS       Y3, Y4, Y4
+	VMULPS       Y1, Y4, Y3
+	VMOVUPS      Y3, (AX)
+	VBROADCASTSS 4(CX), Y3
+	VPSRLVD      Y2, Y3, Y3
+	VPERMPS      Y0, Y3, Y4
+	VPSLLD       $0x1c, Y3, Y3
+	VANDPS       constant19<>+0(SB), Y3, Y3
+	VORPS        Y3, Y4, Y4
+	VBROADCASTSS (DX), Y3
+	VMULPS       Y3, Y4, Y4
+	VMULPS       Y1, Y4, Y3
+	VMOVUPS      Y3, 32(AX)
+	VBROADCASTSS 8(CX), Y3
+	VPSRLVD      Y2, Y3, Y3
+	VPERMPS      Y0, Y3, Y4
+	VPSLLD       $0x1c, Y3, Y3
+	VANDPS       constant19<>+0(SB), Y3, Y3
+	VORPS        Y3, Y4, Y4
+	VBROADCASTSS (DX), Y3
+	VMULPS       Y3, Y4, Y4
+	VMULPS       Y1, Y4, Y3
+	VMOVUPS      Y3, 64(AX)
+	VBROADCASTSS 12(CX), Y3
+	VPSRLVD      Y2, Y3, Y3
+	VPERMPS      Y0, Y3, Y4
+	VPSLLD       $0x1c, Y3, Y3
+	VANDPS       constant19<>+0(SB), Y3, Y3
+	VORPS        Y3, Y4, Y4
+	VBROADCASTSS (DX), Y3
+	VMULPS       Y3, Y4, Y4
+	VMULPS       Y1, Y4, Y3
+	VMOVUPS      Y3, 96(AX)
+	ADDQ         pieceStride+48(FP), CX
+	ADDQ         $0x00000080, AX
+	ADDQ         $0x00000004, DX
+	SUBQ         $0x00000001, BX
+	JGE          loop1
+
+done1:
+	ADDQ $0x00000001, BX
+	VZEROUPPER
+	RET
+
+DATA constant40<>+0(SB)/8, $0x3f00000000000000
+DATA constant40<>+8(SB)/8, $0x3fc000003f800000
+DATA constant40<>+16(SB)/8, $0x4040000040000000
+DATA constant40<>+24(SB)/8, $0x40c0000040800000
+GLOBL constant40<>(SB), RODATA|NOPTR, $32
+
+DATA constant41<>+0(SB)/8, $0x0000000400000000
+DATA constant41<>+8(SB)/8, $0x0000000c00000008
+DATA constant41<>+16(SB)/8, $0x0000001400000010
+DATA constant41<>+24(SB)/8, $0x0000001c00000018
+GLOBL constant41<>(SB), RODATA|NOPTR, $32
+
+// func correctBlocksMXAVX2(x []byte, blocks int)
+// Requires: AVX, AVX2
+TEXT ·correctBlocksMXAVX2(SB), NOSPLIT, $0-32
+	MOVQ    x_base+0(FP), AX
+	VMOVUPS constant28<>+0(SB), Y0
+	VXORPS  Y1, Y1, Y1
+	MOVQ    blocks+24(FP), CX
+	SUBQ    $0x00000001, CX
+	JL      done1
+
+loop1:
+	VXORPS       Y2, Y2, Y2
+	VMOVUPS      (AX), Y2
+	VPMADDUBSW   Y2, Y0, Y2
+	VPSUBW       Y2, Y1, Y2
+	VEXTRACTI128 $0x01, Y2, X3
+	VPADDW       X3, X2, X2
+	VPSHUFD      $0x4e, X2, X3
+	VPADDW       X3, X2, X2
+	VPSHUFD      $0xb1, X2, X3
+	VPADDW       X3, X2, X2
+	VMOVD        X2, 32(AX)
+	ADDQ         $0x00000028, AX
+	SUBQ         $0x00000001, CX
+	JGE          loop1
+
+done1:
+	ADDQ $0x00000001, CX
+	VZEROUPPER
+	RET
+
+// func decodeFloatsMXAVX2(tile []float32, scales []float32, codes []byte, rowStride int, pieceStride int, pieces int, ahead uintptr)
+// Requires: AVX, AVX2, MMX+
+TEXT ·decodeFloatsMXAVX2(SB), NOSPLIT, $0-104
+	MOVQ tile_base+0(FP), AX
+	MOVQ scales_base+24(FP), CX
+	MOVQ ahead+96(FP), DX
+	MOVQ codes_base+48(FP), BX
+	MOVQ rowStride+72(FP), SI
+	LEAQ (BX), BX
+	LEAQ (BX)(SI*2), DI
+	ADDQ SI, DI
+	LEAQ (DI)(SI*2), R8
+	ADDQ SI, R8
+	MOVQ pieces+88(FP), R9
+	SUBQ $0x00000001, R9
+	JL   done1
+
+loop1:
+	PREFETCHT1     (DX)
+	PREFETCHT1     64(DX)
+	ADDQ           $0x00000080, DX
+	VBROADCASTF128 (BX), Y0
+	VINSERTF128    $0x01, (DI)(SI*1), Y0, Y0
+	VBROADCASTF128 (BX)(SI*1), Y1
+	VINSERTF128    $0x01, (DI)(SI*2), Y1, Y1
+	VBROADCASTF128 (BX)(SI*2), Y2
+	VINSERTF128    $0x01, (R8), Y2, Y2
+	VBROADCASTF128 (DI), Y3
+	VINSERTF128    $0x01, (R8)(SI*1), Y3, Y3
+	VPUNPCKLDQ     Y1, Y0, Y4
+	VPUNPCKLDQ     Y3, Y2, Y5
+	VPUNPCKLQDQ    Y5, Y4, Y6
+	VPUNPCKHQDQ    Y5, Y4, Y4
+	VPUNPCKHDQ     Y1, Y0, Y0
+	VPUNPCKHDQ     Y3, Y2, Y1
+	VPUNPCKLQDQ    Y1, Y0, Y2
+	VPUNPCKHQDQ    Y1, Y0, Y0
+	VMOVUPS        (CX), Y1
+	VPSHUFB        constant44<>+0(SB), Y6, Y3
+	VANDPS         constant21<>+0(SB), Y3, Y5
+	VMOVUPS        constant42<>+0(SB), Y6
+	VPSHUFB        Y5, Y6, Y6
+	VMOVUPS        constant43<>+0(SB), Y7
+	VPSHUFB        Y5, Y7, Y5
+	VPSRLD         $0x04, Y3, Y3
+	VANDPS         constant21<>+0(SB), Y3, Y3
+	VMOVUPS        constant42<>+0(SB), Y7
+	VPSHUFB        Y3, Y7, Y7
+	VMOVUPS        constant43<>+0(SB), Y8
+	VPSHUFB        Y3, Y8, Y3
+	VPUNPCKLBW     Y5, Y6, Y8
+	VPUNPCKLBW     Y3, Y7, Y9
+	VPSLLD         $0x10, Y8, Y10
+	VMULPS         Y1, Y10, Y10
+	VMOVUPS        Y10, (AX)
+	VPSLLD         $0x10, Y9, Y10
+	VMULPS         Y1, Y10, Y10
+	VMOVUPS        Y10, 64(AX)
+	VANDPS         constant45<>+0(SB), Y8, Y8
+	VMULPS         Y1, Y8, Y8
+	VMOVUPS        Y8, 128(AX)
+	VANDPS         constant45<>+0(SB), Y9, Y8
+	VMULPS         Y1, Y8, Y8
+	VMOVUPS        Y8, 192(AX)
+	VPUNPCKHBW     Y5, Y6, Y5
+	VPUNPCKHBW     Y3, Y7, Y3
+	VPSLLD         $0x10, Y5, Y6
+	VMULPS         Y1, Y6, Y6
+	VMOVUPS        Y6, 256(AX)
+	VPSLLD         $0x10, Y3, Y6
+	VMULPS         Y1, Y6, Y6
+	VMOVUPS        Y6, 320(AX)
+	VANDPS         constant45<>+0(SB), Y5, Y5
+	VMULPS         Y1, Y5, Y5
+	VMOVUPS        Y5, 384(AX)
+	VANDPS         constant45<>+0(SB), Y3, Y3
+	VMULPS         Y1, Y3, Y1
+	VMOVUPS        Y1, 448(AX)
+	ADDQ           $0x00000200, AX
+	VMOVUPS        (CX), Y1
+	VPSHUFB        constant44<>+0(SB), Y4, Y3
+	VANDPS         constant21<>+0(SB), Y3, Y4
+	VMOVUPS        constant42<>+0(SB), Y5
+	VPSHUFB        Y4, Y5, Y5
+	VMOVUPS        constant43<>+0(SB), Y6
+	VPSHUFB        Y4, Y6, Y4
+	VPSRLD         $0x04, Y3, Y3
+	VANDPS         constant21<>+0(SB), Y3, Y3
+	VMOVUPS        constant42<>+0(SB), Y6
+	VPSHUFB        Y3, Y6, Y6
+	VMOVUPS        constant43<>+0(SB), Y7
+	VPSHUFB        Y3, Y7, Y3
+	VPUNPCKLBW     Y4, Y5, Y7
+	VPUNPCKLBW     Y3, Y6, Y8
+	VPSLLD         $0x10, Y7, Y9
+	VMULPS         Y1, Y9, Y9
+	VMOVUPS        Y9, (AX)
+	VPSLLD         $0x10, Y8, Y9
+	VMULPS         Y1, Y9, Y9
+	VMOVUPS        Y9, 64(AX)
+	VANDPS         constant45<>+0(SB), Y7, Y7
+	VMULPS         Y1, Y7, Y7
+	VMOVUPS        Y7, 128(AX)
+	VANDPS         constant45<>+0(SB), Y8, Y7
+	VMULPS         Y1, Y7, Y7
+	VMOVUPS        Y7, 192(AX)
+	VPUNPCKHBW     Y4, Y5, Y4
+	VPUNPCKHBW     Y3, Y6, Y3
+	VPSLLD         $0x10, Y4, Y5
+	VMULPS         Y1, Y5, Y5
+	VMOVUPS        Y5, 256(AX)
+	VPSLLD         $0x10, Y3, Y5
+	VMULPS         Y1, Y5, Y5
+	VMOVUPS        Y5, 320(AX)
+	VANDPS         constant45<>+0(SB), Y4, Y4
+	VMULPS         Y1, Y4, Y4
+	VMOVUPS        Y4, 384(AX)
+	VANDPS         constant45<>+0(SB), Y3, Y3
+	VMULPS         Y1, Y3, Y1
+	VMOVUPS        Y1, 448(AX)
+	ADDQ           $0x00000200, AX
+	VMOVUPS        (CX), Y1
+	VPSHUFB        constant44<>+0(SB), Y2, Y2
+	VANDPS         constant21<>+0(SB), Y2, Y3
+	VMOVUPS        constant42<>+0(SB), Y4
+	VPSHUFB        Y3, Y4, Y4
+	VMOVUPS        constant43<>+0(SB), Y5
+	VPSHUFB        Y3, Y5, Y3
+	VPSRLD         $0x04, Y2, Y2
+	VANDPS         constant21<>+0(SB), Y2, Y2
+	VMOVUPS        constant42<>+0(SB), Y5
+	VPSHUFB        Y2, Y5, Y5
+	VMOVUPS        constant43<>+0(SB), Y6
+	VPSHUFB        Y2, Y6, Y2
+	VPUNPCKLBW     Y3, Y4, Y6
+	VPUNPCKLBW     Y2, Y5, Y7
+	VPSLLD         $0x10, Y6, Y8
+	VMULPS         Y1, Y8, Y8
+	VMOVUPS        Y8, (AX)
+	VPSLLD         $0x10, Y7, Y8
+	VMULPS         Y1, Y8, Y8
+	VMOVUPS        Y8, 64(AX)
+	VANDPS         constant45<>+0(SB), Y6, Y6
+	VMULPS         Y1, Y6, Y6
+	VMOVUPS        Y6, 128(AX)
+	VANDPS         constant45<>+0(SB), Y7, Y6
+	VMULPS         Y1, Y6, Y6
+	VMOVUPS        Y6, 192(AX)
+	VPUNPCKHBW     Y3, Y4, Y3
+	VPUNPCKHBW     Y2, Y5, Y2
+	VPSLLD         $0x10, Y3, Y4
+	VMULPS         Y1, Y4, Y4
+	VMOVUPS        Y4, 256(AX)
+	VPSLLD         $0x10, Y2, Y4
+	VMULPS         Y1, Y4, Y4
+	VMOVUPS        Y4, 320(AX)
+	VANDPS         constant45<>+0(SB), Y3, Y3
+	VMULPS         Y1, Y3, Y3
+	VMOVUPS        Y3, 384(AX)
+	VANDPS         constant45<>+0(SB), Y2, Y2
+	VMULPS         Y1, Y2, Y1
+	VMOVUPS        Y1, 448(AX)
+	ADDQ           $0x00000200, AX
+	VMOVUPS        (CX), Y1
+	VPSHUFB        constant44<>+0(SB), Y0, Y0
+	VANDPS         constant21<>+0(SB), Y0, Y2
+	VMOVUPS        constant42<>+0(SB), Y3
+	VPSHUFB        Y2, Y3, Y3
+	VMOVUPS        constant43<>+0(SB), Y4
+	VPSHUFB        Y2, Y4, Y2
+	VPSRLD         $0x04, Y0, Y0
+	VANDPS         constant21<>+0(SB), Y0, Y0
+	VMOVUPS        constant42<>+0(SB), Y4
+	VPSHUFB        Y0, Y4, Y4
+	VMOVUPS        constant43<>+0(SB), Y5
+	VPSHUFB        Y0, Y5, Y0
+	VPUNPCKLBW     Y2, Y3, Y5
+	VPUNPCKLBW     Y0, Y4, Y6
+	VPSLLD         $0x10, Y5, Y7
+	VMULPS         Y1, Y7, Y7
+	VMOVUPS        Y7, (AX)
+	VPSLLD         $0x10, Y6, Y7
+	VMULPS         Y1, Y7, Y7
+	VMOVUPS        Y7, 64(AX)
+	VANDPS         constant45<>+0(SB), Y5, Y5
+	VMULPS         Y1, Y5, Y5
+	VMOVUPS        Y5, 128(AX)
+	VANDPS         constant45<>+0(SB), Y6, Y5
+	VMULPS         Y1, Y5, Y5
+	VMOVUPS        Y5, 192(AX)
+	VPUNPCKHBW     Y2, Y3, Y2
+	VPUNPCKHBW     Y0, Y4, Y0
+	VPSLLD         $0x10, Y2, Y3
+	VMULPS         Y1, Y3, Y3
+	VMOVUPS        Y3, 256(AX)
+	VPSLLD         $0x10, Y0, Y3
+	VMULPS         Y1, Y3, Y3
+	VMOVUPS        Y3, 320(AX)
+	VANDPS         constant45<>+0(SB), Y2, Y2
+	VMULPS         Y1, Y2, Y2
+	VMOVUPS        Y2, 384(AX)
+	VANDPS         constant45<>+0(SB), Y0, Y0
+	VMULPS         Y1, Y0, Y0
+	VMOVUPS        Y0, 448(AX)
+	ADDQ           $0x00000200, AX
+	ADDQ           $0x00000040, CX
+	ADDQ           pieceStride+80(FP), BX
+	ADDQ           pieceStride+80(FP), DI
+	ADDQ           pieceStride+80(FP), R8
+	SUBQ           $0x00000001, R9
+	JGE            loop1
+
+done1:
+	ADDQ $0x00000001, R9
+	VZEROUPPER
+	RET
+
+DATA constant42<>+0(SB)/8, $0xc0804000c0800000
+DATA constant42<>+8(SB)/8, $0xc0804000c0800000
+DATA constant42<>+16(SB)/8, $0xc0804000c0800000
+DATA constant42<>+24(SB)/8, $0xc0804000c0800000
+GLOBL constant42<>(SB), RODATA|NOPTR, $32
+
+DATA constant43<>+0(SB)/8, $0x404040403f3f3f00
+DATA constant43<>+8(SB)/8, $0xc0c0c0c0bfbfbf80
+DATA constant43<>+16(SB)/8, $0x404040403f3f3f00
+DATA constant43<>+24(SB)/8, $0xc0c0c0c0bfbfbf80
+GLOBL constant43<>(SB), RODATA|NOPTR, $32
+
+DATA constant44<>+0(SB)/8, $0x0d0c090805040100
+DATA constant44<>+8(SB)/8, $0x0f0e0b0a07060302
+DATA constant44<>+16(SB)/8, $0x0d0c090805040100
+DATA constant44<>+24(SB)/8, $0x0f0e0b0a07060302
+GLOBL constant44<>(SB), RODATA|NOPTR, $32
+
+DATA constant45<>+0(SB)/8, $0xffff0000ffff0000
+DATA constant45<>+8(SB)/8, $0xffff0000ffff0000
+DATA constant45<>+16(SB)/8, $0xffff0000ffff0000
+DATA constant45<>+24(SB)/8, $0xffff0000ffff0000
+GLOBL constant45<>(SB), RODATA|NOPTR, $32
+
+// func intDirectMXAVX2(sums []float32, sumStride int, x []byte, xStride int, rows int, scales []float32, codes []byte, rowStride int, pieceStride int, pieces int, ahead uintptr)
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·intDirectMXAVX2(SB), NOSPLIT, $0-152
+	CMPQ    rows+64(FP), $0x00000001
+	JNE     skip1
+	MOVQ    x_base+32(FP), AX
+	MOVQ    xStride+56(FP), CX
+	LEAQ    (AX), AX
+	MOVQ    scales_base+72(FP), CX
+	MOVQ    sums_base+0(FP), DX
+	VMOVUPS (DX), Y0
+	VMOVUPS constant20<>+0(SB), Y1
+	VMOVUPS constant21<>+0(SB), Y2
+	MOVQ    ahead+144(FP), DX
+	MOVQ    codes_base+96(FP), BX
+	MOVQ    rowStride+120(FP), SI
+	LEAQ    (BX), BX
+	LEAQ    (BX)(SI*2), DI
+	ADDQ    SI, DI
+	LEAQ    (DI)(SI*2), R8
+	ADDQ    SI, R8
+	MOVQ    pieces+136(FP), R9
+	SUBQ    $0x00000001, R9
+	JL      done2
+
+loop2:
+	PREFETCHT1     (DX)
+	PREFETCHT1     64(DX)
+	ADDQ           $0x00000080, DX
+	VBROADCASTF128 (BX), Y3
+	VINSERTF128    $0x01, (DI)(SI*1), Y3, Y3
+	VBROADCASTF128 (BX)(SI*1), Y4
+	VINSERTF128    $0x01, (DI)(SI*2), Y4, Y4
+	VBROADCASTF128 (BX)(SI*2), Y5
+	VINSERTF128    $0x01, (R8), Y5, Y5
+	VBROADCASTF128 (DI), Y6
+	VINSERTF128    $0x01, (R8)(SI*1), Y6, Y6
+	VPUNPCKLDQ     Y4, Y3, Y7
+	VPUNPCKLDQ     Y6, Y5, Y8
+	VPUNPCKLQDQ    Y8, Y7, Y9
+	VPUNPCKHQDQ    Y8, Y7, Y7
+	VPUNPCKHDQ     Y4, Y3, Y3
+	VPUNPCKHDQ     Y6, Y5, Y4
+	VPUNPCKLQDQ    Y4, Y3, Y5
+	VPUNPCKHQDQ    Y4, Y3, Y3
+	VBROADCASTSS   32(AX), Y4
+	VANDPS         Y2, Y9, Y6
+	VPSHUFB        Y6, Y1, Y6
+	VBROADCASTSS   (AX), Y8
+	VPMADDUBSW     Y8, Y6, Y6
+	VPADDW         Y6, Y4, Y4
+	VPSRLD         $0x04, Y9, Y6
+	VANDPS         Y2, Y6, Y6
+	VPSHUFB        Y6, Y1, Y6
+	VBROADCASTSS   4(AX), Y8
+	VPMADDUBSW     Y8, Y6, Y6
+	VPADDW         Y6, Y4, Y4
+	VANDPS         Y2, Y7, Y6
+	VPSHUFB        Y6, Y1, Y6
+	VBROADCASTSS   8(AX), Y8
+	VPMADDUBSW     Y8, Y6, Y6
+	VPADDW         Y6, Y4, Y4
+	VPSRLD         $0x04, Y7, Y6
+	VANDPS         Y2, Y6, Y6
+	VPSHUFB        Y6, Y1, Y6
+	VBROADCASTSS   12(AX), Y7
+	VPMADDUBSW     Y7, Y6, Y6
+	VPADDW         Y6, Y4, Y4
+	VANDPS         Y2, Y5, Y6
+	VPSHUFB        Y6, Y1, Y6
+	VBROADCASTSS   16(AX), Y7
+	VPMADDUBSW     Y7, Y6, Y6
+	VPADDW         Y6, Y4, Y4
+	VPSRLD         $0x04, Y5, Y5
+	VANDPS         Y2, Y5, Y5
+	VPSHUFB        Y5, Y1, Y5
+	VBROADCASTSS   20(AX), Y6
+	VPMADDUBSW     Y6, Y5, Y5
+	VPADDW         Y5, Y4, Y4
+	VANDPS         Y2, Y3, Y5
+	VPSHUFB        Y5, Y1, Y5
+	VBROADCASTSS   24(AX), Y6
+	VPMADDUBSW     Y6, Y5, Y5
+	VPADDW         Y5, Y4, Y4
+	VPSRLD         $0x04, Y3, Y3
+	VANDPS         Y2, Y3, Y3
+	VPSHUFB        Y3, Y1, Y3
+	VBROADCASTSS   28(AX), Y5
+	VPMADDUBSW     Y5, Y3, Y3
+	VPADDW         Y3, Y4, Y4
+	VBROADCASTSS   36(AX), Y3
+	VPMADDWD       constant29<>+0(SB), Y4, Y4
+	VCVTDQ2PS      Y4, Y4
+	VMULPS         (CX), Y3, Y3
+	VFMADD231PS    Y4, Y3, Y0
+	ADDQ           $0x00000040, CX
+	ADDQ           $0x00000028, AX
+	ADDQ           pieceStride+128(FP), BX
+	ADDQ           pieceStride+128(FP), DI
+	ADDQ           pieceStride+128(FP), R8
+	SUBQ           $0x00000001, R9
+	JGE            loop2
+
+done2:
+	ADDQ    $0x00000001, R9
+	MOVQ    sums_base+0(FP), AX
+	VMOVUPS Y0, (AX)
+
+skip1:
+	CMPQ    rows+64(FP), $0x00000002
+	JNE     skip3
+	MOVQ    x_base+32(FP), AX
+	MOVQ    xStride+56(FP), CX
+	LEAQ    (AX), AX
+	LEAQ    (AX), DX
+	ADDQ    CX, DX
+	MOVQ    scales_base+72(FP), CX
+	MOVQ    sums_base+0(FP), BX
+	VMOVUPS (BX), Y0
+	LEAQ    (BX), BX
+	MOVQ    sumStride+24(FP), SI
+	LEAQ    (BX)(SI*4), BX
+	VMOVUPS (BX), Y1
+	VMOVUPS constant20<>+0(SB), Y2
+	VMOVUPS constant21<>+0(SB), Y3
+	MOVQ    ahead+144(FP), BX
+	MOVQ    codes_base+96(FP), SI
+	MOVQ    rowStride+120(FP), DI
+	LEAQ    (SI), SI
+	LEAQ    (SI)(DI*2), R8
+	ADDQ    DI, R8
+	LEAQ    (R8)(DI*2), R9
+	ADDQ    DI, R9
+	MOVQ    pieces+136(FP), R10
+	SUBQ    $0x00000001, R10
+	JL      done4
+
+loop4:
+	PREFETCHT1     (BX)
+	PREFETCHT1     64(BX)
+	ADDQ           $0x00000080, BX
+	VBROADCASTF128 (SI), Y4
+	VINSERTF128    $0x01, (R8)(DI*1), Y4, Y4
+	VBROADCASTF128 (SI)(DI*1), Y5
+	VINSERTF128    $0x01, (R8)(DI*2), Y5, Y5
+	VBROADCASTF128 (SI)(DI*2), Y6
+	VINSERTF128    $0x01, (R9), Y6, Y6
+	VBROADCASTF128 (R8), Y7
+	VINSERTF128    $0x01, (R9)(DI*1), Y7, Y7
+	VPUNPCKLDQ     Y5, Y4, Y8
+	VPUNPCKLDQ     Y7, Y6, Y9
+	VPUNPCKLQDQ    Y9, Y8, Y10
+	VPUNPCKHQDQ    Y9, Y8, Y8
+	VPUNPCKHDQ     Y5, Y4, Y4
+	VPUNPCKHDQ     Y7, Y6, Y5
+	VPUNPCKLQDQ    Y5, Y4, Y6
+	VPUNPCKHQDQ    Y5, Y4, Y4
+	VBROADCASTSS   32(AX), Y5
+	VBROADCASTSS   32(DX), Y7
+	VANDPS         Y3, Y10, Y9
+	VPSHUFB        Y9, Y2, Y9
+	VBROADCASTSS   (AX), Y11
+	VPMADDUBSW     Y11, Y9, Y11
+	VPADDW         Y11, Y5, Y5
+	VBROADCASTSS   (DX), Y11
+	VPMADDUBSW     Y11, Y9, Y9
+	VPADDW         Y9, Y7, Y7
+	VPSRLD         $0x04, Y10, Y9
+	VANDPS         Y3, Y9, Y9
+	VPSHUFB        Y9, Y2, Y9
+	VBROADCASTSS   4(AX), Y10
+	VPMADDUBSW     Y10, Y9, Y10
+	VPADDW         Y10, Y5, Y5
+	VBROADCASTSS   4(DX), Y10
+	VPMADDUBSW     Y10, Y9, Y9
+	VPADDW         Y9, Y7, Y7
+	VANDPS         Y3, Y8, Y9
+	VPSHUFB        Y9, Y2, Y9
+	VBROADCASTSS   8(AX), Y10
+	VPMADDUBSW     Y10, Y9, Y10
+	VPADDW         Y10, Y5, Y5
+	VBROADCASTSS   8(DX), Y10
+	VPMADDUBSW     Y10, Y9, Y9
+	VPADDW         Y9, Y7, Y7
+	VPSRLD         $0x04, Y8, Y8
+	VANDPS         Y3, Y8, Y8
+	VPSHUFB        Y8, Y2, Y8
+	VBROADCASTSS   12(AX), Y9
+	VPMADDUBSW     Y9, Y8, Y9
+	VPADDW         Y9, Y5, Y5
+	VBROADCASTSS   12(DX), Y9
+	VPMADDUBSW     Y9, Y8, Y8
+	VPADDW         Y8, Y7, Y7
+	VANDPS         Y3, Y6, Y8
+	VPSHUFB        Y8, Y2, Y8
+	VBROADCASTSS   16(AX), Y9
+	VPMADDUBSW     Y9, Y8, Y9
+	VPADDW         Y9, Y5, Y5
+	VBROADCASTSS   16(DX), Y9
+	VPMADDUBSW     Y9, Y8, Y8
+	VPADDW         Y8, Y7, Y7
+	VPSRLD         $0x04, Y6, Y6
+	VANDPS         Y3, Y6, Y6
+	VPSHUFB        Y6, Y2, Y6
+	VBROADCASTSS   20(AX), Y8
+	VPMADDUBSW     Y8, Y6, Y8
+	VPADDW         Y8, Y5, Y5
+	VBROADCASTSS   20(DX), Y8
+	VPMADDUBSW     Y8, Y6, Y6
+	VPADDW         Y6, Y7, Y7
+	VANDPS         Y3, Y4, Y6
+	VPSHUFB        Y6, Y2, Y6
+	VBROADCASTSS   24(AX), Y8
+	VPMADDUBSW     Y8, Y6, Y8
+	VPADDW         Y8, Y5, Y5
+	VBROADCASTSS   24(DX), Y8
+	VPMADDUBSW     Y8, Y6, Y6
+	VPADDW         Y6, Y7, Y7
+	VPSRLD         $0x04, Y4, Y4
+	VANDPS         Y3, Y4, Y4
+	VPSHUFB        Y4, Y2, Y4
+	VBROADCASTSS   28(AX), Y6
+	VPMADDUBSW     Y6, Y4, Y6
+	VPADDW         Y6, Y5, Y5
+	VBROADCASTSS   28(DX), Y6
+	VPMADDUBSW     Y6, Y4, Y4
+	VPADDW         Y4, Y7, Y7
+	VBROADCASTSS   36(AX), Y4
+	VPMADDWD       constant29<>+0(SB), Y5, Y5
+	VCVTDQ2PS      Y5, Y5
+	VMULPS         (CX), Y4, Y4
+	VFMADD231PS    Y5, Y4, Y0
+	VBROADCASTSS   36(DX), Y4
+	VPMADDWD       constant29<>+0(SB), Y7, Y5
+	VCVTDQ2PS      Y5, Y5
+	VMULPS         (CX), Y4, Y4
+	VFMADD231PS    Y5, Y4, Y1
+	ADDQ           $0x00000040, CX
+	ADDQ           $0x00000028, AX
+	ADDQ           $0x00000028, DX
+	ADDQ           pieceStride+128(FP), SI
+	ADDQ           pieceStride+128(FP), R8
+	ADDQ           pieceStride+128(FP), R9
+	SUBQ           $0x00000001, R10
+	JGE            loop4
+
+done4:
+	ADDQ    $0x00000001, R10
+	MOVQ    sums_base+0(FP), AX
+	VMOVUPS Y0, (AX)
+	LEAQ    (AX), AX
+	MOVQ    sumStride+24(FP), CX
+	LEAQ    (AX)(CX*4), AX
+	VMOVUPS Y1, (AX)
+
+skip3:
+	CMPQ    rows+64(FP), $0x00000003
+	JNE     skip5
+	MOVQ    x_base+32(FP), AX
+	MOVQ    xStride+56(FP), CX
+	LEAQ    (AX), AX
+	LEAQ    (AX), DX
+	ADDQ    CX, DX
+	LEAQ    (DX), BX
+	ADDQ    CX, BX
+	MOVQ    scales_base+72(FP), CX
+	VMOVUPS constant20<>+0(SB), Y0
+	VMOVUPS constant21<>+0(SB), Y1
+	MOVQ    ahead+144(FP), SI
+	MOVQ    codes_base+96(FP), DI
+	MOVQ    rowStride+120(FP), R8
+	LEAQ    (DI), DI
+	LEAQ    (DI)(R8*2), R9
+	ADDQ    R8, R9
+	LEAQ    (R9)(R8*2), R10
+	ADDQ    R8, R10
+	MOVQ    pieces+136(FP), R11
+	SUBQ    $0x00000001, R11
+	JL      done6
+
+loop6:
+	PREFETCHT1     (SI)
+	PREFETCHT1     64(SI)
+	ADDQ           $0x00000080, SI
+	VBROADCASTF128 (DI), Y2
+	VINSERTF128    $0x01, (R9)(R8*1), Y2, Y2
+	VBROADCASTF128 (DI)(R8*1), Y3
+	VINSERTF128    $0x01, (R9)(R8*2), Y3, Y3
+	VBROADCASTF128 (DI)(R8*2), Y4
+	VINSERTF128    $0x01, (R10), Y4, Y4
+	VBROADCASTF128 (R9), Y5
+	VINSERTF128    $0x01, (R10)(R8*1), Y5, Y5
+	VPUNPCKLDQ     Y3, Y2, Y6
+	VPUNPCKLDQ     Y5, Y4, Y7
+	VPUNPCKLQDQ    Y7, Y6, Y8
+	VPUNPCKHQDQ    Y7, Y6, Y6
+	VPUNPCKHDQ     Y3, Y2, Y2
+	VPUNPCKHDQ     Y5, Y4, Y3
+	VPUNPCKLQDQ    Y3, Y2, Y4
+	VPUNPCKHQDQ    Y3, Y2, Y2
+	VBROADCASTSS   32(AX), Y3
+	VBROADCASTSS   32(DX), Y5
+	VBROADCASTSS   32(BX), Y7
+	VANDPS         Y1, Y8, Y9
+	VPSHUFB        Y9, Y0, Y9
+	VBROADCASTSS   (AX), Y10
+	VPMADDUBSW     Y10, Y9, Y10
+	VPADDW         Y10, Y3, Y3
+	VBROADCASTSS   (DX), Y10
+	VPMADDUBSW     Y10, Y9, Y10
+	VPADDW         Y10, Y5, Y5
+	VBROADCASTSS   (BX), Y10
+	VPMADDUBSW     Y10, Y9, Y9
+	VPADDW         Y9, Y7, Y7
+	VPSRLD         $0x04, Y8, Y8
+	VANDPS         Y1, Y8, Y8
+	VPSHUFB        Y8, Y0, Y8
+	VBROADCASTSS   4(AX), Y9
+	VPMADDUBSW     Y9, Y8, Y9
+	VPADDW         Y9, Y3, Y3
+	VBROADCASTSS   4(DX), Y9
+	VPMADDUBSW     Y9, Y8, Y9
+	VPADDW         Y9, Y5, Y5
+	VBROADCASTSS   4(BX), Y9
+	VPMADDUBSW     Y9, Y8, Y8
+	VPADDW         Y8, Y7, Y7
+	VANDPS         Y1, Y6, Y8
+	VPSHUFB        Y8, Y0, Y8
+	VBROADCASTSS   8(AX), Y9
+	VPMADDUBSW     Y9, Y8, Y9
+	VPADDW         Y9, Y3, Y3
+	VBROADCASTSS   8(DX), Y9
+	VPMADDUBSW     Y9, Y8, Y9
+	VPADDW         Y9, Y5, Y5
+	VBROADCASTSS   8(BX), Y9
+	VPMADDUBSW     Y9, Y8, Y8
+	VPADDW         Y8, Y7, Y7
+	VPSRLD         $0x04, Y6, Y6
+	VANDPS         Y1, Y6, Y6
+	VPSHUFB        Y6, Y0, Y6
+	VBROADCASTSS   12(AX), Y8
+	VPMADDUBSW     Y8, Y6, Y8
+	VPADDW         Y8, Y3, Y3
+	VBROADCASTSS   12(DX), Y8
+	VPMADDUBSW     Y8, Y6, Y8
+	VPADDW         Y8, Y5, Y5
+	VBROADCASTSS   12(BX), Y8
+	VPMADDUBSW     Y8, Y6, Y6
+	VPADDW         Y6, Y7, Y7
+	VANDPS         Y1, Y4, Y6
+	VPSHUFB        Y6, Y0, Y6
+	VBROADCASTSS   16(AX), Y8
+	VPMADDUBSW     Y8, Y6, Y8
+	VPADDW         Y8, Y3, Y3
+	VBROADCASTSS   16(DX), Y8
+	VPMADDUBSW     Y8, Y6, Y8
+	VPADDW         Y8, Y5, Y5
+	VBROADCASTSS   16(BX), Y8
+	VPMADDUBSW     Y8, Y6, Y6
+	VPADDW         Y6, Y7, Y7
+	VPSRLD         $0x04, Y4, Y4
+	VANDPS         Y1, Y4, Y4
+	VPSHUFB        Y4, Y0, Y4
+	VBROADCASTSS   20(AX), Y6
+	VPMADDUBSW     Y6, Y4, Y6
+	VPADDW         Y6, Y3, Y3
+	VBROADCASTSS   20(DX), Y6
+	VPMADDUBSW     Y6, Y4, Y6
+	VPADDW         Y6, Y5, Y5
+	VBROADCASTSS   20(BX), Y6
+	VPMADDUBSW     Y6, Y4, Y4
+	VPADDW         Y4, Y7, Y7
+	VANDPS         Y1, Y2, Y4
+	VPSHUFB        Y4, Y0, Y4
+	VBROADCASTSS   24(AX), Y6
+	VPMADDUBSW     Y6, Y4, Y6
+	VPADDW         Y6, Y3, Y3
+	VBROADCASTSS   24(DX), Y6
+	VPMADDUBSW     Y6, Y4, Y6
+	VPADDW         Y6, Y5, Y5
+	VBROADCASTSS   24(BX), Y6
+	VPMADDUBSW     Y6, Y4, Y4
+	VPADDW         Y4, Y7, Y7
+	VPSRLD         $0x04, Y2, Y2
+	VANDPS         Y1, Y2, Y2
+	VPSHUFB        Y2, Y0, Y2
+	VBROADCASTSS   28(AX), Y4
+	VPMADDUBSW     Y4, Y2, Y4
+	VPADDW         Y4, Y3, Y3
+	VBROADCASTSS   28(DX), Y4
+	VPMADDUBSW     Y4, Y2, Y4
+	VPADDW         Y4, Y5, Y5
+	VBROADCASTSS   28(BX), Y4
+	VPMADDUBSW     Y4, Y2, Y2
+	VPADDW         Y2, Y7, Y7
+	MOVQ           sums_base+0(FP), R12
+	VBROADCASTSS   36(AX), Y2
+	VPMADDWD       constant29<>+0(SB), Y3, Y3
+	VCVTDQ2PS      Y3, Y3
+	VMULPS         (CX), Y2, Y2
+	VFMADD213PS    (R12), Y2, Y3
+	VMOVUPS        Y3, (R12)
+	LEAQ           (R12), R12
+	MOVQ           sumStride+24(FP), R13
+	LEAQ           (R12)(R13*4), R12
+	VBROADCASTSS   36(DX), Y2
+	VPMADDWD       constant29<>+0(SB), Y5, Y3
+	VCVTDQ2PS      Y3, Y3
+	VMULPS         (CX), Y2, Y2
+	VFMADD213PS    (R12), Y2, Y3
+	VMOVUPS        Y3, (R12)
+	LEAQ           (R12)(R13*4), R12
+	VBROADCASTSS   36(BX), Y2
+	VPMADDWD       constant29<>+0(SB), Y7, Y3
+	VCVTDQ2PS      Y3, Y3
+	VMULPS         (CX), Y2, Y2
+	VFMADD213PS    (R12), Y2, Y3
+	VMOVUPS        Y3, (R12)
+	ADDQ           $0x00000040, CX
+	ADDQ           $0x00000028, AX
+	ADDQ           $0x00000028, DX
+	ADDQ           $0x00000028, BX
+	ADDQ           pieceStride+128(FP), DI
+	ADDQ           pieceStride+128(FP), R9
+	ADDQ           pieceStride+128(FP), R10
+	SUBQ           $0x00000001, R11
+	JGE            loop6
+
+done6:
+	ADDQ $0x00000001, R11
+
+skip5:
+	CMPQ    rows+64(FP), $0x00000004
+	JNE     skip7
+	MOVQ    x_base+32(FP), AX
+	MOVQ    xStride+56(FP), CX
+	LEAQ    (AX), AX
+	LEAQ    (AX), DX
+	ADDQ    CX, DX
+	LEAQ    (DX), BX
+	ADDQ    CX, BX
+	LEAQ    (BX), SI
+	ADDQ    CX, SI
+	MOVQ    scales_base+72(FP), CX
+	VMOVUPS constant20<>+0(SB), Y0
+	VMOVUPS constant21<>+0(SB), Y1
+	MOVQ    ahead+144(FP), DI
+	MOVQ    codes_base+96(FP), R8
+	MOVQ    rowStride+120(FP), R9
+	LEAQ    (R8), R8
+	LEAQ    (R8)(R9*2), R10
+	ADDQ    R9, R10
+	LEAQ    (R10)(R9*2), R11
+	ADDQ    R9, R11
+	MOVQ    pieces+136(FP), R12
+	SUBQ    $0x00000001, R12
+	JL      done8
+
+loop8:
+	PREFETCHT1     (DI)
+	PREFETCHT1     64(DI)
+	ADDQ           $0x00000080, DI
+	VBROADCASTF128 (R8), Y2
+	VINSERTF128    $0x01, (R10)(R9*1), Y2, Y2
+	VBROADCASTF128 (R8)(R9*1), Y3
+	VINSERTF128    $0x01, (R10)(R9*2), Y3, Y3
+	VBROADCASTF128 (R8)(R9*2), Y4
+	VINSERTF128    $0x01, (R11), Y4, Y4
+	VBROADCASTF128 (R10), Y5
+	VINSERTF128    $0x01, (R11)(R9*1), Y5, Y5
+	VPUNPCKLDQ     Y3, Y2, Y6
+	VPUNPCKLDQ     Y5, Y4, Y7
+	VPUNPCKLQDQ    Y7, Y6, Y8
+	VPUNPCKHQDQ    Y7, Y6, Y6
+	VPUNPCKHDQ     Y3, Y2, Y2
+	VPUNPCKHDQ     Y5, Y4, Y3
+	VPUNPCKLQDQ    Y3, Y2, Y4
+	VPUNPCKHQDQ    Y3, Y2, Y2
+	VBROADCASTSS   32(AX), Y3
+	VBROADCASTSS   32(DX), Y5
+	VBROADCASTSS   32(BX), Y7
+	VBROADCASTSS   32(SI), Y9
+	VANDPS         Y1, Y8, Y10
+	VPSHUFB        Y10, Y0, Y10
+	VBROADCASTSS   (AX), Y11
+	VPMADDUBSW     Y11, Y10, Y11
+	VPADDW         Y11, Y3, Y3
+	VBROADCASTSS   (DX), Y11
+	VPMADDUBSW     Y11, Y10, Y11
+	VPADDW         Y11, Y5, Y5
+	VBROADCASTSS   (BX), Y11
+	VPMADDUBSW     Y11, Y10, Y11
+	VPADDW         Y11, Y7, Y7
+	VBROADCASTSS   (SI), Y11
+	VPMADDUBSW     Y11, Y10, Y10
+	VPADDW         Y10, Y9, Y9
+	VPSRLD         $0x04, Y8, Y8
+	VANDPS         Y1, Y8, Y8
+	VPSHUFB        Y8, Y0, Y8
+	VBROADCASTSS   4(AX), Y10
+	VPMADDUBSW     Y10, Y8, Y10
+	VPADDW         Y10, Y3, Y3
+	VBROADCASTSS   4(DX), Y10
+	VPMADDUBSW     Y10, Y8, Y10
+	VPADDW         Y10, Y5, Y5
+	VBROADCASTSS   4(BX), Y10
+	VPMADDUBSW     Y10, Y8, Y10
+	VPADDW         Y10, Y7, Y7
+	VBROADCASTSS   4(SI), Y10
+	VPMADDUBSW     Y10, Y8, Y8
+	VPADDW         Y8, Y9, Y9
+	VANDPS         Y1, Y6, Y8
+	VPSHUFB        Y8, Y0, Y8
+	VBROADCASTSS   8(AX), Y10
+	VPMADDUBSW     Y10, Y8, Y10
+	VPADDW         Y10, Y3, Y3
+	VBROADCASTSS   8(DX), Y10
+	VPMADDUBSW     Y10, Y8, Y10
+	VPADDW         Y10, Y5, Y5
+	VBROADCASTSS   8(BX), Y10
+	VPMADDUBSW     Y10, Y8, Y10
+	VPADDW         Y10, Y7, Y7
+	VBROADCASTSS   8(SI), Y10
+	VPMADDUBSW     Y10, Y8, Y8
+	VPADDW         Y8, Y9, Y9
+	VPSRLD         $0x04, Y6, Y6
+	VANDPS         Y1, Y6, Y6
+	VPSHUFB        Y6, Y0, Y6
+	VBROADCASTSS   12(AX), Y8
+	VPMADDUBSW     Y8, Y6, Y8
+	VPADDW         Y8, Y3, Y3
+	VBROADCASTSS   12(DX), Y8
+	VPMADDUBSW     Y8, Y6, Y8
+	VPADDW         Y8, Y5, Y5
+	VBROADCASTSS   12(BX), Y8
+	VPMADDUBSW     Y8, Y6, Y8
+	VPADDW         Y8, Y7, Y7
+	VBROADCASTSS   12(SI), Y8
+	VPMADDUBSW     Y8, Y6, Y6
+	VPADDW         Y6, Y9, Y9
+	VANDPS         Y1, Y4, Y6
+	VPSHUFB        Y6, Y0, Y6
+	VBROADCASTSS   16(AX), Y8
+	VPMADDUBSW     Y8, Y6, Y8
+	VPADDW         Y8, Y3, Y3
+	VBROADCASTSS   16(DX), Y8
+	VPMADDUBSW     Y8, Y6, Y8
+	VPADDW         Y8, Y5, Y5
+	VBROADCASTSS   16(BX), Y8
+	VPMADDUBSW     Y8, Y6, Y8
+	VPADDW         Y8, Y7, Y7
+	VBROADCASTSS   16(SI), Y8
+	VPMADDUBSW     Y8, Y6, Y6
+	VPADDW         Y6, Y9, Y9
+	VPSRLD         $0x04, Y4, Y4
+	VANDPS         Y1, Y4, Y4
+	VPSHUFB        Y4, Y0, Y4
+	VBROADCASTSS   20(AX), Y6
+	VPMADDUBSW     Y6, Y4, Y6
+	VPADDW         Y6, Y3, Y3
+	VBROADCASTSS   20(DX), Y6
+	VPMADDUBSW     Y6, Y4, Y6
+	VPADDW         Y6, Y5, Y5
+	VBROADCASTSS   20(BX), Y6
+	VPMADDUBSW     Y6, Y4, Y6
+	VPADDW         Y6, Y7, Y7
+	VBROADCASTSS   20(SI), Y6
+	VPMADDUBSW     Y6, Y4, Y4
+	VPADDW         Y4, Y9, Y9
+	VANDPS         Y1, Y2, Y4
+	VPSHUFB        Y4, Y0, Y4
+	VBROADCASTSS   24(AX), Y6
+	VPMADDUBSW     Y6, Y4, Y6
+	VPADDW         Y6, Y3, Y3
+	VBROADCASTSS   24(DX), Y6
+	VPMADDUBSW     Y6, Y4, Y6
+	VPADDW         Y6, Y5, Y5
+	VBROADCASTSS   24(BX), Y6
+	VPMADDUBSW     Y6, Y4, Y6
+	VPADDW         Y6, Y7, Y7
+	VBROADCASTSS   24(SI), Y6
+	VPMADDUBSW     Y6, Y4, Y4
+	VPADDW         Y4, Y9, Y9
+	VPSRLD         $0x04, Y2, Y2
+	VANDPS         Y1, Y2, Y2
+	VPSHUFB        Y2, Y0, Y2
+	VBROADCASTSS   28(AX), Y4
+	VPMADDUBSW     Y4, Y2, Y4
+	VPADDW         Y4, Y3, Y3
+	VBROADCASTSS   28(DX), Y4
+	VPMADDUBSW     Y4, Y2, Y4
+	VPADDW         Y4, Y5, Y5
+	VBROADCASTSS   28(BX), Y4
+	VPMADDUBSW     Y4, Y2, Y4
+	VPADDW         Y4, Y7, Y7
+	VBROADCASTSS   28(SI), Y4
+	VPMADDUBSW     Y4, Y2, Y2
+	VPADDW         Y2, Y9, Y9
+	MOVQ           sums_base+0(FP), R13
+	VBROADCASTSS   36(AX), Y2
+	VPMADDWD       constant29<>+0(SB), Y3, Y3
+	VCVTDQ2PS      Y3, Y3
+	VMULPS         (CX), Y2, Y2
+	VFMADD213PS    (R13), Y2, Y3
+	VMOVUPS        Y3, (R13)
+	LEAQ           (R13), R13
+	MOVQ           sumStride+24(FP), R14
+	LEAQ           (R13)(R14*4), R13
+	VBROADCASTSS   36(DX), Y2
+	VPMADDWD       constant29<>+0(SB), Y5, Y3
+	VCVTDQ2PS      Y3, Y3
+	VMULPS         (CX), Y2, Y2
+	VFMADD213PS    (R13), Y2, Y3
+	VMOVUPS        Y3, (R13)
+	LEAQ           (R13)(R14*4), R13
+	VBROADCASTSS   36(BX), Y2
+	VPMADDWD       constant29<>+0(SB), Y7, Y3
+	VCVTDQ2PS      Y3, Y3
+	VMULPS         (CX), Y2, Y2
+	VFMADD213PS    (R13), Y2, Y3
+	VMOVUPS        Y3, (R13)
+	LEAQ           (R13)(R14*4), R13
+	VBROADCASTSS   36(SI), Y2
+	VPMADDWD       constant29<>+0(SB), Y9, Y3
+	VCVTDQ2PS      Y3, Y3
+	VMULPS         (CX), Y2, Y2
+	VFMADD213PS    (R13), Y2, Y3
+	VMOVUPS        Y3, (R13)
+	ADDQ           $0x00000040, CX
+	ADDQ           $0x00000028, AX
+	ADDQ           $0x00000028, DX
+	ADDQ           $0x00000028, BX
+	ADDQ           $0x00000028, SI
+	ADDQ           pieceStride+128(FP), R8
+	ADDQ           pieceStride+128(FP), R10
+	ADDQ           pieceStride+128(FP), R11
+	SUBQ           $0x00000001, R12
+	JGE            loop8
+
+done8:
+	ADDQ $0x00000001, R12
+
+skip7:
+	VZEROUPPER
+	RET
+
+// func floatDirectMXAVX2(sums []float32, sumStride int, x []byte, xStride int, rows int, scales []float32, codes []byte, rowStride int, pieceStride int, pieces int, ahead uintptr)
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·floatDirectMXAVX2(SB), NOSPLIT, $0-152
+	CMPQ rows+64(FP), $0x00000001
+	JNE  skip1
+	MOVQ x_base+32(FP), AX
+	MOVQ xStride+56(FP), CX
+	LEAQ (AX), AX
+	MOVQ scales_base+72(FP), CX
+	MOVQ ahead+144(FP), DX
+	MOVQ codes_base+96(FP), BX
+	MOVQ rowStride+120(FP), SI
+	LEAQ (BX), BX
+	LEAQ (BX)(SI*2), DI
+	ADDQ SI, DI
+	LEAQ (DI)(SI*2), R8
+	ADDQ SI, R8
+	MOVQ pieces+136(FP), R9
+	SUBQ $0x00000001, R9
+	JL   done2
+
+loop2:
+	PREFETCHT1     (DX)
+	PREFETCHT1     64(DX)
+	ADDQ           $0x00000080, DX
+	VBROADCASTF128 (BX), Y0
+	VINSERTF128    $0x01, (DI)(SI*1), Y0, Y0
+	VBROADCASTF128 (BX)(SI*1), Y1
+	VINSERTF128    $0x01, (DI)(SI*2), Y1, Y1
+	VBROADCASTF128 (BX)(SI*2), Y2
+	VINSERTF128    $0x01, (R8), Y2, Y2
+	VBROADCASTF128 (DI), Y3
+	VINSERTF128    $0x01, (R8)(SI*1), Y3, Y3
+	VPUNPCKLDQ     Y1, Y0, Y4
+	VPUNPCKLDQ     Y3, Y2, Y5
+	VPUNPCKLQDQ    Y5, Y4, Y6
+	VPUNPCKHQDQ    Y5, Y4, Y4
+	VPUNPCKHDQ     Y1, Y0, Y0
+	VPUNPCKHDQ     Y3, Y2, Y1
+	VPUNPCKLQDQ    Y1, Y0, Y2
+	VPUNPCKHQDQ    Y1, Y0, Y0
+	VPSHUFB        constant44<>+0(SB), Y6, Y1
+	VANDPS         constant21<>+0(SB), Y1, Y3
+	VMOVUPS        constant42<>+0(SB), Y5
+	VPSHUFB        Y3, Y5, Y5
+	VMOVUPS        constant43<>+0(SB), Y6
+	VPSHUFB        Y3, Y6, Y3
+	VPSRLD         $0x04, Y1, Y1
+	VANDPS         constant21<>+0(SB), Y1, Y1
+	VMOVUPS        constant42<>+0(SB), Y6
+	VPSHUFB        Y1, Y6, Y6
+	VMOVUPS        constant43<>+0(SB), Y7
+	VPSHUFB        Y1, Y7, Y1
+	VPUNPCKLBW     Y3, Y5, Y7
+	VPUNPCKLBW     Y1, Y6, Y8
+	VPSLLD         $0x10, Y7, Y9
+	VBROADCASTSS   (AX), Y10
+	VMULPS         Y10, Y9, Y9
+	VPSLLD         $0x10, Y8, Y10
+	VBROADCASTSS   4(AX), Y11
+	VFMADD231PS    Y11, Y10, Y9
+	VANDPS         constant45<>+0(SB), Y7, Y7
+	VBROADCASTSS   8(AX), Y10
+	VFMADD231PS    Y10, Y7, Y9
+	VANDPS         constant45<>+0(SB), Y8, Y7
+	VBROADCASTSS   12(AX), Y8
+	VFMADD231PS    Y8, Y7, Y9
+	VPUNPCKHBW     Y3, Y5, Y3
+	VPUNPCKHBW     Y1, Y6, Y1
+	VPSLLD         $0x10, Y3, Y5
+	VBROADCASTSS   16(AX), Y6
+	VFMADD231PS    Y6, Y5, Y9
+	VPSLLD         $0x10, Y1, Y5
+	VBROADCASTSS   20(AX), Y6
+	VFMADD231PS    Y6, Y5, Y9
+	VANDPS         constant45<>+0(SB), Y3, Y3
+	VBROADCASTSS   24(AX), Y5
+	VFMADD231PS    Y5, Y3, Y9
+	VANDPS         constant45<>+0(SB), Y1, Y1
+	VBROADCASTSS   28(AX), Y3
+	VFMADD231PS    Y3, Y1, Y9
+	VPSHUFB        constant44<>+0(SB), Y4, Y1
+	VANDPS         constant21<>+0(SB), Y1, Y3
+	VMOVUPS        constant42<>+0(SB), Y4
+	VPSHUFB        Y3, Y4, Y4
+	VMOVUPS        constant43<>+0(SB), Y5
+	VPSHUFB        Y3, Y5, Y3
+	VPSRLD         $0x04, Y1, Y1
+	VANDPS         constant21<>+0(SB), Y1, Y1
+	VMOVUPS        constant42<>+0(SB), Y5
+	VPSHUFB        Y1, Y5, Y5
+	VMOVUPS        constant43<>+0(SB), Y6
+	VPSHUFB        Y1, Y6, Y1
+	VPUNPCKLBW     Y3, Y4, Y6
+	VPUNPCKLBW     Y1, Y5, Y7
+	VPSLLD         $0x10, Y6, Y8
+	VBROADCASTSS   32(AX), Y10
+	VFMADD231PS    Y10, Y8, Y9
+	VPSLLD         $0x10, Y7, Y8
+	VBROADCASTSS   36(AX), Y10
+	VFMADD231PS    Y10, Y8, Y9
+	VANDPS         constant45<>+0(SB), Y6, Y6
+	VBROADCASTSS   40(AX), Y8
+	VFMADD231PS    Y8, Y6, Y9
+	VANDPS         constant45<>+0(SB), Y7, Y6
+	VBROADCASTSS   44(AX), Y7
+	VFMADD231PS    Y7, Y6, Y9
+	VPUNPCKHBW     Y3, Y4, Y3
+	VPUNPCKHBW     Y1, Y5, Y1
+	VPSLLD         $0x10, Y3, Y4
+	VBROADCASTSS   48(AX), Y5
+	VFMADD231PS    Y5, Y4, Y9
+	VPSLLD         $0x10, Y1, Y4
+	VBROADCASTSS   52(AX), Y5
+	VFMADD231PS    Y5, Y4, Y9
+	VANDPS         constant45<>+0(SB), Y3, Y3
+	VBROADCASTSS   56(AX), Y4
+	VFMADD231PS    Y4, Y3, Y9
+	VANDPS         constant45<>+0(SB), Y1, Y1
+	VBROADCASTSS   60(AX), Y3
+	VFMADD231PS    Y3, Y1, Y9
+	VMOVUPS        (CX), Y1
+	MOVQ           sums_base+0(FP), R10
+	VFMADD213PS    (R10), Y1, Y9
+	VMOVUPS        Y9, (R10)
+	VPSHUFB        constant44<>+0(SB), Y2, Y1
+	VANDPS         constant21<>+0(SB), Y1, Y2
+	VMOVUPS        constant42<>+0(SB), Y3
+	VPSHUFB        Y2, Y3, Y3
+	VMOVUPS        constant43<>+0(SB), Y4
+	VPSHUFB        Y2, Y4, Y2
+	VPSRLD         $0x04, Y1, Y1
+	VANDPS         constant21<>+0(SB), Y1, Y1
+	VMOVUPS        constant42<>+0(SB), Y4
+	VPSHUFB        Y1, Y4, Y4
+	VMOVUPS        constant43<>+0(SB), Y5
+	VPSHUFB        Y1, Y5, Y1
+	VPUNPCKLBW     Y2, Y3, Y5
+	VPUNPCKLBW     Y1, Y4, Y6
+	VPSLLD         $0x10, Y5, Y7
+	VBROADCASTSS   64(AX), Y8
+	VMULPS         Y8, Y7, Y7
+	VPSLLD         $0x10, Y6, Y8
+	VBROADCASTSS   68(AX), Y9
+	VFMADD231PS    Y9, Y8, Y7
+	VANDPS         constant45<>+0(SB), Y5, Y5
+	VBROADCASTSS   72(AX), Y8
+	VFMADD231PS    Y8, Y5, Y7
+	VANDPS         constant45<>+0(SB), Y6, Y5
+	VBROADCASTSS   76(AX), Y6
+	VFMADD231PS    Y6, Y5, Y7
+	VPUNPCKHBW     Y2, Y3, Y2
+	VPUNPCKHBW     Y1, Y4, Y1
+	VPSLLD         $0x10, Y2, Y3
+	VBROADCASTSS   80(AX), Y4
+	VFMADD231PS    Y4, Y3, Y7
+	VPSLLD         $0x10, Y1, Y3
+	VBROADCASTSS   84(AX), Y4
+	VFMADD231PS    Y4, Y3, Y7
+	VANDPS         constant45<>+0(SB), Y2, Y2
+	VBROADCASTSS   88(AX), Y3
+	VFMADD231PS    Y3, Y2, Y7
+	VANDPS         constant45<>+0(SB), Y1, Y1
+	VBROADCASTSS   92(AX), Y2
+	VFMADD231PS    Y2, Y1, Y7
+	VPSHUFB        constant44<>+0(SB), Y0, Y0
+	VANDPS         constant21<>+0(SB), Y0, Y1
+	VMOVUPS        constant42<>+0(SB), Y2
+	VPSHUFB        Y1, Y2, Y2
+	VMOVUPS        constant43<>+0(SB), Y3
+	VPSHUFB        Y1, Y3, Y1
+	VPSRLD         $0x04, Y0, Y0
+	VANDPS         constant21<>+0(SB), Y0, Y0
+	VMOVUPS        constant42<>+0(SB), Y3
+	VPSHUFB        Y0, Y3, Y3
+	VMOVUPS        constant43<>+0(SB), Y4
+	VPSHUFB        Y0, Y4, Y0
+	VPUNPCKLBW     Y1, Y2, Y4
+	VPUNPCKLBW     Y0, Y3, Y5
+	VPSLLD         $0x10, Y4, Y6
+	VBROADCASTSS   96(AX), Y8
+	VFMADD231PS    Y8, Y6, Y7
+	VPSLLD         $0x10, Y5, Y6
+	VBROADCASTSS   100(AX), Y8
+	VFMADD231PS    Y8, Y6, Y7
+	VANDPS         constant45<>+0(SB), Y4, Y4
+	VBROADCASTSS   104(AX), Y6
+	VFMADD231PS    Y6, Y4, Y7
+	VANDPS         constant45<>+0(SB), Y5, Y4
+	VBROADCASTSS   108(AX), Y5
+	VFMADD231PS    Y5, Y4, Y7
+	VPUNPCKHBW     Y1, Y2, Y1
+	VPUNPCKHBW     Y0, Y3, Y0
+	VPSLLD         $0x10, Y1, Y2
+	VBROADCASTSS   112(AX), Y3
+	VFMADD231PS    Y3, Y2, Y7
+	VPSLLD         $0x10, Y0, Y2
+	VBROADCASTSS   116(AX), Y3
+	VFMADD231PS    Y3, Y2, Y7
+	VANDPS         constant45<>+0(SB), Y1, Y1
+	VBROADCASTSS   120(AX), Y2
+	VFMADD231PS    Y2, Y1, Y7
+	VANDPS         constant45<>+0(SB), Y0, Y0
+	VBROADCASTSS   124(AX), Y1
+	VFMADD231PS    Y1, Y0, Y7
+	VMOVUPS        (CX), Y0
+	MOVQ           sums_base+0(FP), R10
+	VFMADD213PS    (R10), Y0, Y7
+	VMOVUPS        Y7, (R10)
+	ADDQ           $0x00000040, CX
+	ADDQ           $0x00000080, AX
+	ADDQ           pieceStride+128(FP), BX
+	ADDQ           pieceStride+128(FP), DI
+	ADDQ           pieceStride+128(FP), R8
+	SUBQ           $0x00000001, R9
+	JGE            loop2
+
+done2:
+	ADDQ $0x00000001, R9
+
+skip1:
+	CMPQ rows+64(FP), $0x00000002
+	JNE  skip3
+	MOVQ x_base+32(FP), AX
+	MOVQ xStride+56(FP), CX
+	LEAQ (AX), AX
+	LEAQ (AX), DX
+	ADDQ CX, DX
+	MOVQ scales_base+72(FP), CX
+	MOVQ ahead+144(FP), BX
+	MOVQ codes_base+96(FP), SI
+	MOVQ rowStride+120(FP), DI
+	LEAQ (SI), SI
+	LEAQ (SI)(DI*2), R8
+	ADDQ DI, R8
+	LEAQ (R8)(DI*2), R9
+	ADDQ DI, R9
+	MOVQ pieces+136(FP), R10
+	SUBQ $0x00000001, R10
+	JL   done4
+
+loop4:
+	PREFETCHT1     (BX)
+	PREFETCHT1     64(BX)
+	ADDQ           $0x00000080, BX
+	VBROADCASTF128 (SI), Y0
+	VINSERTF128    $0x01, (R8)(DI*1), Y0, Y0
+	VBROADCASTF128 (SI)(DI*1), Y1
+	VINSERTF128    $0x01, (R8)(DI*2), Y1, Y1
+	VBROADCASTF128 (SI)(DI*2), Y2
+	VINSERTF128    $0x01, (R9), Y2, Y2
+	VBROADCASTF128 (R8), Y3
+	VINSERTF128    $0x01, (R9)(DI*1), Y3, Y3
+	VPUNPCKLDQ     Y1, Y0, Y4
+	VPUNPCKLDQ     Y3, Y2, Y5
+	VPUNPCKLQDQ    Y5, Y4, Y6
+	VPUNPCKHQDQ    Y5, Y4, Y4
+	VPUNPCKHDQ     Y1, Y0, Y0
+	VPUNPCKHDQ     Y3, Y2, Y1
+	VPUNPCKLQDQ    Y1, Y0, Y2
+	VPUNPCKHQDQ    Y1, Y0, Y0
+	VPSHUFB        constant44<>+0(SB), Y6, Y1
+	VANDPS         constant21<>+0(SB), Y1, Y3
+	VMOVUPS        constant42<>+0(SB), Y5
+	VPSHUFB        Y3, Y5, Y5
+	VMOVUPS        constant43<>+0(SB), Y6
+	VPSHUFB        Y3, Y6, Y3
+	VPSRLD         $0x04, Y1, Y1
+	VANDPS         constant21<>+0(SB), Y1, Y1
+	VMOVUPS        constant42<>+0(SB), Y6
+	VPSHUFB        Y1, Y6, Y6
+	VMOVUPS        constant43<>+0(SB), Y7
+	VPSHUFB        Y1, Y7, Y1
+	VPUNPCKLBW     Y3, Y5, Y7
+	VPUNPCKLBW     Y1, Y6, Y8
+	VPSLLD         $0x10, Y7, Y9
+	VBROADCASTSS   (AX), Y10
+	VMULPS         Y10, Y9, Y10
+	VBROADCASTSS   (DX), Y11
+	VMULPS         Y11, Y9, Y9
+	VPSLLD         $0x10, Y8, Y11
+	VBROADCASTSS   4(AX), Y12
+	VFMADD231PS    Y12, Y11, Y10
+	VBROADCASTSS   4(DX), Y12
+	VFMADD231PS    Y12, Y11, Y9
+	VANDPS         constant45<>+0(SB), Y7, Y7
+	VBROADCASTSS   8(AX), Y11
+	VFMADD231PS    Y11, Y7, Y10
+	VBROADCASTSS   8(DX), Y11
+	VFMADD231PS    Y11, Y7, Y9
+	VANDPS         constant45<>+0(SB), Y8, Y7
+	VBROADCASTSS   12(AX), Y8
+	VFMADD231PS    Y8, Y7, Y10
+	VBROADCASTSS   12(DX), Y8
+	VFMADD231PS    Y8, Y7, Y9
+	VPUNPCKHBW     Y3, Y5, Y3
+	VPUNPCKHBW     Y1, Y6, Y1
+	VPSLLD         $0x10, Y3, Y5
+	VBROADCASTSS   16(AX), Y6
+	VFMADD231PS    Y6, Y5, Y10
+	VBROADCASTSS   16(DX), Y6
+	VFMADD231PS    Y6, Y5, Y9
+	VPSLLD         $0x10, Y1, Y5
+	VBROADCASTSS   20(AX), Y6
+	VFMADD231PS    Y6, Y5, Y10
+	VBROADCASTSS   20(DX), Y6
+	VFMADD231PS    Y6, Y5, Y9
+	VANDPS         constant45<>+0(SB), Y3, Y3
+	VBROADCASTSS   24(AX), Y5
+	VFMADD231PS    Y5, Y3, Y10
+	VBROADCASTSS   24(DX), Y5
+	VFMADD231PS    Y5, Y3, Y9
+	VANDPS         constant45<>+0(SB), Y1, Y1
+	VBROADCASTSS   28(AX), Y3
+	VFMADD231PS    Y3, Y1, Y10
+	VBROADCASTSS   28(DX), Y3
+	VFMADD231PS    Y3, Y1, Y9
+	VPSHUFB        constant44<>+0(SB), Y4, Y1
+	VANDPS         constant21<>+0(SB), Y1, Y3
+	VMOVUPS        constant42<>+0(SB), Y4
+	VPSHUFB        Y3, Y4, Y4
+	VMOVUPS        constant43<>+0(SB), Y5
+	VPSHUFB        Y3, Y5, Y3
+	VPSRLD         $0x04, Y1, Y1
+	VANDPS         constant21<>+0(SB), Y1, Y1
+	VMOVUPS        constant42<>+0(SB), Y5
+	VPSHUFB        Y1, Y5, Y5
+	VMOVUPS        constant43<>+0(SB), Y6
+	VPSHUFB        Y1, Y6, Y1
+	VPUNPCKLBW     Y3, Y4, Y6
+	VPUNPCKLBW     Y1, Y5, Y7
+	VPSLLD         $0x10, Y6, Y8
+	VBROADCASTSS   32(AX), Y11
+	VFMADD231PS    Y11, Y8, Y10
+	VBROADCASTSS   32(DX), Y11
+	VFMADD231PS    Y11, Y8, Y9
+	VPSLLD         $0x10, Y7, Y8
+	VBROADCASTSS   36(AX), Y11
+	VFMADD231PS    Y11, Y8, Y10
+	VBROADCASTSS   36(DX), Y11
+	VFMADD231PS    Y11, Y8, Y9
+	VANDPS         constant45<>+0(SB), Y6, Y6
+	VBROADCASTSS   40(AX), Y8
+	VFMADD231PS    Y8, Y6, Y10
+	VBROADCASTSS   40(DX), Y8
+	VFMADD231PS    Y8, Y6, Y9
+	VANDPS         constant45<>+0(SB), Y7, Y6
+	VBROADCASTSS   44(AX), Y7
+	VFMADD231PS    Y7, Y6, Y10
+	VBROADCASTSS   44(DX), Y7
+	VFMADD231PS    Y7, Y6, Y9
+	VPUNPCKHBW     Y3, Y4, Y3
+	VPUNPCKHBW     Y1, Y5, Y1
+	VPSLLD         $0x10, Y3, Y4
+	VBROADCASTSS   48(AX), Y5
+	VFMADD231PS    Y5, Y4, Y10
+	VBROADCASTSS   48(DX), Y5
+	VFMADD231PS    Y5, Y4, Y9
+	VPSLLD         $0x10, Y1, Y4
+	VBROADCASTSS   52(AX), Y5
+	VFMADD231PS    Y5, Y4, Y10
+	VBROADCASTSS   52(DX), Y5
+	VFMADD231PS    Y5, Y4, Y9
+	VANDPS         constant45<>+0(SB), Y3, Y3
+	VBROADCASTSS   56(AX), Y4
+	VFMADD231PS    Y4, Y3, Y10
+	VBROADCASTSS   56(DX), Y4
+	VFMADD231PS    Y4, Y3, Y9
+	VANDPS         constant45<>+0(SB), Y1, Y1
+	VBROADCASTSS   60(AX), Y3
+	VFMADD231PS    Y3, Y1, Y10
+	VBROADCASTSS   60(DX), Y3
+	VFMADD231PS    Y3, Y1, Y9
+	VMOVUPS        (CX), Y1
+	MOVQ           sums_base+0(FP), R11
+	VFMADD213PS    (R11), Y1, Y10
+	VMOVUPS        Y10, (R11)
+	LEAQ           (R11), R11
+	MOVQ           sumStride+24(FP), R12
+	LEAQ           (R11)(R12*4), R11
+	VFMADD213PS    (R11), Y1, Y9
+	VMOVUPS        Y9, (R11)
+	VPSHUFB        constant44<>+0(SB), Y2, Y1
+	VANDPS         constant21<>+0(SB), Y1, Y2
+	VMOVUPS        constant42<>+0(SB), Y3
+	VPSHUFB        Y2, Y3, Y3
+	VMOVUPS        constant43<>+0(SB), Y4
+	VPSHUFB        Y2, Y4, Y2
+	VPSRLD         $0x04, Y1, Y1
+	VANDPS         constant21<>+0(SB), Y1, Y1
+	VMOVUPS        constant42<>+0(SB), Y4
+	VPSHUFB        Y1, Y4, Y4
+	VMOVUPS        constant43<>+0(SB), Y5
+	VPSHUFB        Y1, Y5, Y1
+	VPUNPCKLBW     Y2, Y3, Y5
+	VPUNPCKLBW     Y1, Y4, Y6
+	VPSLLD         $0x10, Y5, Y7
+	VBROADCASTSS   64(AX), Y8
+	VMULPS         Y8, Y7, Y8
+	VBROADCASTSS   64(DX), Y9
+	VMULPS         Y9, Y7, Y7
+	VPSLLD         $0x10, Y6, Y9
+	VBROADCASTSS   68(AX), Y10
+	VFMADD231PS    Y10, Y9, Y8
+	VBROADCASTSS   68(DX), Y10
+	VFMADD231PS    Y10, Y9, Y7
+	VANDPS         constant45<>+0(SB), Y5, Y5
+	VBROADCASTSS   72(AX), Y9
+	VFMADD231PS    Y9, Y5, Y8
+	VBROADCASTSS   72(DX), Y9
+	VFMADD231PS    Y9, Y5, Y7
+	VANDPS         constant45<>+0(SB), Y6, Y5
+	VBROADCASTSS   76(AX), Y6
+	VFMADD231PS    Y6, Y5, Y8
+	VBROADCASTSS   76(DX), Y6
+	VFMADD231PS    Y6, Y5, Y7
+	VPUNPCKHBW     Y2, Y3, Y2
+	VPUNPCKHBW     Y1, Y4, Y1
+	VPSLLD         $0x10, Y2, Y3
+	VBROADCASTSS   80(AX), Y4
+	VFMADD231PS    Y4, Y3, Y8
+	VBROADCASTSS   80(DX), Y4
+	VFMADD231PS    Y4, Y3, Y7
+	VPSLLD         $0x10, Y1, Y3
+	VBROADCASTSS   84(AX), Y4
+	VFMADD231PS    Y4, Y3, Y8
+	VBROADCASTSS   84(DX), Y4
+	VFMADD231PS    Y4, Y3, Y7
+	VANDPS         constant45<>+0(SB), Y2, Y2
+	VBROADCASTSS   88(AX), Y3
+	VFMADD231PS    Y3, Y2, Y8
+	VBROADCASTSS   88(DX), Y3
+	VFMADD231PS    Y3, Y2, Y7
+	VANDPS         constant45<>+0(SB), Y1, Y1
+	VBROADCASTSS   92(AX), Y2
+	VFMADD231PS    Y2, Y1, Y8
+	VBROADCASTSS   92(DX), Y2
+	VFMADD231PS    Y2, Y1, Y7
+	VPSHUFB        constant44<>+0(SB), Y0, Y0
+	VANDPS         constant21<>+0(SB), Y0, Y1
+	VMOVUPS        constant42<>+0(SB), Y2
+	VPSHUFB        Y1, Y2, Y2
+	VMOVUPS        constant43<>+0(SB), Y3
+	VPSHUFB        Y1, Y3, Y1
+	VPSRLD         $0x04, Y0, Y0
+	VANDPS         constant21<>+0(SB), Y0, Y0
+	VMOVUPS        constant42<>+0(SB), Y3
+	VPSHUFB        Y0, Y3, Y3
+	VMOVUPS        constant43<>+0(SB), Y4
+	VPSHUFB        Y0, Y4, Y0
+	VPUNPCKLBW     Y1, Y2, Y4
+	VPUNPCKLBW     Y0, Y3, Y5
+	VPSLLD         $0x10, Y4, Y6
+	VBROADCASTSS   96(AX), Y9
+	VFMADD231PS    Y9, Y6, Y8
+	VBROADCASTSS   96(DX), Y9
+	VFMADD231PS    Y9, Y6, Y7
+	VPSLLD         $0x10, Y5, Y6
+	VBROADCASTSS   100(AX), Y9
+	VFMADD231PS    Y9, Y6, Y8
+	VBROADCASTSS   100(DX), Y9
+	VFMADD231PS    Y9, Y6, Y7
+	VANDPS         constant45<>+0(SB), Y4, Y4
+	VBROADCASTSS   104(AX), Y6
+	VFMADD231PS    Y6, Y4, Y8
+	VBROADCASTSS   104(DX), Y6
+	VFMADD231PS    Y6, Y4, Y7
+	VANDPS         constant45<>+0(SB), Y5, Y4
+	VBROADCASTSS   108(AX), Y5
+	VFMADD231PS    Y5, Y4, Y8
+	VBROADCASTSS   108(DX), Y5
+	VFMADD231PS    Y5, Y4, Y7
+	VPUNPCKHBW     Y1, Y2, Y1
+	VPUNPCKHBW     Y0, Y3, Y0
+	VPSLLD         $0x10, Y1, Y2
+	VBROADCASTSS   112(AX), Y3
+	VFMADD231PS    Y3, Y2, Y8
+	VBROADCASTSS   112(DX), Y3
+	VFMADD231PS    Y3, Y2, Y7
+	VPSLLD         $0x10, Y0, Y2
+	VBROADCASTSS   116(AX), Y3
+	VFMADD231PS    Y3, Y2, Y8
+	VBROADCASTSS   116(DX), Y3
+	VFMADD231PS    Y3, Y2, Y7
+	VANDPS         constant45<>+0(SB), Y1, Y1
+	VBROADCASTSS   120(AX), Y2
+	VFMADD231PS    Y2, Y1, Y8
+	VBROADCASTSS   120(DX), Y2
+	VFMADD231PS    Y2, Y1, Y7
+	VANDPS         constant45<>+0(SB), Y0, Y0
+	VBROADCASTSS   124(AX), Y1
+	VFMADD231PS    Y1, Y0, Y8
+	VBROADCASTSS   124(DX), Y1
+	VFMADD231PS    Y1, Y0, Y7
+	VMOVUPS        (CX), Y0
+	MOVQ           sums_base+0(FP), R11
+	VFMADD213PS    (R11), Y0, Y8
+	VMOVUPS        Y8, (R11)
+	LEAQ           (R11), R11
+	MOVQ           sumStride+24(FP), R12
+	LEAQ           (R11)(R12*4), R11
+	VFMADD213PS    (R11), Y0, Y7
+	VMOVUPS        Y7, (R11)
+	ADDQ           $0x00000040, CX
+	ADDQ           $0x00000080, AX
+	ADDQ           $0x00000080, DX
+	ADDQ           pieceStride+128(FP), SI
+	ADDQ           pieceStride+128(FP), R8
+	ADDQ           pieceStride+128(FP), R9
+	SUBQ           $0x00000001, R10
+	JGE            loop4
+
+done4:
+	ADDQ $0x00000001, R10
+
+skip3:
+	VZEROUPPER
+	RET
+
+// func intTiledMXAVX2(sums []float32, sumStride int, x []byte, xStride int, rows int, tile []byte, scales []float32, scaleStride int, blocks int, ahead uintptr)
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·intTiledMXAVX2(SB), NOSPLIT, $0-144
+	MOVQ sums_base+0(FP), AX
+	MOVQ x_base+32(FP), CX
+	MOVQ xStride+56(FP), DX
+	MOVQ rows+64(FP), BX
+	SUBQ $0x00000004, BX
+	JL   done1
+
+loop1:
+	LEAQ (CX), SI
+	LEAQ (SI), DI
+	ADDQ DX, DI
+	LEAQ (DI), R8
+	ADDQ DX, R8
+	LEAQ (R8), R9
+	ADDQ DX, R9
+	MOVQ tile_base+72(FP), R10
+	MOVQ scales_base+96(FP), R11
+	MOVQ ahead+136(FP), R12
+	MOVQ blocks+128(FP), R13
+	SUBQ $0x00000001, R13
+	JL   done2
+
+loop2:
+	VBROADCASTSS 32(SI), Y0
+	VBROADCASTSS 32(SI), Y1
+	VBROADCASTSS 32(DI), Y2
+	VBROADCASTSS 32(DI), Y3
+	VBROADCASTSS 32(R8), Y4
+	VBROADCASTSS 32(R8), Y5
+	VBROADCASTSS 32(R9), Y6
+	VBROADCASTSS 32(R9), Y7
+	VMOVUPS      (R10), Y8
+	VMOVUPS      32(R10), Y9
+	PREFETCHT1   (R12)
+	VBROADCASTSS (SI), Y10
+	VPMADDUBSW   Y10, Y8, Y11
+	VPADDW       Y11, Y0, Y0
+	VPMADDUBSW   Y10, Y9, Y10
+	VPADDW       Y10, Y1, Y1
+	VBROADCASTSS (DI), Y10
+	VPMADDUBSW   Y10, Y8, Y11
+	VPADDW       Y11, Y2, Y2
+	VPMADDUBSW   Y10, Y9, Y10
+	VPADDW       Y10, Y3, Y3
+	VBROADCASTSS (R8), Y10
+	VPMADDUBSW   Y10, Y8, Y11
+	VPADDW       Y11, Y4, Y4
+	VPMADDUBSW   Y10, Y9, Y10
+	VPADDW       Y10, Y5, Y5
+	VBROADCASTSS (R9), Y10
+	VPMADDUBSW   Y10, Y8, Y8
+	VPADDW       Y8, Y6, Y6
+	VPMADDUBSW   Y10, Y9, Y8
+	VPADDW       Y8, Y7, Y7
+	VMOVUPS      64(R10), Y8
+	VMOVUPS      96(R10), Y9
+	VBROADCASTSS 4(SI), Y10
+	VPMADDUBSW   Y10, Y8, Y11
+	VPADDW       Y11, Y0, Y0
+	VPMADDUBSW   Y10, Y9, Y10
+	VPADDW       Y10, Y1, Y1
+	VBROADCASTSS 4(DI), Y10
+	VPMADDUBSW   Y10, Y8, Y11
+	VPADDW       Y11, Y2, Y2
+	VPMADDUBSW   Y10, Y9, Y10
+	VPADDW       Y10, Y3, Y3
+	VBROADCASTSS 4(R8), Y10
+	VPMADDUBSW   Y10, Y8, Y11
+	VPADDW       Y11, Y4, Y4
+	VPMADDUBSW   Y10, Y9, Y10
+	VPADDW       Y10, Y5, Y5
+	VBROADCASTSS 4(R9), Y10
+	VPMADDUBSW   Y10, Y8, Y8
+	VPADDW       Y8, Y6, Y6
+	VPMADDUBSW   Y10, Y9, Y8
+	VPADDW       Y8, Y7, Y7
+	VMOVUPS      128(R10), Y8
+	VMOVUPS      160(R10), Y9
+	PREFETCHT1   64(R12)
+	VBROADCASTSS 8(SI), Y10
+	VPMADDUBSW   Y10, Y8, Y11
+	VPADDW       Y11, Y0, Y0
+	VPMADDUBSW   Y10, Y9, Y10
+	VPADDW       Y10, Y1, Y1
+	VBROADCASTSS 8(DI), Y10
+	VPMADDUBSW   Y10, Y8, Y11
+	VPADDW       Y11, Y2, Y2
+	VPMADDUBSW   Y10, Y9, Y10
+	VPADDW       Y10, Y3, Y3
+	VBROADCASTSS 8(R8), Y10
+	VPMADDUBSW   Y10, Y8, Y11
+	VPADDW       Y11, Y4, Y4
+	VPMADDUBSW   Y10, Y9, Y10
+	VPADDW       Y10, Y5, Y5
+	VBROADCASTSS 8(R9), Y10
+	VPMADDUBSW   Y10, Y8, Y8
+	VPADDW       Y8, Y6, Y6
+	VPMADDUBSW   Y10, Y9, Y8
+	VPADDW       Y8, Y7, Y7
+	VMOVUPS      192(R10), Y8
+	VMOVUPS      224(R10), Y9
+	VBROADCASTSS 12(SI), Y10
+	VPMADDUBSW   Y10, Y8, Y11
+	VPADDW       Y11, Y0, Y0
+	VPMADDUBSW   Y10, Y9, Y10
+	VPADDW       Y10, Y1, Y1
+	VBROADCASTSS 12(DI), Y10
+	VPMADDUBSW   Y10, Y8, Y11
+	VPADDW       Y11, Y2, Y2
+	VPMADDUBSW   Y10, Y9, Y10
+	VPADDW       Y10, Y3, Y3
+	VBROADCASTSS 12(R8), Y10
+	VPMADDUBSW   Y10, Y8, Y11
+	VPADDW       Y11, Y4, Y4
+	VPMADDUBSW   Y10, Y9, Y10
+	VPADDW       Y10, Y5, Y5
+	VBROADCASTSS 12(R9), Y10
+	VPMADDUBSW   Y10, Y8, Y8
+	VPADDW       Y8, Y6, Y6
+	VPMADDUBSW   Y10, Y9, Y8
+	VPADDW       Y8, Y7, Y7
+	VMOVUPS      256(R10), Y8
+	VMOVUPS      288(R10), Y9
+	PREFETCHT1   128(R12)
+	VBROADCASTSS 16(SI), Y10
+	VPMADDUBSW   Y10, Y8, Y11
+	VPADDW       Y11, Y0, Y0
+	VPMADDUBSW   Y10, Y9, Y10
+	VPADDW       Y10, Y1, Y1
+	VBROADCASTSS 16(DI), Y10
+	VPMADDUBSW   Y10, Y8, Y11
+	VPADDW       Y11, Y2, Y2
+	VPMADDUBSW   Y10, Y9, Y10
+	VPADDW       Y10, Y3, Y3
+	VBROADCASTSS 16(R8), Y10
+	VPMADDUBSW   Y10, Y8, Y11
+	VPADDW       Y11, Y4, Y4
+	VPMADDUBSW   Y10, Y9, Y10
+	VPADDW       Y10, Y5, Y5
+	VBROADCASTSS 16(R9), Y10
+	VPMADDUBSW   Y10, Y8, Y8
+	VPADDW       Y8, Y6, Y6
+	VPMADDUBSW   Y10, Y9, Y8
+	VPADDW       Y8, Y7, Y7
+	VMOVUPS      320(R10), Y8
+	VMOVUPS      352(R10), Y9
+	VBROADCASTSS 20(SI), Y10
+	VPMADDUBSW   Y10, Y8, Y11
+	VPADDW       Y11, Y0, Y0
+	VPMADDUBSW   Y10, Y9, Y10
+	VPADDW       Y10, Y1, Y1
+	VBROADCASTSS 20(DI), Y10
+	VPMADDUBSW   Y10, Y8, Y11
+	VPADDW       Y11, Y2, Y2
+	VPMADDUBSW   Y10, Y9, Y10
+	VPADDW       Y10, Y3, Y3
+	VBROADCASTSS 20(R8), Y10
+	VPMADDUBSW   Y10, Y8, Y11
+	VPADDW       Y11, Y4, Y4
+	VPMADDUBSW   Y10, Y9, Y10
+	VPADDW       Y10, Y5, Y5
+	VBROADCASTSS 20(R9), Y10
+	VPMADDUBSW   Y10, Y8, Y8
+	VPADDW       Y8, Y6, Y6
+	VPMADDUBSW   Y10, Y9, Y8
+	VPADDW       Y8, Y7, Y7
+	VMOVUPS      384(R10), Y8
+	VMOVUPS      416(R10), Y9
+	PREFETCHT1   192(R12)
+	VBROADCASTSS 24(SI), Y10
+	VPMADDUBSW   Y10, Y8, Y11
+	VPADDW       Y11, Y0, Y0
+	VPMADDUBSW   Y10, Y9, Y10
+	VPADDW       Y10, Y1, Y1
+	VBROADCASTSS 24(DI), Y10
+	VPMADDUBSW   Y10, Y8, Y11
+	VPADDW       Y11, Y2, Y2
+	VPMADDUBSW   Y10, Y9, Y10
+	VPADDW       Y10, Y3, Y3
+	VBROADCASTSS 24(R8), Y10
+	VPMADDUBSW   Y10, Y8, Y11
+	VPADDW       Y11, Y4, Y4
+	VPMADDUBSW   Y10, Y9, Y10
+	VPADDW       Y10, Y5, Y5
+	VBROADCASTSS 24(R9), Y10
+	VPMADDUBSW   Y10, Y8, Y8
+	VPADDW       Y8, Y6, Y6
+	VPMADDUBSW   Y10, Y9, Y8
+	VPADDW       Y8, Y7, Y7
+	VMOVUPS      448(R10), Y8
+	VMOVUPS      480(R10), Y9
+	VBROADCASTSS 28(SI), Y10
+	VPMADDUBSW   Y10, Y8, Y11
+	VPADDW       Y11, Y0, Y0
+	VPMADDUBSW   Y10, Y9, Y10
+	VPADDW       Y10, Y1, Y1
+	VBROADCASTSS 28(DI), Y10
+	VPMADDUBSW   Y10, Y8, Y11
+	VPADDW       Y11, Y2, Y2
+	VPMADDUBSW   Y10, Y9, Y10
+	VPADDW       Y10, Y3, Y3
+	VBROADCASTSS 28(R8), Y10
+	VPMADDUBSW   Y10, Y8, Y11
+	VPADDW       Y11, Y4, Y4
+	VPMADDUBSW   Y10, Y9, Y10
+	VPADDW       Y10, Y5, Y5
+	VBROADCASTSS 28(R9), Y10
+	VPMADDUBSW   Y10, Y8, Y8
+	VPADDW       Y8, Y6, Y6
+	VPMADDUBSW   Y10, Y9, Y8
+	VPADDW       Y8, Y7, Y7
+	VBROADCASTSS 36(SI), Y8
+	VMULPS       (R11), Y8, Y9
+	VPMADDWD     constant29<>+0(SB), Y0, Y0
+	VCVTDQ2PS    Y0, Y0
+	VFMADD213PS  (AX), Y9, Y0
+	VMOVUPS      Y0, (AX)
+	VMULPS       32(R11), Y8, Y0
+	VPMADDWD     constant29<>+0(SB), Y1, Y1
+	VCVTDQ2PS    Y1, Y1
+	VFMADD213PS  32(AX), Y0, Y1
+	VMOVUPS      Y1, 32(AX)
+	LEAQ         (AX), R14
+	MOVQ         sumStride+24(FP), R15
+	LEAQ         (R14)(R15*4), R14
+	VBROADCASTSS 36(DI), Y0
+	VMULPS       (R11), Y0, Y1
+	VPMADDWD     constant29<>+0(SB), Y2, Y2
+	VCVTDQ2PS    Y2, Y2
+	VFMADD213PS  (R14), Y1, Y2
+	VMOVUPS      Y2, (R14)
+	VMULPS       32(R11), Y0, Y0
+	VPMADDWD     constant29<>+0(SB), Y3, Y1
+	VCVTDQ2PS    Y1, Y1
+	VFMADD213PS  32(R14), Y0, Y1
+	VMOVUPS      Y1, 32(R14)
+	LEAQ         (R14)(R15*4), R14
+	VBROADCASTSS 36(R8), Y0
+	VMULPS       (R11), Y0, Y1
+	VPMADDWD     constant29<>+0(SB), Y4, Y2
+	VCVTDQ2PS    Y2, Y2
+	VFMADD213PS  (R14), Y1, Y2
+	VMOVUPS      Y2, (R14)
+	VMULPS       32(R11), Y0, Y0
+	VPMADDWD     constant29<>+0(SB), Y5, Y1
+	VCVTDQ2PS    Y1, Y1
+	VFMADD213PS  32(R14), Y0, Y1
+	VMOVUPS      Y1, 32(R14)
+	LEAQ         (R14)(R15*4), R14
+	VBROADCASTSS 36(R9), Y0
+	VMULPS       (R11), Y0, Y1
+	VPMADDWD     constant29<>+0(SB), Y6, Y2
+	VCVTDQ2PS    Y2, Y2
+	VFMADD213PS  (R14), Y1, Y2
+	VMOVUPS      Y2, (R14)
+	VMULPS       32(R11), Y0, Y0
+	VPMADDWD     constant29<>+0(SB), Y7, Y1
+	VCVTDQ2PS    Y1, Y1
+	VFMADD213PS  32(R14), Y0, Y1
+	VMOVUPS      Y1, 32(R14)
+	ADDQ         $0x00000100, R12
+	ADDQ         $0x00000200, R10
+	MOVQ         scaleStride+120(FP), R14
+	LEAQ         (R11)(R14*4), R11
+	ADDQ         $0x00000028, SI
+	ADDQ         $0x00000028, DI
+	ADDQ         $0x00000028, R8
+	ADDQ         $0x00000028, R9
+	SUBQ         $0x00000001, R13
+	JGE          loop2
+
+done2:
+	ADDQ   $0x00000001, R13
+	IMUL3Q $0x04, DX, SI
+	ADDQ   SI, CX
+	MOVQ   sumStride+24(FP), SI
+	IMUL3Q $0x10, SI, SI
+	ADDQ   SI, AX
+	SUBQ   $0x00000004, BX
+	JGE    loop1
+
+done1:
+	ADDQ $0x00000004, BX
+	SUBQ $0x00000003, BX
+	JL   done3
+
+loop3:
+	LEAQ (CX), SI
+	LEAQ (SI), DI
+	ADDQ DX, DI
+	LEAQ (DI), R8
+	ADDQ DX, R8
+	MOVQ tile_base+72(FP), R9
+	MOVQ scales_base+96(FP), R10
+	MOVQ ahead+136(FP), R11
+	MOVQ blocks+128(FP), R12
+	SUBQ $0x00000001, R12
+	JL   done4
+
+loop4:
+	VBROADCASTSS 32(SI), Y0
+	VBROADCASTSS 32(SI), Y1
+	VBROADCASTSS 32(DI), Y2
+	VBROADCASTSS 32(DI), Y3
+	VBROADCASTSS 32(R8), Y4
+	VBROADCASTSS 32(R8), Y5
+	VMOVUPS      (R9), Y6
+	VMOVUPS      32(R9), Y7
+	PREFETCHT1   (R11)
+	VBROADCASTSS (SI), Y8
+	VPMADDUBSW   Y8, Y6, Y9
+	VPADDW       Y9, Y0, Y0
+	VPMADDUBSW   Y8, Y7, Y8
+	VPADDW       Y8, Y1, Y1
+	VBROADCASTSS (DI), Y8
+	VPMADDUBSW   Y8, Y6, Y9
+	VPADDW       Y9, Y2, Y2
+	VPMADDUBSW   Y8, Y7, Y8
+	VPADDW       Y8, Y3, Y3
+	VBROADCASTSS (R8), Y8
+	VPMADDUBSW   Y8, Y6, Y6
+	VPADDW       Y6, Y4, Y4
+	VPMADDUBSW   Y8, Y7, Y6
+	VPADDW       Y6, Y5, Y5
+	VMOVUPS      64(R9), Y6
+	VMOVUPS      96(R9), Y7
+	VBROADCASTSS 4(SI), Y8
+	VPMADDUBSW   Y8, Y6, Y9
+	VPADDW       Y9, Y0, Y0
+	VPMADDUBSW   Y8, Y7, Y8
+	VPADDW       Y8, Y1, Y1
+	VBROADCASTSS 4(DI), Y8
+	VPMADDUBSW   Y8, Y6, Y9
+	VPADDW       Y9, Y2, Y2
+	VPMADDUBSW   Y8, Y7, Y8
+	VPADDW       Y8, Y3, Y3
+	VBROADCASTSS 4(R8), Y8
+	VPMADDUBSW   Y8, Y6, Y6
+	VPADDW       Y6, Y4, Y4
+	VPMADDUBSW   Y8, Y7, Y6
+	VPADDW       Y6, Y5, Y5
+	VMOVUPS      128(R9), Y6
+	VMOVUPS      160(R9), Y7
+	PREFETCHT1   64(R11)
+	VBROADCASTSS 8(SI), Y8
+	VPMADDUBSW   Y8, Y6, Y9
+	VPADDW       Y9, Y0, Y0
+	VPMADDUBSW   Y8, Y7, Y8
+	VPADDW       Y8, Y1, Y1
+	VBROADCASTSS 8(DI), Y8
+	VPMADDUBSW   Y8, Y6, Y9
+	VPADDW       Y9, Y2, Y2
+	VPMADDUBSW   Y8, Y7, Y8
+	VPADDW       Y8, Y3, Y3
+	VBROADCASTSS 8(R8), Y8
+	VPMADDUBSW   Y8, Y6, Y6
+	VPADDW       Y6, Y4, Y4
+	VPMADDUBSW   Y8, Y7, Y6
+	VPADDW       Y6, Y5, Y5
+	VMOVUPS      192(R9), Y6
+	VMOVUPS      224(R9), Y7
+	VBROADCASTSS 12(SI), Y8
+	VPMADDUBSW   Y8, Y6, Y9
+	VPADDW       Y9, Y0, Y0
+	VPMADDUBSW   Y8, Y7, Y8
+	VPADDW       Y8, Y1, Y1
+	VBROADCASTSS 12(DI), Y8
+	VPMADDUBSW   Y8, Y6, Y9
+	VPADDW       Y9, Y2, Y2
+	VPMADDUBSW   Y8, Y7, Y8
+	VPADDW       Y8, Y3, Y3
+	VBROADCASTSS 12(R8), Y8
+	VPMADDUBSW   Y8, Y6, Y6
+	VPADDW       Y6, Y4, Y4
+	VPMADDUBSW   Y8, Y7, Y6
+	VPADDW       Y6, Y5, Y5
+	VMOVUPS      256(R9), Y6
+	VMOVUPS      288(R9), Y7
+	PREFETCHT1   128(R11)
+	VBROADCASTSS 16(SI), Y8
+	VPMADDUBSW   Y8, Y6, Y9
+	VPADDW       Y9, Y0, Y0
+	VPMADDUBSW   Y8, Y7, Y8
+	VPADDW       Y8, Y1, Y1
+	VBROADCASTSS 16(DI), Y8
+	VPMADDUBSW   Y8, Y6, Y9
+	VPADDW       Y9, Y2, Y2
+	VPMADDUBSW   Y8, Y7, Y8
+	VPADDW       Y8, Y3, Y3
+	VBROADCASTSS 16(R8), Y8
+	VPMADDUBSW   Y8, Y6, Y6
+	VPADDW       Y6, Y4, Y4
+	VPMADDUBSW   Y8, Y7, Y6
+	VPADDW       Y6, Y5, Y5
+	VMOVUPS      320(R9), Y6
+	VMOVUPS      352(R9), Y7
+	VBROADCASTSS 20(SI), Y8
+	VPMADDUBSW   Y8, Y6, Y9
+	VPADDW       Y9, Y0, Y0
+	VPMADDUBSW   Y8, Y7, Y8
+	VPADDW       Y8, Y1, Y1
+	VBROADCASTSS 20(DI), Y8
+	VPMADDUBSW   Y8, Y6, Y9
+	VPADDW       Y9, Y2, Y2
+	VPMADDUBSW   Y8, Y7, Y8
+	VPADDW       Y8, Y3, Y3
+	VBROADCASTSS 20(R8), Y8
+	VPMADDUBSW   Y8, Y6, Y6
+	VPADDW       Y6, Y4, Y4
+	VPMADDUBSW   Y8, Y7, Y6
+	VPADDW       Y6, Y5, Y5
+	VMOVUPS      384(R9), Y6
+	VMOVUPS      416(R9), Y7
+	PREFETCHT1   192(R11)
+	VBROADCASTSS 24(SI), Y8
+	VPMADDUBSW   Y8, Y6, Y9
+	VPADDW       Y9, Y0, Y0
+	VPMADDUBSW   Y8, Y7, Y8
+	VPADDW       Y8, Y1, Y1
+	VBROADCASTSS 24(DI), Y8
+	VPMADDUBSW   Y8, Y6, Y9
+	VPADDW       Y9, Y2, Y2
+	VPMADDUBSW   Y8, Y7, Y8
+	VPADDW       Y8, Y3, Y3
+	VBROADCASTSS 24(R8), Y8
+	VPMADDUBSW   Y8, Y6, Y6
+	VPADDW       Y6, Y4, Y4
+	VPMADDUBSW   Y8, Y7, Y6
+	VPADDW       Y6, Y5, Y5
+	VMOVUPS      448(R9), Y6
+	VMOVUPS      480(R9), Y7
+	VBROADCASTSS 28(SI), Y8
+	VPMADDUBSW   Y8, Y6, Y9
+	VPADDW       Y9, Y0, Y0
+	VPMADDUBSW   Y8, Y7, Y8
+	VPADDW       Y8, Y1, Y1
+	VBROADCASTSS 28(DI), Y8
+	VPMADDUBSW   Y8, Y6, Y9
+	VPADDW       Y9, Y2, Y2
+	VPMADDUBSW   Y8, Y7, Y8
+	VPADDW       Y8, Y3, Y3
+	VBROADCASTSS 28(R8), Y8
+	VPMADDUBSW   Y8, Y6, Y6
+	VPADDW       Y6, Y4, Y4
+	VPMADDUBSW   Y8, Y7, Y6
+	VPADDW       Y6, Y5, Y5
+	VBROADCASTSS 36(SI), Y6
+	VMULPS       (R10), Y6, Y7
+	VPMADDWD     constant29<>+0(SB), Y0, Y0
+	VCVTDQ2PS    Y0, Y0
+	VFMADD213PS  (AX), Y7, Y0
+	VMOVUPS      Y0, (AX)
+	VMULPS       32(R10), Y6, Y0
+	VPMADDWD     constant29<>+0(SB), Y1, Y1
+	VCVTDQ2PS    Y1, Y1
+	VFMADD213PS  32(AX), Y0, Y1
+	VMOVUPS      Y1, 32(AX)
+	LEAQ         (AX), R13
+	MOVQ         sumStride+24(FP), R14
+	LEAQ         (R13)(R14*4), R13
+	VBROADCASTSS 36(DI), Y0
+	VMULPS       (R10), Y0, Y1
+	VPMADDWD     constant29<>+0(SB), Y2, Y2
+	VCVTDQ2PS    Y2, Y2
+	VFMADD213PS  (R13), Y1, Y2
+	VMOVUPS      Y2, (R13)
+	VMULPS       32(R10), Y0, Y0
+	VPMADDWD     constant29<>+0(SB), Y3, Y1
+	VCVTDQ2PS    Y1, Y1
+	VFMADD213PS  32(R13), Y0, Y1
+	VMOVUPS      Y1, 32(R13)
+	LEAQ         (R13)(R14*4), R13
+	VBROADCASTSS 36(R8), Y0
+	VMULPS       (R10), Y0, Y1
+	VPMADDWD     constant29<>+0(SB), Y4, Y2
+	VCVTDQ2PS    Y2, Y2
+	VFMADD213PS  (R13), Y1, Y2
+	VMOVUPS      Y2, (R13)
+	VMULPS       32(R10), Y0, Y0
+	VPMADDWD     constant29<>+0(SB), Y5, Y1
+	VCVTDQ2PS    Y1, Y1
+	VFMADD213PS  32(R13), Y0, Y1
+	VMOVUPS      Y1, 32(R13)
+	ADDQ         $0x00000100, R11
+	ADDQ         $0x00000200, R9
+	MOVQ         scaleStride+120(FP), R13
+	LEAQ         (R10)(R13*4), R10
+	ADDQ         $0x00000028, SI
+	ADDQ         $0x00000028, DI
+	ADDQ         $0x00000028, R8
+	SUBQ         $0x00000001, R12
+	JGE          loop4
+
+done4:
+	ADDQ   $0x00000001, R12
+	IMUL3Q $0x03, DX, SI
+	ADDQ   SI, CX
+	MOVQ   sumStride+24(FP), SI
+	IMUL3Q $0x0c, SI, SI
+	ADDQ   SI, AX
+	SUBQ   $0x00000003, BX
+	JGE    loop3
+
+done3:
+	ADDQ $0x00000003, BX
+	SUBQ $0x00000002, BX
+	JL   done5
+
+loop5:
+	LEAQ (CX), SI
+	LEAQ (SI), DI
+	ADDQ DX, DI
+	MOVQ tile_base+72(FP), R8
+	MOVQ scales_base+96(FP), R9
+	MOVQ ahead+136(FP), R10
+	MOVQ blocks+128(FP), R11
+	SUBQ $0x00000001, R11
+	JL   done6
+
+loop6:
+	VBROADCASTSS 32(SI), Y0
+	VBROADCASTSS 32(SI), Y1
+	VBROADCASTSS 32(DI), Y2
+	VBROADCASTSS 32(DI), Y3
+	VMOVUPS      (R8), Y4
+	VMOVUPS      32(R8), Y5
+	PREFETCHT1   (R10)
+	VBROADCASTSS (SI), Y6
+	VPMADDUBSW   Y6, Y4, Y7
+	VPADDW       Y7, Y0, Y0
+	VPMADDUBSW   Y6, Y5, Y6
+	VPADDW       Y6, Y1, Y1
+	VBROADCASTSS (DI), Y6
+	VPMADDUBSW   Y6, Y4, Y4
+	VPADDW       Y4, Y2, Y2
+	VPMADDUBSW   Y6, Y5, Y4
+	VPADDW       Y4, Y3, Y3
+	VMOVUPS      64(R8), Y4
+	VMOVUPS      96(R8), Y5
+	VBROADCASTSS 4(SI), Y6
+	VPMADDUBSW   Y6, Y4, Y7
+	VPADDW       Y7, Y0, Y0
+	VPMADDUBSW   Y6, Y5, Y6
+	VPADDW       Y6, Y1, Y1
+	VBROADCASTSS 4(DI), Y6
+	VPMADDUBSW   Y6, Y4, Y4
+	VPADDW       Y4, Y2, Y2
+	VPMADDUBSW   Y6, Y5, Y4
+	VPADDW       Y4, Y3, Y3
+	VMOVUPS      128(R8), Y4
+	VMOVUPS      160(R8), Y5
+	PREFETCHT1   64(R10)
+	VBROADCASTSS 8(SI), Y6
+	VPMADDUBSW   Y6, Y4, Y7
+	VPADDW       Y7, Y0, Y0
+	VPMADDUBSW   Y6, Y5, Y6
+	VPADDW       Y6, Y1, Y1
+	VBROADCASTSS 8(DI), Y6
+	VPMADDUBSW   Y6, Y4, Y4
+	VPADDW       Y4, Y2, Y2
+	VPMADDUBSW   Y6, Y5, Y4
+	VPADDW       Y4, Y3, Y3
+	VMOVUPS      192(R8), Y4
+	VMOVUPS      224(R8), Y5
+	VBROADCASTSS 12(SI), Y6
+	VPMADDUBSW   Y6, Y4, Y7
+	VPADDW       Y7, Y0, Y0
+	VPMADDUBSW   Y6, Y5, Y6
+	VPADDW       Y6, Y1, Y1
+	VBROADCASTSS 12(DI), Y6
+	VPMADDUBSW   Y6, Y4, Y4
+	VPADDW       Y4, Y2, Y2
+	VPMADDUBSW   Y6, Y5, Y4
+	VPADDW       Y4, Y3, Y3
+	VMOVUPS      256(R8), Y4
+	VMOVUPS      288(R8), Y5
+	PREFETCHT1   128(R10)
+	VBROADCASTSS 16(SI), Y6
+	VPMADDUBSW   Y6, Y4, Y7
+	VPADDW       Y7, Y0, Y0
+	VPMADDUBSW   Y6, Y5, Y6
+	VPADDW       Y6, Y1, Y1
+	VBROADCASTSS 16(DI), Y6
+	VPMADDUBSW   Y6, Y4, Y4
+	VPADDW       Y4, Y2, Y2
+	VPMADDUBSW   Y6, Y5, Y4
+	VPADDW       Y4, Y3, Y3
+	VMOVUPS      320(R8), Y4
+	VMOVUPS      352(R8), Y5
+	VBROADCASTSS 20(SI), Y6
+	VPMADDUBSW   Y6, Y4, Y7
+	VPADDW       Y7, Y0, Y0
+	VPMADDUBSW   Y6, Y5, Y6
+	VPADDW       Y6, Y1, Y1
+	VBROADCASTSS 20(DI), Y6
+	VPMADDUBSW   Y6, Y4, Y4
+	VPADDW       Y4, Y2, Y2
+	VPMADDUBSW   Y6, Y5, Y4
+	VPADDW       Y4, Y3, Y3
+	VMOVUPS      384(R8), Y4
+	VMOVUPS      416(R8), Y5
+	PREFETCHT1   192(R10)
+	VBROADCASTSS 24(SI), Y6
+	VPMADDUBSW   Y6, Y4, Y7
+	VPADDW       Y7, Y0, Y0
+	VPMADDUBSW   Y6, Y5, Y6
+	VPADDW       Y6, Y1, Y1
+	VBROADCASTSS 24(DI), Y6
+	VPMADDUBSW   Y6, Y4, Y4
+	VPADDW       Y4, Y2, Y2
+	VPMADDUBSW   Y6, Y5, Y4
+	VPADDW       Y4, Y3, Y3
+	VMOVUPS      448(R8), Y4
+	VMOVUPS      480(R8), Y5
+	VBROADCASTSS 28(SI), Y6
+	VPMADDUBSW   Y6, Y4, Y7
+	VPADDW       Y7, Y0, Y0
+	VPMADDUBSW   Y6, Y5, Y6
+	VPADDW       Y6, Y1, Y1
+	VBROADCASTSS 28(DI), Y6
+	VPMADDUBSW   Y6, Y4, Y4
+	VPADDW       Y4, Y2, Y2
+	VPMADDUBSW   Y6, Y5, Y4
+	VPADDW       Y4, Y3, Y3
+	VBROADCASTSS 36(SI), Y4
+	VMULPS       (R9), Y4, Y5
+	VPMADDWD     constant29<>+0(SB), Y0, Y0
+	VCVTDQ2PS    Y0, Y0
+	VFMADD213PS  (AX), Y5, Y0
+	VMOVUPS      Y0, (AX)
+	VMULPS       32(R9), Y4, Y0
+	VPMADDWD     constant29<>+0(SB), Y1, Y1
+	VCVTDQ2PS    Y1, Y1
+	VFMADD213PS  32(AX), Y0, Y1
+	VMOVUPS      Y1, 32(AX)
+	LEAQ         (AX), R12
+	MOVQ         sumStride+24(FP), R13
+	LEAQ         (R12)(R13*4), R12
+	VBROADCASTSS 36(DI), Y0
+	VMULPS       (R9), Y0, Y1
+	VPMADDWD     constant29<>+0(SB), Y2, Y2
+	VCVTDQ2PS    Y2, Y2
+	VFMADD213PS  (R12), Y1, Y2
+	VMOVUPS      Y2, (R12)
+	VMULPS       32(R9), Y0, Y0
+	VPMADDWD     constant29<>+0(SB), Y3, Y1
+	VCVTDQ2PS    Y1, Y1
+	VFMADD213PS  32(R12), Y0, Y1
+	VMOVUPS      Y1, 32(R12)
+	ADDQ         $0x00000100, R10
+	ADDQ         $0x00000200, R8
+	MOVQ         scaleStride+120(FP), R12
+	LEAQ         (R9)(R12*4), R9
+	ADDQ         $0x00000028, SI
+	ADDQ         $0x00000028, DI
+	SUBQ         $0x00000001, R11
+	JGE          loop6
+
+done6:
+	ADDQ   $0x00000001, R11
+	IMUL3Q $0x02, DX, SI
+	ADDQ   SI, CX
+	MOVQ   sumStride+24(FP), SI
+	IMUL3Q $0x08, SI, SI
+	ADDQ   SI, AX
+	SUBQ   $0x00000002, BX
+	JGE    loop5
+
+done5:
+	ADDQ $0x00000002, BX
+	SUBQ $0x00000001, BX
+	JL   done7
+
+loop7:
+	LEAQ (CX), SI
+	MOVQ tile_base+72(FP), DI
+	MOVQ scales_base+96(FP), R8
+	MOVQ ahead+136(FP), R9
+	MOVQ blocks+128(FP), R10
+	SUBQ $0x00000001, R10
+	JL   done8
+
+loop8:
+	VBROADCASTSS 32(SI), Y0
+	VBROADCASTSS 32(SI), Y1
+	VMOVUPS      (DI), Y2
+	VMOVUPS      32(DI), Y3
+	PREFETCHT1   (R9)
+	VBROADCASTSS (SI), Y4
+	VPMADDUBSW   Y4, Y2, Y2
+	VPADDW       Y2, Y0, Y0
+	VPMADDUBSW   Y4, Y3, Y2
+	VPADDW       Y2, Y1, Y1
+	VMOVUPS      64(DI), Y2
+	VMOVUPS      96(DI), Y3
+	VBROADCASTSS 4(SI), Y4
+	VPMADDUBSW   Y4, Y2, Y2
+	VPADDW       Y2, Y0, Y0
+	VPMADDUBSW   Y4, Y3, Y2
+	VPADDW       Y2, Y1, Y1
+	VMOVUPS      128(DI), Y2
+	VMOVUPS      160(DI), Y3
+	PREFETCHT1   64(R9)
+	VBROADCASTSS 8(SI), Y4
+	VPMADDUBSW   Y4, Y2, Y2
+	VPADDW       Y2, Y0, Y0
+	VPMADDUBSW   Y4, Y3, Y2
+	VPADDW       Y2, Y1, Y1
+	VMOVUPS      192(DI), Y2
+	VMOVUPS      224(DI), Y3
+	VBROADCASTSS 12(SI), Y4
+	VPMADDUBSW   Y4, Y2, Y2
+	VPADDW       Y2, Y0, Y0
+	VPMADDUBSW   Y4, Y3, Y2
+	VPADDW       Y2, Y1, Y1
+	VMOVUPS      256(DI), Y2
+	VMOVUPS      288(DI), Y3
+	PREFETCHT1   128(R9)
+	VBROADCASTSS 16(SI), Y4
+	VPMADDUBSW   Y4, Y2, Y2
+	VPADDW       Y2, Y0, Y0
+	VPMADDUBSW   Y4, Y3, Y2
+	VPADDW       Y2, Y1, Y1
+	VMOVUPS      320(DI), Y2
+	VMOVUPS      352(DI), Y3
+	VBROADCASTSS 20(SI), Y4
+	VPMADDUBSW   Y4, Y2, Y2
+	VPADDW       Y2, Y0, Y0
+	VPMADDUBSW   Y4, Y3, Y2
+	VPADDW       Y2, Y1, Y1
+	VMOVUPS      384(DI), Y2
+	VMOVUPS      416(DI), Y3
+	PREFETCHT1   192(R9)
+	VBROADCASTSS 24(SI), Y4
+	VPMADDUBSW   Y4, Y2, Y2
+	VPADDW       Y2, Y0, Y0
+	VPMADDUBSW   Y4, Y3, Y2
+	VPADDW       Y2, Y1, Y1
+	VMOVUPS      448(DI), Y2
+	VMOVUPS      480(DI), Y3
+	VBROADCASTSS 28(SI), Y4
+	VPMADDUBSW   Y4, Y2, Y2
+	VPADDW       Y2, Y0, Y0
+	VPMADDUBSW   Y4, Y3, Y2
+	VPADDW       Y2, Y1, Y1
+	VBROADCASTSS 36(SI), Y2
+	VMULPS       (R8), Y2, Y3
+	VPMADDWD     constant29<>+0(SB), Y0, Y0
+	VCVTDQ2PS    Y0, Y0
+	VFMADD213PS  (AX), Y3, Y0
+	VMOVUPS      Y0, (AX)
+	VMULPS       32(R8), Y2, Y0
+	VPMADDWD     constant29<>+0(SB), Y1, Y1
+	VCVTDQ2PS    Y1, Y1
+	VFMADD213PS  32(AX), Y0, Y1
+	VMOVUPS      Y1, 32(AX)
+	ADDQ         $0x00000100, R9
+	ADDQ         $0x00000200, DI
+	MOVQ         scaleStride+120(FP), R11
+	LEAQ         (R8)(R11*4), R8
+	ADDQ         $0x00000028, SI
+	SUBQ         $0x00000001, R10
+	JGE          loop8
+
+done8:
+	ADDQ   $0x00000001, R10
+	IMUL3Q $0x01, DX, SI
+	ADDQ   SI, CX
+	MOVQ   sumStride+24(FP), SI
+	IMUL3Q $0x04, SI, SI
+	ADDQ   SI, AX
+	SUBQ   $0x00000001, BX
+	JGE    loop7
+
+done7:
+	ADDQ $0x00000001, BX
+	VZEROUPPER
+	RET
+
+// func maximaNVAVX2(dst []uint32, values []float32, blocks int)
+// Requires: AVX, AVX2
+TEXT ·maximaNVAVX2(SB), NOSPLIT, $0-56
+	MOVQ    dst_base+0(FP), AX
+	MOVQ    values_base+24(FP), CX
+	VMOVUPS constant31<>+0(SB), Y0
+	MOVQ    blocks+48(FP), DX
+	SUBQ    $0x00000001, DX
+	JL      done1
+
+loop1:
+	VANDPS       (CX), Y0, Y1
+	VANDPS       32(CX), Y0, Y2
+	VPMAXSD      Y2, Y1, Y1
+	VEXTRACTI128 $0x01, Y1, X2
+	VPMAXSD      X2, X1, X1
+	VPSHUFD      $0x4e, X1, X2
+	VPMAXSD      X2, X1, X1
+	VPSHUFD      $0xb1, X1, X2
+	VPMAXSD      X2, X1, X1
+	VMOVD        X1, (AX)
+	ADDQ         $0x00000004, AX
+	ADDQ         $0x00000040, CX
+	SUBQ         $0x00000001, DX
+	JGE          loop1
+
+done1:
+	ADDQ $0x00000001, DX
+	VZEROUPPER
+	RET
+
+// func encodeNVAVX2(codes []byte, values []float32, factors []float32, pieces int, ahead uintptr)
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·encodeNVAVX2(SB), NOSPLIT, $0-88
+	MOVQ    codes_base+0(FP), AX
+	MOVQ    values_base+24(FP), CX
+	MOVQ    factors_base+48(FP), DX
+	MOVQ    ahead+80(FP), BX
+	VMOVUPS constant32<>+0(SB), Y0
+	VMOVUPS constant33<>+0(SB), Y1
+	MOVQ    pieces+72(FP), SI
+	SUBQ    $0x00000001, SI
+	JL      done1
+
+loop1:
+	VBROADCASTSS (DX), Y2
+	VMOVUPS      (CX), Y3
+	VADDPS       constant9<>+0(SB), Y3, Y3
+	VANDPS       constant31<>+0(SB), Y3, Y4
+	VDIVPS       Y2, Y4, Y4
+	VMOVUPS      Y4, Y5
+	VADDPS       constant34<>+0(SB), Y4, Y6
+	VFMADD213PS  constant35<>+0(SB), Y0, Y5
+	VFMADD213PS  constant36<>+0(SB), Y1, Y4
+	VPMINSD      Y5, Y4, Y4
+	VPMINSD      constant37<>+0(SB), Y6, Y5
+	VPMINSD      Y4, Y5, Y6
+	VPSRLD       $0x1c, Y3, Y3
+	VANDPS       constant8<>+0(SB), Y3, Y3
+	VANDPS       constant38<>+0(SB), Y6, Y4
+	VORPS        Y3, Y4, Y3
+	VMOVUPS      32(CX), Y4
+	VADDPS       constant9<>+0(SB), Y4, Y4
+	VANDPS       constant31<>+0(SB), Y4, Y5
+	VDIVPS       Y2, Y5, Y2
+	VMOVUPS      Y2, Y5
+	VADDPS       constant34<>+0(SB), Y2, Y6
+	VFMADD213PS  constant35<>+0(SB), Y0, Y5
+	VFMADD213PS  constant36<>+0(SB), Y1, Y2
+	VPMINSD      Y5, Y2, Y2
+	VPMINSD      constant37<>+0(SB), Y6, Y5
+	VPMINSD      Y2, Y5, Y6
+	VPSRLD       $0x1c, Y4, Y2
+	VANDPS       constant8<>+0(SB), Y2, Y2
+	VANDPS       constant38<>+0(SB), Y6, Y4
+	VORPS        Y2, Y4, Y2
+	VBROADCASTSS 4(DX), Y4
+	VMOVUPS      64(CX), Y5
+	VADDPS       constant9<>+0(SB), Y5, Y5
+	VANDPS       constant31<>+0(SB), Y5, Y6
+	VDIVPS       Y4, Y6, Y6
+	VMOVUPS      Y6, Y7
+	VADDPS       constant34<>+0(SB), Y6, Y8
+	VFMADD213PS  constant35<>+0(SB), Y0, Y7
+	VFMADD213PS  constant36<>+0(SB), Y1, Y6
+	VPMINSD      Y7, Y6, Y6
+	VPMINSD      constant37<>+0(SB), Y8, Y7
+	VPMINSD      Y6, Y7, Y8
+	VPSRLD       $0x1c, Y5, Y5
+	VANDPS       constant8<>+0(SB), Y5, Y5
+	VANDPS       constant38<>+0(SB), Y8, Y6
+	VORPS        Y5, Y6, Y5
+	VMOVUPS      96(CX), Y6
+	VADDPS       constant9<>+0(SB), Y6, Y6
+	VANDPS       constant31<>+0(SB), Y6, Y7
+	VDIVPS       Y4, Y7, Y4
+	VMOVUPS      Y4, Y7
+	VADDPS       constant34<>+0(SB), Y4, Y8
+	VFMADD213PS  constant35<>+0(SB), Y0, Y7
+	VFMADD213PS  constant36<>+0(SB), Y1, Y4
+	VPMINSD      Y7, Y4, Y4
+	VPMINSD      constant37<>+0(SB), Y8, Y7
+	VPMINSD      Y4, Y7, Y8
+	VPSRLD       $0x1c, Y6, Y4
+	VANDPS       constant8<>+0(SB), Y4, Y4
+	VANDPS       constant38<>+0(SB), Y8, Y6
+	VORPS        Y4, Y6, Y4
+	VPACKUSDW    Y4, Y5, Y4
+	VPACKUSDW    Y2, Y3, Y2
+	VPACKUSWB    Y4, Y2, Y2
+	VPMADDUBSW   constant39<>+0(SB), Y2, Y2
+	VPACKUSWB    Y2, Y2, Y2
+	VEXTRACTI128 $0x01, Y2, X3
+	VPUNPCKLWD   X3, X2, X3
+	VMOVUPS      X3, (AX)
+	PREFETCHT1   (BX)
+	ADDQ         $0x00000040, BX
+	ADDQ         $0x00000010, AX
+	ADDQ         $0x00000080, CX
+	ADDQ         $0x00000008, DX
+	SUBQ         $0x00000001, SI
+	JGE          loop1
+
+done1:
+	ADDQ $0x00000001, SI
+	VZEROUPPER
+	RET
+
+// func expandNVAVX2(dst []float32, codes []byte, pieceStride int, scales []float32, global float32, pieces int)
+// Requires: AVX, AVX2
+TEXT ·expandNVAVX2(SB), NOSPLIT, $0-96
+	MOVQ         dst_base+0(FP), AX
+	MOVQ         codes_base+24(FP), CX
+	MOVQ         scales_base+56(FP), DX
+	VMOVUPS      constant40<>+0(SB), Y0
+	VBROADCASTSS global+80(FP), Y1
+	VMOVUPS      constant41<>+0(SB), Y2
+	MOVQ         pieces+88(FP), BX
+	SUBQ         $0x00000001, BX
+	JL           done1
+
+loop1:
+	VBROADCASTSS (CX), Y3
+	VPSRLVD      Y2, Y3, Y3
+	VPERMPS      Y0, Y3, Y4
+	VPSLLD       $0x1c, Y3, Y3
+	VANDPS       constant19<>+0(SB), Y3, Y3
+	VORPS        Y3, Y4, Y4
+	VBROADCASTSS (DX), Y3
+	VMULPS       Y3, Y4, Y4
+	VMULPS       Y1, Y4, Y3
+	VMOVUPS      Y3, (AX)
+	VBROADCASTSS 4(CX), Y3
+	VPSRLVD      Y2, Y3, Y3
+	VPERMPS      Y0, Y3, Y4
+	VPSLLD       $0x1c, Y3, Y3
+	VANDPS       constant19<>+0(SB), Y3, Y3
+	VORPS        Y3, Y4, Y4
+	VBROADCASTSS (DX), Y3
+	VMULPS       Y3, Y4, Y4
+	VMULPS       Y1, Y4, Y3
+	VMOVUPS      Y3, 32(AX)
+	VBROADCASTSS 8(CX), Y3
+	VPSRLVD      Y2, Y3, Y3
+	VPERMPS      Y0, Y3, Y4
+	VPSLLD       $0x1c, Y3, Y3
+	VANDPS       constant19<>+0(SB), Y3, Y3
+	VORPS        Y3, Y4, Y4
+	VBROADCASTSS 4(DX), Y3
+	VMULPS       Y3, Y4, Y4
+	VMULPS       Y1, Y4, Y3
+	VMOVUPS      Y3, 64(AX)
+	VBROADCASTSS 12(CX), Y3
+	VPSRLVD      Y2, Y3, Y3
+	VPERMPS      Y0, Y3, Y4
+	VPSLLD       $0x1c, Y3, Y3
+	VANDPS       constant19<>+0(SB), Y3, Y3
+	VORPS        Y3, Y4, Y4
+	VBROADCASTSS 4(DX), Y3
+	VMULPS       Y3, Y4, Y4
+	VMULPS       Y1, Y4, Y3
+	VMOVUPS      Y3, 96(AX)
+	ADDQ         pieceStride+48(FP), CX
+	ADDQ         $0x00000080, AX
+	ADDQ         $0x00000008, DX
+	SUBQ         $0x00000001, BX
+	JGE          loop1
+
+done1:
+	ADDQ $0x00000001, BX
+	VZEROUPPER
+	RET
+
+// func correctBlocksNVAVX2(x []byte, blocks int)
+// Requires: AVX, AVX2
+TEXT ·correctBlocksNVAVX2(SB), NOSPLIT, $0-32
+	MOVQ    x_base+0(FP), AX
+	VMOVUPS constant28<>+0(SB), Y0
+	VXORPS  Y1, Y1, Y1
+	MOVQ    blocks+24(FP), CX
+	SUBQ    $0x00000001, CX
+	JL      done1
+
+loop1:
+	VXORPS       Y2, Y2, Y2
+	VMOVUPS      (AX), X2
+	VPMADDUBSW   Y2, Y0, Y2
+	VPSUBW       Y2, Y1, Y2
+	VEXTRACTI128 $0x01, Y2, X3
+	VPADDW       X3, X2, X2
+	VPSHUFD      $0x4e, X2, X3
+	VPADDW       X3, X2, X2
+	VPSHUFD      $0xb1, X2, X3
+	VPADDW       X3, X2, X2
+	VMOVD        X2, 16(AX)
+	ADDQ         $0x00000018, AX
+	SUBQ         $0x00000001, CX
+	JGE          loop1
+
+done1:
+	ADDQ $0x00000001, CX
+	VZEROUPPER
+	RET
+
+// func decodeFloatsNVAVX2(tile []float32, scales []float32, codes []byte, rowStride int, pieceStride int, pieces int, ahead uintptr)
+// Requires: AVX, AVX2, MMX+
+TEXT ·decodeFloatsNVAVX2(SB), NOSPLIT, $0-104
+	MOVQ tile_base+0(FP), AX
+	MOVQ scales_base+24(FP), CX
+	MOVQ ahead+96(FP), DX
+	MOVQ codes_base+48(FP), BX
+	MOVQ rowStride+72(FP), SI
+	LEAQ (BX), BX
+	LEAQ (BX)(SI*2), DI
+	ADDQ SI, DI
+	LEAQ (DI)(SI*2), R8
+	ADDQ SI, R8
+	MOVQ pieces+88(FP), R9
+	SUBQ $0x00000001, R9
+	JL   done1
+
+loop1:
+	PREFETCHT1     (DX)
+	PREFETCHT1     64(DX)
+	ADDQ           $0x00000080, DX
+	VBROADCASTF128 (BX), Y0
+	VINSERTF128    $0x01, (DI)(SI*1), Y0, Y0
+	VBROADCASTF128 (BX)(SI*1), Y1
+	VINSERTF128    $0x01, (DI)(SI*2), Y1, Y1
+	VBROADCASTF128 (BX)(SI*2), Y2
+	VINSERTF128    $0x01, (R8), Y2, Y2
+	VBROADCASTF128 (DI), Y3
+	VINSERTF128    $0x01, (R8)(SI*1), Y3, Y3
+	VPUNPCKLDQ     Y1, Y0, Y4
+	VPUNPCKLDQ     Y3, Y2, Y5
+	VPUNPCKLQDQ    Y5, Y4, Y6
+	VPUNPCKHQDQ    Y5, Y4, Y4
+	VPUNPCKHDQ     Y1, Y0, Y0
+	VPUNPCKHDQ     Y3, Y2, Y1
+	VPUNPCKLQDQ    Y1, Y0, Y2
+	VPUNPCKHQDQ    Y1, Y0, Y0
+	VMOVUPS        (CX), Y1
+	VPSHUFB        constant44<>+0(SB), Y6, Y3
+	VANDPS         constant21<>+0(SB), Y3, Y5
+	VMOVUPS        constant42<>+0(SB), Y6
+	VPSHUFB        Y5, Y6, Y6
+	VMOVUPS        constant43<>+0(SB), Y7
+	VPSHUFB        Y5, Y7, Y5
+	VPSRLD         $0x04, Y3, Y3
+	VANDPS         constant21<>+0(SB), Y3, Y3
+	VMOVUPS        constant42<>+0(SB), Y7
+	VPSHUFB        Y3, Y7, Y7
+	VMOVUPS        constant43<>+0(SB), Y8
+	VPSHUFB        Y3, Y8, Y3
+	VPUNPCKLBW     Y5, Y6, Y8
+	VPUNPCKLBW     Y3, Y7, Y9
+	VPSLLD         $0x10, Y8, Y10
+	VMULPS         Y1, Y10, Y10
+	VMOVUPS        Y10, (AX)
+	VPSLLD         $0x10, Y9, Y10
+	VMULPS         Y1, Y10, Y10
+	VMOVUPS        Y10, 64(AX)
+	VANDPS         constant45<>+0(SB), Y8, Y8
+	VMULPS         Y1, Y8, Y8
+	VMOVUPS        Y8, 128(AX)
+	VANDPS         constant45<>+0(SB), Y9, Y8
+	VMULPS         Y1, Y8, Y8
+	VMOVUPS        Y8, 192(AX)
+	VPUNPCKHBW     Y5, Y6, Y5
+	VPUNPCKHBW     Y3, Y7, Y3
+	VPSLLD         $0x10, Y5, Y6
+	VMULPS         Y1, Y6, Y6
+	VMOVUPS        Y6, 256(AX)
+	VPSLLD         $0x10, Y3, Y6
+	VMULPS         Y1, Y6, Y6
+	VMOVUPS        Y6, 320(AX)
+	VANDPS         constant45<>+0(SB), Y5, Y5
+	VMULPS         Y1, Y5, Y5
+	VMOVUPS        Y5, 384(AX)
+	VANDPS         constant45<>+0(SB), Y3, Y3
+	VMULPS         Y1, Y3, Y1
+	VMOVUPS        Y1, 448(AX)
+	ADDQ           $0x00000200, AX
+	VMOVUPS        (CX), Y1
+	VPSHUFB        constant44<>+0(SB), Y4, Y3
+	VANDPS         constant21<>+0(SB), Y3, Y4
+	VMOVUPS        constant42<>+0(SB), Y5
+	VPSHUFB        Y4, Y5, Y5
+	VMOVUPS        constant43<>+0(SB), Y6
+	VPSHUFB        Y4, Y6, Y4
+	VPSRLD         $0x04, Y3, Y3
+	VANDPS         constant21<>+0(SB), Y3, Y3
+	VMOVUPS        constant42<>+0(SB), Y6
+	VPSHUFB        Y3, Y6, Y6
+	VMOVUPS        constant43<>+0(SB), Y7
+	VPSHUFB        Y3, Y7, Y3
+	VPUNPCKLBW     Y4, Y5, Y7
+	VPUNPCKLBW     Y3, Y6, Y8
+	VPSLLD         $0x10, Y7, Y9
+	VMULPS         Y1, Y9, Y9
+	VMOVUPS        Y9, (AX)
+	VPSLLD         $0x10, Y8, Y9
+	VMULPS         Y1, Y9, Y9
+	VMOVUPS        Y9, 64(AX)
+	VANDPS         constant45<>+0(SB), Y7, Y7
+	VMULPS         Y1, Y7, Y7
+	VMOVUPS        Y7, 128(AX)
+	VANDPS         constant45<>+0(SB), Y8, Y7
+	VMULPS         Y1, Y7, Y7
+	VMOVUPS        Y7, 192(AX)
+	VPUNPCKHBW     Y4, Y5, Y4
+	VPUNPCKHBW     Y3, Y6, Y3
+	VPSLLD         $0x10, Y4, Y5
+	VMULPS         Y1, Y5, Y5
+	VMOVUPS        Y5, 256(AX)
+	VPSLLD         $0x10, Y3, Y5
+	VMULPS         Y1, Y5, Y5
+	VMOVUPS        Y5, 320(AX)
+	VANDPS         constant45<>+0(SB), Y4, Y4
+	VMULPS         Y1, Y4, Y4
+	VMOVUPS        Y4, 384(AX)
+	VANDPS         constant45<>+0(SB), Y3, Y3
+	VMULPS         Y1, Y3, Y1
+	VMOVUPS        Y1, 448(AX)
+	ADDQ           $0x00000200, AX
+	VMOVUPS        64(CX), Y1
+	VPSHUFB        constant44<>+0(SB), Y2, Y2
+	VANDPS         constant21<>+0(SB), Y2, Y3
+	VMOVUPS        constant42<>+0(SB), Y4
+	VPSHUFB        Y3, Y4, Y4
+	VMOVUPS        constant43<>+0(SB), Y5
+	VPSHUFB        Y3, Y5, Y3
+	VPSRLD         $0x04, Y2, Y2
+	VANDPS         constant21<>+0(SB), Y2, Y2
+	VMOVUPS        constant42<>+0(SB), Y5
+	VPSHUFB        Y2, Y5, Y5
+	VMOVUPS        constant43<>+0(SB), Y6
+	VPSHUFB        Y2, Y6, Y2
+	VPUNPCKLBW     Y3, Y4, Y6
+	VPUNPCKLBW     Y2, Y5, Y7
+	VPSLLD         $0x10, Y6, Y8
+	VMULPS         Y1, Y8, Y8
+	VMOVUPS        Y8, (AX)
+	VPSLLD         $0x10, Y7, Y8
+	VMULPS         Y1, Y8, Y8
+	VMOVUPS        Y8, 64(AX)
+	VANDPS         constant45<>+0(SB), Y6, Y6
+	VMULPS         Y1, Y6, Y6
+	VMOVUPS        Y6, 128(AX)
+	VANDPS         constant45<>+0(SB), Y7, Y6
+	VMULPS         Y1, Y6, Y6
+	VMOVUPS        Y6, 192(AX)
+	VPUNPCKHBW     Y3, Y4, Y3
+	VPUNPCKHBW     Y2, Y5, Y2
+	VPSLLD         $0x10, Y3, Y4
+	VMULPS         Y1, Y4, Y4
+	VMOVUPS        Y4, 256(AX)
+	VPSLLD         $0x10, Y2, Y4
+	VMULPS         Y1, Y4, Y4
+	VMOVUPS        Y4, 320(AX)
+	VANDPS         constant45<>+0(SB), Y3, Y3
+	VMULPS         Y1, Y3, Y3
+	VMOVUPS        Y3, 384(AX)
+	VANDPS         constant45<>+0(SB), Y2, Y2
+	VMULPS         Y1, Y2, Y1
+	VMOVUPS        Y1, 448(AX)
+	ADDQ           $0x00000200, AX
+	VMOVUPS        64(CX), Y1
+	VPSHUFB        constant44<>+0(SB), Y0, Y0
+	VANDPS         constant21<>+0(SB), Y0, Y2
+	VMOVUPS        constant42<>+0(SB), Y3
+	VPSHUFB        Y2, Y3, Y3
+	VMOVUPS        constant43<>+0(SB), Y4
+	VPSHUFB        Y2, Y4, Y2
+	VPSRLD         $0x04, Y0, Y0
+	VANDPS         constant21<>+0(SB), Y0, Y0
+	VMOVUPS        constant42<>+0(SB), Y4
+	VPSHUFB        Y0, Y4, Y4
+	VMOVUPS        constant43<>+0(SB), Y5
+	VPSHUFB        Y0, Y5, Y0
+	VPUNPCKLBW     Y2, Y3, Y5
+	VPUNPCKLBW     Y0, Y4, Y6
+	VPSLLD         $0x10, Y5, Y7
+	VMULPS         Y1, Y7, Y7
+	VMOVUPS        Y7, (AX)
+	VPSLLD         $0x10, Y6, Y7
+	VMULPS         Y1, Y7, Y7
+	VMOVUPS        Y7, 64(AX)
+	VANDPS         constant45<>+0(SB), Y5, Y5
+	VMULPS         Y1, Y5, Y5
+	VMOVUPS        Y5, 128(AX)
+	VANDPS         constant45<>+0(SB), Y6, Y5
+	VMULPS         Y1, Y5, Y5
+	VMOVUPS        Y5, 192(AX)
+	VPUNPCKHBW     Y2, Y3, Y2
+	VPUNPCKHBW     Y0, Y4, Y0
+	VPSLLD         $0x10, Y2, Y3
+	VMULPS         Y1, Y3, Y3
+	VMOVUPS        Y3, 256(AX)
+	VPSLLD         $0x10, Y0, Y3
+	VMULPS         Y1, Y3, Y3
+	VMOVUPS        Y3, 320(AX)
+	VANDPS         constant45<>+0(SB), Y2, Y2
+	VMULPS         Y1, Y2, Y2
+	VMOVUPS        Y2, 384(AX)
+	VANDPS         constant45<>+0(SB), Y0, Y0
+	VMULPS         Y1, Y0, Y0
+	VMOVUPS        Y0, 448(AX)
+	ADDQ           $0x00000200, AX
+	ADDQ           $0x00000080, CX
+	ADDQ           pieceStride+80(FP), BX
+	ADDQ           pieceStride+80(FP), DI
+	ADDQ           pieceStride+80(FP), R8
+	SUBQ           $0x00000001, R9
+	JGE            loop1
+
+done1:
+	ADDQ $0x00000001, R9
+	VZEROUPPER
+	RET
+
+// func intDirectNVAVX2(sums []float32, sumStride int, x []byte, xStride int, rows int, scales []float32, codes []byte, rowStride int, pieceStride int, pieces int, ahead uintptr)
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·intDirectNVAVX2(SB), NOSPLIT, $0-152
+	CMPQ    rows+64(FP), $0x00000001
+	JNE     skip1
+	MOVQ    x_base+32(FP), AX
+	MOVQ    xStride+56(FP), CX
+	LEAQ    (AX), AX
+	MOVQ    scales_base+72(FP), CX
+	MOVQ    sums_base+0(FP), DX
+	VMOVUPS (DX), Y0
+	VMOVUPS constant20<>+0(SB), Y1
+	VMOVUPS constant21<>+0(SB), Y2
+	MOVQ    ahead+144(FP), DX
+	MOVQ    codes_base+96(FP), BX
+	MOVQ    rowStride+120(FP), SI
+	LEAQ    (BX), BX
+	LEAQ    (BX)(SI*2), DI
+	ADDQ    SI, DI
+	LEAQ    (DI)(SI*2), R8
+	ADDQ    SI, R8
+	MOVQ    pieces+136(FP), R9
+	SUBQ    $0x00000001, R9
+	JL      done2
+
+loop2:
+	PREFETCHT1     (DX)
+	PREFETCHT1     64(DX)
+	ADDQ           $0x00000080, DX
+	VBROADCASTF128 (BX), Y3
+	VINSERTF128    $0x01, (DI)(SI*1), Y3, Y3
+	VBROADCASTF128 (BX)(SI*1), Y4
+	VINSERTF128    $0x01, (DI)(SI*2), Y4, Y4
+	VBROADCASTF128 (BX)(SI*2), Y5
+	VINSERTF128    $0x01, (R8), Y5, Y5
+	VBROADCASTF128 (DI), Y6
+	VINSERTF128    $0x01, (R8)(SI*1), Y6, Y6
+	VPUNPCKLDQ     Y4, Y3, Y7
+	VPUNPCKLDQ     Y6, Y5, Y8
+	VPUNPCKLQDQ    Y8, Y7, Y9
+	VPUNPCKHQDQ    Y8, Y7, Y7
+	VPUNPCKHDQ     Y4, Y3, Y3
+	VPUNPCKHDQ     Y6, Y5, Y4
+	VPUNPCKLQDQ    Y4, Y3, Y5
+	VPUNPCKHQDQ    Y4, Y3, Y3
+	VBROADCASTSS   16(AX), Y4
+	VANDPS         Y2, Y9, Y6
+	VPSHUFB        Y6, Y1, Y6
+	VBROADCASTSS   (AX), Y8
+	VPMADDUBSW     Y8, Y6, Y6
+	VPADDW         Y6, Y4, Y4
+	VPSRLD         $0x04, Y9, Y6
+	VANDPS         Y2, Y6, Y6
+	VPSHUFB        Y6, Y1, Y6
+	VBROADCASTSS   4(AX), Y8
+	VPMADDUBSW     Y8, Y6, Y6
+	VPADDW         Y6, Y4, Y4
+	VANDPS         Y2, Y7, Y6
+	VPSHUFB        Y6, Y1, Y6
+	VBROADCASTSS   8(AX), Y8
+	VPMADDUBSW     Y8, Y6, Y6
+	VPADDW         Y6, Y4, Y4
+	VPSRLD         $0x04, Y7, Y6
+	VANDPS         Y2, Y6, Y6
+	VPSHUFB        Y6, Y1, Y6
+	VBROADCASTSS   12(AX), Y7
+	VPMADDUBSW     Y7, Y6, Y6
+	VPADDW         Y6, Y4, Y4
+	VBROADCASTSS   20(AX), Y6
+	VPMADDWD       constant29<>+0(SB), Y4, Y4
+	VCVTDQ2PS      Y4, Y4
+	VMULPS         (CX), Y6, Y6
+	VFMADD231PS    Y4, Y6, Y0
+	VBROADCASTSS   40(AX), Y4
+	VANDPS         Y2, Y5, Y6
+	VPSHUFB        Y6, Y1, Y6
+	VBROADCASTSS   24(AX), Y7
+	VPMADDUBSW     Y7, Y6, Y6
+	VPADDW         Y6, Y4, Y4
+	VPSRLD         $0x04, Y5, Y5
+	VANDPS         Y2, Y5, Y5
+	VPSHUFB        Y5, Y1, Y5
+	VBROADCASTSS   28(AX), Y6
+	VPMADDUBSW     Y6, Y5, Y5
+	VPADDW         Y5, Y4, Y4
+	VANDPS         Y2, Y3, Y5
+	VPSHUFB        Y5, Y1, Y5
+	VBROADCASTSS   32(AX), Y6
+	VPMADDUBSW     Y6, Y5, Y5
+	VPADDW         Y5, Y4, Y4
+	VPSRLD         $0x04, Y3, Y3
+	VANDPS         Y2, Y3, Y3
+	VPSHUFB        Y3, Y1, Y3
+	VBROADCASTSS   36(AX), Y5
+	VPMADDUBSW     Y5, Y3, Y3
+	VPADDW         Y3, Y4, Y4
+	VBROADCASTSS   44(AX), Y3
+	VPMADDWD       constant29<>+0(SB), Y4, Y4
+	VCVTDQ2PS      Y4, Y4
+	VMULPS         64(CX), Y3, Y3
+	VFMADD231PS    Y4, Y3, Y0
+	ADDQ           $0x00000080, CX
+	ADDQ           $0x00000030, AX
+	ADDQ           pieceStride+128(FP), BX
+	ADDQ           pieceStride+128(FP), DI
+	ADDQ           pieceStride+128(FP), R8
+	SUBQ           $0x00000001, R9
+	JGE            loop2
+
+done2:
+	ADDQ    $0x00000001, R9
+	MOVQ    sums_base+0(FP), AX
+	VMOVUPS Y0, (AX)
+
+skip1:
+	CMPQ    rows+64(FP), $0x00000002
+	JNE     skip3
+	MOVQ    x_base+32(FP), AX
+	MOVQ    xStride+56(FP), CX
+	LEAQ    (AX), AX
+	LEAQ    (AX), DX
+	ADDQ    CX, DX
+	MOVQ    scales_base+72(FP), CX
+	MOVQ    sums_base+0(FP), BX
+	VMOVUPS (BX), Y0
+	LEAQ    (BX), BX
+	MOVQ    sumStride+24(FP), SI
+	LEAQ    (BX)(SI*4), BX
+	VMOVUPS (BX), Y1
+	VMOVUPS constant20<>+0(SB), Y2
+	VMOVUPS constant21<>+0(SB), Y3
+	MOVQ    ahead+144(FP), BX
+	MOVQ    codes_base+96(FP), SI
+	MOVQ    rowStride+120(FP), DI
+	LEAQ    (SI), SI
+	LEAQ    (SI)(DI*2), R8
+	ADDQ    DI, R8
+	LEAQ    (R8)(DI*2), R9
+	ADDQ    DI, R9
+	MOVQ    pieces+136(FP), R10
+	SUBQ    $0x00000001, R10
+	JL      done4
+
+loop4:
+	PREFETCHT1     (BX)
+	PREFETCHT1     64(BX)
+	ADDQ           $0x00000080, BX
+	VBROADCASTF128 (SI), Y4
+	VINSERTF128    $0x01, (R8)(DI*1), Y4, Y4
+	VBROADCASTF128 (SI)(DI*1), Y5
+	VINSERTF128    $0x01, (R8)(DI*2), Y5, Y5
+	VBROADCASTF128 (SI)(DI*2), Y6
+	VINSERTF128    $0x01, (R9), Y6, Y6
+	VBROADCASTF128 (R8), Y7
+	VINSERTF128    $0x01, (R9)(DI*1), Y7, Y7
+	VPUNPCKLDQ     Y5, Y4, Y8
+	VPUNPCKLDQ     Y7, Y6, Y9
+	VPUNPCKLQDQ    Y9, Y8, Y10
+	VPUNPCKHQDQ    Y9, Y8, Y8
+	VPUNPCKHDQ     Y5, Y4, Y4
+	VPUNPCKHDQ     Y7, Y6, Y5
+	VPUNPCKLQDQ    Y5, Y4, Y6
+	VPUNPCKHQDQ    Y5, Y4, Y4
+	VBROADCASTSS   16(AX), Y5
+	VBROADCASTSS   16(DX), Y7
+	VANDPS         Y3, Y10, Y9
+	VPSHUFB        Y9, Y2, Y9
+	VBROADCASTSS   (AX), Y11
+	VPMADDUBSW     Y11, Y9, Y11
+	VPADDW         Y11, Y5, Y5
+	VBROADCASTSS   (DX), Y11
+	VPMADDUBSW     Y11, Y9, Y9
+	VPADDW         Y9, Y7, Y7
+	VPSRLD         $0x04, Y10, Y9
+	VANDPS         Y3, Y9, Y9
+	VPSHUFB        Y9, Y2, Y9
+	VBROADCASTSS   4(AX), Y10
+	VPMADDUBSW     Y10, Y9, Y10
+	VPADDW         Y10, Y5, Y5
+	VBROADCASTSS   4(DX), Y10
+	VPMADDUBSW     Y10, Y9, Y9
+	VPADDW         Y9, Y7, Y7
+	VANDPS         Y3, Y8, Y9
+	VPSHUFB        Y9, Y2, Y9
+	VBROADCASTSS   8(AX), Y10
+	VPMADDUBSW     Y10, Y9, Y10
+	VPADDW         Y10, Y5, Y5
+	VBROADCASTSS   8(DX), Y10
+	VPMADDUBSW     Y10, Y9, Y9
+	VPADDW         Y9, Y7, Y7
+	VPSRLD         $0x04, Y8, Y8
+	VANDPS         Y3, Y8, Y8
+	VPSHUFB        Y8, Y2, Y8
+	VBROADCASTSS   12(AX), Y9
+	VPMADDUBSW     Y9, Y8, Y9
+	VPADDW         Y9, Y5, Y5
+	VBROADCASTSS   12(DX), Y9
+	VPMADDUBSW     Y9, Y8, Y8
+	VPADDW         Y8, Y7, Y7
+	VBROADCASTSS   20(AX), Y8
+	VPMADDWD       constant29<>+0(SB), Y5, Y5
+	VCVTDQ2PS      Y5, Y5
+	VMULPS         (CX), Y8, Y8
+	VFMADD231PS    Y5, Y8, Y0
+	VBROADCASTSS   20(DX), Y5
+	VPMADDWD       constant29<>+0(SB), Y7, Y7
+	VCVTDQ2PS      Y7, Y7
+	VMULPS         (CX), Y5, Y5
+	VFMADD231PS    Y7, Y5, Y1
+	VBROADCASTSS   40(AX), Y5
+	VBROADCASTSS   40(DX), Y7
+	VANDPS         Y3, Y6, Y8
+	VPSHUFB        Y8, Y2, Y8
+	VBROADCASTSS   24(AX), Y9
+	VPMADDUBSW     Y9, Y8, Y9
+	VPADDW         Y9, Y5, Y5
+	VBROADCASTSS   24(DX), Y9
+	VPMADDUBSW     Y9, Y8, Y8
+	VPADDW         Y8, Y7, Y7
+	VPSRLD         $0x04, Y6, Y6
+	VANDPS         Y3, Y6, Y6
+	VPSHUFB        Y6, Y2, Y6
+	VBROADCASTSS   28(AX), Y8
+	VPMADDUBSW     Y8, Y6, Y8
+	VPADDW         Y8, Y5, Y5
+	VBROADCASTSS   28(DX), Y8
+	VPMADDUBSW     Y8, Y6, Y6
+	VPADDW         Y6, Y7, Y7
+	VANDPS         Y3, Y4, Y6
+	VPSHUFB        Y6, Y2, Y6
+	VBROADCASTSS   32(AX), Y8
+	VPMADDUBSW     Y8, Y6, Y8
+	VPADDW         Y8, Y5, Y5
+	VBROADCASTSS   32(DX), Y8
+	VPMADDUBSW     Y8, Y6, Y6
+	VPADDW         Y6, Y7, Y7
+	VPSRLD         $0x04, Y4, Y4
+	VANDPS         Y3, Y4, Y4
+	VPSHUFB        Y4, Y2, Y4
+	VBROADCASTSS   36(AX), Y6
+	VPMADDUBSW     Y6, Y4, Y6
+	VPADDW         Y6, Y5, Y5
+	VBROADCASTSS   36(DX), Y6
+	VPMADDUBSW     Y6, Y4, Y4
+	VPADDW         Y4, Y7, Y7
+	VBROADCASTSS   44(AX), Y4
+	VPMADDWD       constant29<>+0(SB), Y5, Y5
+	VCVTDQ2PS      Y5, Y5
+	VMULPS         64(CX), Y4, Y4
+	VFMADD231PS    Y5, Y4, Y0
+	VBROADCASTSS   44(DX), Y4
+	VPMADDWD       constant29<>+0(SB), Y7, Y5
+	VCVTDQ2PS      Y5, Y5
+	VMULPS         64(CX), Y4, Y4
+	VFMADD231PS    Y5, Y4, Y1
+	ADDQ           $0x00000080, CX
+	ADDQ           $0x00000030, AX
+	ADDQ           $0x00000030, DX
+	ADDQ           pieceStride+128(FP), SI
+	ADDQ           pieceStride+128(FP), R8
+	ADDQ           pieceStride+128(FP), R9
+	SUBQ           $0x00000001, R10
+	JGE            loop4
+
+done4:
+	ADDQ    $0x00000001, R10
+	MOVQ    sums_base+0(FP), AX
+	VMOVUPS Y0, (AX)
+	LEAQ    (AX), AX
+	MOVQ    sumStride+24(FP), CX
+	LEAQ    (AX)(CX*4), AX
+	VMOVUPS Y1, (AX)
+
+skip3:
+	CMPQ    rows+64(FP), $0x00000003
+	JNE     skip5
+	MOVQ    x_base+32(FP), AX
+	MOVQ    xStride+56(FP), CX
+	LEAQ    (AX), AX
+	LEAQ    (AX), DX
+	ADDQ    CX, DX
+	LEAQ    (DX), BX
+	ADDQ    CX, BX
+	MOVQ    scales_base+72(FP), CX
+	VMOVUPS constant20<>+0(SB), Y0
+	VMOVUPS constant21<>+0(SB), Y1
+	MOVQ    ahead+144(FP), SI
+	MOVQ    codes_base+96(FP), DI
+	MOVQ    rowStride+120(FP), R8
+	LEAQ    (DI), DI
+	LEAQ    (DI)(R8*2), R9
+	ADDQ    R8, R9
+	LEAQ    (R9)(R8*2), R10
+	ADDQ    R8, R10
+	MOVQ    pieces+136(FP), R11
+	SUBQ    $0x00000001, R11
+	JL      done6
+
+loop6:
+	PREFETCHT1     (SI)
+	PREFETCHT1     64(SI)
+	ADDQ           $0x00000080, SI
+	VBROADCASTF128 (DI), Y2
+	VINSERTF128    $0x01, (R9)(R8*1), Y2, Y2
+	VBROADCASTF128 (DI)(R8*1), Y3
+	VINSERTF128    $0x01, (R9)(R8*2), Y3, Y3
+	VBROADCASTF128 (DI)(R8*2), Y4
+	VINSERTF128    $0x01, (R10), Y4, Y4
+	VBROADCASTF128 (R9), Y5
+	VINSERTF128    $0x01, (R10)(R8*1), Y5, Y5
+	VPUNPCKLDQ     Y3, Y2, Y6
+	VPUNPCKLDQ     Y5, Y4, Y7
+	VPUNPCKLQDQ    Y7, Y6, Y8
+	VPUNPCKHQDQ    Y7, Y6, Y6
+	VPUNPCKHDQ     Y3, Y2, Y2
+	VPUNPCKHDQ     Y5, Y4, Y3
+	VPUNPCKLQDQ    Y3, Y2, Y4
+	VPUNPCKHQDQ    Y3, Y2, Y2
+	VBROADCASTSS   16(AX), Y3
+	VBROADCASTSS   16(DX), Y5
+	VBROADCASTSS   16(BX), Y7
+	VANDPS         Y1, Y8, Y9
+	VPSHUFB        Y9, Y0, Y9
+	VBROADCASTSS   (AX), Y10
+	VPMADDUBSW     Y10, Y9, Y10
+	VPADDW         Y10, Y3, Y3
+	VBROADCASTSS   (DX), Y10
+	VPMADDUBSW     Y10, Y9, Y10
+	VPADDW         Y10, Y5, Y5
+	VBROADCASTSS   (BX), Y10
+	VPMADDUBSW     Y10, Y9, Y9
+	VPADDW         Y9, Y7, Y7
+	VPSRLD         $0x04, Y8, Y8
+	VANDPS         Y1, Y8, Y8
+	VPSHUFB        Y8, Y0, Y8
+	VBROADCASTSS   4(AX), Y9
+	VPMADDUBSW     Y9, Y8, Y9
+	VPADDW         Y9, Y3, Y3
+	VBROADCASTSS   4(DX), Y9
+	VPMADDUBSW     Y9, Y8, Y9
+	VPADDW         Y9, Y5, Y5
+	VBROADCASTSS   4(BX), Y9
+	VPMADDUBSW     Y9, Y8, Y8
+	VPADDW         Y8, Y7, Y7
+	VANDPS         Y1, Y6, Y8
+	VPSHUFB        Y8, Y0, Y8
+	VBROADCASTSS   8(AX), Y9
+	VPMADDUBSW     Y9, Y8, Y9
+	VPADDW         Y9, Y3, Y3
+	VBROADCASTSS   8(DX), Y9
+	VPMADDUBSW     Y9, Y8, Y9
+	VPADDW         Y9, Y5, Y5
+	VBROADCASTSS   8(BX), Y9
+	VPMADDUBSW     Y9, Y8, Y8
+	VPADDW         Y8, Y7, Y7
+	VPSRLD         $0x04, Y6, Y6
+	VANDPS         Y1, Y6, Y6
+	VPSHUFB        Y6, Y0, Y6
+	VBROADCASTSS   12(AX), Y8
+	VPMADDUBSW     Y8, Y6, Y8
+	VPADDW         Y8, Y3, Y3
+	VBROADCASTSS   12(DX), Y8
+	VPMADDUBSW     Y8, Y6, Y8
+	VPADDW         Y8, Y5, Y5
+	VBROADCASTSS   12(BX), Y8
+	VPMADDUBSW     Y8, Y6, Y6
+	VPADDW         Y6, Y7, Y7
+	MOVQ           sums_base+0(FP), R12
+	VBROADCASTSS   20(AX), Y6
+	VPMADDWD       constant29<>+0(SB), Y3, Y3
+	VCVTDQ2PS      Y3, Y3
+	VMULPS         (CX), Y6, Y6
+	VFMADD213PS    (R12), Y6, Y3
+	VMOVUPS        Y3, (R12)
+	LEAQ           (R12), R12
+	MOVQ           sumStride+24(FP), R13
+	LEAQ           (R12)(R13*4), R12
+	VBROADCASTSS   20(DX), Y3
+	VPMADDWD       constant29<>+0(SB), Y5, Y5
+	VCVTDQ2PS      Y5, Y5
+	VMULPS         (CX), Y3, Y3
+	VFMADD213PS    (R12), Y3, Y5
+	VMOVUPS        Y5, (R12)
+	LEAQ           (R12)(R13*4), R12
+	VBROADCASTSS   20(BX), Y3
+	VPMADDWD       constant29<>+0(SB), Y7, Y5
+	VCVTDQ2PS      Y5, Y5
+	VMULPS         (CX), Y3, Y3
+	VFMADD213PS    (R12), Y3, Y5
+	VMOVUPS        Y5, (R12)
+	VBROADCASTSS   40(AX), Y3
+	VBROADCASTSS   40(DX), Y5
+	VBROADCASTSS   40(BX), Y6
+	VANDPS         Y1, Y4, Y7
+	VPSHUFB        Y7, Y0, Y7
+	VBROADCASTSS   24(AX), Y8
+	VPMADDUBSW     Y8, Y7, Y8
+	VPADDW         Y8, Y3, Y3
+	VBROADCASTSS   24(DX), Y8
+	VPMADDUBSW     Y8, Y7, Y8
+	VPADDW         Y8, Y5, Y5
+	VBROADCASTSS   24(BX), Y8
+	VPMADDUBSW     Y8, Y7, Y7
+	VPADDW         Y7, Y6, Y6
+	VPSRLD         $0x04, Y4, Y4
+	VANDPS         Y1, Y4, Y4
+	VPSHUFB        Y4, Y0, Y4
+	VBROADCASTSS   28(AX), Y7
+	VPMADDUBSW     Y7, Y4, Y7
+	VPADDW         Y7, Y3, Y3
+	VBROADCASTSS   28(DX), Y7
+	VPMADDUBSW     Y7, Y4, Y7
+	VPADDW         Y7, Y5, Y5
+	VBROADCASTSS   28(BX), Y7
+	VPMADDUBSW     Y7, Y4, Y4
+	VPADDW         Y4, Y6, Y6
+	VANDPS         Y1, Y2, Y4
+	VPSHUFB        Y4, Y0, Y4
+	VBROADCASTSS   32(AX), Y7
+	VPMADDUBSW     Y7, Y4, Y7
+	VPADDW         Y7, Y3, Y3
+	VBROADCASTSS   32(DX), Y7
+	VPMADDUBSW     Y7, Y4, Y7
+	VPADDW         Y7, Y5, Y5
+	VBROADCASTSS   32(BX), Y7
+	VPMADDUBSW     Y7, Y4, Y4
+	VPADDW         Y4, Y6, Y6
+	VPSRLD         $0x04, Y2, Y2
+	VANDPS         Y1, Y2, Y2
+	VPSHUFB        Y2, Y0, Y2
+	VBROADCASTSS   36(AX), Y4
+	VPMADDUBSW     Y4, Y2, Y4
+	VPADDW         Y4, Y3, Y3
+	VBROADCASTSS   36(DX), Y4
+	VPMADDUBSW     Y4, Y2, Y4
+	VPADDW         Y4, Y5, Y5
+	VBROADCASTSS   36(BX), Y4
+	VPMADDUBSW     Y4, Y2, Y2
+	VPADDW         Y2, Y6, Y6
+	MOVQ           sums_base+0(FP), R12
+	VBROADCASTSS   44(AX), Y2
+	VPMADDWD       constant29<>+0(SB), Y3, Y3
+	VCVTDQ2PS      Y3, Y3
+	VMULPS         64(CX), Y2, Y2
+	VFMADD213PS    (R12), Y2, Y3
+	VMOVUPS        Y3, (R12)
+	LEAQ           (R12), R12
+	MOVQ           sumStride+24(FP), R13
+	LEAQ           (R12)(R13*4), R12
+	VBROADCASTSS   44(DX), Y2
+	VPMADDWD       constant29<>+0(SB), Y5, Y3
+	VCVTDQ2PS      Y3, Y3
+	VMULPS         64(CX), Y2, Y2
+	VFMADD213PS    (R12), Y2, Y3
+	VMOVUPS        Y3, (R12)
+	LEAQ           (R12)(R13*4), R12
+	VBROADCASTSS   44(BX), Y2
+	VPMADDWD       constant29<>+0(SB), Y6, Y3
+	VCVTDQ2PS      Y3, Y3
+	VMULPS         64(CX), Y2, Y2
+	VFMADD213PS    (R12), Y2, Y3
+	VMOVUPS        Y3, (R12)
+	ADDQ           $0x00000080, CX
+	ADDQ           $0x00000030, AX
+	ADDQ           $0x00000030, DX
+	ADDQ           $0x00000030, BX
+	ADDQ           pieceStride+128(FP), DI
+	ADDQ           pieceStride+128(FP), R9
+	ADDQ           pieceStride+128(FP), R10
+	SUBQ           $0x00000001, R11
+	JGE            loop6
+
+done6:
+	ADDQ $0x00000001, R11
+
+skip5:
+	CMPQ    rows+64(FP), $0x00000004
+	JNE     skip7
+	MOVQ    x_base+32(FP), AX
+	MOVQ    xStride+56(FP), CX
+	LEAQ    (AX), AX
+	LEAQ    (AX), DX
+	ADDQ    CX, DX
+	LEAQ    (DX), BX
+	ADDQ    CX, BX
+	LEAQ    (BX), SI
+	ADDQ    CX, SI
+	MOVQ    scales_base+72(FP), CX
+	VMOVUPS constant20<>+0(SB), Y0
+	VMOVUPS constant21<>+0(SB), Y1
+	MOVQ    ahead+144(FP), DI
+	MOVQ    codes_base+96(FP), R8
+	MOVQ    rowStride+120(FP), R9
+	LEAQ    (R8), R8
+	LEAQ    (R8)(R9*2), R10
+	ADDQ    R9, R10
+	LEAQ    (R10)(R9*2), R11
+	ADDQ    R9, R11
+	MOVQ    pieces+136(FP), R12
+	SUBQ    $0x00000001, R12
+	JL      done8
+
+loop8:
+	PREFETCHT1     (DI)
+	PREFETCHT1     64(DI)
+	ADDQ           $0x00000080, DI
+	VBROADCASTF128 (R8), Y2
+	VINSERTF128    $0x01, (R10)(R9*1), Y2, Y2
+	VBROADCASTF128 (R8)(R9*1), Y3
+	VINSERTF128    $0x01, (R10)(R9*2), Y3, Y3
+	VBROADCASTF128 (R8)(R9*2), Y4
+	VINSERTF128    $0x01, (R11), Y4, Y4
+	VBROADCASTF128 (R10), Y5
+	VINSERTF128    $0x01, (R11)(R9*1), Y5, Y5
+	VPUNPCKLDQ     Y3, Y2, Y6
+	VPUNPCKLDQ     Y5, Y4, Y7
+	VPUNPCKLQDQ    Y7, Y6, Y8
+	VPUNPCKHQDQ    Y7, Y6, Y6
+	VPUNPCKHDQ     Y3, Y2, Y2
+	VPUNPCKHDQ     Y5, Y4, Y3
+	VPUNPCKLQDQ    Y3, Y2, Y4
+	VPUNPCKHQDQ    Y3, Y2, Y2
+	VBROADCASTSS   16(AX), Y3
+	VBROADCASTSS   16(DX), Y5
+	VBROADCASTSS   16(BX), Y7
+	VBROADCASTSS   16(SI), Y9
+	VANDPS         Y1, Y8, Y10
+	VPSHUFB        Y10, Y0, Y10
+	VBROADCASTSS   (AX), Y11
+	VPMADDUBSW     Y11, Y10, Y11
+	VPADDW         Y11, Y3, Y3
+	VBROADCASTSS   (DX), Y11
+	VPMADDUBSW     Y11, Y10, Y11
+	VPADDW         Y11, Y5, Y5
+	VBROADCASTSS   (BX), Y11
+	VPMADDUBSW     Y11, Y10, Y11
+	VPADDW         Y11, Y7, Y7
+	VBROADCASTSS   (SI), Y11
+	VPMADDUBSW     Y11, Y10, Y10
+	VPADDW         Y10, Y9, Y9
+	VPSRLD         $0x04, Y8, Y8
+	VANDPS         Y1, Y8, Y8
+	VPSHUFB        Y8, Y0, Y8
+	VBROADCASTSS   4(AX), Y10
+	VPMADDUBSW     Y10, Y8, Y10
+	VPADDW         Y10, Y3, Y3
+	VBROADCASTSS   4(DX), Y10
+	VPMADDUBSW     Y10, Y8, Y10
+	VPADDW         Y10, Y5, Y5
+	VBROADCASTSS   4(BX), Y10
+	VPMADDUBSW     Y10, Y8, Y10
+	VPADDW         Y10, Y7, Y7
+	VBROADCASTSS   4(SI), Y10
+	VPMADDUBSW     Y10, Y8, Y8
+	VPADDW         Y8, Y9, Y9
+	VANDPS         Y1, Y6, Y8
+	VPSHUFB        Y8, Y0, Y8
+	VBROADCASTSS   8(AX), Y10
+	VPMADDUBSW     Y10, Y8, Y10
+	VPADDW         Y10, Y3, Y3
+	VBROADCASTSS   8(DX), Y10
+	VPMADDUBSW     Y10, Y8, Y10
+	VPADDW         Y10, Y5, Y5
+	VBROADCASTSS   8(BX), Y10
+	VPMADDUBSW     Y10, Y8, Y10
+	VPADDW         Y10, Y7, Y7
+	VBROADCASTSS   8(SI), Y10
+	VPMADDUBSW     Y10, Y8, Y8
+	VPADDW         Y8, Y9, Y9
+	VPSRLD         $0x04, Y6, Y6
+	VANDPS         Y1, Y6, Y6
+	VPSHUFB        Y6, Y0, Y6
+	VBROADCASTSS   12(AX), Y8
+	VPMADDUBSW     Y8, Y6, Y8
+	VPADDW         Y8, Y3, Y3
+	VBROADCASTSS   12(DX), Y8
+	VPMADDUBSW     Y8, Y6, Y8
+	VPADDW         Y8, Y5, Y5
+	VBROADCASTSS   12(BX), Y8
+	VPMADDUBSW     Y8, Y6, Y8
+	VPADDW         Y8, Y7, Y7
+	VBROADCASTSS   12(SI), Y8
+	VPMADDUBSW     Y8, Y6, Y6
+	VPADDW         Y6, Y9, Y9
+	MOVQ           sums_base+0(FP), R13
+	VBROADCASTSS   20(AX), Y6
+	VPMADDWD       constant29<>+0(SB), Y3, Y3
+	VCVTDQ2PS      Y3, Y3
+	VMULPS         (CX), Y6, Y6
+	VFMADD213PS    (R13), Y6, Y3
+	VMOVUPS        Y3, (R13)
+	LEAQ           (R13), R13
+	MOVQ           sumStride+24(FP), R14
+	LEAQ           (R13)(R14*4), R13
+	VBROADCASTSS   20(DX), Y3
+	VPMADDWD       constant29<>+0(SB), Y5, Y5
+	VCVTDQ2PS      Y5, Y5
+	VMULPS         (CX), Y3, Y3
+	VFMADD213PS    (R13), Y3, Y5
+	VMOVUPS        Y5, (R13)
+	LEAQ           (R13)(R14*4), R13
+	VBROADCASTSS   20(BX), Y3
+	VPMADDWD       constant29<>+0(SB), Y7, Y5
+	VCVTDQ2PS      Y5, Y5
+	VMULPS         (CX), Y3, Y3
+	VFMADD213PS    (R13), Y3, Y5
+	VMOVUPS        Y5, (R13)
+	LEAQ           (R13)(R14*4), R13
+	VBROADCASTSS   20(SI), Y3
+	VPMADDWD       constant29<>+0(SB), Y9, Y5
+	VCVTDQ2PS      Y5, Y5
+	VMULPS         (CX), Y3, Y3
+	VFMADD213PS    (R13), Y3, Y5
+	VMOVUPS        Y5, (R13)
+	VBROADCASTSS   40(AX), Y3
+	VBROADCASTSS   40(DX), Y5
+	VBROADCASTSS   40(BX), Y6
+	VBROADCASTSS   40(SI), Y7
+	VANDPS         Y1, Y4, Y8
+	VPSHUFB        Y8, Y0, Y8
+	VBROADCASTSS   24(AX), Y9
+	VPMADDUBSW     Y9, Y8, Y9
+	VPADDW         Y9, Y3, Y3
+	VBROADCASTSS   24(DX), Y9
+	VPMADDUBSW     Y9, Y8, Y9
+	VPADDW         Y9, Y5, Y5
+	VBROADCASTSS   24(BX), Y9
+	VPMADDUBSW     Y9, Y8, Y9
+	VPADDW         Y9, Y6, Y6
+	VBROADCASTSS   24(SI), Y9
+	VPMADDUBSW     Y9, Y8, Y8
+	VPADDW         Y8, Y7, Y7
+	VPSRLD         $0x04, Y4, Y4
+	VANDPS         Y1, Y4, Y4
+	VPSHUFB        Y4, Y0, Y4
+	VBROADCASTSS   28(AX), Y8
+	VPMADDUBSW     Y8, Y4, Y8
+	VPADDW         Y8, Y3, Y3
+	VBROADCASTSS   28(DX), Y8
+	VPMADDUBSW     Y8, Y4, Y8
+	VPADDW         Y8, Y5, Y5
+	VBROADCASTSS   28(BX), Y8
+	VPMADDUBSW     Y8, Y4, Y8
+	VPADDW         Y8, Y6, Y6
+	VBROADCASTSS   28(SI), Y8
+	VPMADDUBSW     Y8, Y4, Y4
+	VPADDW         Y4, Y7, Y7
+	VANDPS         Y1, Y2, Y4
+	VPSHUFB        Y4, Y0, Y4
+	VBROADCASTSS   32(AX), Y8
+	VPMADDUBSW     Y8, Y4, Y8
+	VPADDW         Y8, Y3, Y3
+	VBROADCASTSS   32(DX), Y8
+	VPMADDUBSW     Y8, Y4, Y8
+	VPADDW         Y8, Y5, Y5
+	VBROADCASTSS   32(BX), Y8
+	VPMADDUBSW     Y8, Y4, Y8
+	VPADDW         Y8, Y6, Y6
+	VBROADCASTSS   32(SI), Y8
+	VPMADDUBSW     Y8, Y4, Y4
+	VPADDW         Y4, Y7, Y7
+	VPSRLD         $0x04, Y2, Y2
+	VANDPS         Y1, Y2, Y2
+	VPSHUFB        Y2, Y0, Y2
+	VBROADCASTSS   36(AX), Y4
+	VPMADDUBSW     Y4, Y2, Y4
+	VPADDW         Y4, Y3, Y3
+	VBROADCASTSS   36(DX), Y4
+	VPMADDUBSW     Y4, Y2, Y4
+	VPADDW         Y4, Y5, Y5
+	VBROADCASTSS   36(BX), Y4
+	VPMADDUBSW     Y4, Y2, Y4
+	VPADDW         Y4, Y6, Y6
+	VBROADCASTSS   36(SI), Y4
+	VPMADDUBSW     Y4, Y2, Y2
+	VPADDW         Y2, Y7, Y7
+	MOVQ           sums_base+0(FP), R13
+	VBROADCASTSS   44(AX), Y2
+	VPMADDWD       constant29<>+0(SB), Y3, Y3
+	VCVTDQ2PS      Y3, Y3
+	VMULPS         64(CX), Y2, Y2
+	VFMADD213PS    (R13), Y2, Y3
+	VMOVUPS        Y3, (R13)
+	LEAQ           (R13), R13
+	MOVQ           sumStride+24(FP), R14
+	LEAQ           (R13)(R14*4), R13
+	VBROADCASTSS   44(DX), Y2
+	VPMADDWD       constant29<>+0(SB), Y5, Y3
+	VCVTDQ2PS      Y3, Y3
+	VMULPS         64(CX), Y2, Y2
+	VFMADD213PS    (R13), Y2, Y3
+	VMOVUPS        Y3, (R13)
+	LEAQ           (R13)(R14*4), R13
+	VBROADCASTSS   44(BX), Y2
+	VPMADDWD       constant29<>+0(SB), Y6, Y3
+	VCVTDQ2PS      Y3, Y3
+	VMULPS         64(CX), Y2, Y2
+	VFMADD213PS    (R13), Y2, Y3
+	VMOVUPS        Y3, (R13)
+	LEAQ           (R13)(R14*4), R13
+	VBROADCASTSS   44(SI), Y2
+	VPMADDWD       constant29<>+0(SB), Y7, Y3
+	VCVTDQ2PS      Y3, Y3
+	VMULPS         64(CX), Y2, Y2
+	VFMADD213PS    (R13), Y2, Y3
+	VMOVUPS        Y3, (R13)
+	ADDQ           $0x00000080, CX
+	ADDQ           $0x00000030, AX
+	ADDQ           $0x00000030, DX
+	ADDQ           $0x00000030, BX
+	ADDQ           $0x00000030, SI
+	ADDQ           pieceStride+128(FP), R8
+	ADDQ           pieceStride+128(FP), R10
+	ADDQ           pieceStride+128(FP), R11
+	SUBQ           $0x00000001, R12
+	JGE            loop8
+
+done8:
+	ADDQ $0x00000001, R12
+
+skip7:
+	VZEROUPPER
+	RET
+
+// func floatDirectNVAVX2(sums []float32, sumStride int, x []byte, xStride int, rows int, scales []float32, codes []byte, rowStride int, pieceStride int, pieces int, ahead uintptr)
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·floatDirectNVAVX2(SB), NOSPLIT, $0-152
+	CMPQ rows+64(FP), $0x00000001
+	JNE  skip1
+	MOVQ x_base+32(FP), AX
+	MOVQ xStride+56(FP), CX
+	LEAQ (AX), AX
+	MOVQ scales_base+72(FP), CX
+	MOVQ ahead+144(FP), DX
+	MOVQ codes_base+96(FP), BX
+	MOVQ rowStride+120(FP), SI
+	LEAQ (BX), BX
+	LEAQ (BX)(SI*2), DI
+	ADDQ SI, DI
+	LEAQ (DI)(SI*2), R8
+	ADDQ SI, R8
+	MOVQ pieces+136(FP), R9
+	SUBQ $0x00000001, R9
+	JL   done2
+
+loop2:
+	PREFETCHT1     (DX)
+	PREFETCHT1     64(DX)
+	ADDQ           $0x00000080, DX
+	VBROADCASTF128 (BX), Y0
+	VINSERTF128    $0x01, (DI)(SI*1), Y0, Y0
+	VBROADCASTF128 (BX)(SI*1), Y1
+	VINSERTF128    $0x01, (DI)(SI*2), Y1, Y1
+	VBROADCASTF128 (BX)(SI*2), Y2
+	VINSERTF128    $0x01, (R8), Y2, Y2
+	VBROADCASTF128 (DI), Y3
+	VINSERTF128    $0x01, (R8)(SI*1), Y3, Y3
+	VPUNPCKLDQ     Y1, Y0, Y4
+	VPUNPCKLDQ     Y3, Y2, Y5
+	VPUNPCKLQDQ    Y5, Y4, Y6
+	VPUNPCKHQDQ    Y5, Y4, Y4
+	VPUNPCKHDQ     Y1, Y0, Y0
+	VPUNPCKHDQ     Y3, Y2, Y1
+	VPUNPCKLQDQ    Y1, Y0, Y2
+	VPUNPCKHQDQ    Y1, Y0, Y0
+	VPSHUFB        constant44<>+0(SB), Y6, Y1
+	VANDPS         constant21<>+0(SB), Y1, Y3
+	VMOVUPS        constant42<>+0(SB), Y5
+	VPSHUFB        Y3, Y5, Y5
+	VMOVUPS        constant43<>+0(SB), Y6
+	VPSHUFB        Y3, Y6, Y3
+	VPSRLD         $0x04, Y1, Y1
+	VANDPS         constant21<>+0(SB), Y1, Y1
+	VMOVUPS        constant42<>+0(SB), Y6
+	VPSHUFB        Y1, Y6, Y6
+	VMOVUPS        constant43<>+0(SB), Y7
+	VPSHUFB        Y1, Y7, Y1
+	VPUNPCKLBW     Y3, Y5, Y7
+	VPUNPCKLBW     Y1, Y6, Y8
+	VPSLLD         $0x10, Y7, Y9
+	VBROADCASTSS   (AX), Y10
+	VMULPS         Y10, Y9, Y9
+	VPSLLD         $0x10, Y8, Y10
+	VBROADCASTSS   4(AX), Y11
+	VFMADD231PS    Y11, Y10, Y9
+	VANDPS         constant45<>+0(SB), Y7, Y7
+	VBROADCASTSS   8(AX), Y10
+	VFMADD231PS    Y10, Y7, Y9
+	VANDPS         constant45<>+0(SB), Y8, Y7
+	VBROADCASTSS   12(AX), Y8
+	VFMADD231PS    Y8, Y7, Y9
+	VPUNPCKHBW     Y3, Y5, Y3
+	VPUNPCKHBW     Y1, Y6, Y1
+	VPSLLD         $0x10, Y3, Y5
+	VBROADCASTSS   16(AX), Y6
+	VFMADD231PS    Y6, Y5, Y9
+	VPSLLD         $0x10, Y1, Y5
+	VBROADCASTSS   20(AX), Y6
+	VFMADD231PS    Y6, Y5, Y9
+	VANDPS         constant45<>+0(SB), Y3, Y3
+	VBROADCASTSS   24(AX), Y5
+	VFMADD231PS    Y5, Y3, Y9
+	VANDPS         constant45<>+0(SB), Y1, Y1
+	VBROADCASTSS   28(AX), Y3
+	VFMADD231PS    Y3, Y1, Y9
+	VPSHUFB        constant44<>+0(SB), Y4, Y1
+	VANDPS         constant21<>+0(SB), Y1, Y3
+	VMOVUPS        constant42<>+0(SB), Y4
+	VPSHUFB        Y3, Y4, Y4
+	VMOVUPS        constant43<>+0(SB), Y5
+	VPSHUFB        Y3, Y5, Y3
+	VPSRLD         $0x04, Y1, Y1
+	VANDPS         constant21<>+0(SB), Y1, Y1
+	VMOVUPS        constant42<>+0(SB), Y5
+	VPSHUFB        Y1, Y5, Y5
+	VMOVUPS        constant43<>+0(SB), Y6
+	VPSHUFB        Y1, Y6, Y1
+	VPUNPCKLBW     Y3, Y4, Y6
+	VPUNPCKLBW     Y1, Y5, Y7
+	VPSLLD         $0x10, Y6, Y8
+	VBROADCASTSS   32(AX), Y10
+	VFMADD231PS    Y10, Y8, Y9
+	VPSLLD         $0x10, Y7, Y8
+	VBROADCASTSS   36(AX), Y10
+	VFMADD231PS    Y10, Y8, Y9
+	VANDPS         constant45<>+0(SB), Y6, Y6
+	VBROADCASTSS   40(AX), Y8
+	VFMADD231PS    Y8, Y6, Y9
+	VANDPS         constant45<>+0(SB), Y7, Y6
+	VBROADCASTSS   44(AX), Y7
+	VFMADD231PS    Y7, Y6, Y9
+	VPUNPCKHBW     Y3, Y4, Y3
+	VPUNPCKHBW     Y1, Y5, Y1
+	VPSLLD         $0x10, Y3, Y4
+	VBROADCASTSS   48(AX), Y5
+	VFMADD231PS    Y5, Y4, Y9
+	VPSLLD         $0x10, Y1, Y4
+	VBROADCASTSS   52(AX), Y5
+	VFMADD231PS    Y5, Y4, Y9
+	VANDPS         constant45<>+0(SB), Y3, Y3
+	VBROADCASTSS   56(AX), Y4
+	VFMADD231PS    Y4, Y3, Y9
+	VANDPS         constant45<>+0(SB), Y1, Y1
+	VBROADCASTSS   60(AX), Y3
+	VFMADD231PS    Y3, Y1, Y9
+	VMOVUPS        (CX), Y1
+	MOVQ           sums_base+0(FP), R10
+	VFMADD213PS    (R10), Y1, Y9
+	VMOVUPS        Y9, (R10)
+	VPSHUFB        constant44<>+0(SB), Y2, Y1
+	VANDPS         constant21<>+0(SB), Y1, Y2
+	VMOVUPS        constant42<>+0(SB), Y3
+	VPSHUFB        Y2, Y3, Y3
+	VMOVUPS        constant43<>+0(SB), Y4
+	VPSHUFB        Y2, Y4, Y2
+	VPSRLD         $0x04, Y1, Y1
+	VANDPS         constant21<>+0(SB), Y1, Y1
+	VMOVUPS        constant42<>+0(SB), Y4
+	VPSHUFB        Y1, Y4, Y4
+	VMOVUPS        constant43<>+0(SB), Y5
+	VPSHUFB        Y1, Y5, Y1
+	VPUNPCKLBW     Y2, Y3, Y5
+	VPUNPCKLBW     Y1, Y4, Y6
+	VPSLLD         $0x10, Y5, Y7
+	VBROADCASTSS   64(AX), Y8
+	VMULPS         Y8, Y7, Y7
+	VPSLLD         $0x10, Y6, Y8
+	VBROADCASTSS   68(AX), Y9
+	VFMADD231PS    Y9, Y8, Y7
+	VANDPS         constant45<>+0(SB), Y5, Y5
+	VBROADCASTSS   72(AX), Y8
+	VFMADD231PS    Y8, Y5, Y7
+	VANDPS         constant45<>+0(SB), Y6, Y5
+	VBROADCASTSS   76(AX), Y6
+	VFMADD231PS    Y6, Y5, Y7
+	VPUNPCKHBW     Y2, Y3, Y2
+	VPUNPCKHBW     Y1, Y4, Y1
+	VPSLLD         $0x10, Y2, Y3
+	VBROADCASTSS   80(AX), Y4
+	VFMADD231PS    Y4, Y3, Y7
+	VPSLLD         $0x10, Y1, Y3
+	VBROADCASTSS   84(AX), Y4
+	VFMADD231PS    Y4, Y3, Y7
+	VANDPS         constant45<>+0(SB), Y2, Y2
+	VBROADCASTSS   88(AX), Y3
+	VFMADD231PS    Y3, Y2, Y7
+	VANDPS         constant45<>+0(SB), Y1, Y1
+	VBROADCASTSS   92(AX), Y2
+	VFMADD231PS    Y2, Y1, Y7
+	VPSHUFB        constant44<>+0(SB), Y0, Y0
+	VANDPS         constant21<>+0(SB), Y0, Y1
+	VMOVUPS        constant42<>+0(SB), Y2
+	VPSHUFB        Y1, Y2, Y2
+	VMOVUPS        constant43<>+0(SB), Y3
+	VPSHUFB        Y1, Y3, Y1
+	VPSRLD         $0x04, Y0, Y0
+	VANDPS         constant21<>+0(SB), Y0, Y0
+	VMOVUPS        constant42<>+0(SB), Y3
+	VPSHUFB        Y0, Y3, Y3
+	VMOVUPS        constant43<>+0(SB), Y4
+	VPSHUFB        Y0, Y4, Y0
+	VPUNPCKLBW     Y1, Y2, Y4
+	VPUNPCKLBW     Y0, Y3, Y5
+	VPSLLD         $0x10, Y4, Y6
+	VBROADCASTSS   96(AX), Y8
+	VFMADD231PS    Y8, Y6, Y7
+	VPSLLD         $0x10, Y5, Y6
+	VBROADCASTSS   100(AX), Y8
+	VFMADD231PS    Y8, Y6, Y7
+	VANDPS         constant45<>+0(SB), Y4, Y4
+	VBROADCASTSS   104(AX), Y6
+	VFMADD231PS    Y6, Y4, Y7
+	VANDPS         constant45<>+0(SB), Y5, Y4
+	VBROADCASTSS   108(AX), Y5
+	VFMADD231PS    Y5, Y4, Y7
+	VPUNPCKHBW     Y1, Y2, Y1
+	VPUNPCKHBW     Y0, Y3, Y0
+	VPSLLD         $0x10, Y1, Y2
+	VBROADCASTSS   112(AX), Y3
+	VFMADD231PS    Y3, Y2, Y7
+	VPSLLD         $0x10, Y0, Y2
+	VBROADCASTSS   116(AX), Y3
+	VFMADD231PS    Y3, Y2, Y7
+	VANDPS         constant45<>+0(SB), Y1, Y1
+	VBROADCASTSS   120(AX), Y2
+	VFMADD231PS    Y2, Y1, Y7
+	VANDPS         constant45<>+0(SB), Y0, Y0
+	VBROADCASTSS   124(AX), Y1
+	VFMADD231PS    Y1, Y0, Y7
+	VMOVUPS        64(CX), Y0
+	MOVQ           sums_base+0(FP), R10
+	VFMADD213PS    (R10), Y0, Y7
+	VMOVUPS        Y7, (R10)
+	ADDQ           $0x00000080, CX
+	ADDQ           $0x00000080, AX
+	ADDQ           pieceStride+128(FP), BX
+	ADDQ           pieceStride+128(FP), DI
+	ADDQ           pieceStride+128(FP), R8
+	SUBQ           $0x00000001, R9
+	JGE            loop2
+
+done2:
+	ADDQ $0x00000001, R9
+
+skip1:
+	CMPQ rows+64(FP), $0x00000002
+	JNE  skip3
+	MOVQ x_base+32(FP), AX
+	MOVQ xStride+56(FP), CX
+	LEAQ (AX), AX
+	LEAQ (AX), DX
+	ADDQ CX, DX
+	MOVQ scales_base+72(FP), CX
+	MOVQ ahead+144(FP), BX
+	MOVQ codes_base+96(FP), SI
+	MOVQ rowStride+120(FP), DI
+	LEAQ (SI), SI
+	LEAQ (SI)(DI*2), R8
+	ADDQ DI, R8
+	LEAQ (R8)(DI*2), R9
+	ADDQ DI, R9
+	MOVQ pieces+136(FP), R10
+	SUBQ $0x00000001, R10
+	JL   done4
+
+loop4:
+	PREFETCHT1     (BX)
+	PREFETCHT1     64(BX)
+	ADDQ           $0x00000080, BX
+	VBROADCASTF128 (SI), Y0
+	VINSERTF128    $0x01, (R8)(DI*1), Y0, Y0
+	VBROADCASTF128 (SI)(DI*1), Y1
+	VINSERTF128    $0x01, (R8)(DI*2), Y1, Y1
+	VBROADCASTF128 (SI)(DI*2), Y2
+	VINSERTF128    $0x01, (R9), Y2, Y2
+	VBROADCASTF128 (R8), Y3
+	VINSERTF128    $0x01, (R9)(DI*1), Y3, Y3
+	VPUNPCKLDQ     Y1, Y0, Y4
+	VPUNPCKLDQ     Y3, Y2, Y5
+	VPUNPCKLQDQ    Y5, Y4, Y6
+	VPUNPCKHQDQ    Y5, Y4, Y4
+	VPUNPCKHDQ     Y1, Y0, Y0
+	VPUNPCKHDQ     Y3, Y2, Y1
+	VPUNPCKLQDQ    Y1, Y0, Y2
+	VPUNPCKHQDQ    Y1, Y0, Y0
+	VPSHUFB        constant44<>+0(SB), Y6, Y1
+	VANDPS         constant21<>+0(SB), Y1, Y3
+	VMOVUPS        constant42<>+0(SB), Y5
+	VPSHUFB        Y3, Y5, Y5
+	VMOVUPS        constant43<>+0(SB), Y6
+	VPSHUFB        Y3, Y6, Y3
+	VPSRLD         $0x04, Y1, Y1
+	VANDPS         constant21<>+0(SB), Y1, Y1
+	VMOVUPS        constant42<>+0(SB), Y6
+	VPSHUFB        Y1, Y6, Y6
+	VMOVUPS        constant43<>+0(SB), Y7
+	VPSHUFB        Y1, Y7, Y1
+	VPUNPCKLBW     Y3, Y5, Y7
+	VPUNPCKLBW     Y1, Y6, Y8
+	VPSLLD         $0x10, Y7, Y9
+	VBROADCASTSS   (AX), Y10
+	VMULPS         Y10, Y9, Y10
+	VBROADCASTSS   (DX), Y11
+	VMULPS         Y11, Y9, Y9
+	VPSLLD         $0x10, Y8, Y11
+	VBROADCASTSS   4(AX), Y12
+	VFMADD231PS    Y12, Y11, Y10
+	VBROADCASTSS   4(DX), Y12
+	VFMADD231PS    Y12, Y11, Y9
+	VANDPS         constant45<>+0(SB), Y7, Y7
+	VBROADCASTSS   8(AX), Y11
+	VFMADD231PS    Y11, Y7, Y10
+	VBROADCASTSS   8(DX), Y11
+	VFMADD231PS    Y11, Y7, Y9
+	VANDPS         constant45<>+0(SB), Y8, Y7
+	VBROADCASTSS   12(AX), Y8
+	VFMADD231PS    Y8, Y7, Y10
+	VBROADCASTSS   12(DX), Y8
+	VFMADD231PS    Y8, Y7, Y9
+	VPUNPCKHBW     Y3, Y5, Y3
+	VPUNPCKHBW     Y1, Y6, Y1
+	VPSLLD         $0x10, Y3, Y5
+	VBROADCASTSS   16(AX), Y6
+	VFMADD231PS    Y6, Y5, Y10
+	VBROADCASTSS   16(DX), Y6
+	VFMADD231PS    Y6, Y5, Y9
+	VPSLLD         $0x10, Y1, Y5
+	VBROADCASTSS   20(AX), Y6
+	VFMADD231PS    Y6, Y5, Y10
+	VBROADCASTSS   20(DX), Y6
+	VFMADD231PS    Y6, Y5, Y9
+	VANDPS         constant45<>+0(SB), Y3, Y3
+	VBROADCASTSS   24(AX), Y5
+	VFMADD231PS    Y5, Y3, Y10
+	VBROADCASTSS   24(DX), Y5
+	VFMADD231PS    Y5, Y3, Y9
+	VANDPS         constant45<>+0(SB), Y1, Y1
+	VBROADCASTSS   28(AX), Y3
+	VFMADD231PS    Y3, Y1, Y10
+	VBROADCASTSS   28(DX), Y3
+	VFMADD231PS    Y3, Y1, Y9
+	VPSHUFB        constant44<>+0(SB), Y4, Y1
+	VANDPS         constant21<>+0(SB), Y1, Y3
+	VMOVUPS        constant42<>+0(SB), Y4
+	VPSHUFB        Y3, Y4, Y4
+	VMOVUPS        constant43<>+0(SB), Y5
+	VPSHUFB        Y3, Y5, Y3
+	VPSRLD         $0x04, Y1, Y1
+	VANDPS         constant21<>+0(SB), Y1, Y1
+	VMOVUPS        constant42<>+0(SB), Y5
+	VPSHUFB        Y1, Y5, Y5
+	VMOVUPS        constant43<>+0(SB), Y6
+	VPSHUFB        Y1, Y6, Y1
+	VPUNPCKLBW     Y3, Y4, Y6
+	VPUNPCKLBW     Y1, Y5, Y7
+	VPSLLD         $0x10, Y6, Y8
+	VBROADCASTSS   32(AX), Y11
+	VFMADD231PS    Y11, Y8, Y10
+	VBROADCASTSS   32(DX), Y11
+	VFMADD231PS    Y11, Y8, Y9
+	VPSLLD         $0x10, Y7, Y8
+	VBROADCASTSS   36(AX), Y11
+	VFMADD231PS    Y11, Y8, Y10
+	VBROADCASTSS   36(DX), Y11
+	VFMADD231PS    Y11, Y8, Y9
+	VANDPS         constant45<>+0(SB), Y6, Y6
+	VBROADCASTSS   40(AX), Y8
+	VFMADD231PS    Y8, Y6, Y10
+	VBROADCASTSS   40(DX), Y8
+	VFMADD231PS    Y8, Y6, Y9
+	VANDPS         constant45<>+0(SB), Y7, Y6
+	VBROADCASTSS   44(AX), Y7
+	VFMADD231PS    Y7, Y6, Y10
+	VBROADCASTSS   44(DX), Y7
+	VFMADD231PS    Y7, Y6, Y9
+	VPUNPCKHBW     Y3, Y4, Y3
+	VPUNPCKHBW     Y1, Y5, Y1
+	VPSLLD         $0x10, Y3, Y4
+	VBROADCASTSS   48(AX), Y5
+	VFMADD231PS    Y5, Y4, Y10
+	VBROADCASTSS   48(DX), Y5
+	VFMADD231PS    Y5, Y4, Y9
+	VPSLLD         $0x10, Y1, Y4
+	VBROADCASTSS   52(AX), Y5
+	VFMADD231PS    Y5, Y4, Y10
+	VBROADCASTSS   52(DX), Y5
+	VFMADD231PS    Y5, Y4, Y9
+	VANDPS         constant45<>+0(SB), Y3, Y3
+	VBROADCASTSS   56(AX), Y4
+	VFMADD231PS    Y4, Y3, Y10
+	VBROADCASTSS   56(DX), Y4
+	VFMADD231PS    Y4, Y3, Y9
+	VANDPS         constant45<>+0(SB), Y1, Y1
+	VBROADCASTSS   60(AX), Y3
+	VFMADD231PS    Y3, Y1, Y10
+	VBROADCASTSS   60(DX), Y3
+	VFMADD231PS    Y3, Y1, Y9
+	VMOVUPS        (CX), Y1
+	MOVQ           sums_base+0(FP), R11
+	VFMADD213PS    (R11), Y1, Y10
+	VMOVUPS        Y10, (R11)
+	LEAQ           (R11), R11
+	MOVQ           sumStride+24(FP), R12
+	LEAQ           (R11)(R12*4), R11
+	VFMADD213PS    (R11), Y1, Y9
+	VMOVUPS        Y9, (R11)
+	VPSHUFB        constant44<>+0(SB), Y2, Y1
+	VANDPS         constant21<>+0(SB), Y1, Y2
+	VMOVUPS        constant42<>+0(SB), Y3
+	VPSHUFB        Y2, Y3, Y3
+	VMOVUPS        constant43<>+0(SB), Y4
+	VPSHUFB        Y2, Y4, Y2
+	VPSRLD         $0x04, Y1, Y1
+	VANDPS         constant21<>+0(SB), Y1, Y1
+	VMOVUPS        constant42<>+0(SB), Y4
+	VPSHUFB        Y1, Y4, Y4
+	VMOVUPS        constant43<>+0(SB), Y5
+	VPSHUFB        Y1, Y5, Y1
+	VPUNPCKLBW     Y2, Y3, Y5
+	VPUNPCKLBW     Y1, Y4, Y6
+	VPSLLD         $0x10, Y5, Y7
+	VBROADCASTSS   64(AX), Y8
+	VMULPS         Y8, Y7, Y8
+	VBROADCASTSS   64(DX), Y9
+	VMULPS         Y9, Y7, Y7
+	VPSLLD         $0x10, Y6, Y9
+	VBROADCASTSS   68(AX), Y10
+	VFMADD231PS    Y10, Y9, Y8
+	VBROADCASTSS   68(DX), Y10
+	VFMADD231PS    Y10, Y9, Y7
+	VANDPS         constant45<>+0(SB), Y5, Y5
+	VBROADCASTSS   72(AX), Y9
+	VFMADD231PS    Y9, Y5, Y8
+	VBROADCASTSS   72(DX), Y9
+	VFMADD231PS    Y9, Y5, Y7
+	VANDPS         constant45<>+0(SB), Y6, Y5
+	VBROADCASTSS   76(AX), Y6
+	VFMADD231PS    Y6, Y5, Y8
+	VBROADCASTSS   76(DX), Y6
+	VFMADD231PS    Y6, Y5, Y7
+	VPUNPCKHBW     Y2, Y3, Y2
+	VPUNPCKHBW     Y1, Y4, Y1
+	VPSLLD         $0x10, Y2, Y3
+	VBROADCASTSS   80(AX), Y4
+	VFMADD231PS    Y4, Y3, Y8
+	VBROADCASTSS   80(DX), Y4
+	VFMADD231PS    Y4, Y3, Y7
+	VPSLLD         $0x10, Y1, Y3
+	VBROADCASTSS   84(AX), Y4
+	VFMADD231PS    Y4, Y3, Y8
+	VBROADCASTSS   84(DX), Y4
+	VFMADD231PS    Y4, Y3, Y7
+	VANDPS         constant45<>+0(SB), Y2, Y2
+	VBROADCASTSS   88(AX), Y3
+	VFMADD231PS    Y3, Y2, Y8
+	VBROADCASTSS   88(DX), Y3
+	VFMADD231PS    Y3, Y2, Y7
+	VANDPS         constant45<>+0(SB), Y1, Y1
+	VBROADCASTSS   92(AX), Y2
+	VFMADD231PS    Y2, Y1, Y8
+	VBROADCASTSS   92(DX), Y2
+	VFMADD231PS    Y2, Y1, Y7
+	VPSHUFB        constant44<>+0(SB), Y0, Y0
+	VANDPS         constant21<>+0(SB), Y0, Y1
+	VMOVUPS        constant42<>+0(SB), Y2
+	VPSHUFB        Y1, Y2, Y2
+	VMOVUPS        constant43<>+0(SB), Y3
+	VPSHUFB        Y1, Y3, Y1
+	VPSRLD         $0x04, Y0, Y0
+	VANDPS         constant21<>+0(SB), Y0, Y0
+	VMOVUPS        constant42<>+0(SB), Y3
+	VPSHUFB        Y0, Y3, Y3
+	VMOVUPS        constant43<>+0(SB), Y4
+	VPSHUFB        Y0, Y4, Y0
+	VPUNPCKLBW     Y1, Y2, Y4
+	VPUNPCKLBW     Y0, Y3, Y5
+	VPSLLD         $0x10, Y4, Y6
+	VBROADCASTSS   96(AX), Y9
+	VFMADD231PS    Y9, Y6, Y8
+	VBROADCASTSS   96(DX), Y9
+	VFMADD231PS    Y9, Y6, Y7
+	VPSLLD         $0x10, Y5, Y6
+	VBROADCASTSS   100(AX), Y9
+	VFMADD231PS    Y9, Y6, Y8
+	VBROADCASTSS   100(DX), Y9
+	VFMADD231PS    Y9, Y6, Y7
+	VANDPS         constant45<>+0(SB), Y4, Y4
+	VBROADCASTSS   104(AX), Y6
+	VFMADD231PS    Y6, Y4, Y8
+	VBROADCASTSS   104(DX), Y6
+	VFMADD231PS    Y6, Y4, Y7
+	VANDPS         constant45<>+0(SB), Y5, Y4
+	VBROADCASTSS   108(AX), Y5
+	VFMADD231PS    Y5, Y4, Y8
+	VBROADCASTSS   108(DX), Y5
+	VFMADD231PS    Y5, Y4, Y7
+	VPUNPCKHBW     Y1, Y2, Y1
+	VPUNPCKHBW     Y0, Y3, Y0
+	VPSLLD         $0x10, Y1, Y2
+	VBROADCASTSS   112(AX), Y3
+	VFMADD231PS    Y3, Y2, Y8
+	VBROADCASTSS   112(DX), Y3
+	VFMADD231PS    Y3, Y2, Y7
+	VPSLLD         $0x10, Y0, Y2
+	VBROADCASTSS   116(AX), Y3
+	VFMADD231PS    Y3, Y2, Y8
+	VBROADCASTSS   116(DX), Y3
+	VFMADD231PS    Y3, Y2, Y7
+	VANDPS         constant45<>+0(SB), Y1, Y1
+	VBROADCASTSS   120(AX), Y2
+	VFMADD231PS    Y2, Y1, Y8
+	VBROADCASTSS   120(DX), Y2
+	VFMADD231PS    Y2, Y1, Y7
+	VANDPS         constant45<>+0(SB), Y0, Y0
+	VBROADCASTSS   124(AX), Y1
+	VFMADD231PS    Y1, Y0, Y8
+	VBROADCASTSS   124(DX), Y1
+	VFMADD231PS    Y1, Y0, Y7
+	VMOVUPS        64(CX), Y0
+	MOVQ           sums_base+0(FP), R11
+	VFMADD213PS    (R11), Y0, Y8
+	VMOVUPS        Y8, (R11)
+	LEAQ           (R11), R11
+	MOVQ           sumStride+24(FP), R12
+	LEAQ           (R11)(R12*4), R11
+	VFMADD213PS    (R11), Y0, Y7
+	VMOVUPS        Y7, (R11)
+	ADDQ           $0x00000080, CX
+	ADDQ           $0x00000080, AX
+	ADDQ           $0x00000080, DX
+	ADDQ           pieceStride+128(FP), SI
+	ADDQ           pieceStride+128(FP), R8
+	ADDQ           pieceStride+128(FP), R9
+	SUBQ           $0x00000001, R10
+	JGE            loop4
+
+done4:
+	ADDQ $0x00000001, R10
+
+skip3:
+	VZEROUPPER
+	RET
+
+// func intTiledNVAVX2(sums []float32, sumStride int, x []byte, xStride int, rows int, tile []byte, scales []float32, scaleStride int, blocks int, ahead uintptr)
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·intTiledNVAVX2(SB), NOSPLIT, $0-144
+	MOVQ sums_base+0(FP), AX
+	MOVQ x_base+32(FP), CX
+	MOVQ xStride+56(FP), DX
+	MOVQ rows+64(FP), BX
+	SUBQ $0x00000004, BX
+	JL   done1
+
+loop1:
+	LEAQ (CX), SI
+	LEAQ (SI), DI
+	ADDQ DX, DI
+	LEAQ (DI), R8
+	ADDQ DX, R8
+	LEAQ (R8), R9
+	ADDQ DX, R9
+	MOVQ tile_base+72(FP), R10
+	MOVQ scales_base+96(FP), R11
+	MOVQ ahead+136(FP), R12
+	MOVQ blocks+128(FP), R13
+	SUBQ $0x00000001, R13
+	JL   done2
+
+loop2:
+	VBROADCASTSS 16(SI), Y0
+	VBROADCASTSS 16(SI), Y1
+	VBROADCASTSS 16(DI), Y2
+	VBROADCASTSS 16(DI), Y3
+	VBROADCASTSS 16(R8), Y4
+	VBROADCASTSS 16(R8), Y5
+	VBROADCASTSS 16(R9), Y6
+	VBROADCASTSS 16(R9), Y7
+	VMOVUPS      (R10), Y8
+	VMOVUPS      32(R10), Y9
+	PREFETCHT1   (R12)
+	VBROADCASTSS (SI), Y10
+	VPMADDUBSW   Y10, Y8, Y11
+	VPADDW       Y11, Y0, Y0
+	VPMADDUBSW   Y10, Y9, Y10
+	VPADDW       Y10, Y1, Y1
+	VBROADCASTSS (DI), Y10
+	VPMADDUBSW   Y10, Y8, Y11
+	VPADDW       Y11, Y2, Y2
+	VPMADDUBSW   Y10, Y9, Y10
+	VPADDW       Y10, Y3, Y3
+	VBROADCASTSS (R8), Y10
+	VPMADDUBSW   Y10, Y8, Y11
+	VPADDW       Y11, Y4, Y4
+	VPMADDUBSW   Y10, Y9, Y10
+	VPADDW       Y10, Y5, Y5
+	VBROADCASTSS (R9), Y10
+	VPMADDUBSW   Y10, Y8, Y8
+	VPADDW       Y8, Y6, Y6
+	VPMADDUBSW   Y10, Y9, Y8
+	VPADDW       Y8, Y7, Y7
+	VMOVUPS      64(R10), Y8
+	VMOVUPS      96(R10), Y9
+	VBROADCASTSS 4(SI), Y10
+	VPMADDUBSW   Y10, Y8, Y11
+	VPADDW       Y11, Y0, Y0
+	VPMADDUBSW   Y10, Y9, Y10
+	VPADDW       Y10, Y1, Y1
+	VBROADCASTSS 4(DI), Y10
+	VPMADDUBSW   Y10, Y8, Y11
+	VPADDW       Y11, Y2, Y2
+	VPMADDUBSW   Y10, Y9, Y10
+	VPADDW       Y10, Y3, Y3
+	VBROADCASTSS 4(R8), Y10
+	VPMADDUBSW   Y10, Y8, Y11
+	VPADDW       Y11, Y4, Y4
+	VPMADDUBSW   Y10, Y9, Y10
+	VPADDW       Y10, Y5, Y5
+	VBROADCASTSS 4(R9), Y10
+	VPMADDUBSW   Y10, Y8, Y8
+	VPADDW       Y8, Y6, Y6
+	VPMADDUBSW   Y10, Y9, Y8
+	VPADDW       Y8, Y7, Y7
+	VMOVUPS      128(R10), Y8
+	VMOVUPS      160(R10), Y9
+	PREFETCHT1   64(R12)
+	VBROADCASTSS 8(SI), Y10
+	VPMADDUBSW   Y10, Y8, Y11
+	VPADDW       Y11, Y0, Y0
+	VPMADDUBSW   Y10, Y9, Y10
+	VPADDW       Y10, Y1, Y1
+	VBROADCASTSS 8(DI), Y10
+	VPMADDUBSW   Y10, Y8, Y11
+	VPADDW       Y11, Y2, Y2
+	VPMADDUBSW   Y10, Y9, Y10
+	VPADDW       Y10, Y3, Y3
+	VBROADCASTSS 8(R8), Y10
+	VPMADDUBSW   Y10, Y8, Y11
+	VPADDW       Y11, Y4, Y4
+	VPMADDUBSW   Y10, Y9, Y10
+	VPADDW       Y10, Y5, Y5
+	VBROADCASTSS 8(R9), Y10
+	VPMADDUBSW   Y10, Y8, Y8
+	VPADDW       Y8, Y6, Y6
+	VPMADDUBSW   Y10, Y9, Y8
+	VPADDW       Y8, Y7, Y7
+	VMOVUPS      192(R10), Y8
+	VMOVUPS      224(R10), Y9
+	VBROADCASTSS 12(SI), Y10
+	VPMADDUBSW   Y10, Y8, Y11
+	VPADDW       Y11, Y0, Y0
+	VPMADDUBSW   Y10, Y9, Y10
+	VPADDW       Y10, Y1, Y1
+	VBROADCASTSS 12(DI), Y10
+	VPMADDUBSW   Y10, Y8, Y11
+	VPADDW       Y11, Y2, Y2
+	VPMADDUBSW   Y10, Y9, Y10
+	VPADDW       Y10, Y3, Y3
+	VBROADCASTSS 12(R8), Y10
+	VPMADDUBSW   Y10, Y8, Y11
+	VPADDW       Y11, Y4, Y4
+	VPMADDUBSW   Y10, Y9, Y10
+	VPADDW       Y10, Y5, Y5
+	VBROADCASTSS 12(R9), Y10
+	VPMADDUBSW   Y10, Y8, Y8
+	VPADDW       Y8, Y6, Y6
+	VPMADDUBSW   Y10, Y9, Y8
+	VPADDW       Y8, Y7, Y7
+	VBROADCASTSS 20(SI), Y8
+	VMULPS       (R11), Y8, Y9
+	VPMADDWD     constant29<>+0(SB), Y0, Y0
+	VCVTDQ2PS    Y0, Y0
+	VFMADD213PS  (AX), Y9, Y0
+	VMOVUPS      Y0, (AX)
+	VMULPS       32(R11), Y8, Y0
+	VPMADDWD     constant29<>+0(SB), Y1, Y1
+	VCVTDQ2PS    Y1, Y1
+	VFMADD213PS  32(AX), Y0, Y1
+	VMOVUPS      Y1, 32(AX)
+	LEAQ         (AX), R14
+	MOVQ         sumStride+24(FP), R15
+	LEAQ         (R14)(R15*4), R14
+	VBROADCASTSS 20(DI), Y0
+	VMULPS       (R11), Y0, Y1
+	VPMADDWD     constant29<>+0(SB), Y2, Y2
+	VCVTDQ2PS    Y2, Y2
+	VFMADD213PS  (R14), Y1, Y2
+	VMOVUPS      Y2, (R14)
+	VMULPS       32(R11), Y0, Y0
+	VPMADDWD     constant29<>+0(SB), Y3, Y1
+	VCVTDQ2PS    Y1, Y1
+	VFMADD213PS  32(R14), Y0, Y1
+	VMOVUPS      Y1, 32(R14)
+	LEAQ         (R14)(R15*4), R14
+	VBROADCASTSS 20(R8), Y0
+	VMULPS       (R11), Y0, Y1
+	VPMADDWD     constant29<>+0(SB), Y4, Y2
+	VCVTDQ2PS    Y2, Y2
+	VFMADD213PS  (R14), Y1, Y2
+	VMOVUPS      Y2, (R14)
+	VMULPS       32(R11), Y0, Y0
+	VPMADDWD     constant29<>+0(SB), Y5, Y1
+	VCVTDQ2PS    Y1, Y1
+	VFMADD213PS  32(R14), Y0, Y1
+	VMOVUPS      Y1, 32(R14)
+	LEAQ         (R14)(R15*4), R14
+	VBROADCASTSS 20(R9), Y0
+	VMULPS       (R11), Y0, Y1
+	VPMADDWD     constant29<>+0(SB), Y6, Y2
+	VCVTDQ2PS    Y2, Y2
+	VFMADD213PS  (R14), Y1, Y2
+	VMOVUPS      Y2, (R14)
+	VMULPS       32(R11), Y0, Y0
+	VPMADDWD     constant29<>+0(SB), Y7, Y1
+	VCVTDQ2PS    Y1, Y1
+	VFMADD213PS  32(R14), Y0, Y1
+	VMOVUPS      Y1, 32(R14)
+	ADDQ         $0x00000080, R12
+	ADDQ         $0x00000100, R10
+	MOVQ         scaleStride+120(FP), R14
+	LEAQ         (R11)(R14*4), R11
+	ADDQ         $0x00000018, SI
+	ADDQ         $0x00000018, DI
+	ADDQ         $0x00000018, R8
+	ADDQ         $0x00000018, R9
+	SUBQ         $0x00000001, R13
+	JGE          loop2
+
+done2:
+	ADDQ   $0x00000001, R13
+	IMUL3Q $0x04, DX, SI
+	ADDQ   SI, CX
+	MOVQ   sumStride+24(FP), SI
+	IMUL3Q $0x10, SI, SI
+	ADDQ   SI, AX
+	SUBQ   $0x00000004, BX
+	JGE    loop1
+
+done1:
+	ADDQ $0x00000004, BX
+	SUBQ $0x00000003, BX
+	JL   done3
+
+loop3:
+	LEAQ (CX), SI
+	LEAQ (SI), DI
+	ADDQ DX, DI
+	LEAQ (DI), R8
+	ADDQ DX, R8
+	MOVQ tile_base+72(FP), R9
+	MOVQ scales_base+96(FP), R10
+	MOVQ ahead+136(FP), R11
+	MOVQ blocks+128(FP), R12
+	SUBQ $0x00000001, R12
+	JL   done4
+
+loop4:
+	VBROADCASTSS 16(SI), Y0
+	VBROADCASTSS 16(SI), Y1
+	VBROADCASTSS 16(DI), Y2
+	VBROADCASTSS 16(DI), Y3
+	VBROADCASTSS 16(R8), Y4
+	VBROADCASTSS 16(R8), Y5
+	VMOVUPS      (R9), Y6
+	VMOVUPS      32(R9), Y7
+	PREFETCHT1   (R11)
+	VBROADCASTSS (SI), Y8
+	VPMADDUBSW   Y8, Y6, Y9
+	VPADDW       Y9, Y0, Y0
+	VPMADDUBSW   Y8, Y7, Y8
+	VPADDW       Y8, Y1, Y1
+	VBROADCASTSS (DI), Y8
+	VPMADDUBSW   Y8, Y6, Y9
+	VPADDW       Y9, Y2, Y2
+	VPMADDUBSW   Y8, Y7, Y8
+	VPADDW       Y8, Y3, Y3
+	VBROADCASTSS (R8), Y8
+	VPMADDUBSW   Y8, Y6, Y6
+	VPADDW       Y6, Y4, Y4
+	VPMADDUBSW   Y8, Y7, Y6
+	VPADDW       Y6, Y5, Y5
+	VMOVUPS      64(R9), Y6
+	VMOVUPS      96(R9), Y7
+	VBROADCASTSS 4(SI), Y8
+	VPMADDUBSW   Y8, Y6, Y9
+	VPADDW       Y9, Y0, Y0
+	VPMADDUBSW   Y8, Y7, Y8
+	VPADDW       Y8, Y1, Y1
+	VBROADCASTSS 4(DI), Y8
+	VPMADDUBSW   Y8, Y6, Y9
+	VPADDW       Y9, Y2, Y2
+	VPMADDUBSW   Y8, Y7, Y8
+	VPADDW       Y8, Y3, Y3
+	VBROADCASTSS 4(R8), Y8
+	VPMADDUBSW   Y8, Y6, Y6
+	VPADDW       Y6, Y4, Y4
+	VPMADDUBSW   Y8, Y7, Y6
+	VPADDW       Y6, Y5, Y5
+	VMOVUPS      128(R9), Y6
+	VMOVUPS      160(R9), Y7
+	PREFETCHT1   64(R11)
+	VBROADCASTSS 8(SI), Y8
+	VPMADDUBSW   Y8, Y6, Y9
+	VPADDW       Y9, Y0, Y0
+	VPMADDUBSW   Y8, Y7, Y8
+	VPADDW       Y8, Y1, Y1
+	VBROADCASTSS 8(DI), Y8
+	VPMADDUBSW   Y8, Y6, Y9
+	VPADDW       Y9, Y2, Y2
+	VPMADDUBSW   Y8, Y7, Y8
+	VPADDW       Y8, Y3, Y3
+	VBROADCASTSS 8(R8), Y8
+	VPMADDUBSW   Y8, Y6, Y6
+	VPADDW       Y6, Y4, Y4
+	VPMADDUBSW   Y8, Y7, Y6
+	VPADDW       Y6, Y5, Y5
+	VMOVUPS      192(R9), Y6
+	VMOVUPS      224(R9), Y7
+	VBROADCASTSS 12(SI), Y8
+	VPMADDUBSW   Y8, Y6, Y9
+	VPADDW       Y9, Y0, Y0
+	VPMADDUBSW   Y8, Y7, Y8
+	VPADDW       Y8, Y1, Y1
+	VBROADCASTSS 12(DI), Y8
+	VPMADDUBSW   Y8, Y6, Y9
+	VPADDW       Y9, Y2, Y2
+	VPMADDUBSW   Y8, Y7, Y8
+	VPADDW       Y8, Y3, Y3
+	VBROADCASTSS 12(R8), Y8
+	VPMADDUBSW   Y8, Y6, Y6
+	VPADDW       Y6, Y4, Y4
+	VPMADDUBSW   Y8, Y7, Y6
+	VPADDW       Y6, Y5, Y5
+	VBROADCASTSS 20(SI), Y6
+	VMULPS       (R10), Y6, Y7
+	VPMADDWD     constant29<>+0(SB), Y0, Y0
+	VCVTDQ2PS    Y0, Y0
+	VFMADD213PS  (AX), Y7, Y0
+	VMOVUPS      Y0, (AX)
+	VMULPS       32(R10), Y6, Y0
+	VPMADDWD     constant29<>+0(SB), Y1, Y1
+	VCVTDQ2PS    Y1, Y1
+	VFMADD213PS  32(AX), Y0, Y1
+	VMOVUPS      Y1, 32(AX)
+	LEAQ         (AX), R13
+	MOVQ         sumStride+24(FP), R14
+	LEAQ         (R13)(R14*4), R13
+	VBROADCASTSS 20(DI), Y0
+	VMULPS       (R10), Y0, Y1
+	VPMADDWD     constant29<>+0(SB), Y2, Y2
+	VCVTDQ2PS    Y2, Y2
+	VFMADD213PS  (R13), Y1, Y2
+	VMOVUPS      Y2, (R13)
+	VMULPS       32(R10), Y0, Y0
+	VPMADDWD     constant29<>+0(SB), Y3, Y1
+	VCVTDQ2PS    Y1, Y1
+	VFMADD213PS  32(R13), Y0, Y1
+	VMOVUPS      Y1, 32(R13)
+	LEAQ         (R13)(R14*4), R13
+	VBROADCASTSS 20(R8), Y0
+	VMULPS       (R10), Y0, Y1
+	VPMADDWD     constant29<>+0(SB), Y4, Y2
+	VCVTDQ2PS    Y2, Y2
+	VFMADD213PS  (R13), Y1, Y2
+	VMOVUPS      Y2, (R13)
+	VMULPS       32(R10), Y0, Y0
+	VPMADDWD     constant29<>+0(SB), Y5, Y1
+	VCVTDQ2PS    Y1, Y1
+	VFMADD213PS  32(R13), Y0, Y1
+	VMOVUPS      Y1, 32(R13)
+	ADDQ         $0x00000080, R11
+	ADDQ         $0x00000100, R9
+	MOVQ         scaleStride+120(FP), R13
+	LEAQ         (R10)(R13*4), R10
+	ADDQ         $0x00000018, SI
+	ADDQ         $0x00000018, DI
+	ADDQ         $0x00000018, R8
+	SUBQ         $0x00000001, R12
+	JGE          loop4
+
+done4:
+	ADDQ   $0x00000001, R12
+	IMUL3Q $0x03, DX, SI
+	ADDQ   SI, CX
+	MOVQ   sumStride+24(FP), SI
+	IMUL3Q $0x0c, SI, SI
+	ADDQ   SI, AX
+	SUBQ   $0x00000003, BX
+	JGE    loop3
+
+done3:
+	ADDQ $0x00000003, BX
+	SUBQ $0x00000002, BX
+	JL   done5
+
+loop5:
+	LEAQ (CX), SI
+	LEAQ (SI), DI
+	ADDQ DX, DI
+	MOVQ tile_base+72(FP), R8
+	MOVQ scales_base+96(FP), R9
+	MOVQ ahead+136(FP), R10
+	MOVQ blocks+128(FP), R11
+	SUBQ $0x00000001, R11
+	JL   done6
+
+loop6:
+	VBROADCASTSS 16(SI), Y0
+	VBROADCASTSS 16(SI), Y1
+	VBROADCASTSS 16(DI), Y2
+	VBROADCASTSS 16(DI), Y3
+	VMOVUPS      (R8), Y4
+	VMOVUPS      32(R8), Y5
+	PREFETCHT1   (R10)
+	VBROADCASTSS (SI), Y6
+	VPMADDUBSW   Y6, Y4, Y7
+	VPADDW       Y7, Y0, Y0
+	VPMADDUBSW   Y6, Y5, Y6
+	VPADDW       Y6, Y1, Y1
+	VBROADCASTSS (DI), Y6
+	VPMADDUBSW   Y6, Y4, Y4
+	VPADDW       Y4, Y2, Y2
+	VPMADDUBSW   Y6, Y5, Y4
+	VPADDW       Y4, Y3, Y3
+	VMOVUPS      64(R8), Y4
+	VMOVUPS      96(R8), Y5
+	VBROADCASTSS 4(SI), Y6
+	VPMADDUBSW   Y6, Y4, Y7
+	VPADDW       Y7, Y0, Y0
+	VPMADDUBSW   Y6, Y5, Y6
+	VPADDW       Y6, Y1, Y1
+	VBROADCASTSS 4(DI), Y6
+	VPMADDUBSW   Y6, Y4, Y4
+	VPADDW       Y4, Y2, Y2
+	VPMADDUBSW   Y6, Y5, Y4
+	VPADDW       Y4, Y3, Y3
+	VMOVUPS      128(R8), Y4
+	VMOVUPS      160(R8), Y5
+	PREFETCHT1   64(R10)
+	VBROADCASTSS 8(SI), Y6
+	VPMADDUBSW   Y6, Y4, Y7
+	VPADDW       Y7, Y0, Y0
+	VPMADDUBSW   Y6, Y5, Y6
+	VPADDW       Y6, Y1, Y1
+	VBROADCASTSS 8(DI), Y6
+	VPMADDUBSW   Y6, Y4, Y4
+	VPADDW       Y4, Y2, Y2
+	VPMADDUBSW   Y6, Y5, Y4
+	VPADDW       Y4, Y3, Y3
+	VMOVUPS      192(R8), Y4
+	VMOVUPS      224(R8), Y5
+	VBROADCASTSS 12(SI), Y6
+	VPMADDUBSW   Y6, Y4, Y7
+	VPADDW       Y7, Y0, Y0
+	VPMADDUBSW   Y6, Y5, Y6
+	VPADDW       Y6, Y1, Y1
+	VBROADCASTSS 12(DI), Y6
+	VPMADDUBSW   Y6, Y4, Y4
+	VPADDW       Y4, Y2, Y2
+	VPMADDUBSW   Y6, Y5, Y4
+	VPADDW       Y4, Y3, Y3
+	VBROADCASTSS 20(SI), Y4
+	VMULPS       (R9), Y4, Y5
+	VPMADDWD     constant29<>+0(SB), Y0, Y0
+	VCVTDQ2PS    Y0, Y0
+	VFMADD213PS  (AX), Y5, Y0
+	VMOVUPS      Y0, (AX)
+	VMULPS       32(R9), Y4, Y0
+	VPMADDWD     constant29<>+0(SB), Y1, Y1
+	VCVTDQ2PS    Y1, Y1
+	VFMADD213PS  32(AX), Y0, Y1
+	VMOVUPS      Y1, 32(AX)
+	LEAQ         (AX), R12
+	MOVQ         sumStride+24(FP), R13
+	LEAQ         (R12)(R13*4), R12
+	VBROADCASTSS 20(DI), Y0
+	VMULPS       (R9), Y0, Y1
+	VPMADDWD     constant29<>+0(SB), Y2, Y2
+	VCVTDQ2PS    Y2, Y2
+	VFMADD213PS  (R12), Y1, Y2
+	VMOVUPS      Y2, (R12)
+	VMULPS       32(R9), Y0, Y0
+	VPMADDWD     constant29<>+0(SB), Y3, Y1
+	VCVTDQ2PS    Y1, Y1
+	VFMADD213PS  32(R12), Y0, Y1
+	VMOVUPS      Y1, 32(R12)
+	ADDQ         $0x00000080, R10
+	ADDQ         $0x00000100, R8
+	MOVQ         scaleStride+120(FP), R12
+	LEAQ         (R9)(R12*4), R9
+	ADDQ         $0x00000018, SI
+	ADDQ         $0x00000018, DI
+	SUBQ         $0x00000001, R11
+	JGE          loop6
+
+done6:
+	ADDQ   $0x00000001, R11
+	IMUL3Q $0x02, DX, SI
+	ADDQ   SI, CX
+	MOVQ   sumStride+24(FP), SI
+	IMUL3Q $0x08, SI, SI
+	ADDQ   SI, AX
+	SUBQ   $0x00000002, BX
+	JGE    loop5
+
+done5:
+	ADDQ $0x00000002, BX
+	SUBQ $0x00000001, BX
+	JL   done7
+
+loop7:
+	LEAQ (CX), SI
+	MOVQ tile_base+72(FP), DI
+	MOVQ scales_base+96(FP), R8
+	MOVQ ahead+136(FP), R9
+	MOVQ blocks+128(FP), R10
+	SUBQ $0x00000001, R10
+	JL   done8
+
+loop8:
+	VBROADCASTSS 16(SI), Y0
+	VBROADCASTSS 16(SI), Y1
+	VMOVUPS      (DI), Y2
+	VMOVUPS      32(DI), Y3
+	PREFETCHT1   (R9)
+	VBROADCASTSS (SI), Y4
+	VPMADDUBSW   Y4, Y2, Y2
+	VPADDW       Y2, Y0, Y0
+	VPMADDUBSW   Y4, Y3, Y2
+	VPADDW       Y2, Y1, Y1
+	VMOVUPS      64(DI), Y2
+	VMOVUPS      96(DI), Y3
+	VBROADCASTSS 4(SI), Y4
+	VPMADDUBSW   Y4, Y2, Y2
+	VPADDW       Y2, Y0, Y0
+	VPMADDUBSW   Y4, Y3, Y2
+	VPADDW       Y2, Y1, Y1
+	VMOVUPS      128(DI), Y2
+	VMOVUPS      160(DI), Y3
+	PREFETCHT1   64(R9)
+	VBROADCASTSS 8(SI), Y4
+	VPMADDUBSW   Y4, Y2, Y2
+	VPADDW       Y2, Y0, Y0
+	VPMADDUBSW   Y4, Y3, Y2
+	VPADDW       Y2, Y1, Y1
+	VMOVUPS      192(DI), Y2
+	VMOVUPS      224(DI), Y3
+	VBROADCASTSS 12(SI), Y4
+	VPMADDUBSW   Y4, Y2, Y2
+	VPADDW       Y2, Y0, Y0
+	VPMADDUBSW   Y4, Y3, Y2
+	VPADDW       Y2, Y1, Y1
+	VBROADCASTSS 20(SI), Y2
+	VMULPS       (R8), Y2, Y3
+	VPMADDWD     constant29<>+0(SB), Y0, Y0
+	VCVTDQ2PS    Y0, Y0
+	VFMADD213PS  (AX), Y3, Y0
+	VMOVUPS      Y0, (AX)
+	VMULPS       32(R8), Y2, Y0
+	VPMADDWD     constant29<>+0(SB), Y1, Y1
+	VCVTDQ2PS    Y1, Y1
+	VFMADD213PS  32(AX), Y0, Y1
+	VMOVUPS      Y1, 32(AX)
+	ADDQ         $0x00000080, R9
+	ADDQ         $0x00000100, DI
+	MOVQ         scaleStride+120(FP), R11
+	LEAQ         (R8)(R11*4), R8
+	ADDQ         $0x00000018, SI
+	SUBQ         $0x00000001, R10
+	JGE          loop8
+
+done8:
+	ADDQ   $0x00000001, R10
+	IMUL3Q $0x01, DX, SI
+	ADDQ   SI, CX
+	MOVQ   sumStride+24(FP), SI
+	IMUL3Q $0x04, SI, SI
+	ADDQ   SI, AX
+	SUBQ   $0x00000001, BX
+	JGE    loop7
+
+done7:
+	ADDQ $0x00000001, BX
+	VZEROUPPER
+	RET

@@ -27,25 +27,34 @@ func weighAVX512(values []float32, weights []float32, factor float32, count int)
 func scalesE8M0AVX512(dst []float32, src []byte, blocks int, skip uint32, ahead uintptr)
 
 //go:noescape
-func scalesE4M3AVX512(dst []float32, src []byte, blocks int, skip uint32, ahead uintptr)
-
-//go:noescape
 func scalesShuffledAVX512(dst []float32, src []byte, blocks int, skip uint32, ahead uintptr)
 
 //go:noescape
-func tileProductAVX512(sums []float32, sumStride int, x []byte, xStride int, rows int, tile []float32, depth int)
+func scalesE4M3AVX512(dst []float32, src []byte, blocks int, skip uint32, ahead uintptr)
 
 //go:noescape
-func awqExpandAVX512(dst []float32, rowStride int, panelStride int, codes []byte, codeStride int, zeros []float32, scales []float32, rounder float32, depth int, panels int)
+func decodeBytesAVX512(tile []byte, codes []byte, rowStride int, pieceStride int, pieces int, ahead uintptr)
 
 //go:noescape
-func awqDecodeAVX512(dst []float32, rowStride int, panelStride int, codes []byte, codeStride int, zeros []float32, scales []float32, rounder float32, depth int, panels int)
+func floatTiledAVX512(sums []float32, sumStride int, x []byte, xStride int, rows int, tile []float32, scales []float32, run int, runs int)
 
 //go:noescape
-func awqProductAVX512(sums []float32, x []float32, codes []byte, codeStride int, zeros []float32, scales []float32, rounder float32, depth int, panels int)
+func awqExpandAVX512(dst []float32, codes []byte, zeros []float32, scales []float32, count int)
 
 //go:noescape
-func streamGroupAVX512(sums []float32, x []byte, plane int, first int, codes []byte, scales []float32, blocks int)
+func awqFloatDirectAVX512(sums []float32, x []float32, codes []byte, codeStride int, zeros []byte, ahead int, scales []float32, rounder float32, depth int, chunks int)
+
+//go:noescape
+func awqDecodeFloatsAVX512(tile []byte, panelBytes int, codes []byte, codeStride int, zeros []byte, ahead int, scales []float32, rounder float32, depth int)
+
+//go:noescape
+func awqIntDirectAVX512(sums []float32, x []byte, codes []byte, codeStride int, zeros []byte, ahead int, scales []float32, chunks int)
+
+//go:noescape
+func awqDecodeBytesAVX512(tile []byte, panelBytes int, codes []byte, codeStride int, zeros []byte, ahead int, depth int)
+
+//go:noescape
+func tryGridsAVX512(levels []float32, errors []float32, grids []float32, weights []float32, importance []float32, feedback []float32, mask uint32, rounder float32)
 
 //go:noescape
 func maximaMXAVX512(dst []uint32, values []float32, blocks int)
@@ -57,19 +66,19 @@ func encodeMXAVX512(codes []byte, values []float32, factors []float32, pieces in
 func expandMXAVX512(dst []float32, codes []byte, pieceStride int, scales []float32, global float32, pieces int)
 
 //go:noescape
-func intProductMXAVX512(sums []float32, sumStride int, x []byte, xStride int, rows int, codes []byte, scales []float32, blocks int, ahead uintptr)
+func correctBlocksMXAVX512(x []byte, blocks int)
 
 //go:noescape
-func intPartialsMXAVX512(sums []float32, sumStride int, x []byte, xStride int, rows int, codes []byte, scales []float32, blocks int, ahead uintptr)
+func decodeFloatsMXAVX512(tile []float32, scales []float32, codes []byte, rowStride int, pieceStride int, pieces int, ahead uintptr)
 
 //go:noescape
-func floatProductMXAVX512(sums []float32, sumStride int, x []byte, xStride int, rows int, codes []byte, scales []float32, blocks int, ahead uintptr)
+func intDirectMXAVX512(sums []float32, sumStride int, x []byte, xStride int, rows int, scales []float32, codes []byte, rowStride int, pieceStride int, pieces int, ahead uintptr)
 
 //go:noescape
-func decodeTileMXAVX512(tile []float32, codes []byte, scales []float32, blocks int, ahead uintptr)
+func floatDirectMXAVX512(sums []float32, sumStride int, x []byte, xStride int, rows int, scales []float32, codes []byte, rowStride int, pieceStride int, pieces int, ahead uintptr)
 
 //go:noescape
-func streamRowsMXAVX512(sums []float32, x []byte, plane int, codes []byte, codeStride int, scales []byte, scaleStride int, rows int, blocks int)
+func intTiledMXAVX512(sums []float32, sumStride int, x []byte, xStride int, rows int, tile []byte, scales []float32, scaleStride int, blocks int, ahead uintptr)
 
 //go:noescape
 func maximaNVAVX512(dst []uint32, values []float32, blocks int)
@@ -81,19 +90,16 @@ func encodeNVAVX512(codes []byte, values []float32, factors []float32, pieces in
 func expandNVAVX512(dst []float32, codes []byte, pieceStride int, scales []float32, global float32, pieces int)
 
 //go:noescape
-func intProductNVAVX512(sums []float32, sumStride int, x []byte, xStride int, rows int, codes []byte, scales []float32, blocks int, ahead uintptr)
+func correctBlocksNVAVX512(x []byte, blocks int)
 
 //go:noescape
-func intPartialsNVAVX512(sums []float32, sumStride int, x []byte, xStride int, rows int, codes []byte, scales []float32, blocks int, ahead uintptr)
+func decodeFloatsNVAVX512(tile []float32, scales []float32, codes []byte, rowStride int, pieceStride int, pieces int, ahead uintptr)
 
 //go:noescape
-func floatProductNVAVX512(sums []float32, sumStride int, x []byte, xStride int, rows int, codes []byte, scales []float32, blocks int, ahead uintptr)
+func intDirectNVAVX512(sums []float32, sumStride int, x []byte, xStride int, rows int, scales []float32, codes []byte, rowStride int, pieceStride int, pieces int, ahead uintptr)
 
 //go:noescape
-func decodeTileNVAVX512(tile []float32, codes []byte, scales []float32, blocks int, ahead uintptr)
+func floatDirectNVAVX512(sums []float32, sumStride int, x []byte, xStride int, rows int, scales []float32, codes []byte, rowStride int, pieceStride int, pieces int, ahead uintptr)
 
 //go:noescape
-func streamRowsNVAVX512(sums []float32, x []byte, plane int, codes []byte, codeStride int, scales []byte, scaleStride int, rows int, blocks int)
-
-//go:noescape
-func tryGridsAVX512(levels []float32, errors []float32, grids []float32, weights []float32, importance []float32, feedback []float32, mask uint32, rounder float32)
+func intTiledNVAVX512(sums []float32, sumStride int, x []byte, xStride int, rows int, tile []byte, scales []float32, scaleStride int, blocks int, ahead uintptr)

@@ -408,316 +408,6 @@ DATA constant9<>+48(SB)/8, $0x7f8000007f800000
 DATA constant9<>+56(SB)/8, $0x7f8000007f800000
 GLOBL constant9<>(SB), RODATA|NOPTR, $64
 
-// func scalesE4M3AVX512(dst []float32, src []byte, blocks int, skip uint32, ahead uintptr)
-// Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·scalesE4M3AVX512(SB), NOSPLIT, $0-72
-	MOVQ         dst_base+0(FP), AX
-	MOVQ         src_base+24(FP), CX
-	MOVQ         ahead+64(FP), DX
-	VBROADCASTSS skip+56(FP), Z0
-	VPSLLD       $0x03, Z0, Z0
-	VMOVUPS      constant4<>+0(SB), Z1
-	VPSUBD       Z0, Z1, Z1
-	VMOVUPS      constant5<>+0(SB), Z2
-	VPSUBD       Z0, Z2, Z2
-	VMOVUPS      constant6<>+0(SB), Z3
-	VPSUBD       Z0, Z3, Z3
-	VMOVUPS      constant7<>+0(SB), Z4
-	VPSUBD       Z0, Z4, Z0
-	MOVQ         blocks+48(FP), BX
-	SUBQ         $0x00000008, BX
-	JL           done1
-
-loop1:
-	VMOVUPS    (CX), Z4
-	VPSLLVD    Z1, Z4, Z4
-	VANDPS     constant10<>+0(SB), Z4, Z5
-	VPSRLD     $0x04, Z5, Z6
-	VPADDD     constant11<>+0(SB), Z6, Z6
-	VADDPS     Z6, Z6, Z7
-	VSUBPS     constant12<>+0(SB), Z7, Z7
-	VMINPS     Z6, Z7, Z6
-	VPADDD     constant13<>+0(SB), Z5, Z5
-	VPSRAD     $0x1f, Z5, Z5
-	VANDPS     constant14<>+0(SB), Z4, Z4
-	VORPS      Z6, Z4, Z4
-	VORPS      Z5, Z4, Z4
-	VMOVUPS    Z4, (AX)
-	VMOVUPS    64(CX), Z4
-	VPSLLVD    Z1, Z4, Z4
-	VANDPS     constant10<>+0(SB), Z4, Z5
-	VPSRLD     $0x04, Z5, Z6
-	VPADDD     constant11<>+0(SB), Z6, Z6
-	VADDPS     Z6, Z6, Z7
-	VSUBPS     constant12<>+0(SB), Z7, Z7
-	VMINPS     Z6, Z7, Z6
-	VPADDD     constant13<>+0(SB), Z5, Z5
-	VPSRAD     $0x1f, Z5, Z5
-	VANDPS     constant14<>+0(SB), Z4, Z4
-	VORPS      Z6, Z4, Z4
-	VORPS      Z5, Z4, Z4
-	VMOVUPS    Z4, 64(AX)
-	VMOVUPS    (CX), Z4
-	VPSLLVD    Z2, Z4, Z4
-	VANDPS     constant10<>+0(SB), Z4, Z5
-	VPSRLD     $0x04, Z5, Z6
-	VPADDD     constant11<>+0(SB), Z6, Z6
-	VADDPS     Z6, Z6, Z7
-	VSUBPS     constant12<>+0(SB), Z7, Z7
-	VMINPS     Z6, Z7, Z6
-	VPADDD     constant13<>+0(SB), Z5, Z5
-	VPSRAD     $0x1f, Z5, Z5
-	VANDPS     constant14<>+0(SB), Z4, Z4
-	VORPS      Z6, Z4, Z4
-	VORPS      Z5, Z4, Z4
-	VMOVUPS    Z4, 128(AX)
-	VMOVUPS    64(CX), Z4
-	VPSLLVD    Z2, Z4, Z4
-	VANDPS     constant10<>+0(SB), Z4, Z5
-	VPSRLD     $0x04, Z5, Z6
-	VPADDD     constant11<>+0(SB), Z6, Z6
-	VADDPS     Z6, Z6, Z7
-	VSUBPS     constant12<>+0(SB), Z7, Z7
-	VMINPS     Z6, Z7, Z6
-	VPADDD     constant13<>+0(SB), Z5, Z5
-	VPSRAD     $0x1f, Z5, Z5
-	VANDPS     constant14<>+0(SB), Z4, Z4
-	VORPS      Z6, Z4, Z4
-	VORPS      Z5, Z4, Z4
-	VMOVUPS    Z4, 192(AX)
-	VMOVUPS    (CX), Z4
-	VPSLLVD    Z3, Z4, Z4
-	VANDPS     constant10<>+0(SB), Z4, Z5
-	VPSRLD     $0x04, Z5, Z6
-	VPADDD     constant11<>+0(SB), Z6, Z6
-	VADDPS     Z6, Z6, Z7
-	VSUBPS     constant12<>+0(SB), Z7, Z7
-	VMINPS     Z6, Z7, Z6
-	VPADDD     constant13<>+0(SB), Z5, Z5
-	VPSRAD     $0x1f, Z5, Z5
-	VANDPS     constant14<>+0(SB), Z4, Z4
-	VORPS      Z6, Z4, Z4
-	VORPS      Z5, Z4, Z4
-	VMOVUPS    Z4, 256(AX)
-	VMOVUPS    64(CX), Z4
-	VPSLLVD    Z3, Z4, Z4
-	VANDPS     constant10<>+0(SB), Z4, Z5
-	VPSRLD     $0x04, Z5, Z6
-	VPADDD     constant11<>+0(SB), Z6, Z6
-	VADDPS     Z6, Z6, Z7
-	VSUBPS     constant12<>+0(SB), Z7, Z7
-	VMINPS     Z6, Z7, Z6
-	VPADDD     constant13<>+0(SB), Z5, Z5
-	VPSRAD     $0x1f, Z5, Z5
-	VANDPS     constant14<>+0(SB), Z4, Z4
-	VORPS      Z6, Z4, Z4
-	VORPS      Z5, Z4, Z4
-	VMOVUPS    Z4, 320(AX)
-	VMOVUPS    (CX), Z4
-	VPSLLVD    Z0, Z4, Z4
-	VANDPS     constant10<>+0(SB), Z4, Z5
-	VPSRLD     $0x04, Z5, Z6
-	VPADDD     constant11<>+0(SB), Z6, Z6
-	VADDPS     Z6, Z6, Z7
-	VSUBPS     constant12<>+0(SB), Z7, Z7
-	VMINPS     Z6, Z7, Z6
-	VPADDD     constant13<>+0(SB), Z5, Z5
-	VPSRAD     $0x1f, Z5, Z5
-	VANDPS     constant14<>+0(SB), Z4, Z4
-	VORPS      Z6, Z4, Z4
-	VORPS      Z5, Z4, Z4
-	VMOVUPS    Z4, 384(AX)
-	VMOVUPS    64(CX), Z4
-	VPSLLVD    Z0, Z4, Z4
-	VANDPS     constant10<>+0(SB), Z4, Z5
-	VPSRLD     $0x04, Z5, Z6
-	VPADDD     constant11<>+0(SB), Z6, Z6
-	VADDPS     Z6, Z6, Z7
-	VSUBPS     constant12<>+0(SB), Z7, Z7
-	VMINPS     Z6, Z7, Z6
-	VPADDD     constant13<>+0(SB), Z5, Z5
-	VPSRAD     $0x1f, Z5, Z5
-	VANDPS     constant14<>+0(SB), Z4, Z4
-	VORPS      Z6, Z4, Z4
-	VORPS      Z5, Z4, Z4
-	VMOVUPS    Z4, 448(AX)
-	VMOVUPS    128(CX), Z4
-	VPSLLVD    Z1, Z4, Z4
-	VANDPS     constant10<>+0(SB), Z4, Z5
-	VPSRLD     $0x04, Z5, Z6
-	VPADDD     constant11<>+0(SB), Z6, Z6
-	VADDPS     Z6, Z6, Z7
-	VSUBPS     constant12<>+0(SB), Z7, Z7
-	VMINPS     Z6, Z7, Z6
-	VPADDD     constant13<>+0(SB), Z5, Z5
-	VPSRAD     $0x1f, Z5, Z5
-	VANDPS     constant14<>+0(SB), Z4, Z4
-	VORPS      Z6, Z4, Z4
-	VORPS      Z5, Z4, Z4
-	VMOVUPS    Z4, 512(AX)
-	VMOVUPS    192(CX), Z4
-	VPSLLVD    Z1, Z4, Z4
-	VANDPS     constant10<>+0(SB), Z4, Z5
-	VPSRLD     $0x04, Z5, Z6
-	VPADDD     constant11<>+0(SB), Z6, Z6
-	VADDPS     Z6, Z6, Z7
-	VSUBPS     constant12<>+0(SB), Z7, Z7
-	VMINPS     Z6, Z7, Z6
-	VPADDD     constant13<>+0(SB), Z5, Z5
-	VPSRAD     $0x1f, Z5, Z5
-	VANDPS     constant14<>+0(SB), Z4, Z4
-	VORPS      Z6, Z4, Z4
-	VORPS      Z5, Z4, Z4
-	VMOVUPS    Z4, 576(AX)
-	VMOVUPS    128(CX), Z4
-	VPSLLVD    Z2, Z4, Z4
-	VANDPS     constant10<>+0(SB), Z4, Z5
-	VPSRLD     $0x04, Z5, Z6
-	VPADDD     constant11<>+0(SB), Z6, Z6
-	VADDPS     Z6, Z6, Z7
-	VSUBPS     constant12<>+0(SB), Z7, Z7
-	VMINPS     Z6, Z7, Z6
-	VPADDD     constant13<>+0(SB), Z5, Z5
-	VPSRAD     $0x1f, Z5, Z5
-	VANDPS     constant14<>+0(SB), Z4, Z4
-	VORPS      Z6, Z4, Z4
-	VORPS      Z5, Z4, Z4
-	VMOVUPS    Z4, 640(AX)
-	VMOVUPS    192(CX), Z4
-	VPSLLVD    Z2, Z4, Z4
-	VANDPS     constant10<>+0(SB), Z4, Z5
-	VPSRLD     $0x04, Z5, Z6
-	VPADDD     constant11<>+0(SB), Z6, Z6
-	VADDPS     Z6, Z6, Z7
-	VSUBPS     constant12<>+0(SB), Z7, Z7
-	VMINPS     Z6, Z7, Z6
-	VPADDD     constant13<>+0(SB), Z5, Z5
-	VPSRAD     $0x1f, Z5, Z5
-	VANDPS     constant14<>+0(SB), Z4, Z4
-	VORPS      Z6, Z4, Z4
-	VORPS      Z5, Z4, Z4
-	VMOVUPS    Z4, 704(AX)
-	VMOVUPS    128(CX), Z4
-	VPSLLVD    Z3, Z4, Z4
-	VANDPS     constant10<>+0(SB), Z4, Z5
-	VPSRLD     $0x04, Z5, Z6
-	VPADDD     constant11<>+0(SB), Z6, Z6
-	VADDPS     Z6, Z6, Z7
-	VSUBPS     constant12<>+0(SB), Z7, Z7
-	VMINPS     Z6, Z7, Z6
-	VPADDD     constant13<>+0(SB), Z5, Z5
-	VPSRAD     $0x1f, Z5, Z5
-	VANDPS     constant14<>+0(SB), Z4, Z4
-	VORPS      Z6, Z4, Z4
-	VORPS      Z5, Z4, Z4
-	VMOVUPS    Z4, 768(AX)
-	VMOVUPS    192(CX), Z4
-	VPSLLVD    Z3, Z4, Z4
-	VANDPS     constant10<>+0(SB), Z4, Z5
-	VPSRLD     $0x04, Z5, Z6
-	VPADDD     constant11<>+0(SB), Z6, Z6
-	VADDPS     Z6, Z6, Z7
-	VSUBPS     constant12<>+0(SB), Z7, Z7
-	VMINPS     Z6, Z7, Z6
-	VPADDD     constant13<>+0(SB), Z5, Z5
-	VPSRAD     $0x1f, Z5, Z5
-	VANDPS     constant14<>+0(SB), Z4, Z4
-	VORPS      Z6, Z4, Z4
-	VORPS      Z5, Z4, Z4
-	VMOVUPS    Z4, 832(AX)
-	VMOVUPS    128(CX), Z4
-	VPSLLVD    Z0, Z4, Z4
-	VANDPS     constant10<>+0(SB), Z4, Z5
-	VPSRLD     $0x04, Z5, Z6
-	VPADDD     constant11<>+0(SB), Z6, Z6
-	VADDPS     Z6, Z6, Z7
-	VSUBPS     constant12<>+0(SB), Z7, Z7
-	VMINPS     Z6, Z7, Z6
-	VPADDD     constant13<>+0(SB), Z5, Z5
-	VPSRAD     $0x1f, Z5, Z5
-	VANDPS     constant14<>+0(SB), Z4, Z4
-	VORPS      Z6, Z4, Z4
-	VORPS      Z5, Z4, Z4
-	VMOVUPS    Z4, 896(AX)
-	VMOVUPS    192(CX), Z4
-	VPSLLVD    Z0, Z4, Z4
-	VANDPS     constant10<>+0(SB), Z4, Z5
-	VPSRLD     $0x04, Z5, Z6
-	VPADDD     constant11<>+0(SB), Z6, Z6
-	VADDPS     Z6, Z6, Z7
-	VSUBPS     constant12<>+0(SB), Z7, Z7
-	VMINPS     Z6, Z7, Z6
-	VPADDD     constant13<>+0(SB), Z5, Z5
-	VPSRAD     $0x1f, Z5, Z5
-	VANDPS     constant14<>+0(SB), Z4, Z4
-	VORPS      Z6, Z4, Z4
-	VORPS      Z5, Z4, Z4
-	VMOVUPS    Z4, 960(AX)
-	PREFETCHT1 (DX)
-	PREFETCHT1 64(DX)
-	PREFETCHT1 128(DX)
-	PREFETCHT1 192(DX)
-	ADDQ       $0x00000100, DX
-	ADDQ       $0x00000100, CX
-	ADDQ       $0x00000400, AX
-	SUBQ       $0x00000008, BX
-	JGE        loop1
-
-done1:
-	ADDQ $0x00000008, BX
-	VZEROUPPER
-	RET
-
-DATA constant10<>+0(SB)/8, $0x7f0000007f000000
-DATA constant10<>+8(SB)/8, $0x7f0000007f000000
-DATA constant10<>+16(SB)/8, $0x7f0000007f000000
-DATA constant10<>+24(SB)/8, $0x7f0000007f000000
-DATA constant10<>+32(SB)/8, $0x7f0000007f000000
-DATA constant10<>+40(SB)/8, $0x7f0000007f000000
-DATA constant10<>+48(SB)/8, $0x7f0000007f000000
-DATA constant10<>+56(SB)/8, $0x7f0000007f000000
-GLOBL constant10<>(SB), RODATA|NOPTR, $64
-
-DATA constant11<>+0(SB)/8, $0x3c0000003c000000
-DATA constant11<>+8(SB)/8, $0x3c0000003c000000
-DATA constant11<>+16(SB)/8, $0x3c0000003c000000
-DATA constant11<>+24(SB)/8, $0x3c0000003c000000
-DATA constant11<>+32(SB)/8, $0x3c0000003c000000
-DATA constant11<>+40(SB)/8, $0x3c0000003c000000
-DATA constant11<>+48(SB)/8, $0x3c0000003c000000
-DATA constant11<>+56(SB)/8, $0x3c0000003c000000
-GLOBL constant11<>(SB), RODATA|NOPTR, $64
-
-DATA constant12<>+0(SB)/8, $0x3c8000003c800000
-DATA constant12<>+8(SB)/8, $0x3c8000003c800000
-DATA constant12<>+16(SB)/8, $0x3c8000003c800000
-DATA constant12<>+24(SB)/8, $0x3c8000003c800000
-DATA constant12<>+32(SB)/8, $0x3c8000003c800000
-DATA constant12<>+40(SB)/8, $0x3c8000003c800000
-DATA constant12<>+48(SB)/8, $0x3c8000003c800000
-DATA constant12<>+56(SB)/8, $0x3c8000003c800000
-GLOBL constant12<>(SB), RODATA|NOPTR, $64
-
-DATA constant13<>+0(SB)/8, $0x0100000001000000
-DATA constant13<>+8(SB)/8, $0x0100000001000000
-DATA constant13<>+16(SB)/8, $0x0100000001000000
-DATA constant13<>+24(SB)/8, $0x0100000001000000
-DATA constant13<>+32(SB)/8, $0x0100000001000000
-DATA constant13<>+40(SB)/8, $0x0100000001000000
-DATA constant13<>+48(SB)/8, $0x0100000001000000
-DATA constant13<>+56(SB)/8, $0x0100000001000000
-GLOBL constant13<>(SB), RODATA|NOPTR, $64
-
-DATA constant14<>+0(SB)/8, $0x8000000080000000
-DATA constant14<>+8(SB)/8, $0x8000000080000000
-DATA constant14<>+16(SB)/8, $0x8000000080000000
-DATA constant14<>+24(SB)/8, $0x8000000080000000
-DATA constant14<>+32(SB)/8, $0x8000000080000000
-DATA constant14<>+40(SB)/8, $0x8000000080000000
-DATA constant14<>+48(SB)/8, $0x8000000080000000
-DATA constant14<>+56(SB)/8, $0x8000000080000000
-GLOBL constant14<>(SB), RODATA|NOPTR, $64
-
 // func scalesShuffledAVX512(dst []float32, src []byte, blocks int, skip uint32, ahead uintptr)
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
 TEXT ·scalesShuffledAVX512(SB), NOSPLIT, $0-72
@@ -850,9 +540,679 @@ done1:
 	VZEROUPPER
 	RET
 
-// func tileProductAVX512(sums []float32, sumStride int, x []byte, xStride int, rows int, tile []float32, depth int)
-// Requires: AVX, AVX512F
-TEXT ·tileProductAVX512(SB), NOSPLIT, $0-104
+// func scalesE4M3AVX512(dst []float32, src []byte, blocks int, skip uint32, ahead uintptr)
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, MMX+
+TEXT ·scalesE4M3AVX512(SB), NOSPLIT, $0-72
+	MOVQ         dst_base+0(FP), AX
+	MOVQ         src_base+24(FP), CX
+	MOVQ         ahead+64(FP), DX
+	VBROADCASTSS skip+56(FP), Z0
+	VPSLLD       $0x03, Z0, Z0
+	VMOVUPS      constant4<>+0(SB), Z1
+	VPSUBD       Z0, Z1, Z1
+	VMOVUPS      constant5<>+0(SB), Z2
+	VPSUBD       Z0, Z2, Z2
+	VMOVUPS      constant6<>+0(SB), Z3
+	VPSUBD       Z0, Z3, Z3
+	VMOVUPS      constant7<>+0(SB), Z4
+	VPSUBD       Z0, Z4, Z0
+	MOVQ         blocks+48(FP), BX
+	SUBQ         $0x00000008, BX
+	JL           done1
+
+loop1:
+	VMOVUPS  constant10<>+0(SB), Z4
+	VPADDB   (CX), Z4, Z5
+	VPADDB   64(CX), Z4, Z6
+	VPMINSB  Z6, Z5, Z5
+	VPADDB   128(CX), Z4, Z6
+	VPMINSB  Z6, Z5, Z5
+	VPADDB   192(CX), Z4, Z4
+	VPMINSB  Z4, Z5, Z5
+	VPSUBSB  constant11<>+0(SB), Z5, Z5
+	VPMOVB2M Z5, K1
+	KMOVQ    K1, SI
+	TESTQ    SI, SI
+	JNE      skip3
+	VMOVUPS  (CX), Z4
+	VPSLLVD  Z1, Z4, Z4
+	VPSRLD   $0x04, Z4, Z4
+	VANDPS   constant13<>+0(SB), Z4, Z4
+	VPADDD   constant12<>+0(SB), Z4, Z4
+	VMOVUPS  Z4, (AX)
+	VMOVUPS  64(CX), Z4
+	VPSLLVD  Z1, Z4, Z4
+	VPSRLD   $0x04, Z4, Z4
+	VANDPS   constant13<>+0(SB), Z4, Z4
+	VPADDD   constant12<>+0(SB), Z4, Z4
+	VMOVUPS  Z4, 64(AX)
+	VMOVUPS  (CX), Z4
+	VPSLLVD  Z2, Z4, Z4
+	VPSRLD   $0x04, Z4, Z4
+	VANDPS   constant13<>+0(SB), Z4, Z4
+	VPADDD   constant12<>+0(SB), Z4, Z4
+	VMOVUPS  Z4, 128(AX)
+	VMOVUPS  64(CX), Z4
+	VPSLLVD  Z2, Z4, Z4
+	VPSRLD   $0x04, Z4, Z4
+	VANDPS   constant13<>+0(SB), Z4, Z4
+	VPADDD   constant12<>+0(SB), Z4, Z4
+	VMOVUPS  Z4, 192(AX)
+	VMOVUPS  (CX), Z4
+	VPSLLVD  Z3, Z4, Z4
+	VPSRLD   $0x04, Z4, Z4
+	VANDPS   constant13<>+0(SB), Z4, Z4
+	VPADDD   constant12<>+0(SB), Z4, Z4
+	VMOVUPS  Z4, 256(AX)
+	VMOVUPS  64(CX), Z4
+	VPSLLVD  Z3, Z4, Z4
+	VPSRLD   $0x04, Z4, Z4
+	VANDPS   constant13<>+0(SB), Z4, Z4
+	VPADDD   constant12<>+0(SB), Z4, Z4
+	VMOVUPS  Z4, 320(AX)
+	VMOVUPS  (CX), Z4
+	VPSLLVD  Z0, Z4, Z4
+	VPSRLD   $0x04, Z4, Z4
+	VANDPS   constant13<>+0(SB), Z4, Z4
+	VPADDD   constant12<>+0(SB), Z4, Z4
+	VMOVUPS  Z4, 384(AX)
+	VMOVUPS  64(CX), Z4
+	VPSLLVD  Z0, Z4, Z4
+	VPSRLD   $0x04, Z4, Z4
+	VANDPS   constant13<>+0(SB), Z4, Z4
+	VPADDD   constant12<>+0(SB), Z4, Z4
+	VMOVUPS  Z4, 448(AX)
+	VMOVUPS  128(CX), Z4
+	VPSLLVD  Z1, Z4, Z4
+	VPSRLD   $0x04, Z4, Z4
+	VANDPS   constant13<>+0(SB), Z4, Z4
+	VPADDD   constant12<>+0(SB), Z4, Z4
+	VMOVUPS  Z4, 512(AX)
+	VMOVUPS  192(CX), Z4
+	VPSLLVD  Z1, Z4, Z4
+	VPSRLD   $0x04, Z4, Z4
+	VANDPS   constant13<>+0(SB), Z4, Z4
+	VPADDD   constant12<>+0(SB), Z4, Z4
+	VMOVUPS  Z4, 576(AX)
+	VMOVUPS  128(CX), Z4
+	VPSLLVD  Z2, Z4, Z4
+	VPSRLD   $0x04, Z4, Z4
+	VANDPS   constant13<>+0(SB), Z4, Z4
+	VPADDD   constant12<>+0(SB), Z4, Z4
+	VMOVUPS  Z4, 640(AX)
+	VMOVUPS  192(CX), Z4
+	VPSLLVD  Z2, Z4, Z4
+	VPSRLD   $0x04, Z4, Z4
+	VANDPS   constant13<>+0(SB), Z4, Z4
+	VPADDD   constant12<>+0(SB), Z4, Z4
+	VMOVUPS  Z4, 704(AX)
+	VMOVUPS  128(CX), Z4
+	VPSLLVD  Z3, Z4, Z4
+	VPSRLD   $0x04, Z4, Z4
+	VANDPS   constant13<>+0(SB), Z4, Z4
+	VPADDD   constant12<>+0(SB), Z4, Z4
+	VMOVUPS  Z4, 768(AX)
+	VMOVUPS  192(CX), Z4
+	VPSLLVD  Z3, Z4, Z4
+	VPSRLD   $0x04, Z4, Z4
+	VANDPS   constant13<>+0(SB), Z4, Z4
+	VPADDD   constant12<>+0(SB), Z4, Z4
+	VMOVUPS  Z4, 832(AX)
+	VMOVUPS  128(CX), Z4
+	VPSLLVD  Z0, Z4, Z4
+	VPSRLD   $0x04, Z4, Z4
+	VANDPS   constant13<>+0(SB), Z4, Z4
+	VPADDD   constant12<>+0(SB), Z4, Z4
+	VMOVUPS  Z4, 896(AX)
+	VMOVUPS  192(CX), Z4
+	VPSLLVD  Z0, Z4, Z4
+	VPSRLD   $0x04, Z4, Z4
+	VANDPS   constant13<>+0(SB), Z4, Z4
+	VPADDD   constant12<>+0(SB), Z4, Z4
+	VMOVUPS  Z4, 960(AX)
+	JMP      done2
+
+skip3:
+	VMOVUPS (CX), Z4
+	VPSLLVD Z1, Z4, Z4
+	VPSRLD  $0x04, Z4, Z5
+	VANDPS  constant13<>+0(SB), Z5, Z5
+	VPADDD  constant12<>+0(SB), Z5, Z5
+	VADDPS  Z5, Z5, Z6
+	VSUBPS  constant14<>+0(SB), Z6, Z6
+	VMINPS  Z5, Z6, Z5
+	VANDPS  constant16<>+0(SB), Z4, Z6
+	VPADDD  constant15<>+0(SB), Z6, Z6
+	VPSRAD  $0x1f, Z6, Z6
+	VANDPS  constant17<>+0(SB), Z4, Z4
+	VORPS   Z5, Z4, Z4
+	VORPS   Z6, Z4, Z4
+	VMOVUPS Z4, (AX)
+	VMOVUPS 64(CX), Z4
+	VPSLLVD Z1, Z4, Z4
+	VPSRLD  $0x04, Z4, Z5
+	VANDPS  constant13<>+0(SB), Z5, Z5
+	VPADDD  constant12<>+0(SB), Z5, Z5
+	VADDPS  Z5, Z5, Z6
+	VSUBPS  constant14<>+0(SB), Z6, Z6
+	VMINPS  Z5, Z6, Z5
+	VANDPS  constant16<>+0(SB), Z4, Z6
+	VPADDD  constant15<>+0(SB), Z6, Z6
+	VPSRAD  $0x1f, Z6, Z6
+	VANDPS  constant17<>+0(SB), Z4, Z4
+	VORPS   Z5, Z4, Z4
+	VORPS   Z6, Z4, Z4
+	VMOVUPS Z4, 64(AX)
+	VMOVUPS (CX), Z4
+	VPSLLVD Z2, Z4, Z4
+	VPSRLD  $0x04, Z4, Z5
+	VANDPS  constant13<>+0(SB), Z5, Z5
+	VPADDD  constant12<>+0(SB), Z5, Z5
+	VADDPS  Z5, Z5, Z6
+	VSUBPS  constant14<>+0(SB), Z6, Z6
+	VMINPS  Z5, Z6, Z5
+	VANDPS  constant16<>+0(SB), Z4, Z6
+	VPADDD  constant15<>+0(SB), Z6, Z6
+	VPSRAD  $0x1f, Z6, Z6
+	VANDPS  constant17<>+0(SB), Z4, Z4
+	VORPS   Z5, Z4, Z4
+	VORPS   Z6, Z4, Z4
+	VMOVUPS Z4, 128(AX)
+	VMOVUPS 64(CX), Z4
+	VPSLLVD Z2, Z4, Z4
+	VPSRLD  $0x04, Z4, Z5
+	VANDPS  constant13<>+0(SB), Z5, Z5
+	VPADDD  constant12<>+0(SB), Z5, Z5
+	VADDPS  Z5, Z5, Z6
+	VSUBPS  constant14<>+0(SB), Z6, Z6
+	VMINPS  Z5, Z6, Z5
+	VANDPS  constant16<>+0(SB), Z4, Z6
+	VPADDD  constant15<>+0(SB), Z6, Z6
+	VPSRAD  $0x1f, Z6, Z6
+	VANDPS  constant17<>+0(SB), Z4, Z4
+	VORPS   Z5, Z4, Z4
+	VORPS   Z6, Z4, Z4
+	VMOVUPS Z4, 192(AX)
+	VMOVUPS (CX), Z4
+	VPSLLVD Z3, Z4, Z4
+	VPSRLD  $0x04, Z4, Z5
+	VANDPS  constant13<>+0(SB), Z5, Z5
+	VPADDD  constant12<>+0(SB), Z5, Z5
+	VADDPS  Z5, Z5, Z6
+	VSUBPS  constant14<>+0(SB), Z6, Z6
+	VMINPS  Z5, Z6, Z5
+	VANDPS  constant16<>+0(SB), Z4, Z6
+	VPADDD  constant15<>+0(SB), Z6, Z6
+	VPSRAD  $0x1f, Z6, Z6
+	VANDPS  constant17<>+0(SB), Z4, Z4
+	VORPS   Z5, Z4, Z4
+	VORPS   Z6, Z4, Z4
+	VMOVUPS Z4, 256(AX)
+	VMOVUPS 64(CX), Z4
+	VPSLLVD Z3, Z4, Z4
+	VPSRLD  $0x04, Z4, Z5
+	VANDPS  constant13<>+0(SB), Z5, Z5
+	VPADDD  constant12<>+0(SB), Z5, Z5
+	VADDPS  Z5, Z5, Z6
+	VSUBPS  constant14<>+0(SB), Z6, Z6
+	VMINPS  Z5, Z6, Z5
+	VANDPS  constant16<>+0(SB), Z4, Z6
+	VPADDD  constant15<>+0(SB), Z6, Z6
+	VPSRAD  $0x1f, Z6, Z6
+	VANDPS  constant17<>+0(SB), Z4, Z4
+	VORPS   Z5, Z4, Z4
+	VORPS   Z6, Z4, Z4
+	VMOVUPS Z4, 320(AX)
+	VMOVUPS (CX), Z4
+	VPSLLVD Z0, Z4, Z4
+	VPSRLD  $0x04, Z4, Z5
+	VANDPS  constant13<>+0(SB), Z5, Z5
+	VPADDD  constant12<>+0(SB), Z5, Z5
+	VADDPS  Z5, Z5, Z6
+	VSUBPS  constant14<>+0(SB), Z6, Z6
+	VMINPS  Z5, Z6, Z5
+	VANDPS  constant16<>+0(SB), Z4, Z6
+	VPADDD  constant15<>+0(SB), Z6, Z6
+	VPSRAD  $0x1f, Z6, Z6
+	VANDPS  constant17<>+0(SB), Z4, Z4
+	VORPS   Z5, Z4, Z4
+	VORPS   Z6, Z4, Z4
+	VMOVUPS Z4, 384(AX)
+	VMOVUPS 64(CX), Z4
+	VPSLLVD Z0, Z4, Z4
+	VPSRLD  $0x04, Z4, Z5
+	VANDPS  constant13<>+0(SB), Z5, Z5
+	VPADDD  constant12<>+0(SB), Z5, Z5
+	VADDPS  Z5, Z5, Z6
+	VSUBPS  constant14<>+0(SB), Z6, Z6
+	VMINPS  Z5, Z6, Z5
+	VANDPS  constant16<>+0(SB), Z4, Z6
+	VPADDD  constant15<>+0(SB), Z6, Z6
+	VPSRAD  $0x1f, Z6, Z6
+	VANDPS  constant17<>+0(SB), Z4, Z4
+	VORPS   Z5, Z4, Z4
+	VORPS   Z6, Z4, Z4
+	VMOVUPS Z4, 448(AX)
+	VMOVUPS 128(CX), Z4
+	VPSLLVD Z1, Z4, Z4
+	VPSRLD  $0x04, Z4, Z5
+	VANDPS  constant13<>+0(SB), Z5, Z5
+	VPADDD  constant12<>+0(SB), Z5, Z5
+	VADDPS  Z5, Z5, Z6
+	VSUBPS  constant14<>+0(SB), Z6, Z6
+	VMINPS  Z5, Z6, Z5
+	VANDPS  constant16<>+0(SB), Z4, Z6
+	VPADDD  constant15<>+0(SB), Z6, Z6
+	VPSRAD  $0x1f, Z6, Z6
+	VANDPS  constant17<>+0(SB), Z4, Z4
+	VORPS   Z5, Z4, Z4
+	VORPS   Z6, Z4, Z4
+	VMOVUPS Z4, 512(AX)
+	VMOVUPS 192(CX), Z4
+	VPSLLVD Z1, Z4, Z4
+	VPSRLD  $0x04, Z4, Z5
+	VANDPS  constant13<>+0(SB), Z5, Z5
+	VPADDD  constant12<>+0(SB), Z5, Z5
+	VADDPS  Z5, Z5, Z6
+	VSUBPS  constant14<>+0(SB), Z6, Z6
+	VMINPS  Z5, Z6, Z5
+	VANDPS  constant16<>+0(SB), Z4, Z6
+	VPADDD  constant15<>+0(SB), Z6, Z6
+	VPSRAD  $0x1f, Z6, Z6
+	VANDPS  constant17<>+0(SB), Z4, Z4
+	VORPS   Z5, Z4, Z4
+	VORPS   Z6, Z4, Z4
+	VMOVUPS Z4, 576(AX)
+	VMOVUPS 128(CX), Z4
+	VPSLLVD Z2, Z4, Z4
+	VPSRLD  $0x04, Z4, Z5
+	VANDPS  constant13<>+0(SB), Z5, Z5
+	VPADDD  constant12<>+0(SB), Z5, Z5
+	VADDPS  Z5, Z5, Z6
+	VSUBPS  constant14<>+0(SB), Z6, Z6
+	VMINPS  Z5, Z6, Z5
+	VANDPS  constant16<>+0(SB), Z4, Z6
+	VPADDD  constant15<>+0(SB), Z6, Z6
+	VPSRAD  $0x1f, Z6, Z6
+	VANDPS  constant17<>+0(SB), Z4, Z4
+	VORPS   Z5, Z4, Z4
+	VORPS   Z6, Z4, Z4
+	VMOVUPS Z4, 640(AX)
+	VMOVUPS 192(CX), Z4
+	VPSLLVD Z2, Z4, Z4
+	VPSRLD  $0x04, Z4, Z5
+	VANDPS  constant13<>+0(SB), Z5, Z5
+	VPADDD  constant12<>+0(SB), Z5, Z5
+	VADDPS  Z5, Z5, Z6
+	VSUBPS  constant14<>+0(SB), Z6, Z6
+	VMINPS  Z5, Z6, Z5
+	VANDPS  constant16<>+0(SB), Z4, Z6
+	VPADDD  constant15<>+0(SB), Z6, Z6
+	VPSRAD  $0x1f, Z6, Z6
+	VANDPS  constant17<>+0(SB), Z4, Z4
+	VORPS   Z5, Z4, Z4
+	VORPS   Z6, Z4, Z4
+	VMOVUPS Z4, 704(AX)
+	VMOVUPS 128(CX), Z4
+	VPSLLVD Z3, Z4, Z4
+	VPSRLD  $0x04, Z4, Z5
+	VANDPS  constant13<>+0(SB), Z5, Z5
+	VPADDD  constant12<>+0(SB), Z5, Z5
+	VADDPS  Z5, Z5, Z6
+	VSUBPS  constant14<>+0(SB), Z6, Z6
+	VMINPS  Z5, Z6, Z5
+	VANDPS  constant16<>+0(SB), Z4, Z6
+	VPADDD  constant15<>+0(SB), Z6, Z6
+	VPSRAD  $0x1f, Z6, Z6
+	VANDPS  constant17<>+0(SB), Z4, Z4
+	VORPS   Z5, Z4, Z4
+	VORPS   Z6, Z4, Z4
+	VMOVUPS Z4, 768(AX)
+	VMOVUPS 192(CX), Z4
+	VPSLLVD Z3, Z4, Z4
+	VPSRLD  $0x04, Z4, Z5
+	VANDPS  constant13<>+0(SB), Z5, Z5
+	VPADDD  constant12<>+0(SB), Z5, Z5
+	VADDPS  Z5, Z5, Z6
+	VSUBPS  constant14<>+0(SB), Z6, Z6
+	VMINPS  Z5, Z6, Z5
+	VANDPS  constant16<>+0(SB), Z4, Z6
+	VPADDD  constant15<>+0(SB), Z6, Z6
+	VPSRAD  $0x1f, Z6, Z6
+	VANDPS  constant17<>+0(SB), Z4, Z4
+	VORPS   Z5, Z4, Z4
+	VORPS   Z6, Z4, Z4
+	VMOVUPS Z4, 832(AX)
+	VMOVUPS 128(CX), Z4
+	VPSLLVD Z0, Z4, Z4
+	VPSRLD  $0x04, Z4, Z5
+	VANDPS  constant13<>+0(SB), Z5, Z5
+	VPADDD  constant12<>+0(SB), Z5, Z5
+	VADDPS  Z5, Z5, Z6
+	VSUBPS  constant14<>+0(SB), Z6, Z6
+	VMINPS  Z5, Z6, Z5
+	VANDPS  constant16<>+0(SB), Z4, Z6
+	VPADDD  constant15<>+0(SB), Z6, Z6
+	VPSRAD  $0x1f, Z6, Z6
+	VANDPS  constant17<>+0(SB), Z4, Z4
+	VORPS   Z5, Z4, Z4
+	VORPS   Z6, Z4, Z4
+	VMOVUPS Z4, 896(AX)
+	VMOVUPS 192(CX), Z4
+	VPSLLVD Z0, Z4, Z4
+	VPSRLD  $0x04, Z4, Z5
+	VANDPS  constant13<>+0(SB), Z5, Z5
+	VPADDD  constant12<>+0(SB), Z5, Z5
+	VADDPS  Z5, Z5, Z6
+	VSUBPS  constant14<>+0(SB), Z6, Z6
+	VMINPS  Z5, Z6, Z5
+	VANDPS  constant16<>+0(SB), Z4, Z6
+	VPADDD  constant15<>+0(SB), Z6, Z6
+	VPSRAD  $0x1f, Z6, Z6
+	VANDPS  constant17<>+0(SB), Z4, Z4
+	VORPS   Z5, Z4, Z4
+	VORPS   Z6, Z4, Z4
+	VMOVUPS Z4, 960(AX)
+
+done2:
+	PREFETCHT1 (DX)
+	PREFETCHT1 64(DX)
+	PREFETCHT1 128(DX)
+	PREFETCHT1 192(DX)
+	ADDQ       $0x00000100, DX
+	ADDQ       $0x00000100, CX
+	ADDQ       $0x00000400, AX
+	SUBQ       $0x00000008, BX
+	JGE        loop1
+
+done1:
+	ADDQ $0x00000008, BX
+	VZEROUPPER
+	RET
+
+DATA constant10<>+0(SB)/8, $0x0101010101010101
+DATA constant10<>+8(SB)/8, $0x0101010101010101
+DATA constant10<>+16(SB)/8, $0x0101010101010101
+DATA constant10<>+24(SB)/8, $0x0101010101010101
+DATA constant10<>+32(SB)/8, $0x0101010101010101
+DATA constant10<>+40(SB)/8, $0x0101010101010101
+DATA constant10<>+48(SB)/8, $0x0101010101010101
+DATA constant10<>+56(SB)/8, $0x0101010101010101
+GLOBL constant10<>(SB), RODATA|NOPTR, $64
+
+DATA constant11<>+0(SB)/8, $0x0909090909090909
+DATA constant11<>+8(SB)/8, $0x0909090909090909
+DATA constant11<>+16(SB)/8, $0x0909090909090909
+DATA constant11<>+24(SB)/8, $0x0909090909090909
+DATA constant11<>+32(SB)/8, $0x0909090909090909
+DATA constant11<>+40(SB)/8, $0x0909090909090909
+DATA constant11<>+48(SB)/8, $0x0909090909090909
+DATA constant11<>+56(SB)/8, $0x0909090909090909
+GLOBL constant11<>(SB), RODATA|NOPTR, $64
+
+DATA constant12<>+0(SB)/8, $0x3c0000003c000000
+DATA constant12<>+8(SB)/8, $0x3c0000003c000000
+DATA constant12<>+16(SB)/8, $0x3c0000003c000000
+DATA constant12<>+24(SB)/8, $0x3c0000003c000000
+DATA constant12<>+32(SB)/8, $0x3c0000003c000000
+DATA constant12<>+40(SB)/8, $0x3c0000003c000000
+DATA constant12<>+48(SB)/8, $0x3c0000003c000000
+DATA constant12<>+56(SB)/8, $0x3c0000003c000000
+GLOBL constant12<>(SB), RODATA|NOPTR, $64
+
+DATA constant13<>+0(SB)/8, $0x07f0000007f00000
+DATA constant13<>+8(SB)/8, $0x07f0000007f00000
+DATA constant13<>+16(SB)/8, $0x07f0000007f00000
+DATA constant13<>+24(SB)/8, $0x07f0000007f00000
+DATA constant13<>+32(SB)/8, $0x07f0000007f00000
+DATA constant13<>+40(SB)/8, $0x07f0000007f00000
+DATA constant13<>+48(SB)/8, $0x07f0000007f00000
+DATA constant13<>+56(SB)/8, $0x07f0000007f00000
+GLOBL constant13<>(SB), RODATA|NOPTR, $64
+
+DATA constant14<>+0(SB)/8, $0x3c8000003c800000
+DATA constant14<>+8(SB)/8, $0x3c8000003c800000
+DATA constant14<>+16(SB)/8, $0x3c8000003c800000
+DATA constant14<>+24(SB)/8, $0x3c8000003c800000
+DATA constant14<>+32(SB)/8, $0x3c8000003c800000
+DATA constant14<>+40(SB)/8, $0x3c8000003c800000
+DATA constant14<>+48(SB)/8, $0x3c8000003c800000
+DATA constant14<>+56(SB)/8, $0x3c8000003c800000
+GLOBL constant14<>(SB), RODATA|NOPTR, $64
+
+DATA constant15<>+0(SB)/8, $0x0100000001000000
+DATA constant15<>+8(SB)/8, $0x0100000001000000
+DATA constant15<>+16(SB)/8, $0x0100000001000000
+DATA constant15<>+24(SB)/8, $0x0100000001000000
+DATA constant15<>+32(SB)/8, $0x0100000001000000
+DATA constant15<>+40(SB)/8, $0x0100000001000000
+DATA constant15<>+48(SB)/8, $0x0100000001000000
+DATA constant15<>+56(SB)/8, $0x0100000001000000
+GLOBL constant15<>(SB), RODATA|NOPTR, $64
+
+DATA constant16<>+0(SB)/8, $0x7f0000007f000000
+DATA constant16<>+8(SB)/8, $0x7f0000007f000000
+DATA constant16<>+16(SB)/8, $0x7f0000007f000000
+DATA constant16<>+24(SB)/8, $0x7f0000007f000000
+DATA constant16<>+32(SB)/8, $0x7f0000007f000000
+DATA constant16<>+40(SB)/8, $0x7f0000007f000000
+DATA constant16<>+48(SB)/8, $0x7f0000007f000000
+DATA constant16<>+56(SB)/8, $0x7f0000007f000000
+GLOBL constant16<>(SB), RODATA|NOPTR, $64
+
+DATA constant17<>+0(SB)/8, $0x8000000080000000
+DATA constant17<>+8(SB)/8, $0x8000000080000000
+DATA constant17<>+16(SB)/8, $0x8000000080000000
+DATA constant17<>+24(SB)/8, $0x8000000080000000
+DATA constant17<>+32(SB)/8, $0x8000000080000000
+DATA constant17<>+40(SB)/8, $0x8000000080000000
+DATA constant17<>+48(SB)/8, $0x8000000080000000
+DATA constant17<>+56(SB)/8, $0x8000000080000000
+GLOBL constant17<>(SB), RODATA|NOPTR, $64
+
+// func decodeBytesAVX512(tile []byte, codes []byte, rowStride int, pieceStride int, pieces int, ahead uintptr)
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, MMX+
+TEXT ·decodeBytesAVX512(SB), $1088-80
+	MOVQ    tile_base+0(FP), AX
+	VMOVUPS constant18<>+0(SB), Z0
+	VMOVUPS constant19<>+0(SB), Z1
+	MOVQ    ahead+72(FP), CX
+	VMOVUPS constant20<>+0(SB), Z2
+	VMOVUPS constant21<>+0(SB), Z3
+	LEAQ    63(SP), DX
+	ANDQ    $-64, DX
+	MOVQ    codes_base+24(FP), BX
+	LEAQ    (BX), DI
+	MOVQ    DI, SI
+	CMPQ    pieceStride+56(FP), $0x00000100
+	JNE     skip1
+	XORQ    SI, SI
+
+skip1:
+	MOVQ pieces+64(FP), R8
+	SUBQ $0x00000001, R8
+	JL   done2
+
+loop2:
+	CMPQ            DI, SI
+	JNE             skip3
+	LEAQ            (DX), DI
+	LEAQ            (BX), SI
+	MOVQ            rowStride+48(FP), R9
+	VBROADCASTI64X4 (SI), Z4
+	VINSERTI64X4    $0x01, (SI)(R9*1), Z4, Z4
+	VBROADCASTI64X4 32(SI), Z5
+	VINSERTI64X4    $0x01, 32(SI)(R9*1), Z5, Z5
+	LEAQ            (SI)(R9*2), SI
+	VBROADCASTI64X4 (SI), Z6
+	VINSERTI64X4    $0x01, (SI)(R9*1), Z6, Z6
+	VBROADCASTI64X4 32(SI), Z7
+	VINSERTI64X4    $0x01, 32(SI)(R9*1), Z7, Z7
+	LEAQ            (SI)(R9*2), SI
+	VSHUFI64X2      $0x88, Z6, Z4, Z8
+	VMOVUPS         Z8, (DI)
+	VSHUFI64X2      $0xdd, Z6, Z4, Z4
+	VMOVUPS         Z4, 256(DI)
+	VSHUFI64X2      $0x88, Z7, Z5, Z4
+	VMOVUPS         Z4, 512(DI)
+	VSHUFI64X2      $0xdd, Z7, Z5, Z4
+	VMOVUPS         Z4, 768(DI)
+	VBROADCASTI64X4 (SI), Z4
+	VINSERTI64X4    $0x01, (SI)(R9*1), Z4, Z4
+	VBROADCASTI64X4 32(SI), Z5
+	VINSERTI64X4    $0x01, 32(SI)(R9*1), Z5, Z5
+	LEAQ            (SI)(R9*2), SI
+	VBROADCASTI64X4 (SI), Z6
+	VINSERTI64X4    $0x01, (SI)(R9*1), Z6, Z6
+	VBROADCASTI64X4 32(SI), Z7
+	VINSERTI64X4    $0x01, 32(SI)(R9*1), Z7, Z7
+	LEAQ            (SI)(R9*2), SI
+	VSHUFI64X2      $0x88, Z6, Z4, Z8
+	VMOVUPS         Z8, 64(DI)
+	VSHUFI64X2      $0xdd, Z6, Z4, Z4
+	VMOVUPS         Z4, 320(DI)
+	VSHUFI64X2      $0x88, Z7, Z5, Z4
+	VMOVUPS         Z4, 576(DI)
+	VSHUFI64X2      $0xdd, Z7, Z5, Z4
+	VMOVUPS         Z4, 832(DI)
+	VBROADCASTI64X4 (SI), Z4
+	VINSERTI64X4    $0x01, (SI)(R9*1), Z4, Z4
+	VBROADCASTI64X4 32(SI), Z5
+	VINSERTI64X4    $0x01, 32(SI)(R9*1), Z5, Z5
+	LEAQ            (SI)(R9*2), SI
+	VBROADCASTI64X4 (SI), Z6
+	VINSERTI64X4    $0x01, (SI)(R9*1), Z6, Z6
+	VBROADCASTI64X4 32(SI), Z7
+	VINSERTI64X4    $0x01, 32(SI)(R9*1), Z7, Z7
+	LEAQ            (SI)(R9*2), SI
+	VSHUFI64X2      $0x88, Z6, Z4, Z8
+	VMOVUPS         Z8, 128(DI)
+	VSHUFI64X2      $0xdd, Z6, Z4, Z4
+	VMOVUPS         Z4, 384(DI)
+	VSHUFI64X2      $0x88, Z7, Z5, Z4
+	VMOVUPS         Z4, 640(DI)
+	VSHUFI64X2      $0xdd, Z7, Z5, Z4
+	VMOVUPS         Z4, 896(DI)
+	VBROADCASTI64X4 (SI), Z4
+	VINSERTI64X4    $0x01, (SI)(R9*1), Z4, Z4
+	VBROADCASTI64X4 32(SI), Z5
+	VINSERTI64X4    $0x01, 32(SI)(R9*1), Z5, Z5
+	LEAQ            (SI)(R9*2), SI
+	VBROADCASTI64X4 (SI), Z6
+	VINSERTI64X4    $0x01, (SI)(R9*1), Z6, Z6
+	VBROADCASTI64X4 32(SI), Z7
+	VINSERTI64X4    $0x01, 32(SI)(R9*1), Z7, Z7
+	LEAQ            (SI)(R9*2), SI
+	VSHUFI64X2      $0x88, Z6, Z4, Z8
+	VMOVUPS         Z8, 192(DI)
+	VSHUFI64X2      $0xdd, Z6, Z4, Z4
+	VMOVUPS         Z4, 448(DI)
+	VSHUFI64X2      $0x88, Z7, Z5, Z4
+	VMOVUPS         Z4, 704(DI)
+	VSHUFI64X2      $0xdd, Z7, Z5, Z4
+	VMOVUPS         Z4, 960(DI)
+	ADDQ            $0x00000040, BX
+	LEAQ            1024(DI), SI
+
+skip3:
+	PREFETCHT1 (CX)
+	PREFETCHT1 64(CX)
+	PREFETCHT1 128(CX)
+	PREFETCHT1 192(CX)
+	ADDQ       $0x00000100, CX
+	VMOVUPS    (DI), Z4
+	VPERMT2D   64(DI), Z2, Z4
+	VMOVUPS    128(DI), Z5
+	VPERMT2D   192(DI), Z2, Z5
+	VSHUFI64X2 $0x44, Z5, Z4, Z6
+	VSHUFI64X2 $0xee, Z5, Z4, Z4
+	VMOVUPS    (DI), Z5
+	VPERMT2D   64(DI), Z3, Z5
+	VMOVUPS    128(DI), Z7
+	VPERMT2D   192(DI), Z3, Z7
+	VSHUFI64X2 $0x44, Z7, Z5, Z8
+	VSHUFI64X2 $0xee, Z7, Z5, Z5
+	ADDQ       $0x00000100, DI
+	VANDPS     Z1, Z6, Z7
+	VPSHUFB    Z7, Z0, Z7
+	VMOVUPS    Z7, (AX)
+	VPSRLD     $0x04, Z6, Z6
+	VANDPS     Z1, Z6, Z6
+	VPSHUFB    Z6, Z0, Z6
+	VMOVUPS    Z6, 128(AX)
+	VANDPS     Z1, Z4, Z6
+	VPSHUFB    Z6, Z0, Z6
+	VMOVUPS    Z6, 256(AX)
+	VPSRLD     $0x04, Z4, Z4
+	VANDPS     Z1, Z4, Z4
+	VPSHUFB    Z4, Z0, Z4
+	VMOVUPS    Z4, 384(AX)
+	VANDPS     Z1, Z8, Z4
+	VPSHUFB    Z4, Z0, Z4
+	VMOVUPS    Z4, 512(AX)
+	VPSRLD     $0x04, Z8, Z4
+	VANDPS     Z1, Z4, Z4
+	VPSHUFB    Z4, Z0, Z4
+	VMOVUPS    Z4, 640(AX)
+	VANDPS     Z1, Z5, Z4
+	VPSHUFB    Z4, Z0, Z4
+	VMOVUPS    Z4, 768(AX)
+	VPSRLD     $0x04, Z5, Z4
+	VANDPS     Z1, Z4, Z4
+	VPSHUFB    Z4, Z0, Z4
+	VMOVUPS    Z4, 896(AX)
+	ADDQ       $0x00000400, AX
+	SUBQ       $0x00000001, R8
+	JGE        loop2
+
+done2:
+	ADDQ $0x00000001, R8
+	VZEROUPPER
+	RET
+
+DATA constant18<>+0(SB)/8, $0x1c18161413121110
+DATA constant18<>+8(SB)/8, $0x04080a0c0d0e0f10
+DATA constant18<>+16(SB)/8, $0x1c18161413121110
+DATA constant18<>+24(SB)/8, $0x04080a0c0d0e0f10
+DATA constant18<>+32(SB)/8, $0x1c18161413121110
+DATA constant18<>+40(SB)/8, $0x04080a0c0d0e0f10
+DATA constant18<>+48(SB)/8, $0x1c18161413121110
+DATA constant18<>+56(SB)/8, $0x04080a0c0d0e0f10
+GLOBL constant18<>(SB), RODATA|NOPTR, $64
+
+DATA constant19<>+0(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant19<>+8(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant19<>+16(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant19<>+24(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant19<>+32(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant19<>+40(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant19<>+48(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant19<>+56(SB)/8, $0x0f0f0f0f0f0f0f0f
+GLOBL constant19<>(SB), RODATA|NOPTR, $64
+
+DATA constant20<>+0(SB)/8, $0x0000000400000000
+DATA constant20<>+8(SB)/8, $0x0000000c00000008
+DATA constant20<>+16(SB)/8, $0x0000001400000010
+DATA constant20<>+24(SB)/8, $0x0000001c00000018
+DATA constant20<>+32(SB)/8, $0x0000000500000001
+DATA constant20<>+40(SB)/8, $0x0000000d00000009
+DATA constant20<>+48(SB)/8, $0x0000001500000011
+DATA constant20<>+56(SB)/8, $0x0000001d00000019
+GLOBL constant20<>(SB), RODATA|NOPTR, $64
+
+DATA constant21<>+0(SB)/8, $0x0000000600000002
+DATA constant21<>+8(SB)/8, $0x0000000e0000000a
+DATA constant21<>+16(SB)/8, $0x0000001600000012
+DATA constant21<>+24(SB)/8, $0x0000001e0000001a
+DATA constant21<>+32(SB)/8, $0x0000000700000003
+DATA constant21<>+40(SB)/8, $0x0000000f0000000b
+DATA constant21<>+48(SB)/8, $0x0000001700000013
+DATA constant21<>+56(SB)/8, $0x0000001f0000001b
+GLOBL constant21<>(SB), RODATA|NOPTR, $64
+
+// func floatTiledAVX512(sums []float32, sumStride int, x []byte, xStride int, rows int, tile []float32, scales []float32, run int, runs int)
+// Requires: AVX, AVX512DQ, AVX512F
+TEXT ·floatTiledAVX512(SB), NOSPLIT, $0-136
 	MOVQ sums_base+0(FP), AX
 	MOVQ x_base+32(FP), CX
 	MOVQ xStride+56(FP), DX
@@ -861,43 +1221,49 @@ TEXT ·tileProductAVX512(SB), NOSPLIT, $0-104
 	JL   done1
 
 loop1:
-	LEAQ    (CX), SI
-	LEAQ    (SI)(DX*2), DI
-	ADDQ    DX, DI
-	LEAQ    (DI)(DX*2), R8
-	ADDQ    DX, R8
-	LEAQ    (R8)(DX*2), R9
-	ADDQ    DX, R9
-	VMOVUPS constant7<>+0(SB), Z0
-	VMOVUPS constant7<>+0(SB), Z1
-	VMOVUPS constant7<>+0(SB), Z2
-	VMOVUPS constant7<>+0(SB), Z3
-	VMOVUPS constant7<>+0(SB), Z4
-	VMOVUPS constant7<>+0(SB), Z5
-	VMOVUPS constant7<>+0(SB), Z6
-	VMOVUPS constant7<>+0(SB), Z7
-	VMOVUPS constant7<>+0(SB), Z8
-	VMOVUPS constant7<>+0(SB), Z9
-	VMOVUPS constant7<>+0(SB), Z10
-	VMOVUPS constant7<>+0(SB), Z11
-	VMOVUPS constant7<>+0(SB), Z12
-	VMOVUPS constant7<>+0(SB), Z13
-	VMOVUPS constant7<>+0(SB), Z14
-	VMOVUPS constant7<>+0(SB), Z15
-	VMOVUPS constant7<>+0(SB), Z16
-	VMOVUPS constant7<>+0(SB), Z17
-	VMOVUPS constant7<>+0(SB), Z18
-	VMOVUPS constant7<>+0(SB), Z19
-	VMOVUPS constant7<>+0(SB), Z20
-	VMOVUPS constant7<>+0(SB), Z21
-	VMOVUPS constant7<>+0(SB), Z22
-	VMOVUPS constant7<>+0(SB), Z23
-	MOVQ    tile_base+72(FP), R10
-	MOVQ    depth+96(FP), R11
-	SUBQ    $0x00000001, R11
-	JL      done2
+	LEAQ (CX), SI
+	LEAQ (SI)(DX*2), DI
+	ADDQ DX, DI
+	LEAQ (DI)(DX*2), R8
+	ADDQ DX, R8
+	LEAQ (R8)(DX*2), R9
+	ADDQ DX, R9
+	MOVQ tile_base+72(FP), R10
+	MOVQ scales_base+96(FP), R11
+	MOVQ runs+128(FP), R12
+	SUBQ $0x00000001, R12
+	JL   done2
 
 loop2:
+	VXORPS Z0, Z0, Z0
+	VXORPS Z1, Z1, Z1
+	VXORPS Z2, Z2, Z2
+	VXORPS Z3, Z3, Z3
+	VXORPS Z4, Z4, Z4
+	VXORPS Z5, Z5, Z5
+	VXORPS Z6, Z6, Z6
+	VXORPS Z7, Z7, Z7
+	VXORPS Z8, Z8, Z8
+	VXORPS Z9, Z9, Z9
+	VXORPS Z10, Z10, Z10
+	VXORPS Z11, Z11, Z11
+	VXORPS Z12, Z12, Z12
+	VXORPS Z13, Z13, Z13
+	VXORPS Z14, Z14, Z14
+	VXORPS Z15, Z15, Z15
+	VXORPS Z16, Z16, Z16
+	VXORPS Z17, Z17, Z17
+	VXORPS Z18, Z18, Z18
+	VXORPS Z19, Z19, Z19
+	VXORPS Z20, Z20, Z20
+	VXORPS Z21, Z21, Z21
+	VXORPS Z22, Z22, Z22
+	VXORPS Z23, Z23, Z23
+	MOVQ   run+120(FP), R13
+	SUBQ   $0x00000001, R13
+	JL     done3
+
+loop3:
 	VMOVUPS      (R10), Z24
 	VMOVUPS      64(R10), Z25
 	VBROADCASTSS (SI), Z26
@@ -941,113 +1307,127 @@ loop2:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000004, R8
 	ADDQ         $0x00000004, R9
-	SUBQ         $0x00000001, R11
-	JGE          loop2
+	SUBQ         $0x00000001, R13
+	JGE          loop3
+
+done3:
+	ADDQ        $0x00000001, R13
+	VMOVUPS     (R11), Z24
+	VMOVUPS     64(R11), Z25
+	VFMADD213PS (AX), Z24, Z0
+	VMOVUPS     Z0, (AX)
+	VFMADD213PS 64(AX), Z25, Z1
+	VMOVUPS     Z1, 64(AX)
+	LEAQ        (AX), R13
+	MOVQ        sumStride+24(FP), R14
+	LEAQ        (R13)(R14*4), R13
+	VFMADD213PS (R13), Z24, Z2
+	VMOVUPS     Z2, (R13)
+	VFMADD213PS 64(R13), Z25, Z3
+	VMOVUPS     Z3, 64(R13)
+	LEAQ        (R13)(R14*4), R13
+	VFMADD213PS (R13), Z24, Z4
+	VMOVUPS     Z4, (R13)
+	VFMADD213PS 64(R13), Z25, Z5
+	VMOVUPS     Z5, 64(R13)
+	LEAQ        (R13)(R14*4), R13
+	VFMADD213PS (R13), Z24, Z6
+	VMOVUPS     Z6, (R13)
+	VFMADD213PS 64(R13), Z25, Z7
+	VMOVUPS     Z7, 64(R13)
+	LEAQ        (R13)(R14*4), R13
+	VFMADD213PS (R13), Z24, Z8
+	VMOVUPS     Z8, (R13)
+	VFMADD213PS 64(R13), Z25, Z9
+	VMOVUPS     Z9, 64(R13)
+	LEAQ        (R13)(R14*4), R13
+	VFMADD213PS (R13), Z24, Z10
+	VMOVUPS     Z10, (R13)
+	VFMADD213PS 64(R13), Z25, Z11
+	VMOVUPS     Z11, 64(R13)
+	LEAQ        (R13)(R14*4), R13
+	VFMADD213PS (R13), Z24, Z12
+	VMOVUPS     Z12, (R13)
+	VFMADD213PS 64(R13), Z25, Z13
+	VMOVUPS     Z13, 64(R13)
+	LEAQ        (R13)(R14*4), R13
+	VFMADD213PS (R13), Z24, Z14
+	VMOVUPS     Z14, (R13)
+	VFMADD213PS 64(R13), Z25, Z15
+	VMOVUPS     Z15, 64(R13)
+	LEAQ        (R13)(R14*4), R13
+	VFMADD213PS (R13), Z24, Z16
+	VMOVUPS     Z16, (R13)
+	VFMADD213PS 64(R13), Z25, Z17
+	VMOVUPS     Z17, 64(R13)
+	LEAQ        (R13)(R14*4), R13
+	VFMADD213PS (R13), Z24, Z18
+	VMOVUPS     Z18, (R13)
+	VFMADD213PS 64(R13), Z25, Z19
+	VMOVUPS     Z19, 64(R13)
+	LEAQ        (R13)(R14*4), R13
+	VFMADD213PS (R13), Z24, Z20
+	VMOVUPS     Z20, (R13)
+	VFMADD213PS 64(R13), Z25, Z21
+	VMOVUPS     Z21, 64(R13)
+	LEAQ        (R13)(R14*4), R13
+	VFMADD213PS (R13), Z24, Z22
+	VMOVUPS     Z22, (R13)
+	VFMADD213PS 64(R13), Z25, Z23
+	VMOVUPS     Z23, 64(R13)
+	ADDQ        $0x00000080, R11
+	SUBQ        $0x00000001, R12
+	JGE         loop2
 
 done2:
-	ADDQ    $0x00000001, R11
-	VADDPS  (AX), Z0, Z0
-	VMOVUPS Z0, (AX)
-	VADDPS  64(AX), Z1, Z0
-	VMOVUPS Z0, 64(AX)
-	LEAQ    (AX), SI
-	MOVQ    sumStride+24(FP), DI
-	LEAQ    (SI)(DI*4), SI
-	VADDPS  (SI), Z2, Z0
-	VMOVUPS Z0, (SI)
-	VADDPS  64(SI), Z3, Z0
-	VMOVUPS Z0, 64(SI)
-	LEAQ    (SI)(DI*4), SI
-	VADDPS  (SI), Z4, Z0
-	VMOVUPS Z0, (SI)
-	VADDPS  64(SI), Z5, Z0
-	VMOVUPS Z0, 64(SI)
-	LEAQ    (SI)(DI*4), SI
-	VADDPS  (SI), Z6, Z0
-	VMOVUPS Z0, (SI)
-	VADDPS  64(SI), Z7, Z0
-	VMOVUPS Z0, 64(SI)
-	LEAQ    (SI)(DI*4), SI
-	VADDPS  (SI), Z8, Z0
-	VMOVUPS Z0, (SI)
-	VADDPS  64(SI), Z9, Z0
-	VMOVUPS Z0, 64(SI)
-	LEAQ    (SI)(DI*4), SI
-	VADDPS  (SI), Z10, Z0
-	VMOVUPS Z0, (SI)
-	VADDPS  64(SI), Z11, Z0
-	VMOVUPS Z0, 64(SI)
-	LEAQ    (SI)(DI*4), SI
-	VADDPS  (SI), Z12, Z0
-	VMOVUPS Z0, (SI)
-	VADDPS  64(SI), Z13, Z0
-	VMOVUPS Z0, 64(SI)
-	LEAQ    (SI)(DI*4), SI
-	VADDPS  (SI), Z14, Z0
-	VMOVUPS Z0, (SI)
-	VADDPS  64(SI), Z15, Z0
-	VMOVUPS Z0, 64(SI)
-	LEAQ    (SI)(DI*4), SI
-	VADDPS  (SI), Z16, Z0
-	VMOVUPS Z0, (SI)
-	VADDPS  64(SI), Z17, Z0
-	VMOVUPS Z0, 64(SI)
-	LEAQ    (SI)(DI*4), SI
-	VADDPS  (SI), Z18, Z0
-	VMOVUPS Z0, (SI)
-	VADDPS  64(SI), Z19, Z0
-	VMOVUPS Z0, 64(SI)
-	LEAQ    (SI)(DI*4), SI
-	VADDPS  (SI), Z20, Z0
-	VMOVUPS Z0, (SI)
-	VADDPS  64(SI), Z21, Z0
-	VMOVUPS Z0, 64(SI)
-	LEAQ    (SI)(DI*4), SI
-	VADDPS  (SI), Z22, Z0
-	VMOVUPS Z0, (SI)
-	VADDPS  64(SI), Z23, Z0
-	VMOVUPS Z0, 64(SI)
-	IMUL3Q  $0x0c, DX, SI
-	ADDQ    SI, CX
-	MOVQ    sumStride+24(FP), SI
-	IMUL3Q  $0x30, SI, SI
-	ADDQ    SI, AX
-	SUBQ    $0x0000000c, BX
-	JGE     loop1
+	ADDQ   $0x00000001, R12
+	IMUL3Q $0x0c, DX, SI
+	ADDQ   SI, CX
+	MOVQ   sumStride+24(FP), SI
+	IMUL3Q $0x30, SI, SI
+	ADDQ   SI, AX
+	SUBQ   $0x0000000c, BX
+	JGE    loop1
 
 done1:
 	ADDQ $0x0000000c, BX
 	SUBQ $0x00000008, BX
-	JL   done3
-
-loop3:
-	LEAQ    (CX), SI
-	LEAQ    (SI)(DX*2), DI
-	ADDQ    DX, DI
-	LEAQ    (DI)(DX*2), R8
-	ADDQ    DX, R8
-	VMOVUPS constant7<>+0(SB), Z0
-	VMOVUPS constant7<>+0(SB), Z1
-	VMOVUPS constant7<>+0(SB), Z2
-	VMOVUPS constant7<>+0(SB), Z3
-	VMOVUPS constant7<>+0(SB), Z4
-	VMOVUPS constant7<>+0(SB), Z5
-	VMOVUPS constant7<>+0(SB), Z6
-	VMOVUPS constant7<>+0(SB), Z7
-	VMOVUPS constant7<>+0(SB), Z8
-	VMOVUPS constant7<>+0(SB), Z9
-	VMOVUPS constant7<>+0(SB), Z10
-	VMOVUPS constant7<>+0(SB), Z11
-	VMOVUPS constant7<>+0(SB), Z12
-	VMOVUPS constant7<>+0(SB), Z13
-	VMOVUPS constant7<>+0(SB), Z14
-	VMOVUPS constant7<>+0(SB), Z15
-	MOVQ    tile_base+72(FP), R9
-	MOVQ    depth+96(FP), R10
-	SUBQ    $0x00000001, R10
-	JL      done4
+	JL   done4
 
 loop4:
+	LEAQ (CX), SI
+	LEAQ (SI)(DX*2), DI
+	ADDQ DX, DI
+	LEAQ (DI)(DX*2), R8
+	ADDQ DX, R8
+	MOVQ tile_base+72(FP), R9
+	MOVQ scales_base+96(FP), R10
+	MOVQ runs+128(FP), R11
+	SUBQ $0x00000001, R11
+	JL   done5
+
+loop5:
+	VXORPS Z0, Z0, Z0
+	VXORPS Z1, Z1, Z1
+	VXORPS Z2, Z2, Z2
+	VXORPS Z3, Z3, Z3
+	VXORPS Z4, Z4, Z4
+	VXORPS Z5, Z5, Z5
+	VXORPS Z6, Z6, Z6
+	VXORPS Z7, Z7, Z7
+	VXORPS Z8, Z8, Z8
+	VXORPS Z9, Z9, Z9
+	VXORPS Z10, Z10, Z10
+	VXORPS Z11, Z11, Z11
+	VXORPS Z12, Z12, Z12
+	VXORPS Z13, Z13, Z13
+	VXORPS Z14, Z14, Z14
+	VXORPS Z15, Z15, Z15
+	MOVQ   run+120(FP), R12
+	SUBQ   $0x00000001, R12
+	JL     done6
+
+loop6:
 	VMOVUPS      (R9), Z16
 	VMOVUPS      64(R9), Z17
 	VBROADCASTSS (SI), Z18
@@ -1078,87 +1458,101 @@ loop4:
 	ADDQ         $0x00000004, SI
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000004, R8
-	SUBQ         $0x00000001, R10
-	JGE          loop4
+	SUBQ         $0x00000001, R12
+	JGE          loop6
+
+done6:
+	ADDQ        $0x00000001, R12
+	VMOVUPS     (R10), Z16
+	VMOVUPS     64(R10), Z17
+	VFMADD213PS (AX), Z16, Z0
+	VMOVUPS     Z0, (AX)
+	VFMADD213PS 64(AX), Z17, Z1
+	VMOVUPS     Z1, 64(AX)
+	LEAQ        (AX), R12
+	MOVQ        sumStride+24(FP), R13
+	LEAQ        (R12)(R13*4), R12
+	VFMADD213PS (R12), Z16, Z2
+	VMOVUPS     Z2, (R12)
+	VFMADD213PS 64(R12), Z17, Z3
+	VMOVUPS     Z3, 64(R12)
+	LEAQ        (R12)(R13*4), R12
+	VFMADD213PS (R12), Z16, Z4
+	VMOVUPS     Z4, (R12)
+	VFMADD213PS 64(R12), Z17, Z5
+	VMOVUPS     Z5, 64(R12)
+	LEAQ        (R12)(R13*4), R12
+	VFMADD213PS (R12), Z16, Z6
+	VMOVUPS     Z6, (R12)
+	VFMADD213PS 64(R12), Z17, Z7
+	VMOVUPS     Z7, 64(R12)
+	LEAQ        (R12)(R13*4), R12
+	VFMADD213PS (R12), Z16, Z8
+	VMOVUPS     Z8, (R12)
+	VFMADD213PS 64(R12), Z17, Z9
+	VMOVUPS     Z9, 64(R12)
+	LEAQ        (R12)(R13*4), R12
+	VFMADD213PS (R12), Z16, Z10
+	VMOVUPS     Z10, (R12)
+	VFMADD213PS 64(R12), Z17, Z11
+	VMOVUPS     Z11, 64(R12)
+	LEAQ        (R12)(R13*4), R12
+	VFMADD213PS (R12), Z16, Z12
+	VMOVUPS     Z12, (R12)
+	VFMADD213PS 64(R12), Z17, Z13
+	VMOVUPS     Z13, 64(R12)
+	LEAQ        (R12)(R13*4), R12
+	VFMADD213PS (R12), Z16, Z14
+	VMOVUPS     Z14, (R12)
+	VFMADD213PS 64(R12), Z17, Z15
+	VMOVUPS     Z15, 64(R12)
+	ADDQ        $0x00000080, R10
+	SUBQ        $0x00000001, R11
+	JGE         loop5
+
+done5:
+	ADDQ   $0x00000001, R11
+	IMUL3Q $0x08, DX, SI
+	ADDQ   SI, CX
+	MOVQ   sumStride+24(FP), SI
+	IMUL3Q $0x20, SI, SI
+	ADDQ   SI, AX
+	SUBQ   $0x00000008, BX
+	JGE    loop4
 
 done4:
-	ADDQ    $0x00000001, R10
-	VADDPS  (AX), Z0, Z0
-	VMOVUPS Z0, (AX)
-	VADDPS  64(AX), Z1, Z0
-	VMOVUPS Z0, 64(AX)
-	LEAQ    (AX), SI
-	MOVQ    sumStride+24(FP), DI
-	LEAQ    (SI)(DI*4), SI
-	VADDPS  (SI), Z2, Z0
-	VMOVUPS Z0, (SI)
-	VADDPS  64(SI), Z3, Z0
-	VMOVUPS Z0, 64(SI)
-	LEAQ    (SI)(DI*4), SI
-	VADDPS  (SI), Z4, Z0
-	VMOVUPS Z0, (SI)
-	VADDPS  64(SI), Z5, Z0
-	VMOVUPS Z0, 64(SI)
-	LEAQ    (SI)(DI*4), SI
-	VADDPS  (SI), Z6, Z0
-	VMOVUPS Z0, (SI)
-	VADDPS  64(SI), Z7, Z0
-	VMOVUPS Z0, 64(SI)
-	LEAQ    (SI)(DI*4), SI
-	VADDPS  (SI), Z8, Z0
-	VMOVUPS Z0, (SI)
-	VADDPS  64(SI), Z9, Z0
-	VMOVUPS Z0, 64(SI)
-	LEAQ    (SI)(DI*4), SI
-	VADDPS  (SI), Z10, Z0
-	VMOVUPS Z0, (SI)
-	VADDPS  64(SI), Z11, Z0
-	VMOVUPS Z0, 64(SI)
-	LEAQ    (SI)(DI*4), SI
-	VADDPS  (SI), Z12, Z0
-	VMOVUPS Z0, (SI)
-	VADDPS  64(SI), Z13, Z0
-	VMOVUPS Z0, 64(SI)
-	LEAQ    (SI)(DI*4), SI
-	VADDPS  (SI), Z14, Z0
-	VMOVUPS Z0, (SI)
-	VADDPS  64(SI), Z15, Z0
-	VMOVUPS Z0, 64(SI)
-	IMUL3Q  $0x08, DX, SI
-	ADDQ    SI, CX
-	MOVQ    sumStride+24(FP), SI
-	IMUL3Q  $0x20, SI, SI
-	ADDQ    SI, AX
-	SUBQ    $0x00000008, BX
-	JGE     loop3
-
-done3:
 	ADDQ $0x00000008, BX
 	SUBQ $0x00000004, BX
-	JL   done5
+	JL   done7
 
-loop5:
-	LEAQ    (CX), SI
-	LEAQ    (SI), DI
-	ADDQ    DX, DI
-	LEAQ    (DI), R8
-	ADDQ    DX, R8
-	LEAQ    (R8), R9
-	ADDQ    DX, R9
-	VMOVUPS constant7<>+0(SB), Z0
-	VMOVUPS constant7<>+0(SB), Z1
-	VMOVUPS constant7<>+0(SB), Z2
-	VMOVUPS constant7<>+0(SB), Z3
-	VMOVUPS constant7<>+0(SB), Z4
-	VMOVUPS constant7<>+0(SB), Z5
-	VMOVUPS constant7<>+0(SB), Z6
-	VMOVUPS constant7<>+0(SB), Z7
-	MOVQ    tile_base+72(FP), R10
-	MOVQ    depth+96(FP), R11
-	SUBQ    $0x00000001, R11
-	JL      done6
+loop7:
+	LEAQ (CX), SI
+	LEAQ (SI), DI
+	ADDQ DX, DI
+	LEAQ (DI), R8
+	ADDQ DX, R8
+	LEAQ (R8), R9
+	ADDQ DX, R9
+	MOVQ tile_base+72(FP), R10
+	MOVQ scales_base+96(FP), R11
+	MOVQ runs+128(FP), R12
+	SUBQ $0x00000001, R12
+	JL   done8
 
-loop6:
+loop8:
+	VXORPS Z0, Z0, Z0
+	VXORPS Z1, Z1, Z1
+	VXORPS Z2, Z2, Z2
+	VXORPS Z3, Z3, Z3
+	VXORPS Z4, Z4, Z4
+	VXORPS Z5, Z5, Z5
+	VXORPS Z6, Z6, Z6
+	VXORPS Z7, Z7, Z7
+	MOVQ   run+120(FP), R13
+	SUBQ   $0x00000001, R13
+	JL     done9
+
+loop9:
 	VMOVUPS      (R10), Z8
 	VMOVUPS      64(R10), Z9
 	VBROADCASTSS (SI), Z10
@@ -1178,59 +1572,73 @@ loop6:
 	ADDQ         $0x00000004, DI
 	ADDQ         $0x00000004, R8
 	ADDQ         $0x00000004, R9
-	SUBQ         $0x00000001, R11
-	JGE          loop6
+	SUBQ         $0x00000001, R13
+	JGE          loop9
 
-done6:
-	ADDQ    $0x00000001, R11
-	VADDPS  (AX), Z0, Z0
-	VMOVUPS Z0, (AX)
-	VADDPS  64(AX), Z1, Z0
-	VMOVUPS Z0, 64(AX)
-	LEAQ    (AX), SI
-	MOVQ    sumStride+24(FP), DI
-	LEAQ    (SI)(DI*4), SI
-	VADDPS  (SI), Z2, Z0
-	VMOVUPS Z0, (SI)
-	VADDPS  64(SI), Z3, Z0
-	VMOVUPS Z0, 64(SI)
-	LEAQ    (SI)(DI*4), SI
-	VADDPS  (SI), Z4, Z0
-	VMOVUPS Z0, (SI)
-	VADDPS  64(SI), Z5, Z0
-	VMOVUPS Z0, 64(SI)
-	LEAQ    (SI)(DI*4), SI
-	VADDPS  (SI), Z6, Z0
-	VMOVUPS Z0, (SI)
-	VADDPS  64(SI), Z7, Z0
-	VMOVUPS Z0, 64(SI)
-	IMUL3Q  $0x04, DX, SI
-	ADDQ    SI, CX
-	MOVQ    sumStride+24(FP), SI
-	IMUL3Q  $0x10, SI, SI
-	ADDQ    SI, AX
-	SUBQ    $0x00000004, BX
-	JGE     loop5
+done9:
+	ADDQ        $0x00000001, R13
+	VMOVUPS     (R11), Z8
+	VMOVUPS     64(R11), Z9
+	VFMADD213PS (AX), Z8, Z0
+	VMOVUPS     Z0, (AX)
+	VFMADD213PS 64(AX), Z9, Z1
+	VMOVUPS     Z1, 64(AX)
+	LEAQ        (AX), R13
+	MOVQ        sumStride+24(FP), R14
+	LEAQ        (R13)(R14*4), R13
+	VFMADD213PS (R13), Z8, Z2
+	VMOVUPS     Z2, (R13)
+	VFMADD213PS 64(R13), Z9, Z3
+	VMOVUPS     Z3, 64(R13)
+	LEAQ        (R13)(R14*4), R13
+	VFMADD213PS (R13), Z8, Z4
+	VMOVUPS     Z4, (R13)
+	VFMADD213PS 64(R13), Z9, Z5
+	VMOVUPS     Z5, 64(R13)
+	LEAQ        (R13)(R14*4), R13
+	VFMADD213PS (R13), Z8, Z6
+	VMOVUPS     Z6, (R13)
+	VFMADD213PS 64(R13), Z9, Z7
+	VMOVUPS     Z7, 64(R13)
+	ADDQ        $0x00000080, R11
+	SUBQ        $0x00000001, R12
+	JGE         loop8
 
-done5:
+done8:
+	ADDQ   $0x00000001, R12
+	IMUL3Q $0x04, DX, SI
+	ADDQ   SI, CX
+	MOVQ   sumStride+24(FP), SI
+	IMUL3Q $0x10, SI, SI
+	ADDQ   SI, AX
+	SUBQ   $0x00000004, BX
+	JGE    loop7
+
+done7:
 	ADDQ $0x00000004, BX
 	SUBQ $0x00000002, BX
-	JL   done7
+	JL   done10
 
-loop7:
-	LEAQ    (CX), SI
-	LEAQ    (SI), DI
-	ADDQ    DX, DI
-	VMOVUPS constant7<>+0(SB), Z0
-	VMOVUPS constant7<>+0(SB), Z1
-	VMOVUPS constant7<>+0(SB), Z2
-	VMOVUPS constant7<>+0(SB), Z3
-	MOVQ    tile_base+72(FP), R8
-	MOVQ    depth+96(FP), R9
-	SUBQ    $0x00000001, R9
-	JL      done8
+loop10:
+	LEAQ (CX), SI
+	LEAQ (SI), DI
+	ADDQ DX, DI
+	MOVQ tile_base+72(FP), R8
+	MOVQ scales_base+96(FP), R9
+	MOVQ runs+128(FP), R10
+	SUBQ $0x00000001, R10
+	JL   done11
 
-loop8:
+loop11:
+	VXORPS Z0, Z0, Z0
+	VXORPS Z1, Z1, Z1
+	VXORPS Z2, Z2, Z2
+	VXORPS Z3, Z3, Z3
+	MOVQ   run+120(FP), R11
+	SUBQ   $0x00000001, R11
+	JL     done12
+
+loop12:
 	VMOVUPS      (R8), Z4
 	VMOVUPS      64(R8), Z5
 	VBROADCASTSS (SI), Z6
@@ -1242,45 +1650,59 @@ loop8:
 	ADDQ         $0x00000080, R8
 	ADDQ         $0x00000004, SI
 	ADDQ         $0x00000004, DI
-	SUBQ         $0x00000001, R9
-	JGE          loop8
+	SUBQ         $0x00000001, R11
+	JGE          loop12
 
-done8:
-	ADDQ    $0x00000001, R9
-	VADDPS  (AX), Z0, Z0
-	VMOVUPS Z0, (AX)
-	VADDPS  64(AX), Z1, Z0
-	VMOVUPS Z0, 64(AX)
-	LEAQ    (AX), SI
-	MOVQ    sumStride+24(FP), DI
-	LEAQ    (SI)(DI*4), SI
-	VADDPS  (SI), Z2, Z0
-	VMOVUPS Z0, (SI)
-	VADDPS  64(SI), Z3, Z0
-	VMOVUPS Z0, 64(SI)
-	IMUL3Q  $0x02, DX, SI
-	ADDQ    SI, CX
-	MOVQ    sumStride+24(FP), SI
-	IMUL3Q  $0x08, SI, SI
-	ADDQ    SI, AX
-	SUBQ    $0x00000002, BX
-	JGE     loop7
+done12:
+	ADDQ        $0x00000001, R11
+	VMOVUPS     (R9), Z4
+	VMOVUPS     64(R9), Z5
+	VFMADD213PS (AX), Z4, Z0
+	VMOVUPS     Z0, (AX)
+	VFMADD213PS 64(AX), Z5, Z1
+	VMOVUPS     Z1, 64(AX)
+	LEAQ        (AX), R11
+	MOVQ        sumStride+24(FP), R12
+	LEAQ        (R11)(R12*4), R11
+	VFMADD213PS (R11), Z4, Z2
+	VMOVUPS     Z2, (R11)
+	VFMADD213PS 64(R11), Z5, Z3
+	VMOVUPS     Z3, 64(R11)
+	ADDQ        $0x00000080, R9
+	SUBQ        $0x00000001, R10
+	JGE         loop11
 
-done7:
+done11:
+	ADDQ   $0x00000001, R10
+	IMUL3Q $0x02, DX, SI
+	ADDQ   SI, CX
+	MOVQ   sumStride+24(FP), SI
+	IMUL3Q $0x08, SI, SI
+	ADDQ   SI, AX
+	SUBQ   $0x00000002, BX
+	JGE    loop10
+
+done10:
 	ADDQ $0x00000002, BX
 	SUBQ $0x00000001, BX
-	JL   done9
+	JL   done13
 
-loop9:
-	LEAQ    (CX), SI
-	VMOVUPS constant7<>+0(SB), Z0
-	VMOVUPS constant7<>+0(SB), Z1
-	MOVQ    tile_base+72(FP), DI
-	MOVQ    depth+96(FP), R8
-	SUBQ    $0x00000001, R8
-	JL      done10
+loop13:
+	LEAQ (CX), SI
+	MOVQ tile_base+72(FP), DI
+	MOVQ scales_base+96(FP), R8
+	MOVQ runs+128(FP), R9
+	SUBQ $0x00000001, R9
+	JL   done14
 
-loop10:
+loop14:
+	VXORPS Z0, Z0, Z0
+	VXORPS Z1, Z1, Z1
+	MOVQ   run+120(FP), R10
+	SUBQ   $0x00000001, R10
+	JL     done15
+
+loop15:
 	VMOVUPS      (DI), Z2
 	VMOVUPS      64(DI), Z3
 	VBROADCASTSS (SI), Z4
@@ -1288,5724 +1710,915 @@ loop10:
 	VFMADD231PS  Z4, Z3, Z1
 	ADDQ         $0x00000080, DI
 	ADDQ         $0x00000004, SI
-	SUBQ         $0x00000001, R8
-	JGE          loop10
+	SUBQ         $0x00000001, R10
+	JGE          loop15
 
-done10:
-	ADDQ    $0x00000001, R8
-	VADDPS  (AX), Z0, Z0
-	VMOVUPS Z0, (AX)
-	VADDPS  64(AX), Z1, Z0
-	VMOVUPS Z0, 64(AX)
-	IMUL3Q  $0x01, DX, SI
-	ADDQ    SI, CX
-	MOVQ    sumStride+24(FP), SI
-	IMUL3Q  $0x04, SI, SI
-	ADDQ    SI, AX
-	SUBQ    $0x00000001, BX
-	JGE     loop9
+done15:
+	ADDQ        $0x00000001, R10
+	VMOVUPS     (R8), Z2
+	VMOVUPS     64(R8), Z3
+	VFMADD213PS (AX), Z2, Z0
+	VMOVUPS     Z0, (AX)
+	VFMADD213PS 64(AX), Z3, Z1
+	VMOVUPS     Z1, 64(AX)
+	ADDQ        $0x00000080, R8
+	SUBQ        $0x00000001, R9
+	JGE         loop14
 
-done9:
+done14:
+	ADDQ   $0x00000001, R9
+	IMUL3Q $0x01, DX, SI
+	ADDQ   SI, CX
+	MOVQ   sumStride+24(FP), SI
+	IMUL3Q $0x04, SI, SI
+	ADDQ   SI, AX
+	SUBQ   $0x00000001, BX
+	JGE    loop13
+
+done13:
 	ADDQ $0x00000001, BX
 	VZEROUPPER
 	RET
 
-// func awqExpandAVX512(dst []float32, rowStride int, panelStride int, codes []byte, codeStride int, zeros []float32, scales []float32, rounder float32, depth int, panels int)
-// Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·awqExpandAVX512(SB), NOSPLIT, $0-144
-	MOVQ         dst_base+0(FP), AX
-	MOVQ         rowStride+24(FP), CX
-	MOVQ         panelStride+32(FP), DX
-	MOVQ         codes_base+40(FP), BX
-	MOVQ         codeStride+64(FP), SI
-	VBROADCASTSS rounder+120(FP), Z0
-	VMOVUPS      constant15<>+0(SB), Z0
-	VMOVUPS      constant16<>+0(SB), Z1
-	VMOVUPS      constant17<>+0(SB), Z2
-	MOVQ         depth+128(FP), DI
-	SUBQ         $0x00000001, DI
-	JL           done1
+// func awqExpandAVX512(dst []float32, codes []byte, zeros []float32, scales []float32, count int)
+// Requires: AVX, AVX512DQ, AVX512F
+TEXT ·awqExpandAVX512(SB), NOSPLIT, $0-104
+	MOVQ    dst_base+0(FP), AX
+	MOVQ    codes_base+24(FP), CX
+	MOVQ    zeros_base+48(FP), DX
+	MOVQ    scales_base+72(FP), BX
+	VMOVUPS constant22<>+0(SB), Z0
+	VMOVUPS constant23<>+0(SB), Z1
+	MOVQ    count+96(FP), SI
+	SUBQ    $0x00000010, SI
+	JL      done1
 
 loop1:
-	LEAQ (AX), R8
-	LEAQ (BX), R9
-	MOVQ zeros_base+72(FP), R10
-	MOVQ scales_base+96(FP), R11
-	MOVQ panels+136(FP), R12
-	SUBQ $0x00000001, R12
-	JL   done2
-
-loop2:
-	PREFETCHT0   (R9)(SI*8)
-	VPBROADCASTQ (R9), Z3
-	VPERMD       Z3, Z2, Z3
-	VPSRLVD      Z1, Z3, Z3
-	VANDPS       Z0, Z3, Z3
-	VCVTDQ2PS    Z3, Z3
-	VSUBPS       (R10), Z3, Z3
-	VMULPS       (R11), Z3, Z3
-	VPBROADCASTQ 8(R9), Z4
-	VPERMD       Z4, Z2, Z4
-	VPSRLVD      Z1, Z4, Z4
-	VANDPS       Z0, Z4, Z4
-	VCVTDQ2PS    Z4, Z4
-	VSUBPS       64(R10), Z4, Z4
-	VMULPS       64(R11), Z4, Z4
-	VMOVUPS      Z3, (R8)
-	VMOVUPS      Z4, 64(R8)
-	LEAQ         (R8)(DX*4), R8
-	ADDQ         $0x00000010, R9
-	ADDQ         $0x00000080, R10
-	ADDQ         $0x00000080, R11
-	SUBQ         $0x00000001, R12
-	JGE          loop2
-
-done2:
-	ADDQ $0x00000001, R12
-	LEAQ (AX)(CX*4), AX
-	ADDQ SI, BX
-	SUBQ $0x00000001, DI
-	JGE  loop1
+	VPBROADCASTQ (CX), Z2
+	VPERMD       Z2, Z1, Z2
+	VPSRLVD      Z0, Z2, Z2
+	VANDPS       constant24<>+0(SB), Z2, Z2
+	VCVTDQ2PS    Z2, Z2
+	VSUBPS       (DX), Z2, Z2
+	VMULPS       (BX), Z2, Z2
+	VMOVUPS      Z2, (AX)
+	ADDQ         $0x00000008, CX
+	ADDQ         $0x00000040, AX
+	ADDQ         $0x00000040, DX
+	ADDQ         $0x00000040, BX
+	SUBQ         $0x00000010, SI
+	JGE          loop1
 
 done1:
-	ADDQ $0x00000001, DI
+	ADDQ $0x00000010, SI
 	VZEROUPPER
 	RET
 
-DATA constant15<>+0(SB)/8, $0x0000000f0000000f
-DATA constant15<>+8(SB)/8, $0x0000000f0000000f
-DATA constant15<>+16(SB)/8, $0x0000000f0000000f
-DATA constant15<>+24(SB)/8, $0x0000000f0000000f
-DATA constant15<>+32(SB)/8, $0x0000000f0000000f
-DATA constant15<>+40(SB)/8, $0x0000000f0000000f
-DATA constant15<>+48(SB)/8, $0x0000000f0000000f
-DATA constant15<>+56(SB)/8, $0x0000000f0000000f
-GLOBL constant15<>(SB), RODATA|NOPTR, $64
+DATA constant22<>+0(SB)/8, $0x0000001000000000
+DATA constant22<>+8(SB)/8, $0x0000001400000004
+DATA constant22<>+16(SB)/8, $0x0000001800000008
+DATA constant22<>+24(SB)/8, $0x0000001c0000000c
+DATA constant22<>+32(SB)/8, $0x0000001000000000
+DATA constant22<>+40(SB)/8, $0x0000001400000004
+DATA constant22<>+48(SB)/8, $0x0000001800000008
+DATA constant22<>+56(SB)/8, $0x0000001c0000000c
+GLOBL constant22<>(SB), RODATA|NOPTR, $64
 
-DATA constant16<>+0(SB)/8, $0x0000001000000000
-DATA constant16<>+8(SB)/8, $0x0000001400000004
-DATA constant16<>+16(SB)/8, $0x0000001800000008
-DATA constant16<>+24(SB)/8, $0x0000001c0000000c
-DATA constant16<>+32(SB)/8, $0x0000001000000000
-DATA constant16<>+40(SB)/8, $0x0000001400000004
-DATA constant16<>+48(SB)/8, $0x0000001800000008
-DATA constant16<>+56(SB)/8, $0x0000001c0000000c
-GLOBL constant16<>(SB), RODATA|NOPTR, $64
+DATA constant23<>+0(SB)/8, $0x0000000000000000
+DATA constant23<>+8(SB)/8, $0x0000000000000000
+DATA constant23<>+16(SB)/8, $0x0000000000000000
+DATA constant23<>+24(SB)/8, $0x0000000000000000
+DATA constant23<>+32(SB)/8, $0x0000000100000001
+DATA constant23<>+40(SB)/8, $0x0000000100000001
+DATA constant23<>+48(SB)/8, $0x0000000100000001
+DATA constant23<>+56(SB)/8, $0x0000000100000001
+GLOBL constant23<>(SB), RODATA|NOPTR, $64
 
-DATA constant17<>+0(SB)/8, $0x0000000000000000
-DATA constant17<>+8(SB)/8, $0x0000000000000000
-DATA constant17<>+16(SB)/8, $0x0000000000000000
-DATA constant17<>+24(SB)/8, $0x0000000000000000
-DATA constant17<>+32(SB)/8, $0x0000000100000001
-DATA constant17<>+40(SB)/8, $0x0000000100000001
-DATA constant17<>+48(SB)/8, $0x0000000100000001
-DATA constant17<>+56(SB)/8, $0x0000000100000001
-GLOBL constant17<>(SB), RODATA|NOPTR, $64
+DATA constant24<>+0(SB)/8, $0x0000000f0000000f
+DATA constant24<>+8(SB)/8, $0x0000000f0000000f
+DATA constant24<>+16(SB)/8, $0x0000000f0000000f
+DATA constant24<>+24(SB)/8, $0x0000000f0000000f
+DATA constant24<>+32(SB)/8, $0x0000000f0000000f
+DATA constant24<>+40(SB)/8, $0x0000000f0000000f
+DATA constant24<>+48(SB)/8, $0x0000000f0000000f
+DATA constant24<>+56(SB)/8, $0x0000000f0000000f
+GLOBL constant24<>(SB), RODATA|NOPTR, $64
 
-// func awqDecodeAVX512(dst []float32, rowStride int, panelStride int, codes []byte, codeStride int, zeros []float32, scales []float32, rounder float32, depth int, panels int)
+// func awqFloatDirectAVX512(sums []float32, x []float32, codes []byte, codeStride int, zeros []byte, ahead int, scales []float32, rounder float32, depth int, chunks int)
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·awqDecodeAVX512(SB), NOSPLIT, $0-144
-	MOVQ         dst_base+0(FP), AX
-	MOVQ         rowStride+24(FP), CX
-	MOVQ         panelStride+32(FP), DX
-	MOVQ         codes_base+40(FP), BX
-	MOVQ         codeStride+64(FP), SI
-	VBROADCASTSS rounder+120(FP), Z0
-	VMOVUPS      constant15<>+0(SB), Z1
-	VMOVUPS      constant16<>+0(SB), Z2
-	VMOVUPS      constant17<>+0(SB), Z3
-	MOVQ         depth+128(FP), DI
-	SUBQ         $0x00000001, DI
-	JL           done1
-
-loop1:
-	LEAQ (AX), R8
-	LEAQ (BX), R9
-	MOVQ zeros_base+72(FP), R10
-	MOVQ scales_base+96(FP), R11
-	MOVQ panels+136(FP), R12
-	SUBQ $0x00000001, R12
-	JL   done2
-
-loop2:
-	PREFETCHT0   (R9)(SI*8)
-	VPBROADCASTQ (R9), Z4
-	VPERMD       Z4, Z3, Z4
-	VPSRLVD      Z2, Z4, Z4
-	VANDPS       Z1, Z4, Z4
-	VCVTDQ2PS    Z4, Z4
-	VSUBPS       (R10), Z4, Z4
-	VMULPS       (R11), Z4, Z4
-	VMOVUPS      Z4, Z5
-	VFMADD231PS  Z0, Z4, Z5
-	VFNMADD231PS Z0, Z4, Z5
-	VPBROADCASTQ 8(R9), Z4
-	VPERMD       Z4, Z3, Z4
-	VPSRLVD      Z2, Z4, Z4
-	VANDPS       Z1, Z4, Z4
-	VCVTDQ2PS    Z4, Z4
-	VSUBPS       64(R10), Z4, Z4
-	VMULPS       64(R11), Z4, Z4
-	VMOVUPS      Z4, Z6
-	VFMADD231PS  Z0, Z4, Z6
-	VFNMADD231PS Z0, Z4, Z6
-	VMOVUPS      Z5, (R8)
-	VMOVUPS      Z6, 64(R8)
-	LEAQ         (R8)(DX*4), R8
-	ADDQ         $0x00000010, R9
-	ADDQ         $0x00000080, R10
-	ADDQ         $0x00000080, R11
-	SUBQ         $0x00000001, R12
-	JGE          loop2
-
-done2:
-	ADDQ $0x00000001, R12
-	LEAQ (AX)(CX*4), AX
-	ADDQ SI, BX
+TEXT ·awqFloatDirectAVX512(SB), $576-160
+	LEAQ 63(SP), AX
+	ANDQ $-64, AX
+	MOVQ sums_base+0(FP), CX
+	MOVQ codes_base+48(FP), DX
+	MOVQ zeros_base+80(FP), BX
+	MOVQ scales_base+112(FP), SI
+	MOVQ chunks+152(FP), DI
 	SUBQ $0x00000001, DI
-	JGE  loop1
-
-done1:
-	ADDQ $0x00000001, DI
-	VZEROUPPER
-	RET
-
-// func awqProductAVX512(sums []float32, x []float32, codes []byte, codeStride int, zeros []float32, scales []float32, rounder float32, depth int, panels int)
-// Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·awqProductAVX512(SB), NOSPLIT, $0-152
-	MOVQ         x_base+24(FP), AX
-	MOVQ         codes_base+48(FP), CX
-	MOVQ         codeStride+72(FP), DX
-	VBROADCASTSS rounder+128(FP), Z0
-	VMOVUPS      constant15<>+0(SB), Z1
-	VMOVUPS      constant16<>+0(SB), Z2
-	VMOVUPS      constant17<>+0(SB), Z3
-	MOVQ         depth+136(FP), BX
-	SUBQ         $0x00000001, BX
-	JL           done1
+	JL   done1
 
 loop1:
-	MOVQ         sums_base+0(FP), SI
-	VBROADCASTSS (AX), Z4
-	LEAQ         (CX), DI
-	MOVQ         zeros_base+80(FP), R8
-	MOVQ         scales_base+104(FP), R9
-	MOVQ         panels+144(FP), R10
-	SUBQ         $0x00000001, R10
+	VXORPS       Z0, Z0, Z0
+	VXORPS       Z1, Z1, Z1
+	VXORPS       Z2, Z2, Z2
+	VXORPS       Z3, Z3, Z3
+	VXORPS       Z4, Z4, Z4
+	VXORPS       Z5, Z5, Z5
+	VXORPS       Z6, Z6, Z6
+	VXORPS       Z7, Z7, Z7
+	MOVQ         x_base+24(FP), R8
+	VMOVUPS      (BX), Z8
+	VPSLLD       $0x0b, Z8, Z8
+	VORPS        constant9<>+0(SB), Z8, Z8
+	VANDPS       constant25<>+0(SB), Z8, Z9
+	VMULPS       (SI), Z9, Z9
+	VMOVUPS      Z9, (AX)
+	VANDPS       constant26<>+0(SB), Z8, Z9
+	VMULPS       128(SI), Z9, Z9
+	VMOVUPS      Z9, 128(AX)
+	VANDPS       constant27<>+0(SB), Z8, Z8
+	VMULPS       256(SI), Z8, Z8
+	VMOVUPS      Z8, 256(AX)
+	VMOVUPS      (BX), Z8
+	VPSRLD       $0x01, Z8, Z8
+	VORPS        constant9<>+0(SB), Z8, Z8
+	VANDPS       constant25<>+0(SB), Z8, Z9
+	VMULPS       384(SI), Z9, Z9
+	VMOVUPS      Z9, 384(AX)
+	VANDPS       constant26<>+0(SB), Z8, Z9
+	VMULPS       64(SI), Z9, Z9
+	VMOVUPS      Z9, 64(AX)
+	VANDPS       constant27<>+0(SB), Z8, Z8
+	VMULPS       192(SI), Z8, Z8
+	VMOVUPS      Z8, 192(AX)
+	VMOVUPS      (BX), Z8
+	VPSRLD       $0x0d, Z8, Z8
+	VORPS        constant9<>+0(SB), Z8, Z8
+	VANDPS       constant25<>+0(SB), Z8, Z9
+	VMULPS       320(SI), Z9, Z9
+	VMOVUPS      Z9, 320(AX)
+	VANDPS       constant26<>+0(SB), Z8, Z8
+	VMULPS       448(SI), Z8, Z8
+	VMOVUPS      Z8, 448(AX)
+	LEAQ         (DX), R9
+	MOVQ         ahead+104(FP), R10
+	VBROADCASTSS rounder+136(FP), Z8
+	MOVQ         depth+144(FP), R11
+	SUBQ         $0x00000001, R11
 	JL           done2
 
 loop2:
-	PREFETCHT0   (DI)(DX*8)
-	VPBROADCASTQ (DI), Z5
-	VPERMD       Z5, Z3, Z5
-	VPSRLVD      Z2, Z5, Z5
-	VANDPS       Z1, Z5, Z5
-	VCVTDQ2PS    Z5, Z5
-	VSUBPS       (R8), Z5, Z5
-	VMULPS       (R9), Z5, Z5
-	VMOVUPS      Z5, Z6
-	VFMADD231PS  Z0, Z5, Z6
-	VFNMADD231PS Z0, Z5, Z6
-	VPBROADCASTQ 8(DI), Z5
-	VPERMD       Z5, Z3, Z5
-	VPSRLVD      Z2, Z5, Z5
-	VANDPS       Z1, Z5, Z5
-	VCVTDQ2PS    Z5, Z5
-	VSUBPS       64(R8), Z5, Z5
-	VMULPS       64(R9), Z5, Z5
-	VMOVUPS      Z5, Z7
-	VFMADD231PS  Z0, Z5, Z7
-	VFNMADD231PS Z0, Z5, Z7
-	VFMADD213PS  (SI), Z4, Z6
-	VMOVUPS      Z6, (SI)
-	VFMADD213PS  64(SI), Z4, Z7
-	VMOVUPS      Z7, 64(SI)
-	ADDQ         $0x00000080, SI
-	ADDQ         $0x00000010, DI
-	ADDQ         $0x00000080, R8
-	ADDQ         $0x00000080, R9
-	SUBQ         $0x00000001, R10
+	PREFETCHT1   (R9)(R10*1)
+	VBROADCASTSS (R8), Z9
+	VMOVUPS      (R9), Z10
+	VPSLLD       $0x0b, Z10, Z10
+	VORPS        constant9<>+0(SB), Z10, Z10
+	VANDPS       constant25<>+0(SB), Z10, Z11
+	VMOVUPS      (SI), Z12
+	VFMSUB213PS  (AX), Z12, Z11
+	VMOVUPS      Z11, Z12
+	VFMADD231PS  Z8, Z11, Z12
+	VFNMADD231PS Z8, Z11, Z12
+	VFMADD231PS  Z9, Z12, Z0
+	VANDPS       constant26<>+0(SB), Z10, Z11
+	VMOVUPS      128(SI), Z12
+	VFMSUB213PS  128(AX), Z12, Z11
+	VMOVUPS      Z11, Z12
+	VFMADD231PS  Z8, Z11, Z12
+	VFNMADD231PS Z8, Z11, Z12
+	VFMADD231PS  Z9, Z12, Z2
+	VANDPS       constant27<>+0(SB), Z10, Z10
+	VMOVUPS      256(SI), Z11
+	VFMSUB213PS  256(AX), Z11, Z10
+	VMOVUPS      Z10, Z11
+	VFMADD231PS  Z8, Z10, Z11
+	VFNMADD231PS Z8, Z10, Z11
+	VFMADD231PS  Z9, Z11, Z4
+	VMOVUPS      (R9), Z10
+	VPSRLD       $0x01, Z10, Z10
+	VORPS        constant9<>+0(SB), Z10, Z10
+	VANDPS       constant25<>+0(SB), Z10, Z11
+	VMOVUPS      384(SI), Z12
+	VFMSUB213PS  384(AX), Z12, Z11
+	VMOVUPS      Z11, Z12
+	VFMADD231PS  Z8, Z11, Z12
+	VFNMADD231PS Z8, Z11, Z12
+	VFMADD231PS  Z9, Z12, Z6
+	VANDPS       constant26<>+0(SB), Z10, Z11
+	VMOVUPS      64(SI), Z12
+	VFMSUB213PS  64(AX), Z12, Z11
+	VMOVUPS      Z11, Z12
+	VFMADD231PS  Z8, Z11, Z12
+	VFNMADD231PS Z8, Z11, Z12
+	VFMADD231PS  Z9, Z12, Z1
+	VANDPS       constant27<>+0(SB), Z10, Z10
+	VMOVUPS      192(SI), Z11
+	VFMSUB213PS  192(AX), Z11, Z10
+	VMOVUPS      Z10, Z11
+	VFMADD231PS  Z8, Z10, Z11
+	VFNMADD231PS Z8, Z10, Z11
+	VFMADD231PS  Z9, Z11, Z3
+	VMOVUPS      (R9), Z10
+	VPSRLD       $0x0d, Z10, Z10
+	VORPS        constant9<>+0(SB), Z10, Z10
+	VANDPS       constant25<>+0(SB), Z10, Z11
+	VMOVUPS      320(SI), Z12
+	VFMSUB213PS  320(AX), Z12, Z11
+	VMOVUPS      Z11, Z12
+	VFMADD231PS  Z8, Z11, Z12
+	VFNMADD231PS Z8, Z11, Z12
+	VFMADD231PS  Z9, Z12, Z5
+	VANDPS       constant26<>+0(SB), Z10, Z10
+	VMOVUPS      448(SI), Z11
+	VFMSUB213PS  448(AX), Z11, Z10
+	VMOVUPS      Z10, Z11
+	VFMADD231PS  Z8, Z10, Z11
+	VFNMADD231PS Z8, Z10, Z11
+	VFMADD231PS  Z9, Z11, Z7
+	ADDQ         $0x00000004, R8
+	ADDQ         codeStride+72(FP), R9
+	SUBQ         $0x00000001, R11
 	JGE          loop2
 
 done2:
-	ADDQ $0x00000001, R10
-	ADDQ $0x00000004, AX
-	ADDQ DX, CX
-	SUBQ $0x00000001, BX
-	JGE  loop1
+	ADDQ    $0x00000001, R11
+	VADDPS  (CX), Z0, Z0
+	VMOVUPS Z0, (CX)
+	VADDPS  64(CX), Z1, Z0
+	VMOVUPS Z0, 64(CX)
+	VADDPS  128(CX), Z2, Z0
+	VMOVUPS Z0, 128(CX)
+	VADDPS  192(CX), Z3, Z0
+	VMOVUPS Z0, 192(CX)
+	VADDPS  256(CX), Z4, Z0
+	VMOVUPS Z0, 256(CX)
+	VADDPS  320(CX), Z5, Z0
+	VMOVUPS Z0, 320(CX)
+	VADDPS  384(CX), Z6, Z0
+	VMOVUPS Z0, 384(CX)
+	VADDPS  448(CX), Z7, Z0
+	VMOVUPS Z0, 448(CX)
+	ADDQ    $0x00000040, DX
+	ADDQ    $0x00000040, BX
+	ADDQ    $0x00000200, CX
+	ADDQ    $0x00000200, SI
+	SUBQ    $0x00000001, DI
+	JGE     loop1
 
 done1:
-	ADDQ $0x00000001, BX
+	ADDQ $0x00000001, DI
 	VZEROUPPER
 	RET
 
-// func streamGroupAVX512(sums []float32, x []byte, plane int, first int, codes []byte, scales []float32, blocks int)
-// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VNNI, MMX+
-TEXT ·streamGroupAVX512(SB), NOSPLIT, $0-120
-	MOVQ    sums_base+0(FP), AX
-	MOVQ    codes_base+64(FP), CX
-	MOVQ    scales_base+88(FP), DX
-	VMOVUPS constant18<>+0(SB), Z0
-	VMOVUPS constant19<>+0(SB), Z1
-	VMOVUPS constant20<>+0(SB), Z2
-	VMOVUPS constant21<>+0(SB), Z3
-	MOVQ    x_base+24(FP), BX
-	MOVQ    plane+48(FP), SI
-	LEAQ    (BX)(SI*2), DI
-	MOVQ    first+56(FP), R8
-	LEAQ    (DI)(R8*4), DI
-	SHLQ    $0x04, R8
-	ADDQ    R8, BX
-	XORQ    R8, R8
-	MOVQ    blocks+112(FP), R9
-	SUBQ    $0x00000001, R9
-	JL      done1
-
-loop1:
-	VBROADCASTI32X4 (BX), Z4
-	VBROADCASTI32X4 (BX)(SI*1), Z5
-	VBROADCASTSS    (DI), Z6
-	VBROADCASTSS    (DI)(SI*1), Z7
-	PREFETCHT1      4096(CX)
-	VMOVUPS         (CX), Z8
-	VANDPS          Z1, Z8, Z9
-	VPSHUFB         Z9, Z0, Z9
-	VBROADCASTSS    constant7<>+0(SB), Z10
-	VPDPBUSD        Z4, Z9, Z10
-	VPSRLD          $0x04, Z8, Z8
-	VANDPS          Z1, Z8, Z8
-	VPSHUFB         Z8, Z0, Z8
-	VPDPBUSD        Z5, Z8, Z10
-	PREFETCHT1      4160(CX)
-	VMOVUPS         64(CX), Z8
-	VANDPS          Z1, Z8, Z9
-	VPSHUFB         Z9, Z0, Z9
-	VBROADCASTSS    constant7<>+0(SB), Z11
-	VPDPBUSD        Z4, Z9, Z11
-	VPSRLD          $0x04, Z8, Z8
-	VANDPS          Z1, Z8, Z8
-	VPSHUFB         Z8, Z0, Z8
-	VPDPBUSD        Z5, Z8, Z11
-	PREFETCHT1      4224(CX)
-	VMOVUPS         128(CX), Z8
-	VANDPS          Z1, Z8, Z9
-	VPSHUFB         Z9, Z0, Z9
-	VBROADCASTSS    constant7<>+0(SB), Z12
-	VPDPBUSD        Z4, Z9, Z12
-	VPSRLD          $0x04, Z8, Z8
-	VANDPS          Z1, Z8, Z8
-	VPSHUFB         Z8, Z0, Z8
-	VPDPBUSD        Z5, Z8, Z12
-	PREFETCHT1      4288(CX)
-	VMOVUPS         192(CX), Z8
-	VANDPS          Z1, Z8, Z9
-	VPSHUFB         Z9, Z0, Z9
-	VBROADCASTSS    constant7<>+0(SB), Z13
-	VPDPBUSD        Z4, Z9, Z13
-	VPSRLD          $0x04, Z8, Z4
-	VANDPS          Z1, Z4, Z4
-	VPSHUFB         Z4, Z0, Z4
-	VPDPBUSD        Z5, Z4, Z13
-	VPACKSSDW       Z11, Z10, Z4
-	VPMADDWD        Z2, Z4, Z4
-	VPACKSSDW       Z13, Z12, Z5
-	VPMADDWD        Z2, Z5, Z5
-	VPACKSSDW       Z5, Z4, Z4
-	VPMADDWD        Z2, Z4, Z4
-	VPERMD          Z4, Z3, Z4
-	VMULPS          (DX), Z7, Z5
-	VPADDD          Z6, Z4, Z4
-	VCVTDQ2PS       Z4, Z4
-	VFMADD213PS     (AX)(R8*1), Z5, Z4
-	VMOVUPS         Z4, (AX)(R8*1)
-	ADDQ            $0x00000080, R8
-	ANDQ            $0x000007ff, R8
-	ADDQ            $0x00000100, CX
-	ADDQ            $0x00000010, BX
-	ADDQ            $0x00000004, DI
-	ADDQ            $0x00000080, DX
-	SUBQ            $0x00000001, R9
-	JGE             loop1
-
-done1:
-	ADDQ $0x00000001, R9
-	VZEROUPPER
-	RET
-
-DATA constant18<>+0(SB)/8, $0x181412100f0e0d0c
-DATA constant18<>+8(SB)/8, $0x00040608090a0b0c
-DATA constant18<>+16(SB)/8, $0x181412100f0e0d0c
-DATA constant18<>+24(SB)/8, $0x00040608090a0b0c
-DATA constant18<>+32(SB)/8, $0x181412100f0e0d0c
-DATA constant18<>+40(SB)/8, $0x00040608090a0b0c
-DATA constant18<>+48(SB)/8, $0x181412100f0e0d0c
-DATA constant18<>+56(SB)/8, $0x00040608090a0b0c
-GLOBL constant18<>(SB), RODATA|NOPTR, $64
-
-DATA constant19<>+0(SB)/8, $0x0f0f0f0f0f0f0f0f
-DATA constant19<>+8(SB)/8, $0x0f0f0f0f0f0f0f0f
-DATA constant19<>+16(SB)/8, $0x0f0f0f0f0f0f0f0f
-DATA constant19<>+24(SB)/8, $0x0f0f0f0f0f0f0f0f
-DATA constant19<>+32(SB)/8, $0x0f0f0f0f0f0f0f0f
-DATA constant19<>+40(SB)/8, $0x0f0f0f0f0f0f0f0f
-DATA constant19<>+48(SB)/8, $0x0f0f0f0f0f0f0f0f
-DATA constant19<>+56(SB)/8, $0x0f0f0f0f0f0f0f0f
-GLOBL constant19<>(SB), RODATA|NOPTR, $64
-
-DATA constant20<>+0(SB)/8, $0x0001000100010001
-DATA constant20<>+8(SB)/8, $0x0001000100010001
-DATA constant20<>+16(SB)/8, $0x0001000100010001
-DATA constant20<>+24(SB)/8, $0x0001000100010001
-DATA constant20<>+32(SB)/8, $0x0001000100010001
-DATA constant20<>+40(SB)/8, $0x0001000100010001
-DATA constant20<>+48(SB)/8, $0x0001000100010001
-DATA constant20<>+56(SB)/8, $0x0001000100010001
-GLOBL constant20<>(SB), RODATA|NOPTR, $64
-
-DATA constant21<>+0(SB)/8, $0x0000000400000000
-DATA constant21<>+8(SB)/8, $0x0000000c00000008
-DATA constant21<>+16(SB)/8, $0x0000000500000001
-DATA constant21<>+24(SB)/8, $0x0000000d00000009
-DATA constant21<>+32(SB)/8, $0x0000000600000002
-DATA constant21<>+40(SB)/8, $0x0000000e0000000a
-DATA constant21<>+48(SB)/8, $0x0000000700000003
-DATA constant21<>+56(SB)/8, $0x0000000f0000000b
-GLOBL constant21<>(SB), RODATA|NOPTR, $64
-
-// func maximaMXAVX512(dst []uint32, values []float32, blocks int)
-// Requires: AVX, AVX2, AVX512DQ, AVX512F
-TEXT ·maximaMXAVX512(SB), NOSPLIT, $0-56
-	MOVQ    dst_base+0(FP), AX
-	MOVQ    values_base+24(FP), CX
-	VMOVUPS constant22<>+0(SB), Z0
-	MOVQ    blocks+48(FP), DX
-	SUBQ    $0x00000001, DX
-	JL      done1
-
-loop1:
-	VANDPS        (CX), Z0, Z1
-	VANDPS        64(CX), Z0, Z2
-	VPMAXSD       Z2, Z1, Z1
-	VEXTRACTI64X4 $0x01, Z1, Y2
-	VPMAXSD       Y2, Y1, Y1
-	VEXTRACTI128  $0x01, Y1, X2
-	VPMAXSD       X2, X1, X1
-	VPSHUFD       $0x4e, X1, X2
-	VPMAXSD       X2, X1, X1
-	VPSHUFD       $0xb1, X1, X2
-	VPMAXSD       X2, X1, X1
-	VMOVD         X1, (AX)
-	ADDQ          $0x00000004, AX
-	ADDQ          $0x00000080, CX
-	SUBQ          $0x00000001, DX
-	JGE           loop1
-
-done1:
-	ADDQ $0x00000001, DX
-	VZEROUPPER
-	RET
-
-DATA constant22<>+0(SB)/8, $0x7fffffff7fffffff
-DATA constant22<>+8(SB)/8, $0x7fffffff7fffffff
-DATA constant22<>+16(SB)/8, $0x7fffffff7fffffff
-DATA constant22<>+24(SB)/8, $0x7fffffff7fffffff
-DATA constant22<>+32(SB)/8, $0x7fffffff7fffffff
-DATA constant22<>+40(SB)/8, $0x7fffffff7fffffff
-DATA constant22<>+48(SB)/8, $0x7fffffff7fffffff
-DATA constant22<>+56(SB)/8, $0x7fffffff7fffffff
-GLOBL constant22<>(SB), RODATA|NOPTR, $64
-
-// func encodeMXAVX512(codes []byte, values []float32, factors []float32, pieces int, ahead uintptr)
-// Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·encodeMXAVX512(SB), NOSPLIT, $0-88
-	MOVQ    codes_base+0(FP), AX
-	MOVQ    values_base+24(FP), CX
-	MOVQ    factors_base+48(FP), DX
-	MOVQ    ahead+80(FP), BX
-	VMOVUPS constant23<>+0(SB), Z0
-	VMOVUPS constant24<>+0(SB), Z1
-	MOVQ    pieces+72(FP), SI
-	SUBQ    $0x00000001, SI
-	JL      done1
-
-loop1:
-	VBROADCASTSS (DX), Z2
-	VMOVUPS      (CX), Z3
-	VANDPS       constant22<>+0(SB), Z3, Z4
-	VMULPS       Z2, Z4, Z4
-	VMOVUPS      Z4, Z5
-	VADDPS       constant25<>+0(SB), Z4, Z6
-	VFMADD213PS  constant26<>+0(SB), Z0, Z5
-	VFMADD213PS  constant27<>+0(SB), Z1, Z4
-	VPMINSD      Z5, Z4, Z4
-	VPMINSD      constant28<>+0(SB), Z6, Z5
-	VPMINSD      Z4, Z5, Z6
-	VPSRLD       $0x1c, Z3, Z3
-	VANDPS       constant6<>+0(SB), Z3, Z3
-	VANDPS       constant29<>+0(SB), Z6, Z4
-	VORPS        Z3, Z4, Z3
-	VMOVUPS      64(CX), Z4
-	VANDPS       constant22<>+0(SB), Z4, Z5
-	VMULPS       Z2, Z5, Z2
-	VMOVUPS      Z2, Z5
-	VADDPS       constant25<>+0(SB), Z2, Z6
-	VFMADD213PS  constant26<>+0(SB), Z0, Z5
-	VFMADD213PS  constant27<>+0(SB), Z1, Z2
-	VPMINSD      Z5, Z2, Z2
-	VPMINSD      constant28<>+0(SB), Z6, Z5
-	VPMINSD      Z2, Z5, Z6
-	VPSRLD       $0x1c, Z4, Z2
-	VANDPS       constant6<>+0(SB), Z2, Z2
-	VANDPS       constant29<>+0(SB), Z6, Z4
-	VORPS        Z2, Z4, Z2
-	VPSRLQ       $0x1c, Z3, Z4
-	VORPS        Z3, Z4, Z3
-	VPMOVQB      Z3, (AX)
-	VPSRLQ       $0x1c, Z2, Z3
-	VORPS        Z2, Z3, Z2
-	VPMOVQB      Z2, 8(AX)
-	PREFETCHT1   (BX)
-	ADDQ         $0x00000040, BX
-	ADDQ         $0x00000010, AX
-	ADDQ         $0x00000080, CX
-	ADDQ         $0x00000004, DX
-	SUBQ         $0x00000001, SI
-	JGE          loop1
-
-done1:
-	ADDQ $0x00000001, SI
-	VZEROUPPER
-	RET
-
-DATA constant23<>+0(SB)/8, $0x4000000040000000
-DATA constant23<>+8(SB)/8, $0x4000000040000000
-DATA constant23<>+16(SB)/8, $0x4000000040000000
-DATA constant23<>+24(SB)/8, $0x4000000040000000
-DATA constant23<>+32(SB)/8, $0x4000000040000000
-DATA constant23<>+40(SB)/8, $0x4000000040000000
-DATA constant23<>+48(SB)/8, $0x4000000040000000
-DATA constant23<>+56(SB)/8, $0x4000000040000000
-GLOBL constant23<>(SB), RODATA|NOPTR, $64
-
-DATA constant24<>+0(SB)/8, $0x3f0000003f000000
-DATA constant24<>+8(SB)/8, $0x3f0000003f000000
-DATA constant24<>+16(SB)/8, $0x3f0000003f000000
-DATA constant24<>+24(SB)/8, $0x3f0000003f000000
-DATA constant24<>+32(SB)/8, $0x3f0000003f000000
-DATA constant24<>+40(SB)/8, $0x3f0000003f000000
-DATA constant24<>+48(SB)/8, $0x3f0000003f000000
-DATA constant24<>+56(SB)/8, $0x3f0000003f000000
-GLOBL constant24<>(SB), RODATA|NOPTR, $64
-
-DATA constant25<>+0(SB)/8, $0x4b0000024b000002
-DATA constant25<>+8(SB)/8, $0x4b0000024b000002
-DATA constant25<>+16(SB)/8, $0x4b0000024b000002
-DATA constant25<>+24(SB)/8, $0x4b0000024b000002
-DATA constant25<>+32(SB)/8, $0x4b0000024b000002
-DATA constant25<>+40(SB)/8, $0x4b0000024b000002
-DATA constant25<>+48(SB)/8, $0x4b0000024b000002
-DATA constant25<>+56(SB)/8, $0x4b0000024b000002
+DATA constant25<>+0(SB)/8, $0x4580780045807800
+DATA constant25<>+8(SB)/8, $0x4580780045807800
+DATA constant25<>+16(SB)/8, $0x4580780045807800
+DATA constant25<>+24(SB)/8, $0x4580780045807800
+DATA constant25<>+32(SB)/8, $0x4580780045807800
+DATA constant25<>+40(SB)/8, $0x4580780045807800
+DATA constant25<>+48(SB)/8, $0x4580780045807800
+DATA constant25<>+56(SB)/8, $0x4580780045807800
 GLOBL constant25<>(SB), RODATA|NOPTR, $64
 
-DATA constant26<>+0(SB)/8, $0x4b0000004b000000
-DATA constant26<>+8(SB)/8, $0x4b0000004b000000
-DATA constant26<>+16(SB)/8, $0x4b0000004b000000
-DATA constant26<>+24(SB)/8, $0x4b0000004b000000
-DATA constant26<>+32(SB)/8, $0x4b0000004b000000
-DATA constant26<>+40(SB)/8, $0x4b0000004b000000
-DATA constant26<>+48(SB)/8, $0x4b0000004b000000
-DATA constant26<>+56(SB)/8, $0x4b0000004b000000
+DATA constant26<>+0(SB)/8, $0x4387800043878000
+DATA constant26<>+8(SB)/8, $0x4387800043878000
+DATA constant26<>+16(SB)/8, $0x4387800043878000
+DATA constant26<>+24(SB)/8, $0x4387800043878000
+DATA constant26<>+32(SB)/8, $0x4387800043878000
+DATA constant26<>+40(SB)/8, $0x4387800043878000
+DATA constant26<>+48(SB)/8, $0x4387800043878000
+DATA constant26<>+56(SB)/8, $0x4387800043878000
 GLOBL constant26<>(SB), RODATA|NOPTR, $64
 
-DATA constant27<>+0(SB)/8, $0x4b0000044b000004
-DATA constant27<>+8(SB)/8, $0x4b0000044b000004
-DATA constant27<>+16(SB)/8, $0x4b0000044b000004
-DATA constant27<>+24(SB)/8, $0x4b0000044b000004
-DATA constant27<>+32(SB)/8, $0x4b0000044b000004
-DATA constant27<>+40(SB)/8, $0x4b0000044b000004
-DATA constant27<>+48(SB)/8, $0x4b0000044b000004
-DATA constant27<>+56(SB)/8, $0x4b0000044b000004
+DATA constant27<>+0(SB)/8, $0x41f8000041f80000
+DATA constant27<>+8(SB)/8, $0x41f8000041f80000
+DATA constant27<>+16(SB)/8, $0x41f8000041f80000
+DATA constant27<>+24(SB)/8, $0x41f8000041f80000
+DATA constant27<>+32(SB)/8, $0x41f8000041f80000
+DATA constant27<>+40(SB)/8, $0x41f8000041f80000
+DATA constant27<>+48(SB)/8, $0x41f8000041f80000
+DATA constant27<>+56(SB)/8, $0x41f8000041f80000
 GLOBL constant27<>(SB), RODATA|NOPTR, $64
 
-DATA constant28<>+0(SB)/8, $0x4b0000074b000007
-DATA constant28<>+8(SB)/8, $0x4b0000074b000007
-DATA constant28<>+16(SB)/8, $0x4b0000074b000007
-DATA constant28<>+24(SB)/8, $0x4b0000074b000007
-DATA constant28<>+32(SB)/8, $0x4b0000074b000007
-DATA constant28<>+40(SB)/8, $0x4b0000074b000007
-DATA constant28<>+48(SB)/8, $0x4b0000074b000007
-DATA constant28<>+56(SB)/8, $0x4b0000074b000007
+// func awqDecodeFloatsAVX512(tile []byte, panelBytes int, codes []byte, codeStride int, zeros []byte, ahead int, scales []float32, rounder float32, depth int)
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·awqDecodeFloatsAVX512(SB), $576-136
+	MOVQ         tile_base+0(FP), AX
+	MOVQ         panelBytes+24(FP), CX
+	LEAQ         (AX), AX
+	LEAQ         (AX), DX
+	ADDQ         CX, DX
+	LEAQ         (DX), BX
+	ADDQ         CX, BX
+	LEAQ         (BX), SI
+	ADDQ         CX, SI
+	LEAQ         63(SP), CX
+	ANDQ         $-64, CX
+	MOVQ         codes_base+32(FP), DI
+	MOVQ         zeros_base+64(FP), R8
+	MOVQ         scales_base+96(FP), R9
+	VMOVUPS      (R8), Z0
+	VPSLLD       $0x0b, Z0, Z0
+	VORPS        constant9<>+0(SB), Z0, Z0
+	VANDPS       constant25<>+0(SB), Z0, Z1
+	VMULPS       (R9), Z1, Z1
+	VMOVUPS      Z1, (CX)
+	VANDPS       constant26<>+0(SB), Z0, Z1
+	VMULPS       128(R9), Z1, Z1
+	VMOVUPS      Z1, 128(CX)
+	VANDPS       constant27<>+0(SB), Z0, Z0
+	VMULPS       256(R9), Z0, Z0
+	VMOVUPS      Z0, 256(CX)
+	VMOVUPS      (R8), Z0
+	VPSRLD       $0x01, Z0, Z0
+	VORPS        constant9<>+0(SB), Z0, Z0
+	VANDPS       constant25<>+0(SB), Z0, Z1
+	VMULPS       384(R9), Z1, Z1
+	VMOVUPS      Z1, 384(CX)
+	VANDPS       constant26<>+0(SB), Z0, Z1
+	VMULPS       64(R9), Z1, Z1
+	VMOVUPS      Z1, 64(CX)
+	VANDPS       constant27<>+0(SB), Z0, Z0
+	VMULPS       192(R9), Z0, Z0
+	VMOVUPS      Z0, 192(CX)
+	VMOVUPS      (R8), Z0
+	VPSRLD       $0x0d, Z0, Z0
+	VORPS        constant9<>+0(SB), Z0, Z0
+	VANDPS       constant25<>+0(SB), Z0, Z1
+	VMULPS       320(R9), Z1, Z1
+	VMOVUPS      Z1, 320(CX)
+	VANDPS       constant26<>+0(SB), Z0, Z0
+	VMULPS       448(R9), Z0, Z0
+	VMOVUPS      Z0, 448(CX)
+	LEAQ         (DI), DI
+	MOVQ         ahead+88(FP), R8
+	VBROADCASTSS rounder+120(FP), Z0
+	MOVQ         depth+128(FP), R10
+	SUBQ         $0x00000001, R10
+	JL           done1
+
+loop1:
+	PREFETCHT1   (DI)(R8*1)
+	VMOVUPS      (DI), Z1
+	VPSLLD       $0x0b, Z1, Z1
+	VORPS        constant9<>+0(SB), Z1, Z1
+	VANDPS       constant25<>+0(SB), Z1, Z2
+	VMOVUPS      (R9), Z3
+	VFMSUB213PS  (CX), Z3, Z2
+	VMOVUPS      Z2, Z3
+	VFMADD231PS  Z0, Z2, Z3
+	VFNMADD231PS Z0, Z2, Z3
+	VMOVUPS      Z3, (AX)
+	VANDPS       constant26<>+0(SB), Z1, Z2
+	VMOVUPS      128(R9), Z3
+	VFMSUB213PS  128(CX), Z3, Z2
+	VMOVUPS      Z2, Z3
+	VFMADD231PS  Z0, Z2, Z3
+	VFNMADD231PS Z0, Z2, Z3
+	VMOVUPS      Z3, (DX)
+	VANDPS       constant27<>+0(SB), Z1, Z1
+	VMOVUPS      256(R9), Z2
+	VFMSUB213PS  256(CX), Z2, Z1
+	VMOVUPS      Z1, Z2
+	VFMADD231PS  Z0, Z1, Z2
+	VFNMADD231PS Z0, Z1, Z2
+	VMOVUPS      Z2, (BX)
+	VMOVUPS      (DI), Z1
+	VPSRLD       $0x01, Z1, Z1
+	VORPS        constant9<>+0(SB), Z1, Z1
+	VANDPS       constant25<>+0(SB), Z1, Z2
+	VMOVUPS      384(R9), Z3
+	VFMSUB213PS  384(CX), Z3, Z2
+	VMOVUPS      Z2, Z3
+	VFMADD231PS  Z0, Z2, Z3
+	VFNMADD231PS Z0, Z2, Z3
+	VMOVUPS      Z3, (SI)
+	VANDPS       constant26<>+0(SB), Z1, Z2
+	VMOVUPS      64(R9), Z3
+	VFMSUB213PS  64(CX), Z3, Z2
+	VMOVUPS      Z2, Z3
+	VFMADD231PS  Z0, Z2, Z3
+	VFNMADD231PS Z0, Z2, Z3
+	VMOVUPS      Z3, 64(AX)
+	VANDPS       constant27<>+0(SB), Z1, Z1
+	VMOVUPS      192(R9), Z2
+	VFMSUB213PS  192(CX), Z2, Z1
+	VMOVUPS      Z1, Z2
+	VFMADD231PS  Z0, Z1, Z2
+	VFNMADD231PS Z0, Z1, Z2
+	VMOVUPS      Z2, 64(DX)
+	VMOVUPS      (DI), Z1
+	VPSRLD       $0x0d, Z1, Z1
+	VORPS        constant9<>+0(SB), Z1, Z1
+	VANDPS       constant25<>+0(SB), Z1, Z2
+	VMOVUPS      320(R9), Z3
+	VFMSUB213PS  320(CX), Z3, Z2
+	VMOVUPS      Z2, Z3
+	VFMADD231PS  Z0, Z2, Z3
+	VFNMADD231PS Z0, Z2, Z3
+	VMOVUPS      Z3, 64(BX)
+	VANDPS       constant26<>+0(SB), Z1, Z1
+	VMOVUPS      448(R9), Z2
+	VFMSUB213PS  448(CX), Z2, Z1
+	VMOVUPS      Z1, Z2
+	VFMADD231PS  Z0, Z1, Z2
+	VFNMADD231PS Z0, Z1, Z2
+	VMOVUPS      Z2, 64(SI)
+	ADDQ         $0x00000080, AX
+	ADDQ         $0x00000080, DX
+	ADDQ         $0x00000080, BX
+	ADDQ         $0x00000080, SI
+	ADDQ         codeStride+56(FP), DI
+	SUBQ         $0x00000001, R10
+	JGE          loop1
+
+done1:
+	ADDQ $0x00000001, R10
+	VZEROUPPER
+	RET
+
+// func awqIntDirectAVX512(sums []float32, x []byte, codes []byte, codeStride int, zeros []byte, ahead int, scales []float32, chunks int)
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VNNI, MMX+
+TEXT ·awqIntDirectAVX512(SB), $576-144
+	LEAQ 63(SP), AX
+	ANDQ $-64, AX
+	MOVQ sums_base+0(FP), CX
+	MOVQ codes_base+48(FP), DX
+	MOVQ zeros_base+80(FP), BX
+	MOVQ scales_base+112(FP), SI
+	MOVQ chunks+136(FP), DI
+	SUBQ $0x00000001, DI
+	JL   done1
+
+loop1:
+	MOVQ         x_base+24(FP), R8
+	VBROADCASTSS 32(R8), Z0
+	VBROADCASTSS 32(R8), Z1
+	VBROADCASTSS 32(R8), Z2
+	VBROADCASTSS 32(R8), Z3
+	VBROADCASTSS 32(R8), Z4
+	VBROADCASTSS 32(R8), Z5
+	VBROADCASTSS 32(R8), Z6
+	VBROADCASTSS 32(R8), Z7
+	MOVQ         $0x00000020, R9
+	VMOVUPS      (BX), Z8
+	VPSHUFB      constant28<>+0(SB), Z8, Z8
+	VMOVUPS      (BX), Z9
+	VPSHUFB      constant28<>+0(SB), Z9, Z9
+	VPUNPCKLBW   Z9, Z8, Z10
+	VPUNPCKHBW   Z9, Z8, Z8
+	VMOVUPS      (BX), Z9
+	VPSHUFB      constant28<>+0(SB), Z9, Z9
+	VMOVUPS      (BX), Z11
+	VPSHUFB      constant28<>+0(SB), Z11, Z11
+	VPUNPCKLBW   Z11, Z9, Z12
+	VPUNPCKHBW   Z11, Z9, Z9
+	VPUNPCKLWD   Z12, Z10, Z11
+	VANDPS       constant19<>+0(SB), Z11, Z13
+	VMOVUPS      constant29<>+0(SB), Z14
+	VPSUBB       Z13, Z14, Z13
+	VMOVUPS      Z13, (AX)
+	VPSRLD       $0x04, Z11, Z11
+	VANDPS       constant19<>+0(SB), Z11, Z11
+	VMOVUPS      constant29<>+0(SB), Z13
+	VPSUBB       Z11, Z13, Z11
+	VMOVUPS      Z11, 128(AX)
+	VPUNPCKHWD   Z12, Z10, Z10
+	VANDPS       constant19<>+0(SB), Z10, Z11
+	VMOVUPS      constant29<>+0(SB), Z12
+	VPSUBB       Z11, Z12, Z11
+	VMOVUPS      Z11, 256(AX)
+	VPSRLD       $0x04, Z10, Z10
+	VANDPS       constant19<>+0(SB), Z10, Z10
+	VMOVUPS      constant29<>+0(SB), Z11
+	VPSUBB       Z10, Z11, Z10
+	VMOVUPS      Z10, 384(AX)
+	VPUNPCKLWD   Z9, Z8, Z10
+	VANDPS       constant19<>+0(SB), Z10, Z11
+	VMOVUPS      constant29<>+0(SB), Z12
+	VPSUBB       Z11, Z12, Z11
+	VMOVUPS      Z11, 64(AX)
+	VPSRLD       $0x04, Z10, Z10
+	VANDPS       constant19<>+0(SB), Z10, Z10
+	VMOVUPS      constant29<>+0(SB), Z11
+	VPSUBB       Z10, Z11, Z10
+	VMOVUPS      Z10, 192(AX)
+	VPUNPCKHWD   Z9, Z8, Z8
+	VANDPS       constant19<>+0(SB), Z8, Z9
+	VMOVUPS      constant29<>+0(SB), Z10
+	VPSUBB       Z9, Z10, Z9
+	VMOVUPS      Z9, 320(AX)
+	VPSRLD       $0x04, Z8, Z8
+	VANDPS       constant19<>+0(SB), Z8, Z8
+	VMOVUPS      constant29<>+0(SB), Z9
+	VPSUBB       Z8, Z9, Z8
+	VMOVUPS      Z8, 448(AX)
+	LEAQ         (DX), R10
+	MOVQ         ahead+104(FP), R11
+	MOVQ         codeStride+72(FP), R12
+	SUBQ         $0x00000008, R9
+	JL           done2
+
+loop2:
+	LEAQ         (R10)(R12*4), R13
+	LEAQ         (R10)(R11*1), R14
+	PREFETCHT1   (R14)
+	LEAQ         (R14)(R12*2), R14
+	PREFETCHT1   (R14)
+	LEAQ         (R14)(R12*2), R14
+	PREFETCHT1   (R14)
+	LEAQ         (R14)(R12*2), R14
+	PREFETCHT1   (R14)
+	VMOVUPS      (R10), Z8
+	VPSHUFB      constant28<>+0(SB), Z8, Z8
+	VMOVUPS      (R10)(R12*2), Z9
+	VPSHUFB      constant28<>+0(SB), Z9, Z9
+	VPUNPCKLBW   Z9, Z8, Z10
+	VPUNPCKHBW   Z9, Z8, Z8
+	VMOVUPS      (R13), Z9
+	VPSHUFB      constant28<>+0(SB), Z9, Z9
+	VMOVUPS      (R13)(R12*2), Z11
+	VPSHUFB      constant28<>+0(SB), Z11, Z11
+	VPUNPCKLBW   Z11, Z9, Z12
+	VPUNPCKHBW   Z11, Z9, Z9
+	VPUNPCKLWD   Z12, Z10, Z11
+	VANDPS       constant19<>+0(SB), Z11, Z13
+	VPADDB       (AX), Z13, Z13
+	VBROADCASTSS (R8), Z14
+	VPDPBUSD     Z14, Z13, Z0
+	VPSRLD       $0x04, Z11, Z11
+	VANDPS       constant19<>+0(SB), Z11, Z11
+	VPADDB       128(AX), Z11, Z11
+	VBROADCASTSS (R8), Z13
+	VPDPBUSD     Z13, Z11, Z2
+	VPUNPCKHWD   Z12, Z10, Z10
+	VANDPS       constant19<>+0(SB), Z10, Z11
+	VPADDB       256(AX), Z11, Z11
+	VBROADCASTSS (R8), Z12
+	VPDPBUSD     Z12, Z11, Z4
+	VPSRLD       $0x04, Z10, Z10
+	VANDPS       constant19<>+0(SB), Z10, Z10
+	VPADDB       384(AX), Z10, Z10
+	VBROADCASTSS (R8), Z11
+	VPDPBUSD     Z11, Z10, Z6
+	VPUNPCKLWD   Z9, Z8, Z10
+	VANDPS       constant19<>+0(SB), Z10, Z11
+	VPADDB       64(AX), Z11, Z11
+	VBROADCASTSS (R8), Z12
+	VPDPBUSD     Z12, Z11, Z1
+	VPSRLD       $0x04, Z10, Z10
+	VANDPS       constant19<>+0(SB), Z10, Z10
+	VPADDB       192(AX), Z10, Z10
+	VBROADCASTSS (R8), Z11
+	VPDPBUSD     Z11, Z10, Z3
+	VPUNPCKHWD   Z9, Z8, Z8
+	VANDPS       constant19<>+0(SB), Z8, Z9
+	VPADDB       320(AX), Z9, Z9
+	VBROADCASTSS (R8), Z10
+	VPDPBUSD     Z10, Z9, Z5
+	VPSRLD       $0x04, Z8, Z8
+	VANDPS       constant19<>+0(SB), Z8, Z8
+	VPADDB       448(AX), Z8, Z8
+	VBROADCASTSS (R8), Z9
+	VPDPBUSD     Z9, Z8, Z7
+	ADDQ         $0x00000004, R8
+	ADDQ         R12, R10
+	LEAQ         (R10)(R12*4), R13
+	LEAQ         (R10)(R11*1), R14
+	PREFETCHT1   (R14)
+	LEAQ         (R14)(R12*2), R14
+	PREFETCHT1   (R14)
+	LEAQ         (R14)(R12*2), R14
+	PREFETCHT1   (R14)
+	LEAQ         (R14)(R12*2), R14
+	PREFETCHT1   (R14)
+	VMOVUPS      (R10), Z8
+	VPSHUFB      constant28<>+0(SB), Z8, Z8
+	VMOVUPS      (R10)(R12*2), Z9
+	VPSHUFB      constant28<>+0(SB), Z9, Z9
+	VPUNPCKLBW   Z9, Z8, Z10
+	VPUNPCKHBW   Z9, Z8, Z8
+	VMOVUPS      (R13), Z9
+	VPSHUFB      constant28<>+0(SB), Z9, Z9
+	VMOVUPS      (R13)(R12*2), Z11
+	VPSHUFB      constant28<>+0(SB), Z11, Z11
+	VPUNPCKLBW   Z11, Z9, Z12
+	VPUNPCKHBW   Z11, Z9, Z9
+	VPUNPCKLWD   Z12, Z10, Z11
+	VANDPS       constant19<>+0(SB), Z11, Z13
+	VPADDB       (AX), Z13, Z13
+	VBROADCASTSS (R8), Z14
+	VPDPBUSD     Z14, Z13, Z0
+	VPSRLD       $0x04, Z11, Z11
+	VANDPS       constant19<>+0(SB), Z11, Z11
+	VPADDB       128(AX), Z11, Z11
+	VBROADCASTSS (R8), Z13
+	VPDPBUSD     Z13, Z11, Z2
+	VPUNPCKHWD   Z12, Z10, Z10
+	VANDPS       constant19<>+0(SB), Z10, Z11
+	VPADDB       256(AX), Z11, Z11
+	VBROADCASTSS (R8), Z12
+	VPDPBUSD     Z12, Z11, Z4
+	VPSRLD       $0x04, Z10, Z10
+	VANDPS       constant19<>+0(SB), Z10, Z10
+	VPADDB       384(AX), Z10, Z10
+	VBROADCASTSS (R8), Z11
+	VPDPBUSD     Z11, Z10, Z6
+	VPUNPCKLWD   Z9, Z8, Z10
+	VANDPS       constant19<>+0(SB), Z10, Z11
+	VPADDB       64(AX), Z11, Z11
+	VBROADCASTSS (R8), Z12
+	VPDPBUSD     Z12, Z11, Z1
+	VPSRLD       $0x04, Z10, Z10
+	VANDPS       constant19<>+0(SB), Z10, Z10
+	VPADDB       192(AX), Z10, Z10
+	VBROADCASTSS (R8), Z11
+	VPDPBUSD     Z11, Z10, Z3
+	VPUNPCKHWD   Z9, Z8, Z8
+	VANDPS       constant19<>+0(SB), Z8, Z9
+	VPADDB       320(AX), Z9, Z9
+	VBROADCASTSS (R8), Z10
+	VPDPBUSD     Z10, Z9, Z5
+	VPSRLD       $0x04, Z8, Z8
+	VANDPS       constant19<>+0(SB), Z8, Z8
+	VPADDB       448(AX), Z8, Z8
+	VBROADCASTSS (R8), Z9
+	VPDPBUSD     Z9, Z8, Z7
+	ADDQ         $0x00000004, R8
+	ADDQ         R12, R10
+	LEAQ         (R10)(R12*2), R10
+	LEAQ         (R10)(R12*4), R10
+	SUBQ         $0x00000008, R9
+	JGE          loop2
+
+done2:
+	ADDQ         $0x00000008, R9
+	VBROADCASTSS 4(R8), Z8
+	VMULPS       (SI), Z8, Z9
+	VCVTDQ2PS    Z0, Z0
+	VFMADD213PS  (CX), Z9, Z0
+	VMOVUPS      Z0, (CX)
+	VMULPS       64(SI), Z8, Z0
+	VCVTDQ2PS    Z1, Z1
+	VFMADD213PS  64(CX), Z0, Z1
+	VMOVUPS      Z1, 64(CX)
+	VMULPS       128(SI), Z8, Z0
+	VCVTDQ2PS    Z2, Z1
+	VFMADD213PS  128(CX), Z0, Z1
+	VMOVUPS      Z1, 128(CX)
+	VMULPS       192(SI), Z8, Z0
+	VCVTDQ2PS    Z3, Z1
+	VFMADD213PS  192(CX), Z0, Z1
+	VMOVUPS      Z1, 192(CX)
+	VMULPS       256(SI), Z8, Z0
+	VCVTDQ2PS    Z4, Z1
+	VFMADD213PS  256(CX), Z0, Z1
+	VMOVUPS      Z1, 256(CX)
+	VMULPS       320(SI), Z8, Z0
+	VCVTDQ2PS    Z5, Z1
+	VFMADD213PS  320(CX), Z0, Z1
+	VMOVUPS      Z1, 320(CX)
+	VMULPS       384(SI), Z8, Z0
+	VCVTDQ2PS    Z6, Z1
+	VFMADD213PS  384(CX), Z0, Z1
+	VMOVUPS      Z1, 384(CX)
+	VMULPS       448(SI), Z8, Z0
+	VCVTDQ2PS    Z7, Z1
+	VFMADD213PS  448(CX), Z0, Z1
+	VMOVUPS      Z1, 448(CX)
+	ADDQ         $0x00000040, DX
+	ADDQ         $0x00000040, BX
+	ADDQ         $0x00000200, CX
+	ADDQ         $0x00000200, SI
+	SUBQ         $0x00000001, DI
+	JGE          loop1
+
+done1:
+	ADDQ $0x00000001, DI
+	VZEROUPPER
+	RET
+
+DATA constant28<>+0(SB)/8, $0x0d0905010c080400
+DATA constant28<>+8(SB)/8, $0x0f0b07030e0a0602
+DATA constant28<>+16(SB)/8, $0x0d0905010c080400
+DATA constant28<>+24(SB)/8, $0x0f0b07030e0a0602
+DATA constant28<>+32(SB)/8, $0x0d0905010c080400
+DATA constant28<>+40(SB)/8, $0x0f0b07030e0a0602
+DATA constant28<>+48(SB)/8, $0x0d0905010c080400
+DATA constant28<>+56(SB)/8, $0x0f0b07030e0a0602
 GLOBL constant28<>(SB), RODATA|NOPTR, $64
 
-DATA constant29<>+0(SB)/8, $0x0000000700000007
-DATA constant29<>+8(SB)/8, $0x0000000700000007
-DATA constant29<>+16(SB)/8, $0x0000000700000007
-DATA constant29<>+24(SB)/8, $0x0000000700000007
-DATA constant29<>+32(SB)/8, $0x0000000700000007
-DATA constant29<>+40(SB)/8, $0x0000000700000007
-DATA constant29<>+48(SB)/8, $0x0000000700000007
-DATA constant29<>+56(SB)/8, $0x0000000700000007
+DATA constant29<>+0(SB)/8, $0x1010101010101010
+DATA constant29<>+8(SB)/8, $0x1010101010101010
+DATA constant29<>+16(SB)/8, $0x1010101010101010
+DATA constant29<>+24(SB)/8, $0x1010101010101010
+DATA constant29<>+32(SB)/8, $0x1010101010101010
+DATA constant29<>+40(SB)/8, $0x1010101010101010
+DATA constant29<>+48(SB)/8, $0x1010101010101010
+DATA constant29<>+56(SB)/8, $0x1010101010101010
 GLOBL constant29<>(SB), RODATA|NOPTR, $64
 
-// func expandMXAVX512(dst []float32, codes []byte, pieceStride int, scales []float32, global float32, pieces int)
-// Requires: AVX, AVX512F
-TEXT ·expandMXAVX512(SB), NOSPLIT, $0-96
-	MOVQ         dst_base+0(FP), AX
-	MOVQ         codes_base+24(FP), CX
-	MOVQ         scales_base+56(FP), DX
-	VMOVUPS      constant30<>+0(SB), Z0
-	VBROADCASTSS global+80(FP), Z1
-	VMOVUPS      constant31<>+0(SB), Z2
-	VMOVUPS      constant17<>+0(SB), Z3
-	MOVQ         pieces+88(FP), BX
-	SUBQ         $0x00000001, BX
-	JL           done1
+// func awqDecodeBytesAVX512(tile []byte, panelBytes int, codes []byte, codeStride int, zeros []byte, ahead int, depth int)
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, MMX+
+TEXT ·awqDecodeBytesAVX512(SB), $576-104
+	MOVQ       tile_base+0(FP), AX
+	MOVQ       panelBytes+24(FP), CX
+	LEAQ       (AX), AX
+	LEAQ       (AX), DX
+	ADDQ       CX, DX
+	LEAQ       (DX), BX
+	ADDQ       CX, BX
+	LEAQ       (BX), SI
+	ADDQ       CX, SI
+	LEAQ       63(SP), CX
+	ANDQ       $-64, CX
+	MOVQ       codes_base+32(FP), DI
+	MOVQ       zeros_base+64(FP), R8
+	MOVQ       depth+96(FP), R9
+	VMOVUPS    (R8), Z0
+	VPSHUFB    constant28<>+0(SB), Z0, Z0
+	VMOVUPS    (R8), Z1
+	VPSHUFB    constant28<>+0(SB), Z1, Z1
+	VPUNPCKLBW Z1, Z0, Z2
+	VPUNPCKHBW Z1, Z0, Z0
+	VMOVUPS    (R8), Z1
+	VPSHUFB    constant28<>+0(SB), Z1, Z1
+	VMOVUPS    (R8), Z3
+	VPSHUFB    constant28<>+0(SB), Z3, Z3
+	VPUNPCKLBW Z3, Z1, Z4
+	VPUNPCKHBW Z3, Z1, Z1
+	VPUNPCKLWD Z4, Z2, Z3
+	VANDPS     constant19<>+0(SB), Z3, Z5
+	VMOVUPS    constant29<>+0(SB), Z6
+	VPSUBB     Z5, Z6, Z5
+	VMOVUPS    Z5, (CX)
+	VPSRLD     $0x04, Z3, Z3
+	VANDPS     constant19<>+0(SB), Z3, Z3
+	VMOVUPS    constant29<>+0(SB), Z5
+	VPSUBB     Z3, Z5, Z3
+	VMOVUPS    Z3, 128(CX)
+	VPUNPCKHWD Z4, Z2, Z2
+	VANDPS     constant19<>+0(SB), Z2, Z3
+	VMOVUPS    constant29<>+0(SB), Z4
+	VPSUBB     Z3, Z4, Z3
+	VMOVUPS    Z3, 256(CX)
+	VPSRLD     $0x04, Z2, Z2
+	VANDPS     constant19<>+0(SB), Z2, Z2
+	VMOVUPS    constant29<>+0(SB), Z3
+	VPSUBB     Z2, Z3, Z2
+	VMOVUPS    Z2, 384(CX)
+	VPUNPCKLWD Z1, Z0, Z2
+	VANDPS     constant19<>+0(SB), Z2, Z3
+	VMOVUPS    constant29<>+0(SB), Z4
+	VPSUBB     Z3, Z4, Z3
+	VMOVUPS    Z3, 64(CX)
+	VPSRLD     $0x04, Z2, Z2
+	VANDPS     constant19<>+0(SB), Z2, Z2
+	VMOVUPS    constant29<>+0(SB), Z3
+	VPSUBB     Z2, Z3, Z2
+	VMOVUPS    Z2, 192(CX)
+	VPUNPCKHWD Z1, Z0, Z0
+	VANDPS     constant19<>+0(SB), Z0, Z1
+	VMOVUPS    constant29<>+0(SB), Z2
+	VPSUBB     Z1, Z2, Z1
+	VMOVUPS    Z1, 320(CX)
+	VPSRLD     $0x04, Z0, Z0
+	VANDPS     constant19<>+0(SB), Z0, Z0
+	VMOVUPS    constant29<>+0(SB), Z1
+	VPSUBB     Z0, Z1, Z0
+	VMOVUPS    Z0, 448(CX)
+	LEAQ       (DI), DI
+	MOVQ       ahead+88(FP), R8
+	MOVQ       codeStride+56(FP), R10
+	SUBQ       $0x00000008, R9
+	JL         done1
 
 loop1:
-	VPBROADCASTQ (CX), Z4
-	VPERMD       Z4, Z3, Z4
-	VPSRLVD      Z2, Z4, Z4
-	VPERMPS      Z0, Z4, Z4
-	VBROADCASTSS (DX), Z5
-	VMULPS       Z5, Z4, Z4
-	VMULPS       Z1, Z4, Z4
-	VMOVUPS      Z4, (AX)
-	VPBROADCASTQ 8(CX), Z4
-	VPERMD       Z4, Z3, Z4
-	VPSRLVD      Z2, Z4, Z4
-	VPERMPS      Z0, Z4, Z4
-	VBROADCASTSS (DX), Z5
-	VMULPS       Z5, Z4, Z4
-	VMULPS       Z1, Z4, Z4
-	VMOVUPS      Z4, 64(AX)
-	ADDQ         pieceStride+48(FP), CX
-	ADDQ         $0x00000080, AX
-	ADDQ         $0x00000004, DX
-	SUBQ         $0x00000001, BX
-	JGE          loop1
-
-done1:
-	ADDQ $0x00000001, BX
-	VZEROUPPER
-	RET
-
-DATA constant30<>+0(SB)/8, $0x3f00000000000000
-DATA constant30<>+8(SB)/8, $0x3fc000003f800000
-DATA constant30<>+16(SB)/8, $0x4040000040000000
-DATA constant30<>+24(SB)/8, $0x40c0000040800000
-DATA constant30<>+32(SB)/8, $0xbf00000080000000
-DATA constant30<>+40(SB)/8, $0xbfc00000bf800000
-DATA constant30<>+48(SB)/8, $0xc0400000c0000000
-DATA constant30<>+56(SB)/8, $0xc0c00000c0800000
-GLOBL constant30<>(SB), RODATA|NOPTR, $64
-
-DATA constant31<>+0(SB)/8, $0x0000000400000000
-DATA constant31<>+8(SB)/8, $0x0000000c00000008
-DATA constant31<>+16(SB)/8, $0x0000001400000010
-DATA constant31<>+24(SB)/8, $0x0000001c00000018
-DATA constant31<>+32(SB)/8, $0x0000000400000000
-DATA constant31<>+40(SB)/8, $0x0000000c00000008
-DATA constant31<>+48(SB)/8, $0x0000001400000010
-DATA constant31<>+56(SB)/8, $0x0000001c00000018
-GLOBL constant31<>(SB), RODATA|NOPTR, $64
-
-// func intProductMXAVX512(sums []float32, sumStride int, x []byte, xStride int, rows int, codes []byte, scales []float32, blocks int, ahead uintptr)
-// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VNNI, MMX+
-TEXT ·intProductMXAVX512(SB), NOSPLIT, $0-136
-	VMOVUPS constant18<>+0(SB), Z0
-	VMOVUPS constant19<>+0(SB), Z1
-	MOVQ    sums_base+0(FP), AX
-	MOVQ    x_base+32(FP), CX
-	MOVQ    xStride+56(FP), DX
-	MOVQ    rows+64(FP), BX
-	SUBQ    $0x00000008, BX
-	JL      done1
-
-loop1:
-	LEAQ (CX), SI
-	LEAQ (SI)(DX*2), DI
-	ADDQ DX, DI
-	LEAQ (DI)(DX*2), R8
-	ADDQ DX, R8
-	MOVQ codes_base+72(FP), R9
-	MOVQ scales_base+96(FP), R10
-	MOVQ ahead+128(FP), R11
-	MOVQ blocks+120(FP), R12
-	SUBQ $0x00000001, R12
-	JL   done2
-
-loop2:
-	VMOVUPS      (R9), Z2
-	VANDPS       Z1, Z2, Z2
-	VPSHUFB      Z2, Z0, Z2
-	VMOVUPS      64(R9), Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VBROADCASTSS (SI), Z4
-	VBROADCASTSS 32(SI), Z5
-	VPDPBUSD     Z4, Z2, Z5
-	VBROADCASTSS 32(SI), Z6
-	VPDPBUSD     Z4, Z3, Z6
-	VBROADCASTSS (SI)(DX*1), Z4
-	VBROADCASTSS 32(SI)(DX*1), Z7
-	VPDPBUSD     Z4, Z2, Z7
-	VBROADCASTSS 32(SI)(DX*1), Z8
-	VPDPBUSD     Z4, Z3, Z8
-	VBROADCASTSS (SI)(DX*2), Z4
-	VBROADCASTSS 32(SI)(DX*2), Z9
-	VPDPBUSD     Z4, Z2, Z9
-	VBROADCASTSS 32(SI)(DX*2), Z10
-	VPDPBUSD     Z4, Z3, Z10
-	VBROADCASTSS (DI), Z4
-	VBROADCASTSS 32(DI), Z11
-	VPDPBUSD     Z4, Z2, Z11
-	VBROADCASTSS 32(DI), Z12
-	VPDPBUSD     Z4, Z3, Z12
-	VBROADCASTSS (DI)(DX*1), Z4
-	VBROADCASTSS 32(DI)(DX*1), Z13
-	VPDPBUSD     Z4, Z2, Z13
-	VBROADCASTSS 32(DI)(DX*1), Z14
-	VPDPBUSD     Z4, Z3, Z14
-	VBROADCASTSS (DI)(DX*2), Z4
-	VBROADCASTSS 32(DI)(DX*2), Z15
-	VPDPBUSD     Z4, Z2, Z15
-	VBROADCASTSS 32(DI)(DX*2), Z16
-	VPDPBUSD     Z4, Z3, Z16
-	VBROADCASTSS (R8), Z4
-	VBROADCASTSS 32(R8), Z17
-	VPDPBUSD     Z4, Z2, Z17
-	VBROADCASTSS 32(R8), Z18
-	VPDPBUSD     Z4, Z3, Z18
-	VBROADCASTSS (R8)(DX*1), Z4
-	VBROADCASTSS 32(R8)(DX*1), Z19
-	VPDPBUSD     Z4, Z2, Z19
-	VBROADCASTSS 32(R8)(DX*1), Z2
-	VPDPBUSD     Z4, Z3, Z2
-	VMOVUPS      (R9), Z3
-	VPSRLD       $0x04, Z3, Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VMOVUPS      64(R9), Z4
-	VPSRLD       $0x04, Z4, Z4
-	VANDPS       Z1, Z4, Z4
-	VPSHUFB      Z4, Z0, Z4
-	VBROADCASTSS 4(SI), Z20
-	VPDPBUSD     Z20, Z3, Z5
-	VPDPBUSD     Z20, Z4, Z6
-	VBROADCASTSS 4(SI)(DX*1), Z20
-	VPDPBUSD     Z20, Z3, Z7
-	VPDPBUSD     Z20, Z4, Z8
-	VBROADCASTSS 4(SI)(DX*2), Z20
-	VPDPBUSD     Z20, Z3, Z9
-	VPDPBUSD     Z20, Z4, Z10
-	VBROADCASTSS 4(DI), Z20
-	VPDPBUSD     Z20, Z3, Z11
-	VPDPBUSD     Z20, Z4, Z12
-	VBROADCASTSS 4(DI)(DX*1), Z20
-	VPDPBUSD     Z20, Z3, Z13
-	VPDPBUSD     Z20, Z4, Z14
-	VBROADCASTSS 4(DI)(DX*2), Z20
-	VPDPBUSD     Z20, Z3, Z15
-	VPDPBUSD     Z20, Z4, Z16
-	VBROADCASTSS 4(R8), Z20
-	VPDPBUSD     Z20, Z3, Z17
-	VPDPBUSD     Z20, Z4, Z18
-	VBROADCASTSS 4(R8)(DX*1), Z20
-	VPDPBUSD     Z20, Z3, Z19
-	VPDPBUSD     Z20, Z4, Z2
-	VMOVUPS      128(R9), Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VMOVUPS      192(R9), Z4
-	VANDPS       Z1, Z4, Z4
-	VPSHUFB      Z4, Z0, Z4
-	VBROADCASTSS 8(SI), Z20
-	VPDPBUSD     Z20, Z3, Z5
-	VPDPBUSD     Z20, Z4, Z6
-	VBROADCASTSS 8(SI)(DX*1), Z20
-	VPDPBUSD     Z20, Z3, Z7
-	VPDPBUSD     Z20, Z4, Z8
-	VBROADCASTSS 8(SI)(DX*2), Z20
-	VPDPBUSD     Z20, Z3, Z9
-	VPDPBUSD     Z20, Z4, Z10
-	VBROADCASTSS 8(DI), Z20
-	VPDPBUSD     Z20, Z3, Z11
-	VPDPBUSD     Z20, Z4, Z12
-	VBROADCASTSS 8(DI)(DX*1), Z20
-	VPDPBUSD     Z20, Z3, Z13
-	VPDPBUSD     Z20, Z4, Z14
-	VBROADCASTSS 8(DI)(DX*2), Z20
-	VPDPBUSD     Z20, Z3, Z15
-	VPDPBUSD     Z20, Z4, Z16
-	VBROADCASTSS 8(R8), Z20
-	VPDPBUSD     Z20, Z3, Z17
-	VPDPBUSD     Z20, Z4, Z18
-	VBROADCASTSS 8(R8)(DX*1), Z20
-	VPDPBUSD     Z20, Z3, Z19
-	VPDPBUSD     Z20, Z4, Z2
-	VMOVUPS      128(R9), Z3
-	VPSRLD       $0x04, Z3, Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VMOVUPS      192(R9), Z4
-	VPSRLD       $0x04, Z4, Z4
-	VANDPS       Z1, Z4, Z4
-	VPSHUFB      Z4, Z0, Z4
-	VBROADCASTSS 12(SI), Z20
-	VPDPBUSD     Z20, Z3, Z5
-	VPDPBUSD     Z20, Z4, Z6
-	VBROADCASTSS 12(SI)(DX*1), Z20
-	VPDPBUSD     Z20, Z3, Z7
-	VPDPBUSD     Z20, Z4, Z8
-	VBROADCASTSS 12(SI)(DX*2), Z20
-	VPDPBUSD     Z20, Z3, Z9
-	VPDPBUSD     Z20, Z4, Z10
-	VBROADCASTSS 12(DI), Z20
-	VPDPBUSD     Z20, Z3, Z11
-	VPDPBUSD     Z20, Z4, Z12
-	VBROADCASTSS 12(DI)(DX*1), Z20
-	VPDPBUSD     Z20, Z3, Z13
-	VPDPBUSD     Z20, Z4, Z14
-	VBROADCASTSS 12(DI)(DX*2), Z20
-	VPDPBUSD     Z20, Z3, Z15
-	VPDPBUSD     Z20, Z4, Z16
-	VBROADCASTSS 12(R8), Z20
-	VPDPBUSD     Z20, Z3, Z17
-	VPDPBUSD     Z20, Z4, Z18
-	VBROADCASTSS 12(R8)(DX*1), Z20
-	VPDPBUSD     Z20, Z3, Z19
-	VPDPBUSD     Z20, Z4, Z2
-	VMOVUPS      256(R9), Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VMOVUPS      320(R9), Z4
-	VANDPS       Z1, Z4, Z4
-	VPSHUFB      Z4, Z0, Z4
-	VBROADCASTSS 16(SI), Z20
-	VPDPBUSD     Z20, Z3, Z5
-	VPDPBUSD     Z20, Z4, Z6
-	VBROADCASTSS 16(SI)(DX*1), Z20
-	VPDPBUSD     Z20, Z3, Z7
-	VPDPBUSD     Z20, Z4, Z8
-	VBROADCASTSS 16(SI)(DX*2), Z20
-	VPDPBUSD     Z20, Z3, Z9
-	VPDPBUSD     Z20, Z4, Z10
-	VBROADCASTSS 16(DI), Z20
-	VPDPBUSD     Z20, Z3, Z11
-	VPDPBUSD     Z20, Z4, Z12
-	VBROADCASTSS 16(DI)(DX*1), Z20
-	VPDPBUSD     Z20, Z3, Z13
-	VPDPBUSD     Z20, Z4, Z14
-	VBROADCASTSS 16(DI)(DX*2), Z20
-	VPDPBUSD     Z20, Z3, Z15
-	VPDPBUSD     Z20, Z4, Z16
-	VBROADCASTSS 16(R8), Z20
-	VPDPBUSD     Z20, Z3, Z17
-	VPDPBUSD     Z20, Z4, Z18
-	VBROADCASTSS 16(R8)(DX*1), Z20
-	VPDPBUSD     Z20, Z3, Z19
-	VPDPBUSD     Z20, Z4, Z2
-	VMOVUPS      256(R9), Z3
-	VPSRLD       $0x04, Z3, Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VMOVUPS      320(R9), Z4
-	VPSRLD       $0x04, Z4, Z4
-	VANDPS       Z1, Z4, Z4
-	VPSHUFB      Z4, Z0, Z4
-	VBROADCASTSS 20(SI), Z20
-	VPDPBUSD     Z20, Z3, Z5
-	VPDPBUSD     Z20, Z4, Z6
-	VBROADCASTSS 20(SI)(DX*1), Z20
-	VPDPBUSD     Z20, Z3, Z7
-	VPDPBUSD     Z20, Z4, Z8
-	VBROADCASTSS 20(SI)(DX*2), Z20
-	VPDPBUSD     Z20, Z3, Z9
-	VPDPBUSD     Z20, Z4, Z10
-	VBROADCASTSS 20(DI), Z20
-	VPDPBUSD     Z20, Z3, Z11
-	VPDPBUSD     Z20, Z4, Z12
-	VBROADCASTSS 20(DI)(DX*1), Z20
-	VPDPBUSD     Z20, Z3, Z13
-	VPDPBUSD     Z20, Z4, Z14
-	VBROADCASTSS 20(DI)(DX*2), Z20
-	VPDPBUSD     Z20, Z3, Z15
-	VPDPBUSD     Z20, Z4, Z16
-	VBROADCASTSS 20(R8), Z20
-	VPDPBUSD     Z20, Z3, Z17
-	VPDPBUSD     Z20, Z4, Z18
-	VBROADCASTSS 20(R8)(DX*1), Z20
-	VPDPBUSD     Z20, Z3, Z19
-	VPDPBUSD     Z20, Z4, Z2
-	VMOVUPS      384(R9), Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VMOVUPS      448(R9), Z4
-	VANDPS       Z1, Z4, Z4
-	VPSHUFB      Z4, Z0, Z4
-	VBROADCASTSS 24(SI), Z20
-	VPDPBUSD     Z20, Z3, Z5
-	VPDPBUSD     Z20, Z4, Z6
-	VBROADCASTSS 24(SI)(DX*1), Z20
-	VPDPBUSD     Z20, Z3, Z7
-	VPDPBUSD     Z20, Z4, Z8
-	VBROADCASTSS 24(SI)(DX*2), Z20
-	VPDPBUSD     Z20, Z3, Z9
-	VPDPBUSD     Z20, Z4, Z10
-	VBROADCASTSS 24(DI), Z20
-	VPDPBUSD     Z20, Z3, Z11
-	VPDPBUSD     Z20, Z4, Z12
-	VBROADCASTSS 24(DI)(DX*1), Z20
-	VPDPBUSD     Z20, Z3, Z13
-	VPDPBUSD     Z20, Z4, Z14
-	VBROADCASTSS 24(DI)(DX*2), Z20
-	VPDPBUSD     Z20, Z3, Z15
-	VPDPBUSD     Z20, Z4, Z16
-	VBROADCASTSS 24(R8), Z20
-	VPDPBUSD     Z20, Z3, Z17
-	VPDPBUSD     Z20, Z4, Z18
-	VBROADCASTSS 24(R8)(DX*1), Z20
-	VPDPBUSD     Z20, Z3, Z19
-	VPDPBUSD     Z20, Z4, Z2
-	VMOVUPS      384(R9), Z3
-	VPSRLD       $0x04, Z3, Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VMOVUPS      448(R9), Z4
-	VPSRLD       $0x04, Z4, Z4
-	VANDPS       Z1, Z4, Z4
-	VPSHUFB      Z4, Z0, Z4
-	VBROADCASTSS 28(SI), Z20
-	VPDPBUSD     Z20, Z3, Z5
-	VPDPBUSD     Z20, Z4, Z6
-	VBROADCASTSS 28(SI)(DX*1), Z20
-	VPDPBUSD     Z20, Z3, Z7
-	VPDPBUSD     Z20, Z4, Z8
-	VBROADCASTSS 28(SI)(DX*2), Z20
-	VPDPBUSD     Z20, Z3, Z9
-	VPDPBUSD     Z20, Z4, Z10
-	VBROADCASTSS 28(DI), Z20
-	VPDPBUSD     Z20, Z3, Z11
-	VPDPBUSD     Z20, Z4, Z12
-	VBROADCASTSS 28(DI)(DX*1), Z20
-	VPDPBUSD     Z20, Z3, Z13
-	VPDPBUSD     Z20, Z4, Z14
-	VBROADCASTSS 28(DI)(DX*2), Z20
-	VPDPBUSD     Z20, Z3, Z15
-	VPDPBUSD     Z20, Z4, Z16
-	VBROADCASTSS 28(R8), Z20
-	VPDPBUSD     Z20, Z3, Z17
-	VPDPBUSD     Z20, Z4, Z18
-	VBROADCASTSS 28(R8)(DX*1), Z20
-	VPDPBUSD     Z20, Z3, Z19
-	VPDPBUSD     Z20, Z4, Z2
-	VBROADCASTSS 36(SI), Z3
-	VMULPS       (R10), Z3, Z4
-	VCVTDQ2PS    Z5, Z5
-	VFMADD213PS  (AX), Z4, Z5
-	VMOVUPS      Z5, (AX)
-	VMULPS       64(R10), Z3, Z3
-	VCVTDQ2PS    Z6, Z4
-	VFMADD213PS  64(AX), Z3, Z4
-	VMOVUPS      Z4, 64(AX)
-	LEAQ         (AX), R13
-	MOVQ         sumStride+24(FP), R14
-	LEAQ         (R13)(R14*4), R13
-	VBROADCASTSS 36(SI)(DX*1), Z3
-	VMULPS       (R10), Z3, Z4
-	VCVTDQ2PS    Z7, Z5
-	VFMADD213PS  (R13), Z4, Z5
-	VMOVUPS      Z5, (R13)
-	VMULPS       64(R10), Z3, Z3
-	VCVTDQ2PS    Z8, Z4
-	VFMADD213PS  64(R13), Z3, Z4
-	VMOVUPS      Z4, 64(R13)
-	LEAQ         (R13)(R14*4), R13
-	VBROADCASTSS 36(SI)(DX*2), Z3
-	VMULPS       (R10), Z3, Z4
-	VCVTDQ2PS    Z9, Z5
-	VFMADD213PS  (R13), Z4, Z5
-	VMOVUPS      Z5, (R13)
-	VMULPS       64(R10), Z3, Z3
-	VCVTDQ2PS    Z10, Z4
-	VFMADD213PS  64(R13), Z3, Z4
-	VMOVUPS      Z4, 64(R13)
-	LEAQ         (R13)(R14*4), R13
-	VBROADCASTSS 36(DI), Z3
-	VMULPS       (R10), Z3, Z4
-	VCVTDQ2PS    Z11, Z5
-	VFMADD213PS  (R13), Z4, Z5
-	VMOVUPS      Z5, (R13)
-	VMULPS       64(R10), Z3, Z3
-	VCVTDQ2PS    Z12, Z4
-	VFMADD213PS  64(R13), Z3, Z4
-	VMOVUPS      Z4, 64(R13)
-	LEAQ         (R13)(R14*4), R13
-	VBROADCASTSS 36(DI)(DX*1), Z3
-	VMULPS       (R10), Z3, Z4
-	VCVTDQ2PS    Z13, Z5
-	VFMADD213PS  (R13), Z4, Z5
-	VMOVUPS      Z5, (R13)
-	VMULPS       64(R10), Z3, Z3
-	VCVTDQ2PS    Z14, Z4
-	VFMADD213PS  64(R13), Z3, Z4
-	VMOVUPS      Z4, 64(R13)
-	LEAQ         (R13)(R14*4), R13
-	VBROADCASTSS 36(DI)(DX*2), Z3
-	VMULPS       (R10), Z3, Z4
-	VCVTDQ2PS    Z15, Z5
-	VFMADD213PS  (R13), Z4, Z5
-	VMOVUPS      Z5, (R13)
-	VMULPS       64(R10), Z3, Z3
-	VCVTDQ2PS    Z16, Z4
-	VFMADD213PS  64(R13), Z3, Z4
-	VMOVUPS      Z4, 64(R13)
-	LEAQ         (R13)(R14*4), R13
-	VBROADCASTSS 36(R8), Z3
-	VMULPS       (R10), Z3, Z4
-	VCVTDQ2PS    Z17, Z5
-	VFMADD213PS  (R13), Z4, Z5
-	VMOVUPS      Z5, (R13)
-	VMULPS       64(R10), Z3, Z3
-	VCVTDQ2PS    Z18, Z4
-	VFMADD213PS  64(R13), Z3, Z4
-	VMOVUPS      Z4, 64(R13)
-	LEAQ         (R13)(R14*4), R13
-	VBROADCASTSS 36(R8)(DX*1), Z3
-	VMULPS       (R10), Z3, Z4
-	VCVTDQ2PS    Z19, Z5
-	VFMADD213PS  (R13), Z4, Z5
-	VMOVUPS      Z5, (R13)
-	VMULPS       64(R10), Z3, Z3
-	VCVTDQ2PS    Z2, Z2
-	VFMADD213PS  64(R13), Z3, Z2
-	VMOVUPS      Z2, 64(R13)
-	PREFETCHT1   (R11)
-	PREFETCHT1   64(R11)
-	PREFETCHT1   128(R11)
-	PREFETCHT1   192(R11)
-	PREFETCHT1   256(R11)
-	PREFETCHT1   320(R11)
-	PREFETCHT1   384(R11)
-	PREFETCHT1   448(R11)
-	ADDQ         $0x00000200, R11
-	ADDQ         $0x00000200, R9
-	ADDQ         $0x00000080, R10
-	ADDQ         $0x00000028, SI
-	ADDQ         $0x00000028, DI
-	ADDQ         $0x00000028, R8
-	SUBQ         $0x00000001, R12
-	JGE          loop2
-
-done2:
-	ADDQ   $0x00000001, R12
-	IMUL3Q $0x08, DX, SI
-	ADDQ   SI, CX
-	MOVQ   sumStride+24(FP), SI
-	IMUL3Q $0x20, SI, SI
-	ADDQ   SI, AX
-	SUBQ   $0x00000008, BX
-	JGE    loop1
-
-done1:
-	ADDQ $0x00000008, BX
-	SUBQ $0x00000006, BX
-	JL   done3
-
-loop3:
-	LEAQ (CX), SI
-	LEAQ (SI)(DX*2), DI
-	ADDQ DX, DI
-	MOVQ codes_base+72(FP), R8
-	MOVQ scales_base+96(FP), R9
-	MOVQ ahead+128(FP), R10
-	MOVQ blocks+120(FP), R11
-	SUBQ $0x00000001, R11
-	JL   done4
-
-loop4:
-	VMOVUPS      (R8), Z2
-	VANDPS       Z1, Z2, Z2
-	VPSHUFB      Z2, Z0, Z2
-	VMOVUPS      64(R8), Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VBROADCASTSS (SI), Z4
-	VBROADCASTSS 32(SI), Z5
-	VPDPBUSD     Z4, Z2, Z5
-	VBROADCASTSS 32(SI), Z6
-	VPDPBUSD     Z4, Z3, Z6
-	VBROADCASTSS (SI)(DX*1), Z4
-	VBROADCASTSS 32(SI)(DX*1), Z7
-	VPDPBUSD     Z4, Z2, Z7
-	VBROADCASTSS 32(SI)(DX*1), Z8
-	VPDPBUSD     Z4, Z3, Z8
-	VBROADCASTSS (SI)(DX*2), Z4
-	VBROADCASTSS 32(SI)(DX*2), Z9
-	VPDPBUSD     Z4, Z2, Z9
-	VBROADCASTSS 32(SI)(DX*2), Z10
-	VPDPBUSD     Z4, Z3, Z10
-	VBROADCASTSS (DI), Z4
-	VBROADCASTSS 32(DI), Z11
-	VPDPBUSD     Z4, Z2, Z11
-	VBROADCASTSS 32(DI), Z12
-	VPDPBUSD     Z4, Z3, Z12
-	VBROADCASTSS (DI)(DX*1), Z4
-	VBROADCASTSS 32(DI)(DX*1), Z13
-	VPDPBUSD     Z4, Z2, Z13
-	VBROADCASTSS 32(DI)(DX*1), Z14
-	VPDPBUSD     Z4, Z3, Z14
-	VBROADCASTSS (DI)(DX*2), Z4
-	VBROADCASTSS 32(DI)(DX*2), Z15
-	VPDPBUSD     Z4, Z2, Z15
-	VBROADCASTSS 32(DI)(DX*2), Z2
-	VPDPBUSD     Z4, Z3, Z2
-	VMOVUPS      (R8), Z3
-	VPSRLD       $0x04, Z3, Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VMOVUPS      64(R8), Z4
-	VPSRLD       $0x04, Z4, Z4
-	VANDPS       Z1, Z4, Z4
-	VPSHUFB      Z4, Z0, Z4
-	VBROADCASTSS 4(SI), Z16
-	VPDPBUSD     Z16, Z3, Z5
-	VPDPBUSD     Z16, Z4, Z6
-	VBROADCASTSS 4(SI)(DX*1), Z16
-	VPDPBUSD     Z16, Z3, Z7
-	VPDPBUSD     Z16, Z4, Z8
-	VBROADCASTSS 4(SI)(DX*2), Z16
-	VPDPBUSD     Z16, Z3, Z9
-	VPDPBUSD     Z16, Z4, Z10
-	VBROADCASTSS 4(DI), Z16
-	VPDPBUSD     Z16, Z3, Z11
-	VPDPBUSD     Z16, Z4, Z12
-	VBROADCASTSS 4(DI)(DX*1), Z16
-	VPDPBUSD     Z16, Z3, Z13
-	VPDPBUSD     Z16, Z4, Z14
-	VBROADCASTSS 4(DI)(DX*2), Z16
-	VPDPBUSD     Z16, Z3, Z15
-	VPDPBUSD     Z16, Z4, Z2
-	VMOVUPS      128(R8), Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VMOVUPS      192(R8), Z4
-	VANDPS       Z1, Z4, Z4
-	VPSHUFB      Z4, Z0, Z4
-	VBROADCASTSS 8(SI), Z16
-	VPDPBUSD     Z16, Z3, Z5
-	VPDPBUSD     Z16, Z4, Z6
-	VBROADCASTSS 8(SI)(DX*1), Z16
-	VPDPBUSD     Z16, Z3, Z7
-	VPDPBUSD     Z16, Z4, Z8
-	VBROADCASTSS 8(SI)(DX*2), Z16
-	VPDPBUSD     Z16, Z3, Z9
-	VPDPBUSD     Z16, Z4, Z10
-	VBROADCASTSS 8(DI), Z16
-	VPDPBUSD     Z16, Z3, Z11
-	VPDPBUSD     Z16, Z4, Z12
-	VBROADCASTSS 8(DI)(DX*1), Z16
-	VPDPBUSD     Z16, Z3, Z13
-	VPDPBUSD     Z16, Z4, Z14
-	VBROADCASTSS 8(DI)(DX*2), Z16
-	VPDPBUSD     Z16, Z3, Z15
-	VPDPBUSD     Z16, Z4, Z2
-	VMOVUPS      128(R8), Z3
-	VPSRLD       $0x04, Z3, Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VMOVUPS      192(R8), Z4
-	VPSRLD       $0x04, Z4, Z4
-	VANDPS       Z1, Z4, Z4
-	VPSHUFB      Z4, Z0, Z4
-	VBROADCASTSS 12(SI), Z16
-	VPDPBUSD     Z16, Z3, Z5
-	VPDPBUSD     Z16, Z4, Z6
-	VBROADCASTSS 12(SI)(DX*1), Z16
-	VPDPBUSD     Z16, Z3, Z7
-	VPDPBUSD     Z16, Z4, Z8
-	VBROADCASTSS 12(SI)(DX*2), Z16
-	VPDPBUSD     Z16, Z3, Z9
-	VPDPBUSD     Z16, Z4, Z10
-	VBROADCASTSS 12(DI), Z16
-	VPDPBUSD     Z16, Z3, Z11
-	VPDPBUSD     Z16, Z4, Z12
-	VBROADCASTSS 12(DI)(DX*1), Z16
-	VPDPBUSD     Z16, Z3, Z13
-	VPDPBUSD     Z16, Z4, Z14
-	VBROADCASTSS 12(DI)(DX*2), Z16
-	VPDPBUSD     Z16, Z3, Z15
-	VPDPBUSD     Z16, Z4, Z2
-	VMOVUPS      256(R8), Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VMOVUPS      320(R8), Z4
-	VANDPS       Z1, Z4, Z4
-	VPSHUFB      Z4, Z0, Z4
-	VBROADCASTSS 16(SI), Z16
-	VPDPBUSD     Z16, Z3, Z5
-	VPDPBUSD     Z16, Z4, Z6
-	VBROADCASTSS 16(SI)(DX*1), Z16
-	VPDPBUSD     Z16, Z3, Z7
-	VPDPBUSD     Z16, Z4, Z8
-	VBROADCASTSS 16(SI)(DX*2), Z16
-	VPDPBUSD     Z16, Z3, Z9
-	VPDPBUSD     Z16, Z4, Z10
-	VBROADCASTSS 16(DI), Z16
-	VPDPBUSD     Z16, Z3, Z11
-	VPDPBUSD     Z16, Z4, Z12
-	VBROADCASTSS 16(DI)(DX*1), Z16
-	VPDPBUSD     Z16, Z3, Z13
-	VPDPBUSD     Z16, Z4, Z14
-	VBROADCASTSS 16(DI)(DX*2), Z16
-	VPDPBUSD     Z16, Z3, Z15
-	VPDPBUSD     Z16, Z4, Z2
-	VMOVUPS      256(R8), Z3
-	VPSRLD       $0x04, Z3, Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VMOVUPS      320(R8), Z4
-	VPSRLD       $0x04, Z4, Z4
-	VANDPS       Z1, Z4, Z4
-	VPSHUFB      Z4, Z0, Z4
-	VBROADCASTSS 20(SI), Z16
-	VPDPBUSD     Z16, Z3, Z5
-	VPDPBUSD     Z16, Z4, Z6
-	VBROADCASTSS 20(SI)(DX*1), Z16
-	VPDPBUSD     Z16, Z3, Z7
-	VPDPBUSD     Z16, Z4, Z8
-	VBROADCASTSS 20(SI)(DX*2), Z16
-	VPDPBUSD     Z16, Z3, Z9
-	VPDPBUSD     Z16, Z4, Z10
-	VBROADCASTSS 20(DI), Z16
-	VPDPBUSD     Z16, Z3, Z11
-	VPDPBUSD     Z16, Z4, Z12
-	VBROADCASTSS 20(DI)(DX*1), Z16
-	VPDPBUSD     Z16, Z3, Z13
-	VPDPBUSD     Z16, Z4, Z14
-	VBROADCASTSS 20(DI)(DX*2), Z16
-	VPDPBUSD     Z16, Z3, Z15
-	VPDPBUSD     Z16, Z4, Z2
-	VMOVUPS      384(R8), Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VMOVUPS      448(R8), Z4
-	VANDPS       Z1, Z4, Z4
-	VPSHUFB      Z4, Z0, Z4
-	VBROADCASTSS 24(SI), Z16
-	VPDPBUSD     Z16, Z3, Z5
-	VPDPBUSD     Z16, Z4, Z6
-	VBROADCASTSS 24(SI)(DX*1), Z16
-	VPDPBUSD     Z16, Z3, Z7
-	VPDPBUSD     Z16, Z4, Z8
-	VBROADCASTSS 24(SI)(DX*2), Z16
-	VPDPBUSD     Z16, Z3, Z9
-	VPDPBUSD     Z16, Z4, Z10
-	VBROADCASTSS 24(DI), Z16
-	VPDPBUSD     Z16, Z3, Z11
-	VPDPBUSD     Z16, Z4, Z12
-	VBROADCASTSS 24(DI)(DX*1), Z16
-	VPDPBUSD     Z16, Z3, Z13
-	VPDPBUSD     Z16, Z4, Z14
-	VBROADCASTSS 24(DI)(DX*2), Z16
-	VPDPBUSD     Z16, Z3, Z15
-	VPDPBUSD     Z16, Z4, Z2
-	VMOVUPS      384(R8), Z3
-	VPSRLD       $0x04, Z3, Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VMOVUPS      448(R8), Z4
-	VPSRLD       $0x04, Z4, Z4
-	VANDPS       Z1, Z4, Z4
-	VPSHUFB      Z4, Z0, Z4
-	VBROADCASTSS 28(SI), Z16
-	VPDPBUSD     Z16, Z3, Z5
-	VPDPBUSD     Z16, Z4, Z6
-	VBROADCASTSS 28(SI)(DX*1), Z16
-	VPDPBUSD     Z16, Z3, Z7
-	VPDPBUSD     Z16, Z4, Z8
-	VBROADCASTSS 28(SI)(DX*2), Z16
-	VPDPBUSD     Z16, Z3, Z9
-	VPDPBUSD     Z16, Z4, Z10
-	VBROADCASTSS 28(DI), Z16
-	VPDPBUSD     Z16, Z3, Z11
-	VPDPBUSD     Z16, Z4, Z12
-	VBROADCASTSS 28(DI)(DX*1), Z16
-	VPDPBUSD     Z16, Z3, Z13
-	VPDPBUSD     Z16, Z4, Z14
-	VBROADCASTSS 28(DI)(DX*2), Z16
-	VPDPBUSD     Z16, Z3, Z15
-	VPDPBUSD     Z16, Z4, Z2
-	VBROADCASTSS 36(SI), Z3
-	VMULPS       (R9), Z3, Z4
-	VCVTDQ2PS    Z5, Z5
-	VFMADD213PS  (AX), Z4, Z5
-	VMOVUPS      Z5, (AX)
-	VMULPS       64(R9), Z3, Z3
-	VCVTDQ2PS    Z6, Z4
-	VFMADD213PS  64(AX), Z3, Z4
-	VMOVUPS      Z4, 64(AX)
-	LEAQ         (AX), R12
-	MOVQ         sumStride+24(FP), R13
-	LEAQ         (R12)(R13*4), R12
-	VBROADCASTSS 36(SI)(DX*1), Z3
-	VMULPS       (R9), Z3, Z4
-	VCVTDQ2PS    Z7, Z5
-	VFMADD213PS  (R12), Z4, Z5
-	VMOVUPS      Z5, (R12)
-	VMULPS       64(R9), Z3, Z3
-	VCVTDQ2PS    Z8, Z4
-	VFMADD213PS  64(R12), Z3, Z4
-	VMOVUPS      Z4, 64(R12)
-	LEAQ         (R12)(R13*4), R12
-	VBROADCASTSS 36(SI)(DX*2), Z3
-	VMULPS       (R9), Z3, Z4
-	VCVTDQ2PS    Z9, Z5
-	VFMADD213PS  (R12), Z4, Z5
-	VMOVUPS      Z5, (R12)
-	VMULPS       64(R9), Z3, Z3
-	VCVTDQ2PS    Z10, Z4
-	VFMADD213PS  64(R12), Z3, Z4
-	VMOVUPS      Z4, 64(R12)
-	LEAQ         (R12)(R13*4), R12
-	VBROADCASTSS 36(DI), Z3
-	VMULPS       (R9), Z3, Z4
-	VCVTDQ2PS    Z11, Z5
-	VFMADD213PS  (R12), Z4, Z5
-	VMOVUPS      Z5, (R12)
-	VMULPS       64(R9), Z3, Z3
-	VCVTDQ2PS    Z12, Z4
-	VFMADD213PS  64(R12), Z3, Z4
-	VMOVUPS      Z4, 64(R12)
-	LEAQ         (R12)(R13*4), R12
-	VBROADCASTSS 36(DI)(DX*1), Z3
-	VMULPS       (R9), Z3, Z4
-	VCVTDQ2PS    Z13, Z5
-	VFMADD213PS  (R12), Z4, Z5
-	VMOVUPS      Z5, (R12)
-	VMULPS       64(R9), Z3, Z3
-	VCVTDQ2PS    Z14, Z4
-	VFMADD213PS  64(R12), Z3, Z4
-	VMOVUPS      Z4, 64(R12)
-	LEAQ         (R12)(R13*4), R12
-	VBROADCASTSS 36(DI)(DX*2), Z3
-	VMULPS       (R9), Z3, Z4
-	VCVTDQ2PS    Z15, Z5
-	VFMADD213PS  (R12), Z4, Z5
-	VMOVUPS      Z5, (R12)
-	VMULPS       64(R9), Z3, Z3
-	VCVTDQ2PS    Z2, Z2
-	VFMADD213PS  64(R12), Z3, Z2
-	VMOVUPS      Z2, 64(R12)
-	PREFETCHT1   (R10)
-	PREFETCHT1   64(R10)
-	PREFETCHT1   128(R10)
-	PREFETCHT1   192(R10)
-	PREFETCHT1   256(R10)
-	PREFETCHT1   320(R10)
-	PREFETCHT1   384(R10)
-	PREFETCHT1   448(R10)
-	ADDQ         $0x00000200, R10
-	ADDQ         $0x00000200, R8
-	ADDQ         $0x00000080, R9
-	ADDQ         $0x00000028, SI
-	ADDQ         $0x00000028, DI
-	SUBQ         $0x00000001, R11
-	JGE          loop4
-
-done4:
-	ADDQ   $0x00000001, R11
-	IMUL3Q $0x06, DX, SI
-	ADDQ   SI, CX
-	MOVQ   sumStride+24(FP), SI
-	IMUL3Q $0x18, SI, SI
-	ADDQ   SI, AX
-	SUBQ   $0x00000006, BX
-	JGE    loop3
-
-done3:
-	ADDQ $0x00000006, BX
-	SUBQ $0x00000004, BX
-	JL   done5
-
-loop5:
-	LEAQ (CX), SI
-	LEAQ (SI), DI
-	ADDQ DX, DI
-	LEAQ (DI), R8
-	ADDQ DX, R8
-	LEAQ (R8), R9
-	ADDQ DX, R9
-	MOVQ codes_base+72(FP), R10
-	MOVQ scales_base+96(FP), R11
-	MOVQ ahead+128(FP), R12
-	MOVQ blocks+120(FP), R13
-	SUBQ $0x00000001, R13
-	JL   done6
-
-loop6:
-	VMOVUPS      (R10), Z2
-	VANDPS       Z1, Z2, Z2
-	VPSHUFB      Z2, Z0, Z2
-	VMOVUPS      64(R10), Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VBROADCASTSS (SI), Z4
-	VBROADCASTSS 32(SI), Z5
-	VPDPBUSD     Z4, Z2, Z5
-	VBROADCASTSS 32(SI), Z6
-	VPDPBUSD     Z4, Z3, Z6
-	VBROADCASTSS (DI), Z4
-	VBROADCASTSS 32(DI), Z7
-	VPDPBUSD     Z4, Z2, Z7
-	VBROADCASTSS 32(DI), Z8
-	VPDPBUSD     Z4, Z3, Z8
-	VBROADCASTSS (R8), Z4
-	VBROADCASTSS 32(R8), Z9
-	VPDPBUSD     Z4, Z2, Z9
-	VBROADCASTSS 32(R8), Z10
-	VPDPBUSD     Z4, Z3, Z10
-	VBROADCASTSS (R9), Z4
-	VBROADCASTSS 32(R9), Z11
-	VPDPBUSD     Z4, Z2, Z11
-	VBROADCASTSS 32(R9), Z2
-	VPDPBUSD     Z4, Z3, Z2
-	VMOVUPS      (R10), Z3
-	VPSRLD       $0x04, Z3, Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VMOVUPS      64(R10), Z4
-	VPSRLD       $0x04, Z4, Z4
-	VANDPS       Z1, Z4, Z4
-	VPSHUFB      Z4, Z0, Z4
-	VBROADCASTSS 4(SI), Z12
-	VPDPBUSD     Z12, Z3, Z5
-	VPDPBUSD     Z12, Z4, Z6
-	VBROADCASTSS 4(DI), Z12
-	VPDPBUSD     Z12, Z3, Z7
-	VPDPBUSD     Z12, Z4, Z8
-	VBROADCASTSS 4(R8), Z12
-	VPDPBUSD     Z12, Z3, Z9
-	VPDPBUSD     Z12, Z4, Z10
-	VBROADCASTSS 4(R9), Z12
-	VPDPBUSD     Z12, Z3, Z11
-	VPDPBUSD     Z12, Z4, Z2
-	VMOVUPS      128(R10), Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VMOVUPS      192(R10), Z4
-	VANDPS       Z1, Z4, Z4
-	VPSHUFB      Z4, Z0, Z4
-	VBROADCASTSS 8(SI), Z12
-	VPDPBUSD     Z12, Z3, Z5
-	VPDPBUSD     Z12, Z4, Z6
-	VBROADCASTSS 8(DI), Z12
-	VPDPBUSD     Z12, Z3, Z7
-	VPDPBUSD     Z12, Z4, Z8
-	VBROADCASTSS 8(R8), Z12
-	VPDPBUSD     Z12, Z3, Z9
-	VPDPBUSD     Z12, Z4, Z10
-	VBROADCASTSS 8(R9), Z12
-	VPDPBUSD     Z12, Z3, Z11
-	VPDPBUSD     Z12, Z4, Z2
-	VMOVUPS      128(R10), Z3
-	VPSRLD       $0x04, Z3, Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VMOVUPS      192(R10), Z4
-	VPSRLD       $0x04, Z4, Z4
-	VANDPS       Z1, Z4, Z4
-	VPSHUFB      Z4, Z0, Z4
-	VBROADCASTSS 12(SI), Z12
-	VPDPBUSD     Z12, Z3, Z5
-	VPDPBUSD     Z12, Z4, Z6
-	VBROADCASTSS 12(DI), Z12
-	VPDPBUSD     Z12, Z3, Z7
-	VPDPBUSD     Z12, Z4, Z8
-	VBROADCASTSS 12(R8), Z12
-	VPDPBUSD     Z12, Z3, Z9
-	VPDPBUSD     Z12, Z4, Z10
-	VBROADCASTSS 12(R9), Z12
-	VPDPBUSD     Z12, Z3, Z11
-	VPDPBUSD     Z12, Z4, Z2
-	VMOVUPS      256(R10), Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VMOVUPS      320(R10), Z4
-	VANDPS       Z1, Z4, Z4
-	VPSHUFB      Z4, Z0, Z4
-	VBROADCASTSS 16(SI), Z12
-	VPDPBUSD     Z12, Z3, Z5
-	VPDPBUSD     Z12, Z4, Z6
-	VBROADCASTSS 16(DI), Z12
-	VPDPBUSD     Z12, Z3, Z7
-	VPDPBUSD     Z12, Z4, Z8
-	VBROADCASTSS 16(R8), Z12
-	VPDPBUSD     Z12, Z3, Z9
-	VPDPBUSD     Z12, Z4, Z10
-	VBROADCASTSS 16(R9), Z12
-	VPDPBUSD     Z12, Z3, Z11
-	VPDPBUSD     Z12, Z4, Z2
-	VMOVUPS      256(R10), Z3
-	VPSRLD       $0x04, Z3, Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VMOVUPS      320(R10), Z4
-	VPSRLD       $0x04, Z4, Z4
-	VANDPS       Z1, Z4, Z4
-	VPSHUFB      Z4, Z0, Z4
-	VBROADCASTSS 20(SI), Z12
-	VPDPBUSD     Z12, Z3, Z5
-	VPDPBUSD     Z12, Z4, Z6
-	VBROADCASTSS 20(DI), Z12
-	VPDPBUSD     Z12, Z3, Z7
-	VPDPBUSD     Z12, Z4, Z8
-	VBROADCASTSS 20(R8), Z12
-	VPDPBUSD     Z12, Z3, Z9
-	VPDPBUSD     Z12, Z4, Z10
-	VBROADCASTSS 20(R9), Z12
-	VPDPBUSD     Z12, Z3, Z11
-	VPDPBUSD     Z12, Z4, Z2
-	VMOVUPS      384(R10), Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VMOVUPS      448(R10), Z4
-	VANDPS       Z1, Z4, Z4
-	VPSHUFB      Z4, Z0, Z4
-	VBROADCASTSS 24(SI), Z12
-	VPDPBUSD     Z12, Z3, Z5
-	VPDPBUSD     Z12, Z4, Z6
-	VBROADCASTSS 24(DI), Z12
-	VPDPBUSD     Z12, Z3, Z7
-	VPDPBUSD     Z12, Z4, Z8
-	VBROADCASTSS 24(R8), Z12
-	VPDPBUSD     Z12, Z3, Z9
-	VPDPBUSD     Z12, Z4, Z10
-	VBROADCASTSS 24(R9), Z12
-	VPDPBUSD     Z12, Z3, Z11
-	VPDPBUSD     Z12, Z4, Z2
-	VMOVUPS      384(R10), Z3
-	VPSRLD       $0x04, Z3, Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VMOVUPS      448(R10), Z4
-	VPSRLD       $0x04, Z4, Z4
-	VANDPS       Z1, Z4, Z4
-	VPSHUFB      Z4, Z0, Z4
-	VBROADCASTSS 28(SI), Z12
-	VPDPBUSD     Z12, Z3, Z5
-	VPDPBUSD     Z12, Z4, Z6
-	VBROADCASTSS 28(DI), Z12
-	VPDPBUSD     Z12, Z3, Z7
-	VPDPBUSD     Z12, Z4, Z8
-	VBROADCASTSS 28(R8), Z12
-	VPDPBUSD     Z12, Z3, Z9
-	VPDPBUSD     Z12, Z4, Z10
-	VBROADCASTSS 28(R9), Z12
-	VPDPBUSD     Z12, Z3, Z11
-	VPDPBUSD     Z12, Z4, Z2
-	VBROADCASTSS 36(SI), Z3
-	VMULPS       (R11), Z3, Z4
-	VCVTDQ2PS    Z5, Z5
-	VFMADD213PS  (AX), Z4, Z5
-	VMOVUPS      Z5, (AX)
-	VMULPS       64(R11), Z3, Z3
-	VCVTDQ2PS    Z6, Z4
-	VFMADD213PS  64(AX), Z3, Z4
-	VMOVUPS      Z4, 64(AX)
-	LEAQ         (AX), R14
-	MOVQ         sumStride+24(FP), R15
-	LEAQ         (R14)(R15*4), R14
-	VBROADCASTSS 36(DI), Z3
-	VMULPS       (R11), Z3, Z4
-	VCVTDQ2PS    Z7, Z5
-	VFMADD213PS  (R14), Z4, Z5
-	VMOVUPS      Z5, (R14)
-	VMULPS       64(R11), Z3, Z3
-	VCVTDQ2PS    Z8, Z4
-	VFMADD213PS  64(R14), Z3, Z4
-	VMOVUPS      Z4, 64(R14)
-	LEAQ         (R14)(R15*4), R14
-	VBROADCASTSS 36(R8), Z3
-	VMULPS       (R11), Z3, Z4
-	VCVTDQ2PS    Z9, Z5
-	VFMADD213PS  (R14), Z4, Z5
-	VMOVUPS      Z5, (R14)
-	VMULPS       64(R11), Z3, Z3
-	VCVTDQ2PS    Z10, Z4
-	VFMADD213PS  64(R14), Z3, Z4
-	VMOVUPS      Z4, 64(R14)
-	LEAQ         (R14)(R15*4), R14
-	VBROADCASTSS 36(R9), Z3
-	VMULPS       (R11), Z3, Z4
-	VCVTDQ2PS    Z11, Z5
-	VFMADD213PS  (R14), Z4, Z5
-	VMOVUPS      Z5, (R14)
-	VMULPS       64(R11), Z3, Z3
-	VCVTDQ2PS    Z2, Z2
-	VFMADD213PS  64(R14), Z3, Z2
-	VMOVUPS      Z2, 64(R14)
-	PREFETCHT1   (R12)
-	PREFETCHT1   64(R12)
-	PREFETCHT1   128(R12)
-	PREFETCHT1   192(R12)
-	PREFETCHT1   256(R12)
-	PREFETCHT1   320(R12)
-	PREFETCHT1   384(R12)
-	PREFETCHT1   448(R12)
-	ADDQ         $0x00000200, R12
-	ADDQ         $0x00000200, R10
-	ADDQ         $0x00000080, R11
-	ADDQ         $0x00000028, SI
-	ADDQ         $0x00000028, DI
-	ADDQ         $0x00000028, R8
-	ADDQ         $0x00000028, R9
-	SUBQ         $0x00000001, R13
-	JGE          loop6
-
-done6:
-	ADDQ   $0x00000001, R13
-	IMUL3Q $0x04, DX, SI
-	ADDQ   SI, CX
-	MOVQ   sumStride+24(FP), SI
-	IMUL3Q $0x10, SI, SI
-	ADDQ   SI, AX
-	SUBQ   $0x00000004, BX
-	JGE    loop5
-
-done5:
-	ADDQ $0x00000004, BX
-	SUBQ $0x00000003, BX
-	JL   done7
-
-loop7:
-	LEAQ (CX), SI
-	LEAQ (SI), DI
-	ADDQ DX, DI
-	LEAQ (DI), R8
-	ADDQ DX, R8
-	MOVQ codes_base+72(FP), R9
-	MOVQ scales_base+96(FP), R10
-	MOVQ ahead+128(FP), R11
-	MOVQ blocks+120(FP), R12
-	SUBQ $0x00000001, R12
-	JL   done8
-
-loop8:
-	VMOVUPS      (R9), Z2
-	VANDPS       Z1, Z2, Z2
-	VPSHUFB      Z2, Z0, Z2
-	VMOVUPS      64(R9), Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VBROADCASTSS (SI), Z4
-	VBROADCASTSS 32(SI), Z5
-	VPDPBUSD     Z4, Z2, Z5
-	VBROADCASTSS 32(SI), Z6
-	VPDPBUSD     Z4, Z3, Z6
-	VBROADCASTSS (DI), Z4
-	VBROADCASTSS 32(DI), Z7
-	VPDPBUSD     Z4, Z2, Z7
-	VBROADCASTSS 32(DI), Z8
-	VPDPBUSD     Z4, Z3, Z8
-	VBROADCASTSS (R8), Z4
-	VBROADCASTSS 32(R8), Z9
-	VPDPBUSD     Z4, Z2, Z9
-	VBROADCASTSS 32(R8), Z2
-	VPDPBUSD     Z4, Z3, Z2
-	VMOVUPS      (R9), Z3
-	VPSRLD       $0x04, Z3, Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VMOVUPS      64(R9), Z4
-	VPSRLD       $0x04, Z4, Z4
-	VANDPS       Z1, Z4, Z4
-	VPSHUFB      Z4, Z0, Z4
-	VBROADCASTSS 4(SI), Z10
-	VPDPBUSD     Z10, Z3, Z5
-	VPDPBUSD     Z10, Z4, Z6
-	VBROADCASTSS 4(DI), Z10
-	VPDPBUSD     Z10, Z3, Z7
-	VPDPBUSD     Z10, Z4, Z8
-	VBROADCASTSS 4(R8), Z10
-	VPDPBUSD     Z10, Z3, Z9
-	VPDPBUSD     Z10, Z4, Z2
-	VMOVUPS      128(R9), Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VMOVUPS      192(R9), Z4
-	VANDPS       Z1, Z4, Z4
-	VPSHUFB      Z4, Z0, Z4
-	VBROADCASTSS 8(SI), Z10
-	VPDPBUSD     Z10, Z3, Z5
-	VPDPBUSD     Z10, Z4, Z6
-	VBROADCASTSS 8(DI), Z10
-	VPDPBUSD     Z10, Z3, Z7
-	VPDPBUSD     Z10, Z4, Z8
-	VBROADCASTSS 8(R8), Z10
-	VPDPBUSD     Z10, Z3, Z9
-	VPDPBUSD     Z10, Z4, Z2
-	VMOVUPS      128(R9), Z3
-	VPSRLD       $0x04, Z3, Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VMOVUPS      192(R9), Z4
-	VPSRLD       $0x04, Z4, Z4
-	VANDPS       Z1, Z4, Z4
-	VPSHUFB      Z4, Z0, Z4
-	VBROADCASTSS 12(SI), Z10
-	VPDPBUSD     Z10, Z3, Z5
-	VPDPBUSD     Z10, Z4, Z6
-	VBROADCASTSS 12(DI), Z10
-	VPDPBUSD     Z10, Z3, Z7
-	VPDPBUSD     Z10, Z4, Z8
-	VBROADCASTSS 12(R8), Z10
-	VPDPBUSD     Z10, Z3, Z9
-	VPDPBUSD     Z10, Z4, Z2
-	VMOVUPS      256(R9), Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VMOVUPS      320(R9), Z4
-	VANDPS       Z1, Z4, Z4
-	VPSHUFB      Z4, Z0, Z4
-	VBROADCASTSS 16(SI), Z10
-	VPDPBUSD     Z10, Z3, Z5
-	VPDPBUSD     Z10, Z4, Z6
-	VBROADCASTSS 16(DI), Z10
-	VPDPBUSD     Z10, Z3, Z7
-	VPDPBUSD     Z10, Z4, Z8
-	VBROADCASTSS 16(R8), Z10
-	VPDPBUSD     Z10, Z3, Z9
-	VPDPBUSD     Z10, Z4, Z2
-	VMOVUPS      256(R9), Z3
-	VPSRLD       $0x04, Z3, Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VMOVUPS      320(R9), Z4
-	VPSRLD       $0x04, Z4, Z4
-	VANDPS       Z1, Z4, Z4
-	VPSHUFB      Z4, Z0, Z4
-	VBROADCASTSS 20(SI), Z10
-	VPDPBUSD     Z10, Z3, Z5
-	VPDPBUSD     Z10, Z4, Z6
-	VBROADCASTSS 20(DI), Z10
-	VPDPBUSD     Z10, Z3, Z7
-	VPDPBUSD     Z10, Z4, Z8
-	VBROADCASTSS 20(R8), Z10
-	VPDPBUSD     Z10, Z3, Z9
-	VPDPBUSD     Z10, Z4, Z2
-	VMOVUPS      384(R9), Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VMOVUPS      448(R9), Z4
-	VANDPS       Z1, Z4, Z4
-	VPSHUFB      Z4, Z0, Z4
-	VBROADCASTSS 24(SI), Z10
-	VPDPBUSD     Z10, Z3, Z5
-	VPDPBUSD     Z10, Z4, Z6
-	VBROADCASTSS 24(DI), Z10
-	VPDPBUSD     Z10, Z3, Z7
-	VPDPBUSD     Z10, Z4, Z8
-	VBROADCASTSS 24(R8), Z10
-	VPDPBUSD     Z10, Z3, Z9
-	VPDPBUSD     Z10, Z4, Z2
-	VMOVUPS      384(R9), Z3
-	VPSRLD       $0x04, Z3, Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VMOVUPS      448(R9), Z4
-	VPSRLD       $0x04, Z4, Z4
-	VANDPS       Z1, Z4, Z4
-	VPSHUFB      Z4, Z0, Z4
-	VBROADCASTSS 28(SI), Z10
-	VPDPBUSD     Z10, Z3, Z5
-	VPDPBUSD     Z10, Z4, Z6
-	VBROADCASTSS 28(DI), Z10
-	VPDPBUSD     Z10, Z3, Z7
-	VPDPBUSD     Z10, Z4, Z8
-	VBROADCASTSS 28(R8), Z10
-	VPDPBUSD     Z10, Z3, Z9
-	VPDPBUSD     Z10, Z4, Z2
-	VBROADCASTSS 36(SI), Z3
-	VMULPS       (R10), Z3, Z4
-	VCVTDQ2PS    Z5, Z5
-	VFMADD213PS  (AX), Z4, Z5
-	VMOVUPS      Z5, (AX)
-	VMULPS       64(R10), Z3, Z3
-	VCVTDQ2PS    Z6, Z4
-	VFMADD213PS  64(AX), Z3, Z4
-	VMOVUPS      Z4, 64(AX)
-	LEAQ         (AX), R13
-	MOVQ         sumStride+24(FP), R14
-	LEAQ         (R13)(R14*4), R13
-	VBROADCASTSS 36(DI), Z3
-	VMULPS       (R10), Z3, Z4
-	VCVTDQ2PS    Z7, Z5
-	VFMADD213PS  (R13), Z4, Z5
-	VMOVUPS      Z5, (R13)
-	VMULPS       64(R10), Z3, Z3
-	VCVTDQ2PS    Z8, Z4
-	VFMADD213PS  64(R13), Z3, Z4
-	VMOVUPS      Z4, 64(R13)
-	LEAQ         (R13)(R14*4), R13
-	VBROADCASTSS 36(R8), Z3
-	VMULPS       (R10), Z3, Z4
-	VCVTDQ2PS    Z9, Z5
-	VFMADD213PS  (R13), Z4, Z5
-	VMOVUPS      Z5, (R13)
-	VMULPS       64(R10), Z3, Z3
-	VCVTDQ2PS    Z2, Z2
-	VFMADD213PS  64(R13), Z3, Z2
-	VMOVUPS      Z2, 64(R13)
-	PREFETCHT1   (R11)
-	PREFETCHT1   64(R11)
-	PREFETCHT1   128(R11)
-	PREFETCHT1   192(R11)
-	PREFETCHT1   256(R11)
-	PREFETCHT1   320(R11)
-	PREFETCHT1   384(R11)
-	PREFETCHT1   448(R11)
-	ADDQ         $0x00000200, R11
-	ADDQ         $0x00000200, R9
-	ADDQ         $0x00000080, R10
-	ADDQ         $0x00000028, SI
-	ADDQ         $0x00000028, DI
-	ADDQ         $0x00000028, R8
-	SUBQ         $0x00000001, R12
-	JGE          loop8
-
-done8:
-	ADDQ   $0x00000001, R12
-	IMUL3Q $0x03, DX, SI
-	ADDQ   SI, CX
-	MOVQ   sumStride+24(FP), SI
-	IMUL3Q $0x0c, SI, SI
-	ADDQ   SI, AX
-	SUBQ   $0x00000003, BX
-	JGE    loop7
-
-done7:
-	ADDQ $0x00000003, BX
-	SUBQ $0x00000002, BX
-	JL   done9
-
-loop9:
-	LEAQ (CX), SI
-	LEAQ (SI), DI
-	ADDQ DX, DI
-	MOVQ codes_base+72(FP), R8
-	MOVQ scales_base+96(FP), R9
-	MOVQ ahead+128(FP), R10
-	MOVQ blocks+120(FP), R11
-	SUBQ $0x00000001, R11
-	JL   done10
-
-loop10:
-	VMOVUPS      (R8), Z2
-	VANDPS       Z1, Z2, Z2
-	VPSHUFB      Z2, Z0, Z2
-	VMOVUPS      64(R8), Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VBROADCASTSS (SI), Z4
-	VBROADCASTSS 32(SI), Z5
-	VPDPBUSD     Z4, Z2, Z5
-	VBROADCASTSS 32(SI), Z6
-	VPDPBUSD     Z4, Z3, Z6
-	VBROADCASTSS (DI), Z4
-	VBROADCASTSS 32(DI), Z7
-	VPDPBUSD     Z4, Z2, Z7
-	VBROADCASTSS 32(DI), Z2
-	VPDPBUSD     Z4, Z3, Z2
-	VMOVUPS      (R8), Z3
-	VPSRLD       $0x04, Z3, Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VMOVUPS      64(R8), Z4
-	VPSRLD       $0x04, Z4, Z4
-	VANDPS       Z1, Z4, Z4
-	VPSHUFB      Z4, Z0, Z4
-	VBROADCASTSS 4(SI), Z8
-	VPDPBUSD     Z8, Z3, Z5
-	VPDPBUSD     Z8, Z4, Z6
-	VBROADCASTSS 4(DI), Z8
-	VPDPBUSD     Z8, Z3, Z7
-	VPDPBUSD     Z8, Z4, Z2
-	VMOVUPS      128(R8), Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VMOVUPS      192(R8), Z4
-	VANDPS       Z1, Z4, Z4
-	VPSHUFB      Z4, Z0, Z4
-	VBROADCASTSS 8(SI), Z8
-	VPDPBUSD     Z8, Z3, Z5
-	VPDPBUSD     Z8, Z4, Z6
-	VBROADCASTSS 8(DI), Z8
-	VPDPBUSD     Z8, Z3, Z7
-	VPDPBUSD     Z8, Z4, Z2
-	VMOVUPS      128(R8), Z3
-	VPSRLD       $0x04, Z3, Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VMOVUPS      192(R8), Z4
-	VPSRLD       $0x04, Z4, Z4
-	VANDPS       Z1, Z4, Z4
-	VPSHUFB      Z4, Z0, Z4
-	VBROADCASTSS 12(SI), Z8
-	VPDPBUSD     Z8, Z3, Z5
-	VPDPBUSD     Z8, Z4, Z6
-	VBROADCASTSS 12(DI), Z8
-	VPDPBUSD     Z8, Z3, Z7
-	VPDPBUSD     Z8, Z4, Z2
-	VMOVUPS      256(R8), Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VMOVUPS      320(R8), Z4
-	VANDPS       Z1, Z4, Z4
-	VPSHUFB      Z4, Z0, Z4
-	VBROADCASTSS 16(SI), Z8
-	VPDPBUSD     Z8, Z3, Z5
-	VPDPBUSD     Z8, Z4, Z6
-	VBROADCASTSS 16(DI), Z8
-	VPDPBUSD     Z8, Z3, Z7
-	VPDPBUSD     Z8, Z4, Z2
-	VMOVUPS      256(R8), Z3
-	VPSRLD       $0x04, Z3, Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VMOVUPS      320(R8), Z4
-	VPSRLD       $0x04, Z4, Z4
-	VANDPS       Z1, Z4, Z4
-	VPSHUFB      Z4, Z0, Z4
-	VBROADCASTSS 20(SI), Z8
-	VPDPBUSD     Z8, Z3, Z5
-	VPDPBUSD     Z8, Z4, Z6
-	VBROADCASTSS 20(DI), Z8
-	VPDPBUSD     Z8, Z3, Z7
-	VPDPBUSD     Z8, Z4, Z2
-	VMOVUPS      384(R8), Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VMOVUPS      448(R8), Z4
-	VANDPS       Z1, Z4, Z4
-	VPSHUFB      Z4, Z0, Z4
-	VBROADCASTSS 24(SI), Z8
-	VPDPBUSD     Z8, Z3, Z5
-	VPDPBUSD     Z8, Z4, Z6
-	VBROADCASTSS 24(DI), Z8
-	VPDPBUSD     Z8, Z3, Z7
-	VPDPBUSD     Z8, Z4, Z2
-	VMOVUPS      384(R8), Z3
-	VPSRLD       $0x04, Z3, Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VMOVUPS      448(R8), Z4
-	VPSRLD       $0x04, Z4, Z4
-	VANDPS       Z1, Z4, Z4
-	VPSHUFB      Z4, Z0, Z4
-	VBROADCASTSS 28(SI), Z8
-	VPDPBUSD     Z8, Z3, Z5
-	VPDPBUSD     Z8, Z4, Z6
-	VBROADCASTSS 28(DI), Z8
-	VPDPBUSD     Z8, Z3, Z7
-	VPDPBUSD     Z8, Z4, Z2
-	VBROADCASTSS 36(SI), Z3
-	VMULPS       (R9), Z3, Z4
-	VCVTDQ2PS    Z5, Z5
-	VFMADD213PS  (AX), Z4, Z5
-	VMOVUPS      Z5, (AX)
-	VMULPS       64(R9), Z3, Z3
-	VCVTDQ2PS    Z6, Z4
-	VFMADD213PS  64(AX), Z3, Z4
-	VMOVUPS      Z4, 64(AX)
-	LEAQ         (AX), R12
-	MOVQ         sumStride+24(FP), R13
-	LEAQ         (R12)(R13*4), R12
-	VBROADCASTSS 36(DI), Z3
-	VMULPS       (R9), Z3, Z4
-	VCVTDQ2PS    Z7, Z5
-	VFMADD213PS  (R12), Z4, Z5
-	VMOVUPS      Z5, (R12)
-	VMULPS       64(R9), Z3, Z3
-	VCVTDQ2PS    Z2, Z2
-	VFMADD213PS  64(R12), Z3, Z2
-	VMOVUPS      Z2, 64(R12)
-	PREFETCHT1   (R10)
-	PREFETCHT1   64(R10)
-	PREFETCHT1   128(R10)
-	PREFETCHT1   192(R10)
-	PREFETCHT1   256(R10)
-	PREFETCHT1   320(R10)
-	PREFETCHT1   384(R10)
-	PREFETCHT1   448(R10)
-	ADDQ         $0x00000200, R10
-	ADDQ         $0x00000200, R8
-	ADDQ         $0x00000080, R9
-	ADDQ         $0x00000028, SI
-	ADDQ         $0x00000028, DI
-	SUBQ         $0x00000001, R11
-	JGE          loop10
-
-done10:
-	ADDQ   $0x00000001, R11
-	IMUL3Q $0x02, DX, SI
-	ADDQ   SI, CX
-	MOVQ   sumStride+24(FP), SI
-	IMUL3Q $0x08, SI, SI
-	ADDQ   SI, AX
-	SUBQ   $0x00000002, BX
-	JGE    loop9
-
-done9:
-	ADDQ $0x00000002, BX
-	SUBQ $0x00000001, BX
-	JL   done11
-
-loop11:
-	LEAQ (CX), SI
-	MOVQ codes_base+72(FP), DI
-	MOVQ scales_base+96(FP), R8
-	MOVQ ahead+128(FP), R9
-	MOVQ blocks+120(FP), R10
-	SUBQ $0x00000001, R10
-	JL   done12
-
-loop12:
-	VMOVUPS      (DI), Z2
-	VANDPS       Z1, Z2, Z2
-	VPSHUFB      Z2, Z0, Z2
-	VMOVUPS      64(DI), Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VBROADCASTSS (SI), Z4
-	VBROADCASTSS 32(SI), Z5
-	VPDPBUSD     Z4, Z2, Z5
-	VBROADCASTSS 32(SI), Z2
-	VPDPBUSD     Z4, Z3, Z2
-	VMOVUPS      (DI), Z3
-	VPSRLD       $0x04, Z3, Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VMOVUPS      64(DI), Z4
-	VPSRLD       $0x04, Z4, Z4
-	VANDPS       Z1, Z4, Z4
-	VPSHUFB      Z4, Z0, Z4
-	VBROADCASTSS 4(SI), Z6
-	VPDPBUSD     Z6, Z3, Z5
-	VPDPBUSD     Z6, Z4, Z2
-	VMOVUPS      128(DI), Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VMOVUPS      192(DI), Z4
-	VANDPS       Z1, Z4, Z4
-	VPSHUFB      Z4, Z0, Z4
-	VBROADCASTSS 8(SI), Z6
-	VPDPBUSD     Z6, Z3, Z5
-	VPDPBUSD     Z6, Z4, Z2
-	VMOVUPS      128(DI), Z3
-	VPSRLD       $0x04, Z3, Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VMOVUPS      192(DI), Z4
-	VPSRLD       $0x04, Z4, Z4
-	VANDPS       Z1, Z4, Z4
-	VPSHUFB      Z4, Z0, Z4
-	VBROADCASTSS 12(SI), Z6
-	VPDPBUSD     Z6, Z3, Z5
-	VPDPBUSD     Z6, Z4, Z2
-	VMOVUPS      256(DI), Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VMOVUPS      320(DI), Z4
-	VANDPS       Z1, Z4, Z4
-	VPSHUFB      Z4, Z0, Z4
-	VBROADCASTSS 16(SI), Z6
-	VPDPBUSD     Z6, Z3, Z5
-	VPDPBUSD     Z6, Z4, Z2
-	VMOVUPS      256(DI), Z3
-	VPSRLD       $0x04, Z3, Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VMOVUPS      320(DI), Z4
-	VPSRLD       $0x04, Z4, Z4
-	VANDPS       Z1, Z4, Z4
-	VPSHUFB      Z4, Z0, Z4
-	VBROADCASTSS 20(SI), Z6
-	VPDPBUSD     Z6, Z3, Z5
-	VPDPBUSD     Z6, Z4, Z2
-	VMOVUPS      384(DI), Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VMOVUPS      448(DI), Z4
-	VANDPS       Z1, Z4, Z4
-	VPSHUFB      Z4, Z0, Z4
-	VBROADCASTSS 24(SI), Z6
-	VPDPBUSD     Z6, Z3, Z5
-	VPDPBUSD     Z6, Z4, Z2
-	VMOVUPS      384(DI), Z3
-	VPSRLD       $0x04, Z3, Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VMOVUPS      448(DI), Z4
-	VPSRLD       $0x04, Z4, Z4
-	VANDPS       Z1, Z4, Z4
-	VPSHUFB      Z4, Z0, Z4
-	VBROADCASTSS 28(SI), Z6
-	VPDPBUSD     Z6, Z3, Z5
-	VPDPBUSD     Z6, Z4, Z2
-	VBROADCASTSS 36(SI), Z3
-	VMULPS       (R8), Z3, Z4
-	VCVTDQ2PS    Z5, Z5
-	VFMADD213PS  (AX), Z4, Z5
-	VMOVUPS      Z5, (AX)
-	VMULPS       64(R8), Z3, Z3
-	VCVTDQ2PS    Z2, Z2
-	VFMADD213PS  64(AX), Z3, Z2
-	VMOVUPS      Z2, 64(AX)
-	PREFETCHT1   (R9)
-	PREFETCHT1   64(R9)
-	PREFETCHT1   128(R9)
-	PREFETCHT1   192(R9)
-	PREFETCHT1   256(R9)
-	PREFETCHT1   320(R9)
-	PREFETCHT1   384(R9)
-	PREFETCHT1   448(R9)
-	ADDQ         $0x00000200, R9
-	ADDQ         $0x00000200, DI
-	ADDQ         $0x00000080, R8
-	ADDQ         $0x00000028, SI
-	SUBQ         $0x00000001, R10
-	JGE          loop12
-
-done12:
-	ADDQ   $0x00000001, R10
-	IMUL3Q $0x01, DX, SI
-	ADDQ   SI, CX
-	MOVQ   sumStride+24(FP), SI
-	IMUL3Q $0x04, SI, SI
-	ADDQ   SI, AX
-	SUBQ   $0x00000001, BX
-	JGE    loop11
-
-done11:
-	ADDQ $0x00000001, BX
-	VZEROUPPER
-	RET
-
-// func intPartialsMXAVX512(sums []float32, sumStride int, x []byte, xStride int, rows int, codes []byte, scales []float32, blocks int, ahead uintptr)
-// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VNNI, MMX+
-TEXT ·intPartialsMXAVX512(SB), NOSPLIT, $0-136
-	VMOVUPS constant18<>+0(SB), Z0
-	VMOVUPS constant19<>+0(SB), Z1
-	MOVQ    x_base+32(FP), AX
-	LEAQ    (AX), AX
-	MOVQ    sums_base+0(FP), CX
-	XORQ    DX, DX
-	MOVQ    codes_base+72(FP), BX
-	MOVQ    scales_base+96(FP), SI
-	MOVQ    ahead+128(FP), DI
-	MOVQ    blocks+120(FP), R8
-	SUBQ    $0x00000001, R8
-	JL      done1
-
-loop1:
-	VMOVUPS      (BX), Z2
-	VANDPS       Z1, Z2, Z2
-	VPSHUFB      Z2, Z0, Z2
-	VMOVUPS      64(BX), Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VBROADCASTSS (AX), Z4
-	VBROADCASTSS 32(AX), Z5
-	VPDPBUSD     Z4, Z2, Z5
-	VBROADCASTSS 32(AX), Z2
-	VPDPBUSD     Z4, Z3, Z2
-	VMOVUPS      (BX), Z3
-	VPSRLD       $0x04, Z3, Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VMOVUPS      64(BX), Z4
-	VPSRLD       $0x04, Z4, Z4
-	VANDPS       Z1, Z4, Z4
-	VPSHUFB      Z4, Z0, Z4
-	VBROADCASTSS 4(AX), Z6
-	VPDPBUSD     Z6, Z3, Z5
-	VPDPBUSD     Z6, Z4, Z2
-	VMOVUPS      128(BX), Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VMOVUPS      192(BX), Z4
-	VANDPS       Z1, Z4, Z4
-	VPSHUFB      Z4, Z0, Z4
-	VBROADCASTSS 8(AX), Z6
-	VPDPBUSD     Z6, Z3, Z5
-	VPDPBUSD     Z6, Z4, Z2
-	VMOVUPS      128(BX), Z3
-	VPSRLD       $0x04, Z3, Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VMOVUPS      192(BX), Z4
-	VPSRLD       $0x04, Z4, Z4
-	VANDPS       Z1, Z4, Z4
-	VPSHUFB      Z4, Z0, Z4
-	VBROADCASTSS 12(AX), Z6
-	VPDPBUSD     Z6, Z3, Z5
-	VPDPBUSD     Z6, Z4, Z2
-	VMOVUPS      256(BX), Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VMOVUPS      320(BX), Z4
-	VANDPS       Z1, Z4, Z4
-	VPSHUFB      Z4, Z0, Z4
-	VBROADCASTSS 16(AX), Z6
-	VPDPBUSD     Z6, Z3, Z5
-	VPDPBUSD     Z6, Z4, Z2
-	VMOVUPS      256(BX), Z3
-	VPSRLD       $0x04, Z3, Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VMOVUPS      320(BX), Z4
-	VPSRLD       $0x04, Z4, Z4
-	VANDPS       Z1, Z4, Z4
-	VPSHUFB      Z4, Z0, Z4
-	VBROADCASTSS 20(AX), Z6
-	VPDPBUSD     Z6, Z3, Z5
-	VPDPBUSD     Z6, Z4, Z2
-	VMOVUPS      384(BX), Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VMOVUPS      448(BX), Z4
-	VANDPS       Z1, Z4, Z4
-	VPSHUFB      Z4, Z0, Z4
-	VBROADCASTSS 24(AX), Z6
-	VPDPBUSD     Z6, Z3, Z5
-	VPDPBUSD     Z6, Z4, Z2
-	VMOVUPS      384(BX), Z3
-	VPSRLD       $0x04, Z3, Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VMOVUPS      448(BX), Z4
-	VPSRLD       $0x04, Z4, Z4
-	VANDPS       Z1, Z4, Z4
-	VPSHUFB      Z4, Z0, Z4
-	VBROADCASTSS 28(AX), Z6
-	VPDPBUSD     Z6, Z3, Z5
-	VPDPBUSD     Z6, Z4, Z2
-	VBROADCASTSS 36(AX), Z3
-	VMULPS       (SI), Z3, Z4
-	VCVTDQ2PS    Z5, Z5
-	VFMADD213PS  (CX)(DX*1), Z4, Z5
-	VMOVUPS      Z5, (CX)(DX*1)
-	VMULPS       64(SI), Z3, Z3
-	VCVTDQ2PS    Z2, Z2
-	VFMADD213PS  64(CX)(DX*1), Z3, Z2
-	VMOVUPS      Z2, 64(CX)(DX*1)
-	ADDQ         $0x00000080, DX
-	ANDQ         $0x000007ff, DX
-	PREFETCHT1   (DI)
-	PREFETCHT1   64(DI)
-	PREFETCHT1   128(DI)
-	PREFETCHT1   192(DI)
-	PREFETCHT1   256(DI)
-	PREFETCHT1   320(DI)
-	PREFETCHT1   384(DI)
-	PREFETCHT1   448(DI)
-	ADDQ         $0x00000200, DI
-	ADDQ         $0x00000200, BX
-	ADDQ         $0x00000080, SI
-	ADDQ         $0x00000028, AX
-	SUBQ         $0x00000001, R8
-	JGE          loop1
-
-done1:
-	ADDQ $0x00000001, R8
-	VZEROUPPER
-	RET
-
-// func floatProductMXAVX512(sums []float32, sumStride int, x []byte, xStride int, rows int, codes []byte, scales []float32, blocks int, ahead uintptr)
-// Requires: AVX, AVX512F, MMX+
-TEXT ·floatProductMXAVX512(SB), NOSPLIT, $0-136
-	VMOVUPS constant30<>+0(SB), Z0
-	MOVQ    sums_base+0(FP), AX
-	MOVQ    x_base+32(FP), CX
-	MOVQ    xStride+56(FP), DX
-	MOVQ    rows+64(FP), BX
-	SUBQ    $0x00000004, BX
-	JL      done1
-
-loop1:
-	LEAQ (CX), SI
-	LEAQ (SI), DI
-	ADDQ DX, DI
-	LEAQ (DI), R8
-	ADDQ DX, R8
-	LEAQ (R8), R9
-	ADDQ DX, R9
-	MOVQ codes_base+72(FP), R10
-	MOVQ scales_base+96(FP), R11
-	MOVQ ahead+128(FP), R12
-	MOVQ blocks+120(FP), R13
-	SUBQ $0x00000001, R13
-	JL   done2
-
-loop2:
-	VMOVUPS          (R10), Z1
-	VPERMPS          Z0, Z1, Z2
-	VBROADCASTSS     (SI), Z3
-	VMULPS           Z3, Z2, Z3
-	VBROADCASTSS     (DI), Z4
-	VMULPS           Z4, Z2, Z4
-	VBROADCASTSS     (R8), Z5
-	VMULPS           Z5, Z2, Z5
-	VBROADCASTSS     (R9), Z6
-	VMULPS           Z6, Z2, Z2
-	VPSRLD           $0x04, Z1, Z6
-	VPERMPS          Z0, Z6, Z6
-	VBROADCASTSS     4(SI), Z7
-	VMULPS           Z7, Z6, Z7
-	VBROADCASTSS     4(DI), Z8
-	VMULPS           Z8, Z6, Z8
-	VBROADCASTSS     4(R8), Z9
-	VMULPS           Z9, Z6, Z9
-	VBROADCASTSS     4(R9), Z10
-	VMULPS           Z10, Z6, Z6
-	VPSRLD           $0x08, Z1, Z10
-	VPERMPS          Z0, Z10, Z10
-	VBROADCASTSS     8(SI), Z11
-	VMULPS           Z11, Z10, Z11
-	VBROADCASTSS     8(DI), Z12
-	VMULPS           Z12, Z10, Z12
-	VBROADCASTSS     8(R8), Z13
-	VMULPS           Z13, Z10, Z13
-	VBROADCASTSS     8(R9), Z14
-	VMULPS           Z14, Z10, Z10
-	VPSRLD           $0x0c, Z1, Z14
-	VPERMPS          Z0, Z14, Z14
-	VBROADCASTSS     12(SI), Z15
-	VMULPS           Z15, Z14, Z15
-	VBROADCASTSS     12(DI), Z16
-	VMULPS           Z16, Z14, Z16
-	VBROADCASTSS     12(R8), Z17
-	VMULPS           Z17, Z14, Z17
-	VBROADCASTSS     12(R9), Z18
-	VMULPS           Z18, Z14, Z14
-	VPSRLD           $0x10, Z1, Z18
-	VPERMPS          Z0, Z18, Z18
-	VFMADD231PS.BCST 16(SI), Z18, Z3
-	VFMADD231PS.BCST 16(DI), Z18, Z4
-	VFMADD231PS.BCST 16(R8), Z18, Z5
-	VFMADD231PS.BCST 16(R9), Z18, Z2
-	VPSRLD           $0x14, Z1, Z18
-	VPERMPS          Z0, Z18, Z18
-	VFMADD231PS.BCST 20(SI), Z18, Z7
-	VFMADD231PS.BCST 20(DI), Z18, Z8
-	VFMADD231PS.BCST 20(R8), Z18, Z9
-	VFMADD231PS.BCST 20(R9), Z18, Z6
-	VPSRLD           $0x18, Z1, Z18
-	VPERMPS          Z0, Z18, Z18
-	VFMADD231PS.BCST 24(SI), Z18, Z11
-	VFMADD231PS.BCST 24(DI), Z18, Z12
-	VFMADD231PS.BCST 24(R8), Z18, Z13
-	VFMADD231PS.BCST 24(R9), Z18, Z10
-	VPSRLD           $0x1c, Z1, Z1
-	VPERMPS          Z0, Z1, Z1
-	VFMADD231PS.BCST 28(SI), Z1, Z15
-	VFMADD231PS.BCST 28(DI), Z1, Z16
-	VFMADD231PS.BCST 28(R8), Z1, Z17
-	VFMADD231PS.BCST 28(R9), Z1, Z14
-	VMOVUPS          128(R10), Z1
-	VPERMPS          Z0, Z1, Z18
-	VFMADD231PS.BCST 32(SI), Z18, Z3
-	VFMADD231PS.BCST 32(DI), Z18, Z4
-	VFMADD231PS.BCST 32(R8), Z18, Z5
-	VFMADD231PS.BCST 32(R9), Z18, Z2
-	VPSRLD           $0x04, Z1, Z18
-	VPERMPS          Z0, Z18, Z18
-	VFMADD231PS.BCST 36(SI), Z18, Z7
-	VFMADD231PS.BCST 36(DI), Z18, Z8
-	VFMADD231PS.BCST 36(R8), Z18, Z9
-	VFMADD231PS.BCST 36(R9), Z18, Z6
-	VPSRLD           $0x08, Z1, Z18
-	VPERMPS          Z0, Z18, Z18
-	VFMADD231PS.BCST 40(SI), Z18, Z11
-	VFMADD231PS.BCST 40(DI), Z18, Z12
-	VFMADD231PS.BCST 40(R8), Z18, Z13
-	VFMADD231PS.BCST 40(R9), Z18, Z10
-	VPSRLD           $0x0c, Z1, Z18
-	VPERMPS          Z0, Z18, Z18
-	VFMADD231PS.BCST 44(SI), Z18, Z15
-	VFMADD231PS.BCST 44(DI), Z18, Z16
-	VFMADD231PS.BCST 44(R8), Z18, Z17
-	VFMADD231PS.BCST 44(R9), Z18, Z14
-	VPSRLD           $0x10, Z1, Z18
-	VPERMPS          Z0, Z18, Z18
-	VFMADD231PS.BCST 48(SI), Z18, Z3
-	VFMADD231PS.BCST 48(DI), Z18, Z4
-	VFMADD231PS.BCST 48(R8), Z18, Z5
-	VFMADD231PS.BCST 48(R9), Z18, Z2
-	VPSRLD           $0x14, Z1, Z18
-	VPERMPS          Z0, Z18, Z18
-	VFMADD231PS.BCST 52(SI), Z18, Z7
-	VFMADD231PS.BCST 52(DI), Z18, Z8
-	VFMADD231PS.BCST 52(R8), Z18, Z9
-	VFMADD231PS.BCST 52(R9), Z18, Z6
-	VPSRLD           $0x18, Z1, Z18
-	VPERMPS          Z0, Z18, Z18
-	VFMADD231PS.BCST 56(SI), Z18, Z11
-	VFMADD231PS.BCST 56(DI), Z18, Z12
-	VFMADD231PS.BCST 56(R8), Z18, Z13
-	VFMADD231PS.BCST 56(R9), Z18, Z10
-	VPSRLD           $0x1c, Z1, Z1
-	VPERMPS          Z0, Z1, Z1
-	VFMADD231PS.BCST 60(SI), Z1, Z15
-	VFMADD231PS.BCST 60(DI), Z1, Z16
-	VFMADD231PS.BCST 60(R8), Z1, Z17
-	VFMADD231PS.BCST 60(R9), Z1, Z14
-	VMOVUPS          256(R10), Z1
-	VPERMPS          Z0, Z1, Z18
-	VFMADD231PS.BCST 64(SI), Z18, Z3
-	VFMADD231PS.BCST 64(DI), Z18, Z4
-	VFMADD231PS.BCST 64(R8), Z18, Z5
-	VFMADD231PS.BCST 64(R9), Z18, Z2
-	VPSRLD           $0x04, Z1, Z18
-	VPERMPS          Z0, Z18, Z18
-	VFMADD231PS.BCST 68(SI), Z18, Z7
-	VFMADD231PS.BCST 68(DI), Z18, Z8
-	VFMADD231PS.BCST 68(R8), Z18, Z9
-	VFMADD231PS.BCST 68(R9), Z18, Z6
-	VPSRLD           $0x08, Z1, Z18
-	VPERMPS          Z0, Z18, Z18
-	VFMADD231PS.BCST 72(SI), Z18, Z11
-	VFMADD231PS.BCST 72(DI), Z18, Z12
-	VFMADD231PS.BCST 72(R8), Z18, Z13
-	VFMADD231PS.BCST 72(R9), Z18, Z10
-	VPSRLD           $0x0c, Z1, Z18
-	VPERMPS          Z0, Z18, Z18
-	VFMADD231PS.BCST 76(SI), Z18, Z15
-	VFMADD231PS.BCST 76(DI), Z18, Z16
-	VFMADD231PS.BCST 76(R8), Z18, Z17
-	VFMADD231PS.BCST 76(R9), Z18, Z14
-	VPSRLD           $0x10, Z1, Z18
-	VPERMPS          Z0, Z18, Z18
-	VFMADD231PS.BCST 80(SI), Z18, Z3
-	VFMADD231PS.BCST 80(DI), Z18, Z4
-	VFMADD231PS.BCST 80(R8), Z18, Z5
-	VFMADD231PS.BCST 80(R9), Z18, Z2
-	VPSRLD           $0x14, Z1, Z18
-	VPERMPS          Z0, Z18, Z18
-	VFMADD231PS.BCST 84(SI), Z18, Z7
-	VFMADD231PS.BCST 84(DI), Z18, Z8
-	VFMADD231PS.BCST 84(R8), Z18, Z9
-	VFMADD231PS.BCST 84(R9), Z18, Z6
-	VPSRLD           $0x18, Z1, Z18
-	VPERMPS          Z0, Z18, Z18
-	VFMADD231PS.BCST 88(SI), Z18, Z11
-	VFMADD231PS.BCST 88(DI), Z18, Z12
-	VFMADD231PS.BCST 88(R8), Z18, Z13
-	VFMADD231PS.BCST 88(R9), Z18, Z10
-	VPSRLD           $0x1c, Z1, Z1
-	VPERMPS          Z0, Z1, Z1
-	VFMADD231PS.BCST 92(SI), Z1, Z15
-	VFMADD231PS.BCST 92(DI), Z1, Z16
-	VFMADD231PS.BCST 92(R8), Z1, Z17
-	VFMADD231PS.BCST 92(R9), Z1, Z14
-	VMOVUPS          384(R10), Z1
-	VPERMPS          Z0, Z1, Z18
-	VFMADD231PS.BCST 96(SI), Z18, Z3
-	VFMADD231PS.BCST 96(DI), Z18, Z4
-	VFMADD231PS.BCST 96(R8), Z18, Z5
-	VFMADD231PS.BCST 96(R9), Z18, Z2
-	VPSRLD           $0x04, Z1, Z18
-	VPERMPS          Z0, Z18, Z18
-	VFMADD231PS.BCST 100(SI), Z18, Z7
-	VFMADD231PS.BCST 100(DI), Z18, Z8
-	VFMADD231PS.BCST 100(R8), Z18, Z9
-	VFMADD231PS.BCST 100(R9), Z18, Z6
-	VPSRLD           $0x08, Z1, Z18
-	VPERMPS          Z0, Z18, Z18
-	VFMADD231PS.BCST 104(SI), Z18, Z11
-	VFMADD231PS.BCST 104(DI), Z18, Z12
-	VFMADD231PS.BCST 104(R8), Z18, Z13
-	VFMADD231PS.BCST 104(R9), Z18, Z10
-	VPSRLD           $0x0c, Z1, Z18
-	VPERMPS          Z0, Z18, Z18
-	VFMADD231PS.BCST 108(SI), Z18, Z15
-	VFMADD231PS.BCST 108(DI), Z18, Z16
-	VFMADD231PS.BCST 108(R8), Z18, Z17
-	VFMADD231PS.BCST 108(R9), Z18, Z14
-	VPSRLD           $0x10, Z1, Z18
-	VPERMPS          Z0, Z18, Z18
-	VFMADD231PS.BCST 112(SI), Z18, Z3
-	VFMADD231PS.BCST 112(DI), Z18, Z4
-	VFMADD231PS.BCST 112(R8), Z18, Z5
-	VFMADD231PS.BCST 112(R9), Z18, Z2
-	VPSRLD           $0x14, Z1, Z18
-	VPERMPS          Z0, Z18, Z18
-	VFMADD231PS.BCST 116(SI), Z18, Z7
-	VFMADD231PS.BCST 116(DI), Z18, Z8
-	VFMADD231PS.BCST 116(R8), Z18, Z9
-	VFMADD231PS.BCST 116(R9), Z18, Z6
-	VPSRLD           $0x18, Z1, Z18
-	VPERMPS          Z0, Z18, Z18
-	VFMADD231PS.BCST 120(SI), Z18, Z11
-	VFMADD231PS.BCST 120(DI), Z18, Z12
-	VFMADD231PS.BCST 120(R8), Z18, Z13
-	VFMADD231PS.BCST 120(R9), Z18, Z10
-	VPSRLD           $0x1c, Z1, Z1
-	VPERMPS          Z0, Z1, Z1
-	VFMADD231PS.BCST 124(SI), Z1, Z15
-	VFMADD231PS.BCST 124(DI), Z1, Z16
-	VFMADD231PS.BCST 124(R8), Z1, Z17
-	VFMADD231PS.BCST 124(R9), Z1, Z14
-	VADDPS           Z3, Z7, Z1
-	VADDPS           Z11, Z15, Z3
-	VADDPS           Z1, Z3, Z1
-	VMOVUPS          (R11), Z3
-	VFMADD213PS      (AX), Z3, Z1
-	VMOVUPS          Z1, (AX)
-	LEAQ             (AX), R14
-	MOVQ             sumStride+24(FP), R15
-	LEAQ             (R14)(R15*4), R14
-	VADDPS           Z4, Z8, Z1
-	VADDPS           Z12, Z16, Z3
-	VADDPS           Z1, Z3, Z1
-	VMOVUPS          (R11), Z3
-	VFMADD213PS      (R14), Z3, Z1
-	VMOVUPS          Z1, (R14)
-	LEAQ             (R14)(R15*4), R14
-	VADDPS           Z5, Z9, Z1
-	VADDPS           Z13, Z17, Z3
-	VADDPS           Z1, Z3, Z1
-	VMOVUPS          (R11), Z3
-	VFMADD213PS      (R14), Z3, Z1
-	VMOVUPS          Z1, (R14)
-	LEAQ             (R14)(R15*4), R14
-	VADDPS           Z2, Z6, Z1
-	VADDPS           Z10, Z14, Z2
-	VADDPS           Z1, Z2, Z1
-	VMOVUPS          (R11), Z2
-	VFMADD213PS      (R14), Z2, Z1
-	VMOVUPS          Z1, (R14)
-	VMOVUPS          64(R10), Z1
-	VPERMPS          Z0, Z1, Z2
-	VBROADCASTSS     (SI), Z3
-	VMULPS           Z3, Z2, Z3
-	VBROADCASTSS     (DI), Z4
-	VMULPS           Z4, Z2, Z4
-	VBROADCASTSS     (R8), Z5
-	VMULPS           Z5, Z2, Z5
-	VBROADCASTSS     (R9), Z6
-	VMULPS           Z6, Z2, Z2
-	VPSRLD           $0x04, Z1, Z6
-	VPERMPS          Z0, Z6, Z6
-	VBROADCASTSS     4(SI), Z7
-	VMULPS           Z7, Z6, Z7
-	VBROADCASTSS     4(DI), Z8
-	VMULPS           Z8, Z6, Z8
-	VBROADCASTSS     4(R8), Z9
-	VMULPS           Z9, Z6, Z9
-	VBROADCASTSS     4(R9), Z10
-	VMULPS           Z10, Z6, Z6
-	VPSRLD           $0x08, Z1, Z10
-	VPERMPS          Z0, Z10, Z10
-	VBROADCASTSS     8(SI), Z11
-	VMULPS           Z11, Z10, Z11
-	VBROADCASTSS     8(DI), Z12
-	VMULPS           Z12, Z10, Z12
-	VBROADCASTSS     8(R8), Z13
-	VMULPS           Z13, Z10, Z13
-	VBROADCASTSS     8(R9), Z14
-	VMULPS           Z14, Z10, Z10
-	VPSRLD           $0x0c, Z1, Z14
-	VPERMPS          Z0, Z14, Z14
-	VBROADCASTSS     12(SI), Z15
-	VMULPS           Z15, Z14, Z15
-	VBROADCASTSS     12(DI), Z16
-	VMULPS           Z16, Z14, Z16
-	VBROADCASTSS     12(R8), Z17
-	VMULPS           Z17, Z14, Z17
-	VBROADCASTSS     12(R9), Z18
-	VMULPS           Z18, Z14, Z14
-	VPSRLD           $0x10, Z1, Z18
-	VPERMPS          Z0, Z18, Z18
-	VFMADD231PS.BCST 16(SI), Z18, Z3
-	VFMADD231PS.BCST 16(DI), Z18, Z4
-	VFMADD231PS.BCST 16(R8), Z18, Z5
-	VFMADD231PS.BCST 16(R9), Z18, Z2
-	VPSRLD           $0x14, Z1, Z18
-	VPERMPS          Z0, Z18, Z18
-	VFMADD231PS.BCST 20(SI), Z18, Z7
-	VFMADD231PS.BCST 20(DI), Z18, Z8
-	VFMADD231PS.BCST 20(R8), Z18, Z9
-	VFMADD231PS.BCST 20(R9), Z18, Z6
-	VPSRLD           $0x18, Z1, Z18
-	VPERMPS          Z0, Z18, Z18
-	VFMADD231PS.BCST 24(SI), Z18, Z11
-	VFMADD231PS.BCST 24(DI), Z18, Z12
-	VFMADD231PS.BCST 24(R8), Z18, Z13
-	VFMADD231PS.BCST 24(R9), Z18, Z10
-	VPSRLD           $0x1c, Z1, Z1
-	VPERMPS          Z0, Z1, Z1
-	VFMADD231PS.BCST 28(SI), Z1, Z15
-	VFMADD231PS.BCST 28(DI), Z1, Z16
-	VFMADD231PS.BCST 28(R8), Z1, Z17
-	VFMADD231PS.BCST 28(R9), Z1, Z14
-	VMOVUPS          192(R10), Z1
-	VPERMPS          Z0, Z1, Z18
-	VFMADD231PS.BCST 32(SI), Z18, Z3
-	VFMADD231PS.BCST 32(DI), Z18, Z4
-	VFMADD231PS.BCST 32(R8), Z18, Z5
-	VFMADD231PS.BCST 32(R9), Z18, Z2
-	VPSRLD           $0x04, Z1, Z18
-	VPERMPS          Z0, Z18, Z18
-	VFMADD231PS.BCST 36(SI), Z18, Z7
-	VFMADD231PS.BCST 36(DI), Z18, Z8
-	VFMADD231PS.BCST 36(R8), Z18, Z9
-	VFMADD231PS.BCST 36(R9), Z18, Z6
-	VPSRLD           $0x08, Z1, Z18
-	VPERMPS          Z0, Z18, Z18
-	VFMADD231PS.BCST 40(SI), Z18, Z11
-	VFMADD231PS.BCST 40(DI), Z18, Z12
-	VFMADD231PS.BCST 40(R8), Z18, Z13
-	VFMADD231PS.BCST 40(R9), Z18, Z10
-	VPSRLD           $0x0c, Z1, Z18
-	VPERMPS          Z0, Z18, Z18
-	VFMADD231PS.BCST 44(SI), Z18, Z15
-	VFMADD231PS.BCST 44(DI), Z18, Z16
-	VFMADD231PS.BCST 44(R8), Z18, Z17
-	VFMADD231PS.BCST 44(R9), Z18, Z14
-	VPSRLD           $0x10, Z1, Z18
-	VPERMPS          Z0, Z18, Z18
-	VFMADD231PS.BCST 48(SI), Z18, Z3
-	VFMADD231PS.BCST 48(DI), Z18, Z4
-	VFMADD231PS.BCST 48(R8), Z18, Z5
-	VFMADD231PS.BCST 48(R9), Z18, Z2
-	VPSRLD           $0x14, Z1, Z18
-	VPERMPS          Z0, Z18, Z18
-	VFMADD231PS.BCST 52(SI), Z18, Z7
-	VFMADD231PS.BCST 52(DI), Z18, Z8
-	VFMADD231PS.BCST 52(R8), Z18, Z9
-	VFMADD231PS.BCST 52(R9), Z18, Z6
-	VPSRLD           $0x18, Z1, Z18
-	VPERMPS          Z0, Z18, Z18
-	VFMADD231PS.BCST 56(SI), Z18, Z11
-	VFMADD231PS.BCST 56(DI), Z18, Z12
-	VFMADD231PS.BCST 56(R8), Z18, Z13
-	VFMADD231PS.BCST 56(R9), Z18, Z10
-	VPSRLD           $0x1c, Z1, Z1
-	VPERMPS          Z0, Z1, Z1
-	VFMADD231PS.BCST 60(SI), Z1, Z15
-	VFMADD231PS.BCST 60(DI), Z1, Z16
-	VFMADD231PS.BCST 60(R8), Z1, Z17
-	VFMADD231PS.BCST 60(R9), Z1, Z14
-	VMOVUPS          320(R10), Z1
-	VPERMPS          Z0, Z1, Z18
-	VFMADD231PS.BCST 64(SI), Z18, Z3
-	VFMADD231PS.BCST 64(DI), Z18, Z4
-	VFMADD231PS.BCST 64(R8), Z18, Z5
-	VFMADD231PS.BCST 64(R9), Z18, Z2
-	VPSRLD           $0x04, Z1, Z18
-	VPERMPS          Z0, Z18, Z18
-	VFMADD231PS.BCST 68(SI), Z18, Z7
-	VFMADD231PS.BCST 68(DI), Z18, Z8
-	VFMADD231PS.BCST 68(R8), Z18, Z9
-	VFMADD231PS.BCST 68(R9), Z18, Z6
-	VPSRLD           $0x08, Z1, Z18
-	VPERMPS          Z0, Z18, Z18
-	VFMADD231PS.BCST 72(SI), Z18, Z11
-	VFMADD231PS.BCST 72(DI), Z18, Z12
-	VFMADD231PS.BCST 72(R8), Z18, Z13
-	VFMADD231PS.BCST 72(R9), Z18, Z10
-	VPSRLD           $0x0c, Z1, Z18
-	VPERMPS          Z0, Z18, Z18
-	VFMADD231PS.BCST 76(SI), Z18, Z15
-	VFMADD231PS.BCST 76(DI), Z18, Z16
-	VFMADD231PS.BCST 76(R8), Z18, Z17
-	VFMADD231PS.BCST 76(R9), Z18, Z14
-	VPSRLD           $0x10, Z1, Z18
-	VPERMPS          Z0, Z18, Z18
-	VFMADD231PS.BCST 80(SI), Z18, Z3
-	VFMADD231PS.BCST 80(DI), Z18, Z4
-	VFMADD231PS.BCST 80(R8), Z18, Z5
-	VFMADD231PS.BCST 80(R9), Z18, Z2
-	VPSRLD           $0x14, Z1, Z18
-	VPERMPS          Z0, Z18, Z18
-	VFMADD231PS.BCST 84(SI), Z18, Z7
-	VFMADD231PS.BCST 84(DI), Z18, Z8
-	VFMADD231PS.BCST 84(R8), Z18, Z9
-	VFMADD231PS.BCST 84(R9), Z18, Z6
-	VPSRLD           $0x18, Z1, Z18
-	VPERMPS          Z0, Z18, Z18
-	VFMADD231PS.BCST 88(SI), Z18, Z11
-	VFMADD231PS.BCST 88(DI), Z18, Z12
-	VFMADD231PS.BCST 88(R8), Z18, Z13
-	VFMADD231PS.BCST 88(R9), Z18, Z10
-	VPSRLD           $0x1c, Z1, Z1
-	VPERMPS          Z0, Z1, Z1
-	VFMADD231PS.BCST 92(SI), Z1, Z15
-	VFMADD231PS.BCST 92(DI), Z1, Z16
-	VFMADD231PS.BCST 92(R8), Z1, Z17
-	VFMADD231PS.BCST 92(R9), Z1, Z14
-	VMOVUPS          448(R10), Z1
-	VPERMPS          Z0, Z1, Z18
-	VFMADD231PS.BCST 96(SI), Z18, Z3
-	VFMADD231PS.BCST 96(DI), Z18, Z4
-	VFMADD231PS.BCST 96(R8), Z18, Z5
-	VFMADD231PS.BCST 96(R9), Z18, Z2
-	VPSRLD           $0x04, Z1, Z18
-	VPERMPS          Z0, Z18, Z18
-	VFMADD231PS.BCST 100(SI), Z18, Z7
-	VFMADD231PS.BCST 100(DI), Z18, Z8
-	VFMADD231PS.BCST 100(R8), Z18, Z9
-	VFMADD231PS.BCST 100(R9), Z18, Z6
-	VPSRLD           $0x08, Z1, Z18
-	VPERMPS          Z0, Z18, Z18
-	VFMADD231PS.BCST 104(SI), Z18, Z11
-	VFMADD231PS.BCST 104(DI), Z18, Z12
-	VFMADD231PS.BCST 104(R8), Z18, Z13
-	VFMADD231PS.BCST 104(R9), Z18, Z10
-	VPSRLD           $0x0c, Z1, Z18
-	VPERMPS          Z0, Z18, Z18
-	VFMADD231PS.BCST 108(SI), Z18, Z15
-	VFMADD231PS.BCST 108(DI), Z18, Z16
-	VFMADD231PS.BCST 108(R8), Z18, Z17
-	VFMADD231PS.BCST 108(R9), Z18, Z14
-	VPSRLD           $0x10, Z1, Z18
-	VPERMPS          Z0, Z18, Z18
-	VFMADD231PS.BCST 112(SI), Z18, Z3
-	VFMADD231PS.BCST 112(DI), Z18, Z4
-	VFMADD231PS.BCST 112(R8), Z18, Z5
-	VFMADD231PS.BCST 112(R9), Z18, Z2
-	VPSRLD           $0x14, Z1, Z18
-	VPERMPS          Z0, Z18, Z18
-	VFMADD231PS.BCST 116(SI), Z18, Z7
-	VFMADD231PS.BCST 116(DI), Z18, Z8
-	VFMADD231PS.BCST 116(R8), Z18, Z9
-	VFMADD231PS.BCST 116(R9), Z18, Z6
-	VPSRLD           $0x18, Z1, Z18
-	VPERMPS          Z0, Z18, Z18
-	VFMADD231PS.BCST 120(SI), Z18, Z11
-	VFMADD231PS.BCST 120(DI), Z18, Z12
-	VFMADD231PS.BCST 120(R8), Z18, Z13
-	VFMADD231PS.BCST 120(R9), Z18, Z10
-	VPSRLD           $0x1c, Z1, Z1
-	VPERMPS          Z0, Z1, Z1
-	VFMADD231PS.BCST 124(SI), Z1, Z15
-	VFMADD231PS.BCST 124(DI), Z1, Z16
-	VFMADD231PS.BCST 124(R8), Z1, Z17
-	VFMADD231PS.BCST 124(R9), Z1, Z14
-	VADDPS           Z3, Z7, Z1
-	VADDPS           Z11, Z15, Z3
-	VADDPS           Z1, Z3, Z1
-	VMOVUPS          64(R11), Z3
-	VFMADD213PS      64(AX), Z3, Z1
-	VMOVUPS          Z1, 64(AX)
-	LEAQ             (AX), R14
-	MOVQ             sumStride+24(FP), R15
-	LEAQ             (R14)(R15*4), R14
-	VADDPS           Z4, Z8, Z1
-	VADDPS           Z12, Z16, Z3
-	VADDPS           Z1, Z3, Z1
-	VMOVUPS          64(R11), Z3
-	VFMADD213PS      64(R14), Z3, Z1
-	VMOVUPS          Z1, 64(R14)
-	LEAQ             (R14)(R15*4), R14
-	VADDPS           Z5, Z9, Z1
-	VADDPS           Z13, Z17, Z3
-	VADDPS           Z1, Z3, Z1
-	VMOVUPS          64(R11), Z3
-	VFMADD213PS      64(R14), Z3, Z1
-	VMOVUPS          Z1, 64(R14)
-	LEAQ             (R14)(R15*4), R14
-	VADDPS           Z2, Z6, Z1
-	VADDPS           Z10, Z14, Z2
-	VADDPS           Z1, Z2, Z1
-	VMOVUPS          64(R11), Z2
-	VFMADD213PS      64(R14), Z2, Z1
-	VMOVUPS          Z1, 64(R14)
-	PREFETCHT1       (R12)
-	PREFETCHT1       64(R12)
-	PREFETCHT1       128(R12)
-	PREFETCHT1       192(R12)
-	PREFETCHT1       256(R12)
-	PREFETCHT1       320(R12)
-	PREFETCHT1       384(R12)
-	PREFETCHT1       448(R12)
-	ADDQ             $0x00000200, R12
-	ADDQ             $0x00000200, R10
-	ADDQ             $0x00000080, R11
-	ADDQ             $0x00000080, SI
-	ADDQ             $0x00000080, DI
-	ADDQ             $0x00000080, R8
-	ADDQ             $0x00000080, R9
-	SUBQ             $0x00000001, R13
-	JGE              loop2
-
-done2:
-	ADDQ   $0x00000001, R13
-	IMUL3Q $0x04, DX, SI
-	ADDQ   SI, CX
-	MOVQ   sumStride+24(FP), SI
-	IMUL3Q $0x10, SI, SI
-	ADDQ   SI, AX
-	SUBQ   $0x00000004, BX
-	JGE    loop1
-
-done1:
-	ADDQ $0x00000004, BX
-	SUBQ $0x00000002, BX
-	JL   done3
-
-loop3:
-	LEAQ (CX), SI
-	LEAQ (SI), DI
-	ADDQ DX, DI
-	MOVQ codes_base+72(FP), R8
-	MOVQ scales_base+96(FP), R9
-	MOVQ ahead+128(FP), R10
-	MOVQ blocks+120(FP), R11
-	SUBQ $0x00000001, R11
-	JL   done4
-
-loop4:
-	VMOVUPS          (R8), Z1
-	VPERMPS          Z0, Z1, Z2
-	VBROADCASTSS     (SI), Z3
-	VMULPS           Z3, Z2, Z3
-	VBROADCASTSS     (DI), Z4
-	VMULPS           Z4, Z2, Z2
-	VPSRLD           $0x04, Z1, Z4
-	VPERMPS          Z0, Z4, Z4
-	VBROADCASTSS     4(SI), Z5
-	VMULPS           Z5, Z4, Z5
-	VBROADCASTSS     4(DI), Z6
-	VMULPS           Z6, Z4, Z4
-	VPSRLD           $0x08, Z1, Z6
-	VPERMPS          Z0, Z6, Z6
-	VBROADCASTSS     8(SI), Z7
-	VMULPS           Z7, Z6, Z7
-	VBROADCASTSS     8(DI), Z8
-	VMULPS           Z8, Z6, Z6
-	VPSRLD           $0x0c, Z1, Z8
-	VPERMPS          Z0, Z8, Z8
-	VBROADCASTSS     12(SI), Z9
-	VMULPS           Z9, Z8, Z9
-	VBROADCASTSS     12(DI), Z10
-	VMULPS           Z10, Z8, Z8
-	VPSRLD           $0x10, Z1, Z10
-	VPERMPS          Z0, Z10, Z10
-	VFMADD231PS.BCST 16(SI), Z10, Z3
-	VFMADD231PS.BCST 16(DI), Z10, Z2
-	VPSRLD           $0x14, Z1, Z10
-	VPERMPS          Z0, Z10, Z10
-	VFMADD231PS.BCST 20(SI), Z10, Z5
-	VFMADD231PS.BCST 20(DI), Z10, Z4
-	VPSRLD           $0x18, Z1, Z10
-	VPERMPS          Z0, Z10, Z10
-	VFMADD231PS.BCST 24(SI), Z10, Z7
-	VFMADD231PS.BCST 24(DI), Z10, Z6
-	VPSRLD           $0x1c, Z1, Z1
-	VPERMPS          Z0, Z1, Z1
-	VFMADD231PS.BCST 28(SI), Z1, Z9
-	VFMADD231PS.BCST 28(DI), Z1, Z8
-	VMOVUPS          128(R8), Z1
-	VPERMPS          Z0, Z1, Z10
-	VFMADD231PS.BCST 32(SI), Z10, Z3
-	VFMADD231PS.BCST 32(DI), Z10, Z2
-	VPSRLD           $0x04, Z1, Z10
-	VPERMPS          Z0, Z10, Z10
-	VFMADD231PS.BCST 36(SI), Z10, Z5
-	VFMADD231PS.BCST 36(DI), Z10, Z4
-	VPSRLD           $0x08, Z1, Z10
-	VPERMPS          Z0, Z10, Z10
-	VFMADD231PS.BCST 40(SI), Z10, Z7
-	VFMADD231PS.BCST 40(DI), Z10, Z6
-	VPSRLD           $0x0c, Z1, Z10
-	VPERMPS          Z0, Z10, Z10
-	VFMADD231PS.BCST 44(SI), Z10, Z9
-	VFMADD231PS.BCST 44(DI), Z10, Z8
-	VPSRLD           $0x10, Z1, Z10
-	VPERMPS          Z0, Z10, Z10
-	VFMADD231PS.BCST 48(SI), Z10, Z3
-	VFMADD231PS.BCST 48(DI), Z10, Z2
-	VPSRLD           $0x14, Z1, Z10
-	VPERMPS          Z0, Z10, Z10
-	VFMADD231PS.BCST 52(SI), Z10, Z5
-	VFMADD231PS.BCST 52(DI), Z10, Z4
-	VPSRLD           $0x18, Z1, Z10
-	VPERMPS          Z0, Z10, Z10
-	VFMADD231PS.BCST 56(SI), Z10, Z7
-	VFMADD231PS.BCST 56(DI), Z10, Z6
-	VPSRLD           $0x1c, Z1, Z1
-	VPERMPS          Z0, Z1, Z1
-	VFMADD231PS.BCST 60(SI), Z1, Z9
-	VFMADD231PS.BCST 60(DI), Z1, Z8
-	VMOVUPS          256(R8), Z1
-	VPERMPS          Z0, Z1, Z10
-	VFMADD231PS.BCST 64(SI), Z10, Z3
-	VFMADD231PS.BCST 64(DI), Z10, Z2
-	VPSRLD           $0x04, Z1, Z10
-	VPERMPS          Z0, Z10, Z10
-	VFMADD231PS.BCST 68(SI), Z10, Z5
-	VFMADD231PS.BCST 68(DI), Z10, Z4
-	VPSRLD           $0x08, Z1, Z10
-	VPERMPS          Z0, Z10, Z10
-	VFMADD231PS.BCST 72(SI), Z10, Z7
-	VFMADD231PS.BCST 72(DI), Z10, Z6
-	VPSRLD           $0x0c, Z1, Z10
-	VPERMPS          Z0, Z10, Z10
-	VFMADD231PS.BCST 76(SI), Z10, Z9
-	VFMADD231PS.BCST 76(DI), Z10, Z8
-	VPSRLD           $0x10, Z1, Z10
-	VPERMPS          Z0, Z10, Z10
-	VFMADD231PS.BCST 80(SI), Z10, Z3
-	VFMADD231PS.BCST 80(DI), Z10, Z2
-	VPSRLD           $0x14, Z1, Z10
-	VPERMPS          Z0, Z10, Z10
-	VFMADD231PS.BCST 84(SI), Z10, Z5
-	VFMADD231PS.BCST 84(DI), Z10, Z4
-	VPSRLD           $0x18, Z1, Z10
-	VPERMPS          Z0, Z10, Z10
-	VFMADD231PS.BCST 88(SI), Z10, Z7
-	VFMADD231PS.BCST 88(DI), Z10, Z6
-	VPSRLD           $0x1c, Z1, Z1
-	VPERMPS          Z0, Z1, Z1
-	VFMADD231PS.BCST 92(SI), Z1, Z9
-	VFMADD231PS.BCST 92(DI), Z1, Z8
-	VMOVUPS          384(R8), Z1
-	VPERMPS          Z0, Z1, Z10
-	VFMADD231PS.BCST 96(SI), Z10, Z3
-	VFMADD231PS.BCST 96(DI), Z10, Z2
-	VPSRLD           $0x04, Z1, Z10
-	VPERMPS          Z0, Z10, Z10
-	VFMADD231PS.BCST 100(SI), Z10, Z5
-	VFMADD231PS.BCST 100(DI), Z10, Z4
-	VPSRLD           $0x08, Z1, Z10
-	VPERMPS          Z0, Z10, Z10
-	VFMADD231PS.BCST 104(SI), Z10, Z7
-	VFMADD231PS.BCST 104(DI), Z10, Z6
-	VPSRLD           $0x0c, Z1, Z10
-	VPERMPS          Z0, Z10, Z10
-	VFMADD231PS.BCST 108(SI), Z10, Z9
-	VFMADD231PS.BCST 108(DI), Z10, Z8
-	VPSRLD           $0x10, Z1, Z10
-	VPERMPS          Z0, Z10, Z10
-	VFMADD231PS.BCST 112(SI), Z10, Z3
-	VFMADD231PS.BCST 112(DI), Z10, Z2
-	VPSRLD           $0x14, Z1, Z10
-	VPERMPS          Z0, Z10, Z10
-	VFMADD231PS.BCST 116(SI), Z10, Z5
-	VFMADD231PS.BCST 116(DI), Z10, Z4
-	VPSRLD           $0x18, Z1, Z10
-	VPERMPS          Z0, Z10, Z10
-	VFMADD231PS.BCST 120(SI), Z10, Z7
-	VFMADD231PS.BCST 120(DI), Z10, Z6
-	VPSRLD           $0x1c, Z1, Z1
-	VPERMPS          Z0, Z1, Z1
-	VFMADD231PS.BCST 124(SI), Z1, Z9
-	VFMADD231PS.BCST 124(DI), Z1, Z8
-	VADDPS           Z3, Z5, Z1
-	VADDPS           Z7, Z9, Z3
-	VADDPS           Z1, Z3, Z1
-	VMOVUPS          (R9), Z3
-	VFMADD213PS      (AX), Z3, Z1
-	VMOVUPS          Z1, (AX)
-	LEAQ             (AX), R12
-	MOVQ             sumStride+24(FP), R13
-	LEAQ             (R12)(R13*4), R12
-	VADDPS           Z2, Z4, Z1
-	VADDPS           Z6, Z8, Z2
-	VADDPS           Z1, Z2, Z1
-	VMOVUPS          (R9), Z2
-	VFMADD213PS      (R12), Z2, Z1
-	VMOVUPS          Z1, (R12)
-	VMOVUPS          64(R8), Z1
-	VPERMPS          Z0, Z1, Z2
-	VBROADCASTSS     (SI), Z3
-	VMULPS           Z3, Z2, Z3
-	VBROADCASTSS     (DI), Z4
-	VMULPS           Z4, Z2, Z2
-	VPSRLD           $0x04, Z1, Z4
-	VPERMPS          Z0, Z4, Z4
-	VBROADCASTSS     4(SI), Z5
-	VMULPS           Z5, Z4, Z5
-	VBROADCASTSS     4(DI), Z6
-	VMULPS           Z6, Z4, Z4
-	VPSRLD           $0x08, Z1, Z6
-	VPERMPS          Z0, Z6, Z6
-	VBROADCASTSS     8(SI), Z7
-	VMULPS           Z7, Z6, Z7
-	VBROADCASTSS     8(DI), Z8
-	VMULPS           Z8, Z6, Z6
-	VPSRLD           $0x0c, Z1, Z8
-	VPERMPS          Z0, Z8, Z8
-	VBROADCASTSS     12(SI), Z9
-	VMULPS           Z9, Z8, Z9
-	VBROADCASTSS     12(DI), Z10
-	VMULPS           Z10, Z8, Z8
-	VPSRLD           $0x10, Z1, Z10
-	VPERMPS          Z0, Z10, Z10
-	VFMADD231PS.BCST 16(SI), Z10, Z3
-	VFMADD231PS.BCST 16(DI), Z10, Z2
-	VPSRLD           $0x14, Z1, Z10
-	VPERMPS          Z0, Z10, Z10
-	VFMADD231PS.BCST 20(SI), Z10, Z5
-	VFMADD231PS.BCST 20(DI), Z10, Z4
-	VPSRLD           $0x18, Z1, Z10
-	VPERMPS          Z0, Z10, Z10
-	VFMADD231PS.BCST 24(SI), Z10, Z7
-	VFMADD231PS.BCST 24(DI), Z10, Z6
-	VPSRLD           $0x1c, Z1, Z1
-	VPERMPS          Z0, Z1, Z1
-	VFMADD231PS.BCST 28(SI), Z1, Z9
-	VFMADD231PS.BCST 28(DI), Z1, Z8
-	VMOVUPS          192(R8), Z1
-	VPERMPS          Z0, Z1, Z10
-	VFMADD231PS.BCST 32(SI), Z10, Z3
-	VFMADD231PS.BCST 32(DI), Z10, Z2
-	VPSRLD           $0x04, Z1, Z10
-	VPERMPS          Z0, Z10, Z10
-	VFMADD231PS.BCST 36(SI), Z10, Z5
-	VFMADD231PS.BCST 36(DI), Z10, Z4
-	VPSRLD           $0x08, Z1, Z10
-	VPERMPS          Z0, Z10, Z10
-	VFMADD231PS.BCST 40(SI), Z10, Z7
-	VFMADD231PS.BCST 40(DI), Z10, Z6
-	VPSRLD           $0x0c, Z1, Z10
-	VPERMPS          Z0, Z10, Z10
-	VFMADD231PS.BCST 44(SI), Z10, Z9
-	VFMADD231PS.BCST 44(DI), Z10, Z8
-	VPSRLD           $0x10, Z1, Z10
-	VPERMPS          Z0, Z10, Z10
-	VFMADD231PS.BCST 48(SI), Z10, Z3
-	VFMADD231PS.BCST 48(DI), Z10, Z2
-	VPSRLD           $0x14, Z1, Z10
-	VPERMPS          Z0, Z10, Z10
-	VFMADD231PS.BCST 52(SI), Z10, Z5
-	VFMADD231PS.BCST 52(DI), Z10, Z4
-	VPSRLD           $0x18, Z1, Z10
-	VPERMPS          Z0, Z10, Z10
-	VFMADD231PS.BCST 56(SI), Z10, Z7
-	VFMADD231PS.BCST 56(DI), Z10, Z6
-	VPSRLD           $0x1c, Z1, Z1
-	VPERMPS          Z0, Z1, Z1
-	VFMADD231PS.BCST 60(SI), Z1, Z9
-	VFMADD231PS.BCST 60(DI), Z1, Z8
-	VMOVUPS          320(R8), Z1
-	VPERMPS          Z0, Z1, Z10
-	VFMADD231PS.BCST 64(SI), Z10, Z3
-	VFMADD231PS.BCST 64(DI), Z10, Z2
-	VPSRLD           $0x04, Z1, Z10
-	VPERMPS          Z0, Z10, Z10
-	VFMADD231PS.BCST 68(SI), Z10, Z5
-	VFMADD231PS.BCST 68(DI), Z10, Z4
-	VPSRLD           $0x08, Z1, Z10
-	VPERMPS          Z0, Z10, Z10
-	VFMADD231PS.BCST 72(SI), Z10, Z7
-	VFMADD231PS.BCST 72(DI), Z10, Z6
-	VPSRLD           $0x0c, Z1, Z10
-	VPERMPS          Z0, Z10, Z10
-	VFMADD231PS.BCST 76(SI), Z10, Z9
-	VFMADD231PS.BCST 76(DI), Z10, Z8
-	VPSRLD           $0x10, Z1, Z10
-	VPERMPS          Z0, Z10, Z10
-	VFMADD231PS.BCST 80(SI), Z10, Z3
-	VFMADD231PS.BCST 80(DI), Z10, Z2
-	VPSRLD           $0x14, Z1, Z10
-	VPERMPS          Z0, Z10, Z10
-	VFMADD231PS.BCST 84(SI), Z10, Z5
-	VFMADD231PS.BCST 84(DI), Z10, Z4
-	VPSRLD           $0x18, Z1, Z10
-	VPERMPS          Z0, Z10, Z10
-	VFMADD231PS.BCST 88(SI), Z10, Z7
-	VFMADD231PS.BCST 88(DI), Z10, Z6
-	VPSRLD           $0x1c, Z1, Z1
-	VPERMPS          Z0, Z1, Z1
-	VFMADD231PS.BCST 92(SI), Z1, Z9
-	VFMADD231PS.BCST 92(DI), Z1, Z8
-	VMOVUPS          448(R8), Z1
-	VPERMPS          Z0, Z1, Z10
-	VFMADD231PS.BCST 96(SI), Z10, Z3
-	VFMADD231PS.BCST 96(DI), Z10, Z2
-	VPSRLD           $0x04, Z1, Z10
-	VPERMPS          Z0, Z10, Z10
-	VFMADD231PS.BCST 100(SI), Z10, Z5
-	VFMADD231PS.BCST 100(DI), Z10, Z4
-	VPSRLD           $0x08, Z1, Z10
-	VPERMPS          Z0, Z10, Z10
-	VFMADD231PS.BCST 104(SI), Z10, Z7
-	VFMADD231PS.BCST 104(DI), Z10, Z6
-	VPSRLD           $0x0c, Z1, Z10
-	VPERMPS          Z0, Z10, Z10
-	VFMADD231PS.BCST 108(SI), Z10, Z9
-	VFMADD231PS.BCST 108(DI), Z10, Z8
-	VPSRLD           $0x10, Z1, Z10
-	VPERMPS          Z0, Z10, Z10
-	VFMADD231PS.BCST 112(SI), Z10, Z3
-	VFMADD231PS.BCST 112(DI), Z10, Z2
-	VPSRLD           $0x14, Z1, Z10
-	VPERMPS          Z0, Z10, Z10
-	VFMADD231PS.BCST 116(SI), Z10, Z5
-	VFMADD231PS.BCST 116(DI), Z10, Z4
-	VPSRLD           $0x18, Z1, Z10
-	VPERMPS          Z0, Z10, Z10
-	VFMADD231PS.BCST 120(SI), Z10, Z7
-	VFMADD231PS.BCST 120(DI), Z10, Z6
-	VPSRLD           $0x1c, Z1, Z1
-	VPERMPS          Z0, Z1, Z1
-	VFMADD231PS.BCST 124(SI), Z1, Z9
-	VFMADD231PS.BCST 124(DI), Z1, Z8
-	VADDPS           Z3, Z5, Z1
-	VADDPS           Z7, Z9, Z3
-	VADDPS           Z1, Z3, Z1
-	VMOVUPS          64(R9), Z3
-	VFMADD213PS      64(AX), Z3, Z1
-	VMOVUPS          Z1, 64(AX)
-	LEAQ             (AX), R12
-	MOVQ             sumStride+24(FP), R13
-	LEAQ             (R12)(R13*4), R12
-	VADDPS           Z2, Z4, Z1
-	VADDPS           Z6, Z8, Z2
-	VADDPS           Z1, Z2, Z1
-	VMOVUPS          64(R9), Z2
-	VFMADD213PS      64(R12), Z2, Z1
-	VMOVUPS          Z1, 64(R12)
-	PREFETCHT1       (R10)
-	PREFETCHT1       64(R10)
-	PREFETCHT1       128(R10)
-	PREFETCHT1       192(R10)
-	PREFETCHT1       256(R10)
-	PREFETCHT1       320(R10)
-	PREFETCHT1       384(R10)
-	PREFETCHT1       448(R10)
-	ADDQ             $0x00000200, R10
-	ADDQ             $0x00000200, R8
-	ADDQ             $0x00000080, R9
-	ADDQ             $0x00000080, SI
-	ADDQ             $0x00000080, DI
-	SUBQ             $0x00000001, R11
-	JGE              loop4
-
-done4:
-	ADDQ   $0x00000001, R11
-	IMUL3Q $0x02, DX, SI
-	ADDQ   SI, CX
-	MOVQ   sumStride+24(FP), SI
-	IMUL3Q $0x08, SI, SI
-	ADDQ   SI, AX
-	SUBQ   $0x00000002, BX
-	JGE    loop3
-
-done3:
-	ADDQ $0x00000002, BX
-	SUBQ $0x00000001, BX
-	JL   done5
-
-loop5:
-	LEAQ (CX), SI
-	MOVQ codes_base+72(FP), DI
-	MOVQ scales_base+96(FP), R8
-	MOVQ ahead+128(FP), R9
-	MOVQ blocks+120(FP), R10
-	SUBQ $0x00000001, R10
-	JL   done6
-
-loop6:
-	VMOVUPS          (DI), Z1
-	VPERMPS          Z0, Z1, Z2
-	VBROADCASTSS     (SI), Z3
-	VMULPS           Z3, Z2, Z2
-	VPSRLD           $0x04, Z1, Z3
-	VPERMPS          Z0, Z3, Z3
-	VBROADCASTSS     4(SI), Z4
-	VMULPS           Z4, Z3, Z3
-	VPSRLD           $0x08, Z1, Z4
-	VPERMPS          Z0, Z4, Z4
-	VBROADCASTSS     8(SI), Z5
-	VMULPS           Z5, Z4, Z4
-	VPSRLD           $0x0c, Z1, Z5
-	VPERMPS          Z0, Z5, Z5
-	VBROADCASTSS     12(SI), Z6
-	VMULPS           Z6, Z5, Z5
-	VPSRLD           $0x10, Z1, Z6
-	VPERMPS          Z0, Z6, Z6
-	VFMADD231PS.BCST 16(SI), Z6, Z2
-	VPSRLD           $0x14, Z1, Z6
-	VPERMPS          Z0, Z6, Z6
-	VFMADD231PS.BCST 20(SI), Z6, Z3
-	VPSRLD           $0x18, Z1, Z6
-	VPERMPS          Z0, Z6, Z6
-	VFMADD231PS.BCST 24(SI), Z6, Z4
-	VPSRLD           $0x1c, Z1, Z1
-	VPERMPS          Z0, Z1, Z1
-	VFMADD231PS.BCST 28(SI), Z1, Z5
-	VMOVUPS          128(DI), Z1
-	VPERMPS          Z0, Z1, Z6
-	VFMADD231PS.BCST 32(SI), Z6, Z2
-	VPSRLD           $0x04, Z1, Z6
-	VPERMPS          Z0, Z6, Z6
-	VFMADD231PS.BCST 36(SI), Z6, Z3
-	VPSRLD           $0x08, Z1, Z6
-	VPERMPS          Z0, Z6, Z6
-	VFMADD231PS.BCST 40(SI), Z6, Z4
-	VPSRLD           $0x0c, Z1, Z6
-	VPERMPS          Z0, Z6, Z6
-	VFMADD231PS.BCST 44(SI), Z6, Z5
-	VPSRLD           $0x10, Z1, Z6
-	VPERMPS          Z0, Z6, Z6
-	VFMADD231PS.BCST 48(SI), Z6, Z2
-	VPSRLD           $0x14, Z1, Z6
-	VPERMPS          Z0, Z6, Z6
-	VFMADD231PS.BCST 52(SI), Z6, Z3
-	VPSRLD           $0x18, Z1, Z6
-	VPERMPS          Z0, Z6, Z6
-	VFMADD231PS.BCST 56(SI), Z6, Z4
-	VPSRLD           $0x1c, Z1, Z1
-	VPERMPS          Z0, Z1, Z1
-	VFMADD231PS.BCST 60(SI), Z1, Z5
-	VMOVUPS          256(DI), Z1
-	VPERMPS          Z0, Z1, Z6
-	VFMADD231PS.BCST 64(SI), Z6, Z2
-	VPSRLD           $0x04, Z1, Z6
-	VPERMPS          Z0, Z6, Z6
-	VFMADD231PS.BCST 68(SI), Z6, Z3
-	VPSRLD           $0x08, Z1, Z6
-	VPERMPS          Z0, Z6, Z6
-	VFMADD231PS.BCST 72(SI), Z6, Z4
-	VPSRLD           $0x0c, Z1, Z6
-	VPERMPS          Z0, Z6, Z6
-	VFMADD231PS.BCST 76(SI), Z6, Z5
-	VPSRLD           $0x10, Z1, Z6
-	VPERMPS          Z0, Z6, Z6
-	VFMADD231PS.BCST 80(SI), Z6, Z2
-	VPSRLD           $0x14, Z1, Z6
-	VPERMPS          Z0, Z6, Z6
-	VFMADD231PS.BCST 84(SI), Z6, Z3
-	VPSRLD           $0x18, Z1, Z6
-	VPERMPS          Z0, Z6, Z6
-	VFMADD231PS.BCST 88(SI), Z6, Z4
-	VPSRLD           $0x1c, Z1, Z1
-	VPERMPS          Z0, Z1, Z1
-	VFMADD231PS.BCST 92(SI), Z1, Z5
-	VMOVUPS          384(DI), Z1
-	VPERMPS          Z0, Z1, Z6
-	VFMADD231PS.BCST 96(SI), Z6, Z2
-	VPSRLD           $0x04, Z1, Z6
-	VPERMPS          Z0, Z6, Z6
-	VFMADD231PS.BCST 100(SI), Z6, Z3
-	VPSRLD           $0x08, Z1, Z6
-	VPERMPS          Z0, Z6, Z6
-	VFMADD231PS.BCST 104(SI), Z6, Z4
-	VPSRLD           $0x0c, Z1, Z6
-	VPERMPS          Z0, Z6, Z6
-	VFMADD231PS.BCST 108(SI), Z6, Z5
-	VPSRLD           $0x10, Z1, Z6
-	VPERMPS          Z0, Z6, Z6
-	VFMADD231PS.BCST 112(SI), Z6, Z2
-	VPSRLD           $0x14, Z1, Z6
-	VPERMPS          Z0, Z6, Z6
-	VFMADD231PS.BCST 116(SI), Z6, Z3
-	VPSRLD           $0x18, Z1, Z6
-	VPERMPS          Z0, Z6, Z6
-	VFMADD231PS.BCST 120(SI), Z6, Z4
-	VPSRLD           $0x1c, Z1, Z1
-	VPERMPS          Z0, Z1, Z1
-	VFMADD231PS.BCST 124(SI), Z1, Z5
-	VADDPS           Z2, Z3, Z1
-	VADDPS           Z4, Z5, Z2
-	VADDPS           Z1, Z2, Z1
-	VMOVUPS          (R8), Z2
-	VFMADD213PS      (AX), Z2, Z1
-	VMOVUPS          Z1, (AX)
-	VMOVUPS          64(DI), Z1
-	VPERMPS          Z0, Z1, Z2
-	VBROADCASTSS     (SI), Z3
-	VMULPS           Z3, Z2, Z2
-	VPSRLD           $0x04, Z1, Z3
-	VPERMPS          Z0, Z3, Z3
-	VBROADCASTSS     4(SI), Z4
-	VMULPS           Z4, Z3, Z3
-	VPSRLD           $0x08, Z1, Z4
-	VPERMPS          Z0, Z4, Z4
-	VBROADCASTSS     8(SI), Z5
-	VMULPS           Z5, Z4, Z4
-	VPSRLD           $0x0c, Z1, Z5
-	VPERMPS          Z0, Z5, Z5
-	VBROADCASTSS     12(SI), Z6
-	VMULPS           Z6, Z5, Z5
-	VPSRLD           $0x10, Z1, Z6
-	VPERMPS          Z0, Z6, Z6
-	VFMADD231PS.BCST 16(SI), Z6, Z2
-	VPSRLD           $0x14, Z1, Z6
-	VPERMPS          Z0, Z6, Z6
-	VFMADD231PS.BCST 20(SI), Z6, Z3
-	VPSRLD           $0x18, Z1, Z6
-	VPERMPS          Z0, Z6, Z6
-	VFMADD231PS.BCST 24(SI), Z6, Z4
-	VPSRLD           $0x1c, Z1, Z1
-	VPERMPS          Z0, Z1, Z1
-	VFMADD231PS.BCST 28(SI), Z1, Z5
-	VMOVUPS          192(DI), Z1
-	VPERMPS          Z0, Z1, Z6
-	VFMADD231PS.BCST 32(SI), Z6, Z2
-	VPSRLD           $0x04, Z1, Z6
-	VPERMPS          Z0, Z6, Z6
-	VFMADD231PS.BCST 36(SI), Z6, Z3
-	VPSRLD           $0x08, Z1, Z6
-	VPERMPS          Z0, Z6, Z6
-	VFMADD231PS.BCST 40(SI), Z6, Z4
-	VPSRLD           $0x0c, Z1, Z6
-	VPERMPS          Z0, Z6, Z6
-	VFMADD231PS.BCST 44(SI), Z6, Z5
-	VPSRLD           $0x10, Z1, Z6
-	VPERMPS          Z0, Z6, Z6
-	VFMADD231PS.BCST 48(SI), Z6, Z2
-	VPSRLD           $0x14, Z1, Z6
-	VPERMPS          Z0, Z6, Z6
-	VFMADD231PS.BCST 52(SI), Z6, Z3
-	VPSRLD           $0x18, Z1, Z6
-	VPERMPS          Z0, Z6, Z6
-	VFMADD231PS.BCST 56(SI), Z6, Z4
-	VPSRLD           $0x1c, Z1, Z1
-	VPERMPS          Z0, Z1, Z1
-	VFMADD231PS.BCST 60(SI), Z1, Z5
-	VMOVUPS          320(DI), Z1
-	VPERMPS          Z0, Z1, Z6
-	VFMADD231PS.BCST 64(SI), Z6, Z2
-	VPSRLD           $0x04, Z1, Z6
-	VPERMPS          Z0, Z6, Z6
-	VFMADD231PS.BCST 68(SI), Z6, Z3
-	VPSRLD           $0x08, Z1, Z6
-	VPERMPS          Z0, Z6, Z6
-	VFMADD231PS.BCST 72(SI), Z6, Z4
-	VPSRLD           $0x0c, Z1, Z6
-	VPERMPS          Z0, Z6, Z6
-	VFMADD231PS.BCST 76(SI), Z6, Z5
-	VPSRLD           $0x10, Z1, Z6
-	VPERMPS          Z0, Z6, Z6
-	VFMADD231PS.BCST 80(SI), Z6, Z2
-	VPSRLD           $0x14, Z1, Z6
-	VPERMPS          Z0, Z6, Z6
-	VFMADD231PS.BCST 84(SI), Z6, Z3
-	VPSRLD           $0x18, Z1, Z6
-	VPERMPS          Z0, Z6, Z6
-	VFMADD231PS.BCST 88(SI), Z6, Z4
-	VPSRLD           $0x1c, Z1, Z1
-	VPERMPS          Z0, Z1, Z1
-	VFMADD231PS.BCST 92(SI), Z1, Z5
-	VMOVUPS          448(DI), Z1
-	VPERMPS          Z0, Z1, Z6
-	VFMADD231PS.BCST 96(SI), Z6, Z2
-	VPSRLD           $0x04, Z1, Z6
-	VPERMPS          Z0, Z6, Z6
-	VFMADD231PS.BCST 100(SI), Z6, Z3
-	VPSRLD           $0x08, Z1, Z6
-	VPERMPS          Z0, Z6, Z6
-	VFMADD231PS.BCST 104(SI), Z6, Z4
-	VPSRLD           $0x0c, Z1, Z6
-	VPERMPS          Z0, Z6, Z6
-	VFMADD231PS.BCST 108(SI), Z6, Z5
-	VPSRLD           $0x10, Z1, Z6
-	VPERMPS          Z0, Z6, Z6
-	VFMADD231PS.BCST 112(SI), Z6, Z2
-	VPSRLD           $0x14, Z1, Z6
-	VPERMPS          Z0, Z6, Z6
-	VFMADD231PS.BCST 116(SI), Z6, Z3
-	VPSRLD           $0x18, Z1, Z6
-	VPERMPS          Z0, Z6, Z6
-	VFMADD231PS.BCST 120(SI), Z6, Z4
-	VPSRLD           $0x1c, Z1, Z1
-	VPERMPS          Z0, Z1, Z1
-	VFMADD231PS.BCST 124(SI), Z1, Z5
-	VADDPS           Z2, Z3, Z1
-	VADDPS           Z4, Z5, Z2
-	VADDPS           Z1, Z2, Z1
-	VMOVUPS          64(R8), Z2
-	VFMADD213PS      64(AX), Z2, Z1
-	VMOVUPS          Z1, 64(AX)
-	PREFETCHT1       (R9)
-	PREFETCHT1       64(R9)
-	PREFETCHT1       128(R9)
-	PREFETCHT1       192(R9)
-	PREFETCHT1       256(R9)
-	PREFETCHT1       320(R9)
-	PREFETCHT1       384(R9)
-	PREFETCHT1       448(R9)
-	ADDQ             $0x00000200, R9
-	ADDQ             $0x00000200, DI
-	ADDQ             $0x00000080, R8
-	ADDQ             $0x00000080, SI
-	SUBQ             $0x00000001, R10
-	JGE              loop6
-
-done6:
-	ADDQ   $0x00000001, R10
-	IMUL3Q $0x01, DX, SI
-	ADDQ   SI, CX
-	MOVQ   sumStride+24(FP), SI
-	IMUL3Q $0x04, SI, SI
-	ADDQ   SI, AX
-	SUBQ   $0x00000001, BX
-	JGE    loop5
-
-done5:
-	ADDQ $0x00000001, BX
-	VZEROUPPER
-	RET
-
-// func decodeTileMXAVX512(tile []float32, codes []byte, scales []float32, blocks int, ahead uintptr)
-// Requires: AVX, AVX512F, MMX+
-TEXT ·decodeTileMXAVX512(SB), NOSPLIT, $0-88
-	MOVQ    tile_base+0(FP), AX
-	MOVQ    codes_base+24(FP), CX
-	MOVQ    scales_base+48(FP), DX
-	MOVQ    ahead+80(FP), BX
-	VMOVUPS constant30<>+0(SB), Z0
-	MOVQ    blocks+72(FP), SI
-	SUBQ    $0x00000001, SI
-	JL      done1
-
-loop1:
-	VMOVUPS (DX), Z1
-	VMOVUPS 64(DX), Z2
-	MOVQ    $0x00000004, DI
-	SUBQ    $0x00000001, DI
-	JL      done2
-
-loop2:
-	VMOVUPS    (CX), Z3
-	VPERMPS    Z0, Z3, Z4
-	VMULPS     Z1, Z4, Z4
-	VMOVUPS    Z4, (AX)
-	VPSRLD     $0x04, Z3, Z4
-	VPERMPS    Z0, Z4, Z4
-	VMULPS     Z1, Z4, Z4
-	VMOVUPS    Z4, 128(AX)
-	VPSRLD     $0x08, Z3, Z4
-	VPERMPS    Z0, Z4, Z4
-	VMULPS     Z1, Z4, Z4
-	VMOVUPS    Z4, 256(AX)
-	VPSRLD     $0x0c, Z3, Z4
-	VPERMPS    Z0, Z4, Z4
-	VMULPS     Z1, Z4, Z4
-	VMOVUPS    Z4, 384(AX)
-	VPSRLD     $0x10, Z3, Z4
-	VPERMPS    Z0, Z4, Z4
-	VMULPS     Z1, Z4, Z4
-	VMOVUPS    Z4, 512(AX)
-	VPSRLD     $0x14, Z3, Z4
-	VPERMPS    Z0, Z4, Z4
-	VMULPS     Z1, Z4, Z4
-	VMOVUPS    Z4, 640(AX)
-	VPSRLD     $0x18, Z3, Z4
-	VPERMPS    Z0, Z4, Z4
-	VMULPS     Z1, Z4, Z4
-	VMOVUPS    Z4, 768(AX)
-	VPSRLD     $0x1c, Z3, Z3
-	VPERMPS    Z0, Z3, Z3
-	VMULPS     Z1, Z3, Z3
-	VMOVUPS    Z3, 896(AX)
-	VMOVUPS    64(CX), Z3
-	VPERMPS    Z0, Z3, Z4
-	VMULPS     Z2, Z4, Z4
-	VMOVUPS    Z4, 64(AX)
-	VPSRLD     $0x04, Z3, Z4
-	VPERMPS    Z0, Z4, Z4
-	VMULPS     Z2, Z4, Z4
-	VMOVUPS    Z4, 192(AX)
-	VPSRLD     $0x08, Z3, Z4
-	VPERMPS    Z0, Z4, Z4
-	VMULPS     Z2, Z4, Z4
-	VMOVUPS    Z4, 320(AX)
-	VPSRLD     $0x0c, Z3, Z4
-	VPERMPS    Z0, Z4, Z4
-	VMULPS     Z2, Z4, Z4
-	VMOVUPS    Z4, 448(AX)
-	VPSRLD     $0x10, Z3, Z4
-	VPERMPS    Z0, Z4, Z4
-	VMULPS     Z2, Z4, Z4
-	VMOVUPS    Z4, 576(AX)
-	VPSRLD     $0x14, Z3, Z4
-	VPERMPS    Z0, Z4, Z4
-	VMULPS     Z2, Z4, Z4
-	VMOVUPS    Z4, 704(AX)
-	VPSRLD     $0x18, Z3, Z4
-	VPERMPS    Z0, Z4, Z4
-	VMULPS     Z2, Z4, Z4
-	VMOVUPS    Z4, 832(AX)
-	VPSRLD     $0x1c, Z3, Z3
-	VPERMPS    Z0, Z3, Z3
-	VMULPS     Z2, Z3, Z3
-	VMOVUPS    Z3, 960(AX)
-	PREFETCHT1 (BX)
-	PREFETCHT1 64(BX)
+	LEAQ       (DI)(R10*4), R11
+	LEAQ       (DI)(R8*1), R12
+	PREFETCHT1 (R12)
+	LEAQ       (R12)(R10*2), R12
+	PREFETCHT1 (R12)
+	LEAQ       (R12)(R10*2), R12
+	PREFETCHT1 (R12)
+	LEAQ       (R12)(R10*2), R12
+	PREFETCHT1 (R12)
+	VMOVUPS    (DI), Z0
+	VPSHUFB    constant28<>+0(SB), Z0, Z0
+	VMOVUPS    (DI)(R10*2), Z1
+	VPSHUFB    constant28<>+0(SB), Z1, Z1
+	VPUNPCKLBW Z1, Z0, Z2
+	VPUNPCKHBW Z1, Z0, Z0
+	VMOVUPS    (R11), Z1
+	VPSHUFB    constant28<>+0(SB), Z1, Z1
+	VMOVUPS    (R11)(R10*2), Z3
+	VPSHUFB    constant28<>+0(SB), Z3, Z3
+	VPUNPCKLBW Z3, Z1, Z4
+	VPUNPCKHBW Z3, Z1, Z1
+	VPUNPCKLWD Z4, Z2, Z3
+	VANDPS     constant19<>+0(SB), Z3, Z5
+	VPADDB     (CX), Z5, Z5
+	VMOVUPS    Z5, (AX)
+	VPSRLD     $0x04, Z3, Z3
+	VANDPS     constant19<>+0(SB), Z3, Z3
+	VPADDB     128(CX), Z3, Z3
+	VMOVUPS    Z3, (DX)
+	VPUNPCKHWD Z4, Z2, Z2
+	VANDPS     constant19<>+0(SB), Z2, Z3
+	VPADDB     256(CX), Z3, Z3
+	VMOVUPS    Z3, (BX)
+	VPSRLD     $0x04, Z2, Z2
+	VANDPS     constant19<>+0(SB), Z2, Z2
+	VPADDB     384(CX), Z2, Z2
+	VMOVUPS    Z2, (SI)
+	VPUNPCKLWD Z1, Z0, Z2
+	VANDPS     constant19<>+0(SB), Z2, Z3
+	VPADDB     64(CX), Z3, Z3
+	VMOVUPS    Z3, 64(AX)
+	VPSRLD     $0x04, Z2, Z2
+	VANDPS     constant19<>+0(SB), Z2, Z2
+	VPADDB     192(CX), Z2, Z2
+	VMOVUPS    Z2, 64(DX)
+	VPUNPCKHWD Z1, Z0, Z0
+	VANDPS     constant19<>+0(SB), Z0, Z1
+	VPADDB     320(CX), Z1, Z1
+	VMOVUPS    Z1, 64(BX)
+	VPSRLD     $0x04, Z0, Z0
+	VANDPS     constant19<>+0(SB), Z0, Z0
+	VPADDB     448(CX), Z0, Z0
+	VMOVUPS    Z0, 64(SI)
+	ADDQ       $0x00000080, AX
+	ADDQ       $0x00000080, DX
 	ADDQ       $0x00000080, BX
-	ADDQ       $0x00000080, CX
-	ADDQ       $0x00000400, AX
-	SUBQ       $0x00000001, DI
-	JGE        loop2
-
-done2:
-	ADDQ $0x00000001, DI
-	ADDQ $0x00000080, DX
-	SUBQ $0x00000001, SI
-	JGE  loop1
-
-done1:
-	ADDQ $0x00000001, SI
-	VZEROUPPER
-	RET
-
-// func streamRowsMXAVX512(sums []float32, x []byte, plane int, codes []byte, codeStride int, scales []byte, scaleStride int, rows int, blocks int)
-// Requires: AVX, AVX2, AVX512BW, AVX512DQ, AVX512F, AVX512VNNI, MMX+
-TEXT ·streamRowsMXAVX512(SB), NOSPLIT, $0-136
-	MOVQ    sums_base+0(FP), AX
-	MOVQ    codes_base+56(FP), CX
-	MOVQ    scales_base+88(FP), DX
-	VMOVUPS constant18<>+0(SB), Z0
-	VMOVUPS constant19<>+0(SB), Z1
-	VMOVUPS constant20<>+0(SB), Z2
-	VMOVUPS constant21<>+0(SB), Z3
-	MOVQ    rows+120(FP), BX
-	SUBQ    $0x00000001, BX
-	JL      done1
-
-loop1:
-	MOVQ    x_base+24(FP), SI
-	MOVQ    plane+48(FP), DI
-	LEAQ    (SI)(DI*2), R8
-	LEAQ    (CX), R9
-	LEAQ    (DX), R10
-	VMOVUPS constant7<>+0(SB), Z4
-	MOVQ    blocks+128(FP), R11
-	SUBQ    $0x00000010, R11
-	JL      done2
-
-loop2:
-	PREFETCHT1   4096(R9)
-	VMOVUPS      (R9), Z5
-	VANDPS       Z1, Z5, Z6
-	VPSHUFB      Z6, Z0, Z6
-	VBROADCASTSS constant7<>+0(SB), Z7
-	VPDPBUSD     (SI), Z6, Z7
-	VPSRLD       $0x04, Z5, Z5
-	VANDPS       Z1, Z5, Z5
-	VPSHUFB      Z5, Z0, Z5
-	VPDPBUSD     (SI)(DI*1), Z5, Z7
-	PREFETCHT1   4160(R9)
-	VMOVUPS      64(R9), Z5
-	VANDPS       Z1, Z5, Z6
-	VPSHUFB      Z6, Z0, Z6
-	VBROADCASTSS constant7<>+0(SB), Z8
-	VPDPBUSD     64(SI), Z6, Z8
-	VPSRLD       $0x04, Z5, Z5
-	VANDPS       Z1, Z5, Z5
-	VPSHUFB      Z5, Z0, Z5
-	VPDPBUSD     64(SI)(DI*1), Z5, Z8
-	PREFETCHT1   4224(R9)
-	VMOVUPS      128(R9), Z5
-	VANDPS       Z1, Z5, Z6
-	VPSHUFB      Z6, Z0, Z6
-	VBROADCASTSS constant7<>+0(SB), Z9
-	VPDPBUSD     128(SI), Z6, Z9
-	VPSRLD       $0x04, Z5, Z5
-	VANDPS       Z1, Z5, Z5
-	VPSHUFB      Z5, Z0, Z5
-	VPDPBUSD     128(SI)(DI*1), Z5, Z9
-	PREFETCHT1   4288(R9)
-	VMOVUPS      192(R9), Z5
-	VANDPS       Z1, Z5, Z6
-	VPSHUFB      Z6, Z0, Z6
-	VBROADCASTSS constant7<>+0(SB), Z10
-	VPDPBUSD     192(SI), Z6, Z10
-	VPSRLD       $0x04, Z5, Z5
-	VANDPS       Z1, Z5, Z5
-	VPSHUFB      Z5, Z0, Z5
-	VPDPBUSD     192(SI)(DI*1), Z5, Z10
-	VPACKSSDW    Z8, Z7, Z5
-	VPMADDWD     Z2, Z5, Z5
-	VPACKSSDW    Z10, Z9, Z6
-	VPMADDWD     Z2, Z6, Z6
-	VPACKSSDW    Z6, Z5, Z5
-	VPMADDWD     Z2, Z5, Z5
-	VPERMD       Z5, Z3, Z5
-	PREFETCHT0   1024(R10)
-	VPMOVZXBD    (R10), Z6
-	VPSLLD       $0x18, Z6, Z6
-	VPSRLD       $0x01, Z6, Z6
-	VANDPS       constant9<>+0(SB), Z6, Z6
-	VPMAXSD      constant8<>+0(SB), Z6, Z6
-	VMULPS       (R8)(DI*1), Z6, Z6
-	VPADDD       (R8), Z5, Z5
-	VCVTDQ2PS    Z5, Z5
-	VFMADD231PS  Z5, Z6, Z4
-	ADDQ         $0x00000100, R9
-	ADDQ         $0x00000100, SI
-	ADDQ         $0x00000040, R8
-	ADDQ         $0x00000010, R10
-	SUBQ         $0x00000010, R11
-	JGE          loop2
-
-done2:
-	ADDQ          $0x00000010, R11
-	VEXTRACTI64X4 $0x01, Z4, Y5
-	VADDPS        Y5, Y4, Y4
-	VEXTRACTI128  $0x01, Y4, X5
-	VADDPS        X5, X4, X4
-	VPSHUFD       $0x4e, X4, X5
-	VADDPS        X5, X4, X4
-	VPSHUFD       $0xb1, X4, X5
-	VADDPS        X5, X4, X4
-	VMOVD         X4, (AX)
-	ADDQ          $0x00000004, AX
-	ADDQ          codeStride+80(FP), CX
-	ADDQ          scaleStride+112(FP), DX
-	SUBQ          $0x00000001, BX
-	JGE           loop1
-
-done1:
-	ADDQ $0x00000001, BX
-	VZEROUPPER
-	RET
-
-// func maximaNVAVX512(dst []uint32, values []float32, blocks int)
-// Requires: AVX, AVX2, AVX512DQ, AVX512F
-TEXT ·maximaNVAVX512(SB), NOSPLIT, $0-56
-	MOVQ    dst_base+0(FP), AX
-	MOVQ    values_base+24(FP), CX
-	VMOVUPS constant22<>+0(SB), Z0
-	MOVQ    blocks+48(FP), DX
-	SUBQ    $0x00000001, DX
-	JL      done1
-
-loop1:
-	VANDPS        (CX), Z0, Z1
-	VEXTRACTI64X4 $0x01, Z1, Y2
-	VPMAXSD       Y2, Y1, Y1
-	VEXTRACTI128  $0x01, Y1, X2
-	VPMAXSD       X2, X1, X1
-	VPSHUFD       $0x4e, X1, X2
-	VPMAXSD       X2, X1, X1
-	VPSHUFD       $0xb1, X1, X2
-	VPMAXSD       X2, X1, X1
-	VMOVD         X1, (AX)
-	ADDQ          $0x00000004, AX
-	ADDQ          $0x00000040, CX
-	SUBQ          $0x00000001, DX
-	JGE           loop1
-
-done1:
-	ADDQ $0x00000001, DX
-	VZEROUPPER
-	RET
-
-// func encodeNVAVX512(codes []byte, values []float32, factors []float32, pieces int, ahead uintptr)
-// Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·encodeNVAVX512(SB), NOSPLIT, $0-88
-	MOVQ    codes_base+0(FP), AX
-	MOVQ    values_base+24(FP), CX
-	MOVQ    factors_base+48(FP), DX
-	MOVQ    ahead+80(FP), BX
-	VMOVUPS constant23<>+0(SB), Z0
-	VMOVUPS constant24<>+0(SB), Z1
-	MOVQ    pieces+72(FP), SI
-	SUBQ    $0x00000001, SI
-	JL      done1
-
-loop1:
-	VBROADCASTSS (DX), Z2
-	VMOVUPS      (CX), Z3
-	VADDPS       constant7<>+0(SB), Z3, Z3
-	VANDPS       constant22<>+0(SB), Z3, Z4
-	VDIVPS       Z2, Z4, Z2
-	VMOVUPS      Z2, Z4
-	VADDPS       constant25<>+0(SB), Z2, Z5
-	VFMADD213PS  constant26<>+0(SB), Z0, Z4
-	VFMADD213PS  constant27<>+0(SB), Z1, Z2
-	VPMINSD      Z4, Z2, Z2
-	VPMINSD      constant28<>+0(SB), Z5, Z4
-	VPMINSD      Z2, Z4, Z5
-	VPSRLD       $0x1c, Z3, Z2
-	VANDPS       constant6<>+0(SB), Z2, Z2
-	VANDPS       constant29<>+0(SB), Z5, Z3
-	VORPS        Z2, Z3, Z2
-	VBROADCASTSS 4(DX), Z3
-	VMOVUPS      64(CX), Z4
-	VADDPS       constant7<>+0(SB), Z4, Z4
-	VANDPS       constant22<>+0(SB), Z4, Z5
-	VDIVPS       Z3, Z5, Z3
-	VMOVUPS      Z3, Z5
-	VADDPS       constant25<>+0(SB), Z3, Z6
-	VFMADD213PS  constant26<>+0(SB), Z0, Z5
-	VFMADD213PS  constant27<>+0(SB), Z1, Z3
-	VPMINSD      Z5, Z3, Z3
-	VPMINSD      constant28<>+0(SB), Z6, Z5
-	VPMINSD      Z3, Z5, Z6
-	VPSRLD       $0x1c, Z4, Z3
-	VANDPS       constant6<>+0(SB), Z3, Z3
-	VANDPS       constant29<>+0(SB), Z6, Z4
-	VORPS        Z3, Z4, Z3
-	VPSRLQ       $0x1c, Z2, Z4
-	VORPS        Z2, Z4, Z2
-	VPMOVQB      Z2, (AX)
-	VPSRLQ       $0x1c, Z3, Z2
-	VORPS        Z3, Z2, Z2
-	VPMOVQB      Z2, 8(AX)
-	PREFETCHT1   (BX)
-	ADDQ         $0x00000040, BX
-	ADDQ         $0x00000010, AX
-	ADDQ         $0x00000080, CX
-	ADDQ         $0x00000008, DX
-	SUBQ         $0x00000001, SI
-	JGE          loop1
-
-done1:
-	ADDQ $0x00000001, SI
-	VZEROUPPER
-	RET
-
-// func expandNVAVX512(dst []float32, codes []byte, pieceStride int, scales []float32, global float32, pieces int)
-// Requires: AVX, AVX512F
-TEXT ·expandNVAVX512(SB), NOSPLIT, $0-96
-	MOVQ         dst_base+0(FP), AX
-	MOVQ         codes_base+24(FP), CX
-	MOVQ         scales_base+56(FP), DX
-	VMOVUPS      constant30<>+0(SB), Z0
-	VBROADCASTSS global+80(FP), Z1
-	VMOVUPS      constant31<>+0(SB), Z2
-	VMOVUPS      constant17<>+0(SB), Z3
-	MOVQ         pieces+88(FP), BX
-	SUBQ         $0x00000001, BX
-	JL           done1
-
-loop1:
-	VPBROADCASTQ (CX), Z4
-	VPERMD       Z4, Z3, Z4
-	VPSRLVD      Z2, Z4, Z4
-	VPERMPS      Z0, Z4, Z4
-	VBROADCASTSS (DX), Z5
-	VMULPS       Z5, Z4, Z4
-	VMULPS       Z1, Z4, Z4
-	VMOVUPS      Z4, (AX)
-	VPBROADCASTQ 8(CX), Z4
-	VPERMD       Z4, Z3, Z4
-	VPSRLVD      Z2, Z4, Z4
-	VPERMPS      Z0, Z4, Z4
-	VBROADCASTSS 4(DX), Z5
-	VMULPS       Z5, Z4, Z4
-	VMULPS       Z1, Z4, Z4
-	VMOVUPS      Z4, 64(AX)
-	ADDQ         pieceStride+48(FP), CX
-	ADDQ         $0x00000080, AX
-	ADDQ         $0x00000008, DX
-	SUBQ         $0x00000001, BX
-	JGE          loop1
-
-done1:
-	ADDQ $0x00000001, BX
-	VZEROUPPER
-	RET
-
-// func intProductNVAVX512(sums []float32, sumStride int, x []byte, xStride int, rows int, codes []byte, scales []float32, blocks int, ahead uintptr)
-// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VNNI, MMX+
-TEXT ·intProductNVAVX512(SB), NOSPLIT, $0-136
-	VMOVUPS constant18<>+0(SB), Z0
-	VMOVUPS constant19<>+0(SB), Z1
-	MOVQ    sums_base+0(FP), AX
-	MOVQ    x_base+32(FP), CX
-	MOVQ    xStride+56(FP), DX
-	MOVQ    rows+64(FP), BX
-	SUBQ    $0x00000008, BX
-	JL      done1
-
-loop1:
-	LEAQ (CX), SI
-	LEAQ (SI)(DX*2), DI
-	ADDQ DX, DI
-	LEAQ (DI)(DX*2), R8
-	ADDQ DX, R8
-	MOVQ codes_base+72(FP), R9
-	MOVQ scales_base+96(FP), R10
-	MOVQ ahead+128(FP), R11
-	MOVQ blocks+120(FP), R12
-	SUBQ $0x00000001, R12
-	JL   done2
-
-loop2:
-	VMOVUPS      (R9), Z2
-	VANDPS       Z1, Z2, Z2
-	VPSHUFB      Z2, Z0, Z2
-	VMOVUPS      64(R9), Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VBROADCASTSS (SI), Z4
-	VBROADCASTSS 16(SI), Z5
-	VPDPBUSD     Z4, Z2, Z5
-	VBROADCASTSS 16(SI), Z6
-	VPDPBUSD     Z4, Z3, Z6
-	VBROADCASTSS (SI)(DX*1), Z4
-	VBROADCASTSS 16(SI)(DX*1), Z7
-	VPDPBUSD     Z4, Z2, Z7
-	VBROADCASTSS 16(SI)(DX*1), Z8
-	VPDPBUSD     Z4, Z3, Z8
-	VBROADCASTSS (SI)(DX*2), Z4
-	VBROADCASTSS 16(SI)(DX*2), Z9
-	VPDPBUSD     Z4, Z2, Z9
-	VBROADCASTSS 16(SI)(DX*2), Z10
-	VPDPBUSD     Z4, Z3, Z10
-	VBROADCASTSS (DI), Z4
-	VBROADCASTSS 16(DI), Z11
-	VPDPBUSD     Z4, Z2, Z11
-	VBROADCASTSS 16(DI), Z12
-	VPDPBUSD     Z4, Z3, Z12
-	VBROADCASTSS (DI)(DX*1), Z4
-	VBROADCASTSS 16(DI)(DX*1), Z13
-	VPDPBUSD     Z4, Z2, Z13
-	VBROADCASTSS 16(DI)(DX*1), Z14
-	VPDPBUSD     Z4, Z3, Z14
-	VBROADCASTSS (DI)(DX*2), Z4
-	VBROADCASTSS 16(DI)(DX*2), Z15
-	VPDPBUSD     Z4, Z2, Z15
-	VBROADCASTSS 16(DI)(DX*2), Z16
-	VPDPBUSD     Z4, Z3, Z16
-	VBROADCASTSS (R8), Z4
-	VBROADCASTSS 16(R8), Z17
-	VPDPBUSD     Z4, Z2, Z17
-	VBROADCASTSS 16(R8), Z18
-	VPDPBUSD     Z4, Z3, Z18
-	VBROADCASTSS (R8)(DX*1), Z4
-	VBROADCASTSS 16(R8)(DX*1), Z19
-	VPDPBUSD     Z4, Z2, Z19
-	VBROADCASTSS 16(R8)(DX*1), Z2
-	VPDPBUSD     Z4, Z3, Z2
-	VMOVUPS      (R9), Z3
-	VPSRLD       $0x04, Z3, Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VMOVUPS      64(R9), Z4
-	VPSRLD       $0x04, Z4, Z4
-	VANDPS       Z1, Z4, Z4
-	VPSHUFB      Z4, Z0, Z4
-	VBROADCASTSS 4(SI), Z20
-	VPDPBUSD     Z20, Z3, Z5
-	VPDPBUSD     Z20, Z4, Z6
-	VBROADCASTSS 4(SI)(DX*1), Z20
-	VPDPBUSD     Z20, Z3, Z7
-	VPDPBUSD     Z20, Z4, Z8
-	VBROADCASTSS 4(SI)(DX*2), Z20
-	VPDPBUSD     Z20, Z3, Z9
-	VPDPBUSD     Z20, Z4, Z10
-	VBROADCASTSS 4(DI), Z20
-	VPDPBUSD     Z20, Z3, Z11
-	VPDPBUSD     Z20, Z4, Z12
-	VBROADCASTSS 4(DI)(DX*1), Z20
-	VPDPBUSD     Z20, Z3, Z13
-	VPDPBUSD     Z20, Z4, Z14
-	VBROADCASTSS 4(DI)(DX*2), Z20
-	VPDPBUSD     Z20, Z3, Z15
-	VPDPBUSD     Z20, Z4, Z16
-	VBROADCASTSS 4(R8), Z20
-	VPDPBUSD     Z20, Z3, Z17
-	VPDPBUSD     Z20, Z4, Z18
-	VBROADCASTSS 4(R8)(DX*1), Z20
-	VPDPBUSD     Z20, Z3, Z19
-	VPDPBUSD     Z20, Z4, Z2
-	VMOVUPS      128(R9), Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VMOVUPS      192(R9), Z4
-	VANDPS       Z1, Z4, Z4
-	VPSHUFB      Z4, Z0, Z4
-	VBROADCASTSS 8(SI), Z20
-	VPDPBUSD     Z20, Z3, Z5
-	VPDPBUSD     Z20, Z4, Z6
-	VBROADCASTSS 8(SI)(DX*1), Z20
-	VPDPBUSD     Z20, Z3, Z7
-	VPDPBUSD     Z20, Z4, Z8
-	VBROADCASTSS 8(SI)(DX*2), Z20
-	VPDPBUSD     Z20, Z3, Z9
-	VPDPBUSD     Z20, Z4, Z10
-	VBROADCASTSS 8(DI), Z20
-	VPDPBUSD     Z20, Z3, Z11
-	VPDPBUSD     Z20, Z4, Z12
-	VBROADCASTSS 8(DI)(DX*1), Z20
-	VPDPBUSD     Z20, Z3, Z13
-	VPDPBUSD     Z20, Z4, Z14
-	VBROADCASTSS 8(DI)(DX*2), Z20
-	VPDPBUSD     Z20, Z3, Z15
-	VPDPBUSD     Z20, Z4, Z16
-	VBROADCASTSS 8(R8), Z20
-	VPDPBUSD     Z20, Z3, Z17
-	VPDPBUSD     Z20, Z4, Z18
-	VBROADCASTSS 8(R8)(DX*1), Z20
-	VPDPBUSD     Z20, Z3, Z19
-	VPDPBUSD     Z20, Z4, Z2
-	VMOVUPS      128(R9), Z3
-	VPSRLD       $0x04, Z3, Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VMOVUPS      192(R9), Z4
-	VPSRLD       $0x04, Z4, Z4
-	VANDPS       Z1, Z4, Z4
-	VPSHUFB      Z4, Z0, Z4
-	VBROADCASTSS 12(SI), Z20
-	VPDPBUSD     Z20, Z3, Z5
-	VPDPBUSD     Z20, Z4, Z6
-	VBROADCASTSS 12(SI)(DX*1), Z20
-	VPDPBUSD     Z20, Z3, Z7
-	VPDPBUSD     Z20, Z4, Z8
-	VBROADCASTSS 12(SI)(DX*2), Z20
-	VPDPBUSD     Z20, Z3, Z9
-	VPDPBUSD     Z20, Z4, Z10
-	VBROADCASTSS 12(DI), Z20
-	VPDPBUSD     Z20, Z3, Z11
-	VPDPBUSD     Z20, Z4, Z12
-	VBROADCASTSS 12(DI)(DX*1), Z20
-	VPDPBUSD     Z20, Z3, Z13
-	VPDPBUSD     Z20, Z4, Z14
-	VBROADCASTSS 12(DI)(DX*2), Z20
-	VPDPBUSD     Z20, Z3, Z15
-	VPDPBUSD     Z20, Z4, Z16
-	VBROADCASTSS 12(R8), Z20
-	VPDPBUSD     Z20, Z3, Z17
-	VPDPBUSD     Z20, Z4, Z18
-	VBROADCASTSS 12(R8)(DX*1), Z20
-	VPDPBUSD     Z20, Z3, Z19
-	VPDPBUSD     Z20, Z4, Z2
-	VBROADCASTSS 20(SI), Z3
-	VMULPS       (R10), Z3, Z4
-	VCVTDQ2PS    Z5, Z5
-	VFMADD213PS  (AX), Z4, Z5
-	VMOVUPS      Z5, (AX)
-	VMULPS       64(R10), Z3, Z3
-	VCVTDQ2PS    Z6, Z4
-	VFMADD213PS  64(AX), Z3, Z4
-	VMOVUPS      Z4, 64(AX)
-	LEAQ         (AX), R13
-	MOVQ         sumStride+24(FP), R14
-	LEAQ         (R13)(R14*4), R13
-	VBROADCASTSS 20(SI)(DX*1), Z3
-	VMULPS       (R10), Z3, Z4
-	VCVTDQ2PS    Z7, Z5
-	VFMADD213PS  (R13), Z4, Z5
-	VMOVUPS      Z5, (R13)
-	VMULPS       64(R10), Z3, Z3
-	VCVTDQ2PS    Z8, Z4
-	VFMADD213PS  64(R13), Z3, Z4
-	VMOVUPS      Z4, 64(R13)
-	LEAQ         (R13)(R14*4), R13
-	VBROADCASTSS 20(SI)(DX*2), Z3
-	VMULPS       (R10), Z3, Z4
-	VCVTDQ2PS    Z9, Z5
-	VFMADD213PS  (R13), Z4, Z5
-	VMOVUPS      Z5, (R13)
-	VMULPS       64(R10), Z3, Z3
-	VCVTDQ2PS    Z10, Z4
-	VFMADD213PS  64(R13), Z3, Z4
-	VMOVUPS      Z4, 64(R13)
-	LEAQ         (R13)(R14*4), R13
-	VBROADCASTSS 20(DI), Z3
-	VMULPS       (R10), Z3, Z4
-	VCVTDQ2PS    Z11, Z5
-	VFMADD213PS  (R13), Z4, Z5
-	VMOVUPS      Z5, (R13)
-	VMULPS       64(R10), Z3, Z3
-	VCVTDQ2PS    Z12, Z4
-	VFMADD213PS  64(R13), Z3, Z4
-	VMOVUPS      Z4, 64(R13)
-	LEAQ         (R13)(R14*4), R13
-	VBROADCASTSS 20(DI)(DX*1), Z3
-	VMULPS       (R10), Z3, Z4
-	VCVTDQ2PS    Z13, Z5
-	VFMADD213PS  (R13), Z4, Z5
-	VMOVUPS      Z5, (R13)
-	VMULPS       64(R10), Z3, Z3
-	VCVTDQ2PS    Z14, Z4
-	VFMADD213PS  64(R13), Z3, Z4
-	VMOVUPS      Z4, 64(R13)
-	LEAQ         (R13)(R14*4), R13
-	VBROADCASTSS 20(DI)(DX*2), Z3
-	VMULPS       (R10), Z3, Z4
-	VCVTDQ2PS    Z15, Z5
-	VFMADD213PS  (R13), Z4, Z5
-	VMOVUPS      Z5, (R13)
-	VMULPS       64(R10), Z3, Z3
-	VCVTDQ2PS    Z16, Z4
-	VFMADD213PS  64(R13), Z3, Z4
-	VMOVUPS      Z4, 64(R13)
-	LEAQ         (R13)(R14*4), R13
-	VBROADCASTSS 20(R8), Z3
-	VMULPS       (R10), Z3, Z4
-	VCVTDQ2PS    Z17, Z5
-	VFMADD213PS  (R13), Z4, Z5
-	VMOVUPS      Z5, (R13)
-	VMULPS       64(R10), Z3, Z3
-	VCVTDQ2PS    Z18, Z4
-	VFMADD213PS  64(R13), Z3, Z4
-	VMOVUPS      Z4, 64(R13)
-	LEAQ         (R13)(R14*4), R13
-	VBROADCASTSS 20(R8)(DX*1), Z3
-	VMULPS       (R10), Z3, Z4
-	VCVTDQ2PS    Z19, Z5
-	VFMADD213PS  (R13), Z4, Z5
-	VMOVUPS      Z5, (R13)
-	VMULPS       64(R10), Z3, Z3
-	VCVTDQ2PS    Z2, Z2
-	VFMADD213PS  64(R13), Z3, Z2
-	VMOVUPS      Z2, 64(R13)
-	PREFETCHT1   (R11)
-	PREFETCHT1   64(R11)
-	PREFETCHT1   128(R11)
-	PREFETCHT1   192(R11)
-	ADDQ         $0x00000100, R11
-	ADDQ         $0x00000100, R9
-	ADDQ         $0x00000080, R10
-	ADDQ         $0x00000018, SI
-	ADDQ         $0x00000018, DI
-	ADDQ         $0x00000018, R8
-	SUBQ         $0x00000001, R12
-	JGE          loop2
-
-done2:
-	ADDQ   $0x00000001, R12
-	IMUL3Q $0x08, DX, SI
-	ADDQ   SI, CX
-	MOVQ   sumStride+24(FP), SI
-	IMUL3Q $0x20, SI, SI
-	ADDQ   SI, AX
-	SUBQ   $0x00000008, BX
-	JGE    loop1
-
-done1:
-	ADDQ $0x00000008, BX
-	SUBQ $0x00000006, BX
-	JL   done3
-
-loop3:
-	LEAQ (CX), SI
-	LEAQ (SI)(DX*2), DI
-	ADDQ DX, DI
-	MOVQ codes_base+72(FP), R8
-	MOVQ scales_base+96(FP), R9
-	MOVQ ahead+128(FP), R10
-	MOVQ blocks+120(FP), R11
-	SUBQ $0x00000001, R11
-	JL   done4
-
-loop4:
-	VMOVUPS      (R8), Z2
-	VANDPS       Z1, Z2, Z2
-	VPSHUFB      Z2, Z0, Z2
-	VMOVUPS      64(R8), Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VBROADCASTSS (SI), Z4
-	VBROADCASTSS 16(SI), Z5
-	VPDPBUSD     Z4, Z2, Z5
-	VBROADCASTSS 16(SI), Z6
-	VPDPBUSD     Z4, Z3, Z6
-	VBROADCASTSS (SI)(DX*1), Z4
-	VBROADCASTSS 16(SI)(DX*1), Z7
-	VPDPBUSD     Z4, Z2, Z7
-	VBROADCASTSS 16(SI)(DX*1), Z8
-	VPDPBUSD     Z4, Z3, Z8
-	VBROADCASTSS (SI)(DX*2), Z4
-	VBROADCASTSS 16(SI)(DX*2), Z9
-	VPDPBUSD     Z4, Z2, Z9
-	VBROADCASTSS 16(SI)(DX*2), Z10
-	VPDPBUSD     Z4, Z3, Z10
-	VBROADCASTSS (DI), Z4
-	VBROADCASTSS 16(DI), Z11
-	VPDPBUSD     Z4, Z2, Z11
-	VBROADCASTSS 16(DI), Z12
-	VPDPBUSD     Z4, Z3, Z12
-	VBROADCASTSS (DI)(DX*1), Z4
-	VBROADCASTSS 16(DI)(DX*1), Z13
-	VPDPBUSD     Z4, Z2, Z13
-	VBROADCASTSS 16(DI)(DX*1), Z14
-	VPDPBUSD     Z4, Z3, Z14
-	VBROADCASTSS (DI)(DX*2), Z4
-	VBROADCASTSS 16(DI)(DX*2), Z15
-	VPDPBUSD     Z4, Z2, Z15
-	VBROADCASTSS 16(DI)(DX*2), Z2
-	VPDPBUSD     Z4, Z3, Z2
-	VMOVUPS      (R8), Z3
-	VPSRLD       $0x04, Z3, Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VMOVUPS      64(R8), Z4
-	VPSRLD       $0x04, Z4, Z4
-	VANDPS       Z1, Z4, Z4
-	VPSHUFB      Z4, Z0, Z4
-	VBROADCASTSS 4(SI), Z16
-	VPDPBUSD     Z16, Z3, Z5
-	VPDPBUSD     Z16, Z4, Z6
-	VBROADCASTSS 4(SI)(DX*1), Z16
-	VPDPBUSD     Z16, Z3, Z7
-	VPDPBUSD     Z16, Z4, Z8
-	VBROADCASTSS 4(SI)(DX*2), Z16
-	VPDPBUSD     Z16, Z3, Z9
-	VPDPBUSD     Z16, Z4, Z10
-	VBROADCASTSS 4(DI), Z16
-	VPDPBUSD     Z16, Z3, Z11
-	VPDPBUSD     Z16, Z4, Z12
-	VBROADCASTSS 4(DI)(DX*1), Z16
-	VPDPBUSD     Z16, Z3, Z13
-	VPDPBUSD     Z16, Z4, Z14
-	VBROADCASTSS 4(DI)(DX*2), Z16
-	VPDPBUSD     Z16, Z3, Z15
-	VPDPBUSD     Z16, Z4, Z2
-	VMOVUPS      128(R8), Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VMOVUPS      192(R8), Z4
-	VANDPS       Z1, Z4, Z4
-	VPSHUFB      Z4, Z0, Z4
-	VBROADCASTSS 8(SI), Z16
-	VPDPBUSD     Z16, Z3, Z5
-	VPDPBUSD     Z16, Z4, Z6
-	VBROADCASTSS 8(SI)(DX*1), Z16
-	VPDPBUSD     Z16, Z3, Z7
-	VPDPBUSD     Z16, Z4, Z8
-	VBROADCASTSS 8(SI)(DX*2), Z16
-	VPDPBUSD     Z16, Z3, Z9
-	VPDPBUSD     Z16, Z4, Z10
-	VBROADCASTSS 8(DI), Z16
-	VPDPBUSD     Z16, Z3, Z11
-	VPDPBUSD     Z16, Z4, Z12
-	VBROADCASTSS 8(DI)(DX*1), Z16
-	VPDPBUSD     Z16, Z3, Z13
-	VPDPBUSD     Z16, Z4, Z14
-	VBROADCASTSS 8(DI)(DX*2), Z16
-	VPDPBUSD     Z16, Z3, Z15
-	VPDPBUSD     Z16, Z4, Z2
-	VMOVUPS      128(R8), Z3
-	VPSRLD       $0x04, Z3, Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VMOVUPS      192(R8), Z4
-	VPSRLD       $0x04, Z4, Z4
-	VANDPS       Z1, Z4, Z4
-	VPSHUFB      Z4, Z0, Z4
-	VBROADCASTSS 12(SI), Z16
-	VPDPBUSD     Z16, Z3, Z5
-	VPDPBUSD     Z16, Z4, Z6
-	VBROADCASTSS 12(SI)(DX*1), Z16
-	VPDPBUSD     Z16, Z3, Z7
-	VPDPBUSD     Z16, Z4, Z8
-	VBROADCASTSS 12(SI)(DX*2), Z16
-	VPDPBUSD     Z16, Z3, Z9
-	VPDPBUSD     Z16, Z4, Z10
-	VBROADCASTSS 12(DI), Z16
-	VPDPBUSD     Z16, Z3, Z11
-	VPDPBUSD     Z16, Z4, Z12
-	VBROADCASTSS 12(DI)(DX*1), Z16
-	VPDPBUSD     Z16, Z3, Z13
-	VPDPBUSD     Z16, Z4, Z14
-	VBROADCASTSS 12(DI)(DX*2), Z16
-	VPDPBUSD     Z16, Z3, Z15
-	VPDPBUSD     Z16, Z4, Z2
-	VBROADCASTSS 20(SI), Z3
-	VMULPS       (R9), Z3, Z4
-	VCVTDQ2PS    Z5, Z5
-	VFMADD213PS  (AX), Z4, Z5
-	VMOVUPS      Z5, (AX)
-	VMULPS       64(R9), Z3, Z3
-	VCVTDQ2PS    Z6, Z4
-	VFMADD213PS  64(AX), Z3, Z4
-	VMOVUPS      Z4, 64(AX)
-	LEAQ         (AX), R12
-	MOVQ         sumStride+24(FP), R13
-	LEAQ         (R12)(R13*4), R12
-	VBROADCASTSS 20(SI)(DX*1), Z3
-	VMULPS       (R9), Z3, Z4
-	VCVTDQ2PS    Z7, Z5
-	VFMADD213PS  (R12), Z4, Z5
-	VMOVUPS      Z5, (R12)
-	VMULPS       64(R9), Z3, Z3
-	VCVTDQ2PS    Z8, Z4
-	VFMADD213PS  64(R12), Z3, Z4
-	VMOVUPS      Z4, 64(R12)
-	LEAQ         (R12)(R13*4), R12
-	VBROADCASTSS 20(SI)(DX*2), Z3
-	VMULPS       (R9), Z3, Z4
-	VCVTDQ2PS    Z9, Z5
-	VFMADD213PS  (R12), Z4, Z5
-	VMOVUPS      Z5, (R12)
-	VMULPS       64(R9), Z3, Z3
-	VCVTDQ2PS    Z10, Z4
-	VFMADD213PS  64(R12), Z3, Z4
-	VMOVUPS      Z4, 64(R12)
-	LEAQ         (R12)(R13*4), R12
-	VBROADCASTSS 20(DI), Z3
-	VMULPS       (R9), Z3, Z4
-	VCVTDQ2PS    Z11, Z5
-	VFMADD213PS  (R12), Z4, Z5
-	VMOVUPS      Z5, (R12)
-	VMULPS       64(R9), Z3, Z3
-	VCVTDQ2PS    Z12, Z4
-	VFMADD213PS  64(R12), Z3, Z4
-	VMOVUPS      Z4, 64(R12)
-	LEAQ         (R12)(R13*4), R12
-	VBROADCASTSS 20(DI)(DX*1), Z3
-	VMULPS       (R9), Z3, Z4
-	VCVTDQ2PS    Z13, Z5
-	VFMADD213PS  (R12), Z4, Z5
-	VMOVUPS      Z5, (R12)
-	VMULPS       64(R9), Z3, Z3
-	VCVTDQ2PS    Z14, Z4
-	VFMADD213PS  64(R12), Z3, Z4
-	VMOVUPS      Z4, 64(R12)
-	LEAQ         (R12)(R13*4), R12
-	VBROADCASTSS 20(DI)(DX*2), Z3
-	VMULPS       (R9), Z3, Z4
-	VCVTDQ2PS    Z15, Z5
-	VFMADD213PS  (R12), Z4, Z5
-	VMOVUPS      Z5, (R12)
-	VMULPS       64(R9), Z3, Z3
-	VCVTDQ2PS    Z2, Z2
-	VFMADD213PS  64(R12), Z3, Z2
-	VMOVUPS      Z2, 64(R12)
-	PREFETCHT1   (R10)
-	PREFETCHT1   64(R10)
-	PREFETCHT1   128(R10)
-	PREFETCHT1   192(R10)
-	ADDQ         $0x00000100, R10
-	ADDQ         $0x00000100, R8
-	ADDQ         $0x00000080, R9
-	ADDQ         $0x00000018, SI
-	ADDQ         $0x00000018, DI
-	SUBQ         $0x00000001, R11
-	JGE          loop4
-
-done4:
-	ADDQ   $0x00000001, R11
-	IMUL3Q $0x06, DX, SI
-	ADDQ   SI, CX
-	MOVQ   sumStride+24(FP), SI
-	IMUL3Q $0x18, SI, SI
-	ADDQ   SI, AX
-	SUBQ   $0x00000006, BX
-	JGE    loop3
-
-done3:
-	ADDQ $0x00000006, BX
-	SUBQ $0x00000004, BX
-	JL   done5
-
-loop5:
-	LEAQ (CX), SI
-	LEAQ (SI), DI
-	ADDQ DX, DI
-	LEAQ (DI), R8
-	ADDQ DX, R8
-	LEAQ (R8), R9
-	ADDQ DX, R9
-	MOVQ codes_base+72(FP), R10
-	MOVQ scales_base+96(FP), R11
-	MOVQ ahead+128(FP), R12
-	MOVQ blocks+120(FP), R13
-	SUBQ $0x00000001, R13
-	JL   done6
-
-loop6:
-	VMOVUPS      (R10), Z2
-	VANDPS       Z1, Z2, Z2
-	VPSHUFB      Z2, Z0, Z2
-	VMOVUPS      64(R10), Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VBROADCASTSS (SI), Z4
-	VBROADCASTSS 16(SI), Z5
-	VPDPBUSD     Z4, Z2, Z5
-	VBROADCASTSS 16(SI), Z6
-	VPDPBUSD     Z4, Z3, Z6
-	VBROADCASTSS (DI), Z4
-	VBROADCASTSS 16(DI), Z7
-	VPDPBUSD     Z4, Z2, Z7
-	VBROADCASTSS 16(DI), Z8
-	VPDPBUSD     Z4, Z3, Z8
-	VBROADCASTSS (R8), Z4
-	VBROADCASTSS 16(R8), Z9
-	VPDPBUSD     Z4, Z2, Z9
-	VBROADCASTSS 16(R8), Z10
-	VPDPBUSD     Z4, Z3, Z10
-	VBROADCASTSS (R9), Z4
-	VBROADCASTSS 16(R9), Z11
-	VPDPBUSD     Z4, Z2, Z11
-	VBROADCASTSS 16(R9), Z2
-	VPDPBUSD     Z4, Z3, Z2
-	VMOVUPS      (R10), Z3
-	VPSRLD       $0x04, Z3, Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VMOVUPS      64(R10), Z4
-	VPSRLD       $0x04, Z4, Z4
-	VANDPS       Z1, Z4, Z4
-	VPSHUFB      Z4, Z0, Z4
-	VBROADCASTSS 4(SI), Z12
-	VPDPBUSD     Z12, Z3, Z5
-	VPDPBUSD     Z12, Z4, Z6
-	VBROADCASTSS 4(DI), Z12
-	VPDPBUSD     Z12, Z3, Z7
-	VPDPBUSD     Z12, Z4, Z8
-	VBROADCASTSS 4(R8), Z12
-	VPDPBUSD     Z12, Z3, Z9
-	VPDPBUSD     Z12, Z4, Z10
-	VBROADCASTSS 4(R9), Z12
-	VPDPBUSD     Z12, Z3, Z11
-	VPDPBUSD     Z12, Z4, Z2
-	VMOVUPS      128(R10), Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VMOVUPS      192(R10), Z4
-	VANDPS       Z1, Z4, Z4
-	VPSHUFB      Z4, Z0, Z4
-	VBROADCASTSS 8(SI), Z12
-	VPDPBUSD     Z12, Z3, Z5
-	VPDPBUSD     Z12, Z4, Z6
-	VBROADCASTSS 8(DI), Z12
-	VPDPBUSD     Z12, Z3, Z7
-	VPDPBUSD     Z12, Z4, Z8
-	VBROADCASTSS 8(R8), Z12
-	VPDPBUSD     Z12, Z3, Z9
-	VPDPBUSD     Z12, Z4, Z10
-	VBROADCASTSS 8(R9), Z12
-	VPDPBUSD     Z12, Z3, Z11
-	VPDPBUSD     Z12, Z4, Z2
-	VMOVUPS      128(R10), Z3
-	VPSRLD       $0x04, Z3, Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VMOVUPS      192(R10), Z4
-	VPSRLD       $0x04, Z4, Z4
-	VANDPS       Z1, Z4, Z4
-	VPSHUFB      Z4, Z0, Z4
-	VBROADCASTSS 12(SI), Z12
-	VPDPBUSD     Z12, Z3, Z5
-	VPDPBUSD     Z12, Z4, Z6
-	VBROADCASTSS 12(DI), Z12
-	VPDPBUSD     Z12, Z3, Z7
-	VPDPBUSD     Z12, Z4, Z8
-	VBROADCASTSS 12(R8), Z12
-	VPDPBUSD     Z12, Z3, Z9
-	VPDPBUSD     Z12, Z4, Z10
-	VBROADCASTSS 12(R9), Z12
-	VPDPBUSD     Z12, Z3, Z11
-	VPDPBUSD     Z12, Z4, Z2
-	VBROADCASTSS 20(SI), Z3
-	VMULPS       (R11), Z3, Z4
-	VCVTDQ2PS    Z5, Z5
-	VFMADD213PS  (AX), Z4, Z5
-	VMOVUPS      Z5, (AX)
-	VMULPS       64(R11), Z3, Z3
-	VCVTDQ2PS    Z6, Z4
-	VFMADD213PS  64(AX), Z3, Z4
-	VMOVUPS      Z4, 64(AX)
-	LEAQ         (AX), R14
-	MOVQ         sumStride+24(FP), R15
-	LEAQ         (R14)(R15*4), R14
-	VBROADCASTSS 20(DI), Z3
-	VMULPS       (R11), Z3, Z4
-	VCVTDQ2PS    Z7, Z5
-	VFMADD213PS  (R14), Z4, Z5
-	VMOVUPS      Z5, (R14)
-	VMULPS       64(R11), Z3, Z3
-	VCVTDQ2PS    Z8, Z4
-	VFMADD213PS  64(R14), Z3, Z4
-	VMOVUPS      Z4, 64(R14)
-	LEAQ         (R14)(R15*4), R14
-	VBROADCASTSS 20(R8), Z3
-	VMULPS       (R11), Z3, Z4
-	VCVTDQ2PS    Z9, Z5
-	VFMADD213PS  (R14), Z4, Z5
-	VMOVUPS      Z5, (R14)
-	VMULPS       64(R11), Z3, Z3
-	VCVTDQ2PS    Z10, Z4
-	VFMADD213PS  64(R14), Z3, Z4
-	VMOVUPS      Z4, 64(R14)
-	LEAQ         (R14)(R15*4), R14
-	VBROADCASTSS 20(R9), Z3
-	VMULPS       (R11), Z3, Z4
-	VCVTDQ2PS    Z11, Z5
-	VFMADD213PS  (R14), Z4, Z5
-	VMOVUPS      Z5, (R14)
-	VMULPS       64(R11), Z3, Z3
-	VCVTDQ2PS    Z2, Z2
-	VFMADD213PS  64(R14), Z3, Z2
-	VMOVUPS      Z2, 64(R14)
-	PREFETCHT1   (R12)
-	PREFETCHT1   64(R12)
-	PREFETCHT1   128(R12)
-	PREFETCHT1   192(R12)
-	ADDQ         $0x00000100, R12
-	ADDQ         $0x00000100, R10
-	ADDQ         $0x00000080, R11
-	ADDQ         $0x00000018, SI
-	ADDQ         $0x00000018, DI
-	ADDQ         $0x00000018, R8
-	ADDQ         $0x00000018, R9
-	SUBQ         $0x00000001, R13
-	JGE          loop6
-
-done6:
-	ADDQ   $0x00000001, R13
-	IMUL3Q $0x04, DX, SI
-	ADDQ   SI, CX
-	MOVQ   sumStride+24(FP), SI
-	IMUL3Q $0x10, SI, SI
-	ADDQ   SI, AX
-	SUBQ   $0x00000004, BX
-	JGE    loop5
-
-done5:
-	ADDQ $0x00000004, BX
-	SUBQ $0x00000003, BX
-	JL   done7
-
-loop7:
-	LEAQ (CX), SI
-	LEAQ (SI), DI
-	ADDQ DX, DI
-	LEAQ (DI), R8
-	ADDQ DX, R8
-	MOVQ codes_base+72(FP), R9
-	MOVQ scales_base+96(FP), R10
-	MOVQ ahead+128(FP), R11
-	MOVQ blocks+120(FP), R12
-	SUBQ $0x00000001, R12
-	JL   done8
-
-loop8:
-	VMOVUPS      (R9), Z2
-	VANDPS       Z1, Z2, Z2
-	VPSHUFB      Z2, Z0, Z2
-	VMOVUPS      64(R9), Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VBROADCASTSS (SI), Z4
-	VBROADCASTSS 16(SI), Z5
-	VPDPBUSD     Z4, Z2, Z5
-	VBROADCASTSS 16(SI), Z6
-	VPDPBUSD     Z4, Z3, Z6
-	VBROADCASTSS (DI), Z4
-	VBROADCASTSS 16(DI), Z7
-	VPDPBUSD     Z4, Z2, Z7
-	VBROADCASTSS 16(DI), Z8
-	VPDPBUSD     Z4, Z3, Z8
-	VBROADCASTSS (R8), Z4
-	VBROADCASTSS 16(R8), Z9
-	VPDPBUSD     Z4, Z2, Z9
-	VBROADCASTSS 16(R8), Z2
-	VPDPBUSD     Z4, Z3, Z2
-	VMOVUPS      (R9), Z3
-	VPSRLD       $0x04, Z3, Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VMOVUPS      64(R9), Z4
-	VPSRLD       $0x04, Z4, Z4
-	VANDPS       Z1, Z4, Z4
-	VPSHUFB      Z4, Z0, Z4
-	VBROADCASTSS 4(SI), Z10
-	VPDPBUSD     Z10, Z3, Z5
-	VPDPBUSD     Z10, Z4, Z6
-	VBROADCASTSS 4(DI), Z10
-	VPDPBUSD     Z10, Z3, Z7
-	VPDPBUSD     Z10, Z4, Z8
-	VBROADCASTSS 4(R8), Z10
-	VPDPBUSD     Z10, Z3, Z9
-	VPDPBUSD     Z10, Z4, Z2
-	VMOVUPS      128(R9), Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VMOVUPS      192(R9), Z4
-	VANDPS       Z1, Z4, Z4
-	VPSHUFB      Z4, Z0, Z4
-	VBROADCASTSS 8(SI), Z10
-	VPDPBUSD     Z10, Z3, Z5
-	VPDPBUSD     Z10, Z4, Z6
-	VBROADCASTSS 8(DI), Z10
-	VPDPBUSD     Z10, Z3, Z7
-	VPDPBUSD     Z10, Z4, Z8
-	VBROADCASTSS 8(R8), Z10
-	VPDPBUSD     Z10, Z3, Z9
-	VPDPBUSD     Z10, Z4, Z2
-	VMOVUPS      128(R9), Z3
-	VPSRLD       $0x04, Z3, Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VMOVUPS      192(R9), Z4
-	VPSRLD       $0x04, Z4, Z4
-	VANDPS       Z1, Z4, Z4
-	VPSHUFB      Z4, Z0, Z4
-	VBROADCASTSS 12(SI), Z10
-	VPDPBUSD     Z10, Z3, Z5
-	VPDPBUSD     Z10, Z4, Z6
-	VBROADCASTSS 12(DI), Z10
-	VPDPBUSD     Z10, Z3, Z7
-	VPDPBUSD     Z10, Z4, Z8
-	VBROADCASTSS 12(R8), Z10
-	VPDPBUSD     Z10, Z3, Z9
-	VPDPBUSD     Z10, Z4, Z2
-	VBROADCASTSS 20(SI), Z3
-	VMULPS       (R10), Z3, Z4
-	VCVTDQ2PS    Z5, Z5
-	VFMADD213PS  (AX), Z4, Z5
-	VMOVUPS      Z5, (AX)
-	VMULPS       64(R10), Z3, Z3
-	VCVTDQ2PS    Z6, Z4
-	VFMADD213PS  64(AX), Z3, Z4
-	VMOVUPS      Z4, 64(AX)
-	LEAQ         (AX), R13
-	MOVQ         sumStride+24(FP), R14
-	LEAQ         (R13)(R14*4), R13
-	VBROADCASTSS 20(DI), Z3
-	VMULPS       (R10), Z3, Z4
-	VCVTDQ2PS    Z7, Z5
-	VFMADD213PS  (R13), Z4, Z5
-	VMOVUPS      Z5, (R13)
-	VMULPS       64(R10), Z3, Z3
-	VCVTDQ2PS    Z8, Z4
-	VFMADD213PS  64(R13), Z3, Z4
-	VMOVUPS      Z4, 64(R13)
-	LEAQ         (R13)(R14*4), R13
-	VBROADCASTSS 20(R8), Z3
-	VMULPS       (R10), Z3, Z4
-	VCVTDQ2PS    Z9, Z5
-	VFMADD213PS  (R13), Z4, Z5
-	VMOVUPS      Z5, (R13)
-	VMULPS       64(R10), Z3, Z3
-	VCVTDQ2PS    Z2, Z2
-	VFMADD213PS  64(R13), Z3, Z2
-	VMOVUPS      Z2, 64(R13)
-	PREFETCHT1   (R11)
-	PREFETCHT1   64(R11)
-	PREFETCHT1   128(R11)
-	PREFETCHT1   192(R11)
-	ADDQ         $0x00000100, R11
-	ADDQ         $0x00000100, R9
-	ADDQ         $0x00000080, R10
-	ADDQ         $0x00000018, SI
-	ADDQ         $0x00000018, DI
-	ADDQ         $0x00000018, R8
-	SUBQ         $0x00000001, R12
-	JGE          loop8
-
-done8:
-	ADDQ   $0x00000001, R12
-	IMUL3Q $0x03, DX, SI
-	ADDQ   SI, CX
-	MOVQ   sumStride+24(FP), SI
-	IMUL3Q $0x0c, SI, SI
-	ADDQ   SI, AX
-	SUBQ   $0x00000003, BX
-	JGE    loop7
-
-done7:
-	ADDQ $0x00000003, BX
-	SUBQ $0x00000002, BX
-	JL   done9
-
-loop9:
-	LEAQ (CX), SI
-	LEAQ (SI), DI
-	ADDQ DX, DI
-	MOVQ codes_base+72(FP), R8
-	MOVQ scales_base+96(FP), R9
-	MOVQ ahead+128(FP), R10
-	MOVQ blocks+120(FP), R11
-	SUBQ $0x00000001, R11
-	JL   done10
-
-loop10:
-	VMOVUPS      (R8), Z2
-	VANDPS       Z1, Z2, Z2
-	VPSHUFB      Z2, Z0, Z2
-	VMOVUPS      64(R8), Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VBROADCASTSS (SI), Z4
-	VBROADCASTSS 16(SI), Z5
-	VPDPBUSD     Z4, Z2, Z5
-	VBROADCASTSS 16(SI), Z6
-	VPDPBUSD     Z4, Z3, Z6
-	VBROADCASTSS (DI), Z4
-	VBROADCASTSS 16(DI), Z7
-	VPDPBUSD     Z4, Z2, Z7
-	VBROADCASTSS 16(DI), Z2
-	VPDPBUSD     Z4, Z3, Z2
-	VMOVUPS      (R8), Z3
-	VPSRLD       $0x04, Z3, Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VMOVUPS      64(R8), Z4
-	VPSRLD       $0x04, Z4, Z4
-	VANDPS       Z1, Z4, Z4
-	VPSHUFB      Z4, Z0, Z4
-	VBROADCASTSS 4(SI), Z8
-	VPDPBUSD     Z8, Z3, Z5
-	VPDPBUSD     Z8, Z4, Z6
-	VBROADCASTSS 4(DI), Z8
-	VPDPBUSD     Z8, Z3, Z7
-	VPDPBUSD     Z8, Z4, Z2
-	VMOVUPS      128(R8), Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VMOVUPS      192(R8), Z4
-	VANDPS       Z1, Z4, Z4
-	VPSHUFB      Z4, Z0, Z4
-	VBROADCASTSS 8(SI), Z8
-	VPDPBUSD     Z8, Z3, Z5
-	VPDPBUSD     Z8, Z4, Z6
-	VBROADCASTSS 8(DI), Z8
-	VPDPBUSD     Z8, Z3, Z7
-	VPDPBUSD     Z8, Z4, Z2
-	VMOVUPS      128(R8), Z3
-	VPSRLD       $0x04, Z3, Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VMOVUPS      192(R8), Z4
-	VPSRLD       $0x04, Z4, Z4
-	VANDPS       Z1, Z4, Z4
-	VPSHUFB      Z4, Z0, Z4
-	VBROADCASTSS 12(SI), Z8
-	VPDPBUSD     Z8, Z3, Z5
-	VPDPBUSD     Z8, Z4, Z6
-	VBROADCASTSS 12(DI), Z8
-	VPDPBUSD     Z8, Z3, Z7
-	VPDPBUSD     Z8, Z4, Z2
-	VBROADCASTSS 20(SI), Z3
-	VMULPS       (R9), Z3, Z4
-	VCVTDQ2PS    Z5, Z5
-	VFMADD213PS  (AX), Z4, Z5
-	VMOVUPS      Z5, (AX)
-	VMULPS       64(R9), Z3, Z3
-	VCVTDQ2PS    Z6, Z4
-	VFMADD213PS  64(AX), Z3, Z4
-	VMOVUPS      Z4, 64(AX)
-	LEAQ         (AX), R12
-	MOVQ         sumStride+24(FP), R13
-	LEAQ         (R12)(R13*4), R12
-	VBROADCASTSS 20(DI), Z3
-	VMULPS       (R9), Z3, Z4
-	VCVTDQ2PS    Z7, Z5
-	VFMADD213PS  (R12), Z4, Z5
-	VMOVUPS      Z5, (R12)
-	VMULPS       64(R9), Z3, Z3
-	VCVTDQ2PS    Z2, Z2
-	VFMADD213PS  64(R12), Z3, Z2
-	VMOVUPS      Z2, 64(R12)
-	PREFETCHT1   (R10)
-	PREFETCHT1   64(R10)
-	PREFETCHT1   128(R10)
-	PREFETCHT1   192(R10)
-	ADDQ         $0x00000100, R10
-	ADDQ         $0x00000100, R8
-	ADDQ         $0x00000080, R9
-	ADDQ         $0x00000018, SI
-	ADDQ         $0x00000018, DI
-	SUBQ         $0x00000001, R11
-	JGE          loop10
-
-done10:
-	ADDQ   $0x00000001, R11
-	IMUL3Q $0x02, DX, SI
-	ADDQ   SI, CX
-	MOVQ   sumStride+24(FP), SI
-	IMUL3Q $0x08, SI, SI
-	ADDQ   SI, AX
-	SUBQ   $0x00000002, BX
-	JGE    loop9
-
-done9:
-	ADDQ $0x00000002, BX
-	SUBQ $0x00000001, BX
-	JL   done11
-
-loop11:
-	LEAQ (CX), SI
-	MOVQ codes_base+72(FP), DI
-	MOVQ scales_base+96(FP), R8
-	MOVQ ahead+128(FP), R9
-	MOVQ blocks+120(FP), R10
-	SUBQ $0x00000001, R10
-	JL   done12
-
-loop12:
-	VMOVUPS      (DI), Z2
-	VANDPS       Z1, Z2, Z2
-	VPSHUFB      Z2, Z0, Z2
-	VMOVUPS      64(DI), Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VBROADCASTSS (SI), Z4
-	VBROADCASTSS 16(SI), Z5
-	VPDPBUSD     Z4, Z2, Z5
-	VBROADCASTSS 16(SI), Z2
-	VPDPBUSD     Z4, Z3, Z2
-	VMOVUPS      (DI), Z3
-	VPSRLD       $0x04, Z3, Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VMOVUPS      64(DI), Z4
-	VPSRLD       $0x04, Z4, Z4
-	VANDPS       Z1, Z4, Z4
-	VPSHUFB      Z4, Z0, Z4
-	VBROADCASTSS 4(SI), Z6
-	VPDPBUSD     Z6, Z3, Z5
-	VPDPBUSD     Z6, Z4, Z2
-	VMOVUPS      128(DI), Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VMOVUPS      192(DI), Z4
-	VANDPS       Z1, Z4, Z4
-	VPSHUFB      Z4, Z0, Z4
-	VBROADCASTSS 8(SI), Z6
-	VPDPBUSD     Z6, Z3, Z5
-	VPDPBUSD     Z6, Z4, Z2
-	VMOVUPS      128(DI), Z3
-	VPSRLD       $0x04, Z3, Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VMOVUPS      192(DI), Z4
-	VPSRLD       $0x04, Z4, Z4
-	VANDPS       Z1, Z4, Z4
-	VPSHUFB      Z4, Z0, Z4
-	VBROADCASTSS 12(SI), Z6
-	VPDPBUSD     Z6, Z3, Z5
-	VPDPBUSD     Z6, Z4, Z2
-	VBROADCASTSS 20(SI), Z3
-	VMULPS       (R8), Z3, Z4
-	VCVTDQ2PS    Z5, Z5
-	VFMADD213PS  (AX), Z4, Z5
-	VMOVUPS      Z5, (AX)
-	VMULPS       64(R8), Z3, Z3
-	VCVTDQ2PS    Z2, Z2
-	VFMADD213PS  64(AX), Z3, Z2
-	VMOVUPS      Z2, 64(AX)
-	PREFETCHT1   (R9)
-	PREFETCHT1   64(R9)
-	PREFETCHT1   128(R9)
-	PREFETCHT1   192(R9)
-	ADDQ         $0x00000100, R9
-	ADDQ         $0x00000100, DI
-	ADDQ         $0x00000080, R8
-	ADDQ         $0x00000018, SI
-	SUBQ         $0x00000001, R10
-	JGE          loop12
-
-done12:
-	ADDQ   $0x00000001, R10
-	IMUL3Q $0x01, DX, SI
-	ADDQ   SI, CX
-	MOVQ   sumStride+24(FP), SI
-	IMUL3Q $0x04, SI, SI
-	ADDQ   SI, AX
-	SUBQ   $0x00000001, BX
-	JGE    loop11
-
-done11:
-	ADDQ $0x00000001, BX
-	VZEROUPPER
-	RET
-
-// func intPartialsNVAVX512(sums []float32, sumStride int, x []byte, xStride int, rows int, codes []byte, scales []float32, blocks int, ahead uintptr)
-// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VNNI, MMX+
-TEXT ·intPartialsNVAVX512(SB), NOSPLIT, $0-136
-	VMOVUPS constant18<>+0(SB), Z0
-	VMOVUPS constant19<>+0(SB), Z1
-	MOVQ    x_base+32(FP), AX
-	LEAQ    (AX), AX
-	MOVQ    sums_base+0(FP), CX
-	XORQ    DX, DX
-	MOVQ    codes_base+72(FP), BX
-	MOVQ    scales_base+96(FP), SI
-	MOVQ    ahead+128(FP), DI
-	MOVQ    blocks+120(FP), R8
-	SUBQ    $0x00000001, R8
-	JL      done1
-
-loop1:
-	VMOVUPS      (BX), Z2
-	VANDPS       Z1, Z2, Z2
-	VPSHUFB      Z2, Z0, Z2
-	VMOVUPS      64(BX), Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VBROADCASTSS (AX), Z4
-	VBROADCASTSS 16(AX), Z5
-	VPDPBUSD     Z4, Z2, Z5
-	VBROADCASTSS 16(AX), Z2
-	VPDPBUSD     Z4, Z3, Z2
-	VMOVUPS      (BX), Z3
-	VPSRLD       $0x04, Z3, Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VMOVUPS      64(BX), Z4
-	VPSRLD       $0x04, Z4, Z4
-	VANDPS       Z1, Z4, Z4
-	VPSHUFB      Z4, Z0, Z4
-	VBROADCASTSS 4(AX), Z6
-	VPDPBUSD     Z6, Z3, Z5
-	VPDPBUSD     Z6, Z4, Z2
-	VMOVUPS      128(BX), Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VMOVUPS      192(BX), Z4
-	VANDPS       Z1, Z4, Z4
-	VPSHUFB      Z4, Z0, Z4
-	VBROADCASTSS 8(AX), Z6
-	VPDPBUSD     Z6, Z3, Z5
-	VPDPBUSD     Z6, Z4, Z2
-	VMOVUPS      128(BX), Z3
-	VPSRLD       $0x04, Z3, Z3
-	VANDPS       Z1, Z3, Z3
-	VPSHUFB      Z3, Z0, Z3
-	VMOVUPS      192(BX), Z4
-	VPSRLD       $0x04, Z4, Z4
-	VANDPS       Z1, Z4, Z4
-	VPSHUFB      Z4, Z0, Z4
-	VBROADCASTSS 12(AX), Z6
-	VPDPBUSD     Z6, Z3, Z5
-	VPDPBUSD     Z6, Z4, Z2
-	VBROADCASTSS 20(AX), Z3
-	VMULPS       (SI), Z3, Z4
-	VCVTDQ2PS    Z5, Z5
-	VFMADD213PS  (CX)(DX*1), Z4, Z5
-	VMOVUPS      Z5, (CX)(DX*1)
-	VMULPS       64(SI), Z3, Z3
-	VCVTDQ2PS    Z2, Z2
-	VFMADD213PS  64(CX)(DX*1), Z3, Z2
-	VMOVUPS      Z2, 64(CX)(DX*1)
-	ADDQ         $0x00000080, DX
-	ANDQ         $0x000007ff, DX
-	PREFETCHT1   (DI)
-	PREFETCHT1   64(DI)
-	PREFETCHT1   128(DI)
-	PREFETCHT1   192(DI)
-	ADDQ         $0x00000100, DI
-	ADDQ         $0x00000100, BX
-	ADDQ         $0x00000080, SI
-	ADDQ         $0x00000018, AX
-	SUBQ         $0x00000001, R8
-	JGE          loop1
-
-done1:
-	ADDQ $0x00000001, R8
-	VZEROUPPER
-	RET
-
-// func floatProductNVAVX512(sums []float32, sumStride int, x []byte, xStride int, rows int, codes []byte, scales []float32, blocks int, ahead uintptr)
-// Requires: AVX, AVX512F, MMX+
-TEXT ·floatProductNVAVX512(SB), NOSPLIT, $0-136
-	VMOVUPS constant30<>+0(SB), Z0
-	MOVQ    sums_base+0(FP), AX
-	MOVQ    x_base+32(FP), CX
-	MOVQ    xStride+56(FP), DX
-	MOVQ    rows+64(FP), BX
-	SUBQ    $0x00000004, BX
-	JL      done1
-
-loop1:
-	LEAQ (CX), SI
-	LEAQ (SI), DI
-	ADDQ DX, DI
-	LEAQ (DI), R8
-	ADDQ DX, R8
-	LEAQ (R8), R9
-	ADDQ DX, R9
-	MOVQ codes_base+72(FP), R10
-	MOVQ scales_base+96(FP), R11
-	MOVQ ahead+128(FP), R12
-	MOVQ blocks+120(FP), R13
-	SUBQ $0x00000001, R13
-	JL   done2
-
-loop2:
-	VMOVUPS          (R10), Z1
-	VPERMPS          Z0, Z1, Z2
-	VBROADCASTSS     (SI), Z3
-	VMULPS           Z3, Z2, Z3
-	VBROADCASTSS     (DI), Z4
-	VMULPS           Z4, Z2, Z4
-	VBROADCASTSS     (R8), Z5
-	VMULPS           Z5, Z2, Z5
-	VBROADCASTSS     (R9), Z6
-	VMULPS           Z6, Z2, Z2
-	VPSRLD           $0x04, Z1, Z6
-	VPERMPS          Z0, Z6, Z6
-	VBROADCASTSS     4(SI), Z7
-	VMULPS           Z7, Z6, Z7
-	VBROADCASTSS     4(DI), Z8
-	VMULPS           Z8, Z6, Z8
-	VBROADCASTSS     4(R8), Z9
-	VMULPS           Z9, Z6, Z9
-	VBROADCASTSS     4(R9), Z10
-	VMULPS           Z10, Z6, Z6
-	VPSRLD           $0x08, Z1, Z10
-	VPERMPS          Z0, Z10, Z10
-	VBROADCASTSS     8(SI), Z11
-	VMULPS           Z11, Z10, Z11
-	VBROADCASTSS     8(DI), Z12
-	VMULPS           Z12, Z10, Z12
-	VBROADCASTSS     8(R8), Z13
-	VMULPS           Z13, Z10, Z13
-	VBROADCASTSS     8(R9), Z14
-	VMULPS           Z14, Z10, Z10
-	VPSRLD           $0x0c, Z1, Z14
-	VPERMPS          Z0, Z14, Z14
-	VBROADCASTSS     12(SI), Z15
-	VMULPS           Z15, Z14, Z15
-	VBROADCASTSS     12(DI), Z16
-	VMULPS           Z16, Z14, Z16
-	VBROADCASTSS     12(R8), Z17
-	VMULPS           Z17, Z14, Z17
-	VBROADCASTSS     12(R9), Z18
-	VMULPS           Z18, Z14, Z14
-	VPSRLD           $0x10, Z1, Z18
-	VPERMPS          Z0, Z18, Z18
-	VFMADD231PS.BCST 16(SI), Z18, Z3
-	VFMADD231PS.BCST 16(DI), Z18, Z4
-	VFMADD231PS.BCST 16(R8), Z18, Z5
-	VFMADD231PS.BCST 16(R9), Z18, Z2
-	VPSRLD           $0x14, Z1, Z18
-	VPERMPS          Z0, Z18, Z18
-	VFMADD231PS.BCST 20(SI), Z18, Z7
-	VFMADD231PS.BCST 20(DI), Z18, Z8
-	VFMADD231PS.BCST 20(R8), Z18, Z9
-	VFMADD231PS.BCST 20(R9), Z18, Z6
-	VPSRLD           $0x18, Z1, Z18
-	VPERMPS          Z0, Z18, Z18
-	VFMADD231PS.BCST 24(SI), Z18, Z11
-	VFMADD231PS.BCST 24(DI), Z18, Z12
-	VFMADD231PS.BCST 24(R8), Z18, Z13
-	VFMADD231PS.BCST 24(R9), Z18, Z10
-	VPSRLD           $0x1c, Z1, Z1
-	VPERMPS          Z0, Z1, Z1
-	VFMADD231PS.BCST 28(SI), Z1, Z15
-	VFMADD231PS.BCST 28(DI), Z1, Z16
-	VFMADD231PS.BCST 28(R8), Z1, Z17
-	VFMADD231PS.BCST 28(R9), Z1, Z14
-	VMOVUPS          128(R10), Z1
-	VPERMPS          Z0, Z1, Z18
-	VFMADD231PS.BCST 32(SI), Z18, Z3
-	VFMADD231PS.BCST 32(DI), Z18, Z4
-	VFMADD231PS.BCST 32(R8), Z18, Z5
-	VFMADD231PS.BCST 32(R9), Z18, Z2
-	VPSRLD           $0x04, Z1, Z18
-	VPERMPS          Z0, Z18, Z18
-	VFMADD231PS.BCST 36(SI), Z18, Z7
-	VFMADD231PS.BCST 36(DI), Z18, Z8
-	VFMADD231PS.BCST 36(R8), Z18, Z9
-	VFMADD231PS.BCST 36(R9), Z18, Z6
-	VPSRLD           $0x08, Z1, Z18
-	VPERMPS          Z0, Z18, Z18
-	VFMADD231PS.BCST 40(SI), Z18, Z11
-	VFMADD231PS.BCST 40(DI), Z18, Z12
-	VFMADD231PS.BCST 40(R8), Z18, Z13
-	VFMADD231PS.BCST 40(R9), Z18, Z10
-	VPSRLD           $0x0c, Z1, Z18
-	VPERMPS          Z0, Z18, Z18
-	VFMADD231PS.BCST 44(SI), Z18, Z15
-	VFMADD231PS.BCST 44(DI), Z18, Z16
-	VFMADD231PS.BCST 44(R8), Z18, Z17
-	VFMADD231PS.BCST 44(R9), Z18, Z14
-	VPSRLD           $0x10, Z1, Z18
-	VPERMPS          Z0, Z18, Z18
-	VFMADD231PS.BCST 48(SI), Z18, Z3
-	VFMADD231PS.BCST 48(DI), Z18, Z4
-	VFMADD231PS.BCST 48(R8), Z18, Z5
-	VFMADD231PS.BCST 48(R9), Z18, Z2
-	VPSRLD           $0x14, Z1, Z18
-	VPERMPS          Z0, Z18, Z18
-	VFMADD231PS.BCST 52(SI), Z18, Z7
-	VFMADD231PS.BCST 52(DI), Z18, Z8
-	VFMADD231PS.BCST 52(R8), Z18, Z9
-	VFMADD231PS.BCST 52(R9), Z18, Z6
-	VPSRLD           $0x18, Z1, Z18
-	VPERMPS          Z0, Z18, Z18
-	VFMADD231PS.BCST 56(SI), Z18, Z11
-	VFMADD231PS.BCST 56(DI), Z18, Z12
-	VFMADD231PS.BCST 56(R8), Z18, Z13
-	VFMADD231PS.BCST 56(R9), Z18, Z10
-	VPSRLD           $0x1c, Z1, Z1
-	VPERMPS          Z0, Z1, Z1
-	VFMADD231PS.BCST 60(SI), Z1, Z15
-	VFMADD231PS.BCST 60(DI), Z1, Z16
-	VFMADD231PS.BCST 60(R8), Z1, Z17
-	VFMADD231PS.BCST 60(R9), Z1, Z14
-	VADDPS           Z3, Z7, Z1
-	VADDPS           Z11, Z15, Z3
-	VADDPS           Z1, Z3, Z1
-	VMOVUPS          (R11), Z3
-	VFMADD213PS      (AX), Z3, Z1
-	VMOVUPS          Z1, (AX)
-	LEAQ             (AX), R14
-	MOVQ             sumStride+24(FP), R15
-	LEAQ             (R14)(R15*4), R14
-	VADDPS           Z4, Z8, Z1
-	VADDPS           Z12, Z16, Z3
-	VADDPS           Z1, Z3, Z1
-	VMOVUPS          (R11), Z3
-	VFMADD213PS      (R14), Z3, Z1
-	VMOVUPS          Z1, (R14)
-	LEAQ             (R14)(R15*4), R14
-	VADDPS           Z5, Z9, Z1
-	VADDPS           Z13, Z17, Z3
-	VADDPS           Z1, Z3, Z1
-	VMOVUPS          (R11), Z3
-	VFMADD213PS      (R14), Z3, Z1
-	VMOVUPS          Z1, (R14)
-	LEAQ             (R14)(R15*4), R14
-	VADDPS           Z2, Z6, Z1
-	VADDPS           Z10, Z14, Z2
-	VADDPS           Z1, Z2, Z1
-	VMOVUPS          (R11), Z2
-	VFMADD213PS      (R14), Z2, Z1
-	VMOVUPS          Z1, (R14)
-	VMOVUPS          64(R10), Z1
-	VPERMPS          Z0, Z1, Z2
-	VBROADCASTSS     (SI), Z3
-	VMULPS           Z3, Z2, Z3
-	VBROADCASTSS     (DI), Z4
-	VMULPS           Z4, Z2, Z4
-	VBROADCASTSS     (R8), Z5
-	VMULPS           Z5, Z2, Z5
-	VBROADCASTSS     (R9), Z6
-	VMULPS           Z6, Z2, Z2
-	VPSRLD           $0x04, Z1, Z6
-	VPERMPS          Z0, Z6, Z6
-	VBROADCASTSS     4(SI), Z7
-	VMULPS           Z7, Z6, Z7
-	VBROADCASTSS     4(DI), Z8
-	VMULPS           Z8, Z6, Z8
-	VBROADCASTSS     4(R8), Z9
-	VMULPS           Z9, Z6, Z9
-	VBROADCASTSS     4(R9), Z10
-	VMULPS           Z10, Z6, Z6
-	VPSRLD           $0x08, Z1, Z10
-	VPERMPS          Z0, Z10, Z10
-	VBROADCASTSS     8(SI), Z11
-	VMULPS           Z11, Z10, Z11
-	VBROADCASTSS     8(DI), Z12
-	VMULPS           Z12, Z10, Z12
-	VBROADCASTSS     8(R8), Z13
-	VMULPS           Z13, Z10, Z13
-	VBROADCASTSS     8(R9), Z14
-	VMULPS           Z14, Z10, Z10
-	VPSRLD           $0x0c, Z1, Z14
-	VPERMPS          Z0, Z14, Z14
-	VBROADCASTSS     12(SI), Z15
-	VMULPS           Z15, Z14, Z15
-	VBROADCASTSS     12(DI), Z16
-	VMULPS           Z16, Z14, Z16
-	VBROADCASTSS     12(R8), Z17
-	VMULPS           Z17, Z14, Z17
-	VBROADCASTSS     12(R9), Z18
-	VMULPS           Z18, Z14, Z14
-	VPSRLD           $0x10, Z1, Z18
-	VPERMPS          Z0, Z18, Z18
-	VFMADD231PS.BCST 16(SI), Z18, Z3
-	VFMADD231PS.BCST 16(DI), Z18, Z4
-	VFMADD231PS.BCST 16(R8), Z18, Z5
-	VFMADD231PS.BCST 16(R9), Z18, Z2
-	VPSRLD           $0x14, Z1, Z18
-	VPERMPS          Z0, Z18, Z18
-	VFMADD231PS.BCST 20(SI), Z18, Z7
-	VFMADD231PS.BCST 20(DI), Z18, Z8
-	VFMADD231PS.BCST 20(R8), Z18, Z9
-	VFMADD231PS.BCST 20(R9), Z18, Z6
-	VPSRLD           $0x18, Z1, Z18
-	VPERMPS          Z0, Z18, Z18
-	VFMADD231PS.BCST 24(SI), Z18, Z11
-	VFMADD231PS.BCST 24(DI), Z18, Z12
-	VFMADD231PS.BCST 24(R8), Z18, Z13
-	VFMADD231PS.BCST 24(R9), Z18, Z10
-	VPSRLD           $0x1c, Z1, Z1
-	VPERMPS          Z0, Z1, Z1
-	VFMADD231PS.BCST 28(SI), Z1, Z15
-	VFMADD231PS.BCST 28(DI), Z1, Z16
-	VFMADD231PS.BCST 28(R8), Z1, Z17
-	VFMADD231PS.BCST 28(R9), Z1, Z14
-	VMOVUPS          192(R10), Z1
-	VPERMPS          Z0, Z1, Z18
-	VFMADD231PS.BCST 32(SI), Z18, Z3
-	VFMADD231PS.BCST 32(DI), Z18, Z4
-	VFMADD231PS.BCST 32(R8), Z18, Z5
-	VFMADD231PS.BCST 32(R9), Z18, Z2
-	VPSRLD           $0x04, Z1, Z18
-	VPERMPS          Z0, Z18, Z18
-	VFMADD231PS.BCST 36(SI), Z18, Z7
-	VFMADD231PS.BCST 36(DI), Z18, Z8
-	VFMADD231PS.BCST 36(R8), Z18, Z9
-	VFMADD231PS.BCST 36(R9), Z18, Z6
-	VPSRLD           $0x08, Z1, Z18
-	VPERMPS          Z0, Z18, Z18
-	VFMADD231PS.BCST 40(SI), Z18, Z11
-	VFMADD231PS.BCST 40(DI), Z18, Z12
-	VFMADD231PS.BCST 40(R8), Z18, Z13
-	VFMADD231PS.BCST 40(R9), Z18, Z10
-	VPSRLD           $0x0c, Z1, Z18
-	VPERMPS          Z0, Z18, Z18
-	VFMADD231PS.BCST 44(SI), Z18, Z15
-	VFMADD231PS.BCST 44(DI), Z18, Z16
-	VFMADD231PS.BCST 44(R8), Z18, Z17
-	VFMADD231PS.BCST 44(R9), Z18, Z14
-	VPSRLD           $0x10, Z1, Z18
-	VPERMPS          Z0, Z18, Z18
-	VFMADD231PS.BCST 48(SI), Z18, Z3
-	VFMADD231PS.BCST 48(DI), Z18, Z4
-	VFMADD231PS.BCST 48(R8), Z18, Z5
-	VFMADD231PS.BCST 48(R9), Z18, Z2
-	VPSRLD           $0x14, Z1, Z18
-	VPERMPS          Z0, Z18, Z18
-	VFMADD231PS.BCST 52(SI), Z18, Z7
-	VFMADD231PS.BCST 52(DI), Z18, Z8
-	VFMADD231PS.BCST 52(R8), Z18, Z9
-	VFMADD231PS.BCST 52(R9), Z18, Z6
-	VPSRLD           $0x18, Z1, Z18
-	VPERMPS          Z0, Z18, Z18
-	VFMADD231PS.BCST 56(SI), Z18, Z11
-	VFMADD231PS.BCST 56(DI), Z18, Z12
-	VFMADD231PS.BCST 56(R8), Z18, Z13
-	VFMADD231PS.BCST 56(R9), Z18, Z10
-	VPSRLD           $0x1c, Z1, Z1
-	VPERMPS          Z0, Z1, Z1
-	VFMADD231PS.BCST 60(SI), Z1, Z15
-	VFMADD231PS.BCST 60(DI), Z1, Z16
-	VFMADD231PS.BCST 60(R8), Z1, Z17
-	VFMADD231PS.BCST 60(R9), Z1, Z14
-	VADDPS           Z3, Z7, Z1
-	VADDPS           Z11, Z15, Z3
-	VADDPS           Z1, Z3, Z1
-	VMOVUPS          64(R11), Z3
-	VFMADD213PS      64(AX), Z3, Z1
-	VMOVUPS          Z1, 64(AX)
-	LEAQ             (AX), R14
-	MOVQ             sumStride+24(FP), R15
-	LEAQ             (R14)(R15*4), R14
-	VADDPS           Z4, Z8, Z1
-	VADDPS           Z12, Z16, Z3
-	VADDPS           Z1, Z3, Z1
-	VMOVUPS          64(R11), Z3
-	VFMADD213PS      64(R14), Z3, Z1
-	VMOVUPS          Z1, 64(R14)
-	LEAQ             (R14)(R15*4), R14
-	VADDPS           Z5, Z9, Z1
-	VADDPS           Z13, Z17, Z3
-	VADDPS           Z1, Z3, Z1
-	VMOVUPS          64(R11), Z3
-	VFMADD213PS      64(R14), Z3, Z1
-	VMOVUPS          Z1, 64(R14)
-	LEAQ             (R14)(R15*4), R14
-	VADDPS           Z2, Z6, Z1
-	VADDPS           Z10, Z14, Z2
-	VADDPS           Z1, Z2, Z1
-	VMOVUPS          64(R11), Z2
-	VFMADD213PS      64(R14), Z2, Z1
-	VMOVUPS          Z1, 64(R14)
-	PREFETCHT1       (R12)
-	PREFETCHT1       64(R12)
-	PREFETCHT1       128(R12)
-	PREFETCHT1       192(R12)
-	ADDQ             $0x00000100, R12
-	ADDQ             $0x00000100, R10
-	ADDQ             $0x00000080, R11
-	ADDQ             $0x00000040, SI
-	ADDQ             $0x00000040, DI
-	ADDQ             $0x00000040, R8
-	ADDQ             $0x00000040, R9
-	SUBQ             $0x00000001, R13
-	JGE              loop2
-
-done2:
-	ADDQ   $0x00000001, R13
-	IMUL3Q $0x04, DX, SI
-	ADDQ   SI, CX
-	MOVQ   sumStride+24(FP), SI
-	IMUL3Q $0x10, SI, SI
-	ADDQ   SI, AX
-	SUBQ   $0x00000004, BX
-	JGE    loop1
-
-done1:
-	ADDQ $0x00000004, BX
-	SUBQ $0x00000002, BX
-	JL   done3
-
-loop3:
-	LEAQ (CX), SI
-	LEAQ (SI), DI
-	ADDQ DX, DI
-	MOVQ codes_base+72(FP), R8
-	MOVQ scales_base+96(FP), R9
-	MOVQ ahead+128(FP), R10
-	MOVQ blocks+120(FP), R11
-	SUBQ $0x00000001, R11
-	JL   done4
-
-loop4:
-	VMOVUPS          (R8), Z1
-	VPERMPS          Z0, Z1, Z2
-	VBROADCASTSS     (SI), Z3
-	VMULPS           Z3, Z2, Z3
-	VBROADCASTSS     (DI), Z4
-	VMULPS           Z4, Z2, Z2
-	VPSRLD           $0x04, Z1, Z4
-	VPERMPS          Z0, Z4, Z4
-	VBROADCASTSS     4(SI), Z5
-	VMULPS           Z5, Z4, Z5
-	VBROADCASTSS     4(DI), Z6
-	VMULPS           Z6, Z4, Z4
-	VPSRLD           $0x08, Z1, Z6
-	VPERMPS          Z0, Z6, Z6
-	VBROADCASTSS     8(SI), Z7
-	VMULPS           Z7, Z6, Z7
-	VBROADCASTSS     8(DI), Z8
-	VMULPS           Z8, Z6, Z6
-	VPSRLD           $0x0c, Z1, Z8
-	VPERMPS          Z0, Z8, Z8
-	VBROADCASTSS     12(SI), Z9
-	VMULPS           Z9, Z8, Z9
-	VBROADCASTSS     12(DI), Z10
-	VMULPS           Z10, Z8, Z8
-	VPSRLD           $0x10, Z1, Z10
-	VPERMPS          Z0, Z10, Z10
-	VFMADD231PS.BCST 16(SI), Z10, Z3
-	VFMADD231PS.BCST 16(DI), Z10, Z2
-	VPSRLD           $0x14, Z1, Z10
-	VPERMPS          Z0, Z10, Z10
-	VFMADD231PS.BCST 20(SI), Z10, Z5
-	VFMADD231PS.BCST 20(DI), Z10, Z4
-	VPSRLD           $0x18, Z1, Z10
-	VPERMPS          Z0, Z10, Z10
-	VFMADD231PS.BCST 24(SI), Z10, Z7
-	VFMADD231PS.BCST 24(DI), Z10, Z6
-	VPSRLD           $0x1c, Z1, Z1
-	VPERMPS          Z0, Z1, Z1
-	VFMADD231PS.BCST 28(SI), Z1, Z9
-	VFMADD231PS.BCST 28(DI), Z1, Z8
-	VMOVUPS          128(R8), Z1
-	VPERMPS          Z0, Z1, Z10
-	VFMADD231PS.BCST 32(SI), Z10, Z3
-	VFMADD231PS.BCST 32(DI), Z10, Z2
-	VPSRLD           $0x04, Z1, Z10
-	VPERMPS          Z0, Z10, Z10
-	VFMADD231PS.BCST 36(SI), Z10, Z5
-	VFMADD231PS.BCST 36(DI), Z10, Z4
-	VPSRLD           $0x08, Z1, Z10
-	VPERMPS          Z0, Z10, Z10
-	VFMADD231PS.BCST 40(SI), Z10, Z7
-	VFMADD231PS.BCST 40(DI), Z10, Z6
-	VPSRLD           $0x0c, Z1, Z10
-	VPERMPS          Z0, Z10, Z10
-	VFMADD231PS.BCST 44(SI), Z10, Z9
-	VFMADD231PS.BCST 44(DI), Z10, Z8
-	VPSRLD           $0x10, Z1, Z10
-	VPERMPS          Z0, Z10, Z10
-	VFMADD231PS.BCST 48(SI), Z10, Z3
-	VFMADD231PS.BCST 48(DI), Z10, Z2
-	VPSRLD           $0x14, Z1, Z10
-	VPERMPS          Z0, Z10, Z10
-	VFMADD231PS.BCST 52(SI), Z10, Z5
-	VFMADD231PS.BCST 52(DI), Z10, Z4
-	VPSRLD           $0x18, Z1, Z10
-	VPERMPS          Z0, Z10, Z10
-	VFMADD231PS.BCST 56(SI), Z10, Z7
-	VFMADD231PS.BCST 56(DI), Z10, Z6
-	VPSRLD           $0x1c, Z1, Z1
-	VPERMPS          Z0, Z1, Z1
-	VFMADD231PS.BCST 60(SI), Z1, Z9
-	VFMADD231PS.BCST 60(DI), Z1, Z8
-	VADDPS           Z3, Z5, Z1
-	VADDPS           Z7, Z9, Z3
-	VADDPS           Z1, Z3, Z1
-	VMOVUPS          (R9), Z3
-	VFMADD213PS      (AX), Z3, Z1
-	VMOVUPS          Z1, (AX)
-	LEAQ             (AX), R12
-	MOVQ             sumStride+24(FP), R13
-	LEAQ             (R12)(R13*4), R12
-	VADDPS           Z2, Z4, Z1
-	VADDPS           Z6, Z8, Z2
-	VADDPS           Z1, Z2, Z1
-	VMOVUPS          (R9), Z2
-	VFMADD213PS      (R12), Z2, Z1
-	VMOVUPS          Z1, (R12)
-	VMOVUPS          64(R8), Z1
-	VPERMPS          Z0, Z1, Z2
-	VBROADCASTSS     (SI), Z3
-	VMULPS           Z3, Z2, Z3
-	VBROADCASTSS     (DI), Z4
-	VMULPS           Z4, Z2, Z2
-	VPSRLD           $0x04, Z1, Z4
-	VPERMPS          Z0, Z4, Z4
-	VBROADCASTSS     4(SI), Z5
-	VMULPS           Z5, Z4, Z5
-	VBROADCASTSS     4(DI), Z6
-	VMULPS           Z6, Z4, Z4
-	VPSRLD           $0x08, Z1, Z6
-	VPERMPS          Z0, Z6, Z6
-	VBROADCASTSS     8(SI), Z7
-	VMULPS           Z7, Z6, Z7
-	VBROADCASTSS     8(DI), Z8
-	VMULPS           Z8, Z6, Z6
-	VPSRLD           $0x0c, Z1, Z8
-	VPERMPS          Z0, Z8, Z8
-	VBROADCASTSS     12(SI), Z9
-	VMULPS           Z9, Z8, Z9
-	VBROADCASTSS     12(DI), Z10
-	VMULPS           Z10, Z8, Z8
-	VPSRLD           $0x10, Z1, Z10
-	VPERMPS          Z0, Z10, Z10
-	VFMADD231PS.BCST 16(SI), Z10, Z3
-	VFMADD231PS.BCST 16(DI), Z10, Z2
-	VPSRLD           $0x14, Z1, Z10
-	VPERMPS          Z0, Z10, Z10
-	VFMADD231PS.BCST 20(SI), Z10, Z5
-	VFMADD231PS.BCST 20(DI), Z10, Z4
-	VPSRLD           $0x18, Z1, Z10
-	VPERMPS          Z0, Z10, Z10
-	VFMADD231PS.BCST 24(SI), Z10, Z7
-	VFMADD231PS.BCST 24(DI), Z10, Z6
-	VPSRLD           $0x1c, Z1, Z1
-	VPERMPS          Z0, Z1, Z1
-	VFMADD231PS.BCST 28(SI), Z1, Z9
-	VFMADD231PS.BCST 28(DI), Z1, Z8
-	VMOVUPS          192(R8), Z1
-	VPERMPS          Z0, Z1, Z10
-	VFMADD231PS.BCST 32(SI), Z10, Z3
-	VFMADD231PS.BCST 32(DI), Z10, Z2
-	VPSRLD           $0x04, Z1, Z10
-	VPERMPS          Z0, Z10, Z10
-	VFMADD231PS.BCST 36(SI), Z10, Z5
-	VFMADD231PS.BCST 36(DI), Z10, Z4
-	VPSRLD           $0x08, Z1, Z10
-	VPERMPS          Z0, Z10, Z10
-	VFMADD231PS.BCST 40(SI), Z10, Z7
-	VFMADD231PS.BCST 40(DI), Z10, Z6
-	VPSRLD           $0x0c, Z1, Z10
-	VPERMPS          Z0, Z10, Z10
-	VFMADD231PS.BCST 44(SI), Z10, Z9
-	VFMADD231PS.BCST 44(DI), Z10, Z8
-	VPSRLD           $0x10, Z1, Z10
-	VPERMPS          Z0, Z10, Z10
-	VFMADD231PS.BCST 48(SI), Z10, Z3
-	VFMADD231PS.BCST 48(DI), Z10, Z2
-	VPSRLD           $0x14, Z1, Z10
-	VPERMPS          Z0, Z10, Z10
-	VFMADD231PS.BCST 52(SI), Z10, Z5
-	VFMADD231PS.BCST 52(DI), Z10, Z4
-	VPSRLD           $0x18, Z1, Z10
-	VPERMPS          Z0, Z10, Z10
-	VFMADD231PS.BCST 56(SI), Z10, Z7
-	VFMADD231PS.BCST 56(DI), Z10, Z6
-	VPSRLD           $0x1c, Z1, Z1
-	VPERMPS          Z0, Z1, Z1
-	VFMADD231PS.BCST 60(SI), Z1, Z9
-	VFMADD231PS.BCST 60(DI), Z1, Z8
-	VADDPS           Z3, Z5, Z1
-	VADDPS           Z7, Z9, Z3
-	VADDPS           Z1, Z3, Z1
-	VMOVUPS          64(R9), Z3
-	VFMADD213PS      64(AX), Z3, Z1
-	VMOVUPS          Z1, 64(AX)
-	LEAQ             (AX), R12
-	MOVQ             sumStride+24(FP), R13
-	LEAQ             (R12)(R13*4), R12
-	VADDPS           Z2, Z4, Z1
-	VADDPS           Z6, Z8, Z2
-	VADDPS           Z1, Z2, Z1
-	VMOVUPS          64(R9), Z2
-	VFMADD213PS      64(R12), Z2, Z1
-	VMOVUPS          Z1, 64(R12)
-	PREFETCHT1       (R10)
-	PREFETCHT1       64(R10)
-	PREFETCHT1       128(R10)
-	PREFETCHT1       192(R10)
-	ADDQ             $0x00000100, R10
-	ADDQ             $0x00000100, R8
-	ADDQ             $0x00000080, R9
-	ADDQ             $0x00000040, SI
-	ADDQ             $0x00000040, DI
-	SUBQ             $0x00000001, R11
-	JGE              loop4
-
-done4:
-	ADDQ   $0x00000001, R11
-	IMUL3Q $0x02, DX, SI
-	ADDQ   SI, CX
-	MOVQ   sumStride+24(FP), SI
-	IMUL3Q $0x08, SI, SI
-	ADDQ   SI, AX
-	SUBQ   $0x00000002, BX
-	JGE    loop3
-
-done3:
-	ADDQ $0x00000002, BX
-	SUBQ $0x00000001, BX
-	JL   done5
-
-loop5:
-	LEAQ (CX), SI
-	MOVQ codes_base+72(FP), DI
-	MOVQ scales_base+96(FP), R8
-	MOVQ ahead+128(FP), R9
-	MOVQ blocks+120(FP), R10
-	SUBQ $0x00000001, R10
-	JL   done6
-
-loop6:
-	VMOVUPS          (DI), Z1
-	VPERMPS          Z0, Z1, Z2
-	VBROADCASTSS     (SI), Z3
-	VMULPS           Z3, Z2, Z2
-	VPSRLD           $0x04, Z1, Z3
-	VPERMPS          Z0, Z3, Z3
-	VBROADCASTSS     4(SI), Z4
-	VMULPS           Z4, Z3, Z3
-	VPSRLD           $0x08, Z1, Z4
-	VPERMPS          Z0, Z4, Z4
-	VBROADCASTSS     8(SI), Z5
-	VMULPS           Z5, Z4, Z4
-	VPSRLD           $0x0c, Z1, Z5
-	VPERMPS          Z0, Z5, Z5
-	VBROADCASTSS     12(SI), Z6
-	VMULPS           Z6, Z5, Z5
-	VPSRLD           $0x10, Z1, Z6
-	VPERMPS          Z0, Z6, Z6
-	VFMADD231PS.BCST 16(SI), Z6, Z2
-	VPSRLD           $0x14, Z1, Z6
-	VPERMPS          Z0, Z6, Z6
-	VFMADD231PS.BCST 20(SI), Z6, Z3
-	VPSRLD           $0x18, Z1, Z6
-	VPERMPS          Z0, Z6, Z6
-	VFMADD231PS.BCST 24(SI), Z6, Z4
-	VPSRLD           $0x1c, Z1, Z1
-	VPERMPS          Z0, Z1, Z1
-	VFMADD231PS.BCST 28(SI), Z1, Z5
-	VMOVUPS          128(DI), Z1
-	VPERMPS          Z0, Z1, Z6
-	VFMADD231PS.BCST 32(SI), Z6, Z2
-	VPSRLD           $0x04, Z1, Z6
-	VPERMPS          Z0, Z6, Z6
-	VFMADD231PS.BCST 36(SI), Z6, Z3
-	VPSRLD           $0x08, Z1, Z6
-	VPERMPS          Z0, Z6, Z6
-	VFMADD231PS.BCST 40(SI), Z6, Z4
-	VPSRLD           $0x0c, Z1, Z6
-	VPERMPS          Z0, Z6, Z6
-	VFMADD231PS.BCST 44(SI), Z6, Z5
-	VPSRLD           $0x10, Z1, Z6
-	VPERMPS          Z0, Z6, Z6
-	VFMADD231PS.BCST 48(SI), Z6, Z2
-	VPSRLD           $0x14, Z1, Z6
-	VPERMPS          Z0, Z6, Z6
-	VFMADD231PS.BCST 52(SI), Z6, Z3
-	VPSRLD           $0x18, Z1, Z6
-	VPERMPS          Z0, Z6, Z6
-	VFMADD231PS.BCST 56(SI), Z6, Z4
-	VPSRLD           $0x1c, Z1, Z1
-	VPERMPS          Z0, Z1, Z1
-	VFMADD231PS.BCST 60(SI), Z1, Z5
-	VADDPS           Z2, Z3, Z1
-	VADDPS           Z4, Z5, Z2
-	VADDPS           Z1, Z2, Z1
-	VMOVUPS          (R8), Z2
-	VFMADD213PS      (AX), Z2, Z1
-	VMOVUPS          Z1, (AX)
-	VMOVUPS          64(DI), Z1
-	VPERMPS          Z0, Z1, Z2
-	VBROADCASTSS     (SI), Z3
-	VMULPS           Z3, Z2, Z2
-	VPSRLD           $0x04, Z1, Z3
-	VPERMPS          Z0, Z3, Z3
-	VBROADCASTSS     4(SI), Z4
-	VMULPS           Z4, Z3, Z3
-	VPSRLD           $0x08, Z1, Z4
-	VPERMPS          Z0, Z4, Z4
-	VBROADCASTSS     8(SI), Z5
-	VMULPS           Z5, Z4, Z4
-	VPSRLD           $0x0c, Z1, Z5
-	VPERMPS          Z0, Z5, Z5
-	VBROADCASTSS     12(SI), Z6
-	VMULPS           Z6, Z5, Z5
-	VPSRLD           $0x10, Z1, Z6
-	VPERMPS          Z0, Z6, Z6
-	VFMADD231PS.BCST 16(SI), Z6, Z2
-	VPSRLD           $0x14, Z1, Z6
-	VPERMPS          Z0, Z6, Z6
-	VFMADD231PS.BCST 20(SI), Z6, Z3
-	VPSRLD           $0x18, Z1, Z6
-	VPERMPS          Z0, Z6, Z6
-	VFMADD231PS.BCST 24(SI), Z6, Z4
-	VPSRLD           $0x1c, Z1, Z1
-	VPERMPS          Z0, Z1, Z1
-	VFMADD231PS.BCST 28(SI), Z1, Z5
-	VMOVUPS          192(DI), Z1
-	VPERMPS          Z0, Z1, Z6
-	VFMADD231PS.BCST 32(SI), Z6, Z2
-	VPSRLD           $0x04, Z1, Z6
-	VPERMPS          Z0, Z6, Z6
-	VFMADD231PS.BCST 36(SI), Z6, Z3
-	VPSRLD           $0x08, Z1, Z6
-	VPERMPS          Z0, Z6, Z6
-	VFMADD231PS.BCST 40(SI), Z6, Z4
-	VPSRLD           $0x0c, Z1, Z6
-	VPERMPS          Z0, Z6, Z6
-	VFMADD231PS.BCST 44(SI), Z6, Z5
-	VPSRLD           $0x10, Z1, Z6
-	VPERMPS          Z0, Z6, Z6
-	VFMADD231PS.BCST 48(SI), Z6, Z2
-	VPSRLD           $0x14, Z1, Z6
-	VPERMPS          Z0, Z6, Z6
-	VFMADD231PS.BCST 52(SI), Z6, Z3
-	VPSRLD           $0x18, Z1, Z6
-	VPERMPS          Z0, Z6, Z6
-	VFMADD231PS.BCST 56(SI), Z6, Z4
-	VPSRLD           $0x1c, Z1, Z1
-	VPERMPS          Z0, Z1, Z1
-	VFMADD231PS.BCST 60(SI), Z1, Z5
-	VADDPS           Z2, Z3, Z1
-	VADDPS           Z4, Z5, Z2
-	VADDPS           Z1, Z2, Z1
-	VMOVUPS          64(R8), Z2
-	VFMADD213PS      64(AX), Z2, Z1
-	VMOVUPS          Z1, 64(AX)
-	PREFETCHT1       (R9)
-	PREFETCHT1       64(R9)
-	PREFETCHT1       128(R9)
-	PREFETCHT1       192(R9)
-	ADDQ             $0x00000100, R9
-	ADDQ             $0x00000100, DI
-	ADDQ             $0x00000080, R8
-	ADDQ             $0x00000040, SI
-	SUBQ             $0x00000001, R10
-	JGE              loop6
-
-done6:
-	ADDQ   $0x00000001, R10
-	IMUL3Q $0x01, DX, SI
-	ADDQ   SI, CX
-	MOVQ   sumStride+24(FP), SI
-	IMUL3Q $0x04, SI, SI
-	ADDQ   SI, AX
-	SUBQ   $0x00000001, BX
-	JGE    loop5
-
-done5:
-	ADDQ $0x00000001, BX
-	VZEROUPPER
-	RET
-
-// func decodeTileNVAVX512(tile []float32, codes []byte, scales []float32, blocks int, ahead uintptr)
-// Requires: AVX, AVX512F, MMX+
-TEXT ·decodeTileNVAVX512(SB), NOSPLIT, $0-88
-	MOVQ    tile_base+0(FP), AX
-	MOVQ    codes_base+24(FP), CX
-	MOVQ    scales_base+48(FP), DX
-	MOVQ    ahead+80(FP), BX
-	VMOVUPS constant30<>+0(SB), Z0
-	MOVQ    blocks+72(FP), SI
-	SUBQ    $0x00000001, SI
-	JL      done1
-
-loop1:
-	VMOVUPS (DX), Z1
-	VMOVUPS 64(DX), Z2
-	MOVQ    $0x00000002, DI
-	SUBQ    $0x00000001, DI
-	JL      done2
-
-loop2:
-	VMOVUPS    (CX), Z3
-	VPERMPS    Z0, Z3, Z4
-	VMULPS     Z1, Z4, Z4
-	VMOVUPS    Z4, (AX)
-	VPSRLD     $0x04, Z3, Z4
-	VPERMPS    Z0, Z4, Z4
-	VMULPS     Z1, Z4, Z4
-	VMOVUPS    Z4, 128(AX)
-	VPSRLD     $0x08, Z3, Z4
-	VPERMPS    Z0, Z4, Z4
-	VMULPS     Z1, Z4, Z4
-	VMOVUPS    Z4, 256(AX)
-	VPSRLD     $0x0c, Z3, Z4
-	VPERMPS    Z0, Z4, Z4
-	VMULPS     Z1, Z4, Z4
-	VMOVUPS    Z4, 384(AX)
-	VPSRLD     $0x10, Z3, Z4
-	VPERMPS    Z0, Z4, Z4
-	VMULPS     Z1, Z4, Z4
-	VMOVUPS    Z4, 512(AX)
-	VPSRLD     $0x14, Z3, Z4
-	VPERMPS    Z0, Z4, Z4
-	VMULPS     Z1, Z4, Z4
-	VMOVUPS    Z4, 640(AX)
-	VPSRLD     $0x18, Z3, Z4
-	VPERMPS    Z0, Z4, Z4
-	VMULPS     Z1, Z4, Z4
-	VMOVUPS    Z4, 768(AX)
-	VPSRLD     $0x1c, Z3, Z3
-	VPERMPS    Z0, Z3, Z3
-	VMULPS     Z1, Z3, Z3
-	VMOVUPS    Z3, 896(AX)
-	VMOVUPS    64(CX), Z3
-	VPERMPS    Z0, Z3, Z4
-	VMULPS     Z2, Z4, Z4
-	VMOVUPS    Z4, 64(AX)
-	VPSRLD     $0x04, Z3, Z4
-	VPERMPS    Z0, Z4, Z4
-	VMULPS     Z2, Z4, Z4
-	VMOVUPS    Z4, 192(AX)
-	VPSRLD     $0x08, Z3, Z4
-	VPERMPS    Z0, Z4, Z4
-	VMULPS     Z2, Z4, Z4
-	VMOVUPS    Z4, 320(AX)
-	VPSRLD     $0x0c, Z3, Z4
-	VPERMPS    Z0, Z4, Z4
-	VMULPS     Z2, Z4, Z4
-	VMOVUPS    Z4, 448(AX)
-	VPSRLD     $0x10, Z3, Z4
-	VPERMPS    Z0, Z4, Z4
-	VMULPS     Z2, Z4, Z4
-	VMOVUPS    Z4, 576(AX)
-	VPSRLD     $0x14, Z3, Z4
-	VPERMPS    Z0, Z4, Z4
-	VMULPS     Z2, Z4, Z4
-	VMOVUPS    Z4, 704(AX)
-	VPSRLD     $0x18, Z3, Z4
-	VPERMPS    Z0, Z4, Z4
-	VMULPS     Z2, Z4, Z4
-	VMOVUPS    Z4, 832(AX)
-	VPSRLD     $0x1c, Z3, Z3
-	VPERMPS    Z0, Z3, Z3
-	VMULPS     Z2, Z3, Z3
-	VMOVUPS    Z3, 960(AX)
-	PREFETCHT1 (BX)
-	PREFETCHT1 64(BX)
+	ADDQ       $0x00000080, SI
+	ADDQ       R10, DI
+	LEAQ       (DI)(R10*4), R11
+	LEAQ       (DI)(R8*1), R12
+	PREFETCHT1 (R12)
+	LEAQ       (R12)(R10*2), R12
+	PREFETCHT1 (R12)
+	LEAQ       (R12)(R10*2), R12
+	PREFETCHT1 (R12)
+	LEAQ       (R12)(R10*2), R12
+	PREFETCHT1 (R12)
+	VMOVUPS    (DI), Z0
+	VPSHUFB    constant28<>+0(SB), Z0, Z0
+	VMOVUPS    (DI)(R10*2), Z1
+	VPSHUFB    constant28<>+0(SB), Z1, Z1
+	VPUNPCKLBW Z1, Z0, Z2
+	VPUNPCKHBW Z1, Z0, Z0
+	VMOVUPS    (R11), Z1
+	VPSHUFB    constant28<>+0(SB), Z1, Z1
+	VMOVUPS    (R11)(R10*2), Z3
+	VPSHUFB    constant28<>+0(SB), Z3, Z3
+	VPUNPCKLBW Z3, Z1, Z4
+	VPUNPCKHBW Z3, Z1, Z1
+	VPUNPCKLWD Z4, Z2, Z3
+	VANDPS     constant19<>+0(SB), Z3, Z5
+	VPADDB     (CX), Z5, Z5
+	VMOVUPS    Z5, (AX)
+	VPSRLD     $0x04, Z3, Z3
+	VANDPS     constant19<>+0(SB), Z3, Z3
+	VPADDB     128(CX), Z3, Z3
+	VMOVUPS    Z3, (DX)
+	VPUNPCKHWD Z4, Z2, Z2
+	VANDPS     constant19<>+0(SB), Z2, Z3
+	VPADDB     256(CX), Z3, Z3
+	VMOVUPS    Z3, (BX)
+	VPSRLD     $0x04, Z2, Z2
+	VANDPS     constant19<>+0(SB), Z2, Z2
+	VPADDB     384(CX), Z2, Z2
+	VMOVUPS    Z2, (SI)
+	VPUNPCKLWD Z1, Z0, Z2
+	VANDPS     constant19<>+0(SB), Z2, Z3
+	VPADDB     64(CX), Z3, Z3
+	VMOVUPS    Z3, 64(AX)
+	VPSRLD     $0x04, Z2, Z2
+	VANDPS     constant19<>+0(SB), Z2, Z2
+	VPADDB     192(CX), Z2, Z2
+	VMOVUPS    Z2, 64(DX)
+	VPUNPCKHWD Z1, Z0, Z0
+	VANDPS     constant19<>+0(SB), Z0, Z1
+	VPADDB     320(CX), Z1, Z1
+	VMOVUPS    Z1, 64(BX)
+	VPSRLD     $0x04, Z0, Z0
+	VANDPS     constant19<>+0(SB), Z0, Z0
+	VPADDB     448(CX), Z0, Z0
+	VMOVUPS    Z0, 64(SI)
+	ADDQ       $0x00000080, AX
+	ADDQ       $0x00000080, DX
 	ADDQ       $0x00000080, BX
-	ADDQ       $0x00000080, CX
-	ADDQ       $0x00000400, AX
-	SUBQ       $0x00000001, DI
-	JGE        loop2
-
-done2:
-	ADDQ $0x00000001, DI
-	ADDQ $0x00000080, DX
-	SUBQ $0x00000001, SI
-	JGE  loop1
+	ADDQ       $0x00000080, SI
+	ADDQ       R10, DI
+	LEAQ       (DI)(R10*2), DI
+	LEAQ       (DI)(R10*4), DI
+	SUBQ       $0x00000008, R9
+	JGE        loop1
 
 done1:
-	ADDQ $0x00000001, SI
+	ADDQ $0x00000008, R9
 	VZEROUPPER
 	RET
-
-// func streamRowsNVAVX512(sums []float32, x []byte, plane int, codes []byte, codeStride int, scales []byte, scaleStride int, rows int, blocks int)
-// Requires: AVX, AVX2, AVX512BW, AVX512DQ, AVX512F, AVX512VNNI, MMX+
-TEXT ·streamRowsNVAVX512(SB), NOSPLIT, $0-136
-	MOVQ    sums_base+0(FP), AX
-	MOVQ    codes_base+56(FP), CX
-	MOVQ    scales_base+88(FP), DX
-	VMOVUPS constant18<>+0(SB), Z0
-	VMOVUPS constant19<>+0(SB), Z1
-	VMOVUPS constant20<>+0(SB), Z2
-	VMOVUPS constant32<>+0(SB), Z3
-	MOVQ    rows+120(FP), BX
-	SUBQ    $0x00000001, BX
-	JL      done1
-
-loop1:
-	MOVQ    x_base+24(FP), SI
-	MOVQ    plane+48(FP), DI
-	LEAQ    (SI)(DI*2), R8
-	LEAQ    (CX), R9
-	LEAQ    (DX), R10
-	VMOVUPS constant7<>+0(SB), Z4
-	MOVQ    blocks+128(FP), R11
-	SUBQ    $0x00000010, R11
-	JL      done2
-
-loop2:
-	PREFETCHT1   4096(R9)
-	VMOVUPS      (R9), Z5
-	VANDPS       Z1, Z5, Z6
-	VPSHUFB      Z6, Z0, Z6
-	VBROADCASTSS constant7<>+0(SB), Z7
-	VPDPBUSD     (SI), Z6, Z7
-	VPSRLD       $0x04, Z5, Z5
-	VANDPS       Z1, Z5, Z5
-	VPSHUFB      Z5, Z0, Z5
-	VPDPBUSD     (SI)(DI*1), Z5, Z7
-	PREFETCHT1   4160(R9)
-	VMOVUPS      64(R9), Z5
-	VANDPS       Z1, Z5, Z6
-	VPSHUFB      Z6, Z0, Z6
-	VBROADCASTSS constant7<>+0(SB), Z8
-	VPDPBUSD     64(SI), Z6, Z8
-	VPSRLD       $0x04, Z5, Z5
-	VANDPS       Z1, Z5, Z5
-	VPSHUFB      Z5, Z0, Z5
-	VPDPBUSD     64(SI)(DI*1), Z5, Z8
-	VPACKSSDW    Z8, Z7, Z5
-	VPMADDWD     Z2, Z5, Z5
-	VPERMD       Z5, Z3, Z5
-	PREFETCHT0   1024(R10)
-	VPMOVZXBD    (R10), Z6
-	VPSLLD       $0x18, Z6, Z6
-	VANDPS       constant10<>+0(SB), Z6, Z7
-	VPSRLD       $0x04, Z7, Z8
-	VPADDD       constant11<>+0(SB), Z8, Z8
-	VADDPS       Z8, Z8, Z9
-	VSUBPS       constant12<>+0(SB), Z9, Z9
-	VMINPS       Z8, Z9, Z8
-	VPADDD       constant13<>+0(SB), Z7, Z7
-	VPSRAD       $0x1f, Z7, Z7
-	VANDPS       constant14<>+0(SB), Z6, Z6
-	VORPS        Z8, Z6, Z6
-	VORPS        Z7, Z6, Z6
-	VMULPS       (R8)(DI*1), Z6, Z6
-	VPADDD       (R8), Z5, Z5
-	VCVTDQ2PS    Z5, Z5
-	VFMADD231PS  Z5, Z6, Z4
-	ADDQ         $0x00000080, R9
-	ADDQ         $0x00000080, SI
-	ADDQ         $0x00000040, R8
-	ADDQ         $0x00000010, R10
-	SUBQ         $0x00000010, R11
-	JGE          loop2
-
-done2:
-	ADDQ          $0x00000010, R11
-	VEXTRACTI64X4 $0x01, Z4, Y5
-	VADDPS        Y5, Y4, Y4
-	VEXTRACTI128  $0x01, Y4, X5
-	VADDPS        X5, X4, X4
-	VPSHUFD       $0x4e, X4, X5
-	VADDPS        X5, X4, X4
-	VPSHUFD       $0xb1, X4, X5
-	VADDPS        X5, X4, X4
-	VMOVD         X4, (AX)
-	ADDQ          $0x00000004, AX
-	ADDQ          codeStride+80(FP), CX
-	ADDQ          scaleStride+112(FP), DX
-	SUBQ          $0x00000001, BX
-	JGE           loop1
-
-done1:
-	ADDQ $0x00000001, BX
-	VZEROUPPER
-	RET
-
-DATA constant32<>+0(SB)/8, $0x0000000100000000
-DATA constant32<>+8(SB)/8, $0x0000000500000004
-DATA constant32<>+16(SB)/8, $0x0000000900000008
-DATA constant32<>+24(SB)/8, $0x0000000d0000000c
-DATA constant32<>+32(SB)/8, $0x0000000300000002
-DATA constant32<>+40(SB)/8, $0x0000000700000006
-DATA constant32<>+48(SB)/8, $0x0000000b0000000a
-DATA constant32<>+56(SB)/8, $0x0000000f0000000e
-GLOBL constant32<>(SB), RODATA|NOPTR, $64
 
 // func tryGridsAVX512(levels []float32, errors []float32, grids []float32, weights []float32, importance []float32, feedback []float32, mask uint32, rounder float32)
 // Requires: AVX, AVX512DQ, AVX512F
@@ -7021,19 +2634,19 @@ TEXT ·tryGridsAVX512(SB), NOSPLIT, $0-152
 	MOVQ    importance_base+96(FP), DI
 	MOVQ    feedback_base+120(FP), R8
 	XORL    R9, R9
-	VMOVUPS constant33<>+0(SB), Z0
+	VMOVUPS constant30<>+0(SB), Z0
 	VDIVPS  (BX), Z0, Z0
 	VMOVUPS constant7<>+0(SB), Z1
 	VMOVUPS Z1, 768(BX)
-	VMOVUPS constant33<>+0(SB), Z1
+	VMOVUPS constant30<>+0(SB), Z1
 	VDIVPS  64(BX), Z1, Z1
 	VMOVUPS constant7<>+0(SB), Z2
 	VMOVUPS Z2, 832(BX)
-	VMOVUPS constant33<>+0(SB), Z2
+	VMOVUPS constant30<>+0(SB), Z2
 	VDIVPS  128(BX), Z2, Z2
 	VMOVUPS constant7<>+0(SB), Z3
 	VMOVUPS Z3, 896(BX)
-	VMOVUPS constant33<>+0(SB), Z3
+	VMOVUPS constant30<>+0(SB), Z3
 	VDIVPS  192(BX), Z3, Z3
 	VMOVUPS constant7<>+0(SB), Z4
 	VMOVUPS Z4, 960(BX)
@@ -7075,7 +2688,7 @@ done2:
 	VMINPS       512(BX), Z11, Z11
 	VMAXPS       256(BX), Z11, Z11
 	VANDPS       Z8, Z11, Z12
-	VMAXPS       constant33<>+0(SB), Z12, Z12
+	VMAXPS       constant30<>+0(SB), Z12, Z12
 	VMULPS       Z9, Z12, Z12
 	VADDPS       Z12, Z11, Z11
 	VSUBPS       Z12, Z11, Z11
@@ -7093,7 +2706,7 @@ done2:
 	VMINPS       576(BX), Z4, Z4
 	VMAXPS       320(BX), Z4, Z4
 	VANDPS       Z8, Z4, Z11
-	VMAXPS       constant33<>+0(SB), Z11, Z11
+	VMAXPS       constant30<>+0(SB), Z11, Z11
 	VMULPS       Z9, Z11, Z11
 	VADDPS       Z11, Z4, Z4
 	VSUBPS       Z11, Z4, Z4
@@ -7111,7 +2724,7 @@ done2:
 	VMINPS       640(BX), Z4, Z4
 	VMAXPS       384(BX), Z4, Z4
 	VANDPS       Z8, Z4, Z5
-	VMAXPS       constant33<>+0(SB), Z5, Z5
+	VMAXPS       constant30<>+0(SB), Z5, Z5
 	VMULPS       Z9, Z5, Z5
 	VADDPS       Z5, Z4, Z4
 	VSUBPS       Z5, Z4, Z4
@@ -7129,7 +2742,7 @@ done2:
 	VMINPS       704(BX), Z4, Z4
 	VMAXPS       448(BX), Z4, Z4
 	VANDPS       Z8, Z4, Z5
-	VMAXPS       constant33<>+0(SB), Z5, Z5
+	VMAXPS       constant30<>+0(SB), Z5, Z5
 	VMULPS       Z9, Z5, Z5
 	VADDPS       Z5, Z4, Z4
 	VSUBPS       Z5, Z4, Z4
@@ -7156,12 +2769,7413 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant33<>+0(SB)/8, $0x3f8000003f800000
-DATA constant33<>+8(SB)/8, $0x3f8000003f800000
-DATA constant33<>+16(SB)/8, $0x3f8000003f800000
-DATA constant33<>+24(SB)/8, $0x3f8000003f800000
-DATA constant33<>+32(SB)/8, $0x3f8000003f800000
-DATA constant33<>+40(SB)/8, $0x3f8000003f800000
-DATA constant33<>+48(SB)/8, $0x3f8000003f800000
-DATA constant33<>+56(SB)/8, $0x3f8000003f800000
+DATA constant30<>+0(SB)/8, $0x3f8000003f800000
+DATA constant30<>+8(SB)/8, $0x3f8000003f800000
+DATA constant30<>+16(SB)/8, $0x3f8000003f800000
+DATA constant30<>+24(SB)/8, $0x3f8000003f800000
+DATA constant30<>+32(SB)/8, $0x3f8000003f800000
+DATA constant30<>+40(SB)/8, $0x3f8000003f800000
+DATA constant30<>+48(SB)/8, $0x3f8000003f800000
+DATA constant30<>+56(SB)/8, $0x3f8000003f800000
+GLOBL constant30<>(SB), RODATA|NOPTR, $64
+
+// func maximaMXAVX512(dst []uint32, values []float32, blocks int)
+// Requires: AVX, AVX2, AVX512DQ, AVX512F
+TEXT ·maximaMXAVX512(SB), NOSPLIT, $0-56
+	MOVQ    dst_base+0(FP), AX
+	MOVQ    values_base+24(FP), CX
+	VMOVUPS constant31<>+0(SB), Z0
+	MOVQ    blocks+48(FP), DX
+	SUBQ    $0x00000001, DX
+	JL      done1
+
+loop1:
+	VANDPS        (CX), Z0, Z1
+	VANDPS        64(CX), Z0, Z2
+	VPMAXSD       Z2, Z1, Z1
+	VEXTRACTI64X4 $0x01, Z1, Y2
+	VPMAXSD       Y2, Y1, Y1
+	VEXTRACTI128  $0x01, Y1, X2
+	VPMAXSD       X2, X1, X1
+	VPSHUFD       $0x4e, X1, X2
+	VPMAXSD       X2, X1, X1
+	VPSHUFD       $0xb1, X1, X2
+	VPMAXSD       X2, X1, X1
+	VMOVD         X1, (AX)
+	ADDQ          $0x00000004, AX
+	ADDQ          $0x00000080, CX
+	SUBQ          $0x00000001, DX
+	JGE           loop1
+
+done1:
+	ADDQ $0x00000001, DX
+	VZEROUPPER
+	RET
+
+DATA constant31<>+0(SB)/8, $0x7fffffff7fffffff
+DATA constant31<>+8(SB)/8, $0x7fffffff7fffffff
+DATA constant31<>+16(SB)/8, $0x7fffffff7fffffff
+DATA constant31<>+24(SB)/8, $0x7fffffff7fffffff
+DATA constant31<>+32(SB)/8, $0x7fffffff7fffffff
+DATA constant31<>+40(SB)/8, $0x7fffffff7fffffff
+DATA constant31<>+48(SB)/8, $0x7fffffff7fffffff
+DATA constant31<>+56(SB)/8, $0x7fffffff7fffffff
+GLOBL constant31<>(SB), RODATA|NOPTR, $64
+
+// func encodeMXAVX512(codes []byte, values []float32, factors []float32, pieces int, ahead uintptr)
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·encodeMXAVX512(SB), NOSPLIT, $0-88
+	MOVQ    codes_base+0(FP), AX
+	MOVQ    values_base+24(FP), CX
+	MOVQ    factors_base+48(FP), DX
+	MOVQ    ahead+80(FP), BX
+	VMOVUPS constant32<>+0(SB), Z0
+	VMOVUPS constant33<>+0(SB), Z1
+	MOVQ    pieces+72(FP), SI
+	SUBQ    $0x00000001, SI
+	JL      done1
+
+loop1:
+	VBROADCASTSS (DX), Z2
+	VMOVUPS      (CX), Z3
+	VANDPS       constant31<>+0(SB), Z3, Z4
+	VMULPS       Z2, Z4, Z4
+	VMOVUPS      Z4, Z5
+	VADDPS       constant34<>+0(SB), Z4, Z6
+	VFMADD213PS  constant35<>+0(SB), Z0, Z5
+	VFMADD213PS  constant36<>+0(SB), Z1, Z4
+	VPMINSD      Z5, Z4, Z4
+	VPMINSD      constant37<>+0(SB), Z6, Z5
+	VPMINSD      Z4, Z5, Z6
+	VPSRLD       $0x1c, Z3, Z3
+	VANDPS       constant6<>+0(SB), Z3, Z3
+	VANDPS       constant38<>+0(SB), Z6, Z4
+	VORPS        Z3, Z4, Z3
+	VMOVUPS      64(CX), Z4
+	VANDPS       constant31<>+0(SB), Z4, Z5
+	VMULPS       Z2, Z5, Z2
+	VMOVUPS      Z2, Z5
+	VADDPS       constant34<>+0(SB), Z2, Z6
+	VFMADD213PS  constant35<>+0(SB), Z0, Z5
+	VFMADD213PS  constant36<>+0(SB), Z1, Z2
+	VPMINSD      Z5, Z2, Z2
+	VPMINSD      constant37<>+0(SB), Z6, Z5
+	VPMINSD      Z2, Z5, Z6
+	VPSRLD       $0x1c, Z4, Z2
+	VANDPS       constant6<>+0(SB), Z2, Z2
+	VANDPS       constant38<>+0(SB), Z6, Z4
+	VORPS        Z2, Z4, Z2
+	VPSRLQ       $0x1c, Z3, Z4
+	VORPS        Z3, Z4, Z3
+	VPMOVQB      Z3, (AX)
+	VPSRLQ       $0x1c, Z2, Z3
+	VORPS        Z2, Z3, Z2
+	VPMOVQB      Z2, 8(AX)
+	PREFETCHT1   (BX)
+	ADDQ         $0x00000040, BX
+	ADDQ         $0x00000010, AX
+	ADDQ         $0x00000080, CX
+	ADDQ         $0x00000004, DX
+	SUBQ         $0x00000001, SI
+	JGE          loop1
+
+done1:
+	ADDQ $0x00000001, SI
+	VZEROUPPER
+	RET
+
+DATA constant32<>+0(SB)/8, $0x4000000040000000
+DATA constant32<>+8(SB)/8, $0x4000000040000000
+DATA constant32<>+16(SB)/8, $0x4000000040000000
+DATA constant32<>+24(SB)/8, $0x4000000040000000
+DATA constant32<>+32(SB)/8, $0x4000000040000000
+DATA constant32<>+40(SB)/8, $0x4000000040000000
+DATA constant32<>+48(SB)/8, $0x4000000040000000
+DATA constant32<>+56(SB)/8, $0x4000000040000000
+GLOBL constant32<>(SB), RODATA|NOPTR, $64
+
+DATA constant33<>+0(SB)/8, $0x3f0000003f000000
+DATA constant33<>+8(SB)/8, $0x3f0000003f000000
+DATA constant33<>+16(SB)/8, $0x3f0000003f000000
+DATA constant33<>+24(SB)/8, $0x3f0000003f000000
+DATA constant33<>+32(SB)/8, $0x3f0000003f000000
+DATA constant33<>+40(SB)/8, $0x3f0000003f000000
+DATA constant33<>+48(SB)/8, $0x3f0000003f000000
+DATA constant33<>+56(SB)/8, $0x3f0000003f000000
 GLOBL constant33<>(SB), RODATA|NOPTR, $64
+
+DATA constant34<>+0(SB)/8, $0x4b0000024b000002
+DATA constant34<>+8(SB)/8, $0x4b0000024b000002
+DATA constant34<>+16(SB)/8, $0x4b0000024b000002
+DATA constant34<>+24(SB)/8, $0x4b0000024b000002
+DATA constant34<>+32(SB)/8, $0x4b0000024b000002
+DATA constant34<>+40(SB)/8, $0x4b0000024b000002
+DATA constant34<>+48(SB)/8, $0x4b0000024b000002
+DATA constant34<>+56(SB)/8, $0x4b0000024b000002
+GLOBL constant34<>(SB), RODATA|NOPTR, $64
+
+DATA constant35<>+0(SB)/8, $0x4b0000004b000000
+DATA constant35<>+8(SB)/8, $0x4b0000004b000000
+DATA constant35<>+16(SB)/8, $0x4b0000004b000000
+DATA constant35<>+24(SB)/8, $0x4b0000004b000000
+DATA constant35<>+32(SB)/8, $0x4b0000004b000000
+DATA constant35<>+40(SB)/8, $0x4b0000004b000000
+DATA constant35<>+48(SB)/8, $0x4b0000004b000000
+DATA constant35<>+56(SB)/8, $0x4b0000004b000000
+GLOBL constant35<>(SB), RODATA|NOPTR, $64
+
+DATA constant36<>+0(SB)/8, $0x4b0000044b000004
+DATA constant36<>+8(SB)/8, $0x4b0000044b000004
+DATA constant36<>+16(SB)/8, $0x4b0000044b000004
+DATA constant36<>+24(SB)/8, $0x4b0000044b000004
+DATA constant36<>+32(SB)/8, $0x4b0000044b000004
+DATA constant36<>+40(SB)/8, $0x4b0000044b000004
+DATA constant36<>+48(SB)/8, $0x4b0000044b000004
+DATA constant36<>+56(SB)/8, $0x4b0000044b000004
+GLOBL constant36<>(SB), RODATA|NOPTR, $64
+
+DATA constant37<>+0(SB)/8, $0x4b0000074b000007
+DATA constant37<>+8(SB)/8, $0x4b0000074b000007
+DATA constant37<>+16(SB)/8, $0x4b0000074b000007
+DATA constant37<>+24(SB)/8, $0x4b0000074b000007
+DATA constant37<>+32(SB)/8, $0x4b0000074b000007
+DATA constant37<>+40(SB)/8, $0x4b0000074b000007
+DATA constant37<>+48(SB)/8, $0x4b0000074b000007
+DATA constant37<>+56(SB)/8, $0x4b0000074b000007
+GLOBL constant37<>(SB), RODATA|NOPTR, $64
+
+DATA constant38<>+0(SB)/8, $0x0000000700000007
+DATA constant38<>+8(SB)/8, $0x0000000700000007
+DATA constant38<>+16(SB)/8, $0x0000000700000007
+DATA constant38<>+24(SB)/8, $0x0000000700000007
+DATA constant38<>+32(SB)/8, $0x0000000700000007
+DATA constant38<>+40(SB)/8, $0x0000000700000007
+DATA constant38<>+48(SB)/8, $0x0000000700000007
+DATA constant38<>+56(SB)/8, $0x0000000700000007
+GLOBL constant38<>(SB), RODATA|NOPTR, $64
+
+// func expandMXAVX512(dst []float32, codes []byte, pieceStride int, scales []float32, global float32, pieces int)
+// Requires: AVX, AVX512F
+TEXT ·expandMXAVX512(SB), NOSPLIT, $0-96
+	MOVQ         dst_base+0(FP), AX
+	MOVQ         codes_base+24(FP), CX
+	MOVQ         scales_base+56(FP), DX
+	VMOVUPS      constant39<>+0(SB), Z0
+	VBROADCASTSS global+80(FP), Z1
+	VMOVUPS      constant40<>+0(SB), Z2
+	VMOVUPS      constant23<>+0(SB), Z3
+	MOVQ         pieces+88(FP), BX
+	SUBQ         $0x00000001, BX
+	JL           done1
+
+loop1:
+	VPBROADCASTQ (CX), Z4
+	VPERMD       Z4, Z3, Z4
+	VPSRLVD      Z2, Z4, Z4
+	VPERMPS      Z0, Z4, Z4
+	VBROADCASTSS (DX), Z5
+	VMULPS       Z5, Z4, Z4
+	VMULPS       Z1, Z4, Z4
+	VMOVUPS      Z4, (AX)
+	VPBROADCASTQ 8(CX), Z4
+	VPERMD       Z4, Z3, Z4
+	VPSRLVD      Z2, Z4, Z4
+	VPERMPS      Z0, Z4, Z4
+	VBROADCASTSS (DX), Z5
+	VMULPS       Z5, Z4, Z4
+	VMULPS       Z1, Z4, Z4
+	VMOVUPS      Z4, 64(AX)
+	ADDQ         pieceStride+48(FP), CX
+	ADDQ         $0x00000080, AX
+	ADDQ         $0x00000004, DX
+	SUBQ         $0x00000001, BX
+	JGE          loop1
+
+done1:
+	ADDQ $0x00000001, BX
+	VZEROUPPER
+	RET
+
+DATA constant39<>+0(SB)/8, $0x3f00000000000000
+DATA constant39<>+8(SB)/8, $0x3fc000003f800000
+DATA constant39<>+16(SB)/8, $0x4040000040000000
+DATA constant39<>+24(SB)/8, $0x40c0000040800000
+DATA constant39<>+32(SB)/8, $0xbf00000080000000
+DATA constant39<>+40(SB)/8, $0xbfc00000bf800000
+DATA constant39<>+48(SB)/8, $0xc0400000c0000000
+DATA constant39<>+56(SB)/8, $0xc0c00000c0800000
+GLOBL constant39<>(SB), RODATA|NOPTR, $64
+
+DATA constant40<>+0(SB)/8, $0x0000000400000000
+DATA constant40<>+8(SB)/8, $0x0000000c00000008
+DATA constant40<>+16(SB)/8, $0x0000001400000010
+DATA constant40<>+24(SB)/8, $0x0000001c00000018
+DATA constant40<>+32(SB)/8, $0x0000000400000000
+DATA constant40<>+40(SB)/8, $0x0000000c00000008
+DATA constant40<>+48(SB)/8, $0x0000001400000010
+DATA constant40<>+56(SB)/8, $0x0000001c00000018
+GLOBL constant40<>(SB), RODATA|NOPTR, $64
+
+// func correctBlocksMXAVX512(x []byte, blocks int)
+// Requires: AVX, AVX2, AVX512BW, AVX512DQ, AVX512F
+TEXT ·correctBlocksMXAVX512(SB), NOSPLIT, $0-32
+	MOVQ    x_base+0(FP), AX
+	VMOVUPS constant29<>+0(SB), Z0
+	VXORPS  Z1, Z1, Z1
+	MOVQ    blocks+24(FP), CX
+	SUBQ    $0x00000001, CX
+	JL      done1
+
+loop1:
+	VXORPS        Z2, Z2, Z2
+	VMOVUPS       (AX), Y2
+	VPMADDUBSW    Z2, Z0, Z2
+	VPSUBW        Z2, Z1, Z2
+	VPMADDWD      constant41<>+0(SB), Z2, Z2
+	VEXTRACTI64X4 $0x01, Z2, Y3
+	VPADDD        Y3, Y2, Y2
+	VEXTRACTI128  $0x01, Y2, X3
+	VPADDD        X3, X2, X2
+	VPSHUFD       $0x4e, X2, X3
+	VPADDD        X3, X2, X2
+	VPSHUFD       $0xb1, X2, X3
+	VPADDD        X3, X2, X2
+	VMOVD         X2, 32(AX)
+	ADDQ          $0x00000028, AX
+	SUBQ          $0x00000001, CX
+	JGE           loop1
+
+done1:
+	ADDQ $0x00000001, CX
+	VZEROUPPER
+	RET
+
+DATA constant41<>+0(SB)/8, $0x0001000100010001
+DATA constant41<>+8(SB)/8, $0x0001000100010001
+DATA constant41<>+16(SB)/8, $0x0001000100010001
+DATA constant41<>+24(SB)/8, $0x0001000100010001
+DATA constant41<>+32(SB)/8, $0x0001000100010001
+DATA constant41<>+40(SB)/8, $0x0001000100010001
+DATA constant41<>+48(SB)/8, $0x0001000100010001
+DATA constant41<>+56(SB)/8, $0x0001000100010001
+GLOBL constant41<>(SB), RODATA|NOPTR, $64
+
+// func decodeFloatsMXAVX512(tile []float32, scales []float32, codes []byte, rowStride int, pieceStride int, pieces int, ahead uintptr)
+// Requires: AVX, AVX512F, MMX+
+TEXT ·decodeFloatsMXAVX512(SB), $1088-104
+	MOVQ    tile_base+0(FP), AX
+	MOVQ    scales_base+24(FP), CX
+	VMOVUPS constant39<>+0(SB), Z0
+	MOVQ    ahead+96(FP), DX
+	VMOVUPS constant20<>+0(SB), Z1
+	VMOVUPS constant21<>+0(SB), Z2
+	LEAQ    63(SP), BX
+	ANDQ    $-64, BX
+	MOVQ    codes_base+48(FP), SI
+	LEAQ    (SI), R8
+	MOVQ    R8, DI
+	CMPQ    pieceStride+80(FP), $0x00000100
+	JNE     skip1
+	XORQ    DI, DI
+
+skip1:
+	MOVQ pieces+88(FP), R9
+	SUBQ $0x00000001, R9
+	JL   done2
+
+loop2:
+	CMPQ            R8, DI
+	JNE             skip3
+	LEAQ            (BX), R8
+	LEAQ            (SI), DI
+	MOVQ            rowStride+72(FP), R10
+	VBROADCASTI64X4 (DI), Z3
+	VINSERTI64X4    $0x01, (DI)(R10*1), Z3, Z3
+	VBROADCASTI64X4 32(DI), Z4
+	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z4, Z4
+	LEAQ            (DI)(R10*2), DI
+	VBROADCASTI64X4 (DI), Z5
+	VINSERTI64X4    $0x01, (DI)(R10*1), Z5, Z5
+	VBROADCASTI64X4 32(DI), Z6
+	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z6, Z6
+	LEAQ            (DI)(R10*2), DI
+	VSHUFI64X2      $0x88, Z5, Z3, Z7
+	VMOVUPS         Z7, (R8)
+	VSHUFI64X2      $0xdd, Z5, Z3, Z3
+	VMOVUPS         Z3, 256(R8)
+	VSHUFI64X2      $0x88, Z6, Z4, Z3
+	VMOVUPS         Z3, 512(R8)
+	VSHUFI64X2      $0xdd, Z6, Z4, Z3
+	VMOVUPS         Z3, 768(R8)
+	VBROADCASTI64X4 (DI), Z3
+	VINSERTI64X4    $0x01, (DI)(R10*1), Z3, Z3
+	VBROADCASTI64X4 32(DI), Z4
+	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z4, Z4
+	LEAQ            (DI)(R10*2), DI
+	VBROADCASTI64X4 (DI), Z5
+	VINSERTI64X4    $0x01, (DI)(R10*1), Z5, Z5
+	VBROADCASTI64X4 32(DI), Z6
+	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z6, Z6
+	LEAQ            (DI)(R10*2), DI
+	VSHUFI64X2      $0x88, Z5, Z3, Z7
+	VMOVUPS         Z7, 64(R8)
+	VSHUFI64X2      $0xdd, Z5, Z3, Z3
+	VMOVUPS         Z3, 320(R8)
+	VSHUFI64X2      $0x88, Z6, Z4, Z3
+	VMOVUPS         Z3, 576(R8)
+	VSHUFI64X2      $0xdd, Z6, Z4, Z3
+	VMOVUPS         Z3, 832(R8)
+	VBROADCASTI64X4 (DI), Z3
+	VINSERTI64X4    $0x01, (DI)(R10*1), Z3, Z3
+	VBROADCASTI64X4 32(DI), Z4
+	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z4, Z4
+	LEAQ            (DI)(R10*2), DI
+	VBROADCASTI64X4 (DI), Z5
+	VINSERTI64X4    $0x01, (DI)(R10*1), Z5, Z5
+	VBROADCASTI64X4 32(DI), Z6
+	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z6, Z6
+	LEAQ            (DI)(R10*2), DI
+	VSHUFI64X2      $0x88, Z5, Z3, Z7
+	VMOVUPS         Z7, 128(R8)
+	VSHUFI64X2      $0xdd, Z5, Z3, Z3
+	VMOVUPS         Z3, 384(R8)
+	VSHUFI64X2      $0x88, Z6, Z4, Z3
+	VMOVUPS         Z3, 640(R8)
+	VSHUFI64X2      $0xdd, Z6, Z4, Z3
+	VMOVUPS         Z3, 896(R8)
+	VBROADCASTI64X4 (DI), Z3
+	VINSERTI64X4    $0x01, (DI)(R10*1), Z3, Z3
+	VBROADCASTI64X4 32(DI), Z4
+	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z4, Z4
+	LEAQ            (DI)(R10*2), DI
+	VBROADCASTI64X4 (DI), Z5
+	VINSERTI64X4    $0x01, (DI)(R10*1), Z5, Z5
+	VBROADCASTI64X4 32(DI), Z6
+	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z6, Z6
+	LEAQ            (DI)(R10*2), DI
+	VSHUFI64X2      $0x88, Z5, Z3, Z7
+	VMOVUPS         Z7, 192(R8)
+	VSHUFI64X2      $0xdd, Z5, Z3, Z3
+	VMOVUPS         Z3, 448(R8)
+	VSHUFI64X2      $0x88, Z6, Z4, Z3
+	VMOVUPS         Z3, 704(R8)
+	VSHUFI64X2      $0xdd, Z6, Z4, Z3
+	VMOVUPS         Z3, 960(R8)
+	ADDQ            $0x00000040, SI
+	LEAQ            1024(R8), DI
+
+skip3:
+	PREFETCHT1 (DX)
+	PREFETCHT1 64(DX)
+	PREFETCHT1 128(DX)
+	PREFETCHT1 192(DX)
+	ADDQ       $0x00000100, DX
+	VMOVUPS    (R8), Z3
+	VPERMT2D   64(R8), Z1, Z3
+	VMOVUPS    128(R8), Z4
+	VPERMT2D   192(R8), Z1, Z4
+	VSHUFI64X2 $0x44, Z4, Z3, Z5
+	VSHUFI64X2 $0xee, Z4, Z3, Z3
+	VMOVUPS    (R8), Z4
+	VPERMT2D   64(R8), Z2, Z4
+	VMOVUPS    128(R8), Z6
+	VPERMT2D   192(R8), Z2, Z6
+	VSHUFI64X2 $0x44, Z6, Z4, Z7
+	VSHUFI64X2 $0xee, Z6, Z4, Z4
+	ADDQ       $0x00000100, R8
+	VMOVUPS    (CX), Z6
+	VPERMPS    Z0, Z5, Z8
+	VMULPS     Z6, Z8, Z8
+	VMOVUPS    Z8, (AX)
+	VPSRLD     $0x04, Z5, Z8
+	VPERMPS    Z0, Z8, Z8
+	VMULPS     Z6, Z8, Z8
+	VMOVUPS    Z8, 128(AX)
+	VPSRLD     $0x08, Z5, Z8
+	VPERMPS    Z0, Z8, Z8
+	VMULPS     Z6, Z8, Z8
+	VMOVUPS    Z8, 256(AX)
+	VPSRLD     $0x0c, Z5, Z8
+	VPERMPS    Z0, Z8, Z8
+	VMULPS     Z6, Z8, Z8
+	VMOVUPS    Z8, 384(AX)
+	VPSRLD     $0x10, Z5, Z8
+	VPERMPS    Z0, Z8, Z8
+	VMULPS     Z6, Z8, Z8
+	VMOVUPS    Z8, 512(AX)
+	VPSRLD     $0x14, Z5, Z8
+	VPERMPS    Z0, Z8, Z8
+	VMULPS     Z6, Z8, Z8
+	VMOVUPS    Z8, 640(AX)
+	VPSRLD     $0x18, Z5, Z8
+	VPERMPS    Z0, Z8, Z8
+	VMULPS     Z6, Z8, Z8
+	VMOVUPS    Z8, 768(AX)
+	VPSRLD     $0x1c, Z5, Z5
+	VPERMPS    Z0, Z5, Z5
+	VMULPS     Z6, Z5, Z5
+	VMOVUPS    Z5, 896(AX)
+	ADDQ       $0x00000400, AX
+	VMOVUPS    (CX), Z5
+	VPERMPS    Z0, Z3, Z6
+	VMULPS     Z5, Z6, Z6
+	VMOVUPS    Z6, (AX)
+	VPSRLD     $0x04, Z3, Z6
+	VPERMPS    Z0, Z6, Z6
+	VMULPS     Z5, Z6, Z6
+	VMOVUPS    Z6, 128(AX)
+	VPSRLD     $0x08, Z3, Z6
+	VPERMPS    Z0, Z6, Z6
+	VMULPS     Z5, Z6, Z6
+	VMOVUPS    Z6, 256(AX)
+	VPSRLD     $0x0c, Z3, Z6
+	VPERMPS    Z0, Z6, Z6
+	VMULPS     Z5, Z6, Z6
+	VMOVUPS    Z6, 384(AX)
+	VPSRLD     $0x10, Z3, Z6
+	VPERMPS    Z0, Z6, Z6
+	VMULPS     Z5, Z6, Z6
+	VMOVUPS    Z6, 512(AX)
+	VPSRLD     $0x14, Z3, Z6
+	VPERMPS    Z0, Z6, Z6
+	VMULPS     Z5, Z6, Z6
+	VMOVUPS    Z6, 640(AX)
+	VPSRLD     $0x18, Z3, Z6
+	VPERMPS    Z0, Z6, Z6
+	VMULPS     Z5, Z6, Z6
+	VMOVUPS    Z6, 768(AX)
+	VPSRLD     $0x1c, Z3, Z3
+	VPERMPS    Z0, Z3, Z3
+	VMULPS     Z5, Z3, Z3
+	VMOVUPS    Z3, 896(AX)
+	ADDQ       $0x00000400, AX
+	VMOVUPS    (CX), Z3
+	VPERMPS    Z0, Z7, Z5
+	VMULPS     Z3, Z5, Z5
+	VMOVUPS    Z5, (AX)
+	VPSRLD     $0x04, Z7, Z5
+	VPERMPS    Z0, Z5, Z5
+	VMULPS     Z3, Z5, Z5
+	VMOVUPS    Z5, 128(AX)
+	VPSRLD     $0x08, Z7, Z5
+	VPERMPS    Z0, Z5, Z5
+	VMULPS     Z3, Z5, Z5
+	VMOVUPS    Z5, 256(AX)
+	VPSRLD     $0x0c, Z7, Z5
+	VPERMPS    Z0, Z5, Z5
+	VMULPS     Z3, Z5, Z5
+	VMOVUPS    Z5, 384(AX)
+	VPSRLD     $0x10, Z7, Z5
+	VPERMPS    Z0, Z5, Z5
+	VMULPS     Z3, Z5, Z5
+	VMOVUPS    Z5, 512(AX)
+	VPSRLD     $0x14, Z7, Z5
+	VPERMPS    Z0, Z5, Z5
+	VMULPS     Z3, Z5, Z5
+	VMOVUPS    Z5, 640(AX)
+	VPSRLD     $0x18, Z7, Z5
+	VPERMPS    Z0, Z5, Z5
+	VMULPS     Z3, Z5, Z5
+	VMOVUPS    Z5, 768(AX)
+	VPSRLD     $0x1c, Z7, Z5
+	VPERMPS    Z0, Z5, Z5
+	VMULPS     Z3, Z5, Z3
+	VMOVUPS    Z3, 896(AX)
+	ADDQ       $0x00000400, AX
+	VMOVUPS    (CX), Z3
+	VPERMPS    Z0, Z4, Z5
+	VMULPS     Z3, Z5, Z5
+	VMOVUPS    Z5, (AX)
+	VPSRLD     $0x04, Z4, Z5
+	VPERMPS    Z0, Z5, Z5
+	VMULPS     Z3, Z5, Z5
+	VMOVUPS    Z5, 128(AX)
+	VPSRLD     $0x08, Z4, Z5
+	VPERMPS    Z0, Z5, Z5
+	VMULPS     Z3, Z5, Z5
+	VMOVUPS    Z5, 256(AX)
+	VPSRLD     $0x0c, Z4, Z5
+	VPERMPS    Z0, Z5, Z5
+	VMULPS     Z3, Z5, Z5
+	VMOVUPS    Z5, 384(AX)
+	VPSRLD     $0x10, Z4, Z5
+	VPERMPS    Z0, Z5, Z5
+	VMULPS     Z3, Z5, Z5
+	VMOVUPS    Z5, 512(AX)
+	VPSRLD     $0x14, Z4, Z5
+	VPERMPS    Z0, Z5, Z5
+	VMULPS     Z3, Z5, Z5
+	VMOVUPS    Z5, 640(AX)
+	VPSRLD     $0x18, Z4, Z5
+	VPERMPS    Z0, Z5, Z5
+	VMULPS     Z3, Z5, Z5
+	VMOVUPS    Z5, 768(AX)
+	VPSRLD     $0x1c, Z4, Z4
+	VPERMPS    Z0, Z4, Z4
+	VMULPS     Z3, Z4, Z3
+	VMOVUPS    Z3, 896(AX)
+	ADDQ       $0x00000400, AX
+	ADDQ       $0x00000080, CX
+	SUBQ       $0x00000001, R9
+	JGE        loop2
+
+done2:
+	ADDQ $0x00000001, R9
+	VZEROUPPER
+	RET
+
+// func intDirectMXAVX512(sums []float32, sumStride int, x []byte, xStride int, rows int, scales []float32, codes []byte, rowStride int, pieceStride int, pieces int, ahead uintptr)
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VNNI, MMX+
+TEXT ·intDirectMXAVX512(SB), $4352-152
+	CMPQ    rows+64(FP), $0x00000001
+	JNE     skip1
+	MOVQ    x_base+32(FP), AX
+	MOVQ    xStride+56(FP), CX
+	LEAQ    (AX), AX
+	MOVQ    scales_base+72(FP), CX
+	MOVQ    sums_base+0(FP), DX
+	VMOVUPS (DX), Z0
+	VMOVUPS constant18<>+0(SB), Z1
+	VMOVUPS constant19<>+0(SB), Z2
+	MOVQ    ahead+144(FP), DX
+	VMOVUPS constant20<>+0(SB), Z3
+	VMOVUPS constant21<>+0(SB), Z4
+	LEAQ    63(SP), BX
+	ANDQ    $-64, BX
+	MOVQ    codes_base+96(FP), SI
+	LEAQ    (SI), R8
+	MOVQ    R8, DI
+	CMPQ    pieceStride+128(FP), $0x00000100
+	JNE     skip2
+	XORQ    DI, DI
+
+skip2:
+	MOVQ pieces+136(FP), R9
+	SUBQ $0x00000001, R9
+	JL   done3
+
+loop3:
+	CMPQ            R8, DI
+	JNE             skip4
+	LEAQ            (BX), R8
+	LEAQ            (SI), DI
+	MOVQ            rowStride+120(FP), R10
+	VBROADCASTI64X4 (DI), Z5
+	VINSERTI64X4    $0x01, (DI)(R10*1), Z5, Z5
+	VBROADCASTI64X4 32(DI), Z6
+	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z6, Z6
+	LEAQ            (DI)(R10*2), DI
+	VBROADCASTI64X4 (DI), Z7
+	VINSERTI64X4    $0x01, (DI)(R10*1), Z7, Z7
+	VBROADCASTI64X4 32(DI), Z8
+	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z8, Z8
+	LEAQ            (DI)(R10*2), DI
+	VSHUFI64X2      $0x88, Z7, Z5, Z9
+	VMOVUPS         Z9, (R8)
+	VSHUFI64X2      $0xdd, Z7, Z5, Z5
+	VMOVUPS         Z5, 256(R8)
+	VSHUFI64X2      $0x88, Z8, Z6, Z5
+	VMOVUPS         Z5, 512(R8)
+	VSHUFI64X2      $0xdd, Z8, Z6, Z5
+	VMOVUPS         Z5, 768(R8)
+	VBROADCASTI64X4 (DI), Z5
+	VINSERTI64X4    $0x01, (DI)(R10*1), Z5, Z5
+	VBROADCASTI64X4 32(DI), Z6
+	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z6, Z6
+	LEAQ            (DI)(R10*2), DI
+	VBROADCASTI64X4 (DI), Z7
+	VINSERTI64X4    $0x01, (DI)(R10*1), Z7, Z7
+	VBROADCASTI64X4 32(DI), Z8
+	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z8, Z8
+	LEAQ            (DI)(R10*2), DI
+	VSHUFI64X2      $0x88, Z7, Z5, Z9
+	VMOVUPS         Z9, 64(R8)
+	VSHUFI64X2      $0xdd, Z7, Z5, Z5
+	VMOVUPS         Z5, 320(R8)
+	VSHUFI64X2      $0x88, Z8, Z6, Z5
+	VMOVUPS         Z5, 576(R8)
+	VSHUFI64X2      $0xdd, Z8, Z6, Z5
+	VMOVUPS         Z5, 832(R8)
+	VBROADCASTI64X4 (DI), Z5
+	VINSERTI64X4    $0x01, (DI)(R10*1), Z5, Z5
+	VBROADCASTI64X4 32(DI), Z6
+	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z6, Z6
+	LEAQ            (DI)(R10*2), DI
+	VBROADCASTI64X4 (DI), Z7
+	VINSERTI64X4    $0x01, (DI)(R10*1), Z7, Z7
+	VBROADCASTI64X4 32(DI), Z8
+	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z8, Z8
+	LEAQ            (DI)(R10*2), DI
+	VSHUFI64X2      $0x88, Z7, Z5, Z9
+	VMOVUPS         Z9, 128(R8)
+	VSHUFI64X2      $0xdd, Z7, Z5, Z5
+	VMOVUPS         Z5, 384(R8)
+	VSHUFI64X2      $0x88, Z8, Z6, Z5
+	VMOVUPS         Z5, 640(R8)
+	VSHUFI64X2      $0xdd, Z8, Z6, Z5
+	VMOVUPS         Z5, 896(R8)
+	VBROADCASTI64X4 (DI), Z5
+	VINSERTI64X4    $0x01, (DI)(R10*1), Z5, Z5
+	VBROADCASTI64X4 32(DI), Z6
+	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z6, Z6
+	LEAQ            (DI)(R10*2), DI
+	VBROADCASTI64X4 (DI), Z7
+	VINSERTI64X4    $0x01, (DI)(R10*1), Z7, Z7
+	VBROADCASTI64X4 32(DI), Z8
+	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z8, Z8
+	LEAQ            (DI)(R10*2), DI
+	VSHUFI64X2      $0x88, Z7, Z5, Z9
+	VMOVUPS         Z9, 192(R8)
+	VSHUFI64X2      $0xdd, Z7, Z5, Z5
+	VMOVUPS         Z5, 448(R8)
+	VSHUFI64X2      $0x88, Z8, Z6, Z5
+	VMOVUPS         Z5, 704(R8)
+	VSHUFI64X2      $0xdd, Z8, Z6, Z5
+	VMOVUPS         Z5, 960(R8)
+	ADDQ            $0x00000040, SI
+	LEAQ            1024(R8), DI
+
+skip4:
+	PREFETCHT1   (DX)
+	PREFETCHT1   64(DX)
+	PREFETCHT1   128(DX)
+	PREFETCHT1   192(DX)
+	ADDQ         $0x00000100, DX
+	VMOVUPS      (R8), Z5
+	VPERMT2D     64(R8), Z3, Z5
+	VMOVUPS      128(R8), Z6
+	VPERMT2D     192(R8), Z3, Z6
+	VSHUFI64X2   $0x44, Z6, Z5, Z7
+	VSHUFI64X2   $0xee, Z6, Z5, Z5
+	VMOVUPS      (R8), Z6
+	VPERMT2D     64(R8), Z4, Z6
+	VMOVUPS      128(R8), Z8
+	VPERMT2D     192(R8), Z4, Z8
+	VSHUFI64X2   $0x44, Z8, Z6, Z9
+	VSHUFI64X2   $0xee, Z8, Z6, Z6
+	ADDQ         $0x00000100, R8
+	VBROADCASTSS 32(AX), Z8
+	VANDPS       Z2, Z7, Z10
+	VPSHUFB      Z10, Z1, Z10
+	VBROADCASTSS (AX), Z11
+	VPDPBUSD     Z11, Z10, Z8
+	VPSRLD       $0x04, Z7, Z7
+	VANDPS       Z2, Z7, Z7
+	VPSHUFB      Z7, Z1, Z7
+	VBROADCASTSS 4(AX), Z10
+	VPDPBUSD     Z10, Z7, Z8
+	VANDPS       Z2, Z5, Z7
+	VPSHUFB      Z7, Z1, Z7
+	VBROADCASTSS 8(AX), Z10
+	VPDPBUSD     Z10, Z7, Z8
+	VPSRLD       $0x04, Z5, Z5
+	VANDPS       Z2, Z5, Z5
+	VPSHUFB      Z5, Z1, Z5
+	VBROADCASTSS 12(AX), Z7
+	VPDPBUSD     Z7, Z5, Z8
+	VANDPS       Z2, Z9, Z5
+	VPSHUFB      Z5, Z1, Z5
+	VBROADCASTSS 16(AX), Z7
+	VPDPBUSD     Z7, Z5, Z8
+	VPSRLD       $0x04, Z9, Z5
+	VANDPS       Z2, Z5, Z5
+	VPSHUFB      Z5, Z1, Z5
+	VBROADCASTSS 20(AX), Z7
+	VPDPBUSD     Z7, Z5, Z8
+	VANDPS       Z2, Z6, Z5
+	VPSHUFB      Z5, Z1, Z5
+	VBROADCASTSS 24(AX), Z7
+	VPDPBUSD     Z7, Z5, Z8
+	VPSRLD       $0x04, Z6, Z5
+	VANDPS       Z2, Z5, Z5
+	VPSHUFB      Z5, Z1, Z5
+	VBROADCASTSS 28(AX), Z6
+	VPDPBUSD     Z6, Z5, Z8
+	VBROADCASTSS 36(AX), Z5
+	VCVTDQ2PS    Z8, Z6
+	VMULPS       (CX), Z5, Z5
+	VFMADD231PS  Z6, Z5, Z0
+	ADDQ         $0x00000080, CX
+	ADDQ         $0x00000028, AX
+	SUBQ         $0x00000001, R9
+	JGE          loop3
+
+done3:
+	ADDQ    $0x00000001, R9
+	MOVQ    sums_base+0(FP), AX
+	VMOVUPS Z0, (AX)
+
+skip1:
+	CMPQ    rows+64(FP), $0x00000002
+	JNE     skip5
+	MOVQ    x_base+32(FP), AX
+	MOVQ    xStride+56(FP), CX
+	LEAQ    (AX), AX
+	LEAQ    (AX), DX
+	ADDQ    CX, DX
+	MOVQ    scales_base+72(FP), CX
+	MOVQ    sums_base+0(FP), BX
+	VMOVUPS (BX), Z0
+	LEAQ    (BX), BX
+	MOVQ    sumStride+24(FP), SI
+	LEAQ    (BX)(SI*4), BX
+	VMOVUPS (BX), Z1
+	VMOVUPS constant18<>+0(SB), Z2
+	VMOVUPS constant19<>+0(SB), Z3
+	MOVQ    ahead+144(FP), BX
+	VMOVUPS constant20<>+0(SB), Z4
+	VMOVUPS constant21<>+0(SB), Z5
+	LEAQ    1151(SP), SI
+	ANDQ    $-64, SI
+	MOVQ    codes_base+96(FP), DI
+	LEAQ    (DI), R9
+	MOVQ    R9, R8
+	CMPQ    pieceStride+128(FP), $0x00000100
+	JNE     skip6
+	XORQ    R8, R8
+
+skip6:
+	MOVQ pieces+136(FP), R10
+	SUBQ $0x00000001, R10
+	JL   done7
+
+loop7:
+	CMPQ            R9, R8
+	JNE             skip8
+	LEAQ            (SI), R9
+	LEAQ            (DI), R8
+	MOVQ            rowStride+120(FP), R11
+	VBROADCASTI64X4 (R8), Z6
+	VINSERTI64X4    $0x01, (R8)(R11*1), Z6, Z6
+	VBROADCASTI64X4 32(R8), Z7
+	VINSERTI64X4    $0x01, 32(R8)(R11*1), Z7, Z7
+	LEAQ            (R8)(R11*2), R8
+	VBROADCASTI64X4 (R8), Z8
+	VINSERTI64X4    $0x01, (R8)(R11*1), Z8, Z8
+	VBROADCASTI64X4 32(R8), Z9
+	VINSERTI64X4    $0x01, 32(R8)(R11*1), Z9, Z9
+	LEAQ            (R8)(R11*2), R8
+	VSHUFI64X2      $0x88, Z8, Z6, Z10
+	VMOVUPS         Z10, (R9)
+	VSHUFI64X2      $0xdd, Z8, Z6, Z6
+	VMOVUPS         Z6, 256(R9)
+	VSHUFI64X2      $0x88, Z9, Z7, Z6
+	VMOVUPS         Z6, 512(R9)
+	VSHUFI64X2      $0xdd, Z9, Z7, Z6
+	VMOVUPS         Z6, 768(R9)
+	VBROADCASTI64X4 (R8), Z6
+	VINSERTI64X4    $0x01, (R8)(R11*1), Z6, Z6
+	VBROADCASTI64X4 32(R8), Z7
+	VINSERTI64X4    $0x01, 32(R8)(R11*1), Z7, Z7
+	LEAQ            (R8)(R11*2), R8
+	VBROADCASTI64X4 (R8), Z8
+	VINSERTI64X4    $0x01, (R8)(R11*1), Z8, Z8
+	VBROADCASTI64X4 32(R8), Z9
+	VINSERTI64X4    $0x01, 32(R8)(R11*1), Z9, Z9
+	LEAQ            (R8)(R11*2), R8
+	VSHUFI64X2      $0x88, Z8, Z6, Z10
+	VMOVUPS         Z10, 64(R9)
+	VSHUFI64X2      $0xdd, Z8, Z6, Z6
+	VMOVUPS         Z6, 320(R9)
+	VSHUFI64X2      $0x88, Z9, Z7, Z6
+	VMOVUPS         Z6, 576(R9)
+	VSHUFI64X2      $0xdd, Z9, Z7, Z6
+	VMOVUPS         Z6, 832(R9)
+	VBROADCASTI64X4 (R8), Z6
+	VINSERTI64X4    $0x01, (R8)(R11*1), Z6, Z6
+	VBROADCASTI64X4 32(R8), Z7
+	VINSERTI64X4    $0x01, 32(R8)(R11*1), Z7, Z7
+	LEAQ            (R8)(R11*2), R8
+	VBROADCASTI64X4 (R8), Z8
+	VINSERTI64X4    $0x01, (R8)(R11*1), Z8, Z8
+	VBROADCASTI64X4 32(R8), Z9
+	VINSERTI64X4    $0x01, 32(R8)(R11*1), Z9, Z9
+	LEAQ            (R8)(R11*2), R8
+	VSHUFI64X2      $0x88, Z8, Z6, Z10
+	VMOVUPS         Z10, 128(R9)
+	VSHUFI64X2      $0xdd, Z8, Z6, Z6
+	VMOVUPS         Z6, 384(R9)
+	VSHUFI64X2      $0x88, Z9, Z7, Z6
+	VMOVUPS         Z6, 640(R9)
+	VSHUFI64X2      $0xdd, Z9, Z7, Z6
+	VMOVUPS         Z6, 896(R9)
+	VBROADCASTI64X4 (R8), Z6
+	VINSERTI64X4    $0x01, (R8)(R11*1), Z6, Z6
+	VBROADCASTI64X4 32(R8), Z7
+	VINSERTI64X4    $0x01, 32(R8)(R11*1), Z7, Z7
+	LEAQ            (R8)(R11*2), R8
+	VBROADCASTI64X4 (R8), Z8
+	VINSERTI64X4    $0x01, (R8)(R11*1), Z8, Z8
+	VBROADCASTI64X4 32(R8), Z9
+	VINSERTI64X4    $0x01, 32(R8)(R11*1), Z9, Z9
+	LEAQ            (R8)(R11*2), R8
+	VSHUFI64X2      $0x88, Z8, Z6, Z10
+	VMOVUPS         Z10, 192(R9)
+	VSHUFI64X2      $0xdd, Z8, Z6, Z6
+	VMOVUPS         Z6, 448(R9)
+	VSHUFI64X2      $0x88, Z9, Z7, Z6
+	VMOVUPS         Z6, 704(R9)
+	VSHUFI64X2      $0xdd, Z9, Z7, Z6
+	VMOVUPS         Z6, 960(R9)
+	ADDQ            $0x00000040, DI
+	LEAQ            1024(R9), R8
+
+skip8:
+	PREFETCHT1   (BX)
+	PREFETCHT1   64(BX)
+	PREFETCHT1   128(BX)
+	PREFETCHT1   192(BX)
+	ADDQ         $0x00000100, BX
+	VMOVUPS      (R9), Z6
+	VPERMT2D     64(R9), Z4, Z6
+	VMOVUPS      128(R9), Z7
+	VPERMT2D     192(R9), Z4, Z7
+	VSHUFI64X2   $0x44, Z7, Z6, Z8
+	VSHUFI64X2   $0xee, Z7, Z6, Z6
+	VMOVUPS      (R9), Z7
+	VPERMT2D     64(R9), Z5, Z7
+	VMOVUPS      128(R9), Z9
+	VPERMT2D     192(R9), Z5, Z9
+	VSHUFI64X2   $0x44, Z9, Z7, Z10
+	VSHUFI64X2   $0xee, Z9, Z7, Z7
+	ADDQ         $0x00000100, R9
+	VBROADCASTSS 32(AX), Z9
+	VBROADCASTSS 32(DX), Z11
+	VANDPS       Z3, Z8, Z12
+	VPSHUFB      Z12, Z2, Z12
+	VBROADCASTSS (AX), Z13
+	VPDPBUSD     Z13, Z12, Z9
+	VBROADCASTSS (DX), Z13
+	VPDPBUSD     Z13, Z12, Z11
+	VPSRLD       $0x04, Z8, Z8
+	VANDPS       Z3, Z8, Z8
+	VPSHUFB      Z8, Z2, Z8
+	VBROADCASTSS 4(AX), Z12
+	VPDPBUSD     Z12, Z8, Z9
+	VBROADCASTSS 4(DX), Z12
+	VPDPBUSD     Z12, Z8, Z11
+	VANDPS       Z3, Z6, Z8
+	VPSHUFB      Z8, Z2, Z8
+	VBROADCASTSS 8(AX), Z12
+	VPDPBUSD     Z12, Z8, Z9
+	VBROADCASTSS 8(DX), Z12
+	VPDPBUSD     Z12, Z8, Z11
+	VPSRLD       $0x04, Z6, Z6
+	VANDPS       Z3, Z6, Z6
+	VPSHUFB      Z6, Z2, Z6
+	VBROADCASTSS 12(AX), Z8
+	VPDPBUSD     Z8, Z6, Z9
+	VBROADCASTSS 12(DX), Z8
+	VPDPBUSD     Z8, Z6, Z11
+	VANDPS       Z3, Z10, Z6
+	VPSHUFB      Z6, Z2, Z6
+	VBROADCASTSS 16(AX), Z8
+	VPDPBUSD     Z8, Z6, Z9
+	VBROADCASTSS 16(DX), Z8
+	VPDPBUSD     Z8, Z6, Z11
+	VPSRLD       $0x04, Z10, Z6
+	VANDPS       Z3, Z6, Z6
+	VPSHUFB      Z6, Z2, Z6
+	VBROADCASTSS 20(AX), Z8
+	VPDPBUSD     Z8, Z6, Z9
+	VBROADCASTSS 20(DX), Z8
+	VPDPBUSD     Z8, Z6, Z11
+	VANDPS       Z3, Z7, Z6
+	VPSHUFB      Z6, Z2, Z6
+	VBROADCASTSS 24(AX), Z8
+	VPDPBUSD     Z8, Z6, Z9
+	VBROADCASTSS 24(DX), Z8
+	VPDPBUSD     Z8, Z6, Z11
+	VPSRLD       $0x04, Z7, Z6
+	VANDPS       Z3, Z6, Z6
+	VPSHUFB      Z6, Z2, Z6
+	VBROADCASTSS 28(AX), Z7
+	VPDPBUSD     Z7, Z6, Z9
+	VBROADCASTSS 28(DX), Z7
+	VPDPBUSD     Z7, Z6, Z11
+	VBROADCASTSS 36(AX), Z6
+	VCVTDQ2PS    Z9, Z7
+	VMULPS       (CX), Z6, Z6
+	VFMADD231PS  Z7, Z6, Z0
+	VBROADCASTSS 36(DX), Z6
+	VCVTDQ2PS    Z11, Z7
+	VMULPS       (CX), Z6, Z6
+	VFMADD231PS  Z7, Z6, Z1
+	ADDQ         $0x00000080, CX
+	ADDQ         $0x00000028, AX
+	ADDQ         $0x00000028, DX
+	SUBQ         $0x00000001, R10
+	JGE          loop7
+
+done7:
+	ADDQ    $0x00000001, R10
+	MOVQ    sums_base+0(FP), AX
+	VMOVUPS Z0, (AX)
+	LEAQ    (AX), AX
+	MOVQ    sumStride+24(FP), CX
+	LEAQ    (AX)(CX*4), AX
+	VMOVUPS Z1, (AX)
+
+skip5:
+	CMPQ    rows+64(FP), $0x00000003
+	JNE     skip9
+	MOVQ    x_base+32(FP), AX
+	MOVQ    xStride+56(FP), CX
+	LEAQ    (AX), AX
+	LEAQ    (AX), DX
+	ADDQ    CX, DX
+	LEAQ    (DX), BX
+	ADDQ    CX, BX
+	MOVQ    scales_base+72(FP), CX
+	MOVQ    sums_base+0(FP), SI
+	VMOVUPS (SI), Z0
+	LEAQ    (SI), SI
+	MOVQ    sumStride+24(FP), DI
+	LEAQ    (SI)(DI*4), SI
+	VMOVUPS (SI), Z1
+	LEAQ    (SI)(DI*4), SI
+	VMOVUPS (SI), Z2
+	VMOVUPS constant18<>+0(SB), Z3
+	VMOVUPS constant19<>+0(SB), Z4
+	MOVQ    ahead+144(FP), SI
+	VMOVUPS constant20<>+0(SB), Z5
+	VMOVUPS constant21<>+0(SB), Z6
+	LEAQ    2239(SP), DI
+	ANDQ    $-64, DI
+	MOVQ    codes_base+96(FP), R8
+	LEAQ    (R8), R10
+	MOVQ    R10, R9
+	CMPQ    pieceStride+128(FP), $0x00000100
+	JNE     skip10
+	XORQ    R9, R9
+
+skip10:
+	MOVQ pieces+136(FP), R11
+	SUBQ $0x00000001, R11
+	JL   done11
+
+loop11:
+	CMPQ            R10, R9
+	JNE             skip12
+	LEAQ            (DI), R10
+	LEAQ            (R8), R9
+	MOVQ            rowStride+120(FP), R12
+	VBROADCASTI64X4 (R9), Z7
+	VINSERTI64X4    $0x01, (R9)(R12*1), Z7, Z7
+	VBROADCASTI64X4 32(R9), Z8
+	VINSERTI64X4    $0x01, 32(R9)(R12*1), Z8, Z8
+	LEAQ            (R9)(R12*2), R9
+	VBROADCASTI64X4 (R9), Z9
+	VINSERTI64X4    $0x01, (R9)(R12*1), Z9, Z9
+	VBROADCASTI64X4 32(R9), Z10
+	VINSERTI64X4    $0x01, 32(R9)(R12*1), Z10, Z10
+	LEAQ            (R9)(R12*2), R9
+	VSHUFI64X2      $0x88, Z9, Z7, Z11
+	VMOVUPS         Z11, (R10)
+	VSHUFI64X2      $0xdd, Z9, Z7, Z7
+	VMOVUPS         Z7, 256(R10)
+	VSHUFI64X2      $0x88, Z10, Z8, Z7
+	VMOVUPS         Z7, 512(R10)
+	VSHUFI64X2      $0xdd, Z10, Z8, Z7
+	VMOVUPS         Z7, 768(R10)
+	VBROADCASTI64X4 (R9), Z7
+	VINSERTI64X4    $0x01, (R9)(R12*1), Z7, Z7
+	VBROADCASTI64X4 32(R9), Z8
+	VINSERTI64X4    $0x01, 32(R9)(R12*1), Z8, Z8
+	LEAQ            (R9)(R12*2), R9
+	VBROADCASTI64X4 (R9), Z9
+	VINSERTI64X4    $0x01, (R9)(R12*1), Z9, Z9
+	VBROADCASTI64X4 32(R9), Z10
+	VINSERTI64X4    $0x01, 32(R9)(R12*1), Z10, Z10
+	LEAQ            (R9)(R12*2), R9
+	VSHUFI64X2      $0x88, Z9, Z7, Z11
+	VMOVUPS         Z11, 64(R10)
+	VSHUFI64X2      $0xdd, Z9, Z7, Z7
+	VMOVUPS         Z7, 320(R10)
+	VSHUFI64X2      $0x88, Z10, Z8, Z7
+	VMOVUPS         Z7, 576(R10)
+	VSHUFI64X2      $0xdd, Z10, Z8, Z7
+	VMOVUPS         Z7, 832(R10)
+	VBROADCASTI64X4 (R9), Z7
+	VINSERTI64X4    $0x01, (R9)(R12*1), Z7, Z7
+	VBROADCASTI64X4 32(R9), Z8
+	VINSERTI64X4    $0x01, 32(R9)(R12*1), Z8, Z8
+	LEAQ            (R9)(R12*2), R9
+	VBROADCASTI64X4 (R9), Z9
+	VINSERTI64X4    $0x01, (R9)(R12*1), Z9, Z9
+	VBROADCASTI64X4 32(R9), Z10
+	VINSERTI64X4    $0x01, 32(R9)(R12*1), Z10, Z10
+	LEAQ            (R9)(R12*2), R9
+	VSHUFI64X2      $0x88, Z9, Z7, Z11
+	VMOVUPS         Z11, 128(R10)
+	VSHUFI64X2      $0xdd, Z9, Z7, Z7
+	VMOVUPS         Z7, 384(R10)
+	VSHUFI64X2      $0x88, Z10, Z8, Z7
+	VMOVUPS         Z7, 640(R10)
+	VSHUFI64X2      $0xdd, Z10, Z8, Z7
+	VMOVUPS         Z7, 896(R10)
+	VBROADCASTI64X4 (R9), Z7
+	VINSERTI64X4    $0x01, (R9)(R12*1), Z7, Z7
+	VBROADCASTI64X4 32(R9), Z8
+	VINSERTI64X4    $0x01, 32(R9)(R12*1), Z8, Z8
+	LEAQ            (R9)(R12*2), R9
+	VBROADCASTI64X4 (R9), Z9
+	VINSERTI64X4    $0x01, (R9)(R12*1), Z9, Z9
+	VBROADCASTI64X4 32(R9), Z10
+	VINSERTI64X4    $0x01, 32(R9)(R12*1), Z10, Z10
+	LEAQ            (R9)(R12*2), R9
+	VSHUFI64X2      $0x88, Z9, Z7, Z11
+	VMOVUPS         Z11, 192(R10)
+	VSHUFI64X2      $0xdd, Z9, Z7, Z7
+	VMOVUPS         Z7, 448(R10)
+	VSHUFI64X2      $0x88, Z10, Z8, Z7
+	VMOVUPS         Z7, 704(R10)
+	VSHUFI64X2      $0xdd, Z10, Z8, Z7
+	VMOVUPS         Z7, 960(R10)
+	ADDQ            $0x00000040, R8
+	LEAQ            1024(R10), R9
+
+skip12:
+	PREFETCHT1   (SI)
+	PREFETCHT1   64(SI)
+	PREFETCHT1   128(SI)
+	PREFETCHT1   192(SI)
+	ADDQ         $0x00000100, SI
+	VMOVUPS      (R10), Z7
+	VPERMT2D     64(R10), Z5, Z7
+	VMOVUPS      128(R10), Z8
+	VPERMT2D     192(R10), Z5, Z8
+	VSHUFI64X2   $0x44, Z8, Z7, Z9
+	VSHUFI64X2   $0xee, Z8, Z7, Z7
+	VMOVUPS      (R10), Z8
+	VPERMT2D     64(R10), Z6, Z8
+	VMOVUPS      128(R10), Z10
+	VPERMT2D     192(R10), Z6, Z10
+	VSHUFI64X2   $0x44, Z10, Z8, Z11
+	VSHUFI64X2   $0xee, Z10, Z8, Z8
+	ADDQ         $0x00000100, R10
+	VBROADCASTSS 32(AX), Z10
+	VBROADCASTSS 32(DX), Z12
+	VBROADCASTSS 32(BX), Z13
+	VANDPS       Z4, Z9, Z14
+	VPSHUFB      Z14, Z3, Z14
+	VBROADCASTSS (AX), Z15
+	VPDPBUSD     Z15, Z14, Z10
+	VBROADCASTSS (DX), Z15
+	VPDPBUSD     Z15, Z14, Z12
+	VBROADCASTSS (BX), Z15
+	VPDPBUSD     Z15, Z14, Z13
+	VPSRLD       $0x04, Z9, Z9
+	VANDPS       Z4, Z9, Z9
+	VPSHUFB      Z9, Z3, Z9
+	VBROADCASTSS 4(AX), Z14
+	VPDPBUSD     Z14, Z9, Z10
+	VBROADCASTSS 4(DX), Z14
+	VPDPBUSD     Z14, Z9, Z12
+	VBROADCASTSS 4(BX), Z14
+	VPDPBUSD     Z14, Z9, Z13
+	VANDPS       Z4, Z7, Z9
+	VPSHUFB      Z9, Z3, Z9
+	VBROADCASTSS 8(AX), Z14
+	VPDPBUSD     Z14, Z9, Z10
+	VBROADCASTSS 8(DX), Z14
+	VPDPBUSD     Z14, Z9, Z12
+	VBROADCASTSS 8(BX), Z14
+	VPDPBUSD     Z14, Z9, Z13
+	VPSRLD       $0x04, Z7, Z7
+	VANDPS       Z4, Z7, Z7
+	VPSHUFB      Z7, Z3, Z7
+	VBROADCASTSS 12(AX), Z9
+	VPDPBUSD     Z9, Z7, Z10
+	VBROADCASTSS 12(DX), Z9
+	VPDPBUSD     Z9, Z7, Z12
+	VBROADCASTSS 12(BX), Z9
+	VPDPBUSD     Z9, Z7, Z13
+	VANDPS       Z4, Z11, Z7
+	VPSHUFB      Z7, Z3, Z7
+	VBROADCASTSS 16(AX), Z9
+	VPDPBUSD     Z9, Z7, Z10
+	VBROADCASTSS 16(DX), Z9
+	VPDPBUSD     Z9, Z7, Z12
+	VBROADCASTSS 16(BX), Z9
+	VPDPBUSD     Z9, Z7, Z13
+	VPSRLD       $0x04, Z11, Z7
+	VANDPS       Z4, Z7, Z7
+	VPSHUFB      Z7, Z3, Z7
+	VBROADCASTSS 20(AX), Z9
+	VPDPBUSD     Z9, Z7, Z10
+	VBROADCASTSS 20(DX), Z9
+	VPDPBUSD     Z9, Z7, Z12
+	VBROADCASTSS 20(BX), Z9
+	VPDPBUSD     Z9, Z7, Z13
+	VANDPS       Z4, Z8, Z7
+	VPSHUFB      Z7, Z3, Z7
+	VBROADCASTSS 24(AX), Z9
+	VPDPBUSD     Z9, Z7, Z10
+	VBROADCASTSS 24(DX), Z9
+	VPDPBUSD     Z9, Z7, Z12
+	VBROADCASTSS 24(BX), Z9
+	VPDPBUSD     Z9, Z7, Z13
+	VPSRLD       $0x04, Z8, Z7
+	VANDPS       Z4, Z7, Z7
+	VPSHUFB      Z7, Z3, Z7
+	VBROADCASTSS 28(AX), Z8
+	VPDPBUSD     Z8, Z7, Z10
+	VBROADCASTSS 28(DX), Z8
+	VPDPBUSD     Z8, Z7, Z12
+	VBROADCASTSS 28(BX), Z8
+	VPDPBUSD     Z8, Z7, Z13
+	VBROADCASTSS 36(AX), Z7
+	VCVTDQ2PS    Z10, Z8
+	VMULPS       (CX), Z7, Z7
+	VFMADD231PS  Z8, Z7, Z0
+	VBROADCASTSS 36(DX), Z7
+	VCVTDQ2PS    Z12, Z8
+	VMULPS       (CX), Z7, Z7
+	VFMADD231PS  Z8, Z7, Z1
+	VBROADCASTSS 36(BX), Z7
+	VCVTDQ2PS    Z13, Z8
+	VMULPS       (CX), Z7, Z7
+	VFMADD231PS  Z8, Z7, Z2
+	ADDQ         $0x00000080, CX
+	ADDQ         $0x00000028, AX
+	ADDQ         $0x00000028, DX
+	ADDQ         $0x00000028, BX
+	SUBQ         $0x00000001, R11
+	JGE          loop11
+
+done11:
+	ADDQ    $0x00000001, R11
+	MOVQ    sums_base+0(FP), AX
+	VMOVUPS Z0, (AX)
+	LEAQ    (AX), AX
+	MOVQ    sumStride+24(FP), CX
+	LEAQ    (AX)(CX*4), AX
+	VMOVUPS Z1, (AX)
+	LEAQ    (AX)(CX*4), AX
+	VMOVUPS Z2, (AX)
+
+skip9:
+	CMPQ    rows+64(FP), $0x00000004
+	JNE     skip13
+	MOVQ    x_base+32(FP), AX
+	MOVQ    xStride+56(FP), CX
+	LEAQ    (AX), AX
+	LEAQ    (AX), DX
+	ADDQ    CX, DX
+	LEAQ    (DX), BX
+	ADDQ    CX, BX
+	LEAQ    (BX), SI
+	ADDQ    CX, SI
+	MOVQ    scales_base+72(FP), CX
+	MOVQ    sums_base+0(FP), DI
+	VMOVUPS (DI), Z0
+	LEAQ    (DI), DI
+	MOVQ    sumStride+24(FP), R8
+	LEAQ    (DI)(R8*4), DI
+	VMOVUPS (DI), Z1
+	LEAQ    (DI)(R8*4), DI
+	VMOVUPS (DI), Z2
+	LEAQ    (DI)(R8*4), DI
+	VMOVUPS (DI), Z3
+	VMOVUPS constant18<>+0(SB), Z4
+	VMOVUPS constant19<>+0(SB), Z5
+	MOVQ    ahead+144(FP), DI
+	VMOVUPS constant20<>+0(SB), Z6
+	VMOVUPS constant21<>+0(SB), Z7
+	LEAQ    3327(SP), R8
+	ANDQ    $-64, R8
+	MOVQ    codes_base+96(FP), R9
+	LEAQ    (R9), R11
+	MOVQ    R11, R10
+	CMPQ    pieceStride+128(FP), $0x00000100
+	JNE     skip14
+	XORQ    R10, R10
+
+skip14:
+	MOVQ pieces+136(FP), R12
+	SUBQ $0x00000001, R12
+	JL   done15
+
+loop15:
+	CMPQ            R11, R10
+	JNE             skip16
+	LEAQ            (R8), R11
+	LEAQ            (R9), R10
+	MOVQ            rowStride+120(FP), R13
+	VBROADCASTI64X4 (R10), Z8
+	VINSERTI64X4    $0x01, (R10)(R13*1), Z8, Z8
+	VBROADCASTI64X4 32(R10), Z9
+	VINSERTI64X4    $0x01, 32(R10)(R13*1), Z9, Z9
+	LEAQ            (R10)(R13*2), R10
+	VBROADCASTI64X4 (R10), Z10
+	VINSERTI64X4    $0x01, (R10)(R13*1), Z10, Z10
+	VBROADCASTI64X4 32(R10), Z11
+	VINSERTI64X4    $0x01, 32(R10)(R13*1), Z11, Z11
+	LEAQ            (R10)(R13*2), R10
+	VSHUFI64X2      $0x88, Z10, Z8, Z12
+	VMOVUPS         Z12, (R11)
+	VSHUFI64X2      $0xdd, Z10, Z8, Z8
+	VMOVUPS         Z8, 256(R11)
+	VSHUFI64X2      $0x88, Z11, Z9, Z8
+	VMOVUPS         Z8, 512(R11)
+	VSHUFI64X2      $0xdd, Z11, Z9, Z8
+	VMOVUPS         Z8, 768(R11)
+	VBROADCASTI64X4 (R10), Z8
+	VINSERTI64X4    $0x01, (R10)(R13*1), Z8, Z8
+	VBROADCASTI64X4 32(R10), Z9
+	VINSERTI64X4    $0x01, 32(R10)(R13*1), Z9, Z9
+	LEAQ            (R10)(R13*2), R10
+	VBROADCASTI64X4 (R10), Z10
+	VINSERTI64X4    $0x01, (R10)(R13*1), Z10, Z10
+	VBROADCASTI64X4 32(R10), Z11
+	VINSERTI64X4    $0x01, 32(R10)(R13*1), Z11, Z11
+	LEAQ            (R10)(R13*2), R10
+	VSHUFI64X2      $0x88, Z10, Z8, Z12
+	VMOVUPS         Z12, 64(R11)
+	VSHUFI64X2      $0xdd, Z10, Z8, Z8
+	VMOVUPS         Z8, 320(R11)
+	VSHUFI64X2      $0x88, Z11, Z9, Z8
+	VMOVUPS         Z8, 576(R11)
+	VSHUFI64X2      $0xdd, Z11, Z9, Z8
+	VMOVUPS         Z8, 832(R11)
+	VBROADCASTI64X4 (R10), Z8
+	VINSERTI64X4    $0x01, (R10)(R13*1), Z8, Z8
+	VBROADCASTI64X4 32(R10), Z9
+	VINSERTI64X4    $0x01, 32(R10)(R13*1), Z9, Z9
+	LEAQ            (R10)(R13*2), R10
+	VBROADCASTI64X4 (R10), Z10
+	VINSERTI64X4    $0x01, (R10)(R13*1), Z10, Z10
+	VBROADCASTI64X4 32(R10), Z11
+	VINSERTI64X4    $0x01, 32(R10)(R13*1), Z11, Z11
+	LEAQ            (R10)(R13*2), R10
+	VSHUFI64X2      $0x88, Z10, Z8, Z12
+	VMOVUPS         Z12, 128(R11)
+	VSHUFI64X2      $0xdd, Z10, Z8, Z8
+	VMOVUPS         Z8, 384(R11)
+	VSHUFI64X2      $0x88, Z11, Z9, Z8
+	VMOVUPS         Z8, 640(R11)
+	VSHUFI64X2      $0xdd, Z11, Z9, Z8
+	VMOVUPS         Z8, 896(R11)
+	VBROADCASTI64X4 (R10), Z8
+	VINSERTI64X4    $0x01, (R10)(R13*1), Z8, Z8
+	VBROADCASTI64X4 32(R10), Z9
+	VINSERTI64X4    $0x01, 32(R10)(R13*1), Z9, Z9
+	LEAQ            (R10)(R13*2), R10
+	VBROADCASTI64X4 (R10), Z10
+	VINSERTI64X4    $0x01, (R10)(R13*1), Z10, Z10
+	VBROADCASTI64X4 32(R10), Z11
+	VINSERTI64X4    $0x01, 32(R10)(R13*1), Z11, Z11
+	LEAQ            (R10)(R13*2), R10
+	VSHUFI64X2      $0x88, Z10, Z8, Z12
+	VMOVUPS         Z12, 192(R11)
+	VSHUFI64X2      $0xdd, Z10, Z8, Z8
+	VMOVUPS         Z8, 448(R11)
+	VSHUFI64X2      $0x88, Z11, Z9, Z8
+	VMOVUPS         Z8, 704(R11)
+	VSHUFI64X2      $0xdd, Z11, Z9, Z8
+	VMOVUPS         Z8, 960(R11)
+	ADDQ            $0x00000040, R9
+	LEAQ            1024(R11), R10
+
+skip16:
+	PREFETCHT1   (DI)
+	PREFETCHT1   64(DI)
+	PREFETCHT1   128(DI)
+	PREFETCHT1   192(DI)
+	ADDQ         $0x00000100, DI
+	VMOVUPS      (R11), Z8
+	VPERMT2D     64(R11), Z6, Z8
+	VMOVUPS      128(R11), Z9
+	VPERMT2D     192(R11), Z6, Z9
+	VSHUFI64X2   $0x44, Z9, Z8, Z10
+	VSHUFI64X2   $0xee, Z9, Z8, Z8
+	VMOVUPS      (R11), Z9
+	VPERMT2D     64(R11), Z7, Z9
+	VMOVUPS      128(R11), Z11
+	VPERMT2D     192(R11), Z7, Z11
+	VSHUFI64X2   $0x44, Z11, Z9, Z12
+	VSHUFI64X2   $0xee, Z11, Z9, Z9
+	ADDQ         $0x00000100, R11
+	VBROADCASTSS 32(AX), Z11
+	VBROADCASTSS 32(DX), Z13
+	VBROADCASTSS 32(BX), Z14
+	VBROADCASTSS 32(SI), Z15
+	VANDPS       Z5, Z10, Z16
+	VPSHUFB      Z16, Z4, Z16
+	VBROADCASTSS (AX), Z17
+	VPDPBUSD     Z17, Z16, Z11
+	VBROADCASTSS (DX), Z17
+	VPDPBUSD     Z17, Z16, Z13
+	VBROADCASTSS (BX), Z17
+	VPDPBUSD     Z17, Z16, Z14
+	VBROADCASTSS (SI), Z17
+	VPDPBUSD     Z17, Z16, Z15
+	VPSRLD       $0x04, Z10, Z10
+	VANDPS       Z5, Z10, Z10
+	VPSHUFB      Z10, Z4, Z10
+	VBROADCASTSS 4(AX), Z16
+	VPDPBUSD     Z16, Z10, Z11
+	VBROADCASTSS 4(DX), Z16
+	VPDPBUSD     Z16, Z10, Z13
+	VBROADCASTSS 4(BX), Z16
+	VPDPBUSD     Z16, Z10, Z14
+	VBROADCASTSS 4(SI), Z16
+	VPDPBUSD     Z16, Z10, Z15
+	VANDPS       Z5, Z8, Z10
+	VPSHUFB      Z10, Z4, Z10
+	VBROADCASTSS 8(AX), Z16
+	VPDPBUSD     Z16, Z10, Z11
+	VBROADCASTSS 8(DX), Z16
+	VPDPBUSD     Z16, Z10, Z13
+	VBROADCASTSS 8(BX), Z16
+	VPDPBUSD     Z16, Z10, Z14
+	VBROADCASTSS 8(SI), Z16
+	VPDPBUSD     Z16, Z10, Z15
+	VPSRLD       $0x04, Z8, Z8
+	VANDPS       Z5, Z8, Z8
+	VPSHUFB      Z8, Z4, Z8
+	VBROADCASTSS 12(AX), Z10
+	VPDPBUSD     Z10, Z8, Z11
+	VBROADCASTSS 12(DX), Z10
+	VPDPBUSD     Z10, Z8, Z13
+	VBROADCASTSS 12(BX), Z10
+	VPDPBUSD     Z10, Z8, Z14
+	VBROADCASTSS 12(SI), Z10
+	VPDPBUSD     Z10, Z8, Z15
+	VANDPS       Z5, Z12, Z8
+	VPSHUFB      Z8, Z4, Z8
+	VBROADCASTSS 16(AX), Z10
+	VPDPBUSD     Z10, Z8, Z11
+	VBROADCASTSS 16(DX), Z10
+	VPDPBUSD     Z10, Z8, Z13
+	VBROADCASTSS 16(BX), Z10
+	VPDPBUSD     Z10, Z8, Z14
+	VBROADCASTSS 16(SI), Z10
+	VPDPBUSD     Z10, Z8, Z15
+	VPSRLD       $0x04, Z12, Z8
+	VANDPS       Z5, Z8, Z8
+	VPSHUFB      Z8, Z4, Z8
+	VBROADCASTSS 20(AX), Z10
+	VPDPBUSD     Z10, Z8, Z11
+	VBROADCASTSS 20(DX), Z10
+	VPDPBUSD     Z10, Z8, Z13
+	VBROADCASTSS 20(BX), Z10
+	VPDPBUSD     Z10, Z8, Z14
+	VBROADCASTSS 20(SI), Z10
+	VPDPBUSD     Z10, Z8, Z15
+	VANDPS       Z5, Z9, Z8
+	VPSHUFB      Z8, Z4, Z8
+	VBROADCASTSS 24(AX), Z10
+	VPDPBUSD     Z10, Z8, Z11
+	VBROADCASTSS 24(DX), Z10
+	VPDPBUSD     Z10, Z8, Z13
+	VBROADCASTSS 24(BX), Z10
+	VPDPBUSD     Z10, Z8, Z14
+	VBROADCASTSS 24(SI), Z10
+	VPDPBUSD     Z10, Z8, Z15
+	VPSRLD       $0x04, Z9, Z8
+	VANDPS       Z5, Z8, Z8
+	VPSHUFB      Z8, Z4, Z8
+	VBROADCASTSS 28(AX), Z9
+	VPDPBUSD     Z9, Z8, Z11
+	VBROADCASTSS 28(DX), Z9
+	VPDPBUSD     Z9, Z8, Z13
+	VBROADCASTSS 28(BX), Z9
+	VPDPBUSD     Z9, Z8, Z14
+	VBROADCASTSS 28(SI), Z9
+	VPDPBUSD     Z9, Z8, Z15
+	VBROADCASTSS 36(AX), Z8
+	VCVTDQ2PS    Z11, Z9
+	VMULPS       (CX), Z8, Z8
+	VFMADD231PS  Z9, Z8, Z0
+	VBROADCASTSS 36(DX), Z8
+	VCVTDQ2PS    Z13, Z9
+	VMULPS       (CX), Z8, Z8
+	VFMADD231PS  Z9, Z8, Z1
+	VBROADCASTSS 36(BX), Z8
+	VCVTDQ2PS    Z14, Z9
+	VMULPS       (CX), Z8, Z8
+	VFMADD231PS  Z9, Z8, Z2
+	VBROADCASTSS 36(SI), Z8
+	VCVTDQ2PS    Z15, Z9
+	VMULPS       (CX), Z8, Z8
+	VFMADD231PS  Z9, Z8, Z3
+	ADDQ         $0x00000080, CX
+	ADDQ         $0x00000028, AX
+	ADDQ         $0x00000028, DX
+	ADDQ         $0x00000028, BX
+	ADDQ         $0x00000028, SI
+	SUBQ         $0x00000001, R12
+	JGE          loop15
+
+done15:
+	ADDQ    $0x00000001, R12
+	MOVQ    sums_base+0(FP), AX
+	VMOVUPS Z0, (AX)
+	LEAQ    (AX), AX
+	MOVQ    sumStride+24(FP), CX
+	LEAQ    (AX)(CX*4), AX
+	VMOVUPS Z1, (AX)
+	LEAQ    (AX)(CX*4), AX
+	VMOVUPS Z2, (AX)
+	LEAQ    (AX)(CX*4), AX
+	VMOVUPS Z3, (AX)
+
+skip13:
+	VZEROUPPER
+	RET
+
+// func floatDirectMXAVX512(sums []float32, sumStride int, x []byte, xStride int, rows int, scales []float32, codes []byte, rowStride int, pieceStride int, pieces int, ahead uintptr)
+// Requires: AVX, AVX512F, MMX+
+TEXT ·floatDirectMXAVX512(SB), $4352-152
+	CMPQ    rows+64(FP), $0x00000001
+	JNE     skip1
+	MOVQ    x_base+32(FP), AX
+	MOVQ    xStride+56(FP), CX
+	LEAQ    (AX), AX
+	MOVQ    scales_base+72(FP), CX
+	MOVQ    sums_base+0(FP), DX
+	VMOVUPS (DX), Z0
+	VMOVUPS constant39<>+0(SB), Z1
+	MOVQ    ahead+144(FP), DX
+	VMOVUPS constant20<>+0(SB), Z2
+	VMOVUPS constant21<>+0(SB), Z3
+	LEAQ    63(SP), BX
+	ANDQ    $-64, BX
+	MOVQ    codes_base+96(FP), SI
+	LEAQ    (SI), R8
+	MOVQ    R8, DI
+	CMPQ    pieceStride+128(FP), $0x00000100
+	JNE     skip2
+	XORQ    DI, DI
+
+skip2:
+	MOVQ pieces+136(FP), R9
+	SUBQ $0x00000001, R9
+	JL   done3
+
+loop3:
+	CMPQ            R8, DI
+	JNE             skip4
+	LEAQ            (BX), R8
+	LEAQ            (SI), DI
+	MOVQ            rowStride+120(FP), R10
+	VBROADCASTI64X4 (DI), Z4
+	VINSERTI64X4    $0x01, (DI)(R10*1), Z4, Z4
+	VBROADCASTI64X4 32(DI), Z5
+	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z5, Z5
+	LEAQ            (DI)(R10*2), DI
+	VBROADCASTI64X4 (DI), Z6
+	VINSERTI64X4    $0x01, (DI)(R10*1), Z6, Z6
+	VBROADCASTI64X4 32(DI), Z7
+	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z7, Z7
+	LEAQ            (DI)(R10*2), DI
+	VSHUFI64X2      $0x88, Z6, Z4, Z8
+	VMOVUPS         Z8, (R8)
+	VSHUFI64X2      $0xdd, Z6, Z4, Z4
+	VMOVUPS         Z4, 256(R8)
+	VSHUFI64X2      $0x88, Z7, Z5, Z4
+	VMOVUPS         Z4, 512(R8)
+	VSHUFI64X2      $0xdd, Z7, Z5, Z4
+	VMOVUPS         Z4, 768(R8)
+	VBROADCASTI64X4 (DI), Z4
+	VINSERTI64X4    $0x01, (DI)(R10*1), Z4, Z4
+	VBROADCASTI64X4 32(DI), Z5
+	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z5, Z5
+	LEAQ            (DI)(R10*2), DI
+	VBROADCASTI64X4 (DI), Z6
+	VINSERTI64X4    $0x01, (DI)(R10*1), Z6, Z6
+	VBROADCASTI64X4 32(DI), Z7
+	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z7, Z7
+	LEAQ            (DI)(R10*2), DI
+	VSHUFI64X2      $0x88, Z6, Z4, Z8
+	VMOVUPS         Z8, 64(R8)
+	VSHUFI64X2      $0xdd, Z6, Z4, Z4
+	VMOVUPS         Z4, 320(R8)
+	VSHUFI64X2      $0x88, Z7, Z5, Z4
+	VMOVUPS         Z4, 576(R8)
+	VSHUFI64X2      $0xdd, Z7, Z5, Z4
+	VMOVUPS         Z4, 832(R8)
+	VBROADCASTI64X4 (DI), Z4
+	VINSERTI64X4    $0x01, (DI)(R10*1), Z4, Z4
+	VBROADCASTI64X4 32(DI), Z5
+	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z5, Z5
+	LEAQ            (DI)(R10*2), DI
+	VBROADCASTI64X4 (DI), Z6
+	VINSERTI64X4    $0x01, (DI)(R10*1), Z6, Z6
+	VBROADCASTI64X4 32(DI), Z7
+	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z7, Z7
+	LEAQ            (DI)(R10*2), DI
+	VSHUFI64X2      $0x88, Z6, Z4, Z8
+	VMOVUPS         Z8, 128(R8)
+	VSHUFI64X2      $0xdd, Z6, Z4, Z4
+	VMOVUPS         Z4, 384(R8)
+	VSHUFI64X2      $0x88, Z7, Z5, Z4
+	VMOVUPS         Z4, 640(R8)
+	VSHUFI64X2      $0xdd, Z7, Z5, Z4
+	VMOVUPS         Z4, 896(R8)
+	VBROADCASTI64X4 (DI), Z4
+	VINSERTI64X4    $0x01, (DI)(R10*1), Z4, Z4
+	VBROADCASTI64X4 32(DI), Z5
+	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z5, Z5
+	LEAQ            (DI)(R10*2), DI
+	VBROADCASTI64X4 (DI), Z6
+	VINSERTI64X4    $0x01, (DI)(R10*1), Z6, Z6
+	VBROADCASTI64X4 32(DI), Z7
+	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z7, Z7
+	LEAQ            (DI)(R10*2), DI
+	VSHUFI64X2      $0x88, Z6, Z4, Z8
+	VMOVUPS         Z8, 192(R8)
+	VSHUFI64X2      $0xdd, Z6, Z4, Z4
+	VMOVUPS         Z4, 448(R8)
+	VSHUFI64X2      $0x88, Z7, Z5, Z4
+	VMOVUPS         Z4, 704(R8)
+	VSHUFI64X2      $0xdd, Z7, Z5, Z4
+	VMOVUPS         Z4, 960(R8)
+	ADDQ            $0x00000040, SI
+	LEAQ            1024(R8), DI
+
+skip4:
+	PREFETCHT1       (DX)
+	PREFETCHT1       64(DX)
+	PREFETCHT1       128(DX)
+	PREFETCHT1       192(DX)
+	ADDQ             $0x00000100, DX
+	VMOVUPS          (R8), Z4
+	VPERMT2D         64(R8), Z2, Z4
+	VMOVUPS          128(R8), Z5
+	VPERMT2D         192(R8), Z2, Z5
+	VSHUFI64X2       $0x44, Z5, Z4, Z6
+	VSHUFI64X2       $0xee, Z5, Z4, Z4
+	VMOVUPS          (R8), Z5
+	VPERMT2D         64(R8), Z3, Z5
+	VMOVUPS          128(R8), Z7
+	VPERMT2D         192(R8), Z3, Z7
+	VSHUFI64X2       $0x44, Z7, Z5, Z8
+	VSHUFI64X2       $0xee, Z7, Z5, Z5
+	ADDQ             $0x00000100, R8
+	VPERMPS          Z1, Z6, Z7
+	VBROADCASTSS     (AX), Z9
+	VMULPS           Z9, Z7, Z7
+	VPSRLD           $0x04, Z6, Z9
+	VPERMPS          Z1, Z9, Z9
+	VFMADD231PS.BCST 4(AX), Z9, Z7
+	VPSRLD           $0x08, Z6, Z9
+	VPERMPS          Z1, Z9, Z9
+	VFMADD231PS.BCST 8(AX), Z9, Z7
+	VPSRLD           $0x0c, Z6, Z9
+	VPERMPS          Z1, Z9, Z9
+	VFMADD231PS.BCST 12(AX), Z9, Z7
+	VPSRLD           $0x10, Z6, Z9
+	VPERMPS          Z1, Z9, Z9
+	VFMADD231PS.BCST 16(AX), Z9, Z7
+	VPSRLD           $0x14, Z6, Z9
+	VPERMPS          Z1, Z9, Z9
+	VFMADD231PS.BCST 20(AX), Z9, Z7
+	VPSRLD           $0x18, Z6, Z9
+	VPERMPS          Z1, Z9, Z9
+	VFMADD231PS.BCST 24(AX), Z9, Z7
+	VPSRLD           $0x1c, Z6, Z6
+	VPERMPS          Z1, Z6, Z6
+	VFMADD231PS.BCST 28(AX), Z6, Z7
+	VPERMPS          Z1, Z4, Z6
+	VFMADD231PS.BCST 32(AX), Z6, Z7
+	VPSRLD           $0x04, Z4, Z6
+	VPERMPS          Z1, Z6, Z6
+	VFMADD231PS.BCST 36(AX), Z6, Z7
+	VPSRLD           $0x08, Z4, Z6
+	VPERMPS          Z1, Z6, Z6
+	VFMADD231PS.BCST 40(AX), Z6, Z7
+	VPSRLD           $0x0c, Z4, Z6
+	VPERMPS          Z1, Z6, Z6
+	VFMADD231PS.BCST 44(AX), Z6, Z7
+	VPSRLD           $0x10, Z4, Z6
+	VPERMPS          Z1, Z6, Z6
+	VFMADD231PS.BCST 48(AX), Z6, Z7
+	VPSRLD           $0x14, Z4, Z6
+	VPERMPS          Z1, Z6, Z6
+	VFMADD231PS.BCST 52(AX), Z6, Z7
+	VPSRLD           $0x18, Z4, Z6
+	VPERMPS          Z1, Z6, Z6
+	VFMADD231PS.BCST 56(AX), Z6, Z7
+	VPSRLD           $0x1c, Z4, Z4
+	VPERMPS          Z1, Z4, Z4
+	VFMADD231PS.BCST 60(AX), Z4, Z7
+	VMOVUPS          (CX), Z4
+	VFMADD231PS      Z7, Z4, Z0
+	VPERMPS          Z1, Z8, Z4
+	VBROADCASTSS     64(AX), Z6
+	VMULPS           Z6, Z4, Z4
+	VPSRLD           $0x04, Z8, Z6
+	VPERMPS          Z1, Z6, Z6
+	VFMADD231PS.BCST 68(AX), Z6, Z4
+	VPSRLD           $0x08, Z8, Z6
+	VPERMPS          Z1, Z6, Z6
+	VFMADD231PS.BCST 72(AX), Z6, Z4
+	VPSRLD           $0x0c, Z8, Z6
+	VPERMPS          Z1, Z6, Z6
+	VFMADD231PS.BCST 76(AX), Z6, Z4
+	VPSRLD           $0x10, Z8, Z6
+	VPERMPS          Z1, Z6, Z6
+	VFMADD231PS.BCST 80(AX), Z6, Z4
+	VPSRLD           $0x14, Z8, Z6
+	VPERMPS          Z1, Z6, Z6
+	VFMADD231PS.BCST 84(AX), Z6, Z4
+	VPSRLD           $0x18, Z8, Z6
+	VPERMPS          Z1, Z6, Z6
+	VFMADD231PS.BCST 88(AX), Z6, Z4
+	VPSRLD           $0x1c, Z8, Z6
+	VPERMPS          Z1, Z6, Z6
+	VFMADD231PS.BCST 92(AX), Z6, Z4
+	VPERMPS          Z1, Z5, Z6
+	VFMADD231PS.BCST 96(AX), Z6, Z4
+	VPSRLD           $0x04, Z5, Z6
+	VPERMPS          Z1, Z6, Z6
+	VFMADD231PS.BCST 100(AX), Z6, Z4
+	VPSRLD           $0x08, Z5, Z6
+	VPERMPS          Z1, Z6, Z6
+	VFMADD231PS.BCST 104(AX), Z6, Z4
+	VPSRLD           $0x0c, Z5, Z6
+	VPERMPS          Z1, Z6, Z6
+	VFMADD231PS.BCST 108(AX), Z6, Z4
+	VPSRLD           $0x10, Z5, Z6
+	VPERMPS          Z1, Z6, Z6
+	VFMADD231PS.BCST 112(AX), Z6, Z4
+	VPSRLD           $0x14, Z5, Z6
+	VPERMPS          Z1, Z6, Z6
+	VFMADD231PS.BCST 116(AX), Z6, Z4
+	VPSRLD           $0x18, Z5, Z6
+	VPERMPS          Z1, Z6, Z6
+	VFMADD231PS.BCST 120(AX), Z6, Z4
+	VPSRLD           $0x1c, Z5, Z5
+	VPERMPS          Z1, Z5, Z5
+	VFMADD231PS.BCST 124(AX), Z5, Z4
+	VMOVUPS          (CX), Z5
+	VFMADD231PS      Z4, Z5, Z0
+	ADDQ             $0x00000080, CX
+	ADDQ             $0x00000080, AX
+	SUBQ             $0x00000001, R9
+	JGE              loop3
+
+done3:
+	ADDQ    $0x00000001, R9
+	MOVQ    sums_base+0(FP), AX
+	VMOVUPS Z0, (AX)
+
+skip1:
+	CMPQ    rows+64(FP), $0x00000002
+	JNE     skip5
+	MOVQ    x_base+32(FP), AX
+	MOVQ    xStride+56(FP), CX
+	LEAQ    (AX), AX
+	LEAQ    (AX), DX
+	ADDQ    CX, DX
+	MOVQ    scales_base+72(FP), CX
+	MOVQ    sums_base+0(FP), BX
+	VMOVUPS (BX), Z0
+	LEAQ    (BX), BX
+	MOVQ    sumStride+24(FP), SI
+	LEAQ    (BX)(SI*4), BX
+	VMOVUPS (BX), Z1
+	VMOVUPS constant39<>+0(SB), Z2
+	MOVQ    ahead+144(FP), BX
+	VMOVUPS constant20<>+0(SB), Z3
+	VMOVUPS constant21<>+0(SB), Z4
+	LEAQ    1151(SP), SI
+	ANDQ    $-64, SI
+	MOVQ    codes_base+96(FP), DI
+	LEAQ    (DI), R9
+	MOVQ    R9, R8
+	CMPQ    pieceStride+128(FP), $0x00000100
+	JNE     skip6
+	XORQ    R8, R8
+
+skip6:
+	MOVQ pieces+136(FP), R10
+	SUBQ $0x00000001, R10
+	JL   done7
+
+loop7:
+	CMPQ            R9, R8
+	JNE             skip8
+	LEAQ            (SI), R9
+	LEAQ            (DI), R8
+	MOVQ            rowStride+120(FP), R11
+	VBROADCASTI64X4 (R8), Z5
+	VINSERTI64X4    $0x01, (R8)(R11*1), Z5, Z5
+	VBROADCASTI64X4 32(R8), Z6
+	VINSERTI64X4    $0x01, 32(R8)(R11*1), Z6, Z6
+	LEAQ            (R8)(R11*2), R8
+	VBROADCASTI64X4 (R8), Z7
+	VINSERTI64X4    $0x01, (R8)(R11*1), Z7, Z7
+	VBROADCASTI64X4 32(R8), Z8
+	VINSERTI64X4    $0x01, 32(R8)(R11*1), Z8, Z8
+	LEAQ            (R8)(R11*2), R8
+	VSHUFI64X2      $0x88, Z7, Z5, Z9
+	VMOVUPS         Z9, (R9)
+	VSHUFI64X2      $0xdd, Z7, Z5, Z5
+	VMOVUPS         Z5, 256(R9)
+	VSHUFI64X2      $0x88, Z8, Z6, Z5
+	VMOVUPS         Z5, 512(R9)
+	VSHUFI64X2      $0xdd, Z8, Z6, Z5
+	VMOVUPS         Z5, 768(R9)
+	VBROADCASTI64X4 (R8), Z5
+	VINSERTI64X4    $0x01, (R8)(R11*1), Z5, Z5
+	VBROADCASTI64X4 32(R8), Z6
+	VINSERTI64X4    $0x01, 32(R8)(R11*1), Z6, Z6
+	LEAQ            (R8)(R11*2), R8
+	VBROADCASTI64X4 (R8), Z7
+	VINSERTI64X4    $0x01, (R8)(R11*1), Z7, Z7
+	VBROADCASTI64X4 32(R8), Z8
+	VINSERTI64X4    $0x01, 32(R8)(R11*1), Z8, Z8
+	LEAQ            (R8)(R11*2), R8
+	VSHUFI64X2      $0x88, Z7, Z5, Z9
+	VMOVUPS         Z9, 64(R9)
+	VSHUFI64X2      $0xdd, Z7, Z5, Z5
+	VMOVUPS         Z5, 320(R9)
+	VSHUFI64X2      $0x88, Z8, Z6, Z5
+	VMOVUPS         Z5, 576(R9)
+	VSHUFI64X2      $0xdd, Z8, Z6, Z5
+	VMOVUPS         Z5, 832(R9)
+	VBROADCASTI64X4 (R8), Z5
+	VINSERTI64X4    $0x01, (R8)(R11*1), Z5, Z5
+	VBROADCASTI64X4 32(R8), Z6
+	VINSERTI64X4    $0x01, 32(R8)(R11*1), Z6, Z6
+	LEAQ            (R8)(R11*2), R8
+	VBROADCASTI64X4 (R8), Z7
+	VINSERTI64X4    $0x01, (R8)(R11*1), Z7, Z7
+	VBROADCASTI64X4 32(R8), Z8
+	VINSERTI64X4    $0x01, 32(R8)(R11*1), Z8, Z8
+	LEAQ            (R8)(R11*2), R8
+	VSHUFI64X2      $0x88, Z7, Z5, Z9
+	VMOVUPS         Z9, 128(R9)
+	VSHUFI64X2      $0xdd, Z7, Z5, Z5
+	VMOVUPS         Z5, 384(R9)
+	VSHUFI64X2      $0x88, Z8, Z6, Z5
+	VMOVUPS         Z5, 640(R9)
+	VSHUFI64X2      $0xdd, Z8, Z6, Z5
+	VMOVUPS         Z5, 896(R9)
+	VBROADCASTI64X4 (R8), Z5
+	VINSERTI64X4    $0x01, (R8)(R11*1), Z5, Z5
+	VBROADCASTI64X4 32(R8), Z6
+	VINSERTI64X4    $0x01, 32(R8)(R11*1), Z6, Z6
+	LEAQ            (R8)(R11*2), R8
+	VBROADCASTI64X4 (R8), Z7
+	VINSERTI64X4    $0x01, (R8)(R11*1), Z7, Z7
+	VBROADCASTI64X4 32(R8), Z8
+	VINSERTI64X4    $0x01, 32(R8)(R11*1), Z8, Z8
+	LEAQ            (R8)(R11*2), R8
+	VSHUFI64X2      $0x88, Z7, Z5, Z9
+	VMOVUPS         Z9, 192(R9)
+	VSHUFI64X2      $0xdd, Z7, Z5, Z5
+	VMOVUPS         Z5, 448(R9)
+	VSHUFI64X2      $0x88, Z8, Z6, Z5
+	VMOVUPS         Z5, 704(R9)
+	VSHUFI64X2      $0xdd, Z8, Z6, Z5
+	VMOVUPS         Z5, 960(R9)
+	ADDQ            $0x00000040, DI
+	LEAQ            1024(R9), R8
+
+skip8:
+	PREFETCHT1       (BX)
+	PREFETCHT1       64(BX)
+	PREFETCHT1       128(BX)
+	PREFETCHT1       192(BX)
+	ADDQ             $0x00000100, BX
+	VMOVUPS          (R9), Z5
+	VPERMT2D         64(R9), Z3, Z5
+	VMOVUPS          128(R9), Z6
+	VPERMT2D         192(R9), Z3, Z6
+	VSHUFI64X2       $0x44, Z6, Z5, Z7
+	VSHUFI64X2       $0xee, Z6, Z5, Z5
+	VMOVUPS          (R9), Z6
+	VPERMT2D         64(R9), Z4, Z6
+	VMOVUPS          128(R9), Z8
+	VPERMT2D         192(R9), Z4, Z8
+	VSHUFI64X2       $0x44, Z8, Z6, Z9
+	VSHUFI64X2       $0xee, Z8, Z6, Z6
+	ADDQ             $0x00000100, R9
+	VPERMPS          Z2, Z7, Z8
+	VBROADCASTSS     (AX), Z10
+	VMULPS           Z10, Z8, Z10
+	VBROADCASTSS     (DX), Z11
+	VMULPS           Z11, Z8, Z8
+	VPSRLD           $0x04, Z7, Z11
+	VPERMPS          Z2, Z11, Z11
+	VFMADD231PS.BCST 4(AX), Z11, Z10
+	VFMADD231PS.BCST 4(DX), Z11, Z8
+	VPSRLD           $0x08, Z7, Z11
+	VPERMPS          Z2, Z11, Z11
+	VFMADD231PS.BCST 8(AX), Z11, Z10
+	VFMADD231PS.BCST 8(DX), Z11, Z8
+	VPSRLD           $0x0c, Z7, Z11
+	VPERMPS          Z2, Z11, Z11
+	VFMADD231PS.BCST 12(AX), Z11, Z10
+	VFMADD231PS.BCST 12(DX), Z11, Z8
+	VPSRLD           $0x10, Z7, Z11
+	VPERMPS          Z2, Z11, Z11
+	VFMADD231PS.BCST 16(AX), Z11, Z10
+	VFMADD231PS.BCST 16(DX), Z11, Z8
+	VPSRLD           $0x14, Z7, Z11
+	VPERMPS          Z2, Z11, Z11
+	VFMADD231PS.BCST 20(AX), Z11, Z10
+	VFMADD231PS.BCST 20(DX), Z11, Z8
+	VPSRLD           $0x18, Z7, Z11
+	VPERMPS          Z2, Z11, Z11
+	VFMADD231PS.BCST 24(AX), Z11, Z10
+	VFMADD231PS.BCST 24(DX), Z11, Z8
+	VPSRLD           $0x1c, Z7, Z7
+	VPERMPS          Z2, Z7, Z7
+	VFMADD231PS.BCST 28(AX), Z7, Z10
+	VFMADD231PS.BCST 28(DX), Z7, Z8
+	VPERMPS          Z2, Z5, Z7
+	VFMADD231PS.BCST 32(AX), Z7, Z10
+	VFMADD231PS.BCST 32(DX), Z7, Z8
+	VPSRLD           $0x04, Z5, Z7
+	VPERMPS          Z2, Z7, Z7
+	VFMADD231PS.BCST 36(AX), Z7, Z10
+	VFMADD231PS.BCST 36(DX), Z7, Z8
+	VPSRLD           $0x08, Z5, Z7
+	VPERMPS          Z2, Z7, Z7
+	VFMADD231PS.BCST 40(AX), Z7, Z10
+	VFMADD231PS.BCST 40(DX), Z7, Z8
+	VPSRLD           $0x0c, Z5, Z7
+	VPERMPS          Z2, Z7, Z7
+	VFMADD231PS.BCST 44(AX), Z7, Z10
+	VFMADD231PS.BCST 44(DX), Z7, Z8
+	VPSRLD           $0x10, Z5, Z7
+	VPERMPS          Z2, Z7, Z7
+	VFMADD231PS.BCST 48(AX), Z7, Z10
+	VFMADD231PS.BCST 48(DX), Z7, Z8
+	VPSRLD           $0x14, Z5, Z7
+	VPERMPS          Z2, Z7, Z7
+	VFMADD231PS.BCST 52(AX), Z7, Z10
+	VFMADD231PS.BCST 52(DX), Z7, Z8
+	VPSRLD           $0x18, Z5, Z7
+	VPERMPS          Z2, Z7, Z7
+	VFMADD231PS.BCST 56(AX), Z7, Z10
+	VFMADD231PS.BCST 56(DX), Z7, Z8
+	VPSRLD           $0x1c, Z5, Z5
+	VPERMPS          Z2, Z5, Z5
+	VFMADD231PS.BCST 60(AX), Z5, Z10
+	VFMADD231PS.BCST 60(DX), Z5, Z8
+	VMOVUPS          (CX), Z5
+	VFMADD231PS      Z10, Z5, Z0
+	VFMADD231PS      Z8, Z5, Z1
+	VPERMPS          Z2, Z9, Z5
+	VBROADCASTSS     64(AX), Z7
+	VMULPS           Z7, Z5, Z7
+	VBROADCASTSS     64(DX), Z8
+	VMULPS           Z8, Z5, Z5
+	VPSRLD           $0x04, Z9, Z8
+	VPERMPS          Z2, Z8, Z8
+	VFMADD231PS.BCST 68(AX), Z8, Z7
+	VFMADD231PS.BCST 68(DX), Z8, Z5
+	VPSRLD           $0x08, Z9, Z8
+	VPERMPS          Z2, Z8, Z8
+	VFMADD231PS.BCST 72(AX), Z8, Z7
+	VFMADD231PS.BCST 72(DX), Z8, Z5
+	VPSRLD           $0x0c, Z9, Z8
+	VPERMPS          Z2, Z8, Z8
+	VFMADD231PS.BCST 76(AX), Z8, Z7
+	VFMADD231PS.BCST 76(DX), Z8, Z5
+	VPSRLD           $0x10, Z9, Z8
+	VPERMPS          Z2, Z8, Z8
+	VFMADD231PS.BCST 80(AX), Z8, Z7
+	VFMADD231PS.BCST 80(DX), Z8, Z5
+	VPSRLD           $0x14, Z9, Z8
+	VPERMPS          Z2, Z8, Z8
+	VFMADD231PS.BCST 84(AX), Z8, Z7
+	VFMADD231PS.BCST 84(DX), Z8, Z5
+	VPSRLD           $0x18, Z9, Z8
+	VPERMPS          Z2, Z8, Z8
+	VFMADD231PS.BCST 88(AX), Z8, Z7
+	VFMADD231PS.BCST 88(DX), Z8, Z5
+	VPSRLD           $0x1c, Z9, Z8
+	VPERMPS          Z2, Z8, Z8
+	VFMADD231PS.BCST 92(AX), Z8, Z7
+	VFMADD231PS.BCST 92(DX), Z8, Z5
+	VPERMPS          Z2, Z6, Z8
+	VFMADD231PS.BCST 96(AX), Z8, Z7
+	VFMADD231PS.BCST 96(DX), Z8, Z5
+	VPSRLD           $0x04, Z6, Z8
+	VPERMPS          Z2, Z8, Z8
+	VFMADD231PS.BCST 100(AX), Z8, Z7
+	VFMADD231PS.BCST 100(DX), Z8, Z5
+	VPSRLD           $0x08, Z6, Z8
+	VPERMPS          Z2, Z8, Z8
+	VFMADD231PS.BCST 104(AX), Z8, Z7
+	VFMADD231PS.BCST 104(DX), Z8, Z5
+	VPSRLD           $0x0c, Z6, Z8
+	VPERMPS          Z2, Z8, Z8
+	VFMADD231PS.BCST 108(AX), Z8, Z7
+	VFMADD231PS.BCST 108(DX), Z8, Z5
+	VPSRLD           $0x10, Z6, Z8
+	VPERMPS          Z2, Z8, Z8
+	VFMADD231PS.BCST 112(AX), Z8, Z7
+	VFMADD231PS.BCST 112(DX), Z8, Z5
+	VPSRLD           $0x14, Z6, Z8
+	VPERMPS          Z2, Z8, Z8
+	VFMADD231PS.BCST 116(AX), Z8, Z7
+	VFMADD231PS.BCST 116(DX), Z8, Z5
+	VPSRLD           $0x18, Z6, Z8
+	VPERMPS          Z2, Z8, Z8
+	VFMADD231PS.BCST 120(AX), Z8, Z7
+	VFMADD231PS.BCST 120(DX), Z8, Z5
+	VPSRLD           $0x1c, Z6, Z6
+	VPERMPS          Z2, Z6, Z6
+	VFMADD231PS.BCST 124(AX), Z6, Z7
+	VFMADD231PS.BCST 124(DX), Z6, Z5
+	VMOVUPS          (CX), Z6
+	VFMADD231PS      Z7, Z6, Z0
+	VFMADD231PS      Z5, Z6, Z1
+	ADDQ             $0x00000080, CX
+	ADDQ             $0x00000080, AX
+	ADDQ             $0x00000080, DX
+	SUBQ             $0x00000001, R10
+	JGE              loop7
+
+done7:
+	ADDQ    $0x00000001, R10
+	MOVQ    sums_base+0(FP), AX
+	VMOVUPS Z0, (AX)
+	LEAQ    (AX), AX
+	MOVQ    sumStride+24(FP), CX
+	LEAQ    (AX)(CX*4), AX
+	VMOVUPS Z1, (AX)
+
+skip5:
+	CMPQ    rows+64(FP), $0x00000003
+	JNE     skip9
+	MOVQ    x_base+32(FP), AX
+	MOVQ    xStride+56(FP), CX
+	LEAQ    (AX), AX
+	LEAQ    (AX), DX
+	ADDQ    CX, DX
+	LEAQ    (DX), BX
+	ADDQ    CX, BX
+	MOVQ    scales_base+72(FP), CX
+	MOVQ    sums_base+0(FP), SI
+	VMOVUPS (SI), Z0
+	LEAQ    (SI), SI
+	MOVQ    sumStride+24(FP), DI
+	LEAQ    (SI)(DI*4), SI
+	VMOVUPS (SI), Z1
+	LEAQ    (SI)(DI*4), SI
+	VMOVUPS (SI), Z2
+	VMOVUPS constant39<>+0(SB), Z3
+	MOVQ    ahead+144(FP), SI
+	VMOVUPS constant20<>+0(SB), Z4
+	VMOVUPS constant21<>+0(SB), Z5
+	LEAQ    2239(SP), DI
+	ANDQ    $-64, DI
+	MOVQ    codes_base+96(FP), R8
+	LEAQ    (R8), R10
+	MOVQ    R10, R9
+	CMPQ    pieceStride+128(FP), $0x00000100
+	JNE     skip10
+	XORQ    R9, R9
+
+skip10:
+	MOVQ pieces+136(FP), R11
+	SUBQ $0x00000001, R11
+	JL   done11
+
+loop11:
+	CMPQ            R10, R9
+	JNE             skip12
+	LEAQ            (DI), R10
+	LEAQ            (R8), R9
+	MOVQ            rowStride+120(FP), R12
+	VBROADCASTI64X4 (R9), Z6
+	VINSERTI64X4    $0x01, (R9)(R12*1), Z6, Z6
+	VBROADCASTI64X4 32(R9), Z7
+	VINSERTI64X4    $0x01, 32(R9)(R12*1), Z7, Z7
+	LEAQ            (R9)(R12*2), R9
+	VBROADCASTI64X4 (R9), Z8
+	VINSERTI64X4    $0x01, (R9)(R12*1), Z8, Z8
+	VBROADCASTI64X4 32(R9), Z9
+	VINSERTI64X4    $0x01, 32(R9)(R12*1), Z9, Z9
+	LEAQ            (R9)(R12*2), R9
+	VSHUFI64X2      $0x88, Z8, Z6, Z10
+	VMOVUPS         Z10, (R10)
+	VSHUFI64X2      $0xdd, Z8, Z6, Z6
+	VMOVUPS         Z6, 256(R10)
+	VSHUFI64X2      $0x88, Z9, Z7, Z6
+	VMOVUPS         Z6, 512(R10)
+	VSHUFI64X2      $0xdd, Z9, Z7, Z6
+	VMOVUPS         Z6, 768(R10)
+	VBROADCASTI64X4 (R9), Z6
+	VINSERTI64X4    $0x01, (R9)(R12*1), Z6, Z6
+	VBROADCASTI64X4 32(R9), Z7
+	VINSERTI64X4    $0x01, 32(R9)(R12*1), Z7, Z7
+	LEAQ            (R9)(R12*2), R9
+	VBROADCASTI64X4 (R9), Z8
+	VINSERTI64X4    $0x01, (R9)(R12*1), Z8, Z8
+	VBROADCASTI64X4 32(R9), Z9
+	VINSERTI64X4    $0x01, 32(R9)(R12*1), Z9, Z9
+	LEAQ            (R9)(R12*2), R9
+	VSHUFI64X2      $0x88, Z8, Z6, Z10
+	VMOVUPS         Z10, 64(R10)
+	VSHUFI64X2      $0xdd, Z8, Z6, Z6
+	VMOVUPS         Z6, 320(R10)
+	VSHUFI64X2      $0x88, Z9, Z7, Z6
+	VMOVUPS         Z6, 576(R10)
+	VSHUFI64X2      $0xdd, Z9, Z7, Z6
+	VMOVUPS         Z6, 832(R10)
+	VBROADCASTI64X4 (R9), Z6
+	VINSERTI64X4    $0x01, (R9)(R12*1), Z6, Z6
+	VBROADCASTI64X4 32(R9), Z7
+	VINSERTI64X4    $0x01, 32(R9)(R12*1), Z7, Z7
+	LEAQ            (R9)(R12*2), R9
+	VBROADCASTI64X4 (R9), Z8
+	VINSERTI64X4    $0x01, (R9)(R12*1), Z8, Z8
+	VBROADCASTI64X4 32(R9), Z9
+	VINSERTI64X4    $0x01, 32(R9)(R12*1), Z9, Z9
+	LEAQ            (R9)(R12*2), R9
+	VSHUFI64X2      $0x88, Z8, Z6, Z10
+	VMOVUPS         Z10, 128(R10)
+	VSHUFI64X2      $0xdd, Z8, Z6, Z6
+	VMOVUPS         Z6, 384(R10)
+	VSHUFI64X2      $0x88, Z9, Z7, Z6
+	VMOVUPS         Z6, 640(R10)
+	VSHUFI64X2      $0xdd, Z9, Z7, Z6
+	VMOVUPS         Z6, 896(R10)
+	VBROADCASTI64X4 (R9), Z6
+	VINSERTI64X4    $0x01, (R9)(R12*1), Z6, Z6
+	VBROADCASTI64X4 32(R9), Z7
+	VINSERTI64X4    $0x01, 32(R9)(R12*1), Z7, Z7
+	LEAQ            (R9)(R12*2), R9
+	VBROADCASTI64X4 (R9), Z8
+	VINSERTI64X4    $0x01, (R9)(R12*1), Z8, Z8
+	VBROADCASTI64X4 32(R9), Z9
+	VINSERTI64X4    $0x01, 32(R9)(R12*1), Z9, Z9
+	LEAQ            (R9)(R12*2), R9
+	VSHUFI64X2      $0x88, Z8, Z6, Z10
+	VMOVUPS         Z10, 192(R10)
+	VSHUFI64X2      $0xdd, Z8, Z6, Z6
+	VMOVUPS         Z6, 448(R10)
+	VSHUFI64X2      $0x88, Z9, Z7, Z6
+	VMOVUPS         Z6, 704(R10)
+	VSHUFI64X2      $0xdd, Z9, Z7, Z6
+	VMOVUPS         Z6, 960(R10)
+	ADDQ            $0x00000040, R8
+	LEAQ            1024(R10), R9
+
+skip12:
+	PREFETCHT1       (SI)
+	PREFETCHT1       64(SI)
+	PREFETCHT1       128(SI)
+	PREFETCHT1       192(SI)
+	ADDQ             $0x00000100, SI
+	VMOVUPS          (R10), Z6
+	VPERMT2D         64(R10), Z4, Z6
+	VMOVUPS          128(R10), Z7
+	VPERMT2D         192(R10), Z4, Z7
+	VSHUFI64X2       $0x44, Z7, Z6, Z8
+	VSHUFI64X2       $0xee, Z7, Z6, Z6
+	VMOVUPS          (R10), Z7
+	VPERMT2D         64(R10), Z5, Z7
+	VMOVUPS          128(R10), Z9
+	VPERMT2D         192(R10), Z5, Z9
+	VSHUFI64X2       $0x44, Z9, Z7, Z10
+	VSHUFI64X2       $0xee, Z9, Z7, Z7
+	ADDQ             $0x00000100, R10
+	VPERMPS          Z3, Z8, Z9
+	VBROADCASTSS     (AX), Z11
+	VMULPS           Z11, Z9, Z11
+	VBROADCASTSS     (DX), Z12
+	VMULPS           Z12, Z9, Z12
+	VBROADCASTSS     (BX), Z13
+	VMULPS           Z13, Z9, Z9
+	VPSRLD           $0x04, Z8, Z13
+	VPERMPS          Z3, Z13, Z13
+	VFMADD231PS.BCST 4(AX), Z13, Z11
+	VFMADD231PS.BCST 4(DX), Z13, Z12
+	VFMADD231PS.BCST 4(BX), Z13, Z9
+	VPSRLD           $0x08, Z8, Z13
+	VPERMPS          Z3, Z13, Z13
+	VFMADD231PS.BCST 8(AX), Z13, Z11
+	VFMADD231PS.BCST 8(DX), Z13, Z12
+	VFMADD231PS.BCST 8(BX), Z13, Z9
+	VPSRLD           $0x0c, Z8, Z13
+	VPERMPS          Z3, Z13, Z13
+	VFMADD231PS.BCST 12(AX), Z13, Z11
+	VFMADD231PS.BCST 12(DX), Z13, Z12
+	VFMADD231PS.BCST 12(BX), Z13, Z9
+	VPSRLD           $0x10, Z8, Z13
+	VPERMPS          Z3, Z13, Z13
+	VFMADD231PS.BCST 16(AX), Z13, Z11
+	VFMADD231PS.BCST 16(DX), Z13, Z12
+	VFMADD231PS.BCST 16(BX), Z13, Z9
+	VPSRLD           $0x14, Z8, Z13
+	VPERMPS          Z3, Z13, Z13
+	VFMADD231PS.BCST 20(AX), Z13, Z11
+	VFMADD231PS.BCST 20(DX), Z13, Z12
+	VFMADD231PS.BCST 20(BX), Z13, Z9
+	VPSRLD           $0x18, Z8, Z13
+	VPERMPS          Z3, Z13, Z13
+	VFMADD231PS.BCST 24(AX), Z13, Z11
+	VFMADD231PS.BCST 24(DX), Z13, Z12
+	VFMADD231PS.BCST 24(BX), Z13, Z9
+	VPSRLD           $0x1c, Z8, Z8
+	VPERMPS          Z3, Z8, Z8
+	VFMADD231PS.BCST 28(AX), Z8, Z11
+	VFMADD231PS.BCST 28(DX), Z8, Z12
+	VFMADD231PS.BCST 28(BX), Z8, Z9
+	VPERMPS          Z3, Z6, Z8
+	VFMADD231PS.BCST 32(AX), Z8, Z11
+	VFMADD231PS.BCST 32(DX), Z8, Z12
+	VFMADD231PS.BCST 32(BX), Z8, Z9
+	VPSRLD           $0x04, Z6, Z8
+	VPERMPS          Z3, Z8, Z8
+	VFMADD231PS.BCST 36(AX), Z8, Z11
+	VFMADD231PS.BCST 36(DX), Z8, Z12
+	VFMADD231PS.BCST 36(BX), Z8, Z9
+	VPSRLD           $0x08, Z6, Z8
+	VPERMPS          Z3, Z8, Z8
+	VFMADD231PS.BCST 40(AX), Z8, Z11
+	VFMADD231PS.BCST 40(DX), Z8, Z12
+	VFMADD231PS.BCST 40(BX), Z8, Z9
+	VPSRLD           $0x0c, Z6, Z8
+	VPERMPS          Z3, Z8, Z8
+	VFMADD231PS.BCST 44(AX), Z8, Z11
+	VFMADD231PS.BCST 44(DX), Z8, Z12
+	VFMADD231PS.BCST 44(BX), Z8, Z9
+	VPSRLD           $0x10, Z6, Z8
+	VPERMPS          Z3, Z8, Z8
+	VFMADD231PS.BCST 48(AX), Z8, Z11
+	VFMADD231PS.BCST 48(DX), Z8, Z12
+	VFMADD231PS.BCST 48(BX), Z8, Z9
+	VPSRLD           $0x14, Z6, Z8
+	VPERMPS          Z3, Z8, Z8
+	VFMADD231PS.BCST 52(AX), Z8, Z11
+	VFMADD231PS.BCST 52(DX), Z8, Z12
+	VFMADD231PS.BCST 52(BX), Z8, Z9
+	VPSRLD           $0x18, Z6, Z8
+	VPERMPS          Z3, Z8, Z8
+	VFMADD231PS.BCST 56(AX), Z8, Z11
+	VFMADD231PS.BCST 56(DX), Z8, Z12
+	VFMADD231PS.BCST 56(BX), Z8, Z9
+	VPSRLD           $0x1c, Z6, Z6
+	VPERMPS          Z3, Z6, Z6
+	VFMADD231PS.BCST 60(AX), Z6, Z11
+	VFMADD231PS.BCST 60(DX), Z6, Z12
+	VFMADD231PS.BCST 60(BX), Z6, Z9
+	VMOVUPS          (CX), Z6
+	VFMADD231PS      Z11, Z6, Z0
+	VFMADD231PS      Z12, Z6, Z1
+	VFMADD231PS      Z9, Z6, Z2
+	VPERMPS          Z3, Z10, Z6
+	VBROADCASTSS     64(AX), Z8
+	VMULPS           Z8, Z6, Z8
+	VBROADCASTSS     64(DX), Z9
+	VMULPS           Z9, Z6, Z9
+	VBROADCASTSS     64(BX), Z11
+	VMULPS           Z11, Z6, Z6
+	VPSRLD           $0x04, Z10, Z11
+	VPERMPS          Z3, Z11, Z11
+	VFMADD231PS.BCST 68(AX), Z11, Z8
+	VFMADD231PS.BCST 68(DX), Z11, Z9
+	VFMADD231PS.BCST 68(BX), Z11, Z6
+	VPSRLD           $0x08, Z10, Z11
+	VPERMPS          Z3, Z11, Z11
+	VFMADD231PS.BCST 72(AX), Z11, Z8
+	VFMADD231PS.BCST 72(DX), Z11, Z9
+	VFMADD231PS.BCST 72(BX), Z11, Z6
+	VPSRLD           $0x0c, Z10, Z11
+	VPERMPS          Z3, Z11, Z11
+	VFMADD231PS.BCST 76(AX), Z11, Z8
+	VFMADD231PS.BCST 76(DX), Z11, Z9
+	VFMADD231PS.BCST 76(BX), Z11, Z6
+	VPSRLD           $0x10, Z10, Z11
+	VPERMPS          Z3, Z11, Z11
+	VFMADD231PS.BCST 80(AX), Z11, Z8
+	VFMADD231PS.BCST 80(DX), Z11, Z9
+	VFMADD231PS.BCST 80(BX), Z11, Z6
+	VPSRLD           $0x14, Z10, Z11
+	VPERMPS          Z3, Z11, Z11
+	VFMADD231PS.BCST 84(AX), Z11, Z8
+	VFMADD231PS.BCST 84(DX), Z11, Z9
+	VFMADD231PS.BCST 84(BX), Z11, Z6
+	VPSRLD           $0x18, Z10, Z11
+	VPERMPS          Z3, Z11, Z11
+	VFMADD231PS.BCST 88(AX), Z11, Z8
+	VFMADD231PS.BCST 88(DX), Z11, Z9
+	VFMADD231PS.BCST 88(BX), Z11, Z6
+	VPSRLD           $0x1c, Z10, Z10
+	VPERMPS          Z3, Z10, Z10
+	VFMADD231PS.BCST 92(AX), Z10, Z8
+	VFMADD231PS.BCST 92(DX), Z10, Z9
+	VFMADD231PS.BCST 92(BX), Z10, Z6
+	VPERMPS          Z3, Z7, Z10
+	VFMADD231PS.BCST 96(AX), Z10, Z8
+	VFMADD231PS.BCST 96(DX), Z10, Z9
+	VFMADD231PS.BCST 96(BX), Z10, Z6
+	VPSRLD           $0x04, Z7, Z10
+	VPERMPS          Z3, Z10, Z10
+	VFMADD231PS.BCST 100(AX), Z10, Z8
+	VFMADD231PS.BCST 100(DX), Z10, Z9
+	VFMADD231PS.BCST 100(BX), Z10, Z6
+	VPSRLD           $0x08, Z7, Z10
+	VPERMPS          Z3, Z10, Z10
+	VFMADD231PS.BCST 104(AX), Z10, Z8
+	VFMADD231PS.BCST 104(DX), Z10, Z9
+	VFMADD231PS.BCST 104(BX), Z10, Z6
+	VPSRLD           $0x0c, Z7, Z10
+	VPERMPS          Z3, Z10, Z10
+	VFMADD231PS.BCST 108(AX), Z10, Z8
+	VFMADD231PS.BCST 108(DX), Z10, Z9
+	VFMADD231PS.BCST 108(BX), Z10, Z6
+	VPSRLD           $0x10, Z7, Z10
+	VPERMPS          Z3, Z10, Z10
+	VFMADD231PS.BCST 112(AX), Z10, Z8
+	VFMADD231PS.BCST 112(DX), Z10, Z9
+	VFMADD231PS.BCST 112(BX), Z10, Z6
+	VPSRLD           $0x14, Z7, Z10
+	VPERMPS          Z3, Z10, Z10
+	VFMADD231PS.BCST 116(AX), Z10, Z8
+	VFMADD231PS.BCST 116(DX), Z10, Z9
+	VFMADD231PS.BCST 116(BX), Z10, Z6
+	VPSRLD           $0x18, Z7, Z10
+	VPERMPS          Z3, Z10, Z10
+	VFMADD231PS.BCST 120(AX), Z10, Z8
+	VFMADD231PS.BCST 120(DX), Z10, Z9
+	VFMADD231PS.BCST 120(BX), Z10, Z6
+	VPSRLD           $0x1c, Z7, Z7
+	VPERMPS          Z3, Z7, Z7
+	VFMADD231PS.BCST 124(AX), Z7, Z8
+	VFMADD231PS.BCST 124(DX), Z7, Z9
+	VFMADD231PS.BCST 124(BX), Z7, Z6
+	VMOVUPS          (CX), Z7
+	VFMADD231PS      Z8, Z7, Z0
+	VFMADD231PS      Z9, Z7, Z1
+	VFMADD231PS      Z6, Z7, Z2
+	ADDQ             $0x00000080, CX
+	ADDQ             $0x00000080, AX
+	ADDQ             $0x00000080, DX
+	ADDQ             $0x00000080, BX
+	SUBQ             $0x00000001, R11
+	JGE              loop11
+
+done11:
+	ADDQ    $0x00000001, R11
+	MOVQ    sums_base+0(FP), AX
+	VMOVUPS Z0, (AX)
+	LEAQ    (AX), AX
+	MOVQ    sumStride+24(FP), CX
+	LEAQ    (AX)(CX*4), AX
+	VMOVUPS Z1, (AX)
+	LEAQ    (AX)(CX*4), AX
+	VMOVUPS Z2, (AX)
+
+skip9:
+	CMPQ    rows+64(FP), $0x00000004
+	JNE     skip13
+	MOVQ    x_base+32(FP), AX
+	MOVQ    xStride+56(FP), CX
+	LEAQ    (AX), AX
+	LEAQ    (AX), DX
+	ADDQ    CX, DX
+	LEAQ    (DX), BX
+	ADDQ    CX, BX
+	LEAQ    (BX), SI
+	ADDQ    CX, SI
+	MOVQ    scales_base+72(FP), CX
+	MOVQ    sums_base+0(FP), DI
+	VMOVUPS (DI), Z0
+	LEAQ    (DI), DI
+	MOVQ    sumStride+24(FP), R8
+	LEAQ    (DI)(R8*4), DI
+	VMOVUPS (DI), Z1
+	LEAQ    (DI)(R8*4), DI
+	VMOVUPS (DI), Z2
+	LEAQ    (DI)(R8*4), DI
+	VMOVUPS (DI), Z3
+	VMOVUPS constant39<>+0(SB), Z4
+	MOVQ    ahead+144(FP), DI
+	VMOVUPS constant20<>+0(SB), Z5
+	VMOVUPS constant21<>+0(SB), Z6
+	LEAQ    3327(SP), R8
+	ANDQ    $-64, R8
+	MOVQ    codes_base+96(FP), R9
+	LEAQ    (R9), R11
+	MOVQ    R11, R10
+	CMPQ    pieceStride+128(FP), $0x00000100
+	JNE     skip14
+	XORQ    R10, R10
+
+skip14:
+	MOVQ pieces+136(FP), R12
+	SUBQ $0x00000001, R12
+	JL   done15
+
+loop15:
+	CMPQ            R11, R10
+	JNE             skip16
+	LEAQ            (R8), R11
+	LEAQ            (R9), R10
+	MOVQ            rowStride+120(FP), R13
+	VBROADCASTI64X4 (R10), Z7
+	VINSERTI64X4    $0x01, (R10)(R13*1), Z7, Z7
+	VBROADCASTI64X4 32(R10), Z8
+	VINSERTI64X4    $0x01, 32(R10)(R13*1), Z8, Z8
+	LEAQ            (R10)(R13*2), R10
+	VBROADCASTI64X4 (R10), Z9
+	VINSERTI64X4    $0x01, (R10)(R13*1), Z9, Z9
+	VBROADCASTI64X4 32(R10), Z10
+	VINSERTI64X4    $0x01, 32(R10)(R13*1), Z10, Z10
+	LEAQ            (R10)(R13*2), R10
+	VSHUFI64X2      $0x88, Z9, Z7, Z11
+	VMOVUPS         Z11, (R11)
+	VSHUFI64X2      $0xdd, Z9, Z7, Z7
+	VMOVUPS         Z7, 256(R11)
+	VSHUFI64X2      $0x88, Z10, Z8, Z7
+	VMOVUPS         Z7, 512(R11)
+	VSHUFI64X2      $0xdd, Z10, Z8, Z7
+	VMOVUPS         Z7, 768(R11)
+	VBROADCASTI64X4 (R10), Z7
+	VINSERTI64X4    $0x01, (R10)(R13*1), Z7, Z7
+	VBROADCASTI64X4 32(R10), Z8
+	VINSERTI64X4    $0x01, 32(R10)(R13*1), Z8, Z8
+	LEAQ            (R10)(R13*2), R10
+	VBROADCASTI64X4 (R10), Z9
+	VINSERTI64X4    $0x01, (R10)(R13*1), Z9, Z9
+	VBROADCASTI64X4 32(R10), Z10
+	VINSERTI64X4    $0x01, 32(R10)(R13*1), Z10, Z10
+	LEAQ            (R10)(R13*2), R10
+	VSHUFI64X2      $0x88, Z9, Z7, Z11
+	VMOVUPS         Z11, 64(R11)
+	VSHUFI64X2      $0xdd, Z9, Z7, Z7
+	VMOVUPS         Z7, 320(R11)
+	VSHUFI64X2      $0x88, Z10, Z8, Z7
+	VMOVUPS         Z7, 576(R11)
+	VSHUFI64X2      $0xdd, Z10, Z8, Z7
+	VMOVUPS         Z7, 832(R11)
+	VBROADCASTI64X4 (R10), Z7
+	VINSERTI64X4    $0x01, (R10)(R13*1), Z7, Z7
+	VBROADCASTI64X4 32(R10), Z8
+	VINSERTI64X4    $0x01, 32(R10)(R13*1), Z8, Z8
+	LEAQ            (R10)(R13*2), R10
+	VBROADCASTI64X4 (R10), Z9
+	VINSERTI64X4    $0x01, (R10)(R13*1), Z9, Z9
+	VBROADCASTI64X4 32(R10), Z10
+	VINSERTI64X4    $0x01, 32(R10)(R13*1), Z10, Z10
+	LEAQ            (R10)(R13*2), R10
+	VSHUFI64X2      $0x88, Z9, Z7, Z11
+	VMOVUPS         Z11, 128(R11)
+	VSHUFI64X2      $0xdd, Z9, Z7, Z7
+	VMOVUPS         Z7, 384(R11)
+	VSHUFI64X2      $0x88, Z10, Z8, Z7
+	VMOVUPS         Z7, 640(R11)
+	VSHUFI64X2      $0xdd, Z10, Z8, Z7
+	VMOVUPS         Z7, 896(R11)
+	VBROADCASTI64X4 (R10), Z7
+	VINSERTI64X4    $0x01, (R10)(R13*1), Z7, Z7
+	VBROADCASTI64X4 32(R10), Z8
+	VINSERTI64X4    $0x01, 32(R10)(R13*1), Z8, Z8
+	LEAQ            (R10)(R13*2), R10
+	VBROADCASTI64X4 (R10), Z9
+	VINSERTI64X4    $0x01, (R10)(R13*1), Z9, Z9
+	VBROADCASTI64X4 32(R10), Z10
+	VINSERTI64X4    $0x01, 32(R10)(R13*1), Z10, Z10
+	LEAQ            (R10)(R13*2), R10
+	VSHUFI64X2      $0x88, Z9, Z7, Z11
+	VMOVUPS         Z11, 192(R11)
+	VSHUFI64X2      $0xdd, Z9, Z7, Z7
+	VMOVUPS         Z7, 448(R11)
+	VSHUFI64X2      $0x88, Z10, Z8, Z7
+	VMOVUPS         Z7, 704(R11)
+	VSHUFI64X2      $0xdd, Z10, Z8, Z7
+	VMOVUPS         Z7, 960(R11)
+	ADDQ            $0x00000040, R9
+	LEAQ            1024(R11), R10
+
+skip16:
+	PREFETCHT1       (DI)
+	PREFETCHT1       64(DI)
+	PREFETCHT1       128(DI)
+	PREFETCHT1       192(DI)
+	ADDQ             $0x00000100, DI
+	VMOVUPS          (R11), Z7
+	VPERMT2D         64(R11), Z5, Z7
+	VMOVUPS          128(R11), Z8
+	VPERMT2D         192(R11), Z5, Z8
+	VSHUFI64X2       $0x44, Z8, Z7, Z9
+	VSHUFI64X2       $0xee, Z8, Z7, Z7
+	VMOVUPS          (R11), Z8
+	VPERMT2D         64(R11), Z6, Z8
+	VMOVUPS          128(R11), Z10
+	VPERMT2D         192(R11), Z6, Z10
+	VSHUFI64X2       $0x44, Z10, Z8, Z11
+	VSHUFI64X2       $0xee, Z10, Z8, Z8
+	ADDQ             $0x00000100, R11
+	VPERMPS          Z4, Z9, Z10
+	VBROADCASTSS     (AX), Z12
+	VMULPS           Z12, Z10, Z12
+	VBROADCASTSS     (DX), Z13
+	VMULPS           Z13, Z10, Z13
+	VBROADCASTSS     (BX), Z14
+	VMULPS           Z14, Z10, Z14
+	VBROADCASTSS     (SI), Z15
+	VMULPS           Z15, Z10, Z10
+	VPSRLD           $0x04, Z9, Z15
+	VPERMPS          Z4, Z15, Z15
+	VFMADD231PS.BCST 4(AX), Z15, Z12
+	VFMADD231PS.BCST 4(DX), Z15, Z13
+	VFMADD231PS.BCST 4(BX), Z15, Z14
+	VFMADD231PS.BCST 4(SI), Z15, Z10
+	VPSRLD           $0x08, Z9, Z15
+	VPERMPS          Z4, Z15, Z15
+	VFMADD231PS.BCST 8(AX), Z15, Z12
+	VFMADD231PS.BCST 8(DX), Z15, Z13
+	VFMADD231PS.BCST 8(BX), Z15, Z14
+	VFMADD231PS.BCST 8(SI), Z15, Z10
+	VPSRLD           $0x0c, Z9, Z15
+	VPERMPS          Z4, Z15, Z15
+	VFMADD231PS.BCST 12(AX), Z15, Z12
+	VFMADD231PS.BCST 12(DX), Z15, Z13
+	VFMADD231PS.BCST 12(BX), Z15, Z14
+	VFMADD231PS.BCST 12(SI), Z15, Z10
+	VPSRLD           $0x10, Z9, Z15
+	VPERMPS          Z4, Z15, Z15
+	VFMADD231PS.BCST 16(AX), Z15, Z12
+	VFMADD231PS.BCST 16(DX), Z15, Z13
+	VFMADD231PS.BCST 16(BX), Z15, Z14
+	VFMADD231PS.BCST 16(SI), Z15, Z10
+	VPSRLD           $0x14, Z9, Z15
+	VPERMPS          Z4, Z15, Z15
+	VFMADD231PS.BCST 20(AX), Z15, Z12
+	VFMADD231PS.BCST 20(DX), Z15, Z13
+	VFMADD231PS.BCST 20(BX), Z15, Z14
+	VFMADD231PS.BCST 20(SI), Z15, Z10
+	VPSRLD           $0x18, Z9, Z15
+	VPERMPS          Z4, Z15, Z15
+	VFMADD231PS.BCST 24(AX), Z15, Z12
+	VFMADD231PS.BCST 24(DX), Z15, Z13
+	VFMADD231PS.BCST 24(BX), Z15, Z14
+	VFMADD231PS.BCST 24(SI), Z15, Z10
+	VPSRLD           $0x1c, Z9, Z9
+	VPERMPS          Z4, Z9, Z9
+	VFMADD231PS.BCST 28(AX), Z9, Z12
+	VFMADD231PS.BCST 28(DX), Z9, Z13
+	VFMADD231PS.BCST 28(BX), Z9, Z14
+	VFMADD231PS.BCST 28(SI), Z9, Z10
+	VPERMPS          Z4, Z7, Z9
+	VFMADD231PS.BCST 32(AX), Z9, Z12
+	VFMADD231PS.BCST 32(DX), Z9, Z13
+	VFMADD231PS.BCST 32(BX), Z9, Z14
+	VFMADD231PS.BCST 32(SI), Z9, Z10
+	VPSRLD           $0x04, Z7, Z9
+	VPERMPS          Z4, Z9, Z9
+	VFMADD231PS.BCST 36(AX), Z9, Z12
+	VFMADD231PS.BCST 36(DX), Z9, Z13
+	VFMADD231PS.BCST 36(BX), Z9, Z14
+	VFMADD231PS.BCST 36(SI), Z9, Z10
+	VPSRLD           $0x08, Z7, Z9
+	VPERMPS          Z4, Z9, Z9
+	VFMADD231PS.BCST 40(AX), Z9, Z12
+	VFMADD231PS.BCST 40(DX), Z9, Z13
+	VFMADD231PS.BCST 40(BX), Z9, Z14
+	VFMADD231PS.BCST 40(SI), Z9, Z10
+	VPSRLD           $0x0c, Z7, Z9
+	VPERMPS          Z4, Z9, Z9
+	VFMADD231PS.BCST 44(AX), Z9, Z12
+	VFMADD231PS.BCST 44(DX), Z9, Z13
+	VFMADD231PS.BCST 44(BX), Z9, Z14
+	VFMADD231PS.BCST 44(SI), Z9, Z10
+	VPSRLD           $0x10, Z7, Z9
+	VPERMPS          Z4, Z9, Z9
+	VFMADD231PS.BCST 48(AX), Z9, Z12
+	VFMADD231PS.BCST 48(DX), Z9, Z13
+	VFMADD231PS.BCST 48(BX), Z9, Z14
+	VFMADD231PS.BCST 48(SI), Z9, Z10
+	VPSRLD           $0x14, Z7, Z9
+	VPERMPS          Z4, Z9, Z9
+	VFMADD231PS.BCST 52(AX), Z9, Z12
+	VFMADD231PS.BCST 52(DX), Z9, Z13
+	VFMADD231PS.BCST 52(BX), Z9, Z14
+	VFMADD231PS.BCST 52(SI), Z9, Z10
+	VPSRLD           $0x18, Z7, Z9
+	VPERMPS          Z4, Z9, Z9
+	VFMADD231PS.BCST 56(AX), Z9, Z12
+	VFMADD231PS.BCST 56(DX), Z9, Z13
+	VFMADD231PS.BCST 56(BX), Z9, Z14
+	VFMADD231PS.BCST 56(SI), Z9, Z10
+	VPSRLD           $0x1c, Z7, Z7
+	VPERMPS          Z4, Z7, Z7
+	VFMADD231PS.BCST 60(AX), Z7, Z12
+	VFMADD231PS.BCST 60(DX), Z7, Z13
+	VFMADD231PS.BCST 60(BX), Z7, Z14
+	VFMADD231PS.BCST 60(SI), Z7, Z10
+	VMOVUPS          (CX), Z7
+	VFMADD231PS      Z12, Z7, Z0
+	VFMADD231PS      Z13, Z7, Z1
+	VFMADD231PS      Z14, Z7, Z2
+	VFMADD231PS      Z10, Z7, Z3
+	VPERMPS          Z4, Z11, Z7
+	VBROADCASTSS     64(AX), Z9
+	VMULPS           Z9, Z7, Z9
+	VBROADCASTSS     64(DX), Z10
+	VMULPS           Z10, Z7, Z10
+	VBROADCASTSS     64(BX), Z12
+	VMULPS           Z12, Z7, Z12
+	VBROADCASTSS     64(SI), Z13
+	VMULPS           Z13, Z7, Z7
+	VPSRLD           $0x04, Z11, Z13
+	VPERMPS          Z4, Z13, Z13
+	VFMADD231PS.BCST 68(AX), Z13, Z9
+	VFMADD231PS.BCST 68(DX), Z13, Z10
+	VFMADD231PS.BCST 68(BX), Z13, Z12
+	VFMADD231PS.BCST 68(SI), Z13, Z7
+	VPSRLD           $0x08, Z11, Z13
+	VPERMPS          Z4, Z13, Z13
+	VFMADD231PS.BCST 72(AX), Z13, Z9
+	VFMADD231PS.BCST 72(DX), Z13, Z10
+	VFMADD231PS.BCST 72(BX), Z13, Z12
+	VFMADD231PS.BCST 72(SI), Z13, Z7
+	VPSRLD           $0x0c, Z11, Z13
+	VPERMPS          Z4, Z13, Z13
+	VFMADD231PS.BCST 76(AX), Z13, Z9
+	VFMADD231PS.BCST 76(DX), Z13, Z10
+	VFMADD231PS.BCST 76(BX), Z13, Z12
+	VFMADD231PS.BCST 76(SI), Z13, Z7
+	VPSRLD           $0x10, Z11, Z13
+	VPERMPS          Z4, Z13, Z13
+	VFMADD231PS.BCST 80(AX), Z13, Z9
+	VFMADD231PS.BCST 80(DX), Z13, Z10
+	VFMADD231PS.BCST 80(BX), Z13, Z12
+	VFMADD231PS.BCST 80(SI), Z13, Z7
+	VPSRLD           $0x14, Z11, Z13
+	VPERMPS          Z4, Z13, Z13
+	VFMADD231PS.BCST 84(AX), Z13, Z9
+	VFMADD231PS.BCST 84(DX), Z13, Z10
+	VFMADD231PS.BCST 84(BX), Z13, Z12
+	VFMADD231PS.BCST 84(SI), Z13, Z7
+	VPSRLD           $0x18, Z11, Z13
+	VPERMPS          Z4, Z13, Z13
+	VFMADD231PS.BCST 88(AX), Z13, Z9
+	VFMADD231PS.BCST 88(DX), Z13, Z10
+	VFMADD231PS.BCST 88(BX), Z13, Z12
+	VFMADD231PS.BCST 88(SI), Z13, Z7
+	VPSRLD           $0x1c, Z11, Z11
+	VPERMPS          Z4, Z11, Z11
+	VFMADD231PS.BCST 92(AX), Z11, Z9
+	VFMADD231PS.BCST 92(DX), Z11, Z10
+	VFMADD231PS.BCST 92(BX), Z11, Z12
+	VFMADD231PS.BCST 92(SI), Z11, Z7
+	VPERMPS          Z4, Z8, Z11
+	VFMADD231PS.BCST 96(AX), Z11, Z9
+	VFMADD231PS.BCST 96(DX), Z11, Z10
+	VFMADD231PS.BCST 96(BX), Z11, Z12
+	VFMADD231PS.BCST 96(SI), Z11, Z7
+	VPSRLD           $0x04, Z8, Z11
+	VPERMPS          Z4, Z11, Z11
+	VFMADD231PS.BCST 100(AX), Z11, Z9
+	VFMADD231PS.BCST 100(DX), Z11, Z10
+	VFMADD231PS.BCST 100(BX), Z11, Z12
+	VFMADD231PS.BCST 100(SI), Z11, Z7
+	VPSRLD           $0x08, Z8, Z11
+	VPERMPS          Z4, Z11, Z11
+	VFMADD231PS.BCST 104(AX), Z11, Z9
+	VFMADD231PS.BCST 104(DX), Z11, Z10
+	VFMADD231PS.BCST 104(BX), Z11, Z12
+	VFMADD231PS.BCST 104(SI), Z11, Z7
+	VPSRLD           $0x0c, Z8, Z11
+	VPERMPS          Z4, Z11, Z11
+	VFMADD231PS.BCST 108(AX), Z11, Z9
+	VFMADD231PS.BCST 108(DX), Z11, Z10
+	VFMADD231PS.BCST 108(BX), Z11, Z12
+	VFMADD231PS.BCST 108(SI), Z11, Z7
+	VPSRLD           $0x10, Z8, Z11
+	VPERMPS          Z4, Z11, Z11
+	VFMADD231PS.BCST 112(AX), Z11, Z9
+	VFMADD231PS.BCST 112(DX), Z11, Z10
+	VFMADD231PS.BCST 112(BX), Z11, Z12
+	VFMADD231PS.BCST 112(SI), Z11, Z7
+	VPSRLD           $0x14, Z8, Z11
+	VPERMPS          Z4, Z11, Z11
+	VFMADD231PS.BCST 116(AX), Z11, Z9
+	VFMADD231PS.BCST 116(DX), Z11, Z10
+	VFMADD231PS.BCST 116(BX), Z11, Z12
+	VFMADD231PS.BCST 116(SI), Z11, Z7
+	VPSRLD           $0x18, Z8, Z11
+	VPERMPS          Z4, Z11, Z11
+	VFMADD231PS.BCST 120(AX), Z11, Z9
+	VFMADD231PS.BCST 120(DX), Z11, Z10
+	VFMADD231PS.BCST 120(BX), Z11, Z12
+	VFMADD231PS.BCST 120(SI), Z11, Z7
+	VPSRLD           $0x1c, Z8, Z8
+	VPERMPS          Z4, Z8, Z8
+	VFMADD231PS.BCST 124(AX), Z8, Z9
+	VFMADD231PS.BCST 124(DX), Z8, Z10
+	VFMADD231PS.BCST 124(BX), Z8, Z12
+	VFMADD231PS.BCST 124(SI), Z8, Z7
+	VMOVUPS          (CX), Z8
+	VFMADD231PS      Z9, Z8, Z0
+	VFMADD231PS      Z10, Z8, Z1
+	VFMADD231PS      Z12, Z8, Z2
+	VFMADD231PS      Z7, Z8, Z3
+	ADDQ             $0x00000080, CX
+	ADDQ             $0x00000080, AX
+	ADDQ             $0x00000080, DX
+	ADDQ             $0x00000080, BX
+	ADDQ             $0x00000080, SI
+	SUBQ             $0x00000001, R12
+	JGE              loop15
+
+done15:
+	ADDQ    $0x00000001, R12
+	MOVQ    sums_base+0(FP), AX
+	VMOVUPS Z0, (AX)
+	LEAQ    (AX), AX
+	MOVQ    sumStride+24(FP), CX
+	LEAQ    (AX)(CX*4), AX
+	VMOVUPS Z1, (AX)
+	LEAQ    (AX)(CX*4), AX
+	VMOVUPS Z2, (AX)
+	LEAQ    (AX)(CX*4), AX
+	VMOVUPS Z3, (AX)
+
+skip13:
+	VZEROUPPER
+	RET
+
+// func intTiledMXAVX512(sums []float32, sumStride int, x []byte, xStride int, rows int, tile []byte, scales []float32, scaleStride int, blocks int, ahead uintptr)
+// Requires: AVX, AVX512F, AVX512VNNI, MMX+
+TEXT ·intTiledMXAVX512(SB), NOSPLIT, $0-144
+	MOVQ sums_base+0(FP), AX
+	MOVQ x_base+32(FP), CX
+	MOVQ xStride+56(FP), DX
+	MOVQ rows+64(FP), BX
+	SUBQ $0x00000008, BX
+	JL   done1
+
+loop1:
+	LEAQ (CX), SI
+	LEAQ (SI)(DX*2), DI
+	ADDQ DX, DI
+	LEAQ (DI)(DX*2), R8
+	ADDQ DX, R8
+	MOVQ tile_base+72(FP), R9
+	MOVQ scales_base+96(FP), R10
+	MOVQ ahead+136(FP), R11
+	MOVQ blocks+128(FP), R12
+	SUBQ $0x00000001, R12
+	JL   done2
+
+loop2:
+	VBROADCASTSS 32(SI), Z0
+	VBROADCASTSS 32(SI), Z1
+	VBROADCASTSS 32(SI)(DX*1), Z2
+	VBROADCASTSS 32(SI)(DX*1), Z3
+	VBROADCASTSS 32(SI)(DX*2), Z4
+	VBROADCASTSS 32(SI)(DX*2), Z5
+	VBROADCASTSS 32(DI), Z6
+	VBROADCASTSS 32(DI), Z7
+	VBROADCASTSS 32(DI)(DX*1), Z8
+	VBROADCASTSS 32(DI)(DX*1), Z9
+	VBROADCASTSS 32(DI)(DX*2), Z10
+	VBROADCASTSS 32(DI)(DX*2), Z11
+	VBROADCASTSS 32(R8), Z12
+	VBROADCASTSS 32(R8), Z13
+	VBROADCASTSS 32(R8)(DX*1), Z14
+	VBROADCASTSS 32(R8)(DX*1), Z15
+	VMOVUPS      (R9), Z16
+	VMOVUPS      64(R9), Z17
+	PREFETCHT1   (R11)
+	VBROADCASTSS (SI), Z18
+	VPDPBUSD     Z18, Z16, Z0
+	VPDPBUSD     Z18, Z17, Z1
+	VBROADCASTSS (SI)(DX*1), Z18
+	VPDPBUSD     Z18, Z16, Z2
+	VPDPBUSD     Z18, Z17, Z3
+	VBROADCASTSS (SI)(DX*2), Z18
+	VPDPBUSD     Z18, Z16, Z4
+	VPDPBUSD     Z18, Z17, Z5
+	VBROADCASTSS (DI), Z18
+	VPDPBUSD     Z18, Z16, Z6
+	VPDPBUSD     Z18, Z17, Z7
+	VBROADCASTSS (DI)(DX*1), Z18
+	VPDPBUSD     Z18, Z16, Z8
+	VPDPBUSD     Z18, Z17, Z9
+	VBROADCASTSS (DI)(DX*2), Z18
+	VPDPBUSD     Z18, Z16, Z10
+	VPDPBUSD     Z18, Z17, Z11
+	VBROADCASTSS (R8), Z18
+	VPDPBUSD     Z18, Z16, Z12
+	VPDPBUSD     Z18, Z17, Z13
+	VBROADCASTSS (R8)(DX*1), Z18
+	VPDPBUSD     Z18, Z16, Z14
+	VPDPBUSD     Z18, Z17, Z15
+	VMOVUPS      128(R9), Z16
+	VMOVUPS      192(R9), Z17
+	PREFETCHT1   64(R11)
+	VBROADCASTSS 4(SI), Z18
+	VPDPBUSD     Z18, Z16, Z0
+	VPDPBUSD     Z18, Z17, Z1
+	VBROADCASTSS 4(SI)(DX*1), Z18
+	VPDPBUSD     Z18, Z16, Z2
+	VPDPBUSD     Z18, Z17, Z3
+	VBROADCASTSS 4(SI)(DX*2), Z18
+	VPDPBUSD     Z18, Z16, Z4
+	VPDPBUSD     Z18, Z17, Z5
+	VBROADCASTSS 4(DI), Z18
+	VPDPBUSD     Z18, Z16, Z6
+	VPDPBUSD     Z18, Z17, Z7
+	VBROADCASTSS 4(DI)(DX*1), Z18
+	VPDPBUSD     Z18, Z16, Z8
+	VPDPBUSD     Z18, Z17, Z9
+	VBROADCASTSS 4(DI)(DX*2), Z18
+	VPDPBUSD     Z18, Z16, Z10
+	VPDPBUSD     Z18, Z17, Z11
+	VBROADCASTSS 4(R8), Z18
+	VPDPBUSD     Z18, Z16, Z12
+	VPDPBUSD     Z18, Z17, Z13
+	VBROADCASTSS 4(R8)(DX*1), Z18
+	VPDPBUSD     Z18, Z16, Z14
+	VPDPBUSD     Z18, Z17, Z15
+	VMOVUPS      256(R9), Z16
+	VMOVUPS      320(R9), Z17
+	PREFETCHT1   128(R11)
+	VBROADCASTSS 8(SI), Z18
+	VPDPBUSD     Z18, Z16, Z0
+	VPDPBUSD     Z18, Z17, Z1
+	VBROADCASTSS 8(SI)(DX*1), Z18
+	VPDPBUSD     Z18, Z16, Z2
+	VPDPBUSD     Z18, Z17, Z3
+	VBROADCASTSS 8(SI)(DX*2), Z18
+	VPDPBUSD     Z18, Z16, Z4
+	VPDPBUSD     Z18, Z17, Z5
+	VBROADCASTSS 8(DI), Z18
+	VPDPBUSD     Z18, Z16, Z6
+	VPDPBUSD     Z18, Z17, Z7
+	VBROADCASTSS 8(DI)(DX*1), Z18
+	VPDPBUSD     Z18, Z16, Z8
+	VPDPBUSD     Z18, Z17, Z9
+	VBROADCASTSS 8(DI)(DX*2), Z18
+	VPDPBUSD     Z18, Z16, Z10
+	VPDPBUSD     Z18, Z17, Z11
+	VBROADCASTSS 8(R8), Z18
+	VPDPBUSD     Z18, Z16, Z12
+	VPDPBUSD     Z18, Z17, Z13
+	VBROADCASTSS 8(R8)(DX*1), Z18
+	VPDPBUSD     Z18, Z16, Z14
+	VPDPBUSD     Z18, Z17, Z15
+	VMOVUPS      384(R9), Z16
+	VMOVUPS      448(R9), Z17
+	PREFETCHT1   192(R11)
+	VBROADCASTSS 12(SI), Z18
+	VPDPBUSD     Z18, Z16, Z0
+	VPDPBUSD     Z18, Z17, Z1
+	VBROADCASTSS 12(SI)(DX*1), Z18
+	VPDPBUSD     Z18, Z16, Z2
+	VPDPBUSD     Z18, Z17, Z3
+	VBROADCASTSS 12(SI)(DX*2), Z18
+	VPDPBUSD     Z18, Z16, Z4
+	VPDPBUSD     Z18, Z17, Z5
+	VBROADCASTSS 12(DI), Z18
+	VPDPBUSD     Z18, Z16, Z6
+	VPDPBUSD     Z18, Z17, Z7
+	VBROADCASTSS 12(DI)(DX*1), Z18
+	VPDPBUSD     Z18, Z16, Z8
+	VPDPBUSD     Z18, Z17, Z9
+	VBROADCASTSS 12(DI)(DX*2), Z18
+	VPDPBUSD     Z18, Z16, Z10
+	VPDPBUSD     Z18, Z17, Z11
+	VBROADCASTSS 12(R8), Z18
+	VPDPBUSD     Z18, Z16, Z12
+	VPDPBUSD     Z18, Z17, Z13
+	VBROADCASTSS 12(R8)(DX*1), Z18
+	VPDPBUSD     Z18, Z16, Z14
+	VPDPBUSD     Z18, Z17, Z15
+	VMOVUPS      512(R9), Z16
+	VMOVUPS      576(R9), Z17
+	PREFETCHT1   256(R11)
+	VBROADCASTSS 16(SI), Z18
+	VPDPBUSD     Z18, Z16, Z0
+	VPDPBUSD     Z18, Z17, Z1
+	VBROADCASTSS 16(SI)(DX*1), Z18
+	VPDPBUSD     Z18, Z16, Z2
+	VPDPBUSD     Z18, Z17, Z3
+	VBROADCASTSS 16(SI)(DX*2), Z18
+	VPDPBUSD     Z18, Z16, Z4
+	VPDPBUSD     Z18, Z17, Z5
+	VBROADCASTSS 16(DI), Z18
+	VPDPBUSD     Z18, Z16, Z6
+	VPDPBUSD     Z18, Z17, Z7
+	VBROADCASTSS 16(DI)(DX*1), Z18
+	VPDPBUSD     Z18, Z16, Z8
+	VPDPBUSD     Z18, Z17, Z9
+	VBROADCASTSS 16(DI)(DX*2), Z18
+	VPDPBUSD     Z18, Z16, Z10
+	VPDPBUSD     Z18, Z17, Z11
+	VBROADCASTSS 16(R8), Z18
+	VPDPBUSD     Z18, Z16, Z12
+	VPDPBUSD     Z18, Z17, Z13
+	VBROADCASTSS 16(R8)(DX*1), Z18
+	VPDPBUSD     Z18, Z16, Z14
+	VPDPBUSD     Z18, Z17, Z15
+	VMOVUPS      640(R9), Z16
+	VMOVUPS      704(R9), Z17
+	PREFETCHT1   320(R11)
+	VBROADCASTSS 20(SI), Z18
+	VPDPBUSD     Z18, Z16, Z0
+	VPDPBUSD     Z18, Z17, Z1
+	VBROADCASTSS 20(SI)(DX*1), Z18
+	VPDPBUSD     Z18, Z16, Z2
+	VPDPBUSD     Z18, Z17, Z3
+	VBROADCASTSS 20(SI)(DX*2), Z18
+	VPDPBUSD     Z18, Z16, Z4
+	VPDPBUSD     Z18, Z17, Z5
+	VBROADCASTSS 20(DI), Z18
+	VPDPBUSD     Z18, Z16, Z6
+	VPDPBUSD     Z18, Z17, Z7
+	VBROADCASTSS 20(DI)(DX*1), Z18
+	VPDPBUSD     Z18, Z16, Z8
+	VPDPBUSD     Z18, Z17, Z9
+	VBROADCASTSS 20(DI)(DX*2), Z18
+	VPDPBUSD     Z18, Z16, Z10
+	VPDPBUSD     Z18, Z17, Z11
+	VBROADCASTSS 20(R8), Z18
+	VPDPBUSD     Z18, Z16, Z12
+	VPDPBUSD     Z18, Z17, Z13
+	VBROADCASTSS 20(R8)(DX*1), Z18
+	VPDPBUSD     Z18, Z16, Z14
+	VPDPBUSD     Z18, Z17, Z15
+	VMOVUPS      768(R9), Z16
+	VMOVUPS      832(R9), Z17
+	PREFETCHT1   384(R11)
+	VBROADCASTSS 24(SI), Z18
+	VPDPBUSD     Z18, Z16, Z0
+	VPDPBUSD     Z18, Z17, Z1
+	VBROADCASTSS 24(SI)(DX*1), Z18
+	VPDPBUSD     Z18, Z16, Z2
+	VPDPBUSD     Z18, Z17, Z3
+	VBROADCASTSS 24(SI)(DX*2), Z18
+	VPDPBUSD     Z18, Z16, Z4
+	VPDPBUSD     Z18, Z17, Z5
+	VBROADCASTSS 24(DI), Z18
+	VPDPBUSD     Z18, Z16, Z6
+	VPDPBUSD     Z18, Z17, Z7
+	VBROADCASTSS 24(DI)(DX*1), Z18
+	VPDPBUSD     Z18, Z16, Z8
+	VPDPBUSD     Z18, Z17, Z9
+	VBROADCASTSS 24(DI)(DX*2), Z18
+	VPDPBUSD     Z18, Z16, Z10
+	VPDPBUSD     Z18, Z17, Z11
+	VBROADCASTSS 24(R8), Z18
+	VPDPBUSD     Z18, Z16, Z12
+	VPDPBUSD     Z18, Z17, Z13
+	VBROADCASTSS 24(R8)(DX*1), Z18
+	VPDPBUSD     Z18, Z16, Z14
+	VPDPBUSD     Z18, Z17, Z15
+	VMOVUPS      896(R9), Z16
+	VMOVUPS      960(R9), Z17
+	PREFETCHT1   448(R11)
+	VBROADCASTSS 28(SI), Z18
+	VPDPBUSD     Z18, Z16, Z0
+	VPDPBUSD     Z18, Z17, Z1
+	VBROADCASTSS 28(SI)(DX*1), Z18
+	VPDPBUSD     Z18, Z16, Z2
+	VPDPBUSD     Z18, Z17, Z3
+	VBROADCASTSS 28(SI)(DX*2), Z18
+	VPDPBUSD     Z18, Z16, Z4
+	VPDPBUSD     Z18, Z17, Z5
+	VBROADCASTSS 28(DI), Z18
+	VPDPBUSD     Z18, Z16, Z6
+	VPDPBUSD     Z18, Z17, Z7
+	VBROADCASTSS 28(DI)(DX*1), Z18
+	VPDPBUSD     Z18, Z16, Z8
+	VPDPBUSD     Z18, Z17, Z9
+	VBROADCASTSS 28(DI)(DX*2), Z18
+	VPDPBUSD     Z18, Z16, Z10
+	VPDPBUSD     Z18, Z17, Z11
+	VBROADCASTSS 28(R8), Z18
+	VPDPBUSD     Z18, Z16, Z12
+	VPDPBUSD     Z18, Z17, Z13
+	VBROADCASTSS 28(R8)(DX*1), Z18
+	VPDPBUSD     Z18, Z16, Z14
+	VPDPBUSD     Z18, Z17, Z15
+	VBROADCASTSS 36(SI), Z16
+	VMULPS       (R10), Z16, Z17
+	VCVTDQ2PS    Z0, Z0
+	VFMADD213PS  (AX), Z17, Z0
+	VMOVUPS      Z0, (AX)
+	VMULPS       64(R10), Z16, Z0
+	VCVTDQ2PS    Z1, Z1
+	VFMADD213PS  64(AX), Z0, Z1
+	VMOVUPS      Z1, 64(AX)
+	LEAQ         (AX), R13
+	MOVQ         sumStride+24(FP), R14
+	LEAQ         (R13)(R14*4), R13
+	VBROADCASTSS 36(SI)(DX*1), Z0
+	VMULPS       (R10), Z0, Z1
+	VCVTDQ2PS    Z2, Z2
+	VFMADD213PS  (R13), Z1, Z2
+	VMOVUPS      Z2, (R13)
+	VMULPS       64(R10), Z0, Z0
+	VCVTDQ2PS    Z3, Z1
+	VFMADD213PS  64(R13), Z0, Z1
+	VMOVUPS      Z1, 64(R13)
+	LEAQ         (R13)(R14*4), R13
+	VBROADCASTSS 36(SI)(DX*2), Z0
+	VMULPS       (R10), Z0, Z1
+	VCVTDQ2PS    Z4, Z2
+	VFMADD213PS  (R13), Z1, Z2
+	VMOVUPS      Z2, (R13)
+	VMULPS       64(R10), Z0, Z0
+	VCVTDQ2PS    Z5, Z1
+	VFMADD213PS  64(R13), Z0, Z1
+	VMOVUPS      Z1, 64(R13)
+	LEAQ         (R13)(R14*4), R13
+	VBROADCASTSS 36(DI), Z0
+	VMULPS       (R10), Z0, Z1
+	VCVTDQ2PS    Z6, Z2
+	VFMADD213PS  (R13), Z1, Z2
+	VMOVUPS      Z2, (R13)
+	VMULPS       64(R10), Z0, Z0
+	VCVTDQ2PS    Z7, Z1
+	VFMADD213PS  64(R13), Z0, Z1
+	VMOVUPS      Z1, 64(R13)
+	LEAQ         (R13)(R14*4), R13
+	VBROADCASTSS 36(DI)(DX*1), Z0
+	VMULPS       (R10), Z0, Z1
+	VCVTDQ2PS    Z8, Z2
+	VFMADD213PS  (R13), Z1, Z2
+	VMOVUPS      Z2, (R13)
+	VMULPS       64(R10), Z0, Z0
+	VCVTDQ2PS    Z9, Z1
+	VFMADD213PS  64(R13), Z0, Z1
+	VMOVUPS      Z1, 64(R13)
+	LEAQ         (R13)(R14*4), R13
+	VBROADCASTSS 36(DI)(DX*2), Z0
+	VMULPS       (R10), Z0, Z1
+	VCVTDQ2PS    Z10, Z2
+	VFMADD213PS  (R13), Z1, Z2
+	VMOVUPS      Z2, (R13)
+	VMULPS       64(R10), Z0, Z0
+	VCVTDQ2PS    Z11, Z1
+	VFMADD213PS  64(R13), Z0, Z1
+	VMOVUPS      Z1, 64(R13)
+	LEAQ         (R13)(R14*4), R13
+	VBROADCASTSS 36(R8), Z0
+	VMULPS       (R10), Z0, Z1
+	VCVTDQ2PS    Z12, Z2
+	VFMADD213PS  (R13), Z1, Z2
+	VMOVUPS      Z2, (R13)
+	VMULPS       64(R10), Z0, Z0
+	VCVTDQ2PS    Z13, Z1
+	VFMADD213PS  64(R13), Z0, Z1
+	VMOVUPS      Z1, 64(R13)
+	LEAQ         (R13)(R14*4), R13
+	VBROADCASTSS 36(R8)(DX*1), Z0
+	VMULPS       (R10), Z0, Z1
+	VCVTDQ2PS    Z14, Z2
+	VFMADD213PS  (R13), Z1, Z2
+	VMOVUPS      Z2, (R13)
+	VMULPS       64(R10), Z0, Z0
+	VCVTDQ2PS    Z15, Z1
+	VFMADD213PS  64(R13), Z0, Z1
+	VMOVUPS      Z1, 64(R13)
+	ADDQ         $0x00000200, R11
+	ADDQ         $0x00000400, R9
+	MOVQ         scaleStride+120(FP), R13
+	LEAQ         (R10)(R13*4), R10
+	ADDQ         $0x00000028, SI
+	ADDQ         $0x00000028, DI
+	ADDQ         $0x00000028, R8
+	SUBQ         $0x00000001, R12
+	JGE          loop2
+
+done2:
+	ADDQ   $0x00000001, R12
+	IMUL3Q $0x08, DX, SI
+	ADDQ   SI, CX
+	MOVQ   sumStride+24(FP), SI
+	IMUL3Q $0x20, SI, SI
+	ADDQ   SI, AX
+	SUBQ   $0x00000008, BX
+	JGE    loop1
+
+done1:
+	ADDQ $0x00000008, BX
+	SUBQ $0x00000006, BX
+	JL   done3
+
+loop3:
+	LEAQ (CX), SI
+	LEAQ (SI)(DX*2), DI
+	ADDQ DX, DI
+	MOVQ tile_base+72(FP), R8
+	MOVQ scales_base+96(FP), R9
+	MOVQ ahead+136(FP), R10
+	MOVQ blocks+128(FP), R11
+	SUBQ $0x00000001, R11
+	JL   done4
+
+loop4:
+	VBROADCASTSS 32(SI), Z0
+	VBROADCASTSS 32(SI), Z1
+	VBROADCASTSS 32(SI)(DX*1), Z2
+	VBROADCASTSS 32(SI)(DX*1), Z3
+	VBROADCASTSS 32(SI)(DX*2), Z4
+	VBROADCASTSS 32(SI)(DX*2), Z5
+	VBROADCASTSS 32(DI), Z6
+	VBROADCASTSS 32(DI), Z7
+	VBROADCASTSS 32(DI)(DX*1), Z8
+	VBROADCASTSS 32(DI)(DX*1), Z9
+	VBROADCASTSS 32(DI)(DX*2), Z10
+	VBROADCASTSS 32(DI)(DX*2), Z11
+	VMOVUPS      (R8), Z12
+	VMOVUPS      64(R8), Z13
+	PREFETCHT1   (R10)
+	VBROADCASTSS (SI), Z14
+	VPDPBUSD     Z14, Z12, Z0
+	VPDPBUSD     Z14, Z13, Z1
+	VBROADCASTSS (SI)(DX*1), Z14
+	VPDPBUSD     Z14, Z12, Z2
+	VPDPBUSD     Z14, Z13, Z3
+	VBROADCASTSS (SI)(DX*2), Z14
+	VPDPBUSD     Z14, Z12, Z4
+	VPDPBUSD     Z14, Z13, Z5
+	VBROADCASTSS (DI), Z14
+	VPDPBUSD     Z14, Z12, Z6
+	VPDPBUSD     Z14, Z13, Z7
+	VBROADCASTSS (DI)(DX*1), Z14
+	VPDPBUSD     Z14, Z12, Z8
+	VPDPBUSD     Z14, Z13, Z9
+	VBROADCASTSS (DI)(DX*2), Z14
+	VPDPBUSD     Z14, Z12, Z10
+	VPDPBUSD     Z14, Z13, Z11
+	VMOVUPS      128(R8), Z12
+	VMOVUPS      192(R8), Z13
+	PREFETCHT1   64(R10)
+	VBROADCASTSS 4(SI), Z14
+	VPDPBUSD     Z14, Z12, Z0
+	VPDPBUSD     Z14, Z13, Z1
+	VBROADCASTSS 4(SI)(DX*1), Z14
+	VPDPBUSD     Z14, Z12, Z2
+	VPDPBUSD     Z14, Z13, Z3
+	VBROADCASTSS 4(SI)(DX*2), Z14
+	VPDPBUSD     Z14, Z12, Z4
+	VPDPBUSD     Z14, Z13, Z5
+	VBROADCASTSS 4(DI), Z14
+	VPDPBUSD     Z14, Z12, Z6
+	VPDPBUSD     Z14, Z13, Z7
+	VBROADCASTSS 4(DI)(DX*1), Z14
+	VPDPBUSD     Z14, Z12, Z8
+	VPDPBUSD     Z14, Z13, Z9
+	VBROADCASTSS 4(DI)(DX*2), Z14
+	VPDPBUSD     Z14, Z12, Z10
+	VPDPBUSD     Z14, Z13, Z11
+	VMOVUPS      256(R8), Z12
+	VMOVUPS      320(R8), Z13
+	PREFETCHT1   128(R10)
+	VBROADCASTSS 8(SI), Z14
+	VPDPBUSD     Z14, Z12, Z0
+	VPDPBUSD     Z14, Z13, Z1
+	VBROADCASTSS 8(SI)(DX*1), Z14
+	VPDPBUSD     Z14, Z12, Z2
+	VPDPBUSD     Z14, Z13, Z3
+	VBROADCASTSS 8(SI)(DX*2), Z14
+	VPDPBUSD     Z14, Z12, Z4
+	VPDPBUSD     Z14, Z13, Z5
+	VBROADCASTSS 8(DI), Z14
+	VPDPBUSD     Z14, Z12, Z6
+	VPDPBUSD     Z14, Z13, Z7
+	VBROADCASTSS 8(DI)(DX*1), Z14
+	VPDPBUSD     Z14, Z12, Z8
+	VPDPBUSD     Z14, Z13, Z9
+	VBROADCASTSS 8(DI)(DX*2), Z14
+	VPDPBUSD     Z14, Z12, Z10
+	VPDPBUSD     Z14, Z13, Z11
+	VMOVUPS      384(R8), Z12
+	VMOVUPS      448(R8), Z13
+	PREFETCHT1   192(R10)
+	VBROADCASTSS 12(SI), Z14
+	VPDPBUSD     Z14, Z12, Z0
+	VPDPBUSD     Z14, Z13, Z1
+	VBROADCASTSS 12(SI)(DX*1), Z14
+	VPDPBUSD     Z14, Z12, Z2
+	VPDPBUSD     Z14, Z13, Z3
+	VBROADCASTSS 12(SI)(DX*2), Z14
+	VPDPBUSD     Z14, Z12, Z4
+	VPDPBUSD     Z14, Z13, Z5
+	VBROADCASTSS 12(DI), Z14
+	VPDPBUSD     Z14, Z12, Z6
+	VPDPBUSD     Z14, Z13, Z7
+	VBROADCASTSS 12(DI)(DX*1), Z14
+	VPDPBUSD     Z14, Z12, Z8
+	VPDPBUSD     Z14, Z13, Z9
+	VBROADCASTSS 12(DI)(DX*2), Z14
+	VPDPBUSD     Z14, Z12, Z10
+	VPDPBUSD     Z14, Z13, Z11
+	VMOVUPS      512(R8), Z12
+	VMOVUPS      576(R8), Z13
+	PREFETCHT1   256(R10)
+	VBROADCASTSS 16(SI), Z14
+	VPDPBUSD     Z14, Z12, Z0
+	VPDPBUSD     Z14, Z13, Z1
+	VBROADCASTSS 16(SI)(DX*1), Z14
+	VPDPBUSD     Z14, Z12, Z2
+	VPDPBUSD     Z14, Z13, Z3
+	VBROADCASTSS 16(SI)(DX*2), Z14
+	VPDPBUSD     Z14, Z12, Z4
+	VPDPBUSD     Z14, Z13, Z5
+	VBROADCASTSS 16(DI), Z14
+	VPDPBUSD     Z14, Z12, Z6
+	VPDPBUSD     Z14, Z13, Z7
+	VBROADCASTSS 16(DI)(DX*1), Z14
+	VPDPBUSD     Z14, Z12, Z8
+	VPDPBUSD     Z14, Z13, Z9
+	VBROADCASTSS 16(DI)(DX*2), Z14
+	VPDPBUSD     Z14, Z12, Z10
+	VPDPBUSD     Z14, Z13, Z11
+	VMOVUPS      640(R8), Z12
+	VMOVUPS      704(R8), Z13
+	PREFETCHT1   320(R10)
+	VBROADCASTSS 20(SI), Z14
+	VPDPBUSD     Z14, Z12, Z0
+	VPDPBUSD     Z14, Z13, Z1
+	VBROADCASTSS 20(SI)(DX*1), Z14
+	VPDPBUSD     Z14, Z12, Z2
+	VPDPBUSD     Z14, Z13, Z3
+	VBROADCASTSS 20(SI)(DX*2), Z14
+	VPDPBUSD     Z14, Z12, Z4
+	VPDPBUSD     Z14, Z13, Z5
+	VBROADCASTSS 20(DI), Z14
+	VPDPBUSD     Z14, Z12, Z6
+	VPDPBUSD     Z14, Z13, Z7
+	VBROADCASTSS 20(DI)(DX*1), Z14
+	VPDPBUSD     Z14, Z12, Z8
+	VPDPBUSD     Z14, Z13, Z9
+	VBROADCASTSS 20(DI)(DX*2), Z14
+	VPDPBUSD     Z14, Z12, Z10
+	VPDPBUSD     Z14, Z13, Z11
+	VMOVUPS      768(R8), Z12
+	VMOVUPS      832(R8), Z13
+	PREFETCHT1   384(R10)
+	VBROADCASTSS 24(SI), Z14
+	VPDPBUSD     Z14, Z12, Z0
+	VPDPBUSD     Z14, Z13, Z1
+	VBROADCASTSS 24(SI)(DX*1), Z14
+	VPDPBUSD     Z14, Z12, Z2
+	VPDPBUSD     Z14, Z13, Z3
+	VBROADCASTSS 24(SI)(DX*2), Z14
+	VPDPBUSD     Z14, Z12, Z4
+	VPDPBUSD     Z14, Z13, Z5
+	VBROADCASTSS 24(DI), Z14
+	VPDPBUSD     Z14, Z12, Z6
+	VPDPBUSD     Z14, Z13, Z7
+	VBROADCASTSS 24(DI)(DX*1), Z14
+	VPDPBUSD     Z14, Z12, Z8
+	VPDPBUSD     Z14, Z13, Z9
+	VBROADCASTSS 24(DI)(DX*2), Z14
+	VPDPBUSD     Z14, Z12, Z10
+	VPDPBUSD     Z14, Z13, Z11
+	VMOVUPS      896(R8), Z12
+	VMOVUPS      960(R8), Z13
+	PREFETCHT1   448(R10)
+	VBROADCASTSS 28(SI), Z14
+	VPDPBUSD     Z14, Z12, Z0
+	VPDPBUSD     Z14, Z13, Z1
+	VBROADCASTSS 28(SI)(DX*1), Z14
+	VPDPBUSD     Z14, Z12, Z2
+	VPDPBUSD     Z14, Z13, Z3
+	VBROADCASTSS 28(SI)(DX*2), Z14
+	VPDPBUSD     Z14, Z12, Z4
+	VPDPBUSD     Z14, Z13, Z5
+	VBROADCASTSS 28(DI), Z14
+	VPDPBUSD     Z14, Z12, Z6
+	VPDPBUSD     Z14, Z13, Z7
+	VBROADCASTSS 28(DI)(DX*1), Z14
+	VPDPBUSD     Z14, Z12, Z8
+	VPDPBUSD     Z14, Z13, Z9
+	VBROADCASTSS 28(DI)(DX*2), Z14
+	VPDPBUSD     Z14, Z12, Z10
+	VPDPBUSD     Z14, Z13, Z11
+	VBROADCASTSS 36(SI), Z12
+	VMULPS       (R9), Z12, Z13
+	VCVTDQ2PS    Z0, Z0
+	VFMADD213PS  (AX), Z13, Z0
+	VMOVUPS      Z0, (AX)
+	VMULPS       64(R9), Z12, Z0
+	VCVTDQ2PS    Z1, Z1
+	VFMADD213PS  64(AX), Z0, Z1
+	VMOVUPS      Z1, 64(AX)
+	LEAQ         (AX), R12
+	MOVQ         sumStride+24(FP), R13
+	LEAQ         (R12)(R13*4), R12
+	VBROADCASTSS 36(SI)(DX*1), Z0
+	VMULPS       (R9), Z0, Z1
+	VCVTDQ2PS    Z2, Z2
+	VFMADD213PS  (R12), Z1, Z2
+	VMOVUPS      Z2, (R12)
+	VMULPS       64(R9), Z0, Z0
+	VCVTDQ2PS    Z3, Z1
+	VFMADD213PS  64(R12), Z0, Z1
+	VMOVUPS      Z1, 64(R12)
+	LEAQ         (R12)(R13*4), R12
+	VBROADCASTSS 36(SI)(DX*2), Z0
+	VMULPS       (R9), Z0, Z1
+	VCVTDQ2PS    Z4, Z2
+	VFMADD213PS  (R12), Z1, Z2
+	VMOVUPS      Z2, (R12)
+	VMULPS       64(R9), Z0, Z0
+	VCVTDQ2PS    Z5, Z1
+	VFMADD213PS  64(R12), Z0, Z1
+	VMOVUPS      Z1, 64(R12)
+	LEAQ         (R12)(R13*4), R12
+	VBROADCASTSS 36(DI), Z0
+	VMULPS       (R9), Z0, Z1
+	VCVTDQ2PS    Z6, Z2
+	VFMADD213PS  (R12), Z1, Z2
+	VMOVUPS      Z2, (R12)
+	VMULPS       64(R9), Z0, Z0
+	VCVTDQ2PS    Z7, Z1
+	VFMADD213PS  64(R12), Z0, Z1
+	VMOVUPS      Z1, 64(R12)
+	LEAQ         (R12)(R13*4), R12
+	VBROADCASTSS 36(DI)(DX*1), Z0
+	VMULPS       (R9), Z0, Z1
+	VCVTDQ2PS    Z8, Z2
+	VFMADD213PS  (R12), Z1, Z2
+	VMOVUPS      Z2, (R12)
+	VMULPS       64(R9), Z0, Z0
+	VCVTDQ2PS    Z9, Z1
+	VFMADD213PS  64(R12), Z0, Z1
+	VMOVUPS      Z1, 64(R12)
+	LEAQ         (R12)(R13*4), R12
+	VBROADCASTSS 36(DI)(DX*2), Z0
+	VMULPS       (R9), Z0, Z1
+	VCVTDQ2PS    Z10, Z2
+	VFMADD213PS  (R12), Z1, Z2
+	VMOVUPS      Z2, (R12)
+	VMULPS       64(R9), Z0, Z0
+	VCVTDQ2PS    Z11, Z1
+	VFMADD213PS  64(R12), Z0, Z1
+	VMOVUPS      Z1, 64(R12)
+	ADDQ         $0x00000200, R10
+	ADDQ         $0x00000400, R8
+	MOVQ         scaleStride+120(FP), R12
+	LEAQ         (R9)(R12*4), R9
+	ADDQ         $0x00000028, SI
+	ADDQ         $0x00000028, DI
+	SUBQ         $0x00000001, R11
+	JGE          loop4
+
+done4:
+	ADDQ   $0x00000001, R11
+	IMUL3Q $0x06, DX, SI
+	ADDQ   SI, CX
+	MOVQ   sumStride+24(FP), SI
+	IMUL3Q $0x18, SI, SI
+	ADDQ   SI, AX
+	SUBQ   $0x00000006, BX
+	JGE    loop3
+
+done3:
+	ADDQ $0x00000006, BX
+	SUBQ $0x00000004, BX
+	JL   done5
+
+loop5:
+	LEAQ (CX), SI
+	LEAQ (SI), DI
+	ADDQ DX, DI
+	LEAQ (DI), R8
+	ADDQ DX, R8
+	LEAQ (R8), R9
+	ADDQ DX, R9
+	MOVQ tile_base+72(FP), R10
+	MOVQ scales_base+96(FP), R11
+	MOVQ ahead+136(FP), R12
+	MOVQ blocks+128(FP), R13
+	SUBQ $0x00000001, R13
+	JL   done6
+
+loop6:
+	VBROADCASTSS 32(SI), Z0
+	VBROADCASTSS 32(SI), Z1
+	VBROADCASTSS 32(DI), Z2
+	VBROADCASTSS 32(DI), Z3
+	VBROADCASTSS 32(R8), Z4
+	VBROADCASTSS 32(R8), Z5
+	VBROADCASTSS 32(R9), Z6
+	VBROADCASTSS 32(R9), Z7
+	VMOVUPS      (R10), Z8
+	VMOVUPS      64(R10), Z9
+	PREFETCHT1   (R12)
+	VBROADCASTSS (SI), Z10
+	VPDPBUSD     Z10, Z8, Z0
+	VPDPBUSD     Z10, Z9, Z1
+	VBROADCASTSS (DI), Z10
+	VPDPBUSD     Z10, Z8, Z2
+	VPDPBUSD     Z10, Z9, Z3
+	VBROADCASTSS (R8), Z10
+	VPDPBUSD     Z10, Z8, Z4
+	VPDPBUSD     Z10, Z9, Z5
+	VBROADCASTSS (R9), Z10
+	VPDPBUSD     Z10, Z8, Z6
+	VPDPBUSD     Z10, Z9, Z7
+	VMOVUPS      128(R10), Z8
+	VMOVUPS      192(R10), Z9
+	PREFETCHT1   64(R12)
+	VBROADCASTSS 4(SI), Z10
+	VPDPBUSD     Z10, Z8, Z0
+	VPDPBUSD     Z10, Z9, Z1
+	VBROADCASTSS 4(DI), Z10
+	VPDPBUSD     Z10, Z8, Z2
+	VPDPBUSD     Z10, Z9, Z3
+	VBROADCASTSS 4(R8), Z10
+	VPDPBUSD     Z10, Z8, Z4
+	VPDPBUSD     Z10, Z9, Z5
+	VBROADCASTSS 4(R9), Z10
+	VPDPBUSD     Z10, Z8, Z6
+	VPDPBUSD     Z10, Z9, Z7
+	VMOVUPS      256(R10), Z8
+	VMOVUPS      320(R10), Z9
+	PREFETCHT1   128(R12)
+	VBROADCASTSS 8(SI), Z10
+	VPDPBUSD     Z10, Z8, Z0
+	VPDPBUSD     Z10, Z9, Z1
+	VBROADCASTSS 8(DI), Z10
+	VPDPBUSD     Z10, Z8, Z2
+	VPDPBUSD     Z10, Z9, Z3
+	VBROADCASTSS 8(R8), Z10
+	VPDPBUSD     Z10, Z8, Z4
+	VPDPBUSD     Z10, Z9, Z5
+	VBROADCASTSS 8(R9), Z10
+	VPDPBUSD     Z10, Z8, Z6
+	VPDPBUSD     Z10, Z9, Z7
+	VMOVUPS      384(R10), Z8
+	VMOVUPS      448(R10), Z9
+	PREFETCHT1   192(R12)
+	VBROADCASTSS 12(SI), Z10
+	VPDPBUSD     Z10, Z8, Z0
+	VPDPBUSD     Z10, Z9, Z1
+	VBROADCASTSS 12(DI), Z10
+	VPDPBUSD     Z10, Z8, Z2
+	VPDPBUSD     Z10, Z9, Z3
+	VBROADCASTSS 12(R8), Z10
+	VPDPBUSD     Z10, Z8, Z4
+	VPDPBUSD     Z10, Z9, Z5
+	VBROADCASTSS 12(R9), Z10
+	VPDPBUSD     Z10, Z8, Z6
+	VPDPBUSD     Z10, Z9, Z7
+	VMOVUPS      512(R10), Z8
+	VMOVUPS      576(R10), Z9
+	PREFETCHT1   256(R12)
+	VBROADCASTSS 16(SI), Z10
+	VPDPBUSD     Z10, Z8, Z0
+	VPDPBUSD     Z10, Z9, Z1
+	VBROADCASTSS 16(DI), Z10
+	VPDPBUSD     Z10, Z8, Z2
+	VPDPBUSD     Z10, Z9, Z3
+	VBROADCASTSS 16(R8), Z10
+	VPDPBUSD     Z10, Z8, Z4
+	VPDPBUSD     Z10, Z9, Z5
+	VBROADCASTSS 16(R9), Z10
+	VPDPBUSD     Z10, Z8, Z6
+	VPDPBUSD     Z10, Z9, Z7
+	VMOVUPS      640(R10), Z8
+	VMOVUPS      704(R10), Z9
+	PREFETCHT1   320(R12)
+	VBROADCASTSS 20(SI), Z10
+	VPDPBUSD     Z10, Z8, Z0
+	VPDPBUSD     Z10, Z9, Z1
+	VBROADCASTSS 20(DI), Z10
+	VPDPBUSD     Z10, Z8, Z2
+	VPDPBUSD     Z10, Z9, Z3
+	VBROADCASTSS 20(R8), Z10
+	VPDPBUSD     Z10, Z8, Z4
+	VPDPBUSD     Z10, Z9, Z5
+	VBROADCASTSS 20(R9), Z10
+	VPDPBUSD     Z10, Z8, Z6
+	VPDPBUSD     Z10, Z9, Z7
+	VMOVUPS      768(R10), Z8
+	VMOVUPS      832(R10), Z9
+	PREFETCHT1   384(R12)
+	VBROADCASTSS 24(SI), Z10
+	VPDPBUSD     Z10, Z8, Z0
+	VPDPBUSD     Z10, Z9, Z1
+	VBROADCASTSS 24(DI), Z10
+	VPDPBUSD     Z10, Z8, Z2
+	VPDPBUSD     Z10, Z9, Z3
+	VBROADCASTSS 24(R8), Z10
+	VPDPBUSD     Z10, Z8, Z4
+	VPDPBUSD     Z10, Z9, Z5
+	VBROADCASTSS 24(R9), Z10
+	VPDPBUSD     Z10, Z8, Z6
+	VPDPBUSD     Z10, Z9, Z7
+	VMOVUPS      896(R10), Z8
+	VMOVUPS      960(R10), Z9
+	PREFETCHT1   448(R12)
+	VBROADCASTSS 28(SI), Z10
+	VPDPBUSD     Z10, Z8, Z0
+	VPDPBUSD     Z10, Z9, Z1
+	VBROADCASTSS 28(DI), Z10
+	VPDPBUSD     Z10, Z8, Z2
+	VPDPBUSD     Z10, Z9, Z3
+	VBROADCASTSS 28(R8), Z10
+	VPDPBUSD     Z10, Z8, Z4
+	VPDPBUSD     Z10, Z9, Z5
+	VBROADCASTSS 28(R9), Z10
+	VPDPBUSD     Z10, Z8, Z6
+	VPDPBUSD     Z10, Z9, Z7
+	VBROADCASTSS 36(SI), Z8
+	VMULPS       (R11), Z8, Z9
+	VCVTDQ2PS    Z0, Z0
+	VFMADD213PS  (AX), Z9, Z0
+	VMOVUPS      Z0, (AX)
+	VMULPS       64(R11), Z8, Z0
+	VCVTDQ2PS    Z1, Z1
+	VFMADD213PS  64(AX), Z0, Z1
+	VMOVUPS      Z1, 64(AX)
+	LEAQ         (AX), R14
+	MOVQ         sumStride+24(FP), R15
+	LEAQ         (R14)(R15*4), R14
+	VBROADCASTSS 36(DI), Z0
+	VMULPS       (R11), Z0, Z1
+	VCVTDQ2PS    Z2, Z2
+	VFMADD213PS  (R14), Z1, Z2
+	VMOVUPS      Z2, (R14)
+	VMULPS       64(R11), Z0, Z0
+	VCVTDQ2PS    Z3, Z1
+	VFMADD213PS  64(R14), Z0, Z1
+	VMOVUPS      Z1, 64(R14)
+	LEAQ         (R14)(R15*4), R14
+	VBROADCASTSS 36(R8), Z0
+	VMULPS       (R11), Z0, Z1
+	VCVTDQ2PS    Z4, Z2
+	VFMADD213PS  (R14), Z1, Z2
+	VMOVUPS      Z2, (R14)
+	VMULPS       64(R11), Z0, Z0
+	VCVTDQ2PS    Z5, Z1
+	VFMADD213PS  64(R14), Z0, Z1
+	VMOVUPS      Z1, 64(R14)
+	LEAQ         (R14)(R15*4), R14
+	VBROADCASTSS 36(R9), Z0
+	VMULPS       (R11), Z0, Z1
+	VCVTDQ2PS    Z6, Z2
+	VFMADD213PS  (R14), Z1, Z2
+	VMOVUPS      Z2, (R14)
+	VMULPS       64(R11), Z0, Z0
+	VCVTDQ2PS    Z7, Z1
+	VFMADD213PS  64(R14), Z0, Z1
+	VMOVUPS      Z1, 64(R14)
+	ADDQ         $0x00000200, R12
+	ADDQ         $0x00000400, R10
+	MOVQ         scaleStride+120(FP), R14
+	LEAQ         (R11)(R14*4), R11
+	ADDQ         $0x00000028, SI
+	ADDQ         $0x00000028, DI
+	ADDQ         $0x00000028, R8
+	ADDQ         $0x00000028, R9
+	SUBQ         $0x00000001, R13
+	JGE          loop6
+
+done6:
+	ADDQ   $0x00000001, R13
+	IMUL3Q $0x04, DX, SI
+	ADDQ   SI, CX
+	MOVQ   sumStride+24(FP), SI
+	IMUL3Q $0x10, SI, SI
+	ADDQ   SI, AX
+	SUBQ   $0x00000004, BX
+	JGE    loop5
+
+done5:
+	ADDQ $0x00000004, BX
+	SUBQ $0x00000003, BX
+	JL   done7
+
+loop7:
+	LEAQ (CX), SI
+	LEAQ (SI), DI
+	ADDQ DX, DI
+	LEAQ (DI), R8
+	ADDQ DX, R8
+	MOVQ tile_base+72(FP), R9
+	MOVQ scales_base+96(FP), R10
+	MOVQ ahead+136(FP), R11
+	MOVQ blocks+128(FP), R12
+	SUBQ $0x00000001, R12
+	JL   done8
+
+loop8:
+	VBROADCASTSS 32(SI), Z0
+	VBROADCASTSS 32(SI), Z1
+	VBROADCASTSS 32(DI), Z2
+	VBROADCASTSS 32(DI), Z3
+	VBROADCASTSS 32(R8), Z4
+	VBROADCASTSS 32(R8), Z5
+	VMOVUPS      (R9), Z6
+	VMOVUPS      64(R9), Z7
+	PREFETCHT1   (R11)
+	VBROADCASTSS (SI), Z8
+	VPDPBUSD     Z8, Z6, Z0
+	VPDPBUSD     Z8, Z7, Z1
+	VBROADCASTSS (DI), Z8
+	VPDPBUSD     Z8, Z6, Z2
+	VPDPBUSD     Z8, Z7, Z3
+	VBROADCASTSS (R8), Z8
+	VPDPBUSD     Z8, Z6, Z4
+	VPDPBUSD     Z8, Z7, Z5
+	VMOVUPS      128(R9), Z6
+	VMOVUPS      192(R9), Z7
+	PREFETCHT1   64(R11)
+	VBROADCASTSS 4(SI), Z8
+	VPDPBUSD     Z8, Z6, Z0
+	VPDPBUSD     Z8, Z7, Z1
+	VBROADCASTSS 4(DI), Z8
+	VPDPBUSD     Z8, Z6, Z2
+	VPDPBUSD     Z8, Z7, Z3
+	VBROADCASTSS 4(R8), Z8
+	VPDPBUSD     Z8, Z6, Z4
+	VPDPBUSD     Z8, Z7, Z5
+	VMOVUPS      256(R9), Z6
+	VMOVUPS      320(R9), Z7
+	PREFETCHT1   128(R11)
+	VBROADCASTSS 8(SI), Z8
+	VPDPBUSD     Z8, Z6, Z0
+	VPDPBUSD     Z8, Z7, Z1
+	VBROADCASTSS 8(DI), Z8
+	VPDPBUSD     Z8, Z6, Z2
+	VPDPBUSD     Z8, Z7, Z3
+	VBROADCASTSS 8(R8), Z8
+	VPDPBUSD     Z8, Z6, Z4
+	VPDPBUSD     Z8, Z7, Z5
+	VMOVUPS      384(R9), Z6
+	VMOVUPS      448(R9), Z7
+	PREFETCHT1   192(R11)
+	VBROADCASTSS 12(SI), Z8
+	VPDPBUSD     Z8, Z6, Z0
+	VPDPBUSD     Z8, Z7, Z1
+	VBROADCASTSS 12(DI), Z8
+	VPDPBUSD     Z8, Z6, Z2
+	VPDPBUSD     Z8, Z7, Z3
+	VBROADCASTSS 12(R8), Z8
+	VPDPBUSD     Z8, Z6, Z4
+	VPDPBUSD     Z8, Z7, Z5
+	VMOVUPS      512(R9), Z6
+	VMOVUPS      576(R9), Z7
+	PREFETCHT1   256(R11)
+	VBROADCASTSS 16(SI), Z8
+	VPDPBUSD     Z8, Z6, Z0
+	VPDPBUSD     Z8, Z7, Z1
+	VBROADCASTSS 16(DI), Z8
+	VPDPBUSD     Z8, Z6, Z2
+	VPDPBUSD     Z8, Z7, Z3
+	VBROADCASTSS 16(R8), Z8
+	VPDPBUSD     Z8, Z6, Z4
+	VPDPBUSD     Z8, Z7, Z5
+	VMOVUPS      640(R9), Z6
+	VMOVUPS      704(R9), Z7
+	PREFETCHT1   320(R11)
+	VBROADCASTSS 20(SI), Z8
+	VPDPBUSD     Z8, Z6, Z0
+	VPDPBUSD     Z8, Z7, Z1
+	VBROADCASTSS 20(DI), Z8
+	VPDPBUSD     Z8, Z6, Z2
+	VPDPBUSD     Z8, Z7, Z3
+	VBROADCASTSS 20(R8), Z8
+	VPDPBUSD     Z8, Z6, Z4
+	VPDPBUSD     Z8, Z7, Z5
+	VMOVUPS      768(R9), Z6
+	VMOVUPS      832(R9), Z7
+	PREFETCHT1   384(R11)
+	VBROADCASTSS 24(SI), Z8
+	VPDPBUSD     Z8, Z6, Z0
+	VPDPBUSD     Z8, Z7, Z1
+	VBROADCASTSS 24(DI), Z8
+	VPDPBUSD     Z8, Z6, Z2
+	VPDPBUSD     Z8, Z7, Z3
+	VBROADCASTSS 24(R8), Z8
+	VPDPBUSD     Z8, Z6, Z4
+	VPDPBUSD     Z8, Z7, Z5
+	VMOVUPS      896(R9), Z6
+	VMOVUPS      960(R9), Z7
+	PREFETCHT1   448(R11)
+	VBROADCASTSS 28(SI), Z8
+	VPDPBUSD     Z8, Z6, Z0
+	VPDPBUSD     Z8, Z7, Z1
+	VBROADCASTSS 28(DI), Z8
+	VPDPBUSD     Z8, Z6, Z2
+	VPDPBUSD     Z8, Z7, Z3
+	VBROADCASTSS 28(R8), Z8
+	VPDPBUSD     Z8, Z6, Z4
+	VPDPBUSD     Z8, Z7, Z5
+	VBROADCASTSS 36(SI), Z6
+	VMULPS       (R10), Z6, Z7
+	VCVTDQ2PS    Z0, Z0
+	VFMADD213PS  (AX), Z7, Z0
+	VMOVUPS      Z0, (AX)
+	VMULPS       64(R10), Z6, Z0
+	VCVTDQ2PS    Z1, Z1
+	VFMADD213PS  64(AX), Z0, Z1
+	VMOVUPS      Z1, 64(AX)
+	LEAQ         (AX), R13
+	MOVQ         sumStride+24(FP), R14
+	LEAQ         (R13)(R14*4), R13
+	VBROADCASTSS 36(DI), Z0
+	VMULPS       (R10), Z0, Z1
+	VCVTDQ2PS    Z2, Z2
+	VFMADD213PS  (R13), Z1, Z2
+	VMOVUPS      Z2, (R13)
+	VMULPS       64(R10), Z0, Z0
+	VCVTDQ2PS    Z3, Z1
+	VFMADD213PS  64(R13), Z0, Z1
+	VMOVUPS      Z1, 64(R13)
+	LEAQ         (R13)(R14*4), R13
+	VBROADCASTSS 36(R8), Z0
+	VMULPS       (R10), Z0, Z1
+	VCVTDQ2PS    Z4, Z2
+	VFMADD213PS  (R13), Z1, Z2
+	VMOVUPS      Z2, (R13)
+	VMULPS       64(R10), Z0, Z0
+	VCVTDQ2PS    Z5, Z1
+	VFMADD213PS  64(R13), Z0, Z1
+	VMOVUPS      Z1, 64(R13)
+	ADDQ         $0x00000200, R11
+	ADDQ         $0x00000400, R9
+	MOVQ         scaleStride+120(FP), R13
+	LEAQ         (R10)(R13*4), R10
+	ADDQ         $0x00000028, SI
+	ADDQ         $0x00000028, DI
+	ADDQ         $0x00000028, R8
+	SUBQ         $0x00000001, R12
+	JGE          loop8
+
+done8:
+	ADDQ   $0x00000001, R12
+	IMUL3Q $0x03, DX, SI
+	ADDQ   SI, CX
+	MOVQ   sumStride+24(FP), SI
+	IMUL3Q $0x0c, SI, SI
+	ADDQ   SI, AX
+	SUBQ   $0x00000003, BX
+	JGE    loop7
+
+done7:
+	ADDQ $0x00000003, BX
+	SUBQ $0x00000002, BX
+	JL   done9
+
+loop9:
+	LEAQ (CX), SI
+	LEAQ (SI), DI
+	ADDQ DX, DI
+	MOVQ tile_base+72(FP), R8
+	MOVQ scales_base+96(FP), R9
+	MOVQ ahead+136(FP), R10
+	MOVQ blocks+128(FP), R11
+	SUBQ $0x00000001, R11
+	JL   done10
+
+loop10:
+	VBROADCASTSS 32(SI), Z0
+	VBROADCASTSS 32(SI), Z1
+	VBROADCASTSS 32(DI), Z2
+	VBROADCASTSS 32(DI), Z3
+	VMOVUPS      (R8), Z4
+	VMOVUPS      64(R8), Z5
+	PREFETCHT1   (R10)
+	VBROADCASTSS (SI), Z6
+	VPDPBUSD     Z6, Z4, Z0
+	VPDPBUSD     Z6, Z5, Z1
+	VBROADCASTSS (DI), Z6
+	VPDPBUSD     Z6, Z4, Z2
+	VPDPBUSD     Z6, Z5, Z3
+	VMOVUPS      128(R8), Z4
+	VMOVUPS      192(R8), Z5
+	PREFETCHT1   64(R10)
+	VBROADCASTSS 4(SI), Z6
+	VPDPBUSD     Z6, Z4, Z0
+	VPDPBUSD     Z6, Z5, Z1
+	VBROADCASTSS 4(DI), Z6
+	VPDPBUSD     Z6, Z4, Z2
+	VPDPBUSD     Z6, Z5, Z3
+	VMOVUPS      256(R8), Z4
+	VMOVUPS      320(R8), Z5
+	PREFETCHT1   128(R10)
+	VBROADCASTSS 8(SI), Z6
+	VPDPBUSD     Z6, Z4, Z0
+	VPDPBUSD     Z6, Z5, Z1
+	VBROADCASTSS 8(DI), Z6
+	VPDPBUSD     Z6, Z4, Z2
+	VPDPBUSD     Z6, Z5, Z3
+	VMOVUPS      384(R8), Z4
+	VMOVUPS      448(R8), Z5
+	PREFETCHT1   192(R10)
+	VBROADCASTSS 12(SI), Z6
+	VPDPBUSD     Z6, Z4, Z0
+	VPDPBUSD     Z6, Z5, Z1
+	VBROADCASTSS 12(DI), Z6
+	VPDPBUSD     Z6, Z4, Z2
+	VPDPBUSD     Z6, Z5, Z3
+	VMOVUPS      512(R8), Z4
+	VMOVUPS      576(R8), Z5
+	PREFETCHT1   256(R10)
+	VBROADCASTSS 16(SI), Z6
+	VPDPBUSD     Z6, Z4, Z0
+	VPDPBUSD     Z6, Z5, Z1
+	VBROADCASTSS 16(DI), Z6
+	VPDPBUSD     Z6, Z4, Z2
+	VPDPBUSD     Z6, Z5, Z3
+	VMOVUPS      640(R8), Z4
+	VMOVUPS      704(R8), Z5
+	PREFETCHT1   320(R10)
+	VBROADCASTSS 20(SI), Z6
+	VPDPBUSD     Z6, Z4, Z0
+	VPDPBUSD     Z6, Z5, Z1
+	VBROADCASTSS 20(DI), Z6
+	VPDPBUSD     Z6, Z4, Z2
+	VPDPBUSD     Z6, Z5, Z3
+	VMOVUPS      768(R8), Z4
+	VMOVUPS      832(R8), Z5
+	PREFETCHT1   384(R10)
+	VBROADCASTSS 24(SI), Z6
+	VPDPBUSD     Z6, Z4, Z0
+	VPDPBUSD     Z6, Z5, Z1
+	VBROADCASTSS 24(DI), Z6
+	VPDPBUSD     Z6, Z4, Z2
+	VPDPBUSD     Z6, Z5, Z3
+	VMOVUPS      896(R8), Z4
+	VMOVUPS      960(R8), Z5
+	PREFETCHT1   448(R10)
+	VBROADCASTSS 28(SI), Z6
+	VPDPBUSD     Z6, Z4, Z0
+	VPDPBUSD     Z6, Z5, Z1
+	VBROADCASTSS 28(DI), Z6
+	VPDPBUSD     Z6, Z4, Z2
+	VPDPBUSD     Z6, Z5, Z3
+	VBROADCASTSS 36(SI), Z4
+	VMULPS       (R9), Z4, Z5
+	VCVTDQ2PS    Z0, Z0
+	VFMADD213PS  (AX), Z5, Z0
+	VMOVUPS      Z0, (AX)
+	VMULPS       64(R9), Z4, Z0
+	VCVTDQ2PS    Z1, Z1
+	VFMADD213PS  64(AX), Z0, Z1
+	VMOVUPS      Z1, 64(AX)
+	LEAQ         (AX), R12
+	MOVQ         sumStride+24(FP), R13
+	LEAQ         (R12)(R13*4), R12
+	VBROADCASTSS 36(DI), Z0
+	VMULPS       (R9), Z0, Z1
+	VCVTDQ2PS    Z2, Z2
+	VFMADD213PS  (R12), Z1, Z2
+	VMOVUPS      Z2, (R12)
+	VMULPS       64(R9), Z0, Z0
+	VCVTDQ2PS    Z3, Z1
+	VFMADD213PS  64(R12), Z0, Z1
+	VMOVUPS      Z1, 64(R12)
+	ADDQ         $0x00000200, R10
+	ADDQ         $0x00000400, R8
+	MOVQ         scaleStride+120(FP), R12
+	LEAQ         (R9)(R12*4), R9
+	ADDQ         $0x00000028, SI
+	ADDQ         $0x00000028, DI
+	SUBQ         $0x00000001, R11
+	JGE          loop10
+
+done10:
+	ADDQ   $0x00000001, R11
+	IMUL3Q $0x02, DX, SI
+	ADDQ   SI, CX
+	MOVQ   sumStride+24(FP), SI
+	IMUL3Q $0x08, SI, SI
+	ADDQ   SI, AX
+	SUBQ   $0x00000002, BX
+	JGE    loop9
+
+done9:
+	ADDQ $0x00000002, BX
+	SUBQ $0x00000001, BX
+	JL   done11
+
+loop11:
+	LEAQ (CX), SI
+	MOVQ tile_base+72(FP), DI
+	MOVQ scales_base+96(FP), R8
+	MOVQ ahead+136(FP), R9
+	MOVQ blocks+128(FP), R10
+	SUBQ $0x00000001, R10
+	JL   done12
+
+loop12:
+	VBROADCASTSS 32(SI), Z0
+	VBROADCASTSS 32(SI), Z1
+	VMOVUPS      (DI), Z2
+	VMOVUPS      64(DI), Z3
+	PREFETCHT1   (R9)
+	VBROADCASTSS (SI), Z4
+	VPDPBUSD     Z4, Z2, Z0
+	VPDPBUSD     Z4, Z3, Z1
+	VMOVUPS      128(DI), Z2
+	VMOVUPS      192(DI), Z3
+	PREFETCHT1   64(R9)
+	VBROADCASTSS 4(SI), Z4
+	VPDPBUSD     Z4, Z2, Z0
+	VPDPBUSD     Z4, Z3, Z1
+	VMOVUPS      256(DI), Z2
+	VMOVUPS      320(DI), Z3
+	PREFETCHT1   128(R9)
+	VBROADCASTSS 8(SI), Z4
+	VPDPBUSD     Z4, Z2, Z0
+	VPDPBUSD     Z4, Z3, Z1
+	VMOVUPS      384(DI), Z2
+	VMOVUPS      448(DI), Z3
+	PREFETCHT1   192(R9)
+	VBROADCASTSS 12(SI), Z4
+	VPDPBUSD     Z4, Z2, Z0
+	VPDPBUSD     Z4, Z3, Z1
+	VMOVUPS      512(DI), Z2
+	VMOVUPS      576(DI), Z3
+	PREFETCHT1   256(R9)
+	VBROADCASTSS 16(SI), Z4
+	VPDPBUSD     Z4, Z2, Z0
+	VPDPBUSD     Z4, Z3, Z1
+	VMOVUPS      640(DI), Z2
+	VMOVUPS      704(DI), Z3
+	PREFETCHT1   320(R9)
+	VBROADCASTSS 20(SI), Z4
+	VPDPBUSD     Z4, Z2, Z0
+	VPDPBUSD     Z4, Z3, Z1
+	VMOVUPS      768(DI), Z2
+	VMOVUPS      832(DI), Z3
+	PREFETCHT1   384(R9)
+	VBROADCASTSS 24(SI), Z4
+	VPDPBUSD     Z4, Z2, Z0
+	VPDPBUSD     Z4, Z3, Z1
+	VMOVUPS      896(DI), Z2
+	VMOVUPS      960(DI), Z3
+	PREFETCHT1   448(R9)
+	VBROADCASTSS 28(SI), Z4
+	VPDPBUSD     Z4, Z2, Z0
+	VPDPBUSD     Z4, Z3, Z1
+	VBROADCASTSS 36(SI), Z2
+	VMULPS       (R8), Z2, Z3
+	VCVTDQ2PS    Z0, Z0
+	VFMADD213PS  (AX), Z3, Z0
+	VMOVUPS      Z0, (AX)
+	VMULPS       64(R8), Z2, Z0
+	VCVTDQ2PS    Z1, Z1
+	VFMADD213PS  64(AX), Z0, Z1
+	VMOVUPS      Z1, 64(AX)
+	ADDQ         $0x00000200, R9
+	ADDQ         $0x00000400, DI
+	MOVQ         scaleStride+120(FP), R11
+	LEAQ         (R8)(R11*4), R8
+	ADDQ         $0x00000028, SI
+	SUBQ         $0x00000001, R10
+	JGE          loop12
+
+done12:
+	ADDQ   $0x00000001, R10
+	IMUL3Q $0x01, DX, SI
+	ADDQ   SI, CX
+	MOVQ   sumStride+24(FP), SI
+	IMUL3Q $0x04, SI, SI
+	ADDQ   SI, AX
+	SUBQ   $0x00000001, BX
+	JGE    loop11
+
+done11:
+	ADDQ $0x00000001, BX
+	VZEROUPPER
+	RET
+
+// func maximaNVAVX512(dst []uint32, values []float32, blocks int)
+// Requires: AVX, AVX2, AVX512DQ, AVX512F
+TEXT ·maximaNVAVX512(SB), NOSPLIT, $0-56
+	MOVQ    dst_base+0(FP), AX
+	MOVQ    values_base+24(FP), CX
+	VMOVUPS constant31<>+0(SB), Z0
+	MOVQ    blocks+48(FP), DX
+	SUBQ    $0x00000001, DX
+	JL      done1
+
+loop1:
+	VANDPS        (CX), Z0, Z1
+	VEXTRACTI64X4 $0x01, Z1, Y2
+	VPMAXSD       Y2, Y1, Y1
+	VEXTRACTI128  $0x01, Y1, X2
+	VPMAXSD       X2, X1, X1
+	VPSHUFD       $0x4e, X1, X2
+	VPMAXSD       X2, X1, X1
+	VPSHUFD       $0xb1, X1, X2
+	VPMAXSD       X2, X1, X1
+	VMOVD         X1, (AX)
+	ADDQ          $0x00000004, AX
+	ADDQ          $0x00000040, CX
+	SUBQ          $0x00000001, DX
+	JGE           loop1
+
+done1:
+	ADDQ $0x00000001, DX
+	VZEROUPPER
+	RET
+
+// func encodeNVAVX512(codes []byte, values []float32, factors []float32, pieces int, ahead uintptr)
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·encodeNVAVX512(SB), NOSPLIT, $0-88
+	MOVQ    codes_base+0(FP), AX
+	MOVQ    values_base+24(FP), CX
+	MOVQ    factors_base+48(FP), DX
+	MOVQ    ahead+80(FP), BX
+	VMOVUPS constant32<>+0(SB), Z0
+	VMOVUPS constant33<>+0(SB), Z1
+	MOVQ    pieces+72(FP), SI
+	SUBQ    $0x00000001, SI
+	JL      done1
+
+loop1:
+	VBROADCASTSS (DX), Z2
+	VMOVUPS      (CX), Z3
+	VADDPS       constant7<>+0(SB), Z3, Z3
+	VANDPS       constant31<>+0(SB), Z3, Z4
+	VDIVPS       Z2, Z4, Z2
+	VMOVUPS      Z2, Z4
+	VADDPS       constant34<>+0(SB), Z2, Z5
+	VFMADD213PS  constant35<>+0(SB), Z0, Z4
+	VFMADD213PS  constant36<>+0(SB), Z1, Z2
+	VPMINSD      Z4, Z2, Z2
+	VPMINSD      constant37<>+0(SB), Z5, Z4
+	VPMINSD      Z2, Z4, Z5
+	VPSRLD       $0x1c, Z3, Z2
+	VANDPS       constant6<>+0(SB), Z2, Z2
+	VANDPS       constant38<>+0(SB), Z5, Z3
+	VORPS        Z2, Z3, Z2
+	VBROADCASTSS 4(DX), Z3
+	VMOVUPS      64(CX), Z4
+	VADDPS       constant7<>+0(SB), Z4, Z4
+	VANDPS       constant31<>+0(SB), Z4, Z5
+	VDIVPS       Z3, Z5, Z3
+	VMOVUPS      Z3, Z5
+	VADDPS       constant34<>+0(SB), Z3, Z6
+	VFMADD213PS  constant35<>+0(SB), Z0, Z5
+	VFMADD213PS  constant36<>+0(SB), Z1, Z3
+	VPMINSD      Z5, Z3, Z3
+	VPMINSD      constant37<>+0(SB), Z6, Z5
+	VPMINSD      Z3, Z5, Z6
+	VPSRLD       $0x1c, Z4, Z3
+	VANDPS       constant6<>+0(SB), Z3, Z3
+	VANDPS       constant38<>+0(SB), Z6, Z4
+	VORPS        Z3, Z4, Z3
+	VPSRLQ       $0x1c, Z2, Z4
+	VORPS        Z2, Z4, Z2
+	VPMOVQB      Z2, (AX)
+	VPSRLQ       $0x1c, Z3, Z2
+	VORPS        Z3, Z2, Z2
+	VPMOVQB      Z2, 8(AX)
+	PREFETCHT1   (BX)
+	ADDQ         $0x00000040, BX
+	ADDQ         $0x00000010, AX
+	ADDQ         $0x00000080, CX
+	ADDQ         $0x00000008, DX
+	SUBQ         $0x00000001, SI
+	JGE          loop1
+
+done1:
+	ADDQ $0x00000001, SI
+	VZEROUPPER
+	RET
+
+// func expandNVAVX512(dst []float32, codes []byte, pieceStride int, scales []float32, global float32, pieces int)
+// Requires: AVX, AVX512F
+TEXT ·expandNVAVX512(SB), NOSPLIT, $0-96
+	MOVQ         dst_base+0(FP), AX
+	MOVQ         codes_base+24(FP), CX
+	MOVQ         scales_base+56(FP), DX
+	VMOVUPS      constant39<>+0(SB), Z0
+	VBROADCASTSS global+80(FP), Z1
+	VMOVUPS      constant40<>+0(SB), Z2
+	VMOVUPS      constant23<>+0(SB), Z3
+	MOVQ         pieces+88(FP), BX
+	SUBQ         $0x00000001, BX
+	JL           done1
+
+loop1:
+	VPBROADCASTQ (CX), Z4
+	VPERMD       Z4, Z3, Z4
+	VPSRLVD      Z2, Z4, Z4
+	VPERMPS      Z0, Z4, Z4
+	VBROADCASTSS (DX), Z5
+	VMULPS       Z5, Z4, Z4
+	VMULPS       Z1, Z4, Z4
+	VMOVUPS      Z4, (AX)
+	VPBROADCASTQ 8(CX), Z4
+	VPERMD       Z4, Z3, Z4
+	VPSRLVD      Z2, Z4, Z4
+	VPERMPS      Z0, Z4, Z4
+	VBROADCASTSS 4(DX), Z5
+	VMULPS       Z5, Z4, Z4
+	VMULPS       Z1, Z4, Z4
+	VMOVUPS      Z4, 64(AX)
+	ADDQ         pieceStride+48(FP), CX
+	ADDQ         $0x00000080, AX
+	ADDQ         $0x00000008, DX
+	SUBQ         $0x00000001, BX
+	JGE          loop1
+
+done1:
+	ADDQ $0x00000001, BX
+	VZEROUPPER
+	RET
+
+// func correctBlocksNVAVX512(x []byte, blocks int)
+// Requires: AVX, AVX2, AVX512BW, AVX512DQ, AVX512F
+TEXT ·correctBlocksNVAVX512(SB), NOSPLIT, $0-32
+	MOVQ    x_base+0(FP), AX
+	VMOVUPS constant29<>+0(SB), Z0
+	VXORPS  Z1, Z1, Z1
+	MOVQ    blocks+24(FP), CX
+	SUBQ    $0x00000001, CX
+	JL      done1
+
+loop1:
+	VXORPS        Z2, Z2, Z2
+	VMOVUPS       (AX), X2
+	VPMADDUBSW    Z2, Z0, Z2
+	VPSUBW        Z2, Z1, Z2
+	VPMADDWD      constant41<>+0(SB), Z2, Z2
+	VEXTRACTI64X4 $0x01, Z2, Y3
+	VPADDD        Y3, Y2, Y2
+	VEXTRACTI128  $0x01, Y2, X3
+	VPADDD        X3, X2, X2
+	VPSHUFD       $0x4e, X2, X3
+	VPADDD        X3, X2, X2
+	VPSHUFD       $0xb1, X2, X3
+	VPADDD        X3, X2, X2
+	VMOVD         X2, 16(AX)
+	ADDQ          $0x00000018, AX
+	SUBQ          $0x00000001, CX
+	JGE           loop1
+
+done1:
+	ADDQ $0x00000001, CX
+	VZEROUPPER
+	RET
+
+// func decodeFloatsNVAVX512(tile []float32, scales []float32, codes []byte, rowStride int, pieceStride int, pieces int, ahead uintptr)
+// Requires: AVX, AVX512F, MMX+
+TEXT ·decodeFloatsNVAVX512(SB), $1088-104
+	MOVQ    tile_base+0(FP), AX
+	MOVQ    scales_base+24(FP), CX
+	VMOVUPS constant39<>+0(SB), Z0
+	MOVQ    ahead+96(FP), DX
+	VMOVUPS constant20<>+0(SB), Z1
+	VMOVUPS constant21<>+0(SB), Z2
+	LEAQ    63(SP), BX
+	ANDQ    $-64, BX
+	MOVQ    codes_base+48(FP), SI
+	LEAQ    (SI), R8
+	MOVQ    R8, DI
+	CMPQ    pieceStride+80(FP), $0x00000100
+	JNE     skip1
+	XORQ    DI, DI
+
+skip1:
+	MOVQ pieces+88(FP), R9
+	SUBQ $0x00000001, R9
+	JL   done2
+
+loop2:
+	CMPQ            R8, DI
+	JNE             skip3
+	LEAQ            (BX), R8
+	LEAQ            (SI), DI
+	MOVQ            rowStride+72(FP), R10
+	VBROADCASTI64X4 (DI), Z3
+	VINSERTI64X4    $0x01, (DI)(R10*1), Z3, Z3
+	VBROADCASTI64X4 32(DI), Z4
+	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z4, Z4
+	LEAQ            (DI)(R10*2), DI
+	VBROADCASTI64X4 (DI), Z5
+	VINSERTI64X4    $0x01, (DI)(R10*1), Z5, Z5
+	VBROADCASTI64X4 32(DI), Z6
+	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z6, Z6
+	LEAQ            (DI)(R10*2), DI
+	VSHUFI64X2      $0x88, Z5, Z3, Z7
+	VMOVUPS         Z7, (R8)
+	VSHUFI64X2      $0xdd, Z5, Z3, Z3
+	VMOVUPS         Z3, 256(R8)
+	VSHUFI64X2      $0x88, Z6, Z4, Z3
+	VMOVUPS         Z3, 512(R8)
+	VSHUFI64X2      $0xdd, Z6, Z4, Z3
+	VMOVUPS         Z3, 768(R8)
+	VBROADCASTI64X4 (DI), Z3
+	VINSERTI64X4    $0x01, (DI)(R10*1), Z3, Z3
+	VBROADCASTI64X4 32(DI), Z4
+	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z4, Z4
+	LEAQ            (DI)(R10*2), DI
+	VBROADCASTI64X4 (DI), Z5
+	VINSERTI64X4    $0x01, (DI)(R10*1), Z5, Z5
+	VBROADCASTI64X4 32(DI), Z6
+	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z6, Z6
+	LEAQ            (DI)(R10*2), DI
+	VSHUFI64X2      $0x88, Z5, Z3, Z7
+	VMOVUPS         Z7, 64(R8)
+	VSHUFI64X2      $0xdd, Z5, Z3, Z3
+	VMOVUPS         Z3, 320(R8)
+	VSHUFI64X2      $0x88, Z6, Z4, Z3
+	VMOVUPS         Z3, 576(R8)
+	VSHUFI64X2      $0xdd, Z6, Z4, Z3
+	VMOVUPS         Z3, 832(R8)
+	VBROADCASTI64X4 (DI), Z3
+	VINSERTI64X4    $0x01, (DI)(R10*1), Z3, Z3
+	VBROADCASTI64X4 32(DI), Z4
+	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z4, Z4
+	LEAQ            (DI)(R10*2), DI
+	VBROADCASTI64X4 (DI), Z5
+	VINSERTI64X4    $0x01, (DI)(R10*1), Z5, Z5
+	VBROADCASTI64X4 32(DI), Z6
+	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z6, Z6
+	LEAQ            (DI)(R10*2), DI
+	VSHUFI64X2      $0x88, Z5, Z3, Z7
+	VMOVUPS         Z7, 128(R8)
+	VSHUFI64X2      $0xdd, Z5, Z3, Z3
+	VMOVUPS         Z3, 384(R8)
+	VSHUFI64X2      $0x88, Z6, Z4, Z3
+	VMOVUPS         Z3, 640(R8)
+	VSHUFI64X2      $0xdd, Z6, Z4, Z3
+	VMOVUPS         Z3, 896(R8)
+	VBROADCASTI64X4 (DI), Z3
+	VINSERTI64X4    $0x01, (DI)(R10*1), Z3, Z3
+	VBROADCASTI64X4 32(DI), Z4
+	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z4, Z4
+	LEAQ            (DI)(R10*2), DI
+	VBROADCASTI64X4 (DI), Z5
+	VINSERTI64X4    $0x01, (DI)(R10*1), Z5, Z5
+	VBROADCASTI64X4 32(DI), Z6
+	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z6, Z6
+	LEAQ            (DI)(R10*2), DI
+	VSHUFI64X2      $0x88, Z5, Z3, Z7
+	VMOVUPS         Z7, 192(R8)
+	VSHUFI64X2      $0xdd, Z5, Z3, Z3
+	VMOVUPS         Z3, 448(R8)
+	VSHUFI64X2      $0x88, Z6, Z4, Z3
+	VMOVUPS         Z3, 704(R8)
+	VSHUFI64X2      $0xdd, Z6, Z4, Z3
+	VMOVUPS         Z3, 960(R8)
+	ADDQ            $0x00000040, SI
+	LEAQ            1024(R8), DI
+
+skip3:
+	PREFETCHT1 (DX)
+	PREFETCHT1 64(DX)
+	PREFETCHT1 128(DX)
+	PREFETCHT1 192(DX)
+	ADDQ       $0x00000100, DX
+	VMOVUPS    (R8), Z3
+	VPERMT2D   64(R8), Z1, Z3
+	VMOVUPS    128(R8), Z4
+	VPERMT2D   192(R8), Z1, Z4
+	VSHUFI64X2 $0x44, Z4, Z3, Z5
+	VSHUFI64X2 $0xee, Z4, Z3, Z3
+	VMOVUPS    (R8), Z4
+	VPERMT2D   64(R8), Z2, Z4
+	VMOVUPS    128(R8), Z6
+	VPERMT2D   192(R8), Z2, Z6
+	VSHUFI64X2 $0x44, Z6, Z4, Z7
+	VSHUFI64X2 $0xee, Z6, Z4, Z4
+	ADDQ       $0x00000100, R8
+	VMOVUPS    (CX), Z6
+	VPERMPS    Z0, Z5, Z8
+	VMULPS     Z6, Z8, Z8
+	VMOVUPS    Z8, (AX)
+	VPSRLD     $0x04, Z5, Z8
+	VPERMPS    Z0, Z8, Z8
+	VMULPS     Z6, Z8, Z8
+	VMOVUPS    Z8, 128(AX)
+	VPSRLD     $0x08, Z5, Z8
+	VPERMPS    Z0, Z8, Z8
+	VMULPS     Z6, Z8, Z8
+	VMOVUPS    Z8, 256(AX)
+	VPSRLD     $0x0c, Z5, Z8
+	VPERMPS    Z0, Z8, Z8
+	VMULPS     Z6, Z8, Z8
+	VMOVUPS    Z8, 384(AX)
+	VPSRLD     $0x10, Z5, Z8
+	VPERMPS    Z0, Z8, Z8
+	VMULPS     Z6, Z8, Z8
+	VMOVUPS    Z8, 512(AX)
+	VPSRLD     $0x14, Z5, Z8
+	VPERMPS    Z0, Z8, Z8
+	VMULPS     Z6, Z8, Z8
+	VMOVUPS    Z8, 640(AX)
+	VPSRLD     $0x18, Z5, Z8
+	VPERMPS    Z0, Z8, Z8
+	VMULPS     Z6, Z8, Z8
+	VMOVUPS    Z8, 768(AX)
+	VPSRLD     $0x1c, Z5, Z5
+	VPERMPS    Z0, Z5, Z5
+	VMULPS     Z6, Z5, Z5
+	VMOVUPS    Z5, 896(AX)
+	ADDQ       $0x00000400, AX
+	VMOVUPS    (CX), Z5
+	VPERMPS    Z0, Z3, Z6
+	VMULPS     Z5, Z6, Z6
+	VMOVUPS    Z6, (AX)
+	VPSRLD     $0x04, Z3, Z6
+	VPERMPS    Z0, Z6, Z6
+	VMULPS     Z5, Z6, Z6
+	VMOVUPS    Z6, 128(AX)
+	VPSRLD     $0x08, Z3, Z6
+	VPERMPS    Z0, Z6, Z6
+	VMULPS     Z5, Z6, Z6
+	VMOVUPS    Z6, 256(AX)
+	VPSRLD     $0x0c, Z3, Z6
+	VPERMPS    Z0, Z6, Z6
+	VMULPS     Z5, Z6, Z6
+	VMOVUPS    Z6, 384(AX)
+	VPSRLD     $0x10, Z3, Z6
+	VPERMPS    Z0, Z6, Z6
+	VMULPS     Z5, Z6, Z6
+	VMOVUPS    Z6, 512(AX)
+	VPSRLD     $0x14, Z3, Z6
+	VPERMPS    Z0, Z6, Z6
+	VMULPS     Z5, Z6, Z6
+	VMOVUPS    Z6, 640(AX)
+	VPSRLD     $0x18, Z3, Z6
+	VPERMPS    Z0, Z6, Z6
+	VMULPS     Z5, Z6, Z6
+	VMOVUPS    Z6, 768(AX)
+	VPSRLD     $0x1c, Z3, Z3
+	VPERMPS    Z0, Z3, Z3
+	VMULPS     Z5, Z3, Z3
+	VMOVUPS    Z3, 896(AX)
+	ADDQ       $0x00000400, AX
+	VMOVUPS    128(CX), Z3
+	VPERMPS    Z0, Z7, Z5
+	VMULPS     Z3, Z5, Z5
+	VMOVUPS    Z5, (AX)
+	VPSRLD     $0x04, Z7, Z5
+	VPERMPS    Z0, Z5, Z5
+	VMULPS     Z3, Z5, Z5
+	VMOVUPS    Z5, 128(AX)
+	VPSRLD     $0x08, Z7, Z5
+	VPERMPS    Z0, Z5, Z5
+	VMULPS     Z3, Z5, Z5
+	VMOVUPS    Z5, 256(AX)
+	VPSRLD     $0x0c, Z7, Z5
+	VPERMPS    Z0, Z5, Z5
+	VMULPS     Z3, Z5, Z5
+	VMOVUPS    Z5, 384(AX)
+	VPSRLD     $0x10, Z7, Z5
+	VPERMPS    Z0, Z5, Z5
+	VMULPS     Z3, Z5, Z5
+	VMOVUPS    Z5, 512(AX)
+	VPSRLD     $0x14, Z7, Z5
+	VPERMPS    Z0, Z5, Z5
+	VMULPS     Z3, Z5, Z5
+	VMOVUPS    Z5, 640(AX)
+	VPSRLD     $0x18, Z7, Z5
+	VPERMPS    Z0, Z5, Z5
+	VMULPS     Z3, Z5, Z5
+	VMOVUPS    Z5, 768(AX)
+	VPSRLD     $0x1c, Z7, Z5
+	VPERMPS    Z0, Z5, Z5
+	VMULPS     Z3, Z5, Z3
+	VMOVUPS    Z3, 896(AX)
+	ADDQ       $0x00000400, AX
+	VMOVUPS    128(CX), Z3
+	VPERMPS    Z0, Z4, Z5
+	VMULPS     Z3, Z5, Z5
+	VMOVUPS    Z5, (AX)
+	VPSRLD     $0x04, Z4, Z5
+	VPERMPS    Z0, Z5, Z5
+	VMULPS     Z3, Z5, Z5
+	VMOVUPS    Z5, 128(AX)
+	VPSRLD     $0x08, Z4, Z5
+	VPERMPS    Z0, Z5, Z5
+	VMULPS     Z3, Z5, Z5
+	VMOVUPS    Z5, 256(AX)
+	VPSRLD     $0x0c, Z4, Z5
+	VPERMPS    Z0, Z5, Z5
+	VMULPS     Z3, Z5, Z5
+	VMOVUPS    Z5, 384(AX)
+	VPSRLD     $0x10, Z4, Z5
+	VPERMPS    Z0, Z5, Z5
+	VMULPS     Z3, Z5, Z5
+	VMOVUPS    Z5, 512(AX)
+	VPSRLD     $0x14, Z4, Z5
+	VPERMPS    Z0, Z5, Z5
+	VMULPS     Z3, Z5, Z5
+	VMOVUPS    Z5, 640(AX)
+	VPSRLD     $0x18, Z4, Z5
+	VPERMPS    Z0, Z5, Z5
+	VMULPS     Z3, Z5, Z5
+	VMOVUPS    Z5, 768(AX)
+	VPSRLD     $0x1c, Z4, Z4
+	VPERMPS    Z0, Z4, Z4
+	VMULPS     Z3, Z4, Z3
+	VMOVUPS    Z3, 896(AX)
+	ADDQ       $0x00000400, AX
+	ADDQ       $0x00000100, CX
+	SUBQ       $0x00000001, R9
+	JGE        loop2
+
+done2:
+	ADDQ $0x00000001, R9
+	VZEROUPPER
+	RET
+
+// func intDirectNVAVX512(sums []float32, sumStride int, x []byte, xStride int, rows int, scales []float32, codes []byte, rowStride int, pieceStride int, pieces int, ahead uintptr)
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VNNI, MMX+
+TEXT ·intDirectNVAVX512(SB), $4352-152
+	CMPQ    rows+64(FP), $0x00000001
+	JNE     skip1
+	MOVQ    x_base+32(FP), AX
+	MOVQ    xStride+56(FP), CX
+	LEAQ    (AX), AX
+	MOVQ    scales_base+72(FP), CX
+	MOVQ    sums_base+0(FP), DX
+	VMOVUPS (DX), Z0
+	VMOVUPS constant18<>+0(SB), Z1
+	VMOVUPS constant19<>+0(SB), Z2
+	MOVQ    ahead+144(FP), DX
+	VMOVUPS constant20<>+0(SB), Z3
+	VMOVUPS constant21<>+0(SB), Z4
+	LEAQ    63(SP), BX
+	ANDQ    $-64, BX
+	MOVQ    codes_base+96(FP), SI
+	LEAQ    (SI), R8
+	MOVQ    R8, DI
+	CMPQ    pieceStride+128(FP), $0x00000100
+	JNE     skip2
+	XORQ    DI, DI
+
+skip2:
+	MOVQ pieces+136(FP), R9
+	SUBQ $0x00000001, R9
+	JL   done3
+
+loop3:
+	CMPQ            R8, DI
+	JNE             skip4
+	LEAQ            (BX), R8
+	LEAQ            (SI), DI
+	MOVQ            rowStride+120(FP), R10
+	VBROADCASTI64X4 (DI), Z5
+	VINSERTI64X4    $0x01, (DI)(R10*1), Z5, Z5
+	VBROADCASTI64X4 32(DI), Z6
+	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z6, Z6
+	LEAQ            (DI)(R10*2), DI
+	VBROADCASTI64X4 (DI), Z7
+	VINSERTI64X4    $0x01, (DI)(R10*1), Z7, Z7
+	VBROADCASTI64X4 32(DI), Z8
+	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z8, Z8
+	LEAQ            (DI)(R10*2), DI
+	VSHUFI64X2      $0x88, Z7, Z5, Z9
+	VMOVUPS         Z9, (R8)
+	VSHUFI64X2      $0xdd, Z7, Z5, Z5
+	VMOVUPS         Z5, 256(R8)
+	VSHUFI64X2      $0x88, Z8, Z6, Z5
+	VMOVUPS         Z5, 512(R8)
+	VSHUFI64X2      $0xdd, Z8, Z6, Z5
+	VMOVUPS         Z5, 768(R8)
+	VBROADCASTI64X4 (DI), Z5
+	VINSERTI64X4    $0x01, (DI)(R10*1), Z5, Z5
+	VBROADCASTI64X4 32(DI), Z6
+	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z6, Z6
+	LEAQ            (DI)(R10*2), DI
+	VBROADCASTI64X4 (DI), Z7
+	VINSERTI64X4    $0x01, (DI)(R10*1), Z7, Z7
+	VBROADCASTI64X4 32(DI), Z8
+	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z8, Z8
+	LEAQ            (DI)(R10*2), DI
+	VSHUFI64X2      $0x88, Z7, Z5, Z9
+	VMOVUPS         Z9, 64(R8)
+	VSHUFI64X2      $0xdd, Z7, Z5, Z5
+	VMOVUPS         Z5, 320(R8)
+	VSHUFI64X2      $0x88, Z8, Z6, Z5
+	VMOVUPS         Z5, 576(R8)
+	VSHUFI64X2      $0xdd, Z8, Z6, Z5
+	VMOVUPS         Z5, 832(R8)
+	VBROADCASTI64X4 (DI), Z5
+	VINSERTI64X4    $0x01, (DI)(R10*1), Z5, Z5
+	VBROADCASTI64X4 32(DI), Z6
+	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z6, Z6
+	LEAQ            (DI)(R10*2), DI
+	VBROADCASTI64X4 (DI), Z7
+	VINSERTI64X4    $0x01, (DI)(R10*1), Z7, Z7
+	VBROADCASTI64X4 32(DI), Z8
+	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z8, Z8
+	LEAQ            (DI)(R10*2), DI
+	VSHUFI64X2      $0x88, Z7, Z5, Z9
+	VMOVUPS         Z9, 128(R8)
+	VSHUFI64X2      $0xdd, Z7, Z5, Z5
+	VMOVUPS         Z5, 384(R8)
+	VSHUFI64X2      $0x88, Z8, Z6, Z5
+	VMOVUPS         Z5, 640(R8)
+	VSHUFI64X2      $0xdd, Z8, Z6, Z5
+	VMOVUPS         Z5, 896(R8)
+	VBROADCASTI64X4 (DI), Z5
+	VINSERTI64X4    $0x01, (DI)(R10*1), Z5, Z5
+	VBROADCASTI64X4 32(DI), Z6
+	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z6, Z6
+	LEAQ            (DI)(R10*2), DI
+	VBROADCASTI64X4 (DI), Z7
+	VINSERTI64X4    $0x01, (DI)(R10*1), Z7, Z7
+	VBROADCASTI64X4 32(DI), Z8
+	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z8, Z8
+	LEAQ            (DI)(R10*2), DI
+	VSHUFI64X2      $0x88, Z7, Z5, Z9
+	VMOVUPS         Z9, 192(R8)
+	VSHUFI64X2      $0xdd, Z7, Z5, Z5
+	VMOVUPS         Z5, 448(R8)
+	VSHUFI64X2      $0x88, Z8, Z6, Z5
+	VMOVUPS         Z5, 704(R8)
+	VSHUFI64X2      $0xdd, Z8, Z6, Z5
+	VMOVUPS         Z5, 960(R8)
+	ADDQ            $0x00000040, SI
+	LEAQ            1024(R8), DI
+
+skip4:
+	PREFETCHT1   (DX)
+	PREFETCHT1   64(DX)
+	PREFETCHT1   128(DX)
+	PREFETCHT1   192(DX)
+	ADDQ         $0x00000100, DX
+	VMOVUPS      (R8), Z5
+	VPERMT2D     64(R8), Z3, Z5
+	VMOVUPS      128(R8), Z6
+	VPERMT2D     192(R8), Z3, Z6
+	VSHUFI64X2   $0x44, Z6, Z5, Z7
+	VSHUFI64X2   $0xee, Z6, Z5, Z5
+	VMOVUPS      (R8), Z6
+	VPERMT2D     64(R8), Z4, Z6
+	VMOVUPS      128(R8), Z8
+	VPERMT2D     192(R8), Z4, Z8
+	VSHUFI64X2   $0x44, Z8, Z6, Z9
+	VSHUFI64X2   $0xee, Z8, Z6, Z6
+	ADDQ         $0x00000100, R8
+	VBROADCASTSS 16(AX), Z8
+	VANDPS       Z2, Z7, Z10
+	VPSHUFB      Z10, Z1, Z10
+	VBROADCASTSS (AX), Z11
+	VPDPBUSD     Z11, Z10, Z8
+	VPSRLD       $0x04, Z7, Z7
+	VANDPS       Z2, Z7, Z7
+	VPSHUFB      Z7, Z1, Z7
+	VBROADCASTSS 4(AX), Z10
+	VPDPBUSD     Z10, Z7, Z8
+	VANDPS       Z2, Z5, Z7
+	VPSHUFB      Z7, Z1, Z7
+	VBROADCASTSS 8(AX), Z10
+	VPDPBUSD     Z10, Z7, Z8
+	VPSRLD       $0x04, Z5, Z5
+	VANDPS       Z2, Z5, Z5
+	VPSHUFB      Z5, Z1, Z5
+	VBROADCASTSS 12(AX), Z7
+	VPDPBUSD     Z7, Z5, Z8
+	VBROADCASTSS 20(AX), Z5
+	VCVTDQ2PS    Z8, Z7
+	VMULPS       (CX), Z5, Z5
+	VFMADD231PS  Z7, Z5, Z0
+	VBROADCASTSS 40(AX), Z5
+	VANDPS       Z2, Z9, Z7
+	VPSHUFB      Z7, Z1, Z7
+	VBROADCASTSS 24(AX), Z8
+	VPDPBUSD     Z8, Z7, Z5
+	VPSRLD       $0x04, Z9, Z7
+	VANDPS       Z2, Z7, Z7
+	VPSHUFB      Z7, Z1, Z7
+	VBROADCASTSS 28(AX), Z8
+	VPDPBUSD     Z8, Z7, Z5
+	VANDPS       Z2, Z6, Z7
+	VPSHUFB      Z7, Z1, Z7
+	VBROADCASTSS 32(AX), Z8
+	VPDPBUSD     Z8, Z7, Z5
+	VPSRLD       $0x04, Z6, Z6
+	VANDPS       Z2, Z6, Z6
+	VPSHUFB      Z6, Z1, Z6
+	VBROADCASTSS 36(AX), Z7
+	VPDPBUSD     Z7, Z6, Z5
+	VBROADCASTSS 44(AX), Z6
+	VCVTDQ2PS    Z5, Z5
+	VMULPS       128(CX), Z6, Z6
+	VFMADD231PS  Z5, Z6, Z0
+	ADDQ         $0x00000100, CX
+	ADDQ         $0x00000030, AX
+	SUBQ         $0x00000001, R9
+	JGE          loop3
+
+done3:
+	ADDQ    $0x00000001, R9
+	MOVQ    sums_base+0(FP), AX
+	VMOVUPS Z0, (AX)
+
+skip1:
+	CMPQ    rows+64(FP), $0x00000002
+	JNE     skip5
+	MOVQ    x_base+32(FP), AX
+	MOVQ    xStride+56(FP), CX
+	LEAQ    (AX), AX
+	LEAQ    (AX), DX
+	ADDQ    CX, DX
+	MOVQ    scales_base+72(FP), CX
+	MOVQ    sums_base+0(FP), BX
+	VMOVUPS (BX), Z0
+	LEAQ    (BX), BX
+	MOVQ    sumStride+24(FP), SI
+	LEAQ    (BX)(SI*4), BX
+	VMOVUPS (BX), Z1
+	VMOVUPS constant18<>+0(SB), Z2
+	VMOVUPS constant19<>+0(SB), Z3
+	MOVQ    ahead+144(FP), BX
+	VMOVUPS constant20<>+0(SB), Z4
+	VMOVUPS constant21<>+0(SB), Z5
+	LEAQ    1151(SP), SI
+	ANDQ    $-64, SI
+	MOVQ    codes_base+96(FP), DI
+	LEAQ    (DI), R9
+	MOVQ    R9, R8
+	CMPQ    pieceStride+128(FP), $0x00000100
+	JNE     skip6
+	XORQ    R8, R8
+
+skip6:
+	MOVQ pieces+136(FP), R10
+	SUBQ $0x00000001, R10
+	JL   done7
+
+loop7:
+	CMPQ            R9, R8
+	JNE             skip8
+	LEAQ            (SI), R9
+	LEAQ            (DI), R8
+	MOVQ            rowStride+120(FP), R11
+	VBROADCASTI64X4 (R8), Z6
+	VINSERTI64X4    $0x01, (R8)(R11*1), Z6, Z6
+	VBROADCASTI64X4 32(R8), Z7
+	VINSERTI64X4    $0x01, 32(R8)(R11*1), Z7, Z7
+	LEAQ            (R8)(R11*2), R8
+	VBROADCASTI64X4 (R8), Z8
+	VINSERTI64X4    $0x01, (R8)(R11*1), Z8, Z8
+	VBROADCASTI64X4 32(R8), Z9
+	VINSERTI64X4    $0x01, 32(R8)(R11*1), Z9, Z9
+	LEAQ            (R8)(R11*2), R8
+	VSHUFI64X2      $0x88, Z8, Z6, Z10
+	VMOVUPS         Z10, (R9)
+	VSHUFI64X2      $0xdd, Z8, Z6, Z6
+	VMOVUPS         Z6, 256(R9)
+	VSHUFI64X2      $0x88, Z9, Z7, Z6
+	VMOVUPS         Z6, 512(R9)
+	VSHUFI64X2      $0xdd, Z9, Z7, Z6
+	VMOVUPS         Z6, 768(R9)
+	VBROADCASTI64X4 (R8), Z6
+	VINSERTI64X4    $0x01, (R8)(R11*1), Z6, Z6
+	VBROADCASTI64X4 32(R8), Z7
+	VINSERTI64X4    $0x01, 32(R8)(R11*1), Z7, Z7
+	LEAQ            (R8)(R11*2), R8
+	VBROADCASTI64X4 (R8), Z8
+	VINSERTI64X4    $0x01, (R8)(R11*1), Z8, Z8
+	VBROADCASTI64X4 32(R8), Z9
+	VINSERTI64X4    $0x01, 32(R8)(R11*1), Z9, Z9
+	LEAQ            (R8)(R11*2), R8
+	VSHUFI64X2      $0x88, Z8, Z6, Z10
+	VMOVUPS         Z10, 64(R9)
+	VSHUFI64X2      $0xdd, Z8, Z6, Z6
+	VMOVUPS         Z6, 320(R9)
+	VSHUFI64X2      $0x88, Z9, Z7, Z6
+	VMOVUPS         Z6, 576(R9)
+	VSHUFI64X2      $0xdd, Z9, Z7, Z6
+	VMOVUPS         Z6, 832(R9)
+	VBROADCASTI64X4 (R8), Z6
+	VINSERTI64X4    $0x01, (R8)(R11*1), Z6, Z6
+	VBROADCASTI64X4 32(R8), Z7
+	VINSERTI64X4    $0x01, 32(R8)(R11*1), Z7, Z7
+	LEAQ            (R8)(R11*2), R8
+	VBROADCASTI64X4 (R8), Z8
+	VINSERTI64X4    $0x01, (R8)(R11*1), Z8, Z8
+	VBROADCASTI64X4 32(R8), Z9
+	VINSERTI64X4    $0x01, 32(R8)(R11*1), Z9, Z9
+	LEAQ            (R8)(R11*2), R8
+	VSHUFI64X2      $0x88, Z8, Z6, Z10
+	VMOVUPS         Z10, 128(R9)
+	VSHUFI64X2      $0xdd, Z8, Z6, Z6
+	VMOVUPS         Z6, 384(R9)
+	VSHUFI64X2      $0x88, Z9, Z7, Z6
+	VMOVUPS         Z6, 640(R9)
+	VSHUFI64X2      $0xdd, Z9, Z7, Z6
+	VMOVUPS         Z6, 896(R9)
+	VBROADCASTI64X4 (R8), Z6
+	VINSERTI64X4    $0x01, (R8)(R11*1), Z6, Z6
+	VBROADCASTI64X4 32(R8), Z7
+	VINSERTI64X4    $0x01, 32(R8)(R11*1), Z7, Z7
+	LEAQ            (R8)(R11*2), R8
+	VBROADCASTI64X4 (R8), Z8
+	VINSERTI64X4    $0x01, (R8)(R11*1), Z8, Z8
+	VBROADCASTI64X4 32(R8), Z9
+	VINSERTI64X4    $0x01, 32(R8)(R11*1), Z9, Z9
+	LEAQ            (R8)(R11*2), R8
+	VSHUFI64X2      $0x88, Z8, Z6, Z10
+	VMOVUPS         Z10, 192(R9)
+	VSHUFI64X2      $0xdd, Z8, Z6, Z6
+	VMOVUPS         Z6, 448(R9)
+	VSHUFI64X2      $0x88, Z9, Z7, Z6
+	VMOVUPS         Z6, 704(R9)
+	VSHUFI64X2      $0xdd, Z9, Z7, Z6
+	VMOVUPS         Z6, 960(R9)
+	ADDQ            $0x00000040, DI
+	LEAQ            1024(R9), R8
+
+skip8:
+	PREFETCHT1   (BX)
+	PREFETCHT1   64(BX)
+	PREFETCHT1   128(BX)
+	PREFETCHT1   192(BX)
+	ADDQ         $0x00000100, BX
+	VMOVUPS      (R9), Z6
+	VPERMT2D     64(R9), Z4, Z6
+	VMOVUPS      128(R9), Z7
+	VPERMT2D     192(R9), Z4, Z7
+	VSHUFI64X2   $0x44, Z7, Z6, Z8
+	VSHUFI64X2   $0xee, Z7, Z6, Z6
+	VMOVUPS      (R9), Z7
+	VPERMT2D     64(R9), Z5, Z7
+	VMOVUPS      128(R9), Z9
+	VPERMT2D     192(R9), Z5, Z9
+	VSHUFI64X2   $0x44, Z9, Z7, Z10
+	VSHUFI64X2   $0xee, Z9, Z7, Z7
+	ADDQ         $0x00000100, R9
+	VBROADCASTSS 16(AX), Z9
+	VBROADCASTSS 16(DX), Z11
+	VANDPS       Z3, Z8, Z12
+	VPSHUFB      Z12, Z2, Z12
+	VBROADCASTSS (AX), Z13
+	VPDPBUSD     Z13, Z12, Z9
+	VBROADCASTSS (DX), Z13
+	VPDPBUSD     Z13, Z12, Z11
+	VPSRLD       $0x04, Z8, Z8
+	VANDPS       Z3, Z8, Z8
+	VPSHUFB      Z8, Z2, Z8
+	VBROADCASTSS 4(AX), Z12
+	VPDPBUSD     Z12, Z8, Z9
+	VBROADCASTSS 4(DX), Z12
+	VPDPBUSD     Z12, Z8, Z11
+	VANDPS       Z3, Z6, Z8
+	VPSHUFB      Z8, Z2, Z8
+	VBROADCASTSS 8(AX), Z12
+	VPDPBUSD     Z12, Z8, Z9
+	VBROADCASTSS 8(DX), Z12
+	VPDPBUSD     Z12, Z8, Z11
+	VPSRLD       $0x04, Z6, Z6
+	VANDPS       Z3, Z6, Z6
+	VPSHUFB      Z6, Z2, Z6
+	VBROADCASTSS 12(AX), Z8
+	VPDPBUSD     Z8, Z6, Z9
+	VBROADCASTSS 12(DX), Z8
+	VPDPBUSD     Z8, Z6, Z11
+	VBROADCASTSS 20(AX), Z6
+	VCVTDQ2PS    Z9, Z8
+	VMULPS       (CX), Z6, Z6
+	VFMADD231PS  Z8, Z6, Z0
+	VBROADCASTSS 20(DX), Z6
+	VCVTDQ2PS    Z11, Z8
+	VMULPS       (CX), Z6, Z6
+	VFMADD231PS  Z8, Z6, Z1
+	VBROADCASTSS 40(AX), Z6
+	VBROADCASTSS 40(DX), Z8
+	VANDPS       Z3, Z10, Z9
+	VPSHUFB      Z9, Z2, Z9
+	VBROADCASTSS 24(AX), Z11
+	VPDPBUSD     Z11, Z9, Z6
+	VBROADCASTSS 24(DX), Z11
+	VPDPBUSD     Z11, Z9, Z8
+	VPSRLD       $0x04, Z10, Z9
+	VANDPS       Z3, Z9, Z9
+	VPSHUFB      Z9, Z2, Z9
+	VBROADCASTSS 28(AX), Z10
+	VPDPBUSD     Z10, Z9, Z6
+	VBROADCASTSS 28(DX), Z10
+	VPDPBUSD     Z10, Z9, Z8
+	VANDPS       Z3, Z7, Z9
+	VPSHUFB      Z9, Z2, Z9
+	VBROADCASTSS 32(AX), Z10
+	VPDPBUSD     Z10, Z9, Z6
+	VBROADCASTSS 32(DX), Z10
+	VPDPBUSD     Z10, Z9, Z8
+	VPSRLD       $0x04, Z7, Z7
+	VANDPS       Z3, Z7, Z7
+	VPSHUFB      Z7, Z2, Z7
+	VBROADCASTSS 36(AX), Z9
+	VPDPBUSD     Z9, Z7, Z6
+	VBROADCASTSS 36(DX), Z9
+	VPDPBUSD     Z9, Z7, Z8
+	VBROADCASTSS 44(AX), Z7
+	VCVTDQ2PS    Z6, Z6
+	VMULPS       128(CX), Z7, Z7
+	VFMADD231PS  Z6, Z7, Z0
+	VBROADCASTSS 44(DX), Z6
+	VCVTDQ2PS    Z8, Z7
+	VMULPS       128(CX), Z6, Z6
+	VFMADD231PS  Z7, Z6, Z1
+	ADDQ         $0x00000100, CX
+	ADDQ         $0x00000030, AX
+	ADDQ         $0x00000030, DX
+	SUBQ         $0x00000001, R10
+	JGE          loop7
+
+done7:
+	ADDQ    $0x00000001, R10
+	MOVQ    sums_base+0(FP), AX
+	VMOVUPS Z0, (AX)
+	LEAQ    (AX), AX
+	MOVQ    sumStride+24(FP), CX
+	LEAQ    (AX)(CX*4), AX
+	VMOVUPS Z1, (AX)
+
+skip5:
+	CMPQ    rows+64(FP), $0x00000003
+	JNE     skip9
+	MOVQ    x_base+32(FP), AX
+	MOVQ    xStride+56(FP), CX
+	LEAQ    (AX), AX
+	LEAQ    (AX), DX
+	ADDQ    CX, DX
+	LEAQ    (DX), BX
+	ADDQ    CX, BX
+	MOVQ    scales_base+72(FP), CX
+	MOVQ    sums_base+0(FP), SI
+	VMOVUPS (SI), Z0
+	LEAQ    (SI), SI
+	MOVQ    sumStride+24(FP), DI
+	LEAQ    (SI)(DI*4), SI
+	VMOVUPS (SI), Z1
+	LEAQ    (SI)(DI*4), SI
+	VMOVUPS (SI), Z2
+	VMOVUPS constant18<>+0(SB), Z3
+	VMOVUPS constant19<>+0(SB), Z4
+	MOVQ    ahead+144(FP), SI
+	VMOVUPS constant20<>+0(SB), Z5
+	VMOVUPS constant21<>+0(SB), Z6
+	LEAQ    2239(SP), DI
+	ANDQ    $-64, DI
+	MOVQ    codes_base+96(FP), R8
+	LEAQ    (R8), R10
+	MOVQ    R10, R9
+	CMPQ    pieceStride+128(FP), $0x00000100
+	JNE     skip10
+	XORQ    R9, R9
+
+skip10:
+	MOVQ pieces+136(FP), R11
+	SUBQ $0x00000001, R11
+	JL   done11
+
+loop11:
+	CMPQ            R10, R9
+	JNE             skip12
+	LEAQ            (DI), R10
+	LEAQ            (R8), R9
+	MOVQ            rowStride+120(FP), R12
+	VBROADCASTI64X4 (R9), Z7
+	VINSERTI64X4    $0x01, (R9)(R12*1), Z7, Z7
+	VBROADCASTI64X4 32(R9), Z8
+	VINSERTI64X4    $0x01, 32(R9)(R12*1), Z8, Z8
+	LEAQ            (R9)(R12*2), R9
+	VBROADCASTI64X4 (R9), Z9
+	VINSERTI64X4    $0x01, (R9)(R12*1), Z9, Z9
+	VBROADCASTI64X4 32(R9), Z10
+	VINSERTI64X4    $0x01, 32(R9)(R12*1), Z10, Z10
+	LEAQ            (R9)(R12*2), R9
+	VSHUFI64X2      $0x88, Z9, Z7, Z11
+	VMOVUPS         Z11, (R10)
+	VSHUFI64X2      $0xdd, Z9, Z7, Z7
+	VMOVUPS         Z7, 256(R10)
+	VSHUFI64X2      $0x88, Z10, Z8, Z7
+	VMOVUPS         Z7, 512(R10)
+	VSHUFI64X2      $0xdd, Z10, Z8, Z7
+	VMOVUPS         Z7, 768(R10)
+	VBROADCASTI64X4 (R9), Z7
+	VINSERTI64X4    $0x01, (R9)(R12*1), Z7, Z7
+	VBROADCASTI64X4 32(R9), Z8
+	VINSERTI64X4    $0x01, 32(R9)(R12*1), Z8, Z8
+	LEAQ            (R9)(R12*2), R9
+	VBROADCASTI64X4 (R9), Z9
+	VINSERTI64X4    $0x01, (R9)(R12*1), Z9, Z9
+	VBROADCASTI64X4 32(R9), Z10
+	VINSERTI64X4    $0x01, 32(R9)(R12*1), Z10, Z10
+	LEAQ            (R9)(R12*2), R9
+	VSHUFI64X2      $0x88, Z9, Z7, Z11
+	VMOVUPS         Z11, 64(R10)
+	VSHUFI64X2      $0xdd, Z9, Z7, Z7
+	VMOVUPS         Z7, 320(R10)
+	VSHUFI64X2      $0x88, Z10, Z8, Z7
+	VMOVUPS         Z7, 576(R10)
+	VSHUFI64X2      $0xdd, Z10, Z8, Z7
+	VMOVUPS         Z7, 832(R10)
+	VBROADCASTI64X4 (R9), Z7
+	VINSERTI64X4    $0x01, (R9)(R12*1), Z7, Z7
+	VBROADCASTI64X4 32(R9), Z8
+	VINSERTI64X4    $0x01, 32(R9)(R12*1), Z8, Z8
+	LEAQ            (R9)(R12*2), R9
+	VBROADCASTI64X4 (R9), Z9
+	VINSERTI64X4    $0x01, (R9)(R12*1), Z9, Z9
+	VBROADCASTI64X4 32(R9), Z10
+	VINSERTI64X4    $0x01, 32(R9)(R12*1), Z10, Z10
+	LEAQ            (R9)(R12*2), R9
+	VSHUFI64X2      $0x88, Z9, Z7, Z11
+	VMOVUPS         Z11, 128(R10)
+	VSHUFI64X2      $0xdd, Z9, Z7, Z7
+	VMOVUPS         Z7, 384(R10)
+	VSHUFI64X2      $0x88, Z10, Z8, Z7
+	VMOVUPS         Z7, 640(R10)
+	VSHUFI64X2      $0xdd, Z10, Z8, Z7
+	VMOVUPS         Z7, 896(R10)
+	VBROADCASTI64X4 (R9), Z7
+	VINSERTI64X4    $0x01, (R9)(R12*1), Z7, Z7
+	VBROADCASTI64X4 32(R9), Z8
+	VINSERTI64X4    $0x01, 32(R9)(R12*1), Z8, Z8
+	LEAQ            (R9)(R12*2), R9
+	VBROADCASTI64X4 (R9), Z9
+	VINSERTI64X4    $0x01, (R9)(R12*1), Z9, Z9
+	VBROADCASTI64X4 32(R9), Z10
+	VINSERTI64X4    $0x01, 32(R9)(R12*1), Z10, Z10
+	LEAQ            (R9)(R12*2), R9
+	VSHUFI64X2      $0x88, Z9, Z7, Z11
+	VMOVUPS         Z11, 192(R10)
+	VSHUFI64X2      $0xdd, Z9, Z7, Z7
+	VMOVUPS         Z7, 448(R10)
+	VSHUFI64X2      $0x88, Z10, Z8, Z7
+	VMOVUPS         Z7, 704(R10)
+	VSHUFI64X2      $0xdd, Z10, Z8, Z7
+	VMOVUPS         Z7, 960(R10)
+	ADDQ            $0x00000040, R8
+	LEAQ            1024(R10), R9
+
+skip12:
+	PREFETCHT1   (SI)
+	PREFETCHT1   64(SI)
+	PREFETCHT1   128(SI)
+	PREFETCHT1   192(SI)
+	ADDQ         $0x00000100, SI
+	VMOVUPS      (R10), Z7
+	VPERMT2D     64(R10), Z5, Z7
+	VMOVUPS      128(R10), Z8
+	VPERMT2D     192(R10), Z5, Z8
+	VSHUFI64X2   $0x44, Z8, Z7, Z9
+	VSHUFI64X2   $0xee, Z8, Z7, Z7
+	VMOVUPS      (R10), Z8
+	VPERMT2D     64(R10), Z6, Z8
+	VMOVUPS      128(R10), Z10
+	VPERMT2D     192(R10), Z6, Z10
+	VSHUFI64X2   $0x44, Z10, Z8, Z11
+	VSHUFI64X2   $0xee, Z10, Z8, Z8
+	ADDQ         $0x00000100, R10
+	VBROADCASTSS 16(AX), Z10
+	VBROADCASTSS 16(DX), Z12
+	VBROADCASTSS 16(BX), Z13
+	VANDPS       Z4, Z9, Z14
+	VPSHUFB      Z14, Z3, Z14
+	VBROADCASTSS (AX), Z15
+	VPDPBUSD     Z15, Z14, Z10
+	VBROADCASTSS (DX), Z15
+	VPDPBUSD     Z15, Z14, Z12
+	VBROADCASTSS (BX), Z15
+	VPDPBUSD     Z15, Z14, Z13
+	VPSRLD       $0x04, Z9, Z9
+	VANDPS       Z4, Z9, Z9
+	VPSHUFB      Z9, Z3, Z9
+	VBROADCASTSS 4(AX), Z14
+	VPDPBUSD     Z14, Z9, Z10
+	VBROADCASTSS 4(DX), Z14
+	VPDPBUSD     Z14, Z9, Z12
+	VBROADCASTSS 4(BX), Z14
+	VPDPBUSD     Z14, Z9, Z13
+	VANDPS       Z4, Z7, Z9
+	VPSHUFB      Z9, Z3, Z9
+	VBROADCASTSS 8(AX), Z14
+	VPDPBUSD     Z14, Z9, Z10
+	VBROADCASTSS 8(DX), Z14
+	VPDPBUSD     Z14, Z9, Z12
+	VBROADCASTSS 8(BX), Z14
+	VPDPBUSD     Z14, Z9, Z13
+	VPSRLD       $0x04, Z7, Z7
+	VANDPS       Z4, Z7, Z7
+	VPSHUFB      Z7, Z3, Z7
+	VBROADCASTSS 12(AX), Z9
+	VPDPBUSD     Z9, Z7, Z10
+	VBROADCASTSS 12(DX), Z9
+	VPDPBUSD     Z9, Z7, Z12
+	VBROADCASTSS 12(BX), Z9
+	VPDPBUSD     Z9, Z7, Z13
+	VBROADCASTSS 20(AX), Z7
+	VCVTDQ2PS    Z10, Z9
+	VMULPS       (CX), Z7, Z7
+	VFMADD231PS  Z9, Z7, Z0
+	VBROADCASTSS 20(DX), Z7
+	VCVTDQ2PS    Z12, Z9
+	VMULPS       (CX), Z7, Z7
+	VFMADD231PS  Z9, Z7, Z1
+	VBROADCASTSS 20(BX), Z7
+	VCVTDQ2PS    Z13, Z9
+	VMULPS       (CX), Z7, Z7
+	VFMADD231PS  Z9, Z7, Z2
+	VBROADCASTSS 40(AX), Z7
+	VBROADCASTSS 40(DX), Z9
+	VBROADCASTSS 40(BX), Z10
+	VANDPS       Z4, Z11, Z12
+	VPSHUFB      Z12, Z3, Z12
+	VBROADCASTSS 24(AX), Z13
+	VPDPBUSD     Z13, Z12, Z7
+	VBROADCASTSS 24(DX), Z13
+	VPDPBUSD     Z13, Z12, Z9
+	VBROADCASTSS 24(BX), Z13
+	VPDPBUSD     Z13, Z12, Z10
+	VPSRLD       $0x04, Z11, Z11
+	VANDPS       Z4, Z11, Z11
+	VPSHUFB      Z11, Z3, Z11
+	VBROADCASTSS 28(AX), Z12
+	VPDPBUSD     Z12, Z11, Z7
+	VBROADCASTSS 28(DX), Z12
+	VPDPBUSD     Z12, Z11, Z9
+	VBROADCASTSS 28(BX), Z12
+	VPDPBUSD     Z12, Z11, Z10
+	VANDPS       Z4, Z8, Z11
+	VPSHUFB      Z11, Z3, Z11
+	VBROADCASTSS 32(AX), Z12
+	VPDPBUSD     Z12, Z11, Z7
+	VBROADCASTSS 32(DX), Z12
+	VPDPBUSD     Z12, Z11, Z9
+	VBROADCASTSS 32(BX), Z12
+	VPDPBUSD     Z12, Z11, Z10
+	VPSRLD       $0x04, Z8, Z8
+	VANDPS       Z4, Z8, Z8
+	VPSHUFB      Z8, Z3, Z8
+	VBROADCASTSS 36(AX), Z11
+	VPDPBUSD     Z11, Z8, Z7
+	VBROADCASTSS 36(DX), Z11
+	VPDPBUSD     Z11, Z8, Z9
+	VBROADCASTSS 36(BX), Z11
+	VPDPBUSD     Z11, Z8, Z10
+	VBROADCASTSS 44(AX), Z8
+	VCVTDQ2PS    Z7, Z7
+	VMULPS       128(CX), Z8, Z8
+	VFMADD231PS  Z7, Z8, Z0
+	VBROADCASTSS 44(DX), Z7
+	VCVTDQ2PS    Z9, Z8
+	VMULPS       128(CX), Z7, Z7
+	VFMADD231PS  Z8, Z7, Z1
+	VBROADCASTSS 44(BX), Z7
+	VCVTDQ2PS    Z10, Z8
+	VMULPS       128(CX), Z7, Z7
+	VFMADD231PS  Z8, Z7, Z2
+	ADDQ         $0x00000100, CX
+	ADDQ         $0x00000030, AX
+	ADDQ         $0x00000030, DX
+	ADDQ         $0x00000030, BX
+	SUBQ         $0x00000001, R11
+	JGE          loop11
+
+done11:
+	ADDQ    $0x00000001, R11
+	MOVQ    sums_base+0(FP), AX
+	VMOVUPS Z0, (AX)
+	LEAQ    (AX), AX
+	MOVQ    sumStride+24(FP), CX
+	LEAQ    (AX)(CX*4), AX
+	VMOVUPS Z1, (AX)
+	LEAQ    (AX)(CX*4), AX
+	VMOVUPS Z2, (AX)
+
+skip9:
+	CMPQ    rows+64(FP), $0x00000004
+	JNE     skip13
+	MOVQ    x_base+32(FP), AX
+	MOVQ    xStride+56(FP), CX
+	LEAQ    (AX), AX
+	LEAQ    (AX), DX
+	ADDQ    CX, DX
+	LEAQ    (DX), BX
+	ADDQ    CX, BX
+	LEAQ    (BX), SI
+	ADDQ    CX, SI
+	MOVQ    scales_base+72(FP), CX
+	MOVQ    sums_base+0(FP), DI
+	VMOVUPS (DI), Z0
+	LEAQ    (DI), DI
+	MOVQ    sumStride+24(FP), R8
+	LEAQ    (DI)(R8*4), DI
+	VMOVUPS (DI), Z1
+	LEAQ    (DI)(R8*4), DI
+	VMOVUPS (DI), Z2
+	LEAQ    (DI)(R8*4), DI
+	VMOVUPS (DI), Z3
+	VMOVUPS constant18<>+0(SB), Z4
+	VMOVUPS constant19<>+0(SB), Z5
+	MOVQ    ahead+144(FP), DI
+	VMOVUPS constant20<>+0(SB), Z6
+	VMOVUPS constant21<>+0(SB), Z7
+	LEAQ    3327(SP), R8
+	ANDQ    $-64, R8
+	MOVQ    codes_base+96(FP), R9
+	LEAQ    (R9), R11
+	MOVQ    R11, R10
+	CMPQ    pieceStride+128(FP), $0x00000100
+	JNE     skip14
+	XORQ    R10, R10
+
+skip14:
+	MOVQ pieces+136(FP), R12
+	SUBQ $0x00000001, R12
+	JL   done15
+
+loop15:
+	CMPQ            R11, R10
+	JNE             skip16
+	LEAQ            (R8), R11
+	LEAQ            (R9), R10
+	MOVQ            rowStride+120(FP), R13
+	VBROADCASTI64X4 (R10), Z8
+	VINSERTI64X4    $0x01, (R10)(R13*1), Z8, Z8
+	VBROADCASTI64X4 32(R10), Z9
+	VINSERTI64X4    $0x01, 32(R10)(R13*1), Z9, Z9
+	LEAQ            (R10)(R13*2), R10
+	VBROADCASTI64X4 (R10), Z10
+	VINSERTI64X4    $0x01, (R10)(R13*1), Z10, Z10
+	VBROADCASTI64X4 32(R10), Z11
+	VINSERTI64X4    $0x01, 32(R10)(R13*1), Z11, Z11
+	LEAQ            (R10)(R13*2), R10
+	VSHUFI64X2      $0x88, Z10, Z8, Z12
+	VMOVUPS         Z12, (R11)
+	VSHUFI64X2      $0xdd, Z10, Z8, Z8
+	VMOVUPS         Z8, 256(R11)
+	VSHUFI64X2      $0x88, Z11, Z9, Z8
+	VMOVUPS         Z8, 512(R11)
+	VSHUFI64X2      $0xdd, Z11, Z9, Z8
+	VMOVUPS         Z8, 768(R11)
+	VBROADCASTI64X4 (R10), Z8
+	VINSERTI64X4    $0x01, (R10)(R13*1), Z8, Z8
+	VBROADCASTI64X4 32(R10), Z9
+	VINSERTI64X4    $0x01, 32(R10)(R13*1), Z9, Z9
+	LEAQ            (R10)(R13*2), R10
+	VBROADCASTI64X4 (R10), Z10
+	VINSERTI64X4    $0x01, (R10)(R13*1), Z10, Z10
+	VBROADCASTI64X4 32(R10), Z11
+	VINSERTI64X4    $0x01, 32(R10)(R13*1), Z11, Z11
+	LEAQ            (R10)(R13*2), R10
+	VSHUFI64X2      $0x88, Z10, Z8, Z12
+	VMOVUPS         Z12, 64(R11)
+	VSHUFI64X2      $0xdd, Z10, Z8, Z8
+	VMOVUPS         Z8, 320(R11)
+	VSHUFI64X2      $0x88, Z11, Z9, Z8
+	VMOVUPS         Z8, 576(R11)
+	VSHUFI64X2      $0xdd, Z11, Z9, Z8
+	VMOVUPS         Z8, 832(R11)
+	VBROADCASTI64X4 (R10), Z8
+	VINSERTI64X4    $0x01, (R10)(R13*1), Z8, Z8
+	VBROADCASTI64X4 32(R10), Z9
+	VINSERTI64X4    $0x01, 32(R10)(R13*1), Z9, Z9
+	LEAQ            (R10)(R13*2), R10
+	VBROADCASTI64X4 (R10), Z10
+	VINSERTI64X4    $0x01, (R10)(R13*1), Z10, Z10
+	VBROADCASTI64X4 32(R10), Z11
+	VINSERTI64X4    $0x01, 32(R10)(R13*1), Z11, Z11
+	LEAQ            (R10)(R13*2), R10
+	VSHUFI64X2      $0x88, Z10, Z8, Z12
+	VMOVUPS         Z12, 128(R11)
+	VSHUFI64X2      $0xdd, Z10, Z8, Z8
+	VMOVUPS         Z8, 384(R11)
+	VSHUFI64X2      $0x88, Z11, Z9, Z8
+	VMOVUPS         Z8, 640(R11)
+	VSHUFI64X2      $0xdd, Z11, Z9, Z8
+	VMOVUPS         Z8, 896(R11)
+	VBROADCASTI64X4 (R10), Z8
+	VINSERTI64X4    $0x01, (R10)(R13*1), Z8, Z8
+	VBROADCASTI64X4 32(R10), Z9
+	VINSERTI64X4    $0x01, 32(R10)(R13*1), Z9, Z9
+	LEAQ            (R10)(R13*2), R10
+	VBROADCASTI64X4 (R10), Z10
+	VINSERTI64X4    $0x01, (R10)(R13*1), Z10, Z10
+	VBROADCASTI64X4 32(R10), Z11
+	VINSERTI64X4    $0x01, 32(R10)(R13*1), Z11, Z11
+	LEAQ            (R10)(R13*2), R10
+	VSHUFI64X2      $0x88, Z10, Z8, Z12
+	VMOVUPS         Z12, 192(R11)
+	VSHUFI64X2      $0xdd, Z10, Z8, Z8
+	VMOVUPS         Z8, 448(R11)
+	VSHUFI64X2      $0x88, Z11, Z9, Z8
+	VMOVUPS         Z8, 704(R11)
+	VSHUFI64X2      $0xdd, Z11, Z9, Z8
+	VMOVUPS         Z8, 960(R11)
+	ADDQ            $0x00000040, R9
+	LEAQ            1024(R11), R10
+
+skip16:
+	PREFETCHT1   (DI)
+	PREFETCHT1   64(DI)
+	PREFETCHT1   128(DI)
+	PREFETCHT1   192(DI)
+	ADDQ         $0x00000100, DI
+	VMOVUPS      (R11), Z8
+	VPERMT2D     64(R11), Z6, Z8
+	VMOVUPS      128(R11), Z9
+	VPERMT2D     192(R11), Z6, Z9
+	VSHUFI64X2   $0x44, Z9, Z8, Z10
+	VSHUFI64X2   $0xee, Z9, Z8, Z8
+	VMOVUPS      (R11), Z9
+	VPERMT2D     64(R11), Z7, Z9
+	VMOVUPS      128(R11), Z11
+	VPERMT2D     192(R11), Z7, Z11
+	VSHUFI64X2   $0x44, Z11, Z9, Z12
+	VSHUFI64X2   $0xee, Z11, Z9, Z9
+	ADDQ         $0x00000100, R11
+	VBROADCASTSS 16(AX), Z11
+	VBROADCASTSS 16(DX), Z13
+	VBROADCASTSS 16(BX), Z14
+	VBROADCASTSS 16(SI), Z15
+	VANDPS       Z5, Z10, Z16
+	VPSHUFB      Z16, Z4, Z16
+	VBROADCASTSS (AX), Z17
+	VPDPBUSD     Z17, Z16, Z11
+	VBROADCASTSS (DX), Z17
+	VPDPBUSD     Z17, Z16, Z13
+	VBROADCASTSS (BX), Z17
+	VPDPBUSD     Z17, Z16, Z14
+	VBROADCASTSS (SI), Z17
+	VPDPBUSD     Z17, Z16, Z15
+	VPSRLD       $0x04, Z10, Z10
+	VANDPS       Z5, Z10, Z10
+	VPSHUFB      Z10, Z4, Z10
+	VBROADCASTSS 4(AX), Z16
+	VPDPBUSD     Z16, Z10, Z11
+	VBROADCASTSS 4(DX), Z16
+	VPDPBUSD     Z16, Z10, Z13
+	VBROADCASTSS 4(BX), Z16
+	VPDPBUSD     Z16, Z10, Z14
+	VBROADCASTSS 4(SI), Z16
+	VPDPBUSD     Z16, Z10, Z15
+	VANDPS       Z5, Z8, Z10
+	VPSHUFB      Z10, Z4, Z10
+	VBROADCASTSS 8(AX), Z16
+	VPDPBUSD     Z16, Z10, Z11
+	VBROADCASTSS 8(DX), Z16
+	VPDPBUSD     Z16, Z10, Z13
+	VBROADCASTSS 8(BX), Z16
+	VPDPBUSD     Z16, Z10, Z14
+	VBROADCASTSS 8(SI), Z16
+	VPDPBUSD     Z16, Z10, Z15
+	VPSRLD       $0x04, Z8, Z8
+	VANDPS       Z5, Z8, Z8
+	VPSHUFB      Z8, Z4, Z8
+	VBROADCASTSS 12(AX), Z10
+	VPDPBUSD     Z10, Z8, Z11
+	VBROADCASTSS 12(DX), Z10
+	VPDPBUSD     Z10, Z8, Z13
+	VBROADCASTSS 12(BX), Z10
+	VPDPBUSD     Z10, Z8, Z14
+	VBROADCASTSS 12(SI), Z10
+	VPDPBUSD     Z10, Z8, Z15
+	VBROADCASTSS 20(AX), Z8
+	VCVTDQ2PS    Z11, Z10
+	VMULPS       (CX), Z8, Z8
+	VFMADD231PS  Z10, Z8, Z0
+	VBROADCASTSS 20(DX), Z8
+	VCVTDQ2PS    Z13, Z10
+	VMULPS       (CX), Z8, Z8
+	VFMADD231PS  Z10, Z8, Z1
+	VBROADCASTSS 20(BX), Z8
+	VCVTDQ2PS    Z14, Z10
+	VMULPS       (CX), Z8, Z8
+	VFMADD231PS  Z10, Z8, Z2
+	VBROADCASTSS 20(SI), Z8
+	VCVTDQ2PS    Z15, Z10
+	VMULPS       (CX), Z8, Z8
+	VFMADD231PS  Z10, Z8, Z3
+	VBROADCASTSS 40(AX), Z8
+	VBROADCASTSS 40(DX), Z10
+	VBROADCASTSS 40(BX), Z11
+	VBROADCASTSS 40(SI), Z13
+	VANDPS       Z5, Z12, Z14
+	VPSHUFB      Z14, Z4, Z14
+	VBROADCASTSS 24(AX), Z15
+	VPDPBUSD     Z15, Z14, Z8
+	VBROADCASTSS 24(DX), Z15
+	VPDPBUSD     Z15, Z14, Z10
+	VBROADCASTSS 24(BX), Z15
+	VPDPBUSD     Z15, Z14, Z11
+	VBROADCASTSS 24(SI), Z15
+	VPDPBUSD     Z15, Z14, Z13
+	VPSRLD       $0x04, Z12, Z12
+	VANDPS       Z5, Z12, Z12
+	VPSHUFB      Z12, Z4, Z12
+	VBROADCASTSS 28(AX), Z14
+	VPDPBUSD     Z14, Z12, Z8
+	VBROADCASTSS 28(DX), Z14
+	VPDPBUSD     Z14, Z12, Z10
+	VBROADCASTSS 28(BX), Z14
+	VPDPBUSD     Z14, Z12, Z11
+	VBROADCASTSS 28(SI), Z14
+	VPDPBUSD     Z14, Z12, Z13
+	VANDPS       Z5, Z9, Z12
+	VPSHUFB      Z12, Z4, Z12
+	VBROADCASTSS 32(AX), Z14
+	VPDPBUSD     Z14, Z12, Z8
+	VBROADCASTSS 32(DX), Z14
+	VPDPBUSD     Z14, Z12, Z10
+	VBROADCASTSS 32(BX), Z14
+	VPDPBUSD     Z14, Z12, Z11
+	VBROADCASTSS 32(SI), Z14
+	VPDPBUSD     Z14, Z12, Z13
+	VPSRLD       $0x04, Z9, Z9
+	VANDPS       Z5, Z9, Z9
+	VPSHUFB      Z9, Z4, Z9
+	VBROADCASTSS 36(AX), Z12
+	VPDPBUSD     Z12, Z9, Z8
+	VBROADCASTSS 36(DX), Z12
+	VPDPBUSD     Z12, Z9, Z10
+	VBROADCASTSS 36(BX), Z12
+	VPDPBUSD     Z12, Z9, Z11
+	VBROADCASTSS 36(SI), Z12
+	VPDPBUSD     Z12, Z9, Z13
+	VBROADCASTSS 44(AX), Z9
+	VCVTDQ2PS    Z8, Z8
+	VMULPS       128(CX), Z9, Z9
+	VFMADD231PS  Z8, Z9, Z0
+	VBROADCASTSS 44(DX), Z8
+	VCVTDQ2PS    Z10, Z9
+	VMULPS       128(CX), Z8, Z8
+	VFMADD231PS  Z9, Z8, Z1
+	VBROADCASTSS 44(BX), Z8
+	VCVTDQ2PS    Z11, Z9
+	VMULPS       128(CX), Z8, Z8
+	VFMADD231PS  Z9, Z8, Z2
+	VBROADCASTSS 44(SI), Z8
+	VCVTDQ2PS    Z13, Z9
+	VMULPS       128(CX), Z8, Z8
+	VFMADD231PS  Z9, Z8, Z3
+	ADDQ         $0x00000100, CX
+	ADDQ         $0x00000030, AX
+	ADDQ         $0x00000030, DX
+	ADDQ         $0x00000030, BX
+	ADDQ         $0x00000030, SI
+	SUBQ         $0x00000001, R12
+	JGE          loop15
+
+done15:
+	ADDQ    $0x00000001, R12
+	MOVQ    sums_base+0(FP), AX
+	VMOVUPS Z0, (AX)
+	LEAQ    (AX), AX
+	MOVQ    sumStride+24(FP), CX
+	LEAQ    (AX)(CX*4), AX
+	VMOVUPS Z1, (AX)
+	LEAQ    (AX)(CX*4), AX
+	VMOVUPS Z2, (AX)
+	LEAQ    (AX)(CX*4), AX
+	VMOVUPS Z3, (AX)
+
+skip13:
+	VZEROUPPER
+	RET
+
+// func floatDirectNVAVX512(sums []float32, sumStride int, x []byte, xStride int, rows int, scales []float32, codes []byte, rowStride int, pieceStride int, pieces int, ahead uintptr)
+// Requires: AVX, AVX512F, MMX+
+TEXT ·floatDirectNVAVX512(SB), $4352-152
+	CMPQ    rows+64(FP), $0x00000001
+	JNE     skip1
+	MOVQ    x_base+32(FP), AX
+	MOVQ    xStride+56(FP), CX
+	LEAQ    (AX), AX
+	MOVQ    scales_base+72(FP), CX
+	MOVQ    sums_base+0(FP), DX
+	VMOVUPS (DX), Z0
+	VMOVUPS constant39<>+0(SB), Z1
+	MOVQ    ahead+144(FP), DX
+	VMOVUPS constant20<>+0(SB), Z2
+	VMOVUPS constant21<>+0(SB), Z3
+	LEAQ    63(SP), BX
+	ANDQ    $-64, BX
+	MOVQ    codes_base+96(FP), SI
+	LEAQ    (SI), R8
+	MOVQ    R8, DI
+	CMPQ    pieceStride+128(FP), $0x00000100
+	JNE     skip2
+	XORQ    DI, DI
+
+skip2:
+	MOVQ pieces+136(FP), R9
+	SUBQ $0x00000001, R9
+	JL   done3
+
+loop3:
+	CMPQ            R8, DI
+	JNE             skip4
+	LEAQ            (BX), R8
+	LEAQ            (SI), DI
+	MOVQ            rowStride+120(FP), R10
+	VBROADCASTI64X4 (DI), Z4
+	VINSERTI64X4    $0x01, (DI)(R10*1), Z4, Z4
+	VBROADCASTI64X4 32(DI), Z5
+	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z5, Z5
+	LEAQ            (DI)(R10*2), DI
+	VBROADCASTI64X4 (DI), Z6
+	VINSERTI64X4    $0x01, (DI)(R10*1), Z6, Z6
+	VBROADCASTI64X4 32(DI), Z7
+	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z7, Z7
+	LEAQ            (DI)(R10*2), DI
+	VSHUFI64X2      $0x88, Z6, Z4, Z8
+	VMOVUPS         Z8, (R8)
+	VSHUFI64X2      $0xdd, Z6, Z4, Z4
+	VMOVUPS         Z4, 256(R8)
+	VSHUFI64X2      $0x88, Z7, Z5, Z4
+	VMOVUPS         Z4, 512(R8)
+	VSHUFI64X2      $0xdd, Z7, Z5, Z4
+	VMOVUPS         Z4, 768(R8)
+	VBROADCASTI64X4 (DI), Z4
+	VINSERTI64X4    $0x01, (DI)(R10*1), Z4, Z4
+	VBROADCASTI64X4 32(DI), Z5
+	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z5, Z5
+	LEAQ            (DI)(R10*2), DI
+	VBROADCASTI64X4 (DI), Z6
+	VINSERTI64X4    $0x01, (DI)(R10*1), Z6, Z6
+	VBROADCASTI64X4 32(DI), Z7
+	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z7, Z7
+	LEAQ            (DI)(R10*2), DI
+	VSHUFI64X2      $0x88, Z6, Z4, Z8
+	VMOVUPS         Z8, 64(R8)
+	VSHUFI64X2      $0xdd, Z6, Z4, Z4
+	VMOVUPS         Z4, 320(R8)
+	VSHUFI64X2      $0x88, Z7, Z5, Z4
+	VMOVUPS         Z4, 576(R8)
+	VSHUFI64X2      $0xdd, Z7, Z5, Z4
+	VMOVUPS         Z4, 832(R8)
+	VBROADCASTI64X4 (DI), Z4
+	VINSERTI64X4    $0x01, (DI)(R10*1), Z4, Z4
+	VBROADCASTI64X4 32(DI), Z5
+	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z5, Z5
+	LEAQ            (DI)(R10*2), DI
+	VBROADCASTI64X4 (DI), Z6
+	VINSERTI64X4    $0x01, (DI)(R10*1), Z6, Z6
+	VBROADCASTI64X4 32(DI), Z7
+	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z7, Z7
+	LEAQ            (DI)(R10*2), DI
+	VSHUFI64X2      $0x88, Z6, Z4, Z8
+	VMOVUPS         Z8, 128(R8)
+	VSHUFI64X2      $0xdd, Z6, Z4, Z4
+	VMOVUPS         Z4, 384(R8)
+	VSHUFI64X2      $0x88, Z7, Z5, Z4
+	VMOVUPS         Z4, 640(R8)
+	VSHUFI64X2      $0xdd, Z7, Z5, Z4
+	VMOVUPS         Z4, 896(R8)
+	VBROADCASTI64X4 (DI), Z4
+	VINSERTI64X4    $0x01, (DI)(R10*1), Z4, Z4
+	VBROADCASTI64X4 32(DI), Z5
+	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z5, Z5
+	LEAQ            (DI)(R10*2), DI
+	VBROADCASTI64X4 (DI), Z6
+	VINSERTI64X4    $0x01, (DI)(R10*1), Z6, Z6
+	VBROADCASTI64X4 32(DI), Z7
+	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z7, Z7
+	LEAQ            (DI)(R10*2), DI
+	VSHUFI64X2      $0x88, Z6, Z4, Z8
+	VMOVUPS         Z8, 192(R8)
+	VSHUFI64X2      $0xdd, Z6, Z4, Z4
+	VMOVUPS         Z4, 448(R8)
+	VSHUFI64X2      $0x88, Z7, Z5, Z4
+	VMOVUPS         Z4, 704(R8)
+	VSHUFI64X2      $0xdd, Z7, Z5, Z4
+	VMOVUPS         Z4, 960(R8)
+	ADDQ            $0x00000040, SI
+	LEAQ            1024(R8), DI
+
+skip4:
+	PREFETCHT1       (DX)
+	PREFETCHT1       64(DX)
+	PREFETCHT1       128(DX)
+	PREFETCHT1       192(DX)
+	ADDQ             $0x00000100, DX
+	VMOVUPS          (R8), Z4
+	VPERMT2D         64(R8), Z2, Z4
+	VMOVUPS          128(R8), Z5
+	VPERMT2D         192(R8), Z2, Z5
+	VSHUFI64X2       $0x44, Z5, Z4, Z6
+	VSHUFI64X2       $0xee, Z5, Z4, Z4
+	VMOVUPS          (R8), Z5
+	VPERMT2D         64(R8), Z3, Z5
+	VMOVUPS          128(R8), Z7
+	VPERMT2D         192(R8), Z3, Z7
+	VSHUFI64X2       $0x44, Z7, Z5, Z8
+	VSHUFI64X2       $0xee, Z7, Z5, Z5
+	ADDQ             $0x00000100, R8
+	VPERMPS          Z1, Z6, Z7
+	VBROADCASTSS     (AX), Z9
+	VMULPS           Z9, Z7, Z7
+	VPSRLD           $0x04, Z6, Z9
+	VPERMPS          Z1, Z9, Z9
+	VFMADD231PS.BCST 4(AX), Z9, Z7
+	VPSRLD           $0x08, Z6, Z9
+	VPERMPS          Z1, Z9, Z9
+	VFMADD231PS.BCST 8(AX), Z9, Z7
+	VPSRLD           $0x0c, Z6, Z9
+	VPERMPS          Z1, Z9, Z9
+	VFMADD231PS.BCST 12(AX), Z9, Z7
+	VPSRLD           $0x10, Z6, Z9
+	VPERMPS          Z1, Z9, Z9
+	VFMADD231PS.BCST 16(AX), Z9, Z7
+	VPSRLD           $0x14, Z6, Z9
+	VPERMPS          Z1, Z9, Z9
+	VFMADD231PS.BCST 20(AX), Z9, Z7
+	VPSRLD           $0x18, Z6, Z9
+	VPERMPS          Z1, Z9, Z9
+	VFMADD231PS.BCST 24(AX), Z9, Z7
+	VPSRLD           $0x1c, Z6, Z6
+	VPERMPS          Z1, Z6, Z6
+	VFMADD231PS.BCST 28(AX), Z6, Z7
+	VPERMPS          Z1, Z4, Z6
+	VFMADD231PS.BCST 32(AX), Z6, Z7
+	VPSRLD           $0x04, Z4, Z6
+	VPERMPS          Z1, Z6, Z6
+	VFMADD231PS.BCST 36(AX), Z6, Z7
+	VPSRLD           $0x08, Z4, Z6
+	VPERMPS          Z1, Z6, Z6
+	VFMADD231PS.BCST 40(AX), Z6, Z7
+	VPSRLD           $0x0c, Z4, Z6
+	VPERMPS          Z1, Z6, Z6
+	VFMADD231PS.BCST 44(AX), Z6, Z7
+	VPSRLD           $0x10, Z4, Z6
+	VPERMPS          Z1, Z6, Z6
+	VFMADD231PS.BCST 48(AX), Z6, Z7
+	VPSRLD           $0x14, Z4, Z6
+	VPERMPS          Z1, Z6, Z6
+	VFMADD231PS.BCST 52(AX), Z6, Z7
+	VPSRLD           $0x18, Z4, Z6
+	VPERMPS          Z1, Z6, Z6
+	VFMADD231PS.BCST 56(AX), Z6, Z7
+	VPSRLD           $0x1c, Z4, Z4
+	VPERMPS          Z1, Z4, Z4
+	VFMADD231PS.BCST 60(AX), Z4, Z7
+	VMOVUPS          (CX), Z4
+	VFMADD231PS      Z7, Z4, Z0
+	VPERMPS          Z1, Z8, Z4
+	VBROADCASTSS     64(AX), Z6
+	VMULPS           Z6, Z4, Z4
+	VPSRLD           $0x04, Z8, Z6
+	VPERMPS          Z1, Z6, Z6
+	VFMADD231PS.BCST 68(AX), Z6, Z4
+	VPSRLD           $0x08, Z8, Z6
+	VPERMPS          Z1, Z6, Z6
+	VFMADD231PS.BCST 72(AX), Z6, Z4
+	VPSRLD           $0x0c, Z8, Z6
+	VPERMPS          Z1, Z6, Z6
+	VFMADD231PS.BCST 76(AX), Z6, Z4
+	VPSRLD           $0x10, Z8, Z6
+	VPERMPS          Z1, Z6, Z6
+	VFMADD231PS.BCST 80(AX), Z6, Z4
+	VPSRLD           $0x14, Z8, Z6
+	VPERMPS          Z1, Z6, Z6
+	VFMADD231PS.BCST 84(AX), Z6, Z4
+	VPSRLD           $0x18, Z8, Z6
+	VPERMPS          Z1, Z6, Z6
+	VFMADD231PS.BCST 88(AX), Z6, Z4
+	VPSRLD           $0x1c, Z8, Z6
+	VPERMPS          Z1, Z6, Z6
+	VFMADD231PS.BCST 92(AX), Z6, Z4
+	VPERMPS          Z1, Z5, Z6
+	VFMADD231PS.BCST 96(AX), Z6, Z4
+	VPSRLD           $0x04, Z5, Z6
+	VPERMPS          Z1, Z6, Z6
+	VFMADD231PS.BCST 100(AX), Z6, Z4
+	VPSRLD           $0x08, Z5, Z6
+	VPERMPS          Z1, Z6, Z6
+	VFMADD231PS.BCST 104(AX), Z6, Z4
+	VPSRLD           $0x0c, Z5, Z6
+	VPERMPS          Z1, Z6, Z6
+	VFMADD231PS.BCST 108(AX), Z6, Z4
+	VPSRLD           $0x10, Z5, Z6
+	VPERMPS          Z1, Z6, Z6
+	VFMADD231PS.BCST 112(AX), Z6, Z4
+	VPSRLD           $0x14, Z5, Z6
+	VPERMPS          Z1, Z6, Z6
+	VFMADD231PS.BCST 116(AX), Z6, Z4
+	VPSRLD           $0x18, Z5, Z6
+	VPERMPS          Z1, Z6, Z6
+	VFMADD231PS.BCST 120(AX), Z6, Z4
+	VPSRLD           $0x1c, Z5, Z5
+	VPERMPS          Z1, Z5, Z5
+	VFMADD231PS.BCST 124(AX), Z5, Z4
+	VMOVUPS          128(CX), Z5
+	VFMADD231PS      Z4, Z5, Z0
+	ADDQ             $0x00000100, CX
+	ADDQ             $0x00000080, AX
+	SUBQ             $0x00000001, R9
+	JGE              loop3
+
+done3:
+	ADDQ    $0x00000001, R9
+	MOVQ    sums_base+0(FP), AX
+	VMOVUPS Z0, (AX)
+
+skip1:
+	CMPQ    rows+64(FP), $0x00000002
+	JNE     skip5
+	MOVQ    x_base+32(FP), AX
+	MOVQ    xStride+56(FP), CX
+	LEAQ    (AX), AX
+	LEAQ    (AX), DX
+	ADDQ    CX, DX
+	MOVQ    scales_base+72(FP), CX
+	MOVQ    sums_base+0(FP), BX
+	VMOVUPS (BX), Z0
+	LEAQ    (BX), BX
+	MOVQ    sumStride+24(FP), SI
+	LEAQ    (BX)(SI*4), BX
+	VMOVUPS (BX), Z1
+	VMOVUPS constant39<>+0(SB), Z2
+	MOVQ    ahead+144(FP), BX
+	VMOVUPS constant20<>+0(SB), Z3
+	VMOVUPS constant21<>+0(SB), Z4
+	LEAQ    1151(SP), SI
+	ANDQ    $-64, SI
+	MOVQ    codes_base+96(FP), DI
+	LEAQ    (DI), R9
+	MOVQ    R9, R8
+	CMPQ    pieceStride+128(FP), $0x00000100
+	JNE     skip6
+	XORQ    R8, R8
+
+skip6:
+	MOVQ pieces+136(FP), R10
+	SUBQ $0x00000001, R10
+	JL   done7
+
+loop7:
+	CMPQ            R9, R8
+	JNE             skip8
+	LEAQ            (SI), R9
+	LEAQ            (DI), R8
+	MOVQ            rowStride+120(FP), R11
+	VBROADCASTI64X4 (R8), Z5
+	VINSERTI64X4    $0x01, (R8)(R11*1), Z5, Z5
+	VBROADCASTI64X4 32(R8), Z6
+	VINSERTI64X4    $0x01, 32(R8)(R11*1), Z6, Z6
+	LEAQ            (R8)(R11*2), R8
+	VBROADCASTI64X4 (R8), Z7
+	VINSERTI64X4    $0x01, (R8)(R11*1), Z7, Z7
+	VBROADCASTI64X4 32(R8), Z8
+	VINSERTI64X4    $0x01, 32(R8)(R11*1), Z8, Z8
+	LEAQ            (R8)(R11*2), R8
+	VSHUFI64X2      $0x88, Z7, Z5, Z9
+	VMOVUPS         Z9, (R9)
+	VSHUFI64X2      $0xdd, Z7, Z5, Z5
+	VMOVUPS         Z5, 256(R9)
+	VSHUFI64X2      $0x88, Z8, Z6, Z5
+	VMOVUPS         Z5, 512(R9)
+	VSHUFI64X2      $0xdd, Z8, Z6, Z5
+	VMOVUPS         Z5, 768(R9)
+	VBROADCASTI64X4 (R8), Z5
+	VINSERTI64X4    $0x01, (R8)(R11*1), Z5, Z5
+	VBROADCASTI64X4 32(R8), Z6
+	VINSERTI64X4    $0x01, 32(R8)(R11*1), Z6, Z6
+	LEAQ            (R8)(R11*2), R8
+	VBROADCASTI64X4 (R8), Z7
+	VINSERTI64X4    $0x01, (R8)(R11*1), Z7, Z7
+	VBROADCASTI64X4 32(R8), Z8
+	VINSERTI64X4    $0x01, 32(R8)(R11*1), Z8, Z8
+	LEAQ            (R8)(R11*2), R8
+	VSHUFI64X2      $0x88, Z7, Z5, Z9
+	VMOVUPS         Z9, 64(R9)
+	VSHUFI64X2      $0xdd, Z7, Z5, Z5
+	VMOVUPS         Z5, 320(R9)
+	VSHUFI64X2      $0x88, Z8, Z6, Z5
+	VMOVUPS         Z5, 576(R9)
+	VSHUFI64X2      $0xdd, Z8, Z6, Z5
+	VMOVUPS         Z5, 832(R9)
+	VBROADCASTI64X4 (R8), Z5
+	VINSERTI64X4    $0x01, (R8)(R11*1), Z5, Z5
+	VBROADCASTI64X4 32(R8), Z6
+	VINSERTI64X4    $0x01, 32(R8)(R11*1), Z6, Z6
+	LEAQ            (R8)(R11*2), R8
+	VBROADCASTI64X4 (R8), Z7
+	VINSERTI64X4    $0x01, (R8)(R11*1), Z7, Z7
+	VBROADCASTI64X4 32(R8), Z8
+	VINSERTI64X4    $0x01, 32(R8)(R11*1), Z8, Z8
+	LEAQ            (R8)(R11*2), R8
+	VSHUFI64X2      $0x88, Z7, Z5, Z9
+	VMOVUPS         Z9, 128(R9)
+	VSHUFI64X2      $0xdd, Z7, Z5, Z5
+	VMOVUPS         Z5, 384(R9)
+	VSHUFI64X2      $0x88, Z8, Z6, Z5
+	VMOVUPS         Z5, 640(R9)
+	VSHUFI64X2      $0xdd, Z8, Z6, Z5
+	VMOVUPS         Z5, 896(R9)
+	VBROADCASTI64X4 (R8), Z5
+	VINSERTI64X4    $0x01, (R8)(R11*1), Z5, Z5
+	VBROADCASTI64X4 32(R8), Z6
+	VINSERTI64X4    $0x01, 32(R8)(R11*1), Z6, Z6
+	LEAQ            (R8)(R11*2), R8
+	VBROADCASTI64X4 (R8), Z7
+	VINSERTI64X4    $0x01, (R8)(R11*1), Z7, Z7
+	VBROADCASTI64X4 32(R8), Z8
+	VINSERTI64X4    $0x01, 32(R8)(R11*1), Z8, Z8
+	LEAQ            (R8)(R11*2), R8
+	VSHUFI64X2      $0x88, Z7, Z5, Z9
+	VMOVUPS         Z9, 192(R9)
+	VSHUFI64X2      $0xdd, Z7, Z5, Z5
+	VMOVUPS         Z5, 448(R9)
+	VSHUFI64X2      $0x88, Z8, Z6, Z5
+	VMOVUPS         Z5, 704(R9)
+	VSHUFI64X2      $0xdd, Z8, Z6, Z5
+	VMOVUPS         Z5, 960(R9)
+	ADDQ            $0x00000040, DI
+	LEAQ            1024(R9), R8
+
+skip8:
+	PREFETCHT1       (BX)
+	PREFETCHT1       64(BX)
+	PREFETCHT1       128(BX)
+	PREFETCHT1       192(BX)
+	ADDQ             $0x00000100, BX
+	VMOVUPS          (R9), Z5
+	VPERMT2D         64(R9), Z3, Z5
+	VMOVUPS          128(R9), Z6
+	VPERMT2D         192(R9), Z3, Z6
+	VSHUFI64X2       $0x44, Z6, Z5, Z7
+	VSHUFI64X2       $0xee, Z6, Z5, Z5
+	VMOVUPS          (R9), Z6
+	VPERMT2D         64(R9), Z4, Z6
+	VMOVUPS          128(R9), Z8
+	VPERMT2D         192(R9), Z4, Z8
+	VSHUFI64X2       $0x44, Z8, Z6, Z9
+	VSHUFI64X2       $0xee, Z8, Z6, Z6
+	ADDQ             $0x00000100, R9
+	VPERMPS          Z2, Z7, Z8
+	VBROADCASTSS     (AX), Z10
+	VMULPS           Z10, Z8, Z10
+	VBROADCASTSS     (DX), Z11
+	VMULPS           Z11, Z8, Z8
+	VPSRLD           $0x04, Z7, Z11
+	VPERMPS          Z2, Z11, Z11
+	VFMADD231PS.BCST 4(AX), Z11, Z10
+	VFMADD231PS.BCST 4(DX), Z11, Z8
+	VPSRLD           $0x08, Z7, Z11
+	VPERMPS          Z2, Z11, Z11
+	VFMADD231PS.BCST 8(AX), Z11, Z10
+	VFMADD231PS.BCST 8(DX), Z11, Z8
+	VPSRLD           $0x0c, Z7, Z11
+	VPERMPS          Z2, Z11, Z11
+	VFMADD231PS.BCST 12(AX), Z11, Z10
+	VFMADD231PS.BCST 12(DX), Z11, Z8
+	VPSRLD           $0x10, Z7, Z11
+	VPERMPS          Z2, Z11, Z11
+	VFMADD231PS.BCST 16(AX), Z11, Z10
+	VFMADD231PS.BCST 16(DX), Z11, Z8
+	VPSRLD           $0x14, Z7, Z11
+	VPERMPS          Z2, Z11, Z11
+	VFMADD231PS.BCST 20(AX), Z11, Z10
+	VFMADD231PS.BCST 20(DX), Z11, Z8
+	VPSRLD           $0x18, Z7, Z11
+	VPERMPS          Z2, Z11, Z11
+	VFMADD231PS.BCST 24(AX), Z11, Z10
+	VFMADD231PS.BCST 24(DX), Z11, Z8
+	VPSRLD           $0x1c, Z7, Z7
+	VPERMPS          Z2, Z7, Z7
+	VFMADD231PS.BCST 28(AX), Z7, Z10
+	VFMADD231PS.BCST 28(DX), Z7, Z8
+	VPERMPS          Z2, Z5, Z7
+	VFMADD231PS.BCST 32(AX), Z7, Z10
+	VFMADD231PS.BCST 32(DX), Z7, Z8
+	VPSRLD           $0x04, Z5, Z7
+	VPERMPS          Z2, Z7, Z7
+	VFMADD231PS.BCST 36(AX), Z7, Z10
+	VFMADD231PS.BCST 36(DX), Z7, Z8
+	VPSRLD           $0x08, Z5, Z7
+	VPERMPS          Z2, Z7, Z7
+	VFMADD231PS.BCST 40(AX), Z7, Z10
+	VFMADD231PS.BCST 40(DX), Z7, Z8
+	VPSRLD           $0x0c, Z5, Z7
+	VPERMPS          Z2, Z7, Z7
+	VFMADD231PS.BCST 44(AX), Z7, Z10
+	VFMADD231PS.BCST 44(DX), Z7, Z8
+	VPSRLD           $0x10, Z5, Z7
+	VPERMPS          Z2, Z7, Z7
+	VFMADD231PS.BCST 48(AX), Z7, Z10
+	VFMADD231PS.BCST 48(DX), Z7, Z8
+	VPSRLD           $0x14, Z5, Z7
+	VPERMPS          Z2, Z7, Z7
+	VFMADD231PS.BCST 52(AX), Z7, Z10
+	VFMADD231PS.BCST 52(DX), Z7, Z8
+	VPSRLD           $0x18, Z5, Z7
+	VPERMPS          Z2, Z7, Z7
+	VFMADD231PS.BCST 56(AX), Z7, Z10
+	VFMADD231PS.BCST 56(DX), Z7, Z8
+	VPSRLD           $0x1c, Z5, Z5
+	VPERMPS          Z2, Z5, Z5
+	VFMADD231PS.BCST 60(AX), Z5, Z10
+	VFMADD231PS.BCST 60(DX), Z5, Z8
+	VMOVUPS          (CX), Z5
+	VFMADD231PS      Z10, Z5, Z0
+	VFMADD231PS      Z8, Z5, Z1
+	VPERMPS          Z2, Z9, Z5
+	VBROADCASTSS     64(AX), Z7
+	VMULPS           Z7, Z5, Z7
+	VBROADCASTSS     64(DX), Z8
+	VMULPS           Z8, Z5, Z5
+	VPSRLD           $0x04, Z9, Z8
+	VPERMPS          Z2, Z8, Z8
+	VFMADD231PS.BCST 68(AX), Z8, Z7
+	VFMADD231PS.BCST 68(DX), Z8, Z5
+	VPSRLD           $0x08, Z9, Z8
+	VPERMPS          Z2, Z8, Z8
+	VFMADD231PS.BCST 72(AX), Z8, Z7
+	VFMADD231PS.BCST 72(DX), Z8, Z5
+	VPSRLD           $0x0c, Z9, Z8
+	VPERMPS          Z2, Z8, Z8
+	VFMADD231PS.BCST 76(AX), Z8, Z7
+	VFMADD231PS.BCST 76(DX), Z8, Z5
+	VPSRLD           $0x10, Z9, Z8
+	VPERMPS          Z2, Z8, Z8
+	VFMADD231PS.BCST 80(AX), Z8, Z7
+	VFMADD231PS.BCST 80(DX), Z8, Z5
+	VPSRLD           $0x14, Z9, Z8
+	VPERMPS          Z2, Z8, Z8
+	VFMADD231PS.BCST 84(AX), Z8, Z7
+	VFMADD231PS.BCST 84(DX), Z8, Z5
+	VPSRLD           $0x18, Z9, Z8
+	VPERMPS          Z2, Z8, Z8
+	VFMADD231PS.BCST 88(AX), Z8, Z7
+	VFMADD231PS.BCST 88(DX), Z8, Z5
+	VPSRLD           $0x1c, Z9, Z8
+	VPERMPS          Z2, Z8, Z8
+	VFMADD231PS.BCST 92(AX), Z8, Z7
+	VFMADD231PS.BCST 92(DX), Z8, Z5
+	VPERMPS          Z2, Z6, Z8
+	VFMADD231PS.BCST 96(AX), Z8, Z7
+	VFMADD231PS.BCST 96(DX), Z8, Z5
+	VPSRLD           $0x04, Z6, Z8
+	VPERMPS          Z2, Z8, Z8
+	VFMADD231PS.BCST 100(AX), Z8, Z7
+	VFMADD231PS.BCST 100(DX), Z8, Z5
+	VPSRLD           $0x08, Z6, Z8
+	VPERMPS          Z2, Z8, Z8
+	VFMADD231PS.BCST 104(AX), Z8, Z7
+	VFMADD231PS.BCST 104(DX), Z8, Z5
+	VPSRLD           $0x0c, Z6, Z8
+	VPERMPS          Z2, Z8, Z8
+	VFMADD231PS.BCST 108(AX), Z8, Z7
+	VFMADD231PS.BCST 108(DX), Z8, Z5
+	VPSRLD           $0x10, Z6, Z8
+	VPERMPS          Z2, Z8, Z8
+	VFMADD231PS.BCST 112(AX), Z8, Z7
+	VFMADD231PS.BCST 112(DX), Z8, Z5
+	VPSRLD           $0x14, Z6, Z8
+	VPERMPS          Z2, Z8, Z8
+	VFMADD231PS.BCST 116(AX), Z8, Z7
+	VFMADD231PS.BCST 116(DX), Z8, Z5
+	VPSRLD           $0x18, Z6, Z8
+	VPERMPS          Z2, Z8, Z8
+	VFMADD231PS.BCST 120(AX), Z8, Z7
+	VFMADD231PS.BCST 120(DX), Z8, Z5
+	VPSRLD           $0x1c, Z6, Z6
+	VPERMPS          Z2, Z6, Z6
+	VFMADD231PS.BCST 124(AX), Z6, Z7
+	VFMADD231PS.BCST 124(DX), Z6, Z5
+	VMOVUPS          128(CX), Z6
+	VFMADD231PS      Z7, Z6, Z0
+	VFMADD231PS      Z5, Z6, Z1
+	ADDQ             $0x00000100, CX
+	ADDQ             $0x00000080, AX
+	ADDQ             $0x00000080, DX
+	SUBQ             $0x00000001, R10
+	JGE              loop7
+
+done7:
+	ADDQ    $0x00000001, R10
+	MOVQ    sums_base+0(FP), AX
+	VMOVUPS Z0, (AX)
+	LEAQ    (AX), AX
+	MOVQ    sumStride+24(FP), CX
+	LEAQ    (AX)(CX*4), AX
+	VMOVUPS Z1, (AX)
+
+skip5:
+	CMPQ    rows+64(FP), $0x00000003
+	JNE     skip9
+	MOVQ    x_base+32(FP), AX
+	MOVQ    xStride+56(FP), CX
+	LEAQ    (AX), AX
+	LEAQ    (AX), DX
+	ADDQ    CX, DX
+	LEAQ    (DX), BX
+	ADDQ    CX, BX
+	MOVQ    scales_base+72(FP), CX
+	MOVQ    sums_base+0(FP), SI
+	VMOVUPS (SI), Z0
+	LEAQ    (SI), SI
+	MOVQ    sumStride+24(FP), DI
+	LEAQ    (SI)(DI*4), SI
+	VMOVUPS (SI), Z1
+	LEAQ    (SI)(DI*4), SI
+	VMOVUPS (SI), Z2
+	VMOVUPS constant39<>+0(SB), Z3
+	MOVQ    ahead+144(FP), SI
+	VMOVUPS constant20<>+0(SB), Z4
+	VMOVUPS constant21<>+0(SB), Z5
+	LEAQ    2239(SP), DI
+	ANDQ    $-64, DI
+	MOVQ    codes_base+96(FP), R8
+	LEAQ    (R8), R10
+	MOVQ    R10, R9
+	CMPQ    pieceStride+128(FP), $0x00000100
+	JNE     skip10
+	XORQ    R9, R9
+
+skip10:
+	MOVQ pieces+136(FP), R11
+	SUBQ $0x00000001, R11
+	JL   done11
+
+loop11:
+	CMPQ            R10, R9
+	JNE             skip12
+	LEAQ            (DI), R10
+	LEAQ            (R8), R9
+	MOVQ            rowStride+120(FP), R12
+	VBROADCASTI64X4 (R9), Z6
+	VINSERTI64X4    $0x01, (R9)(R12*1), Z6, Z6
+	VBROADCASTI64X4 32(R9), Z7
+	VINSERTI64X4    $0x01, 32(R9)(R12*1), Z7, Z7
+	LEAQ            (R9)(R12*2), R9
+	VBROADCASTI64X4 (R9), Z8
+	VINSERTI64X4    $0x01, (R9)(R12*1), Z8, Z8
+	VBROADCASTI64X4 32(R9), Z9
+	VINSERTI64X4    $0x01, 32(R9)(R12*1), Z9, Z9
+	LEAQ            (R9)(R12*2), R9
+	VSHUFI64X2      $0x88, Z8, Z6, Z10
+	VMOVUPS         Z10, (R10)
+	VSHUFI64X2      $0xdd, Z8, Z6, Z6
+	VMOVUPS         Z6, 256(R10)
+	VSHUFI64X2      $0x88, Z9, Z7, Z6
+	VMOVUPS         Z6, 512(R10)
+	VSHUFI64X2      $0xdd, Z9, Z7, Z6
+	VMOVUPS         Z6, 768(R10)
+	VBROADCASTI64X4 (R9), Z6
+	VINSERTI64X4    $0x01, (R9)(R12*1), Z6, Z6
+	VBROADCASTI64X4 32(R9), Z7
+	VINSERTI64X4    $0x01, 32(R9)(R12*1), Z7, Z7
+	LEAQ            (R9)(R12*2), R9
+	VBROADCASTI64X4 (R9), Z8
+	VINSERTI64X4    $0x01, (R9)(R12*1), Z8, Z8
+	VBROADCASTI64X4 32(R9), Z9
+	VINSERTI64X4    $0x01, 32(R9)(R12*1), Z9, Z9
+	LEAQ            (R9)(R12*2), R9
+	VSHUFI64X2      $0x88, Z8, Z6, Z10
+	VMOVUPS         Z10, 64(R10)
+	VSHUFI64X2      $0xdd, Z8, Z6, Z6
+	VMOVUPS         Z6, 320(R10)
+	VSHUFI64X2      $0x88, Z9, Z7, Z6
+	VMOVUPS         Z6, 576(R10)
+	VSHUFI64X2      $0xdd, Z9, Z7, Z6
+	VMOVUPS         Z6, 832(R10)
+	VBROADCASTI64X4 (R9), Z6
+	VINSERTI64X4    $0x01, (R9)(R12*1), Z6, Z6
+	VBROADCASTI64X4 32(R9), Z7
+	VINSERTI64X4    $0x01, 32(R9)(R12*1), Z7, Z7
+	LEAQ            (R9)(R12*2), R9
+	VBROADCASTI64X4 (R9), Z8
+	VINSERTI64X4    $0x01, (R9)(R12*1), Z8, Z8
+	VBROADCASTI64X4 32(R9), Z9
+	VINSERTI64X4    $0x01, 32(R9)(R12*1), Z9, Z9
+	LEAQ            (R9)(R12*2), R9
+	VSHUFI64X2      $0x88, Z8, Z6, Z10
+	VMOVUPS         Z10, 128(R10)
+	VSHUFI64X2      $0xdd, Z8, Z6, Z6
+	VMOVUPS         Z6, 384(R10)
+	VSHUFI64X2      $0x88, Z9, Z7, Z6
+	VMOVUPS         Z6, 640(R10)
+	VSHUFI64X2      $0xdd, Z9, Z7, Z6
+	VMOVUPS         Z6, 896(R10)
+	VBROADCASTI64X4 (R9), Z6
+	VINSERTI64X4    $0x01, (R9)(R12*1), Z6, Z6
+	VBROADCASTI64X4 32(R9), Z7
+	VINSERTI64X4    $0x01, 32(R9)(R12*1), Z7, Z7
+	LEAQ            (R9)(R12*2), R9
+	VBROADCASTI64X4 (R9), Z8
+	VINSERTI64X4    $0x01, (R9)(R12*1), Z8, Z8
+	VBROADCASTI64X4 32(R9), Z9
+	VINSERTI64X4    $0x01, 32(R9)(R12*1), Z9, Z9
+	LEAQ            (R9)(R12*2), R9
+	VSHUFI64X2      $0x88, Z8, Z6, Z10
+	VMOVUPS         Z10, 192(R10)
+	VSHUFI64X2      $0xdd, Z8, Z6, Z6
+	VMOVUPS         Z6, 448(R10)
+	VSHUFI64X2      $0x88, Z9, Z7, Z6
+	VMOVUPS         Z6, 704(R10)
+	VSHUFI64X2      $0xdd, Z9, Z7, Z6
+	VMOVUPS         Z6, 960(R10)
+	ADDQ            $0x00000040, R8
+	LEAQ            1024(R10), R9
+
+skip12:
+	PREFETCHT1       (SI)
+	PREFETCHT1       64(SI)
+	PREFETCHT1       128(SI)
+	PREFETCHT1       192(SI)
+	ADDQ             $0x00000100, SI
+	VMOVUPS          (R10), Z6
+	VPERMT2D         64(R10), Z4, Z6
+	VMOVUPS          128(R10), Z7
+	VPERMT2D         192(R10), Z4, Z7
+	VSHUFI64X2       $0x44, Z7, Z6, Z8
+	VSHUFI64X2       $0xee, Z7, Z6, Z6
+	VMOVUPS          (R10), Z7
+	VPERMT2D         64(R10), Z5, Z7
+	VMOVUPS          128(R10), Z9
+	VPERMT2D         192(R10), Z5, Z9
+	VSHUFI64X2       $0x44, Z9, Z7, Z10
+	VSHUFI64X2       $0xee, Z9, Z7, Z7
+	ADDQ             $0x00000100, R10
+	VPERMPS          Z3, Z8, Z9
+	VBROADCASTSS     (AX), Z11
+	VMULPS           Z11, Z9, Z11
+	VBROADCASTSS     (DX), Z12
+	VMULPS           Z12, Z9, Z12
+	VBROADCASTSS     (BX), Z13
+	VMULPS           Z13, Z9, Z9
+	VPSRLD           $0x04, Z8, Z13
+	VPERMPS          Z3, Z13, Z13
+	VFMADD231PS.BCST 4(AX), Z13, Z11
+	VFMADD231PS.BCST 4(DX), Z13, Z12
+	VFMADD231PS.BCST 4(BX), Z13, Z9
+	VPSRLD           $0x08, Z8, Z13
+	VPERMPS          Z3, Z13, Z13
+	VFMADD231PS.BCST 8(AX), Z13, Z11
+	VFMADD231PS.BCST 8(DX), Z13, Z12
+	VFMADD231PS.BCST 8(BX), Z13, Z9
+	VPSRLD           $0x0c, Z8, Z13
+	VPERMPS          Z3, Z13, Z13
+	VFMADD231PS.BCST 12(AX), Z13, Z11
+	VFMADD231PS.BCST 12(DX), Z13, Z12
+	VFMADD231PS.BCST 12(BX), Z13, Z9
+	VPSRLD           $0x10, Z8, Z13
+	VPERMPS          Z3, Z13, Z13
+	VFMADD231PS.BCST 16(AX), Z13, Z11
+	VFMADD231PS.BCST 16(DX), Z13, Z12
+	VFMADD231PS.BCST 16(BX), Z13, Z9
+	VPSRLD           $0x14, Z8, Z13
+	VPERMPS          Z3, Z13, Z13
+	VFMADD231PS.BCST 20(AX), Z13, Z11
+	VFMADD231PS.BCST 20(DX), Z13, Z12
+	VFMADD231PS.BCST 20(BX), Z13, Z9
+	VPSRLD           $0x18, Z8, Z13
+	VPERMPS          Z3, Z13, Z13
+	VFMADD231PS.BCST 24(AX), Z13, Z11
+	VFMADD231PS.BCST 24(DX), Z13, Z12
+	VFMADD231PS.BCST 24(BX), Z13, Z9
+	VPSRLD           $0x1c, Z8, Z8
+	VPERMPS          Z3, Z8, Z8
+	VFMADD231PS.BCST 28(AX), Z8, Z11
+	VFMADD231PS.BCST 28(DX), Z8, Z12
+	VFMADD231PS.BCST 28(BX), Z8, Z9
+	VPERMPS          Z3, Z6, Z8
+	VFMADD231PS.BCST 32(AX), Z8, Z11
+	VFMADD231PS.BCST 32(DX), Z8, Z12
+	VFMADD231PS.BCST 32(BX), Z8, Z9
+	VPSRLD           $0x04, Z6, Z8
+	VPERMPS          Z3, Z8, Z8
+	VFMADD231PS.BCST 36(AX), Z8, Z11
+	VFMADD231PS.BCST 36(DX), Z8, Z12
+	VFMADD231PS.BCST 36(BX), Z8, Z9
+	VPSRLD           $0x08, Z6, Z8
+	VPERMPS          Z3, Z8, Z8
+	VFMADD231PS.BCST 40(AX), Z8, Z11
+	VFMADD231PS.BCST 40(DX), Z8, Z12
+	VFMADD231PS.BCST 40(BX), Z8, Z9
+	VPSRLD           $0x0c, Z6, Z8
+	VPERMPS          Z3, Z8, Z8
+	VFMADD231PS.BCST 44(AX), Z8, Z11
+	VFMADD231PS.BCST 44(DX), Z8, Z12
+	VFMADD231PS.BCST 44(BX), Z8, Z9
+	VPSRLD           $0x10, Z6, Z8
+	VPERMPS          Z3, Z8, Z8
+	VFMADD231PS.BCST 48(AX), Z8, Z11
+	VFMADD231PS.BCST 48(DX), Z8, Z12
+	VFMADD231PS.BCST 48(BX), Z8, Z9
+	VPSRLD           $0x14, Z6, Z8
+	VPERMPS          Z3, Z8, Z8
+	VFMADD231PS.BCST 52(AX), Z8, Z11
+	VFMADD231PS.BCST 52(DX), Z8, Z12
+	VFMADD231PS.BCST 52(BX), Z8, Z9
+	VPSRLD           $0x18, Z6, Z8
+	VPERMPS          Z3, Z8, Z8
+	VFMADD231PS.BCST 56(AX), Z8, Z11
+	VFMADD231PS.BCST 56(DX), Z8, Z12
+	VFMADD231PS.BCST 56(BX), Z8, Z9
+	VPSRLD           $0x1c, Z6, Z6
+	VPERMPS          Z3, Z6, Z6
+	VFMADD231PS.BCST 60(AX), Z6, Z11
+	VFMADD231PS.BCST 60(DX), Z6, Z12
+	VFMADD231PS.BCST 60(BX), Z6, Z9
+	VMOVUPS          (CX), Z6
+	VFMADD231PS      Z11, Z6, Z0
+	VFMADD231PS      Z12, Z6, Z1
+	VFMADD231PS      Z9, Z6, Z2
+	VPERMPS          Z3, Z10, Z6
+	VBROADCASTSS     64(AX), Z8
+	VMULPS           Z8, Z6, Z8
+	VBROADCASTSS     64(DX), Z9
+	VMULPS           Z9, Z6, Z9
+	VBROADCASTSS     64(BX), Z11
+	VMULPS           Z11, Z6, Z6
+	VPSRLD           $0x04, Z10, Z11
+	VPERMPS          Z3, Z11, Z11
+	VFMADD231PS.BCST 68(AX), Z11, Z8
+	VFMADD231PS.BCST 68(DX), Z11, Z9
+	VFMADD231PS.BCST 68(BX), Z11, Z6
+	VPSRLD           $0x08, Z10, Z11
+	VPERMPS          Z3, Z11, Z11
+	VFMADD231PS.BCST 72(AX), Z11, Z8
+	VFMADD231PS.BCST 72(DX), Z11, Z9
+	VFMADD231PS.BCST 72(BX), Z11, Z6
+	VPSRLD           $0x0c, Z10, Z11
+	VPERMPS          Z3, Z11, Z11
+	VFMADD231PS.BCST 76(AX), Z11, Z8
+	VFMADD231PS.BCST 76(DX), Z11, Z9
+	VFMADD231PS.BCST 76(BX), Z11, Z6
+	VPSRLD           $0x10, Z10, Z11
+	VPERMPS          Z3, Z11, Z11
+	VFMADD231PS.BCST 80(AX), Z11, Z8
+	VFMADD231PS.BCST 80(DX), Z11, Z9
+	VFMADD231PS.BCST 80(BX), Z11, Z6
+	VPSRLD           $0x14, Z10, Z11
+	VPERMPS          Z3, Z11, Z11
+	VFMADD231PS.BCST 84(AX), Z11, Z8
+	VFMADD231PS.BCST 84(DX), Z11, Z9
+	VFMADD231PS.BCST 84(BX), Z11, Z6
+	VPSRLD           $0x18, Z10, Z11
+	VPERMPS          Z3, Z11, Z11
+	VFMADD231PS.BCST 88(AX), Z11, Z8
+	VFMADD231PS.BCST 88(DX), Z11, Z9
+	VFMADD231PS.BCST 88(BX), Z11, Z6
+	VPSRLD           $0x1c, Z10, Z10
+	VPERMPS          Z3, Z10, Z10
+	VFMADD231PS.BCST 92(AX), Z10, Z8
+	VFMADD231PS.BCST 92(DX), Z10, Z9
+	VFMADD231PS.BCST 92(BX), Z10, Z6
+	VPERMPS          Z3, Z7, Z10
+	VFMADD231PS.BCST 96(AX), Z10, Z8
+	VFMADD231PS.BCST 96(DX), Z10, Z9
+	VFMADD231PS.BCST 96(BX), Z10, Z6
+	VPSRLD           $0x04, Z7, Z10
+	VPERMPS          Z3, Z10, Z10
+	VFMADD231PS.BCST 100(AX), Z10, Z8
+	VFMADD231PS.BCST 100(DX), Z10, Z9
+	VFMADD231PS.BCST 100(BX), Z10, Z6
+	VPSRLD           $0x08, Z7, Z10
+	VPERMPS          Z3, Z10, Z10
+	VFMADD231PS.BCST 104(AX), Z10, Z8
+	VFMADD231PS.BCST 104(DX), Z10, Z9
+	VFMADD231PS.BCST 104(BX), Z10, Z6
+	VPSRLD           $0x0c, Z7, Z10
+	VPERMPS          Z3, Z10, Z10
+	VFMADD231PS.BCST 108(AX), Z10, Z8
+	VFMADD231PS.BCST 108(DX), Z10, Z9
+	VFMADD231PS.BCST 108(BX), Z10, Z6
+	VPSRLD           $0x10, Z7, Z10
+	VPERMPS          Z3, Z10, Z10
+	VFMADD231PS.BCST 112(AX), Z10, Z8
+	VFMADD231PS.BCST 112(DX), Z10, Z9
+	VFMADD231PS.BCST 112(BX), Z10, Z6
+	VPSRLD           $0x14, Z7, Z10
+	VPERMPS          Z3, Z10, Z10
+	VFMADD231PS.BCST 116(AX), Z10, Z8
+	VFMADD231PS.BCST 116(DX), Z10, Z9
+	VFMADD231PS.BCST 116(BX), Z10, Z6
+	VPSRLD           $0x18, Z7, Z10
+	VPERMPS          Z3, Z10, Z10
+	VFMADD231PS.BCST 120(AX), Z10, Z8
+	VFMADD231PS.BCST 120(DX), Z10, Z9
+	VFMADD231PS.BCST 120(BX), Z10, Z6
+	VPSRLD           $0x1c, Z7, Z7
+	VPERMPS          Z3, Z7, Z7
+	VFMADD231PS.BCST 124(AX), Z7, Z8
+	VFMADD231PS.BCST 124(DX), Z7, Z9
+	VFMADD231PS.BCST 124(BX), Z7, Z6
+	VMOVUPS          128(CX), Z7
+	VFMADD231PS      Z8, Z7, Z0
+	VFMADD231PS      Z9, Z7, Z1
+	VFMADD231PS      Z6, Z7, Z2
+	ADDQ             $0x00000100, CX
+	ADDQ             $0x00000080, AX
+	ADDQ             $0x00000080, DX
+	ADDQ             $0x00000080, BX
+	SUBQ             $0x00000001, R11
+	JGE              loop11
+
+done11:
+	ADDQ    $0x00000001, R11
+	MOVQ    sums_base+0(FP), AX
+	VMOVUPS Z0, (AX)
+	LEAQ    (AX), AX
+	MOVQ    sumStride+24(FP), CX
+	LEAQ    (AX)(CX*4), AX
+	VMOVUPS Z1, (AX)
+	LEAQ    (AX)(CX*4), AX
+	VMOVUPS Z2, (AX)
+
+skip9:
+	CMPQ    rows+64(FP), $0x00000004
+	JNE     skip13
+	MOVQ    x_base+32(FP), AX
+	MOVQ    xStride+56(FP), CX
+	LEAQ    (AX), AX
+	LEAQ    (AX), DX
+	ADDQ    CX, DX
+	LEAQ    (DX), BX
+	ADDQ    CX, BX
+	LEAQ    (BX), SI
+	ADDQ    CX, SI
+	MOVQ    scales_base+72(FP), CX
+	MOVQ    sums_base+0(FP), DI
+	VMOVUPS (DI), Z0
+	LEAQ    (DI), DI
+	MOVQ    sumStride+24(FP), R8
+	LEAQ    (DI)(R8*4), DI
+	VMOVUPS (DI), Z1
+	LEAQ    (DI)(R8*4), DI
+	VMOVUPS (DI), Z2
+	LEAQ    (DI)(R8*4), DI
+	VMOVUPS (DI), Z3
+	VMOVUPS constant39<>+0(SB), Z4
+	MOVQ    ahead+144(FP), DI
+	VMOVUPS constant20<>+0(SB), Z5
+	VMOVUPS constant21<>+0(SB), Z6
+	LEAQ    3327(SP), R8
+	ANDQ    $-64, R8
+	MOVQ    codes_base+96(FP), R9
+	LEAQ    (R9), R11
+	MOVQ    R11, R10
+	CMPQ    pieceStride+128(FP), $0x00000100
+	JNE     skip14
+	XORQ    R10, R10
+
+skip14:
+	MOVQ pieces+136(FP), R12
+	SUBQ $0x00000001, R12
+	JL   done15
+
+loop15:
+	CMPQ            R11, R10
+	JNE             skip16
+	LEAQ            (R8), R11
+	LEAQ            (R9), R10
+	MOVQ            rowStride+120(FP), R13
+	VBROADCASTI64X4 (R10), Z7
+	VINSERTI64X4    $0x01, (R10)(R13*1), Z7, Z7
+	VBROADCASTI64X4 32(R10), Z8
+	VINSERTI64X4    $0x01, 32(R10)(R13*1), Z8, Z8
+	LEAQ            (R10)(R13*2), R10
+	VBROADCASTI64X4 (R10), Z9
+	VINSERTI64X4    $0x01, (R10)(R13*1), Z9, Z9
+	VBROADCASTI64X4 32(R10), Z10
+	VINSERTI64X4    $0x01, 32(R10)(R13*1), Z10, Z10
+	LEAQ            (R10)(R13*2), R10
+	VSHUFI64X2      $0x88, Z9, Z7, Z11
+	VMOVUPS         Z11, (R11)
+	VSHUFI64X2      $0xdd, Z9, Z7, Z7
+	VMOVUPS         Z7, 256(R11)
+	VSHUFI64X2      $0x88, Z10, Z8, Z7
+	VMOVUPS         Z7, 512(R11)
+	VSHUFI64X2      $0xdd, Z10, Z8, Z7
+	VMOVUPS         Z7, 768(R11)
+	VBROADCASTI64X4 (R10), Z7
+	VINSERTI64X4    $0x01, (R10)(R13*1), Z7, Z7
+	VBROADCASTI64X4 32(R10), Z8
+	VINSERTI64X4    $0x01, 32(R10)(R13*1), Z8, Z8
+	LEAQ            (R10)(R13*2), R10
+	VBROADCASTI64X4 (R10), Z9
+	VINSERTI64X4    $0x01, (R10)(R13*1), Z9, Z9
+	VBROADCASTI64X4 32(R10), Z10
+	VINSERTI64X4    $0x01, 32(R10)(R13*1), Z10, Z10
+	LEAQ            (R10)(R13*2), R10
+	VSHUFI64X2      $0x88, Z9, Z7, Z11
+	VMOVUPS         Z11, 64(R11)
+	VSHUFI64X2      $0xdd, Z9, Z7, Z7
+	VMOVUPS         Z7, 320(R11)
+	VSHUFI64X2      $0x88, Z10, Z8, Z7
+	VMOVUPS         Z7, 576(R11)
+	VSHUFI64X2      $0xdd, Z10, Z8, Z7
+	VMOVUPS         Z7, 832(R11)
+	VBROADCASTI64X4 (R10), Z7
+	VINSERTI64X4    $0x01, (R10)(R13*1), Z7, Z7
+	VBROADCASTI64X4 32(R10), Z8
+	VINSERTI64X4    $0x01, 32(R10)(R13*1), Z8, Z8
+	LEAQ            (R10)(R13*2), R10
+	VBROADCASTI64X4 (R10), Z9
+	VINSERTI64X4    $0x01, (R10)(R13*1), Z9, Z9
+	VBROADCASTI64X4 32(R10), Z10
+	VINSERTI64X4    $0x01, 32(R10)(R13*1), Z10, Z10
+	LEAQ            (R10)(R13*2), R10
+	VSHUFI64X2      $0x88, Z9, Z7, Z11
+	VMOVUPS         Z11, 128(R11)
+	VSHUFI64X2      $0xdd, Z9, Z7, Z7
+	VMOVUPS         Z7, 384(R11)
+	VSHUFI64X2      $0x88, Z10, Z8, Z7
+	VMOVUPS         Z7, 640(R11)
+	VSHUFI64X2      $0xdd, Z10, Z8, Z7
+	VMOVUPS         Z7, 896(R11)
+	VBROADCASTI64X4 (R10), Z7
+	VINSERTI64X4    $0x01, (R10)(R13*1), Z7, Z7
+	VBROADCASTI64X4 32(R10), Z8
+	VINSERTI64X4    $0x01, 32(R10)(R13*1), Z8, Z8
+	LEAQ            (R10)(R13*2), R10
+	VBROADCASTI64X4 (R10), Z9
+	VINSERTI64X4    $0x01, (R10)(R13*1), Z9, Z9
+	VBROADCASTI64X4 32(R10), Z10
+	VINSERTI64X4    $0x01, 32(R10)(R13*1), Z10, Z10
+	LEAQ            (R10)(R13*2), R10
+	VSHUFI64X2      $0x88, Z9, Z7, Z11
+	VMOVUPS         Z11, 192(R11)
+	VSHUFI64X2      $0xdd, Z9, Z7, Z7
+	VMOVUPS         Z7, 448(R11)
+	VSHUFI64X2      $0x88, Z10, Z8, Z7
+	VMOVUPS         Z7, 704(R11)
+	VSHUFI64X2      $0xdd, Z10, Z8, Z7
+	VMOVUPS         Z7, 960(R11)
+	ADDQ            $0x00000040, R9
+	LEAQ            1024(R11), R10
+
+skip16:
+	PREFETCHT1       (DI)
+	PREFETCHT1       64(DI)
+	PREFETCHT1       128(DI)
+	PREFETCHT1       192(DI)
+	ADDQ             $0x00000100, DI
+	VMOVUPS          (R11), Z7
+	VPERMT2D         64(R11), Z5, Z7
+	VMOVUPS          128(R11), Z8
+	VPERMT2D         192(R11), Z5, Z8
+	VSHUFI64X2       $0x44, Z8, Z7, Z9
+	VSHUFI64X2       $0xee, Z8, Z7, Z7
+	VMOVUPS          (R11), Z8
+	VPERMT2D         64(R11), Z6, Z8
+	VMOVUPS          128(R11), Z10
+	VPERMT2D         192(R11), Z6, Z10
+	VSHUFI64X2       $0x44, Z10, Z8, Z11
+	VSHUFI64X2       $0xee, Z10, Z8, Z8
+	ADDQ             $0x00000100, R11
+	VPERMPS          Z4, Z9, Z10
+	VBROADCASTSS     (AX), Z12
+	VMULPS           Z12, Z10, Z12
+	VBROADCASTSS     (DX), Z13
+	VMULPS           Z13, Z10, Z13
+	VBROADCASTSS     (BX), Z14
+	VMULPS           Z14, Z10, Z14
+	VBROADCASTSS     (SI), Z15
+	VMULPS           Z15, Z10, Z10
+	VPSRLD           $0x04, Z9, Z15
+	VPERMPS          Z4, Z15, Z15
+	VFMADD231PS.BCST 4(AX), Z15, Z12
+	VFMADD231PS.BCST 4(DX), Z15, Z13
+	VFMADD231PS.BCST 4(BX), Z15, Z14
+	VFMADD231PS.BCST 4(SI), Z15, Z10
+	VPSRLD           $0x08, Z9, Z15
+	VPERMPS          Z4, Z15, Z15
+	VFMADD231PS.BCST 8(AX), Z15, Z12
+	VFMADD231PS.BCST 8(DX), Z15, Z13
+	VFMADD231PS.BCST 8(BX), Z15, Z14
+	VFMADD231PS.BCST 8(SI), Z15, Z10
+	VPSRLD           $0x0c, Z9, Z15
+	VPERMPS          Z4, Z15, Z15
+	VFMADD231PS.BCST 12(AX), Z15, Z12
+	VFMADD231PS.BCST 12(DX), Z15, Z13
+	VFMADD231PS.BCST 12(BX), Z15, Z14
+	VFMADD231PS.BCST 12(SI), Z15, Z10
+	VPSRLD           $0x10, Z9, Z15
+	VPERMPS          Z4, Z15, Z15
+	VFMADD231PS.BCST 16(AX), Z15, Z12
+	VFMADD231PS.BCST 16(DX), Z15, Z13
+	VFMADD231PS.BCST 16(BX), Z15, Z14
+	VFMADD231PS.BCST 16(SI), Z15, Z10
+	VPSRLD           $0x14, Z9, Z15
+	VPERMPS          Z4, Z15, Z15
+	VFMADD231PS.BCST 20(AX), Z15, Z12
+	VFMADD231PS.BCST 20(DX), Z15, Z13
+	VFMADD231PS.BCST 20(BX), Z15, Z14
+	VFMADD231PS.BCST 20(SI), Z15, Z10
+	VPSRLD           $0x18, Z9, Z15
+	VPERMPS          Z4, Z15, Z15
+	VFMADD231PS.BCST 24(AX), Z15, Z12
+	VFMADD231PS.BCST 24(DX), Z15, Z13
+	VFMADD231PS.BCST 24(BX), Z15, Z14
+	VFMADD231PS.BCST 24(SI), Z15, Z10
+	VPSRLD           $0x1c, Z9, Z9
+	VPERMPS          Z4, Z9, Z9
+	VFMADD231PS.BCST 28(AX), Z9, Z12
+	VFMADD231PS.BCST 28(DX), Z9, Z13
+	VFMADD231PS.BCST 28(BX), Z9, Z14
+	VFMADD231PS.BCST 28(SI), Z9, Z10
+	VPERMPS          Z4, Z7, Z9
+	VFMADD231PS.BCST 32(AX), Z9, Z12
+	VFMADD231PS.BCST 32(DX), Z9, Z13
+	VFMADD231PS.BCST 32(BX), Z9, Z14
+	VFMADD231PS.BCST 32(SI), Z9, Z10
+	VPSRLD           $0x04, Z7, Z9
+	VPERMPS          Z4, Z9, Z9
+	VFMADD231PS.BCST 36(AX), Z9, Z12
+	VFMADD231PS.BCST 36(DX), Z9, Z13
+	VFMADD231PS.BCST 36(BX), Z9, Z14
+	VFMADD231PS.BCST 36(SI), Z9, Z10
+	VPSRLD           $0x08, Z7, Z9
+	VPERMPS          Z4, Z9, Z9
+	VFMADD231PS.BCST 40(AX), Z9, Z12
+	VFMADD231PS.BCST 40(DX), Z9, Z13
+	VFMADD231PS.BCST 40(BX), Z9, Z14
+	VFMADD231PS.BCST 40(SI), Z9, Z10
+	VPSRLD           $0x0c, Z7, Z9
+	VPERMPS          Z4, Z9, Z9
+	VFMADD231PS.BCST 44(AX), Z9, Z12
+	VFMADD231PS.BCST 44(DX), Z9, Z13
+	VFMADD231PS.BCST 44(BX), Z9, Z14
+	VFMADD231PS.BCST 44(SI), Z9, Z10
+	VPSRLD           $0x10, Z7, Z9
+	VPERMPS          Z4, Z9, Z9
+	VFMADD231PS.BCST 48(AX), Z9, Z12
+	VFMADD231PS.BCST 48(DX), Z9, Z13
+	VFMADD231PS.BCST 48(BX), Z9, Z14
+	VFMADD231PS.BCST 48(SI), Z9, Z10
+	VPSRLD           $0x14, Z7, Z9
+	VPERMPS          Z4, Z9, Z9
+	VFMADD231PS.BCST 52(AX), Z9, Z12
+	VFMADD231PS.BCST 52(DX), Z9, Z13
+	VFMADD231PS.BCST 52(BX), Z9, Z14
+	VFMADD231PS.BCST 52(SI), Z9, Z10
+	VPSRLD           $0x18, Z7, Z9
+	VPERMPS          Z4, Z9, Z9
+	VFMADD231PS.BCST 56(AX), Z9, Z12
+	VFMADD231PS.BCST 56(DX), Z9, Z13
+	VFMADD231PS.BCST 56(BX), Z9, Z14
+	VFMADD231PS.BCST 56(SI), Z9, Z10
+	VPSRLD           $0x1c, Z7, Z7
+	VPERMPS          Z4, Z7, Z7
+	VFMADD231PS.BCST 60(AX), Z7, Z12
+	VFMADD231PS.BCST 60(DX), Z7, Z13
+	VFMADD231PS.BCST 60(BX), Z7, Z14
+	VFMADD231PS.BCST 60(SI), Z7, Z10
+	VMOVUPS          (CX), Z7
+	VFMADD231PS      Z12, Z7, Z0
+	VFMADD231PS      Z13, Z7, Z1
+	VFMADD231PS      Z14, Z7, Z2
+	VFMADD231PS      Z10, Z7, Z3
+	VPERMPS          Z4, Z11, Z7
+	VBROADCASTSS     64(AX), Z9
+	VMULPS           Z9, Z7, Z9
+	VBROADCASTSS     64(DX), Z10
+	VMULPS           Z10, Z7, Z10
+	VBROADCASTSS     64(BX), Z12
+	VMULPS           Z12, Z7, Z12
+	VBROADCASTSS     64(SI), Z13
+	VMULPS           Z13, Z7, Z7
+	VPSRLD           $0x04, Z11, Z13
+	VPERMPS          Z4, Z13, Z13
+	VFMADD231PS.BCST 68(AX), Z13, Z9
+	VFMADD231PS.BCST 68(DX), Z13, Z10
+	VFMADD231PS.BCST 68(BX), Z13, Z12
+	VFMADD231PS.BCST 68(SI), Z13, Z7
+	VPSRLD           $0x08, Z11, Z13
+	VPERMPS          Z4, Z13, Z13
+	VFMADD231PS.BCST 72(AX), Z13, Z9
+	VFMADD231PS.BCST 72(DX), Z13, Z10
+	VFMADD231PS.BCST 72(BX), Z13, Z12
+	VFMADD231PS.BCST 72(SI), Z13, Z7
+	VPSRLD           $0x0c, Z11, Z13
+	VPERMPS          Z4, Z13, Z13
+	VFMADD231PS.BCST 76(AX), Z13, Z9
+	VFMADD231PS.BCST 76(DX), Z13, Z10
+	VFMADD231PS.BCST 76(BX), Z13, Z12
+	VFMADD231PS.BCST 76(SI), Z13, Z7
+	VPSRLD           $0x10, Z11, Z13
+	VPERMPS          Z4, Z13, Z13
+	VFMADD231PS.BCST 80(AX), Z13, Z9
+	VFMADD231PS.BCST 80(DX), Z13, Z10
+	VFMADD231PS.BCST 80(BX), Z13, Z12
+	VFMADD231PS.BCST 80(SI), Z13, Z7
+	VPSRLD           $0x14, Z11, Z13
+	VPERMPS          Z4, Z13, Z13
+	VFMADD231PS.BCST 84(AX), Z13, Z9
+	VFMADD231PS.BCST 84(DX), Z13, Z10
+	VFMADD231PS.BCST 84(BX), Z13, Z12
+	VFMADD231PS.BCST 84(SI), Z13, Z7
+	VPSRLD           $0x18, Z11, Z13
+	VPERMPS          Z4, Z13, Z13
+	VFMADD231PS.BCST 88(AX), Z13, Z9
+	VFMADD231PS.BCST 88(DX), Z13, Z10
+	VFMADD231PS.BCST 88(BX), Z13, Z12
+	VFMADD231PS.BCST 88(SI), Z13, Z7
+	VPSRLD           $0x1c, Z11, Z11
+	VPERMPS          Z4, Z11, Z11
+	VFMADD231PS.BCST 92(AX), Z11, Z9
+	VFMADD231PS.BCST 92(DX), Z11, Z10
+	VFMADD231PS.BCST 92(BX), Z11, Z12
+	VFMADD231PS.BCST 92(SI), Z11, Z7
+	VPERMPS          Z4, Z8, Z11
+	VFMADD231PS.BCST 96(AX), Z11, Z9
+	VFMADD231PS.BCST 96(DX), Z11, Z10
+	VFMADD231PS.BCST 96(BX), Z11, Z12
+	VFMADD231PS.BCST 96(SI), Z11, Z7
+	VPSRLD           $0x04, Z8, Z11
+	VPERMPS          Z4, Z11, Z11
+	VFMADD231PS.BCST 100(AX), Z11, Z9
+	VFMADD231PS.BCST 100(DX), Z11, Z10
+	VFMADD231PS.BCST 100(BX), Z11, Z12
+	VFMADD231PS.BCST 100(SI), Z11, Z7
+	VPSRLD           $0x08, Z8, Z11
+	VPERMPS          Z4, Z11, Z11
+	VFMADD231PS.BCST 104(AX), Z11, Z9
+	VFMADD231PS.BCST 104(DX), Z11, Z10
+	VFMADD231PS.BCST 104(BX), Z11, Z12
+	VFMADD231PS.BCST 104(SI), Z11, Z7
+	VPSRLD           $0x0c, Z8, Z11
+	VPERMPS          Z4, Z11, Z11
+	VFMADD231PS.BCST 108(AX), Z11, Z9
+	VFMADD231PS.BCST 108(DX), Z11, Z10
+	VFMADD231PS.BCST 108(BX), Z11, Z12
+	VFMADD231PS.BCST 108(SI), Z11, Z7
+	VPSRLD           $0x10, Z8, Z11
+	VPERMPS          Z4, Z11, Z11
+	VFMADD231PS.BCST 112(AX), Z11, Z9
+	VFMADD231PS.BCST 112(DX), Z11, Z10
+	VFMADD231PS.BCST 112(BX), Z11, Z12
+	VFMADD231PS.BCST 112(SI), Z11, Z7
+	VPSRLD           $0x14, Z8, Z11
+	VPERMPS          Z4, Z11, Z11
+	VFMADD231PS.BCST 116(AX), Z11, Z9
+	VFMADD231PS.BCST 116(DX), Z11, Z10
+	VFMADD231PS.BCST 116(BX), Z11, Z12
+	VFMADD231PS.BCST 116(SI), Z11, Z7
+	VPSRLD           $0x18, Z8, Z11
+	VPERMPS          Z4, Z11, Z11
+	VFMADD231PS.BCST 120(AX), Z11, Z9
+	VFMADD231PS.BCST 120(DX), Z11, Z10
+	VFMADD231PS.BCST 120(BX), Z11, Z12
+	VFMADD231PS.BCST 120(SI), Z11, Z7
+	VPSRLD           $0x1c, Z8, Z8
+	VPERMPS          Z4, Z8, Z8
+	VFMADD231PS.BCST 124(AX), Z8, Z9
+	VFMADD231PS.BCST 124(DX), Z8, Z10
+	VFMADD231PS.BCST 124(BX), Z8, Z12
+	VFMADD231PS.BCST 124(SI), Z8, Z7
+	VMOVUPS          128(CX), Z8
+	VFMADD231PS      Z9, Z8, Z0
+	VFMADD231PS      Z10, Z8, Z1
+	VFMADD231PS      Z12, Z8, Z2
+	VFMADD231PS      Z7, Z8, Z3
+	ADDQ             $0x00000100, CX
+	ADDQ             $0x00000080, AX
+	ADDQ             $0x00000080, DX
+	ADDQ             $0x00000080, BX
+	ADDQ             $0x00000080, SI
+	SUBQ             $0x00000001, R12
+	JGE              loop15
+
+done15:
+	ADDQ    $0x00000001, R12
+	MOVQ    sums_base+0(FP), AX
+	VMOVUPS Z0, (AX)
+	LEAQ    (AX), AX
+	MOVQ    sumStride+24(FP), CX
+	LEAQ    (AX)(CX*4), AX
+	VMOVUPS Z1, (AX)
+	LEAQ    (AX)(CX*4), AX
+	VMOVUPS Z2, (AX)
+	LEAQ    (AX)(CX*4), AX
+	VMOVUPS Z3, (AX)
+
+skip13:
+	VZEROUPPER
+	RET
+
+// func intTiledNVAVX512(sums []float32, sumStride int, x []byte, xStride int, rows int, tile []byte, scales []float32, scaleStride int, blocks int, ahead uintptr)
+// Requires: AVX, AVX512F, AVX512VNNI, MMX+
+TEXT ·intTiledNVAVX512(SB), NOSPLIT, $0-144
+	MOVQ sums_base+0(FP), AX
+	MOVQ x_base+32(FP), CX
+	MOVQ xStride+56(FP), DX
+	MOVQ rows+64(FP), BX
+	SUBQ $0x00000008, BX
+	JL   done1
+
+loop1:
+	LEAQ (CX), SI
+	LEAQ (SI)(DX*2), DI
+	ADDQ DX, DI
+	LEAQ (DI)(DX*2), R8
+	ADDQ DX, R8
+	MOVQ tile_base+72(FP), R9
+	MOVQ scales_base+96(FP), R10
+	MOVQ ahead+136(FP), R11
+	MOVQ blocks+128(FP), R12
+	SUBQ $0x00000001, R12
+	JL   done2
+
+loop2:
+	VBROADCASTSS 16(SI), Z0
+	VBROADCASTSS 16(SI), Z1
+	VBROADCASTSS 16(SI)(DX*1), Z2
+	VBROADCASTSS 16(SI)(DX*1), Z3
+	VBROADCASTSS 16(SI)(DX*2), Z4
+	VBROADCASTSS 16(SI)(DX*2), Z5
+	VBROADCASTSS 16(DI), Z6
+	VBROADCASTSS 16(DI), Z7
+	VBROADCASTSS 16(DI)(DX*1), Z8
+	VBROADCASTSS 16(DI)(DX*1), Z9
+	VBROADCASTSS 16(DI)(DX*2), Z10
+	VBROADCASTSS 16(DI)(DX*2), Z11
+	VBROADCASTSS 16(R8), Z12
+	VBROADCASTSS 16(R8), Z13
+	VBROADCASTSS 16(R8)(DX*1), Z14
+	VBROADCASTSS 16(R8)(DX*1), Z15
+	VMOVUPS      (R9), Z16
+	VMOVUPS      64(R9), Z17
+	PREFETCHT1   (R11)
+	VBROADCASTSS (SI), Z18
+	VPDPBUSD     Z18, Z16, Z0
+	VPDPBUSD     Z18, Z17, Z1
+	VBROADCASTSS (SI)(DX*1), Z18
+	VPDPBUSD     Z18, Z16, Z2
+	VPDPBUSD     Z18, Z17, Z3
+	VBROADCASTSS (SI)(DX*2), Z18
+	VPDPBUSD     Z18, Z16, Z4
+	VPDPBUSD     Z18, Z17, Z5
+	VBROADCASTSS (DI), Z18
+	VPDPBUSD     Z18, Z16, Z6
+	VPDPBUSD     Z18, Z17, Z7
+	VBROADCASTSS (DI)(DX*1), Z18
+	VPDPBUSD     Z18, Z16, Z8
+	VPDPBUSD     Z18, Z17, Z9
+	VBROADCASTSS (DI)(DX*2), Z18
+	VPDPBUSD     Z18, Z16, Z10
+	VPDPBUSD     Z18, Z17, Z11
+	VBROADCASTSS (R8), Z18
+	VPDPBUSD     Z18, Z16, Z12
+	VPDPBUSD     Z18, Z17, Z13
+	VBROADCASTSS (R8)(DX*1), Z18
+	VPDPBUSD     Z18, Z16, Z14
+	VPDPBUSD     Z18, Z17, Z15
+	VMOVUPS      128(R9), Z16
+	VMOVUPS      192(R9), Z17
+	PREFETCHT1   64(R11)
+	VBROADCASTSS 4(SI), Z18
+	VPDPBUSD     Z18, Z16, Z0
+	VPDPBUSD     Z18, Z17, Z1
+	VBROADCASTSS 4(SI)(DX*1), Z18
+	VPDPBUSD     Z18, Z16, Z2
+	VPDPBUSD     Z18, Z17, Z3
+	VBROADCASTSS 4(SI)(DX*2), Z18
+	VPDPBUSD     Z18, Z16, Z4
+	VPDPBUSD     Z18, Z17, Z5
+	VBROADCASTSS 4(DI), Z18
+	VPDPBUSD     Z18, Z16, Z6
+	VPDPBUSD     Z18, Z17, Z7
+	VBROADCASTSS 4(DI)(DX*1), Z18
+	VPDPBUSD     Z18, Z16, Z8
+	VPDPBUSD     Z18, Z17, Z9
+	VBROADCASTSS 4(DI)(DX*2), Z18
+	VPDPBUSD     Z18, Z16, Z10
+	VPDPBUSD     Z18, Z17, Z11
+	VBROADCASTSS 4(R8), Z18
+	VPDPBUSD     Z18, Z16, Z12
+	VPDPBUSD     Z18, Z17, Z13
+	VBROADCASTSS 4(R8)(DX*1), Z18
+	VPDPBUSD     Z18, Z16, Z14
+	VPDPBUSD     Z18, Z17, Z15
+	VMOVUPS      256(R9), Z16
+	VMOVUPS      320(R9), Z17
+	PREFETCHT1   128(R11)
+	VBROADCASTSS 8(SI), Z18
+	VPDPBUSD     Z18, Z16, Z0
+	VPDPBUSD     Z18, Z17, Z1
+	VBROADCASTSS 8(SI)(DX*1), Z18
+	VPDPBUSD     Z18, Z16, Z2
+	VPDPBUSD     Z18, Z17, Z3
+	VBROADCASTSS 8(SI)(DX*2), Z18
+	VPDPBUSD     Z18, Z16, Z4
+	VPDPBUSD     Z18, Z17, Z5
+	VBROADCASTSS 8(DI), Z18
+	VPDPBUSD     Z18, Z16, Z6
+	VPDPBUSD     Z18, Z17, Z7
+	VBROADCASTSS 8(DI)(DX*1), Z18
+	VPDPBUSD     Z18, Z16, Z8
+	VPDPBUSD     Z18, Z17, Z9
+	VBROADCASTSS 8(DI)(DX*2), Z18
+	VPDPBUSD     Z18, Z16, Z10
+	VPDPBUSD     Z18, Z17, Z11
+	VBROADCASTSS 8(R8), Z18
+	VPDPBUSD     Z18, Z16, Z12
+	VPDPBUSD     Z18, Z17, Z13
+	VBROADCASTSS 8(R8)(DX*1), Z18
+	VPDPBUSD     Z18, Z16, Z14
+	VPDPBUSD     Z18, Z17, Z15
+	VMOVUPS      384(R9), Z16
+	VMOVUPS      448(R9), Z17
+	PREFETCHT1   192(R11)
+	VBROADCASTSS 12(SI), Z18
+	VPDPBUSD     Z18, Z16, Z0
+	VPDPBUSD     Z18, Z17, Z1
+	VBROADCASTSS 12(SI)(DX*1), Z18
+	VPDPBUSD     Z18, Z16, Z2
+	VPDPBUSD     Z18, Z17, Z3
+	VBROADCASTSS 12(SI)(DX*2), Z18
+	VPDPBUSD     Z18, Z16, Z4
+	VPDPBUSD     Z18, Z17, Z5
+	VBROADCASTSS 12(DI), Z18
+	VPDPBUSD     Z18, Z16, Z6
+	VPDPBUSD     Z18, Z17, Z7
+	VBROADCASTSS 12(DI)(DX*1), Z18
+	VPDPBUSD     Z18, Z16, Z8
+	VPDPBUSD     Z18, Z17, Z9
+	VBROADCASTSS 12(DI)(DX*2), Z18
+	VPDPBUSD     Z18, Z16, Z10
+	VPDPBUSD     Z18, Z17, Z11
+	VBROADCASTSS 12(R8), Z18
+	VPDPBUSD     Z18, Z16, Z12
+	VPDPBUSD     Z18, Z17, Z13
+	VBROADCASTSS 12(R8)(DX*1), Z18
+	VPDPBUSD     Z18, Z16, Z14
+	VPDPBUSD     Z18, Z17, Z15
+	VBROADCASTSS 20(SI), Z16
+	VMULPS       (R10), Z16, Z17
+	VCVTDQ2PS    Z0, Z0
+	VFMADD213PS  (AX), Z17, Z0
+	VMOVUPS      Z0, (AX)
+	VMULPS       64(R10), Z16, Z0
+	VCVTDQ2PS    Z1, Z1
+	VFMADD213PS  64(AX), Z0, Z1
+	VMOVUPS      Z1, 64(AX)
+	LEAQ         (AX), R13
+	MOVQ         sumStride+24(FP), R14
+	LEAQ         (R13)(R14*4), R13
+	VBROADCASTSS 20(SI)(DX*1), Z0
+	VMULPS       (R10), Z0, Z1
+	VCVTDQ2PS    Z2, Z2
+	VFMADD213PS  (R13), Z1, Z2
+	VMOVUPS      Z2, (R13)
+	VMULPS       64(R10), Z0, Z0
+	VCVTDQ2PS    Z3, Z1
+	VFMADD213PS  64(R13), Z0, Z1
+	VMOVUPS      Z1, 64(R13)
+	LEAQ         (R13)(R14*4), R13
+	VBROADCASTSS 20(SI)(DX*2), Z0
+	VMULPS       (R10), Z0, Z1
+	VCVTDQ2PS    Z4, Z2
+	VFMADD213PS  (R13), Z1, Z2
+	VMOVUPS      Z2, (R13)
+	VMULPS       64(R10), Z0, Z0
+	VCVTDQ2PS    Z5, Z1
+	VFMADD213PS  64(R13), Z0, Z1
+	VMOVUPS      Z1, 64(R13)
+	LEAQ         (R13)(R14*4), R13
+	VBROADCASTSS 20(DI), Z0
+	VMULPS       (R10), Z0, Z1
+	VCVTDQ2PS    Z6, Z2
+	VFMADD213PS  (R13), Z1, Z2
+	VMOVUPS      Z2, (R13)
+	VMULPS       64(R10), Z0, Z0
+	VCVTDQ2PS    Z7, Z1
+	VFMADD213PS  64(R13), Z0, Z1
+	VMOVUPS      Z1, 64(R13)
+	LEAQ         (R13)(R14*4), R13
+	VBROADCASTSS 20(DI)(DX*1), Z0
+	VMULPS       (R10), Z0, Z1
+	VCVTDQ2PS    Z8, Z2
+	VFMADD213PS  (R13), Z1, Z2
+	VMOVUPS      Z2, (R13)
+	VMULPS       64(R10), Z0, Z0
+	VCVTDQ2PS    Z9, Z1
+	VFMADD213PS  64(R13), Z0, Z1
+	VMOVUPS      Z1, 64(R13)
+	LEAQ         (R13)(R14*4), R13
+	VBROADCASTSS 20(DI)(DX*2), Z0
+	VMULPS       (R10), Z0, Z1
+	VCVTDQ2PS    Z10, Z2
+	VFMADD213PS  (R13), Z1, Z2
+	VMOVUPS      Z2, (R13)
+	VMULPS       64(R10), Z0, Z0
+	VCVTDQ2PS    Z11, Z1
+	VFMADD213PS  64(R13), Z0, Z1
+	VMOVUPS      Z1, 64(R13)
+	LEAQ         (R13)(R14*4), R13
+	VBROADCASTSS 20(R8), Z0
+	VMULPS       (R10), Z0, Z1
+	VCVTDQ2PS    Z12, Z2
+	VFMADD213PS  (R13), Z1, Z2
+	VMOVUPS      Z2, (R13)
+	VMULPS       64(R10), Z0, Z0
+	VCVTDQ2PS    Z13, Z1
+	VFMADD213PS  64(R13), Z0, Z1
+	VMOVUPS      Z1, 64(R13)
+	LEAQ         (R13)(R14*4), R13
+	VBROADCASTSS 20(R8)(DX*1), Z0
+	VMULPS       (R10), Z0, Z1
+	VCVTDQ2PS    Z14, Z2
+	VFMADD213PS  (R13), Z1, Z2
+	VMOVUPS      Z2, (R13)
+	VMULPS       64(R10), Z0, Z0
+	VCVTDQ2PS    Z15, Z1
+	VFMADD213PS  64(R13), Z0, Z1
+	VMOVUPS      Z1, 64(R13)
+	ADDQ         $0x00000100, R11
+	ADDQ         $0x00000200, R9
+	MOVQ         scaleStride+120(FP), R13
+	LEAQ         (R10)(R13*4), R10
+	ADDQ         $0x00000018, SI
+	ADDQ         $0x00000018, DI
+	ADDQ         $0x00000018, R8
+	SUBQ         $0x00000001, R12
+	JGE          loop2
+
+done2:
+	ADDQ   $0x00000001, R12
+	IMUL3Q $0x08, DX, SI
+	ADDQ   SI, CX
+	MOVQ   sumStride+24(FP), SI
+	IMUL3Q $0x20, SI, SI
+	ADDQ   SI, AX
+	SUBQ   $0x00000008, BX
+	JGE    loop1
+
+done1:
+	ADDQ $0x00000008, BX
+	SUBQ $0x00000006, BX
+	JL   done3
+
+loop3:
+	LEAQ (CX), SI
+	LEAQ (SI)(DX*2), DI
+	ADDQ DX, DI
+	MOVQ tile_base+72(FP), R8
+	MOVQ scales_base+96(FP), R9
+	MOVQ ahead+136(FP), R10
+	MOVQ blocks+128(FP), R11
+	SUBQ $0x00000001, R11
+	JL   done4
+
+loop4:
+	VBROADCASTSS 16(SI), Z0
+	VBROADCASTSS 16(SI), Z1
+	VBROADCASTSS 16(SI)(DX*1), Z2
+	VBROADCASTSS 16(SI)(DX*1), Z3
+	VBROADCASTSS 16(SI)(DX*2), Z4
+	VBROADCASTSS 16(SI)(DX*2), Z5
+	VBROADCASTSS 16(DI), Z6
+	VBROADCASTSS 16(DI), Z7
+	VBROADCASTSS 16(DI)(DX*1), Z8
+	VBROADCASTSS 16(DI)(DX*1), Z9
+	VBROADCASTSS 16(DI)(DX*2), Z10
+	VBROADCASTSS 16(DI)(DX*2), Z11
+	VMOVUPS      (R8), Z12
+	VMOVUPS      64(R8), Z13
+	PREFETCHT1   (R10)
+	VBROADCASTSS (SI), Z14
+	VPDPBUSD     Z14, Z12, Z0
+	VPDPBUSD     Z14, Z13, Z1
+	VBROADCASTSS (SI)(DX*1), Z14
+	VPDPBUSD     Z14, Z12, Z2
+	VPDPBUSD     Z14, Z13, Z3
+	VBROADCASTSS (SI)(DX*2), Z14
+	VPDPBUSD     Z14, Z12, Z4
+	VPDPBUSD     Z14, Z13, Z5
+	VBROADCASTSS (DI), Z14
+	VPDPBUSD     Z14, Z12, Z6
+	VPDPBUSD     Z14, Z13, Z7
+	VBROADCASTSS (DI)(DX*1), Z14
+	VPDPBUSD     Z14, Z12, Z8
+	VPDPBUSD     Z14, Z13, Z9
+	VBROADCASTSS (DI)(DX*2), Z14
+	VPDPBUSD     Z14, Z12, Z10
+	VPDPBUSD     Z14, Z13, Z11
+	VMOVUPS      128(R8), Z12
+	VMOVUPS      192(R8), Z13
+	PREFETCHT1   64(R10)
+	VBROADCASTSS 4(SI), Z14
+	VPDPBUSD     Z14, Z12, Z0
+	VPDPBUSD     Z14, Z13, Z1
+	VBROADCASTSS 4(SI)(DX*1), Z14
+	VPDPBUSD     Z14, Z12, Z2
+	VPDPBUSD     Z14, Z13, Z3
+	VBROADCASTSS 4(SI)(DX*2), Z14
+	VPDPBUSD     Z14, Z12, Z4
+	VPDPBUSD     Z14, Z13, Z5
+	VBROADCASTSS 4(DI), Z14
+	VPDPBUSD     Z14, Z12, Z6
+	VPDPBUSD     Z14, Z13, Z7
+	VBROADCASTSS 4(DI)(DX*1), Z14
+	VPDPBUSD     Z14, Z12, Z8
+	VPDPBUSD     Z14, Z13, Z9
+	VBROADCASTSS 4(DI)(DX*2), Z14
+	VPDPBUSD     Z14, Z12, Z10
+	VPDPBUSD     Z14, Z13, Z11
+	VMOVUPS      256(R8), Z12
+	VMOVUPS      320(R8), Z13
+	PREFETCHT1   128(R10)
+	VBROADCASTSS 8(SI), Z14
+	VPDPBUSD     Z14, Z12, Z0
+	VPDPBUSD     Z14, Z13, Z1
+	VBROADCASTSS 8(SI)(DX*1), Z14
+	VPDPBUSD     Z14, Z12, Z2
+	VPDPBUSD     Z14, Z13, Z3
+	VBROADCASTSS 8(SI)(DX*2), Z14
+	VPDPBUSD     Z14, Z12, Z4
+	VPDPBUSD     Z14, Z13, Z5
+	VBROADCASTSS 8(DI), Z14
+	VPDPBUSD     Z14, Z12, Z6
+	VPDPBUSD     Z14, Z13, Z7
+	VBROADCASTSS 8(DI)(DX*1), Z14
+	VPDPBUSD     Z14, Z12, Z8
+	VPDPBUSD     Z14, Z13, Z9
+	VBROADCASTSS 8(DI)(DX*2), Z14
+	VPDPBUSD     Z14, Z12, Z10
+	VPDPBUSD     Z14, Z13, Z11
+	VMOVUPS      384(R8), Z12
+	VMOVUPS      448(R8), Z13
+	PREFETCHT1   192(R10)
+	VBROADCASTSS 12(SI), Z14
+	VPDPBUSD     Z14, Z12, Z0
+	VPDPBUSD     Z14, Z13, Z1
+	VBROADCASTSS 12(SI)(DX*1), Z14
+	VPDPBUSD     Z14, Z12, Z2
+	VPDPBUSD     Z14, Z13, Z3
+	VBROADCASTSS 12(SI)(DX*2), Z14
+	VPDPBUSD     Z14, Z12, Z4
+	VPDPBUSD     Z14, Z13, Z5
+	VBROADCASTSS 12(DI), Z14
+	VPDPBUSD     Z14, Z12, Z6
+	VPDPBUSD     Z14, Z13, Z7
+	VBROADCASTSS 12(DI)(DX*1), Z14
+	VPDPBUSD     Z14, Z12, Z8
+	VPDPBUSD     Z14, Z13, Z9
+	VBROADCASTSS 12(DI)(DX*2), Z14
+	VPDPBUSD     Z14, Z12, Z10
+	VPDPBUSD     Z14, Z13, Z11
+	VBROADCASTSS 20(SI), Z12
+	VMULPS       (R9), Z12, Z13
+	VCVTDQ2PS    Z0, Z0
+	VFMADD213PS  (AX), Z13, Z0
+	VMOVUPS      Z0, (AX)
+	VMULPS       64(R9), Z12, Z0
+	VCVTDQ2PS    Z1, Z1
+	VFMADD213PS  64(AX), Z0, Z1
+	VMOVUPS      Z1, 64(AX)
+	LEAQ         (AX), R12
+	MOVQ         sumStride+24(FP), R13
+	LEAQ         (R12)(R13*4), R12
+	VBROADCASTSS 20(SI)(DX*1), Z0
+	VMULPS       (R9), Z0, Z1
+	VCVTDQ2PS    Z2, Z2
+	VFMADD213PS  (R12), Z1, Z2
+	VMOVUPS      Z2, (R12)
+	VMULPS       64(R9), Z0, Z0
+	VCVTDQ2PS    Z3, Z1
+	VFMADD213PS  64(R12), Z0, Z1
+	VMOVUPS      Z1, 64(R12)
+	LEAQ         (R12)(R13*4), R12
+	VBROADCASTSS 20(SI)(DX*2), Z0
+	VMULPS       (R9), Z0, Z1
+	VCVTDQ2PS    Z4, Z2
+	VFMADD213PS  (R12), Z1, Z2
+	VMOVUPS      Z2, (R12)
+	VMULPS       64(R9), Z0, Z0
+	VCVTDQ2PS    Z5, Z1
+	VFMADD213PS  64(R12), Z0, Z1
+	VMOVUPS      Z1, 64(R12)
+	LEAQ         (R12)(R13*4), R12
+	VBROADCASTSS 20(DI), Z0
+	VMULPS       (R9), Z0, Z1
+	VCVTDQ2PS    Z6, Z2
+	VFMADD213PS  (R12), Z1, Z2
+	VMOVUPS      Z2, (R12)
+	VMULPS       64(R9), Z0, Z0
+	VCVTDQ2PS    Z7, Z1
+	VFMADD213PS  64(R12), Z0, Z1
+	VMOVUPS      Z1, 64(R12)
+	LEAQ         (R12)(R13*4), R12
+	VBROADCASTSS 20(DI)(DX*1), Z0
+	VMULPS       (R9), Z0, Z1
+	VCVTDQ2PS    Z8, Z2
+	VFMADD213PS  (R12), Z1, Z2
+	VMOVUPS      Z2, (R12)
+	VMULPS       64(R9), Z0, Z0
+	VCVTDQ2PS    Z9, Z1
+	VFMADD213PS  64(R12), Z0, Z1
+	VMOVUPS      Z1, 64(R12)
+	LEAQ         (R12)(R13*4), R12
+	VBROADCASTSS 20(DI)(DX*2), Z0
+	VMULPS       (R9), Z0, Z1
+	VCVTDQ2PS    Z10, Z2
+	VFMADD213PS  (R12), Z1, Z2
+	VMOVUPS      Z2, (R12)
+	VMULPS       64(R9), Z0, Z0
+	VCVTDQ2PS    Z11, Z1
+	VFMADD213PS  64(R12), Z0, Z1
+	VMOVUPS      Z1, 64(R12)
+	ADDQ         $0x00000100, R10
+	ADDQ         $0x00000200, R8
+	MOVQ         scaleStride+120(FP), R12
+	LEAQ         (R9)(R12*4), R9
+	ADDQ         $0x00000018, SI
+	ADDQ         $0x00000018, DI
+	SUBQ         $0x00000001, R11
+	JGE          loop4
+
+done4:
+	ADDQ   $0x00000001, R11
+	IMUL3Q $0x06, DX, SI
+	ADDQ   SI, CX
+	MOVQ   sumStride+24(FP), SI
+	IMUL3Q $0x18, SI, SI
+	ADDQ   SI, AX
+	SUBQ   $0x00000006, BX
+	JGE    loop3
+
+done3:
+	ADDQ $0x00000006, BX
+	SUBQ $0x00000004, BX
+	JL   done5
+
+loop5:
+	LEAQ (CX), SI
+	LEAQ (SI), DI
+	ADDQ DX, DI
+	LEAQ (DI), R8
+	ADDQ DX, R8
+	LEAQ (R8), R9
+	ADDQ DX, R9
+	MOVQ tile_base+72(FP), R10
+	MOVQ scales_base+96(FP), R11
+	MOVQ ahead+136(FP), R12
+	MOVQ blocks+128(FP), R13
+	SUBQ $0x00000001, R13
+	JL   done6
+
+loop6:
+	VBROADCASTSS 16(SI), Z0
+	VBROADCASTSS 16(SI), Z1
+	VBROADCASTSS 16(DI), Z2
+	VBROADCASTSS 16(DI), Z3
+	VBROADCASTSS 16(R8), Z4
+	VBROADCASTSS 16(R8), Z5
+	VBROADCASTSS 16(R9), Z6
+	VBROADCASTSS 16(R9), Z7
+	VMOVUPS      (R10), Z8
+	VMOVUPS      64(R10), Z9
+	PREFETCHT1   (R12)
+	VBROADCASTSS (SI), Z10
+	VPDPBUSD     Z10, Z8, Z0
+	VPDPBUSD     Z10, Z9, Z1
+	VBROADCASTSS (DI), Z10
+	VPDPBUSD     Z10, Z8, Z2
+	VPDPBUSD     Z10, Z9, Z3
+	VBROADCASTSS (R8), Z10
+	VPDPBUSD     Z10, Z8, Z4
+	VPDPBUSD     Z10, Z9, Z5
+	VBROADCASTSS (R9), Z10
+	VPDPBUSD     Z10, Z8, Z6
+	VPDPBUSD     Z10, Z9, Z7
+	VMOVUPS      128(R10), Z8
+	VMOVUPS      192(R10), Z9
+	PREFETCHT1   64(R12)
+	VBROADCASTSS 4(SI), Z10
+	VPDPBUSD     Z10, Z8, Z0
+	VPDPBUSD     Z10, Z9, Z1
+	VBROADCASTSS 4(DI), Z10
+	VPDPBUSD     Z10, Z8, Z2
+	VPDPBUSD     Z10, Z9, Z3
+	VBROADCASTSS 4(R8), Z10
+	VPDPBUSD     Z10, Z8, Z4
+	VPDPBUSD     Z10, Z9, Z5
+	VBROADCASTSS 4(R9), Z10
+	VPDPBUSD     Z10, Z8, Z6
+	VPDPBUSD     Z10, Z9, Z7
+	VMOVUPS      256(R10), Z8
+	VMOVUPS      320(R10), Z9
+	PREFETCHT1   128(R12)
+	VBROADCASTSS 8(SI), Z10
+	VPDPBUSD     Z10, Z8, Z0
+	VPDPBUSD     Z10, Z9, Z1
+	VBROADCASTSS 8(DI), Z10
+	VPDPBUSD     Z10, Z8, Z2
+	VPDPBUSD     Z10, Z9, Z3
+	VBROADCASTSS 8(R8), Z10
+	VPDPBUSD     Z10, Z8, Z4
+	VPDPBUSD     Z10, Z9, Z5
+	VBROADCASTSS 8(R9), Z10
+	VPDPBUSD     Z10, Z8, Z6
+	VPDPBUSD     Z10, Z9, Z7
+	VMOVUPS      384(R10), Z8
+	VMOVUPS      448(R10), Z9
+	PREFETCHT1   192(R12)
+	VBROADCASTSS 12(SI), Z10
+	VPDPBUSD     Z10, Z8, Z0
+	VPDPBUSD     Z10, Z9, Z1
+	VBROADCASTSS 12(DI), Z10
+	VPDPBUSD     Z10, Z8, Z2
+	VPDPBUSD     Z10, Z9, Z3
+	VBROADCASTSS 12(R8), Z10
+	VPDPBUSD     Z10, Z8, Z4
+	VPDPBUSD     Z10, Z9, Z5
+	VBROADCASTSS 12(R9), Z10
+	VPDPBUSD     Z10, Z8, Z6
+	VPDPBUSD     Z10, Z9, Z7
+	VBROADCASTSS 20(SI), Z8
+	VMULPS       (R11), Z8, Z9
+	VCVTDQ2PS    Z0, Z0
+	VFMADD213PS  (AX), Z9, Z0
+	VMOVUPS      Z0, (AX)
+	VMULPS       64(R11), Z8, Z0
+	VCVTDQ2PS    Z1, Z1
+	VFMADD213PS  64(AX), Z0, Z1
+	VMOVUPS      Z1, 64(AX)
+	LEAQ         (AX), R14
+	MOVQ         sumStride+24(FP), R15
+	LEAQ         (R14)(R15*4), R14
+	VBROADCASTSS 20(DI), Z0
+	VMULPS       (R11), Z0, Z1
+	VCVTDQ2PS    Z2, Z2
+	VFMADD213PS  (R14), Z1, Z2
+	VMOVUPS      Z2, (R14)
+	VMULPS       64(R11), Z0, Z0
+	VCVTDQ2PS    Z3, Z1
+	VFMADD213PS  64(R14), Z0, Z1
+	VMOVUPS      Z1, 64(R14)
+	LEAQ         (R14)(R15*4), R14
+	VBROADCASTSS 20(R8), Z0
+	VMULPS       (R11), Z0, Z1
+	VCVTDQ2PS    Z4, Z2
+	VFMADD213PS  (R14), Z1, Z2
+	VMOVUPS      Z2, (R14)
+	VMULPS       64(R11), Z0, Z0
+	VCVTDQ2PS    Z5, Z1
+	VFMADD213PS  64(R14), Z0, Z1
+	VMOVUPS      Z1, 64(R14)
+	LEAQ         (R14)(R15*4), R14
+	VBROADCASTSS 20(R9), Z0
+	VMULPS       (R11), Z0, Z1
+	VCVTDQ2PS    Z6, Z2
+	VFMADD213PS  (R14), Z1, Z2
+	VMOVUPS      Z2, (R14)
+	VMULPS       64(R11), Z0, Z0
+	VCVTDQ2PS    Z7, Z1
+	VFMADD213PS  64(R14), Z0, Z1
+	VMOVUPS      Z1, 64(R14)
+	ADDQ         $0x00000100, R12
+	ADDQ         $0x00000200, R10
+	MOVQ         scaleStride+120(FP), R14
+	LEAQ         (R11)(R14*4), R11
+	ADDQ         $0x00000018, SI
+	ADDQ         $0x00000018, DI
+	ADDQ         $0x00000018, R8
+	ADDQ         $0x00000018, R9
+	SUBQ         $0x00000001, R13
+	JGE          loop6
+
+done6:
+	ADDQ   $0x00000001, R13
+	IMUL3Q $0x04, DX, SI
+	ADDQ   SI, CX
+	MOVQ   sumStride+24(FP), SI
+	IMUL3Q $0x10, SI, SI
+	ADDQ   SI, AX
+	SUBQ   $0x00000004, BX
+	JGE    loop5
+
+done5:
+	ADDQ $0x00000004, BX
+	SUBQ $0x00000003, BX
+	JL   done7
+
+loop7:
+	LEAQ (CX), SI
+	LEAQ (SI), DI
+	ADDQ DX, DI
+	LEAQ (DI), R8
+	ADDQ DX, R8
+	MOVQ tile_base+72(FP), R9
+	MOVQ scales_base+96(FP), R10
+	MOVQ ahead+136(FP), R11
+	MOVQ blocks+128(FP), R12
+	SUBQ $0x00000001, R12
+	JL   done8
+
+loop8:
+	VBROADCASTSS 16(SI), Z0
+	VBROADCASTSS 16(SI), Z1
+	VBROADCASTSS 16(DI), Z2
+	VBROADCASTSS 16(DI), Z3
+	VBROADCASTSS 16(R8), Z4
+	VBROADCASTSS 16(R8), Z5
+	VMOVUPS      (R9), Z6
+	VMOVUPS      64(R9), Z7
+	PREFETCHT1   (R11)
+	VBROADCASTSS (SI), Z8
+	VPDPBUSD     Z8, Z6, Z0
+	VPDPBUSD     Z8, Z7, Z1
+	VBROADCASTSS (DI), Z8
+	VPDPBUSD     Z8, Z6, Z2
+	VPDPBUSD     Z8, Z7, Z3
+	VBROADCASTSS (R8), Z8
+	VPDPBUSD     Z8, Z6, Z4
+	VPDPBUSD     Z8, Z7, Z5
+	VMOVUPS      128(R9), Z6
+	VMOVUPS      192(R9), Z7
+	PREFETCHT1   64(R11)
+	VBROADCASTSS 4(SI), Z8
+	VPDPBUSD     Z8, Z6, Z0
+	VPDPBUSD     Z8, Z7, Z1
+	VBROADCASTSS 4(DI), Z8
+	VPDPBUSD     Z8, Z6, Z2
+	VPDPBUSD     Z8, Z7, Z3
+	VBROADCASTSS 4(R8), Z8
+	VPDPBUSD     Z8, Z6, Z4
+	VPDPBUSD     Z8, Z7, Z5
+	VMOVUPS      256(R9), Z6
+	VMOVUPS      320(R9), Z7
+	PREFETCHT1   128(R11)
+	VBROADCASTSS 8(SI), Z8
+	VPDPBUSD     Z8, Z6, Z0
+	VPDPBUSD     Z8, Z7, Z1
+	VBROADCASTSS 8(DI), Z8
+	VPDPBUSD     Z8, Z6, Z2
+	VPDPBUSD     Z8, Z7, Z3
+	VBROADCASTSS 8(R8), Z8
+	VPDPBUSD     Z8, Z6, Z4
+	VPDPBUSD     Z8, Z7, Z5
+	VMOVUPS      384(R9), Z6
+	VMOVUPS      448(R9), Z7
+	PREFETCHT1   192(R11)
+	VBROADCASTSS 12(SI), Z8
+	VPDPBUSD     Z8, Z6, Z0
+	VPDPBUSD     Z8, Z7, Z1
+	VBROADCASTSS 12(DI), Z8
+	VPDPBUSD     Z8, Z6, Z2
+	VPDPBUSD     Z8, Z7, Z3
+	VBROADCASTSS 12(R8), Z8
+	VPDPBUSD     Z8, Z6, Z4
+	VPDPBUSD     Z8, Z7, Z5
+	VBROADCASTSS 20(SI), Z6
+	VMULPS       (R10), Z6, Z7
+	VCVTDQ2PS    Z0, Z0
+	VFMADD213PS  (AX), Z7, Z0
+	VMOVUPS      Z0, (AX)
+	VMULPS       64(R10), Z6, Z0
+	VCVTDQ2PS    Z1, Z1
+	VFMADD213PS  64(AX), Z0, Z1
+	VMOVUPS      Z1, 64(AX)
+	LEAQ         (AX), R13
+	MOVQ         sumStride+24(FP), R14
+	LEAQ         (R13)(R14*4), R13
+	VBROADCASTSS 20(DI), Z0
+	VMULPS       (R10), Z0, Z1
+	VCVTDQ2PS    Z2, Z2
+	VFMADD213PS  (R13), Z1, Z2
+	VMOVUPS      Z2, (R13)
+	VMULPS       64(R10), Z0, Z0
+	VCVTDQ2PS    Z3, Z1
+	VFMADD213PS  64(R13), Z0, Z1
+	VMOVUPS      Z1, 64(R13)
+	LEAQ         (R13)(R14*4), R13
+	VBROADCASTSS 20(R8), Z0
+	VMULPS       (R10), Z0, Z1
+	VCVTDQ2PS    Z4, Z2
+	VFMADD213PS  (R13), Z1, Z2
+	VMOVUPS      Z2, (R13)
+	VMULPS       64(R10), Z0, Z0
+	VCVTDQ2PS    Z5, Z1
+	VFMADD213PS  64(R13), Z0, Z1
+	VMOVUPS      Z1, 64(R13)
+	ADDQ         $0x00000100, R11
+	ADDQ         $0x00000200, R9
+	MOVQ         scaleStride+120(FP), R13
+	LEAQ         (R10)(R13*4), R10
+	ADDQ         $0x00000018, SI
+	ADDQ         $0x00000018, DI
+	ADDQ         $0x00000018, R8
+	SUBQ         $0x00000001, R12
+	JGE          loop8
+
+done8:
+	ADDQ   $0x00000001, R12
+	IMUL3Q $0x03, DX, SI
+	ADDQ   SI, CX
+	MOVQ   sumStride+24(FP), SI
+	IMUL3Q $0x0c, SI, SI
+	ADDQ   SI, AX
+	SUBQ   $0x00000003, BX
+	JGE    loop7
+
+done7:
+	ADDQ $0x00000003, BX
+	SUBQ $0x00000002, BX
+	JL   done9
+
+loop9:
+	LEAQ (CX), SI
+	LEAQ (SI), DI
+	ADDQ DX, DI
+	MOVQ tile_base+72(FP), R8
+	MOVQ scales_base+96(FP), R9
+	MOVQ ahead+136(FP), R10
+	MOVQ blocks+128(FP), R11
+	SUBQ $0x00000001, R11
+	JL   done10
+
+loop10:
+	VBROADCASTSS 16(SI), Z0
+	VBROADCASTSS 16(SI), Z1
+	VBROADCASTSS 16(DI), Z2
+	VBROADCASTSS 16(DI), Z3
+	VMOVUPS      (R8), Z4
+	VMOVUPS      64(R8), Z5
+	PREFETCHT1   (R10)
+	VBROADCASTSS (SI), Z6
+	VPDPBUSD     Z6, Z4, Z0
+	VPDPBUSD     Z6, Z5, Z1
+	VBROADCASTSS (DI), Z6
+	VPDPBUSD     Z6, Z4, Z2
+	VPDPBUSD     Z6, Z5, Z3
+	VMOVUPS      128(R8), Z4
+	VMOVUPS      192(R8), Z5
+	PREFETCHT1   64(R10)
+	VBROADCASTSS 4(SI), Z6
+	VPDPBUSD     Z6, Z4, Z0
+	VPDPBUSD     Z6, Z5, Z1
+	VBROADCASTSS 4(DI), Z6
+	VPDPBUSD     Z6, Z4, Z2
+	VPDPBUSD     Z6, Z5, Z3
+	VMOVUPS      256(R8), Z4
+	VMOVUPS      320(R8), Z5
+	PREFETCHT1   128(R10)
+	VBROADCASTSS 8(SI), Z6
+	VPDPBUSD     Z6, Z4, Z0
+	VPDPBUSD     Z6, Z5, Z1
+	VBROADCASTSS 8(DI), Z6
+	VPDPBUSD     Z6, Z4, Z2
+	VPDPBUSD     Z6, Z5, Z3
+	VMOVUPS      384(R8), Z4
+	VMOVUPS      448(R8), Z5
+	PREFETCHT1   192(R10)
+	VBROADCASTSS 12(SI), Z6
+	VPDPBUSD     Z6, Z4, Z0
+	VPDPBUSD     Z6, Z5, Z1
+	VBROADCASTSS 12(DI), Z6
+	VPDPBUSD     Z6, Z4, Z2
+	VPDPBUSD     Z6, Z5, Z3
+	VBROADCASTSS 20(SI), Z4
+	VMULPS       (R9), Z4, Z5
+	VCVTDQ2PS    Z0, Z0
+	VFMADD213PS  (AX), Z5, Z0
+	VMOVUPS      Z0, (AX)
+	VMULPS       64(R9), Z4, Z0
+	VCVTDQ2PS    Z1, Z1
+	VFMADD213PS  64(AX), Z0, Z1
+	VMOVUPS      Z1, 64(AX)
+	LEAQ         (AX), R12
+	MOVQ         sumStride+24(FP), R13
+	LEAQ         (R12)(R13*4), R12
+	VBROADCASTSS 20(DI), Z0
+	VMULPS       (R9), Z0, Z1
+	VCVTDQ2PS    Z2, Z2
+	VFMADD213PS  (R12), Z1, Z2
+	VMOVUPS      Z2, (R12)
+	VMULPS       64(R9), Z0, Z0
+	VCVTDQ2PS    Z3, Z1
+	VFMADD213PS  64(R12), Z0, Z1
+	VMOVUPS      Z1, 64(R12)
+	ADDQ         $0x00000100, R10
+	ADDQ         $0x00000200, R8
+	MOVQ         scaleStride+120(FP), R12
+	LEAQ         (R9)(R12*4), R9
+	ADDQ         $0x00000018, SI
+	ADDQ         $0x00000018, DI
+	SUBQ         $0x00000001, R11
+	JGE          loop10
+
+done10:
+	ADDQ   $0x00000001, R11
+	IMUL3Q $0x02, DX, SI
+	ADDQ   SI, CX
+	MOVQ   sumStride+24(FP), SI
+	IMUL3Q $0x08, SI, SI
+	ADDQ   SI, AX
+	SUBQ   $0x00000002, BX
+	JGE    loop9
+
+done9:
+	ADDQ $0x00000002, BX
+	SUBQ $0x00000001, BX
+	JL   done11
+
+loop11:
+	LEAQ (CX), SI
+	MOVQ tile_base+72(FP), DI
+	MOVQ scales_base+96(FP), R8
+	MOVQ ahead+136(FP), R9
+	MOVQ blocks+128(FP), R10
+	SUBQ $0x00000001, R10
+	JL   done12
+
+loop12:
+	VBROADCASTSS 16(SI), Z0
+	VBROADCASTSS 16(SI), Z1
+	VMOVUPS      (DI), Z2
+	VMOVUPS      64(DI), Z3
+	PREFETCHT1   (R9)
+	VBROADCASTSS (SI), Z4
+	VPDPBUSD     Z4, Z2, Z0
+	VPDPBUSD     Z4, Z3, Z1
+	VMOVUPS      128(DI), Z2
+	VMOVUPS      192(DI), Z3
+	PREFETCHT1   64(R9)
+	VBROADCASTSS 4(SI), Z4
+	VPDPBUSD     Z4, Z2, Z0
+	VPDPBUSD     Z4, Z3, Z1
+	VMOVUPS      256(DI), Z2
+	VMOVUPS      320(DI), Z3
+	PREFETCHT1   128(R9)
+	VBROADCASTSS 8(SI), Z4
+	VPDPBUSD     Z4, Z2, Z0
+	VPDPBUSD     Z4, Z3, Z1
+	VMOVUPS      384(DI), Z2
+	VMOVUPS      448(DI), Z3
+	PREFETCHT1   192(R9)
+	VBROADCASTSS 12(SI), Z4
+	VPDPBUSD     Z4, Z2, Z0
+	VPDPBUSD     Z4, Z3, Z1
+	VBROADCASTSS 20(SI), Z2
+	VMULPS       (R8), Z2, Z3
+	VCVTDQ2PS    Z0, Z0
+	VFMADD213PS  (AX), Z3, Z0
+	VMOVUPS      Z0, (AX)
+	VMULPS       64(R8), Z2, Z0
+	VCVTDQ2PS    Z1, Z1
+	VFMADD213PS  64(AX), Z0, Z1
+	VMOVUPS      Z1, 64(AX)
+	ADDQ         $0x00000100, R9
+	ADDQ         $0x00000200, DI
+	MOVQ         scaleStride+120(FP), R11
+	LEAQ         (R8)(R11*4), R8
+	ADDQ         $0x00000018, SI
+	SUBQ         $0x00000001, R10
+	JGE          loop12
+
+done12:
+	ADDQ   $0x00000001, R10
+	IMUL3Q $0x01, DX, SI
+	ADDQ   SI, CX
+	MOVQ   sumStride+24(FP), SI
+	IMUL3Q $0x04, SI, SI
+	ADDQ   SI, AX
+	SUBQ   $0x00000001, BX
+	JGE    loop11
+
+done11:
+	ADDQ $0x00000001, BX
+	VZEROUPPER
+	RET

@@ -6,80 +6,154 @@ import (
 	"aiter_go/quant"
 )
 
-// awqDepth is the number of k that are decoded at once. With tileColumns, that fills the L1 cache.
-const awqDepth = 64
+const (
+	// awqDepth is the number of k that are decoded to floats at once, which for a chunk fills the L1 cache.
+	awqDepth = 64
+	// maxChunk is the most columns that a vector of words holds.
+	maxChunk = maxPanel / 2 * quant.AWQColumns
+	// maxStrip is the most columns of a tile. A row of the weights runs along N, and memory is best read in long runs.
+	maxStrip = 4096
+	// awqAhead is how many rows ahead the kernels prefetch, at least.
+	awqAhead = 32
+)
 
-// An awqStrip reads up to a segment of neighbouring columns of AWQ weights. It keeps the zero points of the group at
-// hand in w.values, and its scales in w.others.
-type awqStrip struct {
-	*worker
-	source                 *quant.Operand
-	first, columns, panels int
-	group                  int
+// awqInPlace reports whether a kernel can read rows of an I32 matrix from a column of the weights on, which it does up
+// to the next multiple of unit columns.
+func awqInPlace(m *quant.Matrix, row, rows, first, columns, unit int) bool {
+	return m.RowsAreContiguous() && len(m.From(row+rows-1, first/quant.AWQColumns)) >= quant.RoundUp(columns, unit)/2
 }
 
-func (w *worker) awqStrip(source *quant.Operand, first, columns int) awqStrip {
-	return awqStrip{w, source, first, columns, quant.CeilDiv(columns, w.panel), -1}
-}
-
-// words returns the strip's part of some rows of an I32 matrix, in whole panels, and the distance between the rows.
-// A copy holds at most stagedRows.
-func (s *awqStrip) words(m *quant.Matrix, row, rows int) (words []byte, stride int) {
-	if m.RowsAreContiguous() && s.columns%s.panel == 0 {
-		return m.From(row, s.first/quant.AWQColumns), 4 * m.RowStride
+// awqWords returns those rows, in place or copied to staged, and the distance between them.
+func awqWords(staged []byte, m *quant.Matrix, row, rows, first, columns, unit int) (words []byte, stride int) {
+	if awqInPlace(m, row, rows, first, columns, unit) {
+		return m.From(row, first/quant.AWQColumns), 4 * m.RowStride
 	}
-	stride = s.panels * s.panel / 2
+	first, padded := first/quant.AWQColumns, quant.RoundUp(columns, unit)/2
 	for r := range rows {
-		staged := view[uint32](s.staged[r*stride:])
-		for i := range quant.CeilDiv(s.columns, quant.AWQColumns) {
-			staged[i] = m.Word(row+r, s.first/quant.AWQColumns+i)
+		dst := staged[r*padded:][:4*quant.CeilDiv(columns, quant.AWQColumns)]
+		if m.RowsAreContiguous() {
+			copy(dst, m.From(row+r, first))
+			continue
+		}
+		for i := range len(dst) / 4 {
+			view[uint32](dst)[i] = m.Word(row+r, first+i)
 		}
 	}
-	return s.staged[:], stride
+	return staged, padded
 }
 
-const stagedRows = len(buffers{}.staged) / (segment / 2)
-
-// eachRun calls do for runs of rows from k to end that lie in one group.
-func (s *awqStrip) eachRun(k, end int, do func(k, depth int, words []byte, stride int)) {
-	for k < end {
-		if group := k / s.source.Group; group != s.group {
-			s.group = group
-			zeros, _ := s.words(&s.source.Zeros, group, 1)
-			s.awqExpand(s.values[:], 0, s.panel, zeros, 0, allZeros[:], allOnes, 0, 1, s.panels)
-			s.load(s.others[:], &s.source.Scales, group, s.first, s.columns)
-		}
-		depth := min(end-k, (s.group+1)*s.source.Group-k, stagedRows)
-		words, stride := s.words(&s.source.Data, k, depth)
-		do(k, depth, words, stride)
-		k += depth
-	}
+// An awqRun is some rows of one group, for a tile's columns from column on.
+type awqRun struct {
+	k, depth, column, chunks int
+	codes, zeros             []byte
+	stride                   int
 }
 
-// multiplyAWQ adds the tile's products to w.sums.
+// multiplyAWQ sets w.sums, which is zero, to the tile's products.
+//
+// The kernels take the columns in chunks, a vector of words each, and turn a chunk into eight vectors, of which the
+// c-th holds column c of every word. Scales are woven into that order, and the sums out of it.
 func (w *worker) multiplyAWQ(t *tile) {
-	strip, panelStride := w.awqStrip(t.weights, t.n, t.columns), (awqDepth+1)*w.panel
-	zeros, scales, rounder := w.values[:], w.others[:], float32(1<<16)
+	o, chunk, step := t.weights, w.lanes()*quant.AWQColumns, awqDepth
+	switch {
+	case t.method == integer && t.rows == 1:
+		step = quant.MXBlock
+	case t.method == integer:
+		step = 2 * awqDepth
+	case t.rows == 1 && t.run == shortRun:
+		step = shortRun
+	}
+	nanos := t.nanos(step)
+	for start := 0; start < o.K; start += o.Group {
+		w.weaveScales(t, start/o.Group)
+		zeros, _ := awqWords(w.gatheredScales[:], &o.Zeros, start/o.Group, 1, t.n, t.columns, chunk)
+		for k, end := start, min(start+o.Group, o.K); k < end; k += step {
+			if !w.proceed(nanos) {
+				return
+			}
+			run, width := awqRun{k: k, depth: min(step, end-k)}, t.columns
+			if !awqInPlace(&o.Data, k, run.depth, t.n, t.columns, chunk) {
+				width = len(w.staged) / step * 2
+			}
+			for ; run.column < t.columns; run.column += width {
+				columns := min(width, t.columns-run.column)
+				run.codes, run.stride = awqWords(w.staged[:], &o.Data, k, run.depth, t.n+run.column, columns, chunk)
+				run.zeros, run.chunks = zeros[run.column/2:], quant.CeilDiv(columns, chunk)
+				w.multiplyRun(t, &run)
+			}
+		}
+	}
+	for m := range t.rows {
+		for column := 0; column < t.columns; column += chunk {
+			sums := w.sums[m*t.sumStride+column:][:chunk]
+			copy(w.values[:], sums)
+			w.gather(view[byte](sums), 32, 4*32, view[byte](w.values[:]), 4*w.lanes(), 16, w.lanes()/4)
+		}
+	}
+}
+
+func (w *worker) multiplyRun(t *tile, r *awqRun) {
+	sums, scales, x := w.sums[r.column:], w.scales[r.column:], t.x.data[t.x.offset(r.k):]
+	ahead, rounder := max(awqAhead, r.depth)*r.stride, float32(1<<16)
 	if t.weights.RoundedTo() == quant.F16 {
 		rounder = 1 << 13
 	}
-	for start := 0; start < t.weights.K && w.proceed(t.nanos(awqDepth)); start += awqDepth {
-		end := min(start+awqDepth, t.weights.K)
-		strip.eachRun(start, end, func(k, depth int, words []byte, stride int) {
-			if k%t.weights.Group == 0 && t.weights.RoundedTo() == quant.F16 {
-				w.spoilHugeScales(scales[:t.columns])
+	switch {
+	case t.rows == 1 && t.method == integer:
+		w.awq.intDirect(sums, x, r.codes, r.stride, r.zeros, ahead, scales, r.chunks)
+		return
+	case t.rows == 1 && t.run == shortRun:
+		w.awq.floatDirect(sums, view[float32](x), r.codes, r.stride, r.zeros, ahead, scales, rounder, r.depth, r.chunks)
+		return
+	}
+	const panelFloats = (awqDepth + 1) * maxPanel
+	tile, run := view[byte](w.tile[:]), r.depth
+	if t.run != longRun {
+		run = t.run
+	}
+	for column := 0; column < r.chunks*4*w.panel; column += 4 * w.panel {
+		codes, zeros := r.codes[column/2:], r.zeros[column/2:]
+		if t.method == integer {
+			w.awq.decodeBytes(tile, 4*panelFloats, codes, r.stride, zeros, ahead, r.depth)
+		} else {
+			w.awq.decodeFloats(tile, 4*panelFloats, codes, r.stride, zeros, ahead, scales[column:], rounder, r.depth)
+		}
+		for p := range 4 {
+			at, decoded := column+p*w.panel, w.tile[p*panelFloats:]
+			if t.method == integer {
+				w.mx.intTiled(sums[at:], t.sumStride, x, t.x.stride, t.rows,
+					view[byte](decoded), scales[at:], 0, r.depth/quant.MXBlock, address(tile, 0))
+				continue
 			}
-			if t.method == awqDirect {
-				x := view[float32](t.x.data)[k:]
-				w.awqProduct(w.sums[:], x, words, stride, zeros, scales, rounder, depth, strip.panels)
-			} else {
-				dst := w.tile[(k-start)*w.panel:]
-				w.awqDecode(dst, w.panel, panelStride, words, stride, zeros, scales, rounder, depth, strip.panels)
+			whole := r.depth / run * run
+			w.floatTiled(sums[at:], t.sumStride, x, t.x.stride, t.rows, decoded, allOnes, run, r.depth/run)
+			if whole < r.depth {
+				w.floatTiled(sums[at:], t.sumStride, x[4*whole:], t.x.stride, t.rows,
+					decoded[whole*w.panel:], allOnes, r.depth-whole, 1)
 			}
-		})
-		for p := 0; p < strip.panels && t.method == awqTiled; p++ {
-			x, decoded := t.x.data[4*start:], w.tile[p*panelStride:]
-			w.tileProduct(w.sums[p*w.panel:], t.sumStride, x, t.x.stride, t.rows, decoded, end-start)
+		}
+	}
+}
+
+// weaveScales fills w.scales for a group.
+func (w *worker) weaveScales(t *tile, group int) {
+	o, lanes := t.weights, w.lanes()
+	chunkBytes := 4 * lanes * quant.AWQColumns
+	for first := 0; first < t.columns; first += segment {
+		scales := w.load(w.values[:], &o.Scales, group, t.n+first, min(segment, t.columns-first))
+		padded := quant.RoundUp(len(scales), lanes*quant.AWQColumns)
+		clear(w.values[len(scales):padded])
+		if t.method == integer { // an intBlock has half its unit
+			w.weigh(w.values[:], allOnes, 2, padded)
+		} else if o.RoundedTo() == quant.F16 {
+			w.spoilHugeScales(scales)
+		}
+		dst, src := view[byte](w.scales[first:]), view[byte](w.values[:])
+		for lane := 0; lane < lanes; lane += gatherRows {
+			for column := 0; column < quant.AWQColumns; column += 4 {
+				w.gather(dst[4*(column*lanes+lane):], 4*lanes, chunkBytes,
+					src[4*(lane*quant.AWQColumns+column):], 4*quant.AWQColumns, chunkBytes, 4*padded/chunkBytes)
+			}
 		}
 	}
 }

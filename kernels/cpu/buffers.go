@@ -31,12 +31,11 @@ type buffers struct {
 	codeBytes      [segment / 2]byte
 	scaleBytes     [segmentBlocks]byte
 
-	staged, codes  [maxPanel * segment / 2]byte
-	gatheredScales [maxPanel * segmentBlocks]byte
-	scales         [maxPanel * segmentBlocks]float32
-	tile           [(tileColumns + maxPanel) * (awqDepth + 1)]float32
-	sums           [tileRows * (tileColumns + maxPanel + vectorFloats)]float32
-	gates          [tileRows * tileColumns]float32
+	staged         [maxPanel * segment / 2]byte
+	gatheredScales [max(maxPanel*segmentBlocks, maxStrip/2)]byte
+	scales         [max(maxPanel*segmentBlocks, maxStrip)]float32
+	tile           [maxChunk * (awqDepth + 1)]float32
+	sums, gates    [tileFloats]float32
 }
 
 func tabulate[T any](count int, entry func(byte) T) []T {

@@ -51,13 +51,17 @@ func (c *call) dequantizeAWQ(job *quant.Dequantize) error {
 	nanos := awqDepth * segmentNanos * min(source.Rows, segment) / segment
 	return c.each(bands*strips, nanos, func(w *worker, index int) {
 		start, n := index/strips*awqDepth, index%strips*segment
-		strip := w.awqStrip(source, n, min(segment, source.Rows-n))
-		zeros, scales := w.values[:], w.others[:]
-		strip.eachRun(start, min(start+awqDepth, source.K), func(k, depth int, words []byte, stride int) {
-			for i := range depth {
-				w.awqExpand(w.tile[:], 0, w.panel, words[i*stride:], stride, zeros, scales, 0, 1, strip.panels)
-				w.store(out, k+i, n, w.tile[:strip.columns])
+		columns := min(segment, source.Rows-n)
+		padded := quant.RoundUp(columns, vectorFloats)
+		for k := start; k < min(start+awqDepth, source.K); k++ {
+			if k == start || k%source.Group == 0 {
+				zeros, _ := awqWords(w.staged[:], &source.Zeros, k/source.Group, 1, n, columns, vectorFloats)
+				w.awq.expand(w.values[:], zeros, allZeros[:], allOnes, padded)
+				w.load(w.others[:], &source.Scales, k/source.Group, n, columns)
 			}
-		})
+			words, _ := awqWords(w.staged[:], &source.Data, k, 1, n, columns, vectorFloats)
+			w.awq.expand(w.tile[:], words, w.values[:], w.others[:], padded)
+			w.store(out, k, n, w.tile[:columns])
+		}
 	})
 }

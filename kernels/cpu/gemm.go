@@ -53,7 +53,7 @@ func (Backend) Gemm(host backend.Host, job *quant.Gemm) error {
 			if batch := index / tiles; batch > 0 {
 				one := job.Batch(batch)
 				t.job, t.weights = &one, &one.W
-				t.x.data, t.streamed.data = p.x.data[batch*rows*p.x.stride:], p.streamed.row(batch)
+				t.x.data = p.x.data[batch*rows*p.x.stride:]
 			}
 			w.compute(&t, index%tiles)
 		})
@@ -99,18 +99,17 @@ func (w *worker) sum(t *tile, first, count int) []float32 {
 	lead := (t.origin + first) % rowUnit(t.weights)
 	t.n, t.columns = t.origin+first-lead, lead+count
 	clear(w.sums[:max(t.rows, maxDigits*t.digits.rows)*t.sumStride])
-	switch t.method {
-	case awqDirect, awqTiled:
+	if t.weights.Format.Traits().Transposed {
 		w.multiplyAWQ(t)
-	case intStreamed:
-		w.stream(t)
-	case splitDirect:
-		w.multiplyFP4(t)
-		w.addDigits(t)
-	default:
+	} else {
 		w.multiplyFP4(t)
 	}
+	if t.method == split {
+		w.addDigits(t)
+	}
 	w.repair(t)
-	w.scale(t, w.sums[lead:], first, count)
+	for done := 0; done < count; done += segment {
+		w.scale(t, w.sums[lead+done:], first+done, min(segment, count-done))
+	}
 	return w.sums[lead:]
 }

@@ -16,22 +16,27 @@ type product struct {
 	name      string
 	x, w      quant.Format
 	quantizeX bool
+	precision quant.Precision
 }
 
 var products = []product{
-	{"W4A4", quant.MXFP4, quant.MXFP4, false},
-	{"QuantizeX", quant.Dense, quant.MXFP4, true},
-	{"NVFP4", quant.NVFP4, quant.NVFP4, false},
-	{"WeightOnlyMXFP4", quant.Dense, quant.MXFP4, false},
-	{"WeightOnlyNVFP4", quant.Dense, quant.NVFP4, false},
-	{"AWQ", quant.Dense, quant.AWQ, false},
+	{"W4A4", quant.MXFP4, quant.MXFP4, false, quant.Exact},
+	{"QuantizeX", quant.Dense, quant.MXFP4, true, quant.Exact},
+	{"NVFP4", quant.NVFP4, quant.NVFP4, false, quant.Exact},
+	{"WeightOnlyMXFP4", quant.Dense, quant.MXFP4, false, quant.Exact},
+	{"WeightOnlyNVFP4", quant.Dense, quant.NVFP4, false, quant.Exact},
+	{"AWQ", quant.Dense, quant.AWQ, false, quant.Exact},
+	{"Int8MXFP4", quant.Dense, quant.MXFP4, false, quant.Int8},
+	{"Int8NVFP4", quant.Dense, quant.NVFP4, false, quant.Int8},
+	{"Int8AWQ", quant.Dense, quant.AWQ, false, quant.Int8},
 }
 
 func (m *maker) heavyTailed() float64 { return m.NormFloat64() * math.Exp(m.NormFloat64()) }
 
 // gemm makes a job of at least the given shape.
 func (m *maker) gemm(p product, rows, columns, k int) *quant.Gemm {
-	job, dtype, outType := &quant.Gemm{Alpha: 1, QuantizeX: p.quantizeX}, m.floatType(), m.floatType()
+	job := &quant.Gemm{Alpha: 1, QuantizeX: p.quantizeX, Precision: p.precision}
+	dtype, outType := m.floatType(), m.floatType()
 	switch p.w {
 	case quant.AWQ:
 		dtype = oneOf(m, quant.BF16, quant.F16)
@@ -72,12 +77,29 @@ func withQuantizedX(job *quant.Gemm) *quant.Gemm {
 	return &packed
 }
 
+// roundingErrors returns how far the job's precision may move each value of a row of X.
+func roundingErrors(job *quant.Gemm, x []float64) (errors []float64) {
+	for block := range slices.Chunk(x, quant.MXBlock) {
+		var largest float64
+		if job.Precision == quant.Int8 {
+			largest = max(slices.Max(block), -slices.Min(block))
+		}
+		errors = append(errors, slices.Repeat([]float64{largest / 250}, len(block))...)
+	}
+	return errors
+}
+
 // checkGemm runs a job and holds every element to the error bound against float64.
 func (m *maker) checkGemm(job *quant.Gemm) {
 	m.Helper()
 	bias := job.Bias
 	bias.Data = slices.Clone(bias.Data)
 	m.must(Backend{}.Gemm(threeThreads, job))
+	m.checkResult(job, bias)
+}
+
+func (m *maker) checkResult(job *quant.Gemm, bias quant.Matrix) {
+	m.Helper()
 	unit := map[quant.DType]float64{quant.BF16: 0x1p-8, quant.F16: 0x1p-11, quant.F32: 0x1p-24}[job.Out.DType]
 	underflow := map[quant.DType]float64{quant.F16: 0x1p-25}[job.Out.DType]
 	factor := float64(job.Alpha) * float64(globalScale(&job.Global))
@@ -85,15 +107,20 @@ func (m *maker) checkGemm(job *quant.Gemm) {
 		one := job.Batch(batch)
 		ws := decoded(&one.W)
 		for row, x := range decoded(&withQuantizedX(&one).X) {
+			errors := roundingErrors(job, x)
 			for col, w := range ws {
-				var want, size float64
+				var want, size, allowed float64
 				for k := range w {
 					want, size = want+factor*x[k]*w[k], size+math.Abs(factor*x[k]*w[k])
+					allowed += math.Abs(factor*w[k]) * errors[k]
+				}
+				if job.Precision == quant.Int8 && job.W.Format == quant.AWQ { // the weights are not rounded then
+					allowed += 0x1p-8 * size
 				}
 				if bias.Present() {
 					want += float64(job.Beta) * float64(bias.Float(row, col))
 				}
-				got, slack := one.Out.Float(row, col), float64(len(w))*0x1p-27*size
+				got, slack := one.Out.Float(row, col), float64(len(w))*0x1p-27*size+allowed
 				rounded := func(v float64) bool { return got == job.Out.DType.Round(v) }
 				within := math.Abs(float64(got)-want) <= unit*math.Abs(want)+slack+underflow
 				if !within && !rounded(want-slack) && !rounded(want+slack) && (!math.IsNaN(want) || finite(got)) {
@@ -258,7 +285,7 @@ func TestSelectingWeightsKeepEveryBitOfX(t *testing.T) {
 		for n := range k {
 			job.W.Data.From(n, n/2)[0] = quant.EncodeE2M1(1) << (n % 2 * 4)
 		}
-		span := oneOf(m, 1, 6, 10, 13, 17, 20, 21, 40) // around what each number of digits can hold
+		span := oneOf(m, 1, 6, 7, 11, 12, 14, 15, 19, 22, 23, 40) // around what each number of digits can hold
 		x := m.floats(dtype, rows, k, func() float64 {
 			return math.Ldexp((1+0.999*m.Float64())*oneOf(m, 1.0, -1), 15-m.IntN(span))
 		})
@@ -271,7 +298,7 @@ func TestSelectingWeightsKeepEveryBitOfX(t *testing.T) {
 // The largest codes times the largest digits must not overflow the integer sums.
 func TestGemmOfLargestValues(t *testing.T) {
 	eachProduct(t, 6, func(m *maker, p product) {
-		job, v := m.gemm(p, oneOf(m, 1, 4), 128, 512), oneOf(m, 1.9921875, -1.9921875, 1.015625)
+		job, v := m.gemm(p, oneOf(m, 1, 2, 5), 128, 512), oneOf(m, 1.9921875, -1.9921875, 1.015625, 1.0039)
 		for _, codes := range []quant.Matrix{job.W.Data, job.X.Data} {
 			copy(codes.Data, bytes.Repeat([]byte{oneOf[byte](m, 0x77, 0x77, 0xFF)}, len(codes.Data)))
 		}
@@ -302,5 +329,32 @@ func TestAWQGemmEveryScale(t *testing.T) {
 				}
 			}
 		}
+	})
+}
+
+// Blocks of whole numbers up to 127 lose nothing, and a half is rounded to even.
+func TestInt8RoundsEachBlockTo127Steps(t *testing.T) {
+	eachProduct(t, 8, func(m *maker, p product) {
+		if p.precision != quant.Int8 {
+			return
+		}
+		job := m.gemm(p, oneOf(m, 1, 1, 2, 9), 136, 544)
+		if p.w == quant.AWQ {
+			job.W = m.awq(quant.F16, 136, 17, 32, func() float64 { return oneOf(m, 0.5, -2) })
+		}
+		job.X = quant.Operand{Rows: job.X.Rows, K: job.W.K, Data: m.contiguous(quant.F16, job.X.Rows, job.W.K)}
+		job.Out = m.contiguous(quant.F32, job.X.Rows, job.W.Rows)
+		rounded := *job
+		rounded.Precision, rounded.X.Data = quant.Exact, m.contiguous(quant.F16, job.X.Rows, job.W.K)
+		for i := range job.X.Rows * job.W.K {
+			v, unit := float64(m.IntN(509)-254)/2, math.Ldexp(1, i/quant.MXBlock%5)
+			if i%quant.NVBlock == 3 {
+				v = oneOf(m, 127.0, -127)
+			}
+			job.X.Data.SetFloat(i/job.W.K, i%job.W.K, v*unit)
+			rounded.X.Data.SetFloat(i/job.W.K, i%job.W.K, math.RoundToEven(v)*unit)
+		}
+		m.must(Backend{}.Gemm(threeThreads, job))
+		m.checkResult(&rounded, quant.Matrix{})
 	})
 }

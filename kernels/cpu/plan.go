@@ -6,45 +6,53 @@ const (
 	// tileRows and tileColumns are the shape of the part of Out that a thread sums at once.
 	// A segment of that many rows of X stays in the L2 cache while the panels of W pass.
 	tileRows, tileColumns = 96, 128
+	// tileFloats is the room for its sums. Tiles of AWQ weights are as wide as that allows.
+	tileFloats = tileRows * (3*maxChunk + vectorFloats)
 	// cachedBytes is how much of X we expect to stay there.
 	cachedBytes = 256 << 10
+	// directRows is the most rows of X for which weights are decoded in registers, not into the L1 cache.
+	directRows = 4
 )
 
 // A method is a way to sum a tile. It decides the rounding, so it must not depend on the number of threads.
 type method int
 
 const (
-	exact       method = iota // in float64, one column at a time
-	intDirect                 // FP4 by FP4, each block's sum an exact integer
-	intStreamed               // the same for one long row of X, for which gathering W costs too much
-	splitDirect               // intDirect on digitRows, and floatDirect for the segments that those cannot hold
-	floatDirect               // FP4 weights decoded in registers
-	floatTiled                // FP4 weights decoded into the L1 cache, for many rows of X
-	awqDirect
-	awqTiled
+	exact   method = iota // in float64, one column at a time
+	integer               // on intBlocks: each block's sum is exact, and they are added in their order
+	split                 // integer on digitRows, and floats for the segments that those cannot hold
+	floats                // in float32: runs of products are summed, and the runs are added in their order
 )
 
-func (s *instructionSet) chooseMethod(job *quant.Gemm) method {
-	floats, rows, k := job.X.Format == quant.Dense && !job.QuantizeX, job.X.Rows, job.W.K
+// The lengths of a run.
+const (
+	carefulRun = 8
+	shortRun   = 16 // that of the direct kernels
+	longRun    = 0  // all that is decoded at once
+)
+
+// chooseMethod looks at the number of rows only if the caller lets their bits depend on it.
+func (c *call) chooseMethod(job *quant.Gemm, weights *quant.Operand) (_ method, run int) {
+	dense, rows, k := job.X.Format == quant.Dense && !job.QuantizeX, job.X.Rows, job.W.K
+	awq := weights.Format.Traits().Transposed
 	// The error that is allowed shrinks with K faster than that of a float32 sum does. Short sums therefore need more
-	// precision, and middling ones, where no 16-bit rounding hides the error, floatDirect's short chains.
+	// precision, and middling ones, where no 16-bit rounding hides the error, the shortest runs.
 	switch {
-	case k < quant.NVBlock || floats && k < 64 && job.Out.DType == quant.F32:
-		return exact
-	case !floats && rows == 1 && k >= 512:
-		return intStreamed
-	case !floats:
-		return intDirect
-	case job.W.Format.Traits().Transposed && rows == 1:
-		return awqDirect
-	case job.W.Format.Traits().Transposed:
-		return awqTiled
-	case rows <= 4 && job.X.Data.DType != quant.F32 && min(job.W.Rows, k) >= 128 && job.Batches <= 1 && s != &portable:
-		return splitDirect
-	case rows <= 4 || k < 512 && job.Out.DType == quant.F32:
-		return floatDirect
+	case k < quant.NVBlock || dense && k < 64 && job.Out.DType == quant.F32:
+		return exact, 0
+	case !dense || job.Precision == quant.Int8 && (!awq || weights.Group%quant.MXBlock == 0 && k%quant.MXBlock == 0):
+		return integer, 0
+	case k < 512 && job.Out.DType == quant.F32:
+		return floats, carefulRun
+	case c.invariant || awq && rows == 1:
+		return floats, shortRun
+	case awq || rows > directRows:
+		return floats, longRun
+	case rows <= 2 && job.X.Data.DType != quant.F32 && min(job.W.Rows, k) >= 128 && job.Batches <= 1 &&
+		c.instructionSet != &portable:
+		return split, shortRun
 	default:
-		return floatTiled
+		return floats, shortRun
 	}
 }
 
@@ -56,9 +64,9 @@ type plan struct {
 	origin   int
 	rounding quant.Rounding // of QuantizeX
 	method   method
+	run      int
 	x        activations
 	digits   digitRows
-	streamed streamedRows
 	// rows and columns are the shape of a tile, and sumStride the distance between its rows in buffers.sums.
 	rows, columns, sumStride int
 	macsPerNano              int
@@ -68,28 +76,28 @@ func (c *call) newPlan(job *quant.Gemm, weights *quant.Operand, origin int) *pla
 	rows, k, block := job.X.Rows, job.W.K, c.forFormat(job.W.Format).block
 	p := &plan{
 		job: job, weights: weights, origin: origin, rounding: quant.Even,
-		method: c.chooseMethod(job), x: newActivations(0, k), macsPerNano: c.macsPerNano,
+		x: newActivations(0, k), macsPerNano: c.macsPerNano,
 	}
+	p.method, p.run = c.chooseMethod(job, weights)
 	// A tile whose weights start within a group that the kernels read as a whole also sums the rows before them.
 	lead := 0
 	if unit := rowUnit(weights); origin%unit != 0 || p.twoPasses() && job.W.Rows/2%unit != 0 {
 		lead = maxPanel
 	}
-	if job.X.Format != quant.Dense || job.QuantizeX {
+	if job.X.Format != quant.Dense || job.QuantizeX || p.method == integer {
 		p.x = newActivations(block, k)
-	} else if p.method == splitDirect {
+	} else if p.method == split {
 		p.digits = digitRows{newActivations(block, k), rows, make([]byte, rows*quant.CeilDiv(k, segment))}
-	}
-	if p.method == intStreamed {
-		p.streamed.plane = quant.RoundUp(k/2, 64)
 	}
 	// Equal heights avoid a last tile that decodes all its weights for a few rows. The tallest kernels divide 24.
 	p.rows = min(rows, quant.RoundUp(quant.CeilDiv(rows, quant.CeilDiv(rows, tileRows)), 24))
 	switch {
-	case p.method == awqDirect: // a row of the weights runs along N, and memory is best read in long runs
-		share := quant.CeilDiv(p.passRows(), max(c.host.Threads(), 1))
-		p.columns = min(quant.RoundUp(share, tileColumns), segment-quant.RoundUp(lead, tileColumns))
-	case p.method != awqTiled && p.cached():
+	case weights.Format.Traits().Transposed:
+		lead = quant.RoundUp(lead, maxChunk)
+		widest := min((tileFloats/p.rows-vectorFloats)/maxChunk*maxChunk, maxStrip) - lead
+		across := quant.RoundUp(quant.CeilDiv(p.passRows(), widest), max(c.host.Threads(), 1))
+		p.columns = quant.RoundUp(quant.CeilDiv(p.passRows(), across), maxChunk)
+	case p.cached():
 		p.columns = tileColumns / 2
 	default:
 		p.columns = tileColumns
@@ -131,17 +139,16 @@ func (p *plan) tileNanos() int { return 200 + p.nanos(p.job.W.K)*(p.job.W.Rows/p
 
 // scratchBytes is the size of the prepared activations, a multiple of 64.
 func (p *plan) scratchBytes() int {
-	return max(p.job.Batches, 1)*(p.job.X.Rows*p.x.stride+4*p.streamed.plane) + maxDigits*p.digits.rows*p.digits.stride
+	return max(p.job.Batches, 1)*p.job.X.Rows*p.x.stride + maxDigits*p.digits.rows*p.digits.stride
 }
 
 // place gives the activations their memory.
 func (p *plan) place(scratch []byte) {
-	rest := scratch[max(p.job.Batches, 1)*p.job.X.Rows*p.x.stride:]
-	p.x.data, p.digits.data, p.streamed.data = scratch, rest, rest // no method uses both
+	p.x.data, p.digits.data = scratch, scratch[max(p.job.Batches, 1)*p.job.X.Rows*p.x.stride:]
 }
 
 // cached reports whether a tile's whole rows of X stay in the cache.
-func (p *plan) cached() bool { return p.method == splitDirect || p.rows*p.x.stride <= cachedBytes }
+func (p *plan) cached() bool { return p.method == split || p.rows*p.x.stride <= cachedBytes }
 
 // nanos estimates the time that so many k of a tile take.
 func (p *plan) nanos(depth int) int {
@@ -150,10 +157,8 @@ func (p *plan) nanos(depth int) int {
 	switch macs := p.rows * weights; p.method {
 	case exact:
 		return 16*weights + 2*macs
-	case intDirect, intStreamed:
+	case integer:
 		return weights/weightsPerNano + macs/(3*p.macsPerNano)
-	case awqDirect, awqTiled:
-		return weights/weightsPerNano + (4*weights+macs)/p.macsPerNano
 	default:
 		return weights/weightsPerNano + macs/p.macsPerNano
 	}
@@ -161,7 +166,7 @@ func (p *plan) nanos(depth int) int {
 
 // prepareNanos estimates the time that a segment of X takes.
 func (p *plan) prepareNanos() int {
-	if p.method == splitDirect {
+	if p.method == split {
 		return 8 * segmentNanos
 	}
 	return 2 * segmentNanos

@@ -123,10 +123,12 @@ func (c *call) largestFinite(x *quant.Matrix) (float32, error) {
 // largestBits returns the bits of the largest magnitude in up to a segment of values, and what follows them in their
 // last piece.
 func (w *worker) largestBits(values []float32) (most uint32) {
-	blocks := quant.CeilDiv(len(values), quant.MXBlock)
-	w.mx.maxima(w.largest[:], values[:blocks*quant.MXBlock], blocks)
-	for _, bits := range w.largest[:blocks] {
-		most = max(most, bits)
+	for first := 0; first < len(values); first += segment {
+		blocks := quant.CeilDiv(min(segment, len(values)-first), quant.MXBlock)
+		w.mx.maxima(w.largest[:], values[first:first+blocks*quant.MXBlock], blocks)
+		for _, bits := range w.largest[:blocks] {
+			most = max(most, bits)
+		}
 	}
 	return most
 }

@@ -19,18 +19,19 @@ type instructionSet struct {
 	mx, nv    blockKernels
 	bf16, f16 halfKernels
 
+	// floatDirectRows is the most rows that floatDirect takes.
+	floatDirectRows int
+
 	combine        func(sums, bias []float32, global, alpha, beta float32, count int)
 	addSquares     func(sums []float64, values []float32, count int)
 	weigh          func(values, weights []float32, factor float32, count int)
-	gather         func(dst []byte, dstStride int, src []byte, rowStride, pieceStride, pieces int)
+	gather         func(dst []byte, dstStride, dstStep int, src []byte, rowStride, pieceStride, pieces int)
 	scalesShuffled scaleKernel
-	tileProduct    func(sums []float32, sumStride int, x []byte, xStride, rows int, tile []float32, depth int)
-	streamGroup    func(sums []float32, x []byte, plane, first int, codes []byte, scales []float32, blocks int)
+	decodeBytes    func(tile, codes []byte, rowStride, pieceStride, pieces int, ahead uintptr)
+	floatTiled     func(sums []float32, sumStride int, x []byte, xStride, rows int, tile, scales []float32, run, runs int)
 	tryGrids       func(levels, errors, grids, weights, importance, feedback []float32, mask uint32, rounder float32)
 
-	awqExpand, awqDecode awqKernel
-	awqProduct           func(sums, x []float32,
-		codes []byte, codeStride int, zeros, scales []float32, rounder float32, depth, panels int)
+	awq awqKernels
 }
 
 // blockKernels are those that differ between MXFP4 and NVFP4.
@@ -41,13 +42,27 @@ type blockKernels struct {
 	encode func(codes []byte, values, factors []float32, pieces int, ahead uintptr)
 	expand func(dst []float32,
 		codes []byte, pieceStride int, scales []float32, global float32, pieces int)
+	roundBlocks    func(dst []byte, values, factors []float32, pieces int)
+	correctBlocks  func(x []byte, blocks int)
 	scalesGathered scaleKernel
-	decodeTile     func(tile []float32, codes []byte, scales []float32, blocks int, ahead uintptr)
+	decodeFloats   func(tile, scales []float32, codes []byte, rowStride, pieceStride, pieces int, ahead uintptr)
 
-	intProduct, intPartials, floatProduct productKernel
+	intDirect, floatDirect directKernel
 
-	streamRows func(sums []float32, x []byte, plane int,
-		codes []byte, codeStride int, scales []byte, scaleStride, rows, blocks int)
+	intTiled func(sums []float32, sumStride int, x []byte, xStride, rows int,
+		tile []byte, scales []float32, scaleStride, blocks int, ahead uintptr)
+}
+
+// With every load of codes, the awqKernels prefetch those that lie ahead bytes further on.
+type awqKernels struct {
+	expand       func(dst []float32, codes []byte, zeros, scales []float32, count int)
+	decodeBytes  func(tile []byte, panelBytes int, codes []byte, codeStride int, zeros []byte, ahead, depth int)
+	decodeFloats func(tile []byte, panelBytes int,
+		codes []byte, codeStride int, zeros []byte, ahead int, scales []float32, rounder float32, depth int)
+	intDirect func(sums []float32, x []byte,
+		codes []byte, codeStride int, zeros []byte, ahead int, scales []float32, chunks int)
+	floatDirect func(sums, x []float32,
+		codes []byte, codeStride int, zeros []byte, ahead int, scales []float32, rounder float32, depth, chunks int)
 }
 
 // halfKernels are those that differ between bfloat16 and float16.
@@ -58,13 +73,13 @@ type halfKernels struct {
 
 // A kernel with a parameter ahead prefetches from there as many bytes as it consumes. The address need not be valid.
 type (
-	scaleKernel   func(dst []float32, src []byte, blocks int, skip uint32, ahead uintptr)
-	productKernel func(sums []float32, sumStride int, x []byte, xStride, rows int,
-		codes []byte, scales []float32, blocks int, ahead uintptr)
+	scaleKernel  func(dst []float32, src []byte, blocks int, skip uint32, ahead uintptr)
+	directKernel func(sums []float32, sumStride int, x []byte, xStride, rows int,
+		scales []float32, codes []byte, rowStride, pieceStride, pieces int, ahead uintptr)
 )
 
-type awqKernel func(dst []float32, rowStride, panelStride int,
-	codes []byte, codeStride int, zeros, scales []float32, rounder float32, depth, panels int)
+// lanes is the number of floats in a vector.
+func (s *instructionSet) lanes() int { return s.panel / 2 }
 
 func (s *instructionSet) forFormat(format quant.Format) *blockKernels {
 	if format == quant.NVFP4 {

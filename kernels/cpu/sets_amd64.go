@@ -24,47 +24,53 @@ func vectorSets() []*instructionSet {
 }
 
 var avx2 = instructionSet{
-	name: "avx2", panel: 16, macsPerNano: 40,
+	name: "avx2", panel: 16, macsPerNano: 40, floatDirectRows: 2,
 	mx: blockKernels{
 		block: quant.MXBlock, maxima: maximaMXAVX2, encode: encodeMXAVX2, expand: expandMXAVX2,
-		scalesGathered: scalesE8M0AVX2, decodeTile: decodeTileMXAVX2,
-		intProduct: intProductMXAVX2, intPartials: intPartialsMXAVX2,
-		floatProduct: floatProductMXAVX2, streamRows: streamRowsMXAVX2,
+		roundBlocks: roundBlocksMXAVX2, correctBlocks: correctBlocksMXAVX2,
+		scalesGathered: scalesE8M0AVX2, decodeFloats: decodeFloatsMXAVX2,
+		intDirect: intDirectMXAVX2, floatDirect: floatDirectMXAVX2, intTiled: intTiledMXAVX2,
 	},
 	nv: blockKernels{
 		block: quant.NVBlock, maxima: maximaNVAVX2, encode: encodeNVAVX2, expand: expandNVAVX2,
-		scalesGathered: scalesE4M3AVX2, decodeTile: decodeTileNVAVX2,
-		intProduct: intProductNVAVX2, intPartials: intPartialsNVAVX2,
-		floatProduct: floatProductNVAVX2, streamRows: streamRowsNVAVX2,
+		roundBlocks: roundBlocksNVAVX2, correctBlocks: correctBlocksNVAVX2,
+		scalesGathered: scalesE4M3AVX2, decodeFloats: decodeFloatsNVAVX2,
+		intDirect: intDirectNVAVX2, floatDirect: floatDirectNVAVX2, intTiled: intTiledNVAVX2,
 	},
 	bf16:    halfKernels{widenBF16AVX2, narrowBF16AVX2},
 	f16:     halfKernels{widenF16AVX2, narrowF16AVX2},
 	combine: combineAVX2, addSquares: addSquaresAVX2, weigh: weighAVX2,
-	gather: gatherAVX2, scalesShuffled: scalesShuffledAVX2, tileProduct: tileProductAVX2,
-	awqExpand: awqExpandAVX2, awqDecode: awqDecodeAVX2, awqProduct: awqProductAVX2,
-	streamGroup: streamGroupAVX2, tryGrids: tryGridsAVX2,
+	gather: gatherAVX2, scalesShuffled: scalesShuffledAVX2,
+	decodeBytes: decodeBytesAVX2, floatTiled: floatTiledAVX2, tryGrids: tryGridsAVX2,
+	awq: awqKernels{
+		expand: awqExpandAVX2, decodeBytes: awqDecodeBytesAVX2, decodeFloats: awqDecodeFloatsAVX2,
+		intDirect: awqIntDirectAVX2, floatDirect: awqFloatDirectAVX2,
+	},
 }
 
 var avx512 = instructionSet{
-	name: "avx512", panel: 32, macsPerNano: 60,
+	name: "avx512", panel: 32, macsPerNano: 60, floatDirectRows: 4,
 	mx: blockKernels{
 		block: quant.MXBlock, maxima: maximaMXAVX512, encode: encodeMXAVX512, expand: expandMXAVX512,
-		scalesGathered: scalesE8M0AVX512, decodeTile: decodeTileMXAVX512,
-		intProduct: intProductMXAVX512, intPartials: intPartialsMXAVX512,
-		floatProduct: floatProductMXAVX512, streamRows: streamRowsMXAVX512,
+		roundBlocks: roundBlocksMXAVX2, correctBlocks: correctBlocksMXAVX512,
+		scalesGathered: scalesE8M0AVX512, decodeFloats: decodeFloatsMXAVX512,
+		intDirect: intDirectMXAVX512, floatDirect: floatDirectMXAVX512, intTiled: intTiledMXAVX512,
 	},
 	nv: blockKernels{
 		block: quant.NVBlock, maxima: maximaNVAVX512, encode: encodeNVAVX512, expand: expandNVAVX512,
-		scalesGathered: scalesE4M3AVX512, decodeTile: decodeTileNVAVX512,
-		intProduct: intProductNVAVX512, intPartials: intPartialsNVAVX512,
-		floatProduct: floatProductNVAVX512, streamRows: streamRowsNVAVX512,
+		roundBlocks: roundBlocksNVAVX2, correctBlocks: correctBlocksNVAVX512,
+		scalesGathered: scalesE4M3AVX512, decodeFloats: decodeFloatsNVAVX512,
+		intDirect: intDirectNVAVX512, floatDirect: floatDirectNVAVX512, intTiled: intTiledNVAVX512,
 	},
 	bf16:    halfKernels{widenBF16AVX512, narrowBF16AVX512},
 	f16:     halfKernels{widenF16AVX512, narrowF16AVX512},
 	combine: combineAVX512, addSquares: addSquaresAVX512, weigh: weighAVX512,
-	gather: gatherAVX2, scalesShuffled: scalesShuffledAVX512, tileProduct: tileProductAVX512,
-	awqExpand: awqExpandAVX512, awqDecode: awqDecodeAVX512, awqProduct: awqProductAVX512,
-	streamGroup: streamGroupAVX512, tryGrids: tryGridsAVX512,
+	gather: gatherAVX2, scalesShuffled: scalesShuffledAVX512,
+	decodeBytes: decodeBytesAVX512, floatTiled: floatTiledAVX512, tryGrids: tryGridsAVX512,
+	awq: awqKernels{
+		expand: awqExpandAVX512, decodeBytes: awqDecodeBytesAVX512, decodeFloats: awqDecodeFloatsAVX512,
+		intDirect: awqIntDirectAVX512, floatDirect: awqFloatDirectAVX512,
+	},
 }
 
 // standardFloats keeps the goroutine on its thread, and makes that keep subnormals until restoreFloats.

@@ -6,13 +6,13 @@ import (
 	"aiter_go/quant"
 )
 
-// A few rows of 16-bit activations are split, without any rounding, into rows of digits in base 128 that share an
+// A few rows of 16-bit activations are split, without any rounding, into rows of digits in base 256 that share an
 // exponent in each block. Three or four rows of the integer kernel are faster than decoding the weights to floats.
 const (
 	maxDigits = 4
-	digitBits = 7 // digits from -64 to 64 keep AVX2's 16-bit sums from overflowing
+	digitBits = 8
 	// splitBits is how far the last digit's unit lies below the leading bit of a block's largest value.
-	splitBits = maxDigits*digitBits - 2
+	splitBits = maxDigits*digitBits - 3
 	// leastSplitExponent keeps that unit, times any E4M3 scale, a normal number.
 	leastSplitExponent = -60
 )
@@ -50,11 +50,14 @@ func (w *worker) split(format *blockKernels, d *digitRows, values []float32, row
 		needed = max(needed, splitBlock(&to, values[i*d.block:][:d.block], largest))
 	}
 	d.needed[first/segment*d.rows+row] = needed
+	for digit := range maxDigits {
+		format.correctBlocks(d.row(digit*d.rows + row)[d.offset(first):], blocks)
+	}
 }
 
 // splitBlock returns the number of digits that the values need.
 func splitBlock(to *[maxDigits]intBlock, values []float32, largest uint32) byte {
-	const half, mask = 1 << (digitBits - 1), 1<<digitBits - 1
+	const halves = 0x808080 // make the lesser digits unsigned
 	exponent := int(largest>>23) - 127
 	if largest == 0 {
 		exponent = 0
@@ -63,7 +66,6 @@ func splitBlock(to *[maxDigits]intBlock, values []float32, largest uint32) byte 
 		return maxDigits + 1
 	}
 	factor := e8m0Values[quant.E8M0One+splitBits-exponent]
-	var sums [maxDigits]int32
 	var seen int32
 	for k, v := range values {
 		scaled := v * factor
@@ -72,14 +74,11 @@ func splitBlock(to *[maxDigits]intBlock, values []float32, largest uint32) byte 
 			return maxDigits + 1
 		}
 		seen |= whole
-		biased, at := whole+(half|half<<digitBits|half<<(2*digitBits)), intOrder(k)
-		a, b := biased>>(3*digitBits), biased>>(2*digitBits)&mask-half
-		c, d := biased>>digitBits&mask-half, biased&mask-half
-		to[0][at], to[1][at], to[2][at], to[3][at] = byte(a), byte(b), byte(c), byte(d)
-		sums[0], sums[1], sums[2], sums[3] = sums[0]+a, sums[1]+b, sums[2]+c, sums[3]+d
+		digits, at := (whole+halves)^halves, intOrder(k)
+		to[0][at], to[1][at], to[2][at], to[3][at] = byte(digits>>24), byte(digits>>16), byte(digits>>8), byte(digits)
 	}
 	for digit, unit := maxDigits-1, 1/factor; digit >= 0; digit, unit = digit-1, unit*(1<<digitBits) {
-		to[digit].setTrailer(sums[digit], unit/2)
+		to[digit].setHalfUnit(unit / 2)
 	}
 	return byte(max(maxDigits-bits.TrailingZeros32(uint32(seen))/digitBits, 1))
 }

@@ -28,9 +28,10 @@ const (
 // call is the state that the threads of one operator call share.
 type call struct {
 	*instructionSet
-	host     backend.Host
-	nextPoll time.Time
-	failure  atomic.Pointer[error]
+	host      backend.Host
+	invariant bool
+	nextPoll  time.Time
+	failure   atomic.Pointer[error]
 }
 
 func newCall(host backend.Host) *call {

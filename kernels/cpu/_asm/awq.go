@@ -2,67 +2,197 @@ package main
 
 import (
 	. "github.com/mmcloughlin/avo/build"
+	. "github.com/mmcloughlin/avo/operand"
+	"github.com/mmcloughlin/avo/reg"
 )
 
-// awq writes the kernels that decode rows of AWQ words, and either store the weights or multiply by them.
+// The products take AWQ's columns in chunks: a vector of words. They give eight vectors, and lane i of vector c is
+// column c of word i. Scales and sums come in that order. Each load of codes prefetches those ahead bytes further on.
+const awqSource = "codes []byte, codeStride int, zeros []byte, ahead int"
+
+// awqColumn returns the column of a word's nibble.
+func awqColumn(nibble int) int { return nibble%4*2 + nibble/4 }
+
 func (m *machine) awq() {
-	const source = "codes []byte, codeStride int, zeros, scales []float32, rounder float32, depth, panels int)"
-	for _, name := range []string{"awqExpand", "awqDecode"} {
-		m.kernel(name, "(dst []float32, rowStride, panelStride int, "+source, func() {
-			row, rowStride, panelStride := pointer("dst"), integer("rowStride"), integer("panelStride")
-			m.eachAWQRow(name == "awqDecode", func(eachPanel func(func(w [2]vector))) {
-				dst := clone(row)
-				eachPanel(func(w [2]vector) {
-					VMOVUPS(w[0], dst)
-					VMOVUPS(w[1], dst.Offset(m.bytes()))
-					LEAQ(dst.Idx(panelStride, 4), dst.Base)
-				})
-				LEAQ(row.Idx(rowStride, 4), row.Base)
-			})
-		})
-	}
-	m.kernel("awqProduct", "(sums, x []float32, "+source, func() {
-		x := pointer("x")
-		m.eachAWQRow(true, func(eachPanel func(func(w [2]vector))) {
-			sums, value := pointer("sums"), m.broadcast(x)
-			eachPanel(func(w [2]vector) {
-				m.addProduct(sums, w[0], value)
-				m.addProduct(sums.Offset(m.bytes()), w[1], value)
-				advance(sums, 2*m.bytes())
-			})
-			advance(x, 4)
+	m.awqExpand()
+	m.awqFloatKernels()
+	m.awqIntKernels()
+}
+
+// awqExpand decodes a row in the order of its columns.
+func (m *machine) awqExpand() {
+	m.kernel("awqExpand", "(dst []float32, codes []byte, zeros, scales []float32, count int)", func() {
+		dst, codes, zeros, scales := pointer("dst"), pointer("codes"), pointer("zeros"), pointer("scales")
+		nibbles := m.nibbleLoader(func(i int) int { return i%2*16 + i/2*4 })
+		m.while(integer("count"), m.lanes, func() {
+			steps := m.do(VSUBPS, zeros, m.do(VCVTDQ2PS, m.do(VANDPS, m.bits(15), nibbles(codes))))
+			VMOVUPS(m.do(VMULPS, scales, steps), dst)
+			advance(codes, m.lanes/2)
+			for _, p := range []Mem{dst, zeros, scales} {
+				advance(p, m.bytes())
+			}
 		})
 	})
 }
 
-// eachAWQRow emits body for every k. The body gets the loop over that row's panels.
-func (m *machine) eachAWQRow(round bool, body func(eachPanel func(use func(w [2]vector)))) {
-	row, stride := pointer("codes"), integer("codeStride")
-	rounder, low := m.scalar("rounder"), m.load(m.bits(15))
-	nibbles := m.nibbleLoader(func(i int) int { return i%2*16 + i/2*4 })
+// biasedNibbles emits each nibble of the words at from as a float, with a power of 2 added that depends on its column.
+// Three nibbles at a time are moved to the top of a mantissa, where the sum needs at most 13 bits, so that its product
+// with a 16-bit scale is exact.
+func (m *machine) biasedNibbles(from Mem, use func(column int, v vector)) {
+	const lowest = 11
+	for first := 0; first < 8; first += 3 {
+		var moved vector
+		if shift := lowest - 4*first; shift > 0 {
+			moved = m.do(VPSLLD, U8(shift), m.load(from))
+		} else {
+			moved = m.do(VPSRLD, U8(-shift), m.load(from))
+		}
+		VORPS(m.bits(0x7F800000), moved, moved)
+		for nibble := first; nibble < min(first+3, 8); nibble++ {
+			bit := lowest + 4*(nibble-first)
+			use(awqColumn(nibble), m.do(VANDPS, m.bits(uint32(127+23-bit)<<23|15<<bit), moved))
+		}
+	}
+}
+
+// eachAWQRow emits body for every row of a chunk. The body gets what emits the row's rounded weights.
+func (m *machine) eachAWQRow(first, zeros, scales, biases Mem, body func(weights func(use func(int, vector)))) {
+	m.biasedNibbles(zeros, func(column int, zero vector) {
+		VMOVUPS(m.do(VMULPS, scales.Offset(column*m.bytes()), zero), biases.Offset(column*m.bytes()))
+	})
+	codes, ahead, rounder := clone(first), integer("ahead"), m.scalar("rounder")
 	m.while(integer("depth"), 1, func() {
-		body(func(use func([2]vector)) {
-			codes, zeros, scales := clone(row), pointer("zeros"), pointer("scales")
-			m.while(integer("panels"), 1, func() {
-				PREFETCHT0(codes.Idx(stride, 8)) // the processor's own prefetcher does not follow strides of a page
-				var w [2]vector
-				for side := range w {
-					code := nibbles(codes.Offset(side * m.lanes / 2))
-					steps := m.do(VSUBPS, zeros.Offset(side*m.bytes()), m.do(VCVTDQ2PS, m.do(VANDPS, low, code)))
-					w[side] = m.do(VMULPS, scales.Offset(side*m.bytes()), steps)
-					if round { // w * rounder + w has no room for the low bits of w
-						sum := m.load(w[side])
-						VFMADD231PS(rounder, w[side], sum)
-						VFNMADD231PS(rounder, w[side], sum)
-						w[side] = sum
-					}
-				}
-				use(w)
-				advance(codes, m.lanes)
-				advance(zeros, 2*m.bytes())
-				advance(scales, 2*m.bytes())
+		PREFETCHT1(codes.Idx(ahead, 1))
+		body(func(use func(int, vector)) {
+			m.biasedNibbles(codes, func(column int, w vector) {
+				VFMSUB213PS(biases.Offset(column*m.bytes()), m.load(scales.Offset(column*m.bytes())), w)
+				sum := m.load(w) // w * rounder + w has no room for the low bits of w
+				VFMADD231PS(rounder, w, sum)
+				VFNMADD231PS(rounder, w, sum)
+				use(column, sum)
 			})
 		})
-		ADDQ(stride, row.Base)
+		ADDQ(argument("codeStride"), codes.Base)
+	})
+}
+
+// eachChunk emits body for every chunk of a direct product.
+func (m *machine) eachChunk(body func(sums, codes, zeros, scales Mem)) {
+	sums, codes, zeros, scales := pointer("sums"), pointer("codes"), pointer("zeros"), pointer("scales")
+	m.while(integer("chunks"), 1, func() {
+		body(sums, codes, zeros, scales)
+		advance(codes, m.bytes())
+		advance(zeros, m.bytes())
+		advance(sums, 8*m.bytes())
+		advance(scales, 8*m.bytes())
+	})
+}
+
+// tileColumn returns where a column's vector lies in the four panels of a chunk.
+func (m *machine) tileColumn(panels rowCursor, column int) Mem {
+	return panels.row(column / 2).Offset(column % 2 * m.bytes())
+}
+
+func (m *machine) awqFloatKernels() {
+	const source = awqSource + ", scales []float32, rounder float32, depth"
+	m.kernel("awqFloatDirect", "(sums, x []float32, "+source+", chunks int)", func() {
+		biases := m.local(8 * m.bytes())
+		m.eachChunk(func(sums, codes, zeros, scales Mem) {
+			var partial [8]vector
+			for column := range partial {
+				partial[column] = m.zero()
+			}
+			x := pointer("x")
+			m.eachAWQRow(codes, zeros, scales, biases, func(weights func(func(int, vector))) {
+				value := m.broadcast(x)
+				weights(func(column int, w vector) { VFMADD231PS(value, w, partial[column]) })
+				advance(x, 4)
+			})
+			for column, sum := range partial {
+				VMOVUPS(m.do(VADDPS, sums.Offset(column*m.bytes()), sum), sums.Offset(column*m.bytes()))
+			}
+		})
+	})
+	m.kernel("awqDecodeFloats", "(tile []byte, panelBytes int, "+source+" int)", func() {
+		panels, biases := newRowCursor(pointer("tile"), integer("panelBytes"), 4), m.local(8*m.bytes())
+		m.eachAWQRow(pointer("codes"), pointer("zeros"), pointer("scales"), biases, func(weights func(func(int, vector))) {
+			weights(func(column int, w vector) { VMOVUPS(w, m.tileColumn(panels, column)) })
+			panels.advance(2 * m.bytes())
+		})
+	})
+}
+
+// nibbleQuads emits each column of four rows of words, with a byte for each row in every lane.
+func (m *machine) nibbleQuads(rows [4]Mem, use func(column int, v vector)) {
+	byPosition := m.byteTable(func(i int) byte { return byte(i%4*4 + i/4) })
+	var pairs [2][2]vector
+	for i := range pairs {
+		a, b := m.do(VPSHUFB, byPosition, m.load(rows[2*i])), m.do(VPSHUFB, byPosition, m.load(rows[2*i+1]))
+		pairs[i] = [2]vector{m.do(VPUNPCKLBW, b, a), m.do(VPUNPCKHBW, b, a)}
+	}
+	for position := range 4 {
+		unpack := []func(...Op){VPUNPCKLWD, VPUNPCKHWD}[position%2]
+		bytes := m.do(unpack, pairs[1][position/2], pairs[0][position/2])
+		for high := range 2 {
+			use(awqColumn(2*position+high), m.nibbleBytes(bytes, high, m.bits(0x0F0F0F0F)))
+		}
+	}
+}
+
+// eachAWQStep emits body for every four rows of a chunk, in the order of an intBlock. The body gets what emits their
+// codes, less the zero points and plus weightOffset.
+func (m *machine) eachAWQStep(first, zeros, offsets Mem, depth reg.Register, body func(weights func(func(int, vector)))) {
+	m.nibbleQuads([4]Mem{zeros, zeros, zeros, zeros}, func(column int, zero vector) {
+		VMOVUPS(m.do(VPSUBB, zero, m.load(m.bits(weightOffset*0x01010101))), offsets.Offset(column*m.bytes()))
+	})
+	codes, ahead, stride := clone(first), integer("ahead"), integer("codeStride")
+	m.while(depth, 8, func() {
+		for range 2 {
+			third, next := clone(codes.Idx(stride, 4)), clone(codes.Idx(ahead, 1))
+			for i := range 4 {
+				if PREFETCHT1(next); i < 3 {
+					LEAQ(next.Idx(stride, 2), next.Base)
+				}
+			}
+			body(func(use func(int, vector)) {
+				m.nibbleQuads([4]Mem{codes, codes.Idx(stride, 2), third, third.Idx(stride, 2)}, func(column int, v vector) {
+					use(column, m.do(VPADDB, offsets.Offset(column*m.bytes()), v))
+				})
+			})
+			ADDQ(stride, codes.Base)
+		}
+		LEAQ(codes.Idx(stride, 2), codes.Base)
+		LEAQ(codes.Idx(stride, 4), codes.Base)
+	})
+}
+
+func (m *machine) awqIntKernels() {
+	const block = 32
+	m.kernel("awqIntDirect", "(sums []float32, x []byte, "+awqSource+", scales []float32, chunks int)", func() {
+		offsets := m.local(8 * m.bytes())
+		m.eachChunk(func(sums, codes, zeros, scales Mem) {
+			x, depth := pointer("x"), GP64()
+			var dots [8]vector
+			for column := range dots {
+				dots[column] = m.broadcast(x.Offset(block))
+			}
+			MOVQ(U32(block), depth)
+			m.eachAWQStep(codes, zeros, offsets, depth, func(weights func(func(int, vector))) {
+				weights(func(column int, w vector) { m.addDot(dots[column], w, m.broadcast(x)) })
+				advance(x, 4)
+			})
+			unit := m.broadcast(x.Offset(4))
+			for column, dot := range dots {
+				scale := m.do(VMULPS, scales.Offset(column*m.bytes()), unit)
+				m.addProduct(sums.Offset(column*m.bytes()), m.dotToFloat(dot), scale)
+			}
+		})
+	})
+	m.kernel("awqDecodeBytes", "(tile []byte, panelBytes int, "+awqSource+", depth int)", func() {
+		panels, offsets := newRowCursor(pointer("tile"), integer("panelBytes"), 4), m.local(8*m.bytes())
+		m.eachAWQStep(pointer("codes"), pointer("zeros"), offsets, integer("depth"), func(weights func(func(int, vector))) {
+			weights(func(column int, w vector) { VMOVUPS(w, m.tileColumn(panels, column)) })
+			panels.advance(2 * m.bytes())
+		})
 	})
 }

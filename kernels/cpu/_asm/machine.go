@@ -44,6 +44,20 @@ func (m *machine) load(from Op) vector { return m.do(VMOVUPS, from) }
 
 func (m *machine) broadcast(from Op) vector { return m.do(VBROADCASTSS, from) }
 
+func (m *machine) zero() vector {
+	v := m.vector()
+	VXORPS(v, v, v)
+	return v
+}
+
+// local returns memory on the stack that starts a cache line.
+func (m *machine) local(bytes int) Mem {
+	Attributes(0) // the frame may be too large for NOSPLIT
+	memory := clone(AllocLocal(bytes + 64).Offset(63))
+	ANDQ(I8(-64), memory.Base)
+	return memory
+}
+
 // table returns a constant vector, given the value of each lane.
 func (m *machine) table(lane func(i int) uint32) Mem {
 	words := make([]uint32, m.lanes)
@@ -122,6 +136,27 @@ func (m *machine) while(count reg.Register, step int, body func()) {
 	JGE(LabelRef(loop))
 	Label(done)
 	ADDQ(U32(step), count)
+}
+
+// unless emits a body that the jump skips.
+func (m *machine) unless(jump func(Op), body func()) {
+	m.labels++
+	skip := fmt.Sprint("skip", m.labels)
+	jump(LabelRef(skip))
+	body()
+	Label(skip)
+}
+
+// either emits two bodies, of which the jump chooses the second.
+func (m *machine) either(jump func(Op), first, second func()) {
+	m.labels++
+	done := fmt.Sprint("done", m.labels)
+	m.unless(jump, func() {
+		first()
+		JMP(LabelRef(done))
+	})
+	second()
+	Label(done)
 }
 
 // prefetch asks for the next bytes at ahead, and moves it on.

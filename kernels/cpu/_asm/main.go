@@ -31,28 +31,31 @@ func main() {
 	if !ok {
 		log.Fatalf("unknown instruction set %q", *name)
 	}
-	if !m.wide {
-		// AVX-512 borrows this: 16 rows at once would overflow a set of the L1 cache when their stride is a power of 2.
+	if !m.wide { // AVX-512 borrows these
 		m.gather()
 		floatControl()
+		for _, f := range formats {
+			m.roundBlocks(f)
+		}
 	}
 	m.conversions()
 	m.combine()
 	m.norms()
 	m.scaleDecoders()
-	m.tileProduct()
+	m.decodeBytes()
+	m.floatTiled()
 	m.awq()
-	m.streamGroup()
+	m.tryGrids()
 	for _, f := range formats {
 		m.maxima(f)
 		m.encode(f)
 		m.expand(f)
-		m.intProduct(f)
-		m.floatProduct(f)
-		m.decodeTile(f)
-		m.streamRows(f)
+		m.correctBlocks(f)
+		m.decodeFloats(f)
+		m.intDirect(f)
+		m.floatDirect(f)
+		m.intTiled(f)
 	}
-	m.tryGrids()
 	Generate()
 	if !m.wide {
 		refuseHighRegisters(flag.Lookup("out").Value.String())

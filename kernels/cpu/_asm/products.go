@@ -5,13 +5,12 @@ import (
 	. "github.com/mmcloughlin/avo/operand"
 )
 
-// Every product adds rows of activations times one panel of weights to rows of sums. A lane owns a row of the
-// weights, so nothing is ever added across lanes.
-const (
-	productRows    = "(sums []float32, sumStride int, x []byte, xStride, rows int, "
-	packedProduct  = productRows + "codes []byte, scales []float32, blocks int, ahead uintptr)"
-	decodedProduct = productRows + "tile []float32, depth int)"
-)
+// Every product adds rows of activations times weights to rows of sums. A lane owns a row of the weights, so nothing
+// is ever added across lanes. Direct products decode one vector of rows in registers; the others read a decoded panel.
+const productRows = "(sums []float32, sumStride int, x []byte, xStride, rows int, "
+
+// shortRun is the number of products that the direct float kernels sum before they add them to the rest.
+const shortRun = 16
 
 // eachHeight emits body for the largest of the heights that still fits, until no rows are left.
 func (m *machine) eachHeight(heights []int, body func(height int, sums Mem, x rowCursor)) {
@@ -40,87 +39,38 @@ func eachSumRow(sums Mem, height int, body func(row int, at Mem)) {
 	}
 }
 
-// eachBlock emits body for every block of a packed panel. A block of x takes xBytes.
-func (m *machine) eachBlock(f format, x rowCursor, xBytes int, body func(codes, scales Mem)) {
-	codes, scales, ahead := pointer("codes"), pointer("scales"), Mem{Base: integer("ahead")}
-	m.while(integer("blocks"), 1, func() {
-		body(codes, scales)
-		prefetch(ahead, f.block*m.lanes)
-		advance(codes, f.block*m.lanes)
-		advance(scales, 2*m.bytes())
-		x.advance(xBytes)
-	})
-}
+// An adder emits the addition of a * b to each row of sums, and may overwrite a.
+type adder func(factors func(row int) (a, b vector))
 
-// intProduct multiplies doubled E2M1 values as bytes, the weights with 12 added to make them unsigned.
-// AVX2 sums a block in 16 bits, which hold its largest sum, 9216.
-func (m *machine) intProduct(f format) {
-	m.kernel("intProduct"+f.name, packedProduct, func() {
-		block := m.intBlock(f)
-		m.eachHeight(pick(m, []int{4, 3, 2, 1}, []int{8, 6, 4, 3, 2, 1}), func(height int, sums Mem, x rowCursor) {
-			m.eachBlock(f, x, f.block+8, func(codes, scales Mem) { block(height, sums, x, codes, scales) })
-		})
-	})
-	m.kernel("intPartials"+f.name, packedProduct, func() {
-		block, x := m.intBlock(f), newRowCursor(pointer("x"), nil, 1)
-		partial, next := m.partials(pointer("sums"))
-		m.eachBlock(f, x, f.block+8, func(codes, scales Mem) {
-			block(1, partial, x, codes, scales)
-			next()
-		})
-	})
-}
-
-// intBlock loads its constants, and returns what emits the product of one block.
-func (m *machine) intBlock(f format) func(height int, sums Mem, x rowCursor, codes, scales Mem) {
-	table, mask := m.unsignedTable(), m.load(m.bits(0x0F0F0F0F))
-	return func(height int, sums Mem, x rowCursor, codes, scales Mem) {
-		dots := make([][2]vector, height)
-		for step := range f.block / 4 {
-			var w [2]vector
-			for side := range w {
-				words := m.load(codes.Offset((step/2*2 + side) * m.bytes()))
-				w[side] = m.do(VPSHUFB, m.nibbleBytes(words, step%2, mask), table)
-			}
-			for row := range dots {
-				four := m.broadcast(x.row(row).Offset(4 * step))
-				for side := range w {
-					dots[row][side] = m.addDot(dots[row][side], w[side], four, x.row(row).Offset(f.block))
+// direct emits a direct product, with a body for each number of rows.
+// Up to heldRows of them keep their sums in registers.
+func (m *machine) direct(name string, mostRows, heldRows int, body func(height int, x rowCursor, scales Mem, add adder)) {
+	m.kernel(name, productRows+"scales []float32, "+fp4Source, func() {
+		for height := 1; height <= mostRows; height++ {
+			CMPQ(argument("rows"), U32(height))
+			m.unless(JNE, func() {
+				x, scales := newRowCursor(pointer("x"), integer("xStride"), height), pointer("scales")
+				if height > heldRows {
+					body(height, x, scales, func(factors func(int) (vector, vector)) {
+						eachSumRow(pointer("sums"), height, func(row int, at Mem) {
+							a, b := factors(row)
+							m.addProduct(at, a, b)
+						})
+					})
+					return
 				}
-			}
+				sums := make([]vector, height)
+				eachSumRow(pointer("sums"), height, func(row int, at Mem) { sums[row] = m.load(at) })
+				body(height, x, scales, func(factors func(int) (vector, vector)) {
+					for row, sum := range sums {
+						a, b := factors(row)
+						VFMADD231PS(a, b, sum)
+					}
+				})
+				eachSumRow(pointer("sums"), height, func(row int, at Mem) { VMOVUPS(sums[row], at) })
+			})
 		}
-		eachSumRow(sums, height, func(row int, at Mem) {
-			xScale := m.broadcast(x.row(row).Offset(f.block + 4))
-			for side, dot := range dots[row] {
-				if !m.wide {
-					dot = m.do(VPMADDWD, m.bits(0x10001), dot)
-					VPADDD(m.broadcast(x.row(row).Offset(f.block)), dot, dot)
-				}
-				scale := m.do(VMULPS, scales.Offset(side*m.bytes()), xScale)
-				m.addProduct(at.Offset(side*m.bytes()), m.do(VCVTDQ2PS, dot), scale)
-			}
-		})
-	}
-}
-
-func (m *machine) unsignedTable() vector {
-	return m.load(m.byteTable(func(code int) byte { return byte(2*e2m1(code) + 12) }))
-}
-
-// addDot adds products of bytes to dot, which is nil at first. AVX-512 then starts from the word at correction.
-func (m *machine) addDot(dot, unsigned vector, signed Op, correction Mem) vector {
-	switch {
-	case m.wide:
-		if dot == nil {
-			dot = m.broadcast(correction)
-		}
-		VPDPBUSD(signed, unsigned, dot)
-	case dot == nil:
-		dot = m.do(VPMADDUBSW, signed, unsigned)
-	default:
-		VPADDW(m.do(VPMADDUBSW, signed, unsigned), dot, dot)
-	}
-	return dot
+	})
 }
 
 // addProduct adds a * b to memory, and overwrites a.
@@ -129,28 +79,68 @@ func (m *machine) addProduct(to Mem, a, b vector) {
 	VMOVUPS(a, to)
 }
 
-// floatProduct decodes weights in registers. Four chains of sums hide the latency, and keep rounding errors small.
-func (m *machine) floatProduct(f format) {
-	m.kernel("floatProduct"+f.name, packedProduct, func() {
-		decode := m.floatDecoder()
-		m.eachHeight(pick(m, []int{2, 1}, []int{4, 2, 1}), func(height int, sums Mem, x rowCursor) {
-			m.eachBlock(f, x, 4*f.block, func(codes, scales Mem) {
-				for side := range 2 {
-					chains := make([][4]vector, height)
-					for word := range f.block / 8 {
-						decode(codes.Offset((2*word+side)*m.bytes()), func(k int, w vector) {
-							for row := range chains {
-								m.addScaled(&chains[row][k%4], w, x.row(row).Offset(4*(8*word+k)))
-							}
-						})
+// addDot adds products of bytes to a dot product that started from its intBlock's correction.
+// AVX2 sums in 16 bits, which may wrap round on the way but hold the end result: at most 16 * 15 * 128.
+func (m *machine) addDot(dot, unsigned, signed vector) {
+	if m.wide {
+		VPDPBUSD(signed, unsigned, dot)
+	} else {
+		VPADDW(m.do(VPMADDUBSW, signed, unsigned), dot, dot)
+	}
+}
+
+func (m *machine) dotToFloat(dot vector) vector {
+	if !m.wide {
+		dot = m.do(VPMADDWD, m.bits(0x10001), dot)
+	}
+	return m.do(VCVTDQ2PS, dot)
+}
+
+func (m *machine) intDirect(f format) {
+	m.direct("intDirect"+f.name, 4, pick(m, 2, 4), func(height int, x rowCursor, scales Mem, add adder) {
+		decode := m.byteDecoder()
+		m.eachPiece(func(words []vector) {
+			for block := range 32 / f.block {
+				at := func(row, offset int) Mem { return x.row(row).Offset(block*(f.block+8) + offset) }
+				dots := make([]vector, height)
+				for row := range dots {
+					dots[row] = m.broadcast(at(row, f.block))
+				}
+				for step := range f.block / 4 {
+					w := decode(words[block*f.block/8+step/2], step%2)
+					for row, dot := range dots {
+						m.addDot(dot, w, m.broadcast(at(row, 4*step)))
 					}
-					eachSumRow(sums, height, func(row int, at Mem) {
-						c := chains[row]
-						sum := m.do(VADDPS, m.do(VADDPS, c[0], c[1]), m.do(VADDPS, c[2], c[3]))
-						m.addProduct(at.Offset(side*m.bytes()), sum, m.load(scales.Offset(side*m.bytes())))
+				}
+				add(func(row int) (vector, vector) {
+					unit := m.broadcast(at(row, f.block+4))
+					return m.dotToFloat(dots[row]), m.do(VMULPS, scales.Offset(block*2*m.bytes()), unit)
+				})
+			}
+			advance(scales, 32/f.block*2*m.bytes())
+			x.advance(32 / f.block * (f.block + 8))
+		})
+	})
+}
+
+func (m *machine) floatDirect(f format) {
+	m.direct("floatDirect"+f.name, pick(m, 2, 4), pick(m, 0, 4), func(height int, x rowCursor, scales Mem, add adder) {
+		decode := m.floatDecoder()
+		m.eachPiece(func(words []vector) {
+			for first := 0; first < 32; first += shortRun {
+				chains := make([]vector, height)
+				for word := first / 8; word < (first+shortRun)/8; word++ {
+					decode(words[word], func(k int, w vector) {
+						for row := range chains {
+							m.addScaled(&chains[row], w, x.row(row).Offset(4*(8*word+k)))
+						}
 					})
 				}
-			})
+				scale := m.load(scales.Offset(first / f.block * 2 * m.bytes()))
+				add(func(row int) (vector, vector) { return chains[row], scale })
+			}
+			advance(scales, 32/f.block*2*m.bytes())
+			x.advance(4 * 32)
 		})
 	})
 }
@@ -167,31 +157,71 @@ func (m *machine) addScaled(sum *vector, v vector, factor Mem) {
 	}
 }
 
-func (m *machine) tileProduct() {
-	m.kernel("tileProduct", decodedProduct, func() {
-		m.eachHeight(pick(m, []int{6, 4, 2, 1}, []int{12, 8, 4, 2, 1}), func(height int, sums Mem, x rowCursor) {
-			partial := make([][2]vector, height)
-			for row := range partial {
-				for side := range 2 {
-					partial[row][side] = m.load(m.bits(0))
+func (m *machine) intTiled(f format) {
+	const signature = productRows + "tile []byte, scales []float32, scaleStride, blocks int, ahead uintptr)"
+	m.kernel("intTiled"+f.name, signature, func() {
+		m.eachHeight(pick(m, []int{4, 3, 2, 1}, []int{8, 6, 4, 3, 2, 1}), func(height int, sums Mem, x rowCursor) {
+			tile, scales, ahead := pointer("tile"), pointer("scales"), Mem{Base: integer("ahead")}
+			m.while(integer("blocks"), 1, func() {
+				dots := make([][2]vector, height)
+				for row := range dots {
+					dots[row] = [2]vector{m.broadcast(x.row(row).Offset(f.block)), m.broadcast(x.row(row).Offset(f.block))}
 				}
-			}
-			tile := pointer("tile")
-			m.while(integer("depth"), 1, func() {
-				w := [2]vector{m.load(tile), m.load(tile.Offset(m.bytes()))}
-				for row := range partial {
-					value := m.broadcast(x.row(row))
-					for side := range w {
-						VFMADD231PS(value, w[side], partial[row][side])
+				for step := range f.block / 4 {
+					w := [2]vector{m.load(tile.Offset(2 * step * m.bytes())), m.load(tile.Offset((2*step + 1) * m.bytes()))}
+					if offset := step * m.bytes(); offset%64 == 0 {
+						PREFETCHT1(ahead.Offset(offset))
+					}
+					for row := range dots {
+						four := m.broadcast(x.row(row).Offset(4 * step))
+						for side := range w {
+							m.addDot(dots[row][side], w[side], four)
+						}
 					}
 				}
-				advance(tile, 2*m.bytes())
-				x.advance(4)
+				eachSumRow(sums, height, func(row int, at Mem) {
+					unit := m.broadcast(x.row(row).Offset(f.block + 4))
+					for side, dot := range dots[row] {
+						scale := m.do(VMULPS, scales.Offset(side*m.bytes()), unit)
+						m.addProduct(at.Offset(side*m.bytes()), m.dotToFloat(dot), scale)
+					}
+				})
+				advance(ahead, f.block*m.lanes)
+				advance(tile, 2*f.block*m.lanes)
+				LEAQ(scales.Idx(integer("scaleStride"), 4), scales.Base)
+				x.advance(f.block + 8)
 			})
-			eachSumRow(sums, height, func(row int, at Mem) {
-				for side, sum := range partial[row] {
-					VMOVUPS(m.do(VADDPS, at.Offset(side*m.bytes()), sum), at.Offset(side*m.bytes()))
+		})
+	})
+}
+
+func (m *machine) floatTiled() {
+	m.kernel("floatTiled", productRows+"tile, scales []float32, run, runs int)", func() {
+		m.eachHeight(pick(m, []int{6, 4, 2, 1}, []int{12, 8, 4, 2, 1}), func(height int, sums Mem, x rowCursor) {
+			tile, scales := pointer("tile"), pointer("scales")
+			m.while(integer("runs"), 1, func() {
+				partial := make([][2]vector, height)
+				for row := range partial {
+					partial[row] = [2]vector{m.zero(), m.zero()}
 				}
+				m.while(integer("run"), 1, func() {
+					w := [2]vector{m.load(tile), m.load(tile.Offset(m.bytes()))}
+					for row := range partial {
+						value := m.broadcast(x.row(row))
+						for side := range w {
+							VFMADD231PS(value, w[side], partial[row][side])
+						}
+					}
+					advance(tile, 2*m.bytes())
+					x.advance(4)
+				})
+				scale := [2]vector{m.load(scales), m.load(scales.Offset(m.bytes()))}
+				eachSumRow(sums, height, func(row int, at Mem) {
+					for side, sum := range partial[row] {
+						m.addProduct(at.Offset(side*m.bytes()), sum, scale[side])
+					}
+				})
+				advance(scales, 2*m.bytes())
 			})
 		})
 	})
