@@ -166,11 +166,15 @@ def test_pipelines_and_adapters(installed, folders, tmp_path):
 def test_the_option_of_run_and_nothing_without_it(folders, tmp_path):
     script = tmp_path / "script.py"
     script.write_text(
-        "import sys, transformers\n"
-        "print(transformers.AutoModel.from_pretrained(sys.argv[1]).layers[0].mlp.up_proj.format, sys.argv[2])\n"
+        "import multiprocessing, sys, transformers\n"
+        "def load():\n"
+        "    return transformers.AutoModel.from_pretrained(sys.argv[1]).layers[0].mlp.up_proj.format\n"
+        "if __name__ == '__main__':\n"
+        "    with multiprocessing.get_context('spawn').Pool(1) as pool:\n"
+        "        print(load(), pool.apply(load), sys.argv[2])\n"
     )
     command = [sys.executable, "-m", "aiter_go", "run", "--transformers", script, folders[1], "--transformers"]
-    assert subprocess.run(command, capture_output=True, text=True).stdout == "nvfp4 --transformers\n"
+    assert subprocess.run(command, capture_output=True, text=True).stdout == "nvfp4 nvfp4 --transformers\n"
 
     with pytest.raises(ImportError, match=r"compressed.tensors") if MAKER_ABSENT else contextlib.nullcontext():
         assert not tiny.packed_layers(AutoModel.from_pretrained(folders[1]))

@@ -1,4 +1,6 @@
 import argparse
+from multiprocessing import spawn
+from typing import Any
 
 from aiter_go import _dropin, install_in_transformers
 
@@ -12,8 +14,20 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     if argv[:1] == ["--transformers"]:  # argparse would also take the program's options
         argv = argv[1:]
         try:
-            install_in_transformers()
+            _install_with_workers()
         except ImportError as error:
             parser.error(str(error))
     _dropin.run(argv)
     return 0
+
+
+def _install_with_workers() -> None:
+    """Also in the processes that multiprocessing spawns, where `transformers serve` loads its models."""
+    install_in_transformers()
+    prepare = spawn.get_preparation_data
+    spawn.get_preparation_data = lambda name: {**prepare(name), "aiter_go": _InstalledWhenUnpickled()}
+
+
+class _InstalledWhenUnpickled:
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _install_with_workers, ()
