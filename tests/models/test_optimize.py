@@ -1,22 +1,25 @@
 """`optimize` against the same model as transformers runs it."""
 
+import contextlib
 import copy
 import gc
 import io
 import pickle
 import threading
+import types
 import warnings
 import weakref
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import aiter_go
 
 transformers = pytest.importorskip("transformers")
 
 import decoders  # noqa: E402
-from aiter_go._integrations.optimize import decoder  # noqa: E402
+from aiter_go._integrations.optimize import attention, decoder  # noqa: E402
 from decoders import errors, generate, pair, prompts  # noqa: E402
 
 WHOLE = {"return_dict_in_generate": True}
@@ -91,6 +94,29 @@ def test_columns_of_joined_awq_layers_leave_the_model_as_whole_tensors(device):
     plain.model.layers[0].self_attn.k_proj.scales.mul_(2)
     fast.load_state_dict(plain.state_dict())
     assert errors(fast, plain, prompts(device), 2).max() < 0.04
+
+
+def test_the_batch_invariant_mode_gets_steps_of_its_own(device):
+    fast, inputs = aiter_go.optimize(decoders.model("llama", "mxfp4", device, torch.bfloat16)), prompts(device)
+    for mode in (contextlib.nullcontext, aiter_go.batch_invariant, contextlib.nullcontext):
+        with mode():
+            generate(fast, **inputs, max_new_tokens=2)
+    assert len(vars(fast)["_aiter_go_generation"].decoder.steps) == 2
+
+
+@pytest.mark.parametrize(("cudnn", "slots"), [(True, 1024), (False, 1024), (False, 64)])
+def test_attention_over_a_padded_cache(cudnn, slots, device):
+    """The scores would overflow fp16 before they are scaled."""
+    query, (key, value) = torch.randn(2, 8, 1, 64), torch.randn(2, 2, 2, slots, 64)
+    query[..., 0], key[..., 0] = 300, 300
+    mask = torch.zeros(2, 1, 1, slots)
+    mask[0, ..., :9] = mask[..., -20:] = -torch.inf
+    inputs = [each.to(device, torch.float16) for each in (query, key, value, mask)]
+    want = torch.nn.functional.scaled_dot_product_attention(*(x.double() for x in inputs), scale=0.1, enable_gqa=True)
+    module = types.SimpleNamespace(config=types.SimpleNamespace(attention_before="sdpa"))
+    with sdpa_kernel([each for each in attention.BACKENDS if cudnn or each != SDPBackend.CUDNN_ATTENTION]):
+        got, _ = attention.attend(module, *inputs, scaling=0.1)
+    torch.testing.assert_close(got.double(), want.transpose(1, 2), rtol=0, atol=4e-3)
 
 
 def test_a_change_of_precision_is_seen():

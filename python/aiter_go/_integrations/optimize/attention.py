@@ -7,11 +7,16 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from aiter_go._integrations.optimize import Unsupported
 
 NAME = "aiter_go"
+BACKENDS = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+# torch's other kernel that takes a mask gives each key head of each text one thread block. On an H200, 8 heads of 256
+# and 4,096 slots take it 12 and 154 us, two products 10 and 17, and cuDNN, which compiles for 0.6 s first, 8 and 11.
+_SHORT_CACHE, _MANY_HEADS = 512, 128
 
 
 def mask(
@@ -37,7 +42,7 @@ def mask(
 
 
 def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any) -> Any:
-    """The query heads that share a key head are the rows of one problem, so keys and values are not repeated."""
+    """Keys and values are not repeated for the query heads that share them."""
     if attention_mask is None or attention_mask.shape[1:3] != (1, 1) or options.get("position_bias") is not None:
         raise Unsupported("the model biases its attention by position")
     before, sinks, scale = module.config.attention_before, options.get("s_aux"), options.get("scaling")
@@ -45,14 +50,31 @@ def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mas
         eager = sys.modules[type(module).__module__].eager_attention_forward  # which may compute anything
         return eager(module, query, key, value, attention_mask, **options)
     batch, heads, _, width = query.shape
+    scale, dropout = scale or width**-0.5, options.get("dropout", 0.0)
     rows = query.reshape(batch, key.shape[1], -1, width)
-    if sinks is None:
-        mixed = F.scaled_dot_product_attention(rows, key, value, attention_mask, options.get("dropout", 0), scale=scale)
-    else:  # gpt-oss: each head has one more score, of a token that has no value
-        scores = torch.add(attention_mask, rows @ key.mT, alpha=scale or width**-0.5)
+    on_tensor_cores = query.is_cuda and query.dtype is not torch.float32 and not dropout
+    if sinks is not None:  # gpt-oss: each head has one more score, of a token that has no value
+        scores = torch.add(attention_mask, rows @ key.mT, alpha=scale)
         sinks = sinks.view(1, key.shape[1], -1, 1).expand(batch, -1, -1, -1)
         mixed = torch.cat([scores, sinks], -1).softmax(-1)[..., :-1].to(value.dtype) @ value
+    elif on_tensor_cores and _suits_cudnn(query, key, value, attention_mask):
+        with sdpa_kernel(BACKENDS, set_priority=True):
+            mixed = F.scaled_dot_product_attention(query, key, value, attention_mask, scale=scale, enable_gqa=True)
+    elif on_tensor_cores and key.shape[2] > _SHORT_CACHE and batch * key.shape[1] < _MANY_HEADS:
+        scores = torch.bmm(rows.flatten(0, 1), key.flatten(0, 1).mT, out_dtype=torch.float32)
+        scores = torch.add(attention_mask, scores.unflatten(0, rows.shape[:2]), alpha=scale)
+        mixed = scores.softmax(-1).to(value.dtype) @ value
+    else:
+        mixed = F.scaled_dot_product_attention(rows, key, value, attention_mask, dropout, scale=scale)
     return mixed.reshape(batch, 1, heads, -1), None
+
+
+def _suits_cudnn(query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor) -> bool:
+    """On the cards where torch prefers it too."""
+    call = torch.backends.cuda.SDPAParams(query, key, value, attention_mask, 0.0, False, True)
+    return torch.cuda.get_device_capability(query.device)[0] in (9, 10) and torch.backends.cuda.can_use_cudnn_attention(
+        call
+    )
 
 
 AttentionInterface.register(NAME, attend)

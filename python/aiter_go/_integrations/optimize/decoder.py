@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
+from aiter_go import _invariance
 from aiter_go._integrations.optimize import Unsupported, attention, cache, fused, residual, twin
 
 SHORTEST = 256  # tokens of a cache; attention reads all of it, so it grows only as the text does
@@ -161,7 +162,7 @@ class Decoder:
     def step(self, dynamic: Any, more: int, cache_name: str, constants: dict[str, Any]) -> Step:
         """One for the texts in `dynamic` and some of `more` tokens. It overwrites any other step's cache."""
         length = cache_length(dynamic.get_seq_length() + min(more, HEADROOM))
-        key = len(dynamic.layers[0].keys), length, repr(constants)
+        key = len(dynamic.layers[0].keys), length, repr(constants), _invariance.is_on()
         for source, frozen in self.rotaries:  # as the prompt has left them
             frozen.inv_freq.copy_(source.inv_freq)
         if key not in self.steps:
