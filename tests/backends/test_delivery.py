@@ -19,7 +19,7 @@ WIDE = "wgmma prepared tile=256x128 warps=8x1 split=1 persm=1"
 STREAM_K = "wgmma stream-k tile=128x128 warps=8x1 split=1 persm=1"
 FOUR_ROWS = "wgmma prepared tile=96x256 warps=8x1 split=1 persm=1"
 NARROW = "wgmma prepared tile=80x64 warps=4x1 split=1 persm=1"
-SPLIT = "wgmma prepared tile=64x128 warps=4x1 split=2 persm=1"
+SPLIT = "wgmma prepared tile=64x128 warps=4x1 split=2 persm=2"
 FP8 = "wgmma-fp8 prepared tile=256x128 warps=8x1 split=1 persm=1"
 EXACT = [WIDE, STREAM_K, FOUR_ROWS, NARROW, SPLIT]
 

@@ -173,7 +173,7 @@ def test_plans_of_cards_without_wgmma(card, m, kind):
     [
         "mma resident tile=8x64 warps=2x4 split=1 persm=1",
         "wgmma prepared tile=32x128 warps=4x2 split=2 persm=1",
-        "wgmma stream-k tile=128x128 warps=4x1 split=1 persm=1",
+        "wgmma stream-k tile=128x128 warps=8x1 split=1 persm=1",
     ],
 )
 def test_least_times_greatest_scale_on_each_tensor_core(tiling):

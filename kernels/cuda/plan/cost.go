@@ -16,10 +16,12 @@ type Model struct {
 	E4M3Decode, TransposedDecode float64
 	// The waits of a scheduler's only warp in a stage: in any case, for each row of a lane, and what TMA saves.
 	StageWait, StageWaitPerLaneRow, StageWaitSavedByTMA float64
+	// What a warp of experts waits longer for transposed codes.
+	TransposedWait float64
 	// The tensor cores' time for a span, for each sum of a thread.
 	TensorCoresPerSum float64
-	// The time to load a kilobyte into one SM.
-	LoadPerKB float64
+	// The time to load a kilobyte into one SM, and what each short row of E4M3 scales adds if threads load it.
+	LoadPerKB, LoadPerScaleRow float64
 
 	// The time to read weights, in bytes at the card's peak rate for each weight.
 	BytesPerWeight float64
@@ -105,6 +107,12 @@ func (c *Model) stage(p *Plan, problem *Problem) float64 {
 	if usesTMA {
 		waiting -= c.StageWaitSavedByTMA
 	}
+	traits, loads := problem.Format.Traits(), c.LoadPerKB*stageKB(p)
+	if traits.Transposed && problem.Routed() {
+		waiting += c.TransposedWait
+	} else if traits.Scales == quant.E4M3Scales && !usesTMA {
+		loads += c.LoadPerScaleRow * float64(p.Rows())
+	}
 	instructions := warpsInScheduler*c.span(p, problem) + waiting/warpsInScheduler
 	if problem.Routed() && !usesTMA {
 		instructions *= 1 + c.RoutedThreadLoads
@@ -113,7 +121,7 @@ func (c *Model) stage(p *Plan, problem *Problem) float64 {
 	if p.FP8 {
 		tensorCores /= 2
 	}
-	return max(instructions, tensorCores, c.LoadPerKB*float64(p.CTAsInSM)*stageKB(p))
+	return max(instructions, tensorCores, float64(p.CTAsInSM)*loads)
 }
 
 // span is the time for one warp's span. Decoding and multiplying add up: busy tensor cores leave few issue slots.

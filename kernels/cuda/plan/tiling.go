@@ -127,6 +127,17 @@ func (t *Tiling) sensible() bool {
 	return true
 }
 
+// outdone are the kinds that the planner next to never chose among 9,000 random problems, and that won no timing.
+func (t *Tiling) outdone() bool {
+	paired := t.CTAsInSM > 1
+	if t.WGMMA {
+		return t.LaneRows == 4 && (t.Rows()*t.KWarps == 128 && !paired || t.Resident && (t.Tokens == 16 || t.RowWarps != 8) ||
+			t.KWarps > 1 && (t.Tokens == 16 || t.Tokens == 128 || t.Resident))
+	}
+	return t.Tokens == 48 && (paired || t.RowWarps == 12) || t.Tokens == 32 && t.RowWarps == 1 && (paired || t.Resident) ||
+		t.Tokens == 16 && t.Resident && (paired || t.consumers() == 512 && t.RowWarps < 8)
+}
+
 // Tilings lists all that the planner chooses from.
 var Tilings = sync.OnceValue(func() (all []Tiling) {
 	instructions := []struct {
@@ -150,7 +161,7 @@ var Tilings = sync.OnceValue(func() (all []Tiling) {
 							Tokens: tokens, RowWarps: w[0], LaneRows: instruction.laneRows, CTAsInSM: 1 + options&1,
 							Partition: Partition{KWarps: w[1], Split: split, StreamK: options&4 != 0},
 						}
-						if t.sensible() {
+						if t.sensible() && !t.outdone() {
 							all = append(all, t)
 						}
 					}

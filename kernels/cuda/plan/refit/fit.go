@@ -3,6 +3,7 @@ package main
 import (
 	"math"
 	"reflect"
+	"slices"
 
 	"aiter_go/kernels/cuda/plan"
 )
@@ -36,16 +37,38 @@ func misfit(model *plan.Model, problems []timedProblem) (mean float64) {
 	return mean
 }
 
+// softRegret is regret for a planner that takes each plan by chance, half as often for each 1% that it costs more.
+// Unlike regret it changes smoothly with the model.
+func softRegret(model *plan.Model, problems []timedProblem) (mean float64) {
+	var costs []float64
+	for _, p := range problems {
+		costs = costs[:0]
+		for _, t := range p.timings {
+			costs = append(costs, model.Total(t.plans, p.products, p.card))
+		}
+		var chances, sum float64
+		for i, t := range p.timings {
+			chance := math.Exp2(100 * (slices.Min(costs) - costs[i]) / p.least)
+			chances, sum = chances+chance, sum+chance*(t.microseconds/p.least-1)
+		}
+		mean += sum / chances / float64(len(problems))
+	}
+	return mean
+}
+
 // anchoring is the misfit that changing a constant by a factor of e must save. It holds in place those that the
 // timings say little about.
-const anchoring = 5e-5
+const anchoring = 3e-4
+
+// regretWeight makes the two parts of the loss about as large as each other.
+const regretWeight = 0.1
 
 // fit scales one constant at a time, in ever smaller steps, for as long as that helps.
 func fit(start plan.Model, problems []timedProblem) plan.Model {
 	model := start
 	constants, anchors := reflect.ValueOf(&model).Elem(), reflect.ValueOf(start)
 	loss := func() float64 {
-		total := misfit(&model, problems)
+		total := misfit(&model, problems) + regretWeight*softRegret(&model, problems)
 		for i := range constants.NumField() {
 			total += anchoring * math.Pow(math.Log(constants.Field(i).Float()/anchors.Field(i).Float()), 2)
 		}

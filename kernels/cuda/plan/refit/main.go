@@ -17,9 +17,10 @@ import (
 func main() {
 	kind := flag.String("propose", "", `"dense" or "experts": print cases to time`)
 	count := flag.Int("plans", 8, "for each proposed problem")
+	turn := flag.Int("turn", 0, "another number gives each layer and M another format")
 	flag.Parse()
 	if *kind != "" {
-		propose(os.Stdout, *kind == "experts", *count)
+		propose(os.Stdout, *kind == "experts", *count, *turn)
 		return
 	}
 	fitting, heldOut, err := readTimings()

@@ -22,17 +22,17 @@ var (
 )
 
 // proposedJobs give each layer and M one op, by turns.
-func proposedJobs(experts bool) (jobs []job) {
+func proposedJobs(experts bool, turn int) (jobs []job) {
 	if experts {
 		for i, l := range expertLayers {
 			for j, m := range expertM {
-				jobs = append(jobs, job{expertOps[(i+j)%len(expertOps)], m, l[0], l[1], l[2], l[3]})
+				jobs = append(jobs, job{expertOps[(i+j+turn)%len(expertOps)], m, l[0], l[1], l[2], l[3]})
 			}
 		}
 	} else {
 		for i, l := range denseLayers {
 			for j, m := range denseM {
-				jobs = append(jobs, job{op: denseOps[(i+j)%len(denseOps)], m: m, n: l[0], k: l[1]})
+				jobs = append(jobs, job{op: denseOps[(i+j+turn)%len(denseOps)], m: m, n: l[0], k: l[1]})
 			}
 		}
 	}
@@ -78,9 +78,9 @@ func candidates(products []plan.Problem, card *plan.Card) (all []candidate) {
 
 // propose takes the cheapest plans, but lets each that it has taken make those of its kind dearer, so that a wrong
 // belief about a whole kind shows.
-func propose(out io.Writer, experts bool, count int) {
+func propose(out io.Writer, experts bool, count, turn int) {
 	const dearer = 1.06
-	for _, j := range proposedJobs(experts) {
+	for _, j := range proposedJobs(experts, turn) {
 		all := candidates(j.problems(), plan.Cards["H100"])
 		for range min(count, len(all)) {
 			slices.SortStableFunc(all, func(a, b candidate) int { return cmp.Compare(a.cost, b.cost) })
