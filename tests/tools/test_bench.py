@@ -70,6 +70,12 @@ def test_sets_run(bench, device, name, count):
     assert all(row["speedup"] > 0 for row in rows)
 
 
+@pytest.mark.cuda
+def test_the_contests_own_method(bench):
+    rows, _ = bench("contest-eager", device="cuda")
+    assert rows and all(row["failure"] is None and row["speedup"] > 0 for row in rows)
+
+
 @pytest.mark.parametrize("op", mixtures.OPERATIONS)
 def test_experts_are_timed_and_checked(bench, device, op):
     rows, table = bench(

@@ -1,4 +1,4 @@
-"""What a call costs the host: in eager mode, and the first time."""
+"""What single calls cost: in eager mode, and the first time."""
 
 import functools
 import os
@@ -20,6 +20,7 @@ from aiter_go._bench.products import Layer, Product
 
 ROUNDS = 7
 CALLS = 100  # few enough that the driver's queue never fills and makes the host wait
+FLUSH_BYTES = 1 << 30
 GAP_SECONDS = 0.0005  # long enough for the Go runtime to fall asleep
 
 
@@ -46,6 +47,23 @@ class HostTime(Product):
         rounds = [[statistics.median(self.burst(call)) for call in calls] for _ in range(ROUNDS)]
         ours, theirs = map(statistics.median, zip(*rounds, strict=True))
         return Measurement(ours, {"torch.mm": theirs}, verdict, plan=layer.operation.describe(x, self.shape[1]))
+
+
+@dataclass(frozen=True)
+class OneColdCall(Product):
+    """The GPU's time from before an eager call to after it, as GPU MODE's contests take it.
+
+    Flushing L2 keeps the GPU busy while the host launches, so the host's time does not count.
+    """
+
+    def measure(self) -> Measurement:
+        x, layer = self.operands()
+        calls: list[timing.Call] = [layer.operation.bind(x, [layer.packed])[0], partial(torch.mm, x, layer.dense.T)]
+        verdict = layer.judge(x, calls[0]())
+        flush = torch.empty(FLUSH_BYTES, dtype=torch.uint8, device=self.device).zero_
+        times_ms = timing.run_between_events([flush, calls[0], flush, calls[1]] * CALLS)
+        ours, theirs = (1000 * statistics.median(times_ms[first::4]) for first in (1, 3))
+        return Measurement(ours, {self.dtype: theirs}, verdict, plan=layer.operation.describe(x, self.shape[1]))
 
 
 @dataclass(frozen=True)

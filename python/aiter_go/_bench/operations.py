@@ -17,7 +17,7 @@ from aiter_go.ops.triton.gemm.basic.gemm_a16wfp4 import gemm_a16wfp4, gemm_a16wf
 W4A4 = ("fused", "a4w4", "packed")
 NAMES = (
     *(kind + layout + precision for kind in W4A4 for layout in ("", "-plain") for precision in ("", "-fp8")),
-    *("mxfp4", "mxfp4-plain", "mxfp4-fp8", "nvfp4", "awq"),
+    *("mxfp4", "mxfp4-plain", "mxfp4-fp8", "mxfp4-plain-fp8", "nvfp4", "awq"),
 )
 AWQ_GROUP = 128
 

@@ -41,7 +41,8 @@ class Layer:
     def judge(self, x: Tensor, y: Tensor) -> check.Verdict:
         rows = check.sample(len(x), x.device)
         decoded_x = self.operation.decode_activations(x[rows])
-        precision, rounds_x = self.operation.precision, self.operation == Operation.named("mxfp4-fp8")
+        precision = self.operation.precision
+        rounds_x = precision == "fp8" and self.operation.kind == "mxfp4"
         return check.judge_product(y[rows][:, self.columns], decoded_x, self.decoded, precision, rounds_x)
 
 

@@ -9,7 +9,7 @@ import torch
 from aiter_go._bench import mixtures, model, operations
 from aiter_go._bench.cases import Case
 from aiter_go._bench.experts import ExpertLayer
-from aiter_go._bench.latency import FirstCall, HostTime
+from aiter_go._bench.latency import FirstCall, HostTime, OneColdCall
 from aiter_go._bench.products import Product
 from aiter_go._bench.streams import QUANTIZERS, AwqDequantize, Gemv, Quantizer
 
@@ -44,6 +44,7 @@ MIXTURES_CONTEST = (
 SETS = {
     "demo": "one product, fused and as aiter scripts call it",
     "contest": "the six shapes of GPU MODE's MXFP4 contest",
+    "contest-eager": "the same by the contest's method: one eager call between two events, after flushing L2",
     "decode": "large weights, M up to 64",
     "prefill": "large weights, M from 1024",
     "sustained": "the same, each side alone until the card's clock has settled",
@@ -121,6 +122,10 @@ class Selection:
                 yield from (AwqDequantize(op, shape, *where) for shape in AWQ_DEQUANTIZE)
             case "host" | "host-gaps":
                 yield from (HostTime(op, shape, *where, gaps=name == "host-gaps") for shape in CONTEST[:2])
+            case "contest-eager":
+                if self.device.type != "cuda":
+                    raise ValueError("contest-eager is timed by a GPU's events, and has no form for a CPU")
+                yield from (OneColdCall(op, shape, *where) for shape in CONTEST)
             case "first-call":
                 yield from (FirstCall(op, shape, *where, FIRST_CALL) for shape in FIRST_CALL)
             case _ if name in model.CONFIGS:

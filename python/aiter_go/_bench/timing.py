@@ -94,8 +94,8 @@ def _time_graphs(
         torch.cuda.empty_cache()  # the pools of earlier graphs cannot be freed once a capture has begun
         with torch.cuda.stream(_capture_stream(device)):
             first_calls = [side[0] for side in sides]
-            _run_between_events(first_calls)  # compiles kernels and makes cuBLAS's workspace
-            wanted = math.ceil(GRAPH_MS / max(_run_between_events(first_calls)))
+            run_between_events(first_calls)  # compiles kernels and makes cuBLAS's workspace
+            wanted = math.ceil(GRAPH_MS / max(run_between_events(first_calls)))
             counts = [calls or calls_per_graph(wanted, len(side)) for side in sides]
             graphs = [_capture(*job) for job in zip(sides, counts, results, strict=True)]
             times_ms = replay([graph.replay for graph in graphs], first_calls[0])
@@ -103,17 +103,17 @@ def _time_graphs(
 
 
 def _replay_in_turns(graphs: Side, lead_in: Call) -> list[list[float]]:
-    round_ms = sum(_run_between_events(graphs))  # uploads the graphs
+    round_ms = sum(run_between_events(graphs))  # uploads the graphs
     replays = min(max(int(REPLAY_BUDGET_MS * len(graphs) / round_ms), MIN_REPLAYS), MAX_REPLAYS)
     # An untimed call goes first, so that the host is ahead of the GPU when the first replay starts.
-    times_ms = _run_between_events([lead_in, *list(graphs) * replays])[1:]
+    times_ms = run_between_events([lead_in, *list(graphs) * replays])[1:]
     return [times_ms[i :: len(graphs)] for i in range(len(graphs))]
 
 
 def _replay_apart(graphs: Side, lead_in: Call) -> list[list[float]]:
-    halves = [math.ceil(SUSTAINED_MS / 2 / ms) for ms in _run_between_events(graphs)]
+    halves = [math.ceil(SUSTAINED_MS / 2 / ms) for ms in run_between_events(graphs)]
     return [
-        _run_between_events([lead_in, *[graph] * 2 * half])[-half:] for graph, half in zip(graphs, halves, strict=True)
+        run_between_events([lead_in, *[graph] * 2 * half])[-half:] for graph, half in zip(graphs, halves, strict=True)
     ]
 
 
@@ -133,7 +133,7 @@ def _capture(side: Side, count: int, results: deque[Any]) -> torch.cuda.CUDAGrap
     return graph
 
 
-def _run_between_events(calls: Sequence[Call]) -> list[float]:
+def run_between_events(calls: Sequence[Call]) -> list[float]:
     """Queues all the calls without waiting, and returns each one's milliseconds on the GPU."""
     events = [torch.cuda.Event(enable_timing=True) for _ in range(len(calls) + 1)]
     events[0].record()
