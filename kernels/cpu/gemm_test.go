@@ -358,3 +358,25 @@ func TestInt8RoundsEachBlockTo127Steps(t *testing.T) {
 		m.checkResult(&rounded, quant.Matrix{})
 	})
 }
+
+// Float32 results of long, heavy-tailed sums hide no change in the order of additions.
+func TestBatchInvariantRowsHaveTheBitsOfAnyBatch(t *testing.T) {
+	eachProduct(t, 3, func(m *maker, p product) {
+		job := m.gemm(p, tileRows+3, 16, oneOf(m, 200, 2100, 8224))
+		if job.Out = m.contiguous(quant.F32, job.X.Rows, job.W.Rows); p.x == quant.Dense {
+			job.X.Data = m.floats(job.X.Data.DType, job.X.Rows, job.X.K, m.heavyTailed)
+		} else {
+			job.X = m.packed(p.x, job.X.Rows, job.X.K, false, false, m.ordinaryScale(p.x))
+		}
+		m.must(Backend{}.Gemm(testHost{threads: 3, invariant: true}, job))
+		for _, rows := range []int{1, 2, 3, 4, 5, 17} {
+			first, part := m.IntN(job.X.Rows-rows), *job
+			part.X.Rows, part.Out = rows, m.contiguous(quant.F32, rows, job.W.Rows)
+			if part.X.Data.Data = job.X.Data.From(first, 0); p.x != quant.Dense {
+				part.X.Scales.Data = job.X.Scales.From(first, 0)
+			}
+			m.matchReference(func() { copy(part.Out.Data, job.Out.From(first, 0)) },
+				func() error { return Backend{}.Gemm(testHost{threads: 1, invariant: true}, &part) }, &part.Out)
+		}
+	})
+}

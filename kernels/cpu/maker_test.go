@@ -17,14 +17,15 @@ import (
 
 type testHost struct {
 	threads     int
+	invariant   bool
 	interrupted func() bool
 }
 
-func (testHost) Device() int          { return 0 }
-func (testHost) Stream() uintptr      { return 0 }
-func (h testHost) Threads() int       { return h.threads }
-func (testHost) BatchInvariant() bool { return false }
-func (h testHost) Interrupted() bool  { return h.interrupted != nil && h.interrupted() }
+func (testHost) Device() int            { return 0 }
+func (testHost) Stream() uintptr        { return 0 }
+func (h testHost) Threads() int         { return h.threads }
+func (h testHost) BatchInvariant() bool { return h.invariant }
+func (h testHost) Interrupted() bool    { return h.interrupted != nil && h.interrupted() }
 
 // Scratch is full of NaN, since a back end must not count on its contents.
 func (testHost) Scratch(size int) ([]byte, error) { return bytes.Repeat([]byte{0xFF}, size), nil }

@@ -35,7 +35,10 @@ type call struct {
 }
 
 func newCall(host backend.Host) *call {
-	return &call{instructionSet: chosen.Load(), host: host, nextPoll: time.Now().Add(pollInterval)}
+	return &call{
+		instructionSet: chosen.Load(), host: host, invariant: host.BatchInvariant(),
+		nextPoll: time.Now().Add(pollInterval),
+	}
 }
 
 func (c *call) fail(err error) { c.failure.CompareAndSwap(nil, &err) }

@@ -10,6 +10,7 @@ import torch
 import aiter_go
 import products
 import reference as ref
+import stacks
 from aiter_go import _native
 
 
@@ -44,6 +45,24 @@ def test_every_instruction_set_quantizes(instruction_set, dtype):
     ref.assert_same(q, want_q)
     ref.assert_same(scale, want_scale)
     ref.assert_same(aiter_go.dequantize(q, scale, dtype), ref.decode_mxfp4(q, scale).to(dtype))
+
+
+@pytest.mark.parametrize("precision", ["exact", "int8"])
+@pytest.mark.parametrize("layout", ["mxfp4_shuffled", "nvfp4", "awq"])
+def test_batch_invariant_experts_give_a_token_the_same_bits_in_any_batch(instruction_set, layout, precision):
+    hidden, inner = 4096, 64
+    up, down = (stacks.random_stack(layout, 3, *shape, "cpu").weights for shape in ((2 * inner, hidden), (128, inner)))
+    x = ref.random_floats(24, hidden, device="cpu", dtype=torch.bfloat16, kind="heavy")
+    ids, _ = stacks.random_routing(len(x), 3, 2, "cpu")
+
+    def run(rows):
+        gated = aiter_go.grouped_gemm(x[rows], up, ids[rows], activation=aiter_go.Activation(), precision=precision)
+        return aiter_go.grouped_gemm(gated, down, ids[rows], precision=precision)
+
+    with aiter_go.batch_invariant():
+        whole = run(slice(None))
+        for rows in (*(slice(i, i + 1) for i in range(4)), slice(4, 7), slice(7, 15)):
+            ref.assert_same(run(rows), whole[rows])
 
 
 def test_an_unknown_instruction_set_is_refused():
