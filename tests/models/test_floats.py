@@ -100,6 +100,8 @@ def test_config_keywords_and_subfolder(tmp_path):
     resized = load(num_labels=5, ignore_mismatched_sizes=True)
     assert resized(tiny.TOKENS).logits.shape == (1, 5) and resized.classifier.weight.requires_grad
     ref.assert_same(resized.bert(tiny.TOKENS)[1], load().bert(tiny.TOKENS)[1])
+    asked = {"num_labels": 5, "ignore_mismatched_sizes": True, "quantization_config": aiter_go.QuantizationConfig()}
+    assert type(model).from_pretrained(tmp_path / "in[n]er", **asked)(tiny.TOKENS).logits.shape == (1, 5)
     with pytest.raises(TypeError, match="no_such_keyword"):
         load(no_such_keyword=1)
 

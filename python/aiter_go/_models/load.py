@@ -66,6 +66,7 @@ def from_pretrained(
         return choose(model, format or "", bool(activations), skip, head, group_size)
 
     loader = Loader(folder, recipe, None if recipe else plan, activations, dtype, verbose, calibration)
+    loader.resize = resize
     try:
         model, report = model_class.from_pretrained(
             None,

@@ -48,6 +48,8 @@ class Loader:
         self.folder, self.recipe, self.choose = folder, recipe, choose
         self.activations, self.dtype, self.verbose = activations, dtype, verbose
         self.started = False
+        self.resize = False  # whether floats of the wrong shape are made anew, as for a head with other labels
+        self.resized: set[str] = set()
         self.plan: Plan | None = None
         self.state_dict: dict[str, Any] = {}  # tensors, and weights that are decoded when transformers indexes them
         self.entries: dict[str, Entry] = {}
@@ -75,6 +77,16 @@ class Loader:
         self.shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
         self.state_dict.update({name: entry.mapped for name, entry in self.entries.items()})
         sizes.check(model, self.state_dict, self.folder)
+        if self.resize:
+            self.drop_misfits()
+
+    def drop_misfits(self) -> None:
+        """With a quantizer, some versions of transformers would load them as they are."""
+        for key, entry in self.entries.items():
+            name = self.names.parameter(key)
+            if name in self.shapes and self.names.is_plain(key) and self.shapes[name] != entry.mapped.shape:
+                del self.state_dict[key]
+                self.resized.add(name)
 
     def _take_packed(self, recipe: Recipe) -> None:
         contents = Contents(self.folder, recipe, self.activations)
@@ -122,7 +134,7 @@ class Loader:
         shapes += [] if resize else report["mismatched_keys"]
         for key, shape, expected in sorted(row for row in shapes if row[1] != row[2]):
             raise ValueError(f"{find(key)} has shape {list(shape)}, expected {list(expected)} from {CONFIG}")
-        if missing := sorted(report["missing_keys"]):
+        if missing := sorted(set(report["missing_keys"]) - self.resized):
             files = some(sorted({str(entry.file) for entry in self.entries.values()})) or self.folder.path
             raise ValueError(f"{files}: tensor {some(missing)} is missing")
         unused = [*self.unused, *(() if quiet else report["unexpected_keys"])]

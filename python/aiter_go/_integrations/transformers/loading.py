@@ -85,6 +85,8 @@ def _read_from_loader(original: Callable[..., Any]) -> Callable[..., Any]:
         quantizer = call.arguments["load_config"].hf_quantizer
         if not isinstance(quantizer, LoadingQuantizer) or quantizer.loader is None or quantizer.report is not None:
             return original(*args, **kwargs)  # an adapter comes second, with the same quantizer
+        if call.arguments["load_config"].ignore_mismatched_sizes:
+            quantizer.loader.drop_misfits()
         call.arguments.update(state_dict=quantizer.loader.state_dict, checkpoint_files=None)
         result = original(*call.args, **call.kwargs)
         quantizer.report = result[0]

@@ -54,4 +54,8 @@ class Names:
 
     def is_converted(self, name: str) -> bool:
         """Whether transformers splits, joins or permutes that layer's weight as it loads."""
-        return any(each.rename_source_key(self._renamed(f"{name}.weight"))[1] for each in self._converters)
+        return not self.is_plain(f"{name}.weight")
+
+    def is_plain(self, key: str) -> bool:
+        """Whether transformers loads that tensor as it is."""
+        return not any(each.rename_source_key(self._renamed(key))[1] for each in self._converters)
