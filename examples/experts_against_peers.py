@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from aiter_go._bench import experts, sets, timing
+from aiter_go._bench.formats import random_bytes
 from aiter_go._bench.mixtures import Mixture, Routing, Sizes
-from aiter_go._bench.streams import random_bytes
 
 GPU = torch.device("cuda")
 

@@ -9,17 +9,17 @@ import torch
 
 from aiter_go import _invariance
 from aiter_go._experts import Activation, ExpertWeights, as_activation
+from aiter_go._formats import FORMATS, Format
+from aiter_go._formats.packed import as_bytes
 from aiter_go._native import call
 
 _T = TypeVar("_T")
 
 # The values are those of the Go package quant.
-_FORMATS = {"mxfp4": 1, "nvfp4": 2, "awq": 3}
 _DTYPES = {torch.bfloat16: 1, torch.float16: 2, torch.float32: 3}
 _PRECISIONS = {"exact": 0, "fp8": 1, "int8": 2}
 _FUNCTIONS = {name: i for i, name in enumerate(("none", "silu", "gelu", "gelu_tanh", "clamped_swiglu", "relu2"))}
 _PAIRINGS = {"halves": 0, "runs16": 1, "alternate": 2}
-_ACTIVATIONS = {"mxfp4": ("float", "quantize", "packed"), "nvfp4": ("float", "packed"), "awq": ("float",)}
 
 
 def _one_of(name: str, value: _T, choices: dict[_T, int] | tuple[_T, ...]) -> _T:
@@ -56,20 +56,18 @@ def dense_layer(
     scale_dtype: torch.dtype | None = None,
 ) -> dict[str, Any]:
     """The fields of Go's cuda.Layer."""
-    _one_of("format", format, _FORMATS)
-    gate = as_activation(activation)
-    if activations is None:
-        activations = "quantize" if format == "mxfp4" and gate.function == "none" else "float"
-    shuffled = format == "mxfp4" if shuffled is None else shuffled and format != "awq"
-    k_multiple = {"mxfp4": 2, "nvfp4": 16, "awq": _size("group_size", group_size)}[format]
-    _one_of("activations", activations, _ACTIVATIONS[format] if gate.function == "none" else ("float",))
+    spec, gate = FORMATS[_one_of("format", format, tuple(FORMATS))], as_activation(activation)
+    kinds = spec.activation_kinds if gate.function == "none" else ("float",)
+    activations = _one_of("activations", kinds[0] if activations is None else activations, kinds)
+    shuffled = spec.shuffled_by_default if shuffled is None else shuffled and spec.can_shuffle
+    _size("group_size", group_size)
     return {
-        "N": _size("n", n, 16 if shuffled else 8 if format == "awq" else 1),
-        "K": _size("k", k, 32 if shuffled else k_multiple),
-        "Format": _FORMATS[format],
+        "N": _size("n", n, 16 if shuffled else spec.word),
+        "K": _size("k", k, 32 if shuffled else spec.k_multiple or group_size),
+        "Format": spec.number,
         "Group": group_size,
         "Shuffled": bool(shuffled),
-        "DType": _DTYPES[_one_of("dtype", dtype, tuple(_DTYPES)[: 2 if format == "awq" else 3])],
+        "DType": _DTYPES[_one_of("dtype", dtype, spec.dtypes)],
         "ScaleType": _dtype("scale_dtype", scale_dtype),
         "PackedX": activations == "packed",
         "QuantizeX": activations == "quantize",
@@ -84,6 +82,13 @@ def dense_layer(
     }
 
 
+def _format_of(weights: ExpertWeights) -> Format:
+    for spec in FORMATS.values():
+        if as_bytes(weights.scale).dtype in spec.shapes(0, 0, 1)["scales"][1]:
+            return spec
+    raise TypeError(f"up.scale has dtype {weights.scale.dtype}, expected that of a format's scales")
+
+
 def experts_layer(
     up: ExpertWeights,
     down: ExpertWeights,
@@ -95,15 +100,13 @@ def experts_layer(
     weigh_input: bool = False,
     global_experts: int | None = None,
 ) -> dict[str, Any]:
-    if up.zeros is None:
-        count, n, k = len(up.q), up.q.shape[1], 2 * up.q.shape[2]
-        options: dict[str, Any] = {"format": "nvfp4" if up.scale.dtype == torch.float8_e4m3fn else "mxfp4"}
-    else:
-        count, n, k = len(up.q), 8 * up.q.shape[2], up.q.shape[1]
-        options = {"format": "awq", "group_size": k // up.scale.shape[1], "scale_dtype": up.scale.dtype}
+    spec, count = _format_of(up), len(up.q)
+    n, k, block = spec.sizes(up.q[0], up.scale[0])
+    options: dict[str, Any] = {} if spec.block else {"group_size": block, "scale_dtype": up.scale.dtype}
     layer = dense_layer(
         n,
         k,
+        format=spec.name,
         activations="float",
         dtype=dtype,
         shuffled=up.shuffled,
@@ -120,7 +123,7 @@ def experts_layer(
         "QuantizeX": bool(quantize_activations),
         "WeighFirst": bool(weigh_input),
         "DownBiasType": _dtype("down.bias.dtype", None if down.bias is None else down.bias.dtype),
-        "DownGroup": down.q.shape[1] // down.scale.shape[1] if down.zeros is not None else 0,
+        "DownGroup": 0 if spec.block else spec.sizes(down.q[0], down.scale[0])[2],
     }
 
 

@@ -13,8 +13,8 @@ import aiter_go
 from aiter_go import _plans
 from aiter_go._bench import check, timing
 from aiter_go._bench.cases import DTYPES
-from aiter_go._bench.operations import AWQ_GROUP, Operation
-from aiter_go._bench.streams import random_bytes
+from aiter_go._bench.formats import Shape, Weights
+from aiter_go._bench.operations import Operation
 
 OPERATIONS = {
     "mxfp4": Operation("mxfp4", True, "exact"),
@@ -62,65 +62,31 @@ def disjoint_routings(routing: Routing, experts: int, most: int, device: torch.d
 
 
 class Stack:
-    """Random weights [N, K] of all experts, of about 2^-6 in size. Any bytes are valid codes, so none is quantized."""
+    """Random weights [N, K] of all experts."""
 
-    def __init__(self, operation: Operation, shape: tuple[int, int, int], parts: int, like: Tensor) -> None:
-        self.operation, self.shape, self.dtype = operation, shape, like.dtype
-        count, n, k = shape
-        draw = functools.partial(random_bytes, device=like.device)
-        if operation.kind == "awq":
-            groups = k // math.gcd(k, AWQ_GROUP)
-            codes, zeros = (draw(count, rows, n // 2).view(torch.int32) for rows in (k, groups))
-            self.plain = [codes, like.new_empty(count, groups, n).uniform_(2**-9, 2**-8), zeros]
-        elif operation.kind == "nvfp4":
-            scales = draw(count, n, k // 16, low=0x30, high=0x41).view(torch.float8_e4m3fn)  # 1/2 to 2
-            overall = torch.empty(count, parts, device=like.device).uniform_(2**-8, 2**-7)
-            self.plain = [draw(count, n, k // 2), scales, overall.squeeze(1)]
-        else:
-            self.plain = [draw(count, n, k // 2), draw(count, n, k // 32, low=118, high=122)]  # 2^-9 to 2^-6
-        self.tensors = list(self.plain)
-        if operation.shuffled:
-            self.tensors[0] = aiter_go.shuffle_weight(self.plain[0])
-            if operation.kind != "nvfp4":
-                self.tensors[1] = aiter_go.e8m0_shuffle(self.plain[1].flatten(0, 1))
+    def __init__(self, operation: Operation, shape: Shape, parts: int, like: Tensor) -> None:
+        self.operation, self.format, self.shape, self.dtype = operation, operation.format, shape, like.dtype
+        self.plain = self.format.random_stack(shape, parts, like)
+        self.tensors = self.format.shuffle(self.plain) if operation.shuffled else self.plain
         self._decoded: dict[int, Tensor] = {}
 
-    def weights(self, tensors: Sequence[Tensor]) -> aiter_go.ExpertWeights:
+    def weights(self, tensors: Weights) -> aiter_go.ExpertWeights:
         """From `self.tensors`, or a copy of them."""
-        if self.operation.kind == "nvfp4":
-            return aiter_go.ExpertWeights(*tensors[:2], global_scale=tensors[2], shuffled=self.operation.shuffled)
-        return aiter_go.ExpertWeights(*tensors, shuffled=self.operation.shuffled)
+        return self.format.as_experts(tensors, self.operation.shuffled)
 
-    def dense(self, tensors: Sequence[Tensor], expert: int) -> list[Tensor]:
+    def dense(self, tensors: Weights, expert: int) -> Weights:
         """Views of one expert's tensors, as `Operation.bind` takes them."""
-        count, n, _ = self.shape
-        if self.operation.kind == "awq":
-            return [tensor[expert] for tensor in tensors]
-        if self.operation.kind == "nvfp4":
-            return [tensors[0][expert], tensors[1][expert], tensors[2].view(count, -1)[expert, 0]]
-        codes, scales = tensors[0][expert], tensors[1].flatten(0, -2)[expert * n : (expert + 1) * n]
-        return (
-            [codes.view(n // 16, -1), scales.view(n // 32, -1)] if self.operation.kind == "fused" else [codes, scales]
-        )
+        return self.operation.viewed(self.format.one_expert(tensors, self.shape, expert))
 
     def multiply(self, x: Tensor, expert: int) -> Tensor:
         """In float64, with plain torch."""
         _, n, k = self.shape
         if expert not in self._decoded:  # without a global scale, 16 bits hold the weights exactly
             pieces = torch.arange(n, device=x.device).split(max(DECODED_AT_ONCE // k, 1))
-            self._decoded[expert] = torch.cat([self._decode(expert, rows).to(self.dtype) for rows in pieces])
+            own = [tensor[expert] for tensor in self.plain]
+            self._decoded[expert] = torch.cat([self.format.decode(own, rows).to(self.dtype) for rows in pieces])
         x = check.round_to_mxfp4(x, "rceil") if self.operation.kind == "fused" else x.double()
-        y = x @ self._decoded[expert].double().T
-        if self.operation.kind != "nvfp4":
-            return y
-        overall = self.plain[2][expert].view(-1)
-        return y * overall.repeat_interleave(n // len(overall))
-
-    def _decode(self, expert: int, rows: Tensor) -> Tensor:
-        codes, scales, *others = (tensor[expert] for tensor in self.plain)
-        if self.operation.kind == "awq":
-            return check.decode_awq(codes, scales, others[0], rows)
-        return check.decode_fp4(codes, scales, rows)
+        return x @ self._decoded[expert].double().T * self.format.row_factors(self.plain, self.shape, expert)
 
 
 class Mixture:

@@ -11,6 +11,7 @@ from torch import Tensor
 import aiter_go
 from aiter_go import _plans
 from aiter_go._bench import check
+from aiter_go._bench.formats import FORMATS, Format, Weights
 from aiter_go._bench.timing import Call
 from aiter_go.ops.triton.gemm.basic.gemm_a16wfp4 import gemm_a16wfp4, gemm_a16wfp4_preshuffle
 
@@ -19,7 +20,10 @@ NAMES = (
     *(kind + layout + precision for kind in W4A4 for layout in ("", "-plain") for precision in ("", "-fp8")),
     *("mxfp4", "mxfp4-plain", "mxfp4-fp8", "mxfp4-plain-fp8", "nvfp4", "awq"),
 )
-AWQ_GROUP = 128
+
+
+def _format_of(kind: str) -> Format:
+    return FORMATS["mxfp4" if kind in W4A4 else kind]
 
 
 @dataclass(frozen=True)
@@ -31,39 +35,36 @@ class Operation:
     @classmethod
     def named(cls, name: str) -> "Operation":
         kind, *options = name.split("-")
-        shuffled = "plain" not in options and kind not in ("nvfp4", "awq")
+        shuffled = "plain" not in options and _format_of(kind).shuffles_dense
         return cls(kind, shuffled, "fp8" if "fp8" in options else "exact")
 
-    def pack(self, weight: Tensor, columns: Tensor) -> tuple[Sequence[Tensor], Tensor]:
+    @property
+    def format(self) -> Format:
+        return _format_of(self.kind)
+
+    def pack(self, weight: Tensor, columns: Tensor) -> tuple[Weights, Tensor]:
         """The tensors that hold weight[N,K], and its rows `columns` as they should decode, in float64."""
-        if self.kind == "awq":
-            awq = aiter_go.quantize_awq(weight, AWQ_GROUP)
-            return awq, check.decode_awq(*awq, columns)
-        if self.kind == "nvfp4":
-            q, scale, global_scale = aiter_go.quantize_nvfp4(weight)
-            return (q.view(torch.uint8), scale, global_scale), check.decode_fp4(q, scale, columns) * global_scale
-        q, scale = (tensor.view(torch.uint8) for tensor in aiter_go.quantize(weight))
+        weights, decoded = self.format.quantize(weight, columns)
         if self.shuffled:
-            q = aiter_go.shuffle_weight(q)
-        if self.shuffled or self.kind in ("a4w4", "packed"):
-            scale = aiter_go.e8m0_shuffle(scale)
-        if self.shuffled and self.kind == "fused":
-            q, scale = q.view(len(q) // 16, -1), scale.view(len(scale) // 32, -1)
-        return (q, scale), check.round_to_mxfp4(weight[columns])
+            weights = self.format.shuffle(weights)
+        elif self.kind in ("a4w4", "packed"):
+            weights = [weights[0], aiter_go.e8m0_shuffle(weights[1])]
+        return self.viewed(weights), decoded
+
+    def viewed(self, weights: Weights) -> Weights:
+        """aiter's Triton kernel takes shuffled tensors with a row for each tile."""
+        if not (self.shuffled and self.kind == "fused"):
+            return weights
+        q, scale = weights
+        return [q.view(len(q) // 16, -1), scale.view(len(scale) // 32, -1)]
 
     def decode_activations(self, x: Tensor) -> Tensor:
         return check.round_to_mxfp4(x) if self.kind in W4A4 else x.double()
 
     def bind(self, x: Tensor, copies: Sequence[Sequence[Tensor]]) -> list[Call]:
         """One call for each copy of the packed weights."""
-        if self.kind == "awq":
-            return [partial(aiter_go.awq_gemm, x, *awq) for awq in copies]
-        if self.kind == "nvfp4":
-            gemm = partial(aiter_go.weight_only_gemm, shuffled=self.shuffled)
-            return [partial(gemm, x, q, scale, global_scale=g) for q, scale, g in copies]
-        if self.kind == "mxfp4":
-            gemm = partial(aiter_go.weight_only_gemm, shuffled=self.shuffled, precision=self.precision)
-            return [partial(gemm, x, q, scale) for q, scale in copies]
+        if self.kind not in W4A4:
+            return [self.format.bind(x, weights, self.shuffled, self.precision) for weights in copies]
         if self.kind == "fused":
             fused = gemm_a16wfp4_preshuffle if self.shuffled else gemm_a16wfp4
             return [partial(fused, x, q, scale, dtype=x.dtype, precision=self.precision) for q, scale in copies]
@@ -82,7 +83,7 @@ class Operation:
     def options(self, dtype: torch.dtype) -> dict[str, Any]:
         """As `precompile` takes them."""
         return {
-            "format": "mxfp4" if self.kind in W4A4 else self.kind,
+            "format": self.format.name,
             "activations": {"fused": "quantize", "a4w4": "packed", "packed": "packed"}.get(self.kind, "float"),
             "dtype": dtype,
             "shuffled": self.shuffled,

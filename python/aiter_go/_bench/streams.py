@@ -12,7 +12,7 @@ import aiter_go
 from aiter_go import _plans
 from aiter_go._bench import check, timing
 from aiter_go._bench.cases import Case, Measurement
-from aiter_go._bench.operations import AWQ_GROUP
+from aiter_go._bench.formats import AWQ_GROUP, random_bytes
 from aiter_go.ops.triton.activation import act_mul_and_mxfp4_quant
 from aiter_go.ops.triton.quant import fused_rms_mxfp4_quant
 
@@ -25,10 +25,6 @@ def read(*tensors: Tensor) -> Any:
     if tensors[0].is_cuda:
         return _plans.read(*tensors)
     return [tensor.view(torch.uint8).amax() for tensor in tensors]
-
-
-def random_bytes(*shape: int, device: torch.device, low: int = 0, high: int = 256) -> Tensor:
-    return torch.randint(low, high, shape, dtype=torch.uint8, device=device)
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,9 @@ class AWQ(Format):
     name = "awq"
     block = None
     word = 8
+    scale_powers = (0, 0.35, 0.5, 0.65)
+    number = 3
+    dtypes = (torch.bfloat16, torch.float16)
 
     def shapes(self, n: int, k: int, block: int) -> Shapes:
         groups, words = ceil_div(k, block), ceil_div(n, self.word)

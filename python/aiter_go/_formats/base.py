@@ -41,6 +41,14 @@ class Format(ABC):
     quantizes_activations = False
     calibrated = False  # whether quantized activations have an `input_scale`, found from typical inputs
     optional: tuple[str, ...] = ()  # roles of fp32 scalars that only some layers have
+    scale_powers: tuple[float, ...] = (0, 0.25, 0.5)  # of inputs' magnitudes: the channel scales that calibration tries
+
+    # What its products take, for `precompile`.
+    number: int  # its `quant.Format` in Go
+    dtypes: tuple[torch.dtype, ...] = FLOATS
+    activation_kinds: tuple[str, ...] = ("float",)  # the default comes first
+    k_multiple: int | None = None  # None for the block
+    can_shuffle = shuffled_by_default = False
 
     @abstractmethod
     def shapes(self, n: int, k: int, block: int) -> Shapes:

@@ -13,7 +13,7 @@ _SHUFFLED_FROM_K = 256  # in shorter rows, the padding of shuffled scales would 
 class FP4(Format):
     block: int
     scale_dtype: torch.dtype
-    quantizes_activations = True
+    quantizes_activations = can_shuffle = True
 
     def shapes(self, n: int, k: int, block: int) -> Shapes:
         return {

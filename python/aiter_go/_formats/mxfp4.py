@@ -12,6 +12,10 @@ class MXFP4(FP4):
     name = "mxfp4"
     block = 32
     scale_dtype = torch.uint8
+    number = 1
+    activation_kinds = ("quantize", "float", "packed")
+    k_multiple = 2
+    shuffled_by_default = True
 
     def quantize(self, weight: Tensor, block: int, largest: float | None) -> Tensors:
         codes, scales = _api.quantize(weight)

@@ -16,6 +16,9 @@ class NVFP4(FP4):
     scale_dtype = torch.float8_e4m3fn
     calibrated = True
     optional = ("input_scale", "global_divisor")  # the second is the global scale as compressed-tensors stored it
+    number = 2
+    activation_kinds = ("float", "packed")
+    k_multiple = 16
 
     def shapes(self, n: int, k: int, block: int) -> Shapes:
         return super().shapes(n, k, block) | {"global_scale": ((), (torch.float32,))}

@@ -20,7 +20,6 @@ from aiter_go._quantize.rounding import Factors, Rounder
 _FLOOR = 0.01  # added to each input's second moment, in parts of their mean
 _DAMPING = 0.1  # added to the Hessian's diagonal, in parts of itself
 _RETRIES = (10, 100)  # times the damping
-_POWERS = {"mxfp4": (0, 0.25, 0.5), "nvfp4": (0, 0.25, 0.5), "awq": (0, 0.35, 0.5, 0.65)}  # of channel scales
 _SCALE_LIMIT = 32  # of a channel scale, and of its reciprocal
 _SAMPLED_OUTPUTS = 128  # by which the powers are compared
 _HEADROOM = 1.75  # above the largest weight, for NVFP4's larger block scales
@@ -94,7 +93,7 @@ class Solver:
             rounder = self._rounder(self.originals[fold.readers[0]], [largest_magnitude(scaled)], [scaled.shape[1]])
             return rounder.search(scaled, importance / scales.square()).losses.sum().item()
 
-        choices = [(power * (logarithms - logarithms.mean())).exp() for power in _POWERS[self.scheme.format]]
+        choices = [(power * (logarithms - logarithms.mean())).exp() for power in self.scheme.spec.scale_powers]
         scales = min((choice.clamp(1 / _SCALE_LIMIT, _SCALE_LIMIT) for choice in choices), key=loss)
         if (scales == 1).all():
             return
