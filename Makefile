@@ -2,6 +2,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 STATICCHECK := honnef.co/go/tools/cmd/staticcheck@v0.8.2
+WHEEL_TOOLS := ziglang~=0.17.1 auditwheel~=6.8 patchelf
+ARCH := $(shell uname -m)
 
 # Go's tests compile every CUDA kernel with the NVRTC that came with torch.
 NVRTC = $(abspath $(firstword $(shell ls .venv/lib/python*/site-packages/nvidia/*/lib/libnvrtc.so.1? 2>/dev/null)))
@@ -36,13 +38,19 @@ lint-python: .venv/.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# The wheel is built from the sdist, which proves that the sdist is complete.
+# The wheel is built from the sdist, which proves that the sdist is complete. Zig's C compiler links against glibc 2.28,
+# which torch needs too, whatever this machine has. auditwheel checks that, and gives the tag.
+wheel: export PATH := $(abspath $(BIN)):$(PATH)
 wheel: .venv/.installed
+	flock .venv $(BIN)/pip install --quiet --disable-pip-version-check $(WHEEL_TOOLS)
 	rm -rf dist
-	$(BIN)/python -m build --no-isolation
+	CC="python-zig cc -target $(ARCH)-linux-gnu.2.28" $(BIN)/python -m build --no-isolation
+	$(BIN)/auditwheel repair --plat manylinux_2_28_$(ARCH) --only-plat --wheel-dir dist dist/*-linux_$(ARCH).whl
+	rm dist/*-linux_$(ARCH).whl
 
 generate: tools
 	go generate ./...
+	notices=$$(.ci/notices) && printf '%s\n' "$$notices" >THIRD_PARTY_NOTICES
 
 clean:
 	rm -rf build dist python/*.egg-info python/aiter_go/*.so

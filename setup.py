@@ -39,6 +39,8 @@ def require_tools() -> None:
 
 class BuildNative(build_ext):
     def run(self) -> None:
+        if sysconfig.get_config_var("Py_GIL_DISABLED"):
+            sys.exit("aiter_go does not support free-threaded builds of Python: use an ordinary one")
         require_tools()
         # Both halves use one compiler, and not the one that Python happened to be built with.
         os.environ["CC"] = os.environ.get("CC") or "cc"
