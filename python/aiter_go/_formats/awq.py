@@ -6,7 +6,6 @@ from torch.nn.functional import pad
 
 from aiter_go import _api
 from aiter_go._formats.base import (
-    FLOATS,
     TILE,
     Format,
     Geometry,
@@ -82,8 +81,8 @@ class AWQ(Format):
         if x.dtype is not scales.dtype:
             if x.dtype is torch.float32:
                 return self.product(layout, x.to(scales.dtype), held, bias).float()
-            if x.dtype in FLOATS:  # casting x instead could overflow fp16
-                scales = scales.to(x.dtype)
+            if x.dtype is torch.float16:  # bf16 takes scales of either type
+                scales = scales.half()
         extra = layout.n - layout.out_features
         if extra and bias is not None:
             bias = pad(bias, (0, extra))
