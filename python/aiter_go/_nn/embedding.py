@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from aiter_go._formats import KernelLayout, Packed, Scheme
 from aiter_go._formats.base import ROLES
-from aiter_go._nn.linear import scales_as_integers
+from aiter_go._nn.linear import scales_as_integers, take_on
 from aiter_go._nn.weight import DecodedWeight
 
 
@@ -45,7 +45,7 @@ class QuantizedEmbedding(nn.Embedding):
         self._buffers.update(self._layout.arrange(packed, self._dtype))
 
     def _tensors(self) -> dict[str, Tensor]:
-        return {role: tensor for role, tensor in self._buffers.items() if role in ROLES}
+        return {role: tensor for role, tensor in self._buffers.items() if tensor is not None and role in ROLES}
 
     def _packed(self) -> Packed:
         return self._layout.restore(self._buffers)
@@ -66,6 +66,10 @@ class QuantizedEmbedding(nn.Embedding):
         self._dtype = fn(self.codes.new_empty(0, dtype=self._dtype)).dtype
         with scales_as_integers(self._buffers):
             return super()._apply(fn, recurse)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:  # type: ignore[override]
+        take_on(self, state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """pickle cannot find a class that was made at run time."""

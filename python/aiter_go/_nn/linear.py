@@ -51,6 +51,21 @@ def scales_as_integers(buffers: dict[str, Any]) -> Iterator[None]:
         buffers.update({name: buffers[name].view(dtype) for name, dtype in floats.items()})
 
 
+def take_on(layer: Any, state_dict: Any, prefix: str) -> None:
+    """Readies a layer for what depends on the data: which optional tensors there are, and the block scales' dtype."""
+    if (scales := state_dict.get(prefix + "scales")) is None:
+        return
+    scheme, buffers = layer._scheme, layer._buffers
+    if scales.dtype in scheme.spec.held_shapes(layer._layout)["scales"][1]:
+        layer.scales = layer.scales.to(scales.dtype)
+    for role in scheme.spec.optional:
+        present = prefix + role in state_dict and (scheme.activations or role != "input_scale")
+        buffers[role] = layer.codes.new_ones((), dtype=torch.float32) if present else None
+    for role in INPUT_STEPS:
+        step = state_dict.get(prefix + role)
+        buffers[role] = None if step is None else layer.codes.new_ones(layer.in_features, dtype=step.dtype)
+
+
 class QuantizedLinear(nn.Linear):
     """An `nn.Linear` that holds its weights in 4 bits only: `format` is "mxfp4", "nvfp4" or "awq".
 
@@ -205,17 +220,7 @@ class QuantizedLinear(nn.Linear):
         return {role: tensor.contiguous() for role, tensor in self._tensors().items() if not tensor.is_contiguous()}
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:  # type: ignore[override]
-        """Takes on what depends on the data: which optional tensors there are, and the dtype of the block scales."""
-        if (scales := state_dict.get(prefix + "scales")) is not None:
-            spec = self._scheme.spec
-            if scales.dtype in spec.held_shapes(self._layout)["scales"][1]:
-                self.scales = self.scales.to(scales.dtype)
-            for role in spec.optional:
-                present = prefix + role in state_dict and (self.activations or role != "input_scale")
-                self._buffers[role] = self.codes.new_ones((), dtype=torch.float32) if present else None
-            for role in INPUT_STEPS:
-                step = state_dict.get(prefix + role)
-                self._buffers[role] = None if step is None else self.codes.new_ones(self.in_features, dtype=step.dtype)
+        take_on(self, state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def __setstate__(self, state: dict[str, Any]) -> None:

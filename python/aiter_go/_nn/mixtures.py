@@ -8,13 +8,14 @@ import torch
 from torch import nn
 
 from aiter_go._nn import float_experts, llama4
+from aiter_go._nn.embedding import QuantizedEmbedding
 from aiter_go._nn.experts import Experts, Mixture
 from aiter_go._nn.linear import QuantizedLinear
 from aiter_go._nn.stacked import StackedExperts, can_stack
 
 
 def has_packed_weights(model: nn.Module) -> bool:
-    return any(isinstance(module, (QuantizedLinear, StackedExperts)) for module in model.modules())
+    return any(isinstance(module, (QuantizedLinear, QuantizedEmbedding, StackedExperts)) for module in model.modules())
 
 
 def names_of(model: nn.Module, kind: type) -> list[str]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from aiter_go._experts import ExpertWeights, fused_experts, grouped_gemm
-from aiter_go._formats import Scheme
+from aiter_go._formats import Packed, Scheme
 from aiter_go._formats.base import cast_if_exact
 from aiter_go._formats.stack import STACKED_ROLES, StackLayout, is_stackable
 from aiter_go._nn import activations, float_experts
@@ -16,6 +16,7 @@ from aiter_go._nn.experts import DOWN, UP, Experts, LowRank, Mixture
 from aiter_go._nn.linear import QuantizedLinear, scales_as_integers
 
 _BIASES = ("up_bias", "down_bias")
+_ORDERS = ("up_input_order", "down_input_order")  # [E, K], of experts in act-order
 _BUFFERS = [{role: f"{product}_{role}" for role in STACKED_ROLES} for product in ("up", "down")]
 
 
@@ -24,7 +25,9 @@ def can_stack(apart: Experts) -> bool:
     layers = list(_layers(apart))
     if not all(type(layer) is QuantizedLinear and not _has_hooks(layer) for layer in layers):
         return False
-    kinds = {(layer._scheme, frozenset(layer._tensors()), layer.bias is None, layer.codes.device) for layer in layers}
+    if not all(_share_order(apart.layers(UP, expert)) for expert in range(len(apart))):
+        return False
+    kinds = {(layer._scheme, _roles(layer), layer.bias is None, layer.codes.device) for layer in layers}
     (scheme, roles, *_), *others = kinds
     if len({layer.precision for layer in layers}) > 1:
         return False
@@ -34,6 +37,24 @@ def can_stack(apart: Experts) -> bool:
 
 def _layers(apart: Experts) -> Iterator[Any]:
     return (layer for expert in apart for layer in expert.children())
+
+
+def _roles(layer: Any) -> frozenset[str]:
+    return frozenset(layer._tensors()) - {"input_order"}
+
+
+def _order(layer: Any) -> Tensor:
+    own = layer.input_order
+    return torch.arange(layer.in_features, dtype=torch.int32, device=layer.codes.device) if own is None else own
+
+
+def _share_order(layers: Sequence[Any]) -> bool:
+    """Gate and up see the same inputs, so GPTQ sorts them alike."""
+    return all(each.input_order is None for each in layers) or _order(layers[0]).equal(_order(layers[-1]))
+
+
+def _without_order(layer: Any) -> Packed:
+    return Packed(layer._scheme, {role: x for role, x in layer._packed().tensors.items() if role != "input_order"})
 
 
 def _has_hooks(layer: nn.Module) -> bool:
@@ -81,7 +102,8 @@ class StackedExperts(Mixture):
         """Keeps the buffers that fit, since a CUDA graph may know their addresses."""
         scale_dtype = _scale_dtype(list(_layers(apart)))
         for product, layout in enumerate(self._layouts):
-            held = layout.empty(apart.layers(product, 0)[0]._packed(), scale_dtype)
+            firsts = [apart.layers(product, expert)[0] for expert in range(layout.count)]
+            held = layout.empty(_without_order(firsts[0]), scale_dtype)
             for role, name in _BUFFERS[product].items():
                 old = self._buffers.get(name)
                 if (
@@ -92,7 +114,9 @@ class StackedExperts(Mixture):
                     held[role] = old
                 self.register_buffer(name, held.get(role))
             for expert in range(layout.count):
-                layout.store(held, expert, [layer._packed() for layer in apart.layers(product, expert)])
+                layout.store(held, expert, [_without_order(layer) for layer in apart.layers(product, expert)])
+            is_sorted = any(layer.input_order is not None for layer in firsts)
+            self.register_buffer(_ORDERS[product], torch.stack([*map(_order, firsts)]) if is_sorted else None)
 
     @staticmethod
     def _biases(apart: Experts, product: int) -> nn.Parameter | None:
@@ -120,7 +144,8 @@ class StackedExperts(Mixture):
                 x = x.to(torch.get_autocast_dtype(x.device.type))
             elif self._buffers["up_zeros"] is not None:  # integer weights have only 16-bit products
                 x = x.to(self._buffers["up_scales"].dtype)
-        if changes or self._activation is None or self._scheme.activations:
+        is_sorted = self._buffers[_ORDERS[UP]] is not None or self._buffers[_ORDERS[DOWN]] is not None
+        if changes or is_sorted or self._activation is None or self._scheme.activations:
             y = self._in_steps(x, top_k_index, top_k_weights, changes)
         else:
             y = fused_experts(
@@ -136,6 +161,8 @@ class StackedExperts(Mixture):
         return y if x is hidden_states else y.to(hidden_states.dtype)
 
     def _product(self, product: int, x: Tensor, ids: Tensor) -> Tensor:
+        if (orders := self._buffers[_ORDERS[product]]) is not None:
+            x = x.expand(*ids.shape, -1).gather(-1, orders[ids.clamp(0, len(orders) - 1)].long())
         if self._scheme.activations:
             scales = self._held(product)["input_scale"]
             own = None if scales is None else scales.amax(1)[ids.clamp(0, len(scales) - 1), None]
@@ -163,6 +190,8 @@ class StackedExperts(Mixture):
                 if biases is not None:
                     bias = biases.detach()[expert].chunk(layout.parts)[part].clone()
                     layer.bias = nn.Parameter(bias, biases.requires_grad)
+                if (orders := self._buffers[_ORDERS[product]]) is not None:
+                    views["input_order"] = orders[expert]
                 if copy:
                     layer._store(layout.part.restore(views))
                 else:
@@ -189,10 +218,14 @@ class StackedExperts(Mixture):
     def _take_on(self, state_dict: Any, prefix: str) -> None:
         """What depends on the data: which optional scales there are, and the dtype of the block scales."""
         spec = self._scheme.spec
-        for layout, names in zip(self._layouts, _BUFFERS, strict=True):
+        for layout, names, order in zip(self._layouts, _BUFFERS, _ORDERS, strict=True):
             if (scales := state_dict.get(prefix + names["scales"])) is None:
                 continue
             own = self._buffers[names["scales"]]
+            if prefix + order not in state_dict:
+                self._buffers[order] = None
+            elif self._buffers[order] is None:
+                self._buffers[order] = own.new_zeros(layout.count, layout.k, dtype=torch.int32)
             if scales.dtype in spec.held_shapes(layout.part)["scales"][1]:
                 self._buffers[names["scales"]] = own.to(scales.dtype)
             for role in names.keys() & spec.optional:

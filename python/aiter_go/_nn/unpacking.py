@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from aiter_go._formats.base import ROLES
 from aiter_go._nn import mixtures
 from aiter_go._nn.embedding import QuantizedEmbedding
 from aiter_go._nn.linear import QuantizedLinear, is_plain_linear
@@ -49,7 +50,7 @@ def _float_layer(packed: Any, dtype: torch.dtype | None, conv1d: type) -> nn.Mod
 
 def _unpack_embedding(embedding: Any, dtype: torch.dtype | None) -> None:
     weight = embedding.dequantize(dtype)
-    for name in (*embedding._tensors(), "_dtype", "_layout"):
+    for name in (*embedding._buffers.keys() & ROLES, "_dtype", "_layout"):
         delattr(embedding, name)
     embedding.__class__ = embedding._original
     embedding.weight = nn.Parameter(weight)

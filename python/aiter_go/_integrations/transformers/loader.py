@@ -21,6 +21,7 @@ from aiter_go._integrations.transformers.placing import Placing
 from aiter_go._messages import progress, some
 from aiter_go._nn import mixtures
 from aiter_go._nn.embedding import QuantizedEmbedding
+from aiter_go._nn.experts import Experts
 from aiter_go._nn.linear import QuantizedLinear, is_conv1d, is_plain_linear
 from aiter_go._quantize import nearest
 from aiter_go._quantize.calibrated import NEAREST, Calibration
@@ -153,13 +154,18 @@ class Loader:
     def fill(self, model: nn.Module) -> None:
         if "disk" in getattr(model, "hf_device_map", {}).values():
             raise ValueError("device_map puts layers on disk, expected devices only: packed layers are not offloaded")
-        for name in progress(list(self.layers), "Packing", self.verbose):
+        # Stacking copies a layer of experts, so each is stacked before the next is read.
+        names = sorted(self.layers)
+        last = {name.rsplit(".", 2)[0]: name for name in names}
+        completes = {last[mixture]: mixture for mixture in mixtures.names_of(model, Experts) if mixture in last}
+        for name in progress(names, "Packing", self.verbose):
             layer: Any = model.get_submodule(name)
             packed = self.layers[name][1](layer.codes.device)
             if name in self.widened:
                 packed = Packed(packed.scheme, packed.scheme.spec.widened(packed.tensors))
             layer._store(packed)
-        mixtures.stack_all(model)
+            if name in completes:
+                mixtures.stack(model, completes[name])
         if self.verbose and self.summary:
             print(self.summary, file=sys.stderr)
         if self.plan is not None:

@@ -61,6 +61,7 @@ class Placing:
             if self._is_used(name):
                 self.decoded[f"{name}.weight"] = Decoded(contents.take_fp8(name), dtype, self._is_conv1d(name))
         contents.finish()
+        self._even_out_experts()
         self._untie()
         self._scale_activations()
 
@@ -111,6 +112,12 @@ class Placing:
 
     def _is_conv1d(self, name: str) -> bool:
         return is_conv1d(_submodule(self.model, self.names.module(name)))
+
+    def _even_out_experts(self) -> None:
+        """One expert with float activations, as for want of an input scale, gives them to all: so they run fused."""
+        owners = {name: mixture for name in self.packed if (mixture := name.rsplit(".", 2)[0]) in self.mixtures}
+        weights_only = {mixture for name, mixture in owners.items() if not self.packed[name].scheme.activations}
+        self.packed |= {name: self.packed[name].weights_only() for name in owners if owners[name] in weights_only}
 
     def _untie(self) -> None:
         """A packed weight is shared with nothing. A layer tied to it that has no weight of its own gets a copy."""
