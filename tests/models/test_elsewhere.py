@@ -114,3 +114,9 @@ def test_a_packed_head_is_named_for_vllm(tmp_path):
 def test_float_experts_are_listed(kind, names, tmp_path):
     for format, key in (("nvfp4", "ignore"), ("awq", "modules_to_not_convert")):
         assert set(save(kind, tmp_path, format, skip="experts")[1][key]) >= {f"model.layers.0.{n}" for n in names}
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "awq"])
+def test_searched_and_folded_scales(format, tmp_path):
+    model, _, notes = save("llama", tmp_path, format, "compressed-tensors", method="gptq", data=tiny.TOKENS)
+    assert runs_in_transformers(model, tmp_path) and not notes

@@ -306,3 +306,17 @@ def test_the_command(folder, tmp_path, data):
     assert torch.equal(tiny.logits(aiter_go.from_pretrained(tmp_path / "out")), tiny.logits(want))
     with pytest.raises(ValueError, match="quantized already"):
         aiter_go.from_pretrained(tmp_path / "out", method="gptq")
+
+
+def test_a_failure_leaves_the_checkpoint_that_was_there(folder, tmp_path, monkeypatch):
+    command = ["quantize", str(folder), str(tmp_path / "out"), "--device", "cpu"]
+    assert main(command) == 0
+    before = {file: file.is_file() and file.read_bytes() for file in tmp_path.rglob("*")}
+
+    def fail(*_):
+        raise OSError("no memory left")
+
+    monkeypatch.setattr(solver.Solver, "_factors", fail)
+    with pytest.raises(SystemExit, match="2"):
+        main([*command, "--method", "gptq"])
+    assert {file: file.is_file() and file.read_bytes() for file in tmp_path.rglob("*")} == before
