@@ -7,6 +7,7 @@ import contextlib
 import copy
 import functools
 import itertools
+import statistics
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
@@ -35,6 +36,7 @@ def extend() -> None:
     wrappers: list[tuple[Any, str, Callable[..., Any]]] = [
         (BaseTuner, "inject_adapter", _inject),
         (BaseTuner, "_unload_and_optionally_merge", _unload),
+        (conversion, "convert_peft_config_for_transformers", _convert_config),
         (conversion, "build_peft_weight_mapping", _weight_mapping),
         (conversion, "convert_peft_adapter_state_dict_for_transformers", _convert_state_dict),
     ]
@@ -52,7 +54,8 @@ def _inject(theirs: Callable[..., None], tuner: Any, model: Any, adapter_name: s
     config = tuner.peft_config[adapter_name]
     found = {name: module for name, module in model.named_modules() if isinstance(module, Mixture)}
     projections = _projections(model, found)
-    by_layer = _names_layers(config, found, projections) and not _fits_parameters(model, config, found)
+    shares = _shares_named(config, found, projections)
+    by_layer = any(shares) and (not shares <= {0, 1} or not _fits_parameters(model, config, found))
     if found:
         setattr(config, _BY_LAYER, by_layer)
     if by_layer:
@@ -78,15 +81,20 @@ def _projections(model: nn.Module, found: dict[str, Mixture]) -> dict[str, tuple
     }
 
 
-def _names_layers(config: Any, found: dict[str, Mixture], projections: dict[str, tuple[str, ...]]) -> bool:
+def _shares_named(config: Any, found: dict[str, Mixture], projections: dict[str, tuple[str, ...]]) -> set[float]:
+    """For each, the share of its experts that have a layer among the `target_modules`."""
     targets = getattr(config, "target_modules", None)
     if not found or not targets:
-        return False
-    return (isinstance(targets, str) and targets.lower() == "all-linear") or any(
-        check_target_module_exists(config, f"{name}.{expert}.{leaf}")
+        return set()
+    if isinstance(targets, str) and targets.lower() == "all-linear":
+        return {1}
+    return {
+        statistics.fmean(
+            any(check_target_module_exists(config, f"{name}.{expert}.{leaf}") for leaf in projections[name])
+            for expert in range(each.sizes.experts)
+        )
         for name, each in found.items()
-        for expert, leaf in itertools.product(range(each.sizes.experts), projections[name])
-    )
+    }
 
 
 def _fits_parameters(model: nn.Module, config: Any, found: dict[str, Mixture]) -> bool:
@@ -94,6 +102,7 @@ def _fits_parameters(model: nn.Module, config: Any, found: dict[str, Mixture]) -
     if any(getattr(config, option, None) for option in _NEEDS_LAYERS) or any(map(_adapters, found.values())):
         return False
     converted = copy.deepcopy(config)
+    setattr(converted, _BY_LAYER, False)
     with _as_parameters(found):
         try:
             conversion.convert_peft_config_for_transformers(converted, model, None)
@@ -137,6 +146,12 @@ def _unload(theirs: Callable[..., nn.Module], *args: Any, **kwargs: Any) -> nn.M
     model = theirs(*args, **kwargs)
     mixtures.stack_all(model)
     return model
+
+
+def _convert_config(theirs: Callable[..., None], peft_config: Any, *args: Any, **kwargs: Any) -> None:
+    """Before 0.22, peft turns the names of experts' layers into those of parameters even where the layers exist."""
+    if not getattr(peft_config, _BY_LAYER, False):
+        theirs(peft_config, *args, **kwargs)
 
 
 def _weight_mapping(
