@@ -25,6 +25,7 @@ MODELS = dict.fromkeys(DENSE.split(), ("CausalLM", TEXT)) | {
     "llava": ("ImageTextToText", {"text_config": TEXT | {"model_type": "llama"}, "vision_config": VISION}),
     "gemma3": ("ImageTextToText", {"text_config": TEXT, "vision_config": VISION, "mm_tokens_per_image": 4}),
     "bert": ("MaskedLM", TEXT),
+    "nomic_bert": ("MaskedLM", TEXT),
 }
 
 
@@ -120,3 +121,24 @@ def test_float_experts_are_listed(kind, names, tmp_path):
 def test_searched_and_folded_scales(format, tmp_path):
     model, _, notes = save("llama", tmp_path, format, "compressed-tensors", method="gptq", data=tiny.TOKENS)
     assert runs_in_transformers(model, tmp_path) and not notes
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "awq"])
+def test_layers_that_transformers_would_join_stay_apart(format, tmp_path):
+    model, _, _ = save("nomic_bert", tmp_path, format)
+    again = aiter_go.from_pretrained(tmp_path)
+    assert tiny.packed_layers(again).keys() == tiny.packed_layers(model).keys()
+    assert tiny.logits(again).equal(tiny.logits(model))
+    assert format == "awq" or runs_in_transformers(model, tmp_path)
+
+
+def test_layers_that_transformers_permutes_in_place_are_decoded(tmp_path, monkeypatch):
+    from transformers import conversion_mapping
+    from transformers.core_model_loading import Transpose, WeightConverter
+
+    steps = {"llama": [WeightConverter("o_proj.weight", "o_proj.weight", [Transpose(0, 1)])], "legacy": []}
+    monkeypatch.setattr(conversion_mapping, "get_checkpoint_conversion_mapping", steps.get)
+    model = aiter_go.quantize_model(tiny.model("llama", torch.float32), verbose=False)
+    with pytest.warns(UserWarning, match="o_proj decoded, as floats: transformers rearranges"):
+        aiter_go.save_pretrained(model, tmp_path)
+    assert tiny.distance(tiny.logits(aiter_go.from_pretrained(tmp_path)), tiny.logits(model)) < 1e-5

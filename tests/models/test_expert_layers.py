@@ -11,6 +11,9 @@ from torch import nn
 
 transformers = pytest.importorskip("transformers")
 
+from transformers import conversion_mapping, initialization  # noqa: E402
+from transformers.core_model_loading import WeightRenaming  # noqa: E402
+
 import aiter_go  # noqa: E402
 import reference as ref  # noqa: E402
 import tiny  # noqa: E402
@@ -324,3 +327,37 @@ def test_a_damaged_float_checkpoint_is_refused(tmp_path):
         del tensors["model.layers.0.mlp.experts.1.up_proj.weight"]
     with pytest.raises(ValueError, match=r"experts\.1\.up_proj\.weight is missing"):
         aiter_go.from_pretrained(tmp_path, "mxfp4")
+
+
+def test_a_model_that_initialises_its_experts_from_their_parent(tmp_path, monkeypatch):
+    """As Qwen3-Omni does."""
+    model = tiny.model("qwen3_moe")
+    model.save_pretrained(tmp_path)
+    own = (base := type(model).__mro__[1])._init_weights
+
+    def init_weights(self, module):
+        own(self, module)
+        if hasattr(module, "experts"):
+            initialization.normal_(module.experts.gate_up_proj)
+
+    monkeypatch.setattr(base, "_init_weights", init_weights)
+    loaded = aiter_go.from_pretrained(tmp_path, "mxfp4", verbose=False)
+    ref.assert_same(tiny.logits(loaded), tiny.logits(aiter_go.quantize_model(model, verbose=False)))
+
+
+def test_expert_layers_under_names_that_transformers_changes(tmp_path, monkeypatch):
+    """As HY4's are."""
+    aiter_go.save_pretrained(model := quantized(), tmp_path)
+    with tiny.editing(tmp_path / "model.safetensors") as tensors:
+        for key in list(tensors):
+            tensors[key.replace("gate_proj", "linear_gate")] = tensors.pop(key)
+    steps = {"qwen3_moe": [WeightRenaming("linear_gate", "gate_proj")], "legacy": []}
+    monkeypatch.setattr(conversion_mapping, "get_checkpoint_conversion_mapping", steps.get)
+    ref.assert_same(tiny.logits(aiter_go.from_pretrained(tmp_path)), tiny.logits(model))
+
+
+def test_the_summary_names_experts_of_another_kind(capsys):
+    sizes = {"hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 1, "kv_channels": 32, "vocab_size": 32}
+    config = transformers.AutoConfig.for_model("jetmoe", num_key_value_heads=1, **sizes)
+    aiter_go.quantize_model(transformers.AutoModelForCausalLM.from_config(config))
+    assert "experts without transformers' common interface" in capsys.readouterr().err

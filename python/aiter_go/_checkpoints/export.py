@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from torch import Tensor
@@ -58,9 +58,15 @@ def _floats(on_disk: dict[str, Tensor], in_model: dict[str, Tensor], packed: set
 
 
 def export(
-    model: Any, layout: str | None, rename: Callable[[dict[str, Tensor]], dict[str, Tensor]]
+    model: Any,
+    layout: str | None,
+    rename: Callable[[dict[str, Tensor]], dict[str, Tensor]],
+    rearranged: Collection[str] = (),
 ) -> tuple[dict[str, Tensor], Settings]:
-    """The state dict and the `quantization_config`. `rename` gives a state dict the names that it gets on disk."""
+    """The state dict and the `quantization_config`. `rename` gives a state dict the names that it gets on disk.
+
+    It also rearranges the weights of the layers in `rearranged`, so those are decoded.
+    """
     modules = model.named_modules(remove_duplicate=False)
     layers = {name: module for name, module in modules if isinstance(module, PackedModule)}
     if not any(map(_fits, layers.values())):
@@ -73,7 +79,7 @@ def export(
         _check_storable(name, layer)
         for role in layer._tensors():
             del tensors[f"{name}.{role}"]
-        if _fits(layer):
+        if _fits(layer) and name not in rearranged:
             for role, tensor in maker.from_packed(layer._packed().to("cpu")).items():
                 tensors[f"{name}.{maker.suffixes[role]}"] = tensor.contiguous()
             owners[id(tensors[name + suffix])] = name
@@ -82,6 +88,9 @@ def export(
             tensors[f"{name}.weight"] = weight.T.contiguous() if layer._was_conv1d else weight
     if ragged := [name for name, layer in layers.items() if not _fits(layer)]:
         warnings.warn(f"saving {some(ragged)} decoded, as floats: checkpoints hold whole blocks only", stacklevel=2)
+    if rearranged:
+        what = some(sorted(rearranged))
+        warnings.warn(f"saving {what} decoded, as floats: transformers rearranges them as it loads", stacklevel=2)
 
     # Loaders match a config against different names: vLLM against those on disk, transformers against its modules'.
     stored, head, on_disk = {}, model.get_output_embeddings(), rename(tensors)

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from types import UnionType
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ def has_packed_weights(model: nn.Module) -> bool:
     return any(isinstance(module, (QuantizedLinear, QuantizedEmbedding, StackedExperts)) for module in model.modules())
 
 
-def names_of(model: nn.Module, kind: type) -> list[str]:
+def names_of(model: nn.Module, kind: type | UnionType) -> list[str]:
     return [name for name, module in model.named_modules() if isinstance(module, kind)]
 
 

@@ -106,6 +106,8 @@ def choose(
     layers, mixtures, skipped, widths, weights = {}, {}, defaultdict(list), [], list[Tensor]()
     for module, names in aliases.items():
         if not (isinstance(module, (nn.Linear, StackedExperts)) or is_conv1d(module) or is_float_experts(module)):
+            if "Expert" in type(module).__name__ and any(each.dim() > 1 for each in module.parameters(recurse=False)):
+                skipped["experts without transformers' common interface"].append(names[0])
             continue
         if reason := obstacle(module, names):
             skipped[reason].append(names[0])

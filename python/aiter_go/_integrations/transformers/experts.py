@@ -3,14 +3,17 @@
 import itertools
 import re
 from collections import defaultdict
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from aiter_go._checkpoints.files import Entry
 from aiter_go._integrations.transformers.names import Names
 from aiter_go._nn import float_experts, mixtures
+from aiter_go._nn.experts import Experts
 
 _LAYER = re.compile(r"(.*)\.(\d+)\.(\w+)")
 
@@ -82,6 +85,25 @@ def _from_stacks(
     for key in keys.values():
         del entries[key]
     return found
+
+
+def lend_stand_ins(model: nn.Module) -> Callable[[], None]:
+    """Some models' `_init_weights` reach for the stacks of their experts. The result takes these away again."""
+    lent = [
+        (vars(module), name)
+        for module in model.modules()
+        if isinstance(module, Experts)
+        for name in float_experts.parameter_names(module.original[0])
+    ]
+    for attributes, name in lent:
+        attributes[name] = torch.empty(0, 0, 0, device="meta")
+
+    def take_back() -> None:
+        for attributes, name in lent:
+            del attributes[name]
+        lent.clear()
+
+    return take_back
 
 
 def stored_projections(model: nn.Module, names: Names, mixture: str) -> tuple[str, ...] | None:

@@ -75,6 +75,7 @@ class Loader:
                 QuantizedEmbedding.convert(module, scheme)
             else:
                 model.set_submodule(name, QuantizedLinear._in_place_of(module, scheme))
+        self._take_back = experts.lend_stand_ins(model)
         self.shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
         self.state_dict.update({name: entry.mapped for name, entry in self.entries.items()})
         sizes.check(model, self.state_dict, self.folder)
@@ -154,6 +155,7 @@ class Loader:
     def fill(self, model: nn.Module) -> None:
         if "disk" in getattr(model, "hf_device_map", {}).values():
             raise ValueError("device_map puts layers on disk, expected devices only: packed layers are not offloaded")
+        self._take_back()
         # Stacking copies a layer of experts, so each is stacked before the next is read.
         names = sorted(self.layers)
         last = {name.rsplit(".", 2)[0]: name for name in names}

@@ -26,6 +26,10 @@ class Names:
         renamed = self._renamed(f"{name}.weight").removesuffix(".weight")
         return self._find(self._modules, renamed, name)
 
+    def leaf(self, name: str) -> str:
+        """The last part of a layer's name, for one that the model does not have yet."""
+        return self._renamed(f"{name}.weight").split(".")[-2]
+
     def parameter(self, key: str) -> str | None:
         return self._find(self._tensors, self._renamed(key), key)
 

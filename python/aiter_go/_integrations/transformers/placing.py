@@ -95,7 +95,10 @@ class Placing:
             found = (each for each in choices if f"{match[1]}.{match[2]}.{each[0]}" in self.contents.packed)
             mixtures.take_apart(self.model, mixture, next(found, float_experts.usual_projections(floats)))
             self.mixtures.add(mixture)
-        return f"{mixture}.{match[2]}.{match[3]}" if mixture in self.mixtures else None
+        if mixture not in self.mixtures:
+            return None
+        known = match[3] in self.model.get_submodule(mixture).projections
+        return f"{mixture}.{match[2]}.{match[3] if known else self.names.leaf(name)}"
 
     def key(self, name: str) -> str:
         """What to call a tensor for transformers, which would stack those of experts that we have taken apart."""

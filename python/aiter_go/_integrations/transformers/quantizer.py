@@ -17,9 +17,9 @@ from transformers.pytorch_utils import Conv1D
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from aiter_go._checkpoints.export import export
+from aiter_go._checkpoints.export import PackedModule, export
 from aiter_go._formats import FLOATS
-from aiter_go._integrations.transformers import portability
+from aiter_go._integrations.transformers import portability, rearranged
 from aiter_go._integrations.transformers.calibrating import only_device
 from aiter_go._integrations.transformers.experts import stored_projections
 from aiter_go._integrations.transformers.loader import Loader
@@ -83,7 +83,8 @@ class Quantizer(HfQuantizer):
         if saves_adapter or not mixtures.has_packed_weights(model):
             return None, {}
         with mixtures.apart(model, functools.partial(stored_projections, model, Names(model))):
-            tensors, config = export(model, self.layout, lambda tensors: revert_weight_conversion(model, tensors))
+            floats = rearranged.exempt(model, mixtures.names_of(model, PackedModule))
+            tensors, config = export(model, self.layout, functools.partial(revert_weight_conversion, model), floats)
         for obstacle in portability.obstacles(model, config):
             warnings.warn(f"aiter_go loads this checkpoint, but {obstacle}", stacklevel=2)
         model.config.quantization_config = config
