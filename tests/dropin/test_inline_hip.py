@@ -38,6 +38,8 @@ extern "C" int run(float* host, int reach) {
   hipEvent_t done;
   hipDeviceProp_t card;
   float* values;
+  hip_bfloat16 large(256);
+  if ((large += hip_bfloat16(1)).data != 0x4380) return -1;  // 257 is a tie
   TRY(hipGetDeviceProperties(&card, 0));
   TRY(hipStreamCreateWithFlags(&stream, hipStreamNonBlocking));
   TRY(hipEventCreate(&done));

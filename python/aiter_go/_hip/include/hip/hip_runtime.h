@@ -33,6 +33,7 @@
 #ifdef __CUDACC__
 // These come first, as they declare shuffles of the names that are macros below.
 #include "hip_bf16.h"
+#include "hip_bfloat16.h"
 #include "hip_fp16.h"
 
 #define __builtin_nontemporal_load(pointer) (*(pointer))
