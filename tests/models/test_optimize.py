@@ -195,6 +195,14 @@ def test_later_calls_of_other_sizes_and_from_embeddings(device):
     assert torch.equal(*(generate(model, **inputs, max_new_tokens=9) for model in (fast, plain)))
 
 
+@pytest.mark.parametrize("kind", ["gemma3", "qwen3_vl"])
+def test_prompts_with_an_image(kind, device):
+    fast, plain, inputs = *pair(decoders.with_vision(kind, device)), decoders.prompts_with_images(kind, device)
+    options = inputs | WHOLE | {"max_new_tokens": 9, "output_logits": True}
+    got, want = (generate(model, **options).logits for model in (fast, plain))
+    torch.testing.assert_close(got, want, rtol=0, atol=1e-3)
+
+
 def test_a_conversation_keeps_its_cache(device):
     """Each turn ends on a criterion, when a step has been launched in vain."""
     first, results = prompts(device, [9])["input_ids"], []

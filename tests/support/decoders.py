@@ -55,6 +55,32 @@ def prompts(device, lengths=(9, 4, 7)):
     return {"input_ids": tokens.to(device), "attention_mask": mask.long().to(device)}
 
 
+def with_vision(kind, device):
+    """Gemma 3 or Qwen3-VL. The last token of the vocabulary stands for a quarter of an image."""
+    vision = {"hidden_size": 32, "intermediate_size": 32, "patch_size": 4}
+    if kind == "gemma3":
+        text, more = _WINDOWS, {"mm_tokens_per_image": 4, "image_token_index": VOCABULARY - 1}
+        vision |= {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 16}
+    else:
+        text = {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [8, 4, 4]}}
+        more = {"image_token_id": VOCABULARY - 1}
+        vision |= {"depth": 1, "num_heads": 2, "out_hidden_size": 64, "deepstack_visual_indexes": [0]}
+    config = transformers.AutoConfig.for_model(kind, text_config=_COMMON | text, vision_config=vision, **more)
+    return transformers.AutoModelForImageTextToText.from_config(config).eval().to(device)
+
+
+def prompts_with_images(kind, device):
+    inputs = prompts("cpu", (9, 7))
+    inputs["input_ids"].clamp_(max=VOCABULARY - 2)[:, 3:7] = VOCABULARY - 1
+    types = (inputs["input_ids"] == VOCABULARY - 1).long()
+    if kind == "gemma3":
+        inputs |= {"pixel_values": torch.randn(2, 3, 16, 16), "token_type_ids": types}
+    else:
+        grids = torch.tensor([[1, 4, 4]] * 2)
+        inputs |= {"pixel_values": torch.randn(32, 96), "image_grid_thw": grids, "mm_token_type_ids": types}
+    return {name: each.to(device) for name, each in inputs.items()}
+
+
 def generate(model, **options):
     """Fails if the model says that it runs the ordinary way."""
     with warnings.catch_warnings():

@@ -49,11 +49,13 @@ def _capture_stream(device: torch.device) -> torch.cuda.Stream:
 class Step:
     """Reads `tokens` at `positions`, adds them to the cache, and gives the next logits."""
 
-    def __init__(self, model: Any, static: cache.StaticCache, length: int, cache_name: str, constants: Any) -> None:
+    def __init__(
+        self, model: Any, static: cache.StaticCache, length: int, axes: torch.Size, cache_name: str, constants: Any
+    ) -> None:
         batch, device = len(static.views[0]), static.position.device
         self.model, self.cache, self.length = model, static, length
         self.tokens = torch.zeros(batch, 1, dtype=torch.long, device=device)
-        self.positions = torch.zeros_like(self.tokens)
+        self.positions = self.tokens.new_zeros(*axes, batch, 1)
         self.unpadded = torch.ones(batch, length, dtype=torch.bool, device=device)
         self.inputs = {"input_ids": self.tokens, "position_ids": self.positions, "attention_mask": self.unpadded}
         self.inputs |= {cache_name: static, "return_dict": True, **constants}
@@ -159,17 +161,18 @@ class Decoder:
             for done in [pool.submit(call, first, m) for first in self.first_calls for m in rows]:
                 done.result()
 
-    def step(self, dynamic: Any, more: int, cache_name: str, constants: dict[str, Any]) -> Step:
+    def step(self, dynamic: Any, more: int, positions: Tensor, cache_name: str, constants: dict[str, Any]) -> Step:
         """One for the texts in `dynamic` and some of `more` tokens. It overwrites any other step's cache."""
         length = cache_length(dynamic.get_seq_length() + min(more, HEADROOM))
-        key = len(dynamic.layers[0].keys), length, repr(constants), _invariance.is_on()
+        axes = positions.shape[:-2]  # Qwen-VL places a token in time, height and width
+        key = len(dynamic.layers[0].keys), length, axes, repr(constants), _invariance.is_on()
         for source, frozen in self.rotaries:  # as the prompt has left them
             frozen.inv_freq.copy_(source.inv_freq)
         if key not in self.steps:
             with lasting():
                 self._make_room(dynamic, length)
                 static = cache.StaticCache(self.memory, dynamic, length, self.kernels)
-                step = Step(self.stepper, static, length, cache_name, constants)
+                step = Step(self.stepper, static, length, axes, cache_name, constants)
                 if self._rehearse(step):
                     self.say("the decoding step is no CUDA graph, as the model waits for the GPU within it")
                 elif self.device.type == "cuda":

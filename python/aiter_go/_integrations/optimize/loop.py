@@ -50,12 +50,15 @@ class Texts:
         longer = torch.cat([input_ids, input_ids.new_zeros(batch, 1)], 1)
         inputs = self.decoder.reader.prepare_inputs_for_generation(longer, next_sequence_length=1, **kwargs)
         self.unpadded, positions = inputs.pop("attention_mask", None), inputs.pop("position_ids", None)
-        if positions is None or positions.shape[1:] != (1,) or inputs.pop("input_ids").shape != (batch, 1):
+        if positions is None or positions.shape[-1] != 1 or inputs.pop("input_ids").shape != (batch, 1):
             raise Unsupported("the model does not take one token and its position at a time")
         if self.unpadded is not None and self.unpadded.shape != (batch, self.count + 1):
             raise Unsupported("the attention mask does not have one entry for each token")
         if inputs.pop(self.cache_name, None) is not self.dynamic:
             raise Unsupported("the model replaces its cache")
+        if positions.dim() == 3:  # Qwen-VL needs these only to find the positions
+            for name in ("mm_token_type_ids", "image_grid_thw", "video_grid_thw", "second_per_grid_ts"):
+                inputs.pop(name, None)
         if others := [name for name, value in inputs.items() if not isinstance(value, (int, float, str, type(None)))]:
             raise Unsupported(f"the model takes {others[0]} with each token")
         self.constants = inputs
@@ -72,7 +75,7 @@ class Texts:
 
     def _move(self, positions: Tensor, more: int) -> None:
         """Goes on in a static cache, for up to `more` tokens."""
-        self.step = step = self.decoder.step(self.dynamic, more, self.cache_name, self.constants)
+        self.step = step = self.decoder.step(self.dynamic, more, positions, self.cache_name, self.constants)
         step.cache.take(self.dynamic, self.count)
         step.positions.copy_(positions)
         step.unpadded.fill_(True)
