@@ -49,6 +49,25 @@ def bench(capsys):
     return run
 
 
+def test_a_model_is_timed_through_generate_and_checked(bench, device, monkeypatch):
+    pytest.importorskip("transformers")
+    from aiter_go._integrations.optimize import joined
+
+    rows, _ = bench("model-toy:nvfp4", device=device)
+    assert [(row["shape"], row["failure"]) for row in rows] == [
+        ([1, 8, 6], None),
+        ([16, 8, 6], None),
+        ([1, 24, 1], None),
+    ]
+    assert rows[1]["yardstick_us"].keys() == {"bf16", "bf16 unoptimized"}
+    assert rows[1]["plan"].startswith(f"{1e6 * 16 * 6 / rows[1]['us']:.0f} tokens/s")
+
+    gated = joined.GatedProduct.__call__
+    monkeypatch.setattr(joined.GatedProduct, "__call__", lambda self, x: -gated(self, x))
+    (row,), _ = bench("model-toy:nvfp4", "--m", "4", device=device, status=1)
+    assert row["failure"]
+
+
 @pytest.mark.parametrize("op", operations.NAMES)
 def test_every_operation_is_timed_and_checked(bench, device, op):
     (row,), table = bench("3,64,256", "--op", op, device=device)
