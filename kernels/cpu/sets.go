@@ -82,10 +82,13 @@ type (
 func (s *instructionSet) lanes() int { return s.panel / 2 }
 
 func (s *instructionSet) forFormat(format quant.Format) *blockKernels {
-	if format == quant.NVFP4 {
+	switch format {
+	case quant.MXFP4, quant.AWQ: // AWQ takes only the blocks of rounded activations from it
+		return &s.mx
+	case quant.NVFP4:
 		return &s.nv
 	}
-	return &s.mx
+	panic("cpu: no kernels for " + format.String())
 }
 
 func (s *instructionSet) forHalf(dtype quant.DType) *halfKernels {

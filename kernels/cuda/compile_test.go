@@ -83,6 +83,7 @@ func TestAFieldThatOnlyGoHasDoesNotCompile(t *testing.T) {
 		vectors [2]int
 		data    [2]uintptr
 	}
+	_ = swapped{vectors: [2]int{}, data: [2]uintptr{}} // only reflection reads the fields
 	source := (&family[struct{}, swapped]{file: readKernel.file}).source(struct{}{})
 	if _, _, err := gpu.Compile(source, "sm_80"); err == nil || !strings.Contains(err.Error(), "disagree on vectors") {
 		t.Errorf("got %v", err)

@@ -35,7 +35,8 @@ INLINE Grid gridAt(int index, float low, float high, bool number, float global) 
     AWQGrid<SCALE_TYPE> usual(low, high, number);
     auto stored = [](float v) { return widen<SCALE_TYPE>(roundPair<SCALE_TYPE>(v, 0)); };
     float step = stored(usual.step() * (float(AWQ_FIRST_STEP - (index - 1) / 2) / AWQ_STEP_PARTS));
-    if (index == 0 || !(step >= 0x1p-126f && finite(stored(15 * step)))) return {usual.step(), usual.step(), usual.zero};
+    if (index == 0 || !(step >= 0x1p-126f && finite(stored(15 * step))))
+      return {usual.step(), usual.step(), usual.zero};
     float below = floorf(7.5f - (low + high) / (2 * step));
     return {step, step, fminf(fmaxf(below + (index - 1) % 2, 0.0f), 15.0f)};
   }
