@@ -53,7 +53,7 @@ def build(name: str, device: torch.device, dtype: str) -> Any:
     """With random weights, and no token that ends a text."""
     import transformers
 
-    special = {"bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
+    special: dict[str, Any] = {"bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
     config = transformers.AutoConfig.for_model(**CONFIGS[name], **special)
     with device:
         return transformers.AutoModelForCausalLM.from_config(config, dtype=DTYPES[dtype]).eval()

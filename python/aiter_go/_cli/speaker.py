@@ -88,7 +88,7 @@ class Speaker:
         from transformers import TextStreamer
 
         ids, heat = torch.tensor([tokens], device=self.model.device), self.args.temperature
-        options = {"do_sample": True, "temperature": heat} if heat else {"do_sample": False}
+        options: dict[str, Any] = {"do_sample": True, "temperature": heat} if heat else {"do_sample": False}
         options["max_new_tokens"] = min(self.args.max_new_tokens, self.context - len(tokens))
         listener = _Listener(TextStreamer(self.tokenizer, skip_prompt=not echo, skip_special_tokens=True))
         self.interrupted = False

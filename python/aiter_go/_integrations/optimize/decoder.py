@@ -57,8 +57,8 @@ class Step:
         self.tokens = torch.zeros(batch, 1, dtype=torch.long, device=device)
         self.positions = self.tokens.new_zeros(*axes, batch, 1)
         self.unpadded = torch.ones(batch, length, dtype=torch.bool, device=device)
-        self.inputs = {"input_ids": self.tokens, "position_ids": self.positions, "attention_mask": self.unpadded}
-        self.inputs |= {cache_name: static, "return_dict": True, **constants}
+        inputs = {"input_ids": self.tokens, "position_ids": self.positions, "attention_mask": self.unpadded}
+        self.inputs = {**inputs, cache_name: static, "return_dict": True, **constants}
         self.graph: torch.cuda.CUDAGraph | None = None
 
     def _forward(self) -> Tensor:
@@ -135,7 +135,7 @@ class Decoder:
             config._attn_implementation_internal = attention.NAME
         self.deferring = [each for each in twin.submodules(self.stepper) if _is_block(each)]
         for block in self.deferring:
-            block.__class__ = residual.deferring(type(block))
+            block.__class__ = residual.deferring(block.__class__)
         pairs = zip(twin.submodules(self.reader), twin.submodules(self.stepper), strict=True)
         self.rotaries = [pair for pair in pairs if twin.changes_frequencies(pair[0])]
         for source, frozen in self.rotaries:

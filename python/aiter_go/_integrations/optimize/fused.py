@@ -68,8 +68,9 @@ def norm_formula(norm: Any, dtype: torch.dtype) -> tuple[float, float] | None:
 
 
 class Norm(nn.Module):
-    def __init__(self, original: Any, eps: float, offset: float, dtype: torch.dtype, kernels: Any) -> None:
+    def __init__(self, original: Any, formula: tuple[float, float], dtype: torch.dtype, kernels: Any) -> None:
         super().__init__()
+        eps, offset = formula
         self.weight, self.width, self.dtype = original.weight, len(original.weight), dtype
         self.ordinary, self.fused = original.forward, partial(kernels.rms_norm, eps=eps, offset=offset)
         self.adding = partial(kernels.add_and_norm, eps=eps, offset=offset)
@@ -207,4 +208,5 @@ class Router(nn.Module):
         if x.dim() != 2:
             return self.ordinary(x)
         logits = F.linear(x, self.weight, self.bias)
-        return logits, *self.route(logits, *self.formula)
+        weights, ids = self.route(logits, *self.formula)
+        return logits, weights, ids

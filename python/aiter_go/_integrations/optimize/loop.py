@@ -23,7 +23,7 @@ class Texts:
         """`more` is the most new tokens that a text may get."""
         self.decoder, model = decoder, decoder.reader
         self.cache_name = "cache" if "cache" in model_kwargs else "past_key_values"  # transformers renamed it
-        self.given = model_kwargs.get(self.cache_name)
+        self.given: Any = model_kwargs.get(self.cache_name)
         self.dynamic = working_copy(self.given)
         kwargs = model_kwargs | {self.cache_name: self.dynamic}
         kwargs.pop("tokenizer", None)  # of the stop strings

@@ -150,7 +150,7 @@ def _begin(
 
 def install(model: Any) -> None:
     if not getattr(model, "_aiter_go_optimized", False):
-        model.__class__ = _subclass(type(model))
+        model.__class__ = _subclass(model.__class__)
     state = _state(model)
     try:
         _check_model(model)

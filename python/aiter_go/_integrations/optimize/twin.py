@@ -29,7 +29,7 @@ def changes_frequencies(module: nn.Module) -> bool:
     return isinstance(kind, str) and (kind == "longrope" or "dynamic" in kind)
 
 
-def submodules(model: nn.Module) -> list[nn.Module]:
+def submodules(model: nn.Module) -> list[Any]:
     """As `modules()`, several times faster, and a module with two parents comes twice."""
     found = [model]
     for module in found:
@@ -119,7 +119,7 @@ class Twins:
             self.first_calls[module.sizes, module._scheme] = partial(_call_experts, module, self.top_k, self.dtype)
         if self.kernels and kind.__name__.endswith("RMSNorm"):
             if formula := self._probe(fused.norm_formula, module, self.dtype):
-                self._stand_ins[module] = fused.Norm(module, *formula, self.dtype, self.kernels)
+                self._stand_ins[module] = fused.Norm(module, formula, self.dtype, self.kernels)
         elif self.kernels and kind.__name__.endswith("Router"):
             if formula := self._probe(fused.router_formula, module, self.dtype):
                 self._stand_ins[module] = fused.Router(module, formula, self.kernels)

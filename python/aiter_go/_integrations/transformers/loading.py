@@ -130,7 +130,7 @@ def _stored(name: Any, options: dict[str, Any]) -> Stored | None:
         return None
     if given is not None and given.to_dict() != folder.config.get("quantization_config"):
         return None
-    return recipe and Stored(folder, recipe)
+    return None if recipe is None else Stored(folder, recipe)
 
 
 @functools.cache

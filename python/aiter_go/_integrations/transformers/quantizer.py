@@ -100,7 +100,7 @@ class Quantizer(HfQuantizer):
                 del part.hf_quantizer
             vars(part).pop("quantization_method", None)
             vars(part.config).pop("quantization_config", None)
-            part.is_quantized, part.config.dtype = False, dtype or part.config.dtype
+            vars(part)["is_quantized"], part.config.dtype = False, dtype or part.config.dtype
         for parameter in model.parameters() if dtype else ():  # not the buffers: rotary frequencies stay in fp32
             parameter.data = parameter.data.to(dtype) if parameter.is_floating_point() else parameter.data
         return model
