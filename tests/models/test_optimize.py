@@ -203,6 +203,13 @@ def test_prompts_with_an_image(kind, device):
     torch.testing.assert_close(got, want, rtol=0, atol=1e-3)
 
 
+def test_gemmas_published_generation_config(device):
+    models, inputs = pair(decoders.model("gemma3_text", None, device)), prompts(device)
+    for model in models:
+        model.generation_config.cache_implementation = "hybrid"
+    assert torch.equal(*(generate(model, **inputs, max_new_tokens=3) for model in models))
+
+
 def test_a_conversation_keeps_its_cache(device):
     """Each turn ends on a criterion, when a step has been launched in vain."""
     first, results = prompts(device, [9])["input_ids"], []

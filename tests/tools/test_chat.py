@@ -61,6 +61,20 @@ def test_a_conversation(run, prompts):
     assert len(re.findall(r"3 tokens at [\d.]+ a second on cpu", err)) == 3
 
 
+def test_earlier_turns_are_not_read_again(run, monkeypatch):
+    from aiter_go._integrations.optimize import cache
+
+    read, forward = [], torch.nn.Embedding.forward
+    monkeypatch.setattr(
+        torch.nn.Embedding, "forward", lambda self, ids: read.append(ids.shape[1]) or forward(self, ids)
+    )
+    typed = b"w1 w2\nw3\n/clear\nw1 w4\n"
+    got = run("chat", typed).out
+    assert [count for count in read if count > 1] == [4, 4, 2]
+    monkeypatch.setattr(cache, "rewind", lambda given, count: False)
+    assert run("chat", typed).out == got
+
+
 def test_a_conversation_longer_than_the_context(run, prompts):
     _, err = run("chat", b"w1 " * 9 + b"\n" + b"w2 " * 30 + b"\n" + b"w3 " * 9 + b"\n")
     assert prompts == ["w30 " + "w1 " * 9 + "w31", "w30 " + "w3 " * 9 + "w31"]

@@ -1,6 +1,7 @@
 """What the commands `generate` and `chat` share: a model that streams its text to standard output."""
 
 import argparse
+import operator
 import sys
 import time
 import warnings
@@ -67,6 +68,7 @@ class Speaker:
             raise ValueError(f"{args.model} has no tokenizer: save one there")
         self.context = getattr(self.model.config.get_text_config(), "max_position_embeddings", sys.maxsize)
         self.interrupted = False
+        self.last: Any = None  # what `generate` returned, with its cache
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
             aiter_go.optimize(self.model)
@@ -90,18 +92,30 @@ class Speaker:
         ids, heat = torch.tensor([tokens], device=self.model.device), self.args.temperature
         options: dict[str, Any] = {"do_sample": True, "temperature": heat} if heat else {"do_sample": False}
         options["max_new_tokens"] = min(self.args.max_new_tokens, self.context - len(tokens))
+        options |= {"num_beams": 1, "return_dict_in_generate": True, **self._cache_for(tokens)}
         listener = _Listener(TextStreamer(self.tokenizer, skip_prompt=not echo, skip_special_tokens=True))
         self.interrupted = False
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
             try:
-                self.model.generate(ids, attention_mask=torch.ones_like(ids), num_beams=1, streamer=listener, **options)
+                self.last = self.model.generate(ids, attention_mask=torch.ones_like(ids), streamer=listener, **options)
             except KeyboardInterrupt:
                 self.interrupted = True
                 listener.end()
         if count := len(listener.tokens):
             print(f"{count} tokens at {listener.rate():.1f} a second on {self.model.device}", file=sys.stderr)
         return self.tokenizer.decode(listener.tokens, skip_special_tokens=True)
+
+    def _cache_for(self, tokens: list[int]) -> dict[str, Any]:
+        """The argument of `generate` that spares reading again what `tokens` share with the last text."""
+        from aiter_go._integrations.optimize import cache, twin
+
+        last, self.last = self.last, None
+        if last is None or any(map(twin.changes_frequencies, self.model.modules())):
+            return {}
+        name = "cache" if "cache" in last else "past_key_values"  # transformers renamed it
+        shared = [*map(operator.eq, last.sequences[0].tolist(), tokens[:-1]), False].index(False)
+        return {name: last[name]} if cache.rewind(last.get(name), shared) else {}
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:

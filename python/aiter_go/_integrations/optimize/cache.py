@@ -5,9 +5,26 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import Cache, CacheLayerMixin
+from transformers.cache_utils import Cache, CacheLayerMixin, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 _ALIGNMENT = 16  # of a mask's rows, or torch's attention pads a copy of it in each layer
+
+
+def is_plain(given: Any) -> bool:
+    """Whether it is a dynamic cache of keys and values, and nothing else."""
+    kinds = DynamicLayer, DynamicSlidingWindowLayer
+    return type(given) is DynamicCache and not given.offloading and all(type(each) in kinds for each in given.layers)
+
+
+def rewind(given: Any, count: int) -> bool:
+    """Leaves a cache with at most its first `count` tokens, and says whether that could be done."""
+    if not count or not is_plain(given):
+        return False
+    if (extra := given.get_seq_length() - count) > 0:
+        if any(layer.is_sliding for layer in given.layers):
+            return False
+        given.crop(-extra)
+    return True
 
 
 def slots(layer: Any, length: int) -> int:

@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from aiter_go import _invariance
 from aiter_go._integrations.optimize import Unsupported, attention, cache, fused, residual, twin
@@ -214,8 +213,7 @@ def _configs(model: Any) -> Iterator[Any]:
 
 def working_copy(given: Any) -> Any:
     """Of a dynamic cache, which replaces its tensors and never writes to them."""
-    plain = type(given) is DynamicCache and not given.offloading
-    if not plain or any(type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer) for layer in given.layers):
+    if not cache.is_plain(given):
         raise Unsupported("its cache is not a plain DynamicCache of keys and values")
     result = copy.copy(given)
     result.layers = [copy.copy(layer) for layer in given.layers]

@@ -31,7 +31,8 @@ class Texts:
         batch, length = (input_ids if embeds is None else embeds).shape[:2]
         self._check_frequencies(kwargs, length + more)
 
-        decoder.compile_ahead(batch, batch * min(config.prefill_chunk_size or length, length))
+        unread = length - cached if (cached := self.dynamic.get_seq_length()) < length else length
+        decoder.compile_ahead(batch, batch * min(config.prefill_chunk_size or unread, unread))
         outputs = model._prefill(input_ids, config, kwargs)
         self.logits = outputs.logits[:, -1]
         if outputs.get(self.cache_name) is not self.dynamic:  # Phi-3 starts a new one for a long prompt
