@@ -8,7 +8,7 @@ ARCH := $(shell uname -m)
 # Go's tests compile every CUDA kernel with the NVRTC that came with torch.
 NVRTC = $(abspath $(firstword $(shell ls .venv/lib/python*/site-packages/nvidia/*/lib/libnvrtc.so.1? 2>/dev/null)))
 
-.PHONY: build demo test test-go test-python lint lint-go lint-python wheel generate clean tools
+.PHONY: build demo test test-go test-python test-vllm lint lint-go lint-python wheel generate clean tools
 
 build: .venv/.installed
 	@flock .venv $(BIN)/python setup.py --quiet build_ext --inplace
@@ -24,6 +24,14 @@ test-go: .venv/.installed
 
 test-python: build
 	$(BIN)/python -m pytest
+
+# vLLM brings a torch of its own, so it has an environment of its own. uv installs its 9 GB in a fraction of pip's time.
+test-vllm: .venv/.installed
+	flock .venv $(BIN)/pip install --quiet --disable-pip-version-check uv
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv/vllm
+	$(BIN)/uv pip install --quiet --python .venv/vllm --reinstall-package aiter_go ".[vllm]" pytest
+	$(BIN)/uv pip install --quiet --python .venv/vllm --editable tests/serving/platform
+	env -u PYTHONDONTWRITEBYTECODE .venv/vllm/bin/python -m pytest tests/serving
 
 lint: lint-go lint-python
 

@@ -99,6 +99,7 @@ def experts_layer(
     quantize_activations: bool = False,
     weigh_input: bool = False,
     global_experts: int | None = None,
+    precision: str = "exact",
 ) -> dict[str, Any]:
     spec, count = _format_of(up), len(up.q)
     n, k, block = spec.sizes(up.q[0], up.scale[0])
@@ -110,6 +111,7 @@ def experts_layer(
         activations="float",
         dtype=dtype,
         shuffled=up.shuffled,
+        precision=precision,
         bias=up.bias is not None and up.bias.dtype,
         activation=activation,
         row_global_scales=up.global_scale is not None and up.global_scale.numel() > count,
@@ -193,6 +195,7 @@ def precompile_experts(
     quantize_activations: bool = False,
     weigh_input: bool = False,
     global_experts: int | None = None,
+    precision: str = "exact",
 ) -> int:
     """Compiles, in parallel, the kernels that `fused_experts` needs for 1 to `max_m` tokens with `top_k` slots each.
 
@@ -208,6 +211,7 @@ def precompile_experts(
         quantize_activations=quantize_activations,
         weigh_input=weigh_input,
         global_experts=global_experts,
+        precision=precision,
     )
     return compile_layer(layer, max_m, up.q.device)
 

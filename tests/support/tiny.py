@@ -30,6 +30,7 @@ _LATENT = {"q_lora_rank": 32, "kv_lora_rank": 32, "qk_nope_head_dim": 16, "qk_ro
 _LATENT |= {"head_dim": 16, "num_key_value_heads": 2}
 _CONFIGS = {
     "llama": _SIZES | {"attention_bias": True},
+    "qwen3": _SIZES,
     "gpt2": {"n_embd": 64, "n_layer": 1, "n_head": 2, "n_positions": 32},
     "falcon": {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2},
     "gpt_oss": _SIZES | _EXPERTS | {"intermediate_size": 32},

@@ -138,6 +138,11 @@ class Contents:
         self._taken.add(name)
         return fp8.FP8Layer.checked(self.folder, codes, self.entries.pop(key), self.recipe.blocks)
 
+    def take_kv_cache(self) -> list[Entry]:
+        """The scales of a quantized KV cache, for an engine that has one."""
+        taken, self._kv_cache = self._kv_cache, []
+        return taken
+
     def drop(self, name: str) -> None:
         """Without checking it."""
         for suffix in self._suffixes[name]:

@@ -9,6 +9,7 @@ COMMANDS = {
     "run": "run a script or module with `import aiter` resolving to aiter_go",
     "info": "report the back ends, cards, NVRTC and kernel cache",
     "bench": "time and check the operators against torch",
+    "bench-vllm": "time vLLM with and without aiter_go, on random weights",
     "quantize": "write a 4-bit checkpoint of a model",
     "evaluate": "give a model's perplexity on a text, and its distance from the float model",
     "generate": "generate text with a 4-bit model",
@@ -31,7 +32,7 @@ def main(argv: list[str]) -> int:
     # A command parses its own arguments: `run` must pass a script's options on, and only one module is imported.
     command = parser.parse_args(argv[:1]).command
     try:
-        return importlib.import_module(f"{__name__}.{command}").main(parsers[command], argv[1:])
+        return importlib.import_module(f"{__name__}.{command.replace('-', '_')}").main(parsers[command], argv[1:])
     except KeyboardInterrupt:
         if command == "run":  # where the script was is the script's to show
             raise

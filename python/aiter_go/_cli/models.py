@@ -13,11 +13,9 @@ import aiter_go
 from aiter_go._checkpoints import contents
 from aiter_go._checkpoints.files import Folder
 from aiter_go._cli.options import choose_device, size
-from aiter_go._formats import FORMATS
+from aiter_go._formats import DEFAULT_FORMAT, FORMATS
 from aiter_go._models.load import require_libraries
 from aiter_go._quantize.calibrated import METHODS
-
-DEFAULT_FORMAT = "nvfp4"  # the closest to the float model: see the perplexities in docs/models.md
 
 
 def add_arguments(parser: argparse.ArgumentParser, model_help: str, default_format: str = DEFAULT_FORMAT) -> None:

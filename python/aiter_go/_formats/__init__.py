@@ -3,6 +3,6 @@
 from aiter_go._formats.base import FLOATS, Format, Shapes, Tensors
 from aiter_go._formats.layout import KernelLayout
 from aiter_go._formats.packed import Packed
-from aiter_go._formats.scheme import FORMATS, Scheme
+from aiter_go._formats.scheme import DEFAULT_FORMAT, FORMATS, Scheme
 
-__all__ = ["FLOATS", "FORMATS", "Format", "KernelLayout", "Packed", "Scheme", "Shapes", "Tensors"]
+__all__ = ["DEFAULT_FORMAT", "FLOATS", "FORMATS", "Format", "KernelLayout", "Packed", "Scheme", "Shapes", "Tensors"]

@@ -1,5 +1,8 @@
 """AWQ's int4: codes [K, N / 8] in words of eight rows, with a 16-bit scale and a zero point for each group."""
 
+import functools
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -25,6 +28,7 @@ class AWQ(Format):
     scale_powers = (0, 0.35, 0.5, 0.65)
     number = 3
     dtypes = (torch.bfloat16, torch.float16)
+    rows_axis = 1
 
     def shapes(self, n: int, k: int, block: int) -> Shapes:
         groups, words = ceil_div(k, block), ceil_div(n, self.word)
@@ -62,10 +66,19 @@ class AWQ(Format):
 
     def decode_rows(self, tensors: Tensors, rows: Tensor, dtype: torch.dtype) -> Tensor:
         scales = tensors["scales"].index_select(1, rows)[:, None]
-        shifts = (rows % 2 * 16 + rows % 8 // 2 * 4).int()
-        codes, zeros = (tensors[role].index_select(1, rows // 8) >> shifts & 15 for role in ("codes", "zeros"))
+        codes, zeros = (_nibbles(tensors[role], rows) for role in ("codes", "zeros"))
         steps = codes.unflatten(0, (len(zeros), len(codes) // len(zeros))) - zeros[:, None]
         return (steps * scales).flatten(0, 1).T.to(dtype)
+
+    def select(self, tensors: Tensors, rows: Tensor) -> Tensors:
+        places = pad(rows.clamp(min=0), (0, -len(rows) % self.word)).view(-1, self.word).T
+
+        def words(role: str) -> Tensor:
+            parts = (_nibbles(tensors[role], each) << _shift(place) for place, each in enumerate(places))
+            return functools.reduce(torch.bitwise_or, parts)
+
+        scales = tensors["scales"][:, rows].masked_fill_(rows < 0, 0)
+        return {"codes": words("codes"), "scales": scales, "zeros": words("zeros")}
 
     def padded(self, n: int, k: int, block: int) -> tuple[int, int]:
         return round_up(n, TILE), round_up(k, block)
@@ -77,14 +90,27 @@ class AWQ(Format):
         return tensors | {"scales": tensors["scales"].bfloat16()}
 
     def product(self, layout: Geometry, x: Tensor, held: Held, bias: Tensor | None) -> Tensor:
-        scales = held["scales"]
-        if x.dtype is not scales.dtype:
-            if x.dtype is torch.float32:
-                return self.product(layout, x.to(scales.dtype), held, bias).float()
-            if x.dtype is torch.float16:  # bf16 takes scales of either type
-                scales = scales.half()
+        if x.dtype is torch.float32:
+            return self.product(layout, x.to(held["scales"].dtype), held, bias).float()
         extra = layout.n - layout.out_features
         if extra and bias is not None:
             bias = pad(bias, (0, extra))
-        y = _api.awq_gemm(x, held["codes"], scales, held["zeros"], bias=bias, precision=layout.precision)
+        y = _api.awq_gemm(x, *_operands(held, x.dtype), bias=bias, precision=layout.precision)
         return y[..., : layout.out_features].contiguous() if extra else y
+
+    def gated_product(self, layout: Geometry, x: Tensor, held: Held, bias: Tensor | None, function: str) -> Tensor:
+        return _api.awq_gemm(x, *_operands(held, x.dtype), bias=bias, activation=function, precision=layout.precision)
+
+
+def _operands(held: Held, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+    """The kernels take fp16 scales under bf16 activations, but not the reverse."""
+    return held["codes"], held["scales"].half() if dtype is torch.float16 else held["scales"], held["zeros"]
+
+
+def _shift(row: Any) -> Any:
+    """Where a row lies in its word."""
+    return row % 2 * 16 + row % 8 // 2 * 4
+
+
+def _nibbles(words: Tensor, rows: Tensor) -> Tensor:
+    return words.index_select(1, rows // 8) >> _shift(rows).int() & 15

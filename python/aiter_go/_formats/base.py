@@ -38,6 +38,7 @@ class Format(ABC):
     name: str
     block: int | None  # how many weights of a row share a scale; None where the user chooses
     word = 1  # how many rows are packed together
+    rows_axis = 0  # of its tensors that have two dimensions
     quantizes_activations = False
     calibrated = False  # whether quantized activations have an `input_scale`, found from typical inputs
     optional: tuple[str, ...] = ()  # roles of fp32 scalars that only some layers have
@@ -83,6 +84,10 @@ class Format(ABC):
         """`decode(tensors, dtype)[rows]`, without decoding the others."""
 
     @abstractmethod
+    def select(self, tensors: Tensors, rows: Tensor) -> Tensors:
+        """The tensors of `corners`, for those rows alone. A row of -1 holds zeros."""
+
+    @abstractmethod
     def padded(self, n: int, k: int, block: int) -> tuple[int, int]:
         """The sizes at which the kernels hold weights [n, k]."""
 
@@ -112,6 +117,10 @@ class Format(ABC):
     @abstractmethod
     def product(self, layout: Geometry, x: Tensor, held: Held, bias: Tensor | None) -> Tensor:
         """`x @ W.T + bias`, from `x` [..., k] to [..., out_features]."""
+
+    @abstractmethod
+    def gated_product(self, layout: Geometry, x: Tensor, held: Held, bias: Tensor | None, function: str) -> Tensor:
+        """`function(gate) * up` for weights only, whose rows are those of gate, then those of up, and no padding."""
 
 
 def check_precision(precision: str) -> str:

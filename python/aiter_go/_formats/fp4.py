@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from aiter_go import _api, _ops
-from aiter_go._formats.base import TILE, Format, Geometry, Shapes, Tensors, ceil_div, round_up
+from aiter_go._formats.base import TILE, Format, Geometry, Held, Shapes, Tensors, ceil_div, round_up
 
 ARGUMENT_NAMES = "x - codes scales out"  # for the product's errors
 _SHUFFLED_FROM_K = 256  # in shorter rows, the padding of shuffled scales would outweigh the scales
@@ -38,6 +38,10 @@ class FP4(Format):
     def encode_scales(self, scales: Tensor) -> Tensor:
         return scales.to(self.scale_dtype)
 
+    def select(self, tensors: Tensors, rows: Tensor) -> Tensors:
+        codes, scales = (tensors[role].view(torch.uint8)[rows] for role in ("codes", "scales"))
+        return {"codes": codes.masked_fill_(rows[:, None] < 0, 0), "scales": scales.view(self.scale_dtype)}
+
     def padded(self, n: int, k: int, block: int) -> tuple[int, int]:
         return n, round_up(k, TILE)
 
@@ -51,3 +55,15 @@ class FP4(Format):
 
     def restore(self, layout: Geometry, held: Tensors) -> Tensors:
         return held | {"codes": _api.unshuffle_weight(held["codes"])} if layout.flags & _ops.W_SHUFFLED else held
+
+    def gated_product(self, layout: Geometry, x: Tensor, held: Held, bias: Tensor | None, function: str) -> Tensor:
+        return _api.weight_only_gemm(
+            x,
+            held["codes"],
+            held["scales"].view(self.scale_dtype),
+            shuffled=bool(layout.flags & _ops.W_SHUFFLED),
+            global_scale=held.get("global_scale"),
+            bias=bias,
+            activation=function,
+            precision=layout.precision,
+        )

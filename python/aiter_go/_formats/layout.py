@@ -68,15 +68,20 @@ class KernelLayout:
 
     def product(self, x: Tensor, held: Held, bias: Tensor | None = None) -> Tensor:
         """`x @ W.T + bias`, from [..., in_features] to [..., out_features]."""
+        return self.spec.product(self, self._input(x, held), held, bias)
+
+    def gated_product(self, x: Tensor, held: Held, bias: Tensor | None, function: str) -> Tensor:
+        """See `Format.gated_product`."""
+        return self.spec.gated_product(self, self._input(x, held), held, bias, function)
+
+    def _input(self, x: Tensor, held: Held) -> Tensor:
         if x.shape[-1:] != (self.in_features,):
             raise ValueError(f"input has shape {list(x.shape)}, expected [..., {self.in_features}]")
         if (factors := held.get("input_factors")) is not None:
             x = (x * factors).to(x.dtype)
         if (order := held.get("input_order")) is not None:
             x = x.index_select(-1, order)
-        if self.k != self.in_features:
-            x = pad(x, (0, self.k - self.in_features))
-        return self.spec.product(self, x, held, bias)
+        return x if self.k == self.in_features else pad(x, (0, self.k - self.in_features))
 
 
 def _own(x: Tensor, source: Tensor) -> Tensor:

@@ -32,7 +32,7 @@ class StackLayout:
     def __init__(self, scheme: Scheme, count: int, parts: int, n: int, k: int, shuffled: bool) -> None:
         self.scheme, self.count, self.parts, self.n, self.k, self.shuffled = scheme, count, parts, n, k, shuffled
         self.part = KernelLayout(scheme, n, k, shuffled)
-        self._rows_axis = 0 if scheme.spec.word == 1 else 1  # formats that pack rows into words are [K, N / word]
+        self._rows_axis = scheme.spec.rows_axis
         self._scale_dtype = scheme.shapes(n, k)["scales"][1][0]
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -1,0 +1,87 @@
+"""The commands that users type."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from pathlib import Path
+
+import engines
+import pytest
+import torch
+
+import tiny
+
+
+def post(port, path, **body):
+    request = urllib.request.Request(
+        f"http://127.0.0.1:{port}{path}", json.dumps(body).encode(), {"Content-Type": "application/json"}
+    )
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=120) as response:
+        return json.load(response)
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+@pytest.fixture
+def server(tmp_path):
+    folder, log = engines.save(tmp_path / "model", "nvfp4", "qwen3", vocab_size=32), tmp_path / "log"
+    tiny.tokenizer().save_pretrained(folder)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = [Path(sys.executable).with_name("vllm"), "serve", folder, "--quantization", "aiter_go"]
+    command += ["--host", "127.0.0.1", "--port", str(port)]
+    for name, value in (engines.OPTIONS | {"skip_tokenizer_init": False}).items():
+        flag = f"--{'no-' * (value is False)}{name.replace('_', '-')}"
+        command.append(flag if isinstance(value, bool) else f"{flag}={value}")
+    environment = os.environ | {"VLLM_ENABLE_V1_MULTIPROCESSING": "1", "VLLM_LOG_MODEL_INSPECTION": "1"}
+    with log.open("w") as file:
+        process = subprocess.Popen(command, stdout=file, stderr=file, env=environment, start_new_session=True)
+    try:
+        deadline = time.monotonic() + 900
+        while not is_listening(port):
+            assert process.poll() is None and time.monotonic() < deadline, log.read_text()[-4000:]
+            time.sleep(0.5)
+        yield port, folder, log
+    finally:
+        if process.poll() is None:
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def test_vllm_serve(server):
+    port, folder, log = server
+    prompt = [token % 32 for token in engines.PROMPTS[1]]
+    (choice,) = post(port, "/v1/completions", prompt=prompt, max_tokens=1, prompt_logprobs=32)["choices"]
+    got = torch.tensor([[step[str(token)]["logprob"] for token in range(32)] for step in choice["prompt_logprobs"][1:]])
+    engines.check([(prompt, got)], engines.reference(folder))
+    assert engines.LINEAR in log.read_text()
+
+
+def test_the_plug_in_loads_little_until_it_is_chosen():
+    program = """if True:
+        import sys, aiter_go
+        assert "vllm" not in sys.modules
+        from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS
+        from vllm.plugins import load_general_plugins
+        load_general_plugins()
+        assert "aiter_go" in QUANTIZATION_METHODS and "aiter_go._integrations.vllm.loading" not in sys.modules
+    """
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_bench_vllm():
+    """Stock vLLM has no 4-bit kernels for a CPU, which the command must report without losing the other rows."""
+    options = json.dumps({"enforce_eager": True, "kv_cache_memory_bytes": 64 << 20, "max_num_seqs": 4})
+    command = [sys.executable, "-m", "aiter_go", "bench-vllm", "toy", "--together", "--repeats=1", "--engine", options]
+    result = subprocess.run(command, capture_output=True, text=True)
+    (ours,) = [line.split() for line in result.stdout.splitlines() if engines.LINEAR in line] or [result.stderr]
+    assert ours[:3] == ["toy", "nvfp4", "aiter_go"] and all(float(speed) >= 0 for speed in ours[3:7]), ours
+    assert result.returncode == ("stock: FAILED" in result.stderr) == (not engines.ON_GPU)
