@@ -46,7 +46,8 @@ class Format(ABC):
         return [aiter_go.shuffle_weight(weights[0]), *weights[1:]]
 
     def as_experts(self, stack: Weights, shuffled: bool) -> aiter_go.ExpertWeights:
-        return aiter_go.ExpertWeights(*stack, shuffled=shuffled)
+        codes, scales, *zeros = stack
+        return aiter_go.ExpertWeights(codes, scales, next(iter(zeros), None), shuffled=shuffled)
 
     def one_expert(self, stack: Weights, shape: Shape, expert: int) -> Weights:
         """Views that `bind` takes."""

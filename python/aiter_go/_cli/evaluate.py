@@ -61,7 +61,8 @@ def _load(args: argparse.Namespace) -> tuple[Any, Any]:
         raise ValueError(f"{args.model} is a float model: expected --format with the other options for quantizing")
     else:
         options = {"revision": args.revision, "dtype": args.dtype or "auto", "trust_remote_code": False}
-        model, report = AutoModelForCausalLM.from_pretrained(
+        load: Any = AutoModelForCausalLM.from_pretrained  # its annotation leaves the report out
+        model, report = load(
             os.path.expanduser(args.model), output_loading_info=True, device_map=choose_device(args.device), **options
         )
         if missing := sorted(report["missing_keys"]):

@@ -32,8 +32,9 @@ class QuantizedEmbedding(nn.Embedding):
     def convert(embedding: Any, scheme: Scheme) -> None:
         """In place, and empty until `_store`. A subclass keeps its `forward`, which finds ours as its parent's."""
         weight = embedding._parameters.pop("weight")
-        embedding.__class__ = _packed_class(type(embedding))
-        embedding._dtype, embedding._layout = weight.dtype, KernelLayout(scheme, *weight.shape, shuffled=False)
+        embedding.__class__ = _packed_class(embedding.__class__)
+        count, width = weight.shape
+        embedding._dtype, embedding._layout = weight.dtype, KernelLayout(scheme, count, width, shuffled=False)
         for role, tensor in embedding._layout.empty(weight.dtype, "meta").items():
             embedding.register_buffer(role, tensor)
 

@@ -4,14 +4,14 @@ import functools
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from aiter_go._nn.float_experts import is_llama4
 
 
-def adapt(block: nn.Module) -> None:
+def adapt(block: Any) -> None:
     """It stays an instance of its class, by which transformers finds the router's logits."""
-    block.__class__ = _subclass(getattr(block, "_original", type(block)))
+    block.__class__ = _subclass(getattr(block, "_original", block.__class__))
 
 
 def restore(block: Any) -> None:

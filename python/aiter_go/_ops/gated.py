@@ -1,5 +1,6 @@
 """The dense product with an activation, and what gradients need to know of activations."""
 
+from collections.abc import Callable
 from functools import partial
 from types import SimpleNamespace
 
@@ -11,7 +12,11 @@ from aiter_go._ops.products import bias_gradient, times_weights
 from aiter_go._ops.registry import operator
 
 _SWIGLU_LIMIT = 7.0
-_GATE_FUNCTIONS = {"silu": F.silu, "gelu": F.gelu, "gelu_tanh": partial(F.gelu, approximate="tanh")}
+_GATE_FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+}
 
 
 def columns(q: Tensor, zeros: Tensor | None, activation: str) -> int:

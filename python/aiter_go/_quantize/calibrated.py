@@ -120,7 +120,8 @@ def _evaluating(model: nn.Module) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         undo.enter_context(substituted({(module, "training"): False for module in model.modules()}))
         for module in model.modules():
-            if getattr(config := vars(module).get("config"), "use_cache", False):
+            config: Any = vars(module).get("config")
+            if getattr(config, "use_cache", False):
                 undo.callback(setattr, config, "use_cache", config.use_cache)
                 config.use_cache = False
         yield

@@ -69,5 +69,5 @@ def _widened(model: Any) -> list[nn.Module]:
     if not _is_pretrained(model):
         return []
     layers = [module for module in model.modules() if isinstance(module, nn.Linear)]
-    wide = [layer for layer in layers if layer.weight.dtype == torch.float32]
+    wide: list[nn.Module] = [layer for layer in layers if layer.weight.dtype == torch.float32]
     return wide if len(wide) < len(layers) else []

@@ -103,7 +103,8 @@ def choose(
             return "hooks would be lost"
         return next((f"weights of dtype {each.dtype}" for each in weights.values() if each.dtype not in FLOATS), None)
 
-    layers, mixtures, skipped, widths, weights = {}, {}, defaultdict(list), [], list[Tensor]()
+    layers: dict[str, list[str]] = {}
+    mixtures, skipped, widths, weights = {}, defaultdict(list), list[int](), list[Tensor]()
     for module, names in aliases.items():
         if not (isinstance(module, (nn.Linear, StackedExperts)) or is_conv1d(module) or is_float_experts(module)):
             if "Expert" in type(module).__name__ and any(each.dim() > 1 for each in module.parameters(recurse=False)):

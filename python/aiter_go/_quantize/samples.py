@@ -104,7 +104,7 @@ def _rounded(model: Any, plan: Plan, device: torch.device | None) -> Members:
     head = model.get_output_embeddings()
     layers = {model.get_submodule(name) for name in plan.layers} | ({head} if is_plain_linear(head) else set())
 
-    def within(parent: nn.Module) -> Members:
+    def within(parent: Any) -> Members:
         members: Members = {}
         for name, child in parent._modules.items():
             if child in layers:

@@ -145,7 +145,7 @@ class Solver:
             by_role[role(name)] = max(most, by_role.get(role(name), 0))
         for name in self.layers:
             tensors = self.results.layers[name].tensors
-            if most := by_role.get(role(name)):
+            if most := by_role.get(role(name), 0):
                 tensors["input_scale"] = global_scale_for(most).to(tensors["codes"].device)
             else:
                 self.results.fallbacks["have no input scale, and find one in each call"].append(name)

@@ -88,6 +88,13 @@ class ParamWrapper(lora.ParamWrapper):  # peft knows it by this name
     """Adapts one product of packed experts. It hands them its two factors, where peft's would add up their product."""
 
     _unmerged: list[list[Packed]]
+    lora_A: Any
+    lora_B: Any
+
+    @property
+    def _original(self) -> nn.Module:
+        experts: Any = self.get_base_layer()
+        return experts.original[0]
 
     def get_param(self) -> nn.Parameter:
         return stand_in(self.get_base_layer(), self.parameter_name)
@@ -98,7 +105,7 @@ class ParamWrapper(lora.ParamWrapper):  # peft knows it by this name
 
     def _changes(self, names: Sequence[str]) -> Iterator[LowRank]:
         """Unless peft has swapped its features, it takes the parameter for [E, K, N]."""
-        is_transposed = float_experts.is_transposed(self.get_base_layer().original[0])
+        is_transposed = float_experts.is_transposed(self._original)
         for name in names:
             if name in self.lora_A:
                 a = self.lora_A[name].weight.unflatten(0, (self.num_experts, -1)) * self.scaling[name]
@@ -129,7 +136,7 @@ class ParamWrapper(lora.ParamWrapper):  # peft knows it by this name
         if not names:
             return
         _warn_of_rounding()
-        changes, original = list(self._changes(names)), self.get_base_layer().original[0]
+        changes, original = list(self._changes(names)), self._original
 
         def merged(expert: int, layers: list[Any], before: list[Packed]) -> list[Packed]:
             change: Any = sum(each.b[expert].float() @ each.a[expert].float() for each in changes)

@@ -104,7 +104,7 @@ class Loader:
         for key in [key for key in self.entries if key.endswith(".weight")]:
             name = key.removesuffix(".weight")
             target = self.names.module(name)
-            if plan.layers.get(target) == [target] and not self.names.is_converted(name):
+            if target and plan.layers.get(target) == [target] and not self.names.is_converted(name):
                 taken[target] = self.entries.pop(key)
         for name, entry in taken.items():
             _check_float(entry, self.model.get_parameter(f"{name}.weight").shape)

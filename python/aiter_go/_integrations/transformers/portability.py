@@ -70,7 +70,7 @@ def _read_by_init(model: Any, names: list[str]) -> str | None:
             for name in modules.keys() & names:
                 del modules[name].weight
             for module in modules.values():
-                vars(module).pop("_is_hf_initialized", None)
+                module.__dict__.pop("_is_hf_initialized", None)
             twin.initialize_weights()
     except Exception as error:  # a model that cannot be built again can still be saved
         return next((name for name, module in modules.items() if module is getattr(error, "obj", None)), None)

@@ -95,7 +95,8 @@ class Quantizer(HfQuantizer):
         if dtype not in (None, *FLOATS):
             raise ValueError(f"dtype is {dtype}, expected bfloat16, float16 or float32")
         unpacking.unpack(model, dtype, Conv1D)
-        for part in (module for module in model.modules() if isinstance(module, transformers.PreTrainedModel)):
+        parts: list[Any] = [module for module in model.modules() if isinstance(module, transformers.PreTrainedModel)]
+        for part in parts:
             if isinstance(vars(part).get("hf_quantizer"), Quantizer):
                 del part.hf_quantizer
             vars(part).pop("quantization_method", None)
