@@ -84,8 +84,17 @@ func (x *activations) value(m, k int) float64 {
 	return 2 * float64(int8(b[intOrder(k%x.block)])) * float64(b.halfUnit())
 }
 
-// prepare fills a segment of one row of the plan's activations from a row of x.
-func (w *worker) prepare(p *plan, index int, x *quant.Operand, row, first, count int) {
+// prepare fills a segment of the activations of a whole product, for one of its preparedUnits.
+func (w *worker) prepare(t *tile, unit, first, count int) {
+	if t.method == paired {
+		w.preparePairs(t, unit*sheetRows, first, count)
+	} else {
+		w.prepareRow(t, unit, first, count)
+	}
+}
+
+func (w *worker) prepareRow(t *tile, index, first, count int) {
+	p, x, row := &t.plan, &t.job.X, t.xRow(index)
 	dst, format := p.x.row(index)[p.x.offset(first):], w.forFormat(p.job.W.Format)
 	padded := quant.RoundUp(count, pieceDepth)
 	switch {

@@ -1616,42 +1616,42 @@ loop1:
 	VXORPS       Y6, Y6, Y6
 	VXORPS       Y7, Y7, Y7
 	MOVQ         x_base+24(FP), R8
-	VMOVUPS      (BX), Y8
-	VPSLLD       $0x0b, Y8, Y8
-	VORPS        constant11<>+0(SB), Y8, Y8
-	VANDPS       constant24<>+0(SB), Y8, Y9
-	VMULPS       (SI), Y9, Y9
-	VMOVUPS      Y9, (AX)
-	VANDPS       constant25<>+0(SB), Y8, Y9
-	VMULPS       64(SI), Y9, Y9
-	VMOVUPS      Y9, 64(AX)
-	VANDPS       constant26<>+0(SB), Y8, Y8
-	VMULPS       128(SI), Y8, Y8
-	VMOVUPS      Y8, 128(AX)
-	VMOVUPS      (BX), Y8
-	VPSRLD       $0x01, Y8, Y8
-	VORPS        constant11<>+0(SB), Y8, Y8
-	VANDPS       constant24<>+0(SB), Y8, Y9
-	VMULPS       192(SI), Y9, Y9
-	VMOVUPS      Y9, 192(AX)
-	VANDPS       constant25<>+0(SB), Y8, Y9
-	VMULPS       32(SI), Y9, Y9
-	VMOVUPS      Y9, 32(AX)
-	VANDPS       constant26<>+0(SB), Y8, Y8
-	VMULPS       96(SI), Y8, Y8
-	VMOVUPS      Y8, 96(AX)
-	VMOVUPS      (BX), Y8
-	VPSRLD       $0x0d, Y8, Y8
-	VORPS        constant11<>+0(SB), Y8, Y8
-	VANDPS       constant24<>+0(SB), Y8, Y9
-	VMULPS       160(SI), Y9, Y9
-	VMOVUPS      Y9, 160(AX)
-	VANDPS       constant25<>+0(SB), Y8, Y8
-	VMULPS       224(SI), Y8, Y8
-	VMOVUPS      Y8, 224(AX)
 	LEAQ         (DX), R9
 	MOVQ         ahead+104(FP), R10
 	VBROADCASTSS rounder+136(FP), Y8
+	VMOVUPS      (BX), Y9
+	VPSLLD       $0x0b, Y9, Y9
+	VORPS        constant11<>+0(SB), Y9, Y9
+	VANDPS       constant24<>+0(SB), Y9, Y10
+	VMULPS       (SI), Y10, Y10
+	VMOVUPS      Y10, (AX)
+	VANDPS       constant25<>+0(SB), Y9, Y10
+	VMULPS       64(SI), Y10, Y10
+	VMOVUPS      Y10, 64(AX)
+	VANDPS       constant26<>+0(SB), Y9, Y9
+	VMULPS       128(SI), Y9, Y9
+	VMOVUPS      Y9, 128(AX)
+	VMOVUPS      (BX), Y9
+	VPSRLD       $0x01, Y9, Y9
+	VORPS        constant11<>+0(SB), Y9, Y9
+	VANDPS       constant24<>+0(SB), Y9, Y10
+	VMULPS       192(SI), Y10, Y10
+	VMOVUPS      Y10, 192(AX)
+	VANDPS       constant25<>+0(SB), Y9, Y10
+	VMULPS       32(SI), Y10, Y10
+	VMOVUPS      Y10, 32(AX)
+	VANDPS       constant26<>+0(SB), Y9, Y9
+	VMULPS       96(SI), Y9, Y9
+	VMOVUPS      Y9, 96(AX)
+	VMOVUPS      (BX), Y9
+	VPSRLD       $0x0d, Y9, Y9
+	VORPS        constant11<>+0(SB), Y9, Y9
+	VANDPS       constant24<>+0(SB), Y9, Y10
+	VMULPS       160(SI), Y10, Y10
+	VMOVUPS      Y10, 160(AX)
+	VANDPS       constant25<>+0(SB), Y9, Y9
+	VMULPS       224(SI), Y9, Y9
+	VMOVUPS      Y9, 224(AX)
 	MOVQ         depth+144(FP), R11
 	SUBQ         $0x00000001, R11
 	JL           done2
@@ -1794,48 +1794,48 @@ TEXT ·awqDecodeFloatsAVX2(SB), $320-136
 	MOVQ         codes_base+32(FP), DI
 	MOVQ         zeros_base+64(FP), R8
 	MOVQ         scales_base+96(FP), R9
-	VMOVUPS      (R8), Y0
-	VPSLLD       $0x0b, Y0, Y0
-	VORPS        constant11<>+0(SB), Y0, Y0
-	VANDPS       constant24<>+0(SB), Y0, Y1
-	VMULPS       (R9), Y1, Y1
-	VMOVUPS      Y1, (CX)
-	VANDPS       constant25<>+0(SB), Y0, Y1
-	VMULPS       64(R9), Y1, Y1
-	VMOVUPS      Y1, 64(CX)
-	VANDPS       constant26<>+0(SB), Y0, Y0
-	VMULPS       128(R9), Y0, Y0
-	VMOVUPS      Y0, 128(CX)
-	VMOVUPS      (R8), Y0
-	VPSRLD       $0x01, Y0, Y0
-	VORPS        constant11<>+0(SB), Y0, Y0
-	VANDPS       constant24<>+0(SB), Y0, Y1
-	VMULPS       192(R9), Y1, Y1
-	VMOVUPS      Y1, 192(CX)
-	VANDPS       constant25<>+0(SB), Y0, Y1
-	VMULPS       32(R9), Y1, Y1
-	VMOVUPS      Y1, 32(CX)
-	VANDPS       constant26<>+0(SB), Y0, Y0
-	VMULPS       96(R9), Y0, Y0
-	VMOVUPS      Y0, 96(CX)
-	VMOVUPS      (R8), Y0
-	VPSRLD       $0x0d, Y0, Y0
-	VORPS        constant11<>+0(SB), Y0, Y0
-	VANDPS       constant24<>+0(SB), Y0, Y1
-	VMULPS       160(R9), Y1, Y1
-	VMOVUPS      Y1, 160(CX)
-	VANDPS       constant25<>+0(SB), Y0, Y0
-	VMULPS       224(R9), Y0, Y0
-	VMOVUPS      Y0, 224(CX)
 	LEAQ         (DI), DI
-	MOVQ         ahead+88(FP), R8
+	MOVQ         ahead+88(FP), R10
 	VBROADCASTSS rounder+120(FP), Y0
-	MOVQ         depth+128(FP), R10
-	SUBQ         $0x00000001, R10
+	VMOVUPS      (R8), Y1
+	VPSLLD       $0x0b, Y1, Y1
+	VORPS        constant11<>+0(SB), Y1, Y1
+	VANDPS       constant24<>+0(SB), Y1, Y2
+	VMULPS       (R9), Y2, Y2
+	VMOVUPS      Y2, (CX)
+	VANDPS       constant25<>+0(SB), Y1, Y2
+	VMULPS       64(R9), Y2, Y2
+	VMOVUPS      Y2, 64(CX)
+	VANDPS       constant26<>+0(SB), Y1, Y1
+	VMULPS       128(R9), Y1, Y1
+	VMOVUPS      Y1, 128(CX)
+	VMOVUPS      (R8), Y1
+	VPSRLD       $0x01, Y1, Y1
+	VORPS        constant11<>+0(SB), Y1, Y1
+	VANDPS       constant24<>+0(SB), Y1, Y2
+	VMULPS       192(R9), Y2, Y2
+	VMOVUPS      Y2, 192(CX)
+	VANDPS       constant25<>+0(SB), Y1, Y2
+	VMULPS       32(R9), Y2, Y2
+	VMOVUPS      Y2, 32(CX)
+	VANDPS       constant26<>+0(SB), Y1, Y1
+	VMULPS       96(R9), Y1, Y1
+	VMOVUPS      Y1, 96(CX)
+	VMOVUPS      (R8), Y1
+	VPSRLD       $0x0d, Y1, Y1
+	VORPS        constant11<>+0(SB), Y1, Y1
+	VANDPS       constant24<>+0(SB), Y1, Y2
+	VMULPS       160(R9), Y2, Y2
+	VMOVUPS      Y2, 160(CX)
+	VANDPS       constant25<>+0(SB), Y1, Y1
+	VMULPS       224(R9), Y1, Y1
+	VMOVUPS      Y1, 224(CX)
+	MOVQ         depth+128(FP), R8
+	SUBQ         $0x00000001, R8
 	JL           done1
 
 loop1:
-	PREFETCHT1   (DI)(R8*1)
+	PREFETCHT1   (DI)(R10*1)
 	VMOVUPS      (DI), Y1
 	VPSLLD       $0x0b, Y1, Y1
 	VORPS        constant11<>+0(SB), Y1, Y1
@@ -1906,11 +1906,11 @@ loop1:
 	ADDQ         $0x00000040, BX
 	ADDQ         $0x00000040, SI
 	ADDQ         codeStride+56(FP), DI
-	SUBQ         $0x00000001, R10
+	SUBQ         $0x00000001, R8
 	JGE          loop1
 
 done1:
-	ADDQ $0x00000001, R10
+	ADDQ $0x00000001, R8
 	VZEROUPPER
 	RET
 

@@ -3,6 +3,38 @@
 package cpu
 
 //go:noescape
+func prefetchAVX512(ahead uintptr, bytes int)
+
+//go:noescape
+func orderPairsAVX512(dst []byte, dstStride int, src []byte, pieces int)
+
+//go:noescape
+func decodePairsMXAVX512(sheets []byte, tables []uint16, scales []byte, scaleStride int, codes []byte, rowStride int, pieceStride int, pieces int, ahead uintptr)
+
+//go:noescape
+func decodePairsNVAVX512(sheets []byte, tables []uint16, scales []byte, scaleStride int, codes []byte, rowStride int, pieceStride int, pieces int, ahead uintptr)
+
+//go:noescape
+func decodePairsShuffledAVX512(sheets []byte, tables []uint16, scales []byte, scaleStride int, codes []byte, rowStride int, pieceStride int, pieces int, ahead uintptr)
+
+//go:noescape
+func awqDecodePairsAVX512(sheets []byte, columnBytes int, codes []byte, codeStride int, zeros []byte, ahead int, scales []float32, pieces int)
+
+//go:noescape
+func takeTilesAVX512()
+
+//go:noescape
+func releaseTilesAVX512()
+
+//go:noescape
+func tileProductAVX512(sums []float32, sumStride int, a []byte, aStride int, aCount int, b []byte, bStride int, bCount int, pieces int, ahead uintptr)
+
+//go:noescape
+func pairProductAVX512(sums []float32, sumStride int, a []byte, aStride int, aCount int, b []byte, bStride int, bCount int, pieces int, ahead uintptr)
+
+func vendor() uint32
+
+//go:noescape
 func widenBF16AVX512(dst []float32, src []byte, count int)
 
 //go:noescape

@@ -2,6 +2,3351 @@
 
 #include "textflag.h"
 
+// func prefetchAVX512(ahead uintptr, bytes int)
+// Requires: AVX, MMX+
+TEXT ·prefetchAVX512(SB), NOSPLIT, $0-16
+	MOVQ ahead+0(FP), AX
+	MOVQ bytes+8(FP), CX
+	SUBQ $0x00000040, CX
+	JL   done1
+
+loop1:
+	PREFETCHT1 (AX)
+	ADDQ       $0x00000040, AX
+	SUBQ       $0x00000040, CX
+	JGE        loop1
+
+done1:
+	ADDQ $0x00000040, CX
+	VZEROUPPER
+	RET
+
+// func orderPairsAVX512(dst []byte, dstStride int, src []byte, pieces int)
+// Requires: AVX, AVX512BW, AVX512F
+TEXT ·orderPairsAVX512(SB), NOSPLIT, $0-64
+	MOVQ    dst_base+0(FP), AX
+	MOVQ    src_base+32(FP), CX
+	VMOVUPS constant0<>+0(SB), Z0
+	MOVQ    pieces+56(FP), DX
+	SUBQ    $0x00000001, DX
+	JL      done1
+
+loop1:
+	VPERMW  (CX), Z0, Z1
+	VMOVUPS Z1, (AX)
+	ADDQ    $0x00000040, CX
+	ADDQ    dstStride+24(FP), AX
+	SUBQ    $0x00000001, DX
+	JGE     loop1
+
+done1:
+	ADDQ $0x00000001, DX
+	VZEROUPPER
+	RET
+
+DATA constant0<>+0(SB)/8, $0x000c000800040000
+DATA constant0<>+8(SB)/8, $0x001c001800140010
+DATA constant0<>+16(SB)/8, $0x000d000900050001
+DATA constant0<>+24(SB)/8, $0x001d001900150011
+DATA constant0<>+32(SB)/8, $0x000e000a00060002
+DATA constant0<>+40(SB)/8, $0x001e001a00160012
+DATA constant0<>+48(SB)/8, $0x000f000b00070003
+DATA constant0<>+56(SB)/8, $0x001f001b00170013
+GLOBL constant0<>(SB), RODATA|NOPTR, $64
+
+// func decodePairsMXAVX512(sheets []byte, tables []uint16, scales []byte, scaleStride int, codes []byte, rowStride int, pieceStride int, pieces int, ahead uintptr)
+// Requires: AVX, AVX512BW, AVX512F, MMX+
+TEXT ·decodePairsMXAVX512(SB), NOSPLIT, $0-136
+	MOVQ    tables_base+24(FP), AX
+	MOVQ    pieces+120(FP), CX
+	MOVQ    ahead+128(FP), DX
+	MOVQ    sheets_base+0(FP), BX
+	MOVQ    scales_base+48(FP), SI
+	MOVQ    codes_base+80(FP), DI
+	VMOVUPS constant1<>+0(SB), Z0
+	MOVQ    $0x00000000f0f0f0f0, R8
+	KMOVQ   R8, K1
+	CMPQ    pieceStride+112(FP), $0x00000010
+	JNE     skip2
+	SUBQ    $0x00000008, CX
+	JL      done3
+
+loop3:
+	LEAQ (BX), R8
+	LEAQ (SI), R9
+	LEAQ (DI), R10
+	MOVQ $0x00000010, R11
+	SUBQ $0x00000001, R11
+	JL   done4
+
+loop4:
+	PREFETCHT1      (DX)
+	ADDQ            $0x00000040, DX
+	VBROADCASTI32X4 (R10), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         (R9), R12
+	SHLQ            $0x05, R12
+	VBROADCASTI64X4 (AX)(R12*1), Z2
+	VPERMW          Z2, Z1, Z1
+	VMOVUPS         Z1, (R8)
+	VBROADCASTI32X4 16(R10), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         1(R9), R12
+	SHLQ            $0x05, R12
+	VBROADCASTI64X4 (AX)(R12*1), Z2
+	VPERMW          Z2, Z1, Z1
+	VMOVUPS         Z1, 1024(R8)
+	VBROADCASTI32X4 32(R10), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         2(R9), R12
+	SHLQ            $0x05, R12
+	VBROADCASTI64X4 (AX)(R12*1), Z2
+	VPERMW          Z2, Z1, Z1
+	VMOVUPS         Z1, 2048(R8)
+	VBROADCASTI32X4 48(R10), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         3(R9), R12
+	SHLQ            $0x05, R12
+	VBROADCASTI64X4 (AX)(R12*1), Z2
+	VPERMW          Z2, Z1, Z1
+	VMOVUPS         Z1, 3072(R8)
+	VBROADCASTI32X4 64(R10), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         4(R9), R12
+	SHLQ            $0x05, R12
+	VBROADCASTI64X4 (AX)(R12*1), Z2
+	VPERMW          Z2, Z1, Z1
+	VMOVUPS         Z1, 4096(R8)
+	VBROADCASTI32X4 80(R10), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         5(R9), R12
+	SHLQ            $0x05, R12
+	VBROADCASTI64X4 (AX)(R12*1), Z2
+	VPERMW          Z2, Z1, Z1
+	VMOVUPS         Z1, 5120(R8)
+	VBROADCASTI32X4 96(R10), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         6(R9), R12
+	SHLQ            $0x05, R12
+	VBROADCASTI64X4 (AX)(R12*1), Z2
+	VPERMW          Z2, Z1, Z1
+	VMOVUPS         Z1, 6144(R8)
+	VBROADCASTI32X4 112(R10), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         7(R9), R12
+	SHLQ            $0x05, R12
+	VBROADCASTI64X4 (AX)(R12*1), Z2
+	VPERMW          Z2, Z1, Z1
+	VMOVUPS         Z1, 7168(R8)
+	ADDQ            $0x00000040, R8
+	ADDQ            scaleStride+72(FP), R9
+	ADDQ            rowStride+104(FP), R10
+	SUBQ            $0x00000001, R11
+	JGE             loop4
+
+done4:
+	ADDQ $0x00000001, R11
+	ADDQ $0x00002000, BX
+	ADDQ $0x00000008, SI
+	ADDQ $0x00000080, DI
+	SUBQ $0x00000008, CX
+	JGE  loop3
+
+done3:
+	ADDQ  $0x00000008, CX
+	TESTQ CX, CX
+	JE    skip5
+	LEAQ  (BX), BX
+	LEAQ  (SI), SI
+	LEAQ  (DI), DI
+	MOVQ  $0x00000010, R8
+	SUBQ  $0x00000001, R8
+	JL    done6
+
+loop6:
+	PREFETCHT1      (DX)
+	ADDQ            $0x00000040, DX
+	VBROADCASTI32X4 (DI), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         (SI), R9
+	SHLQ            $0x05, R9
+	VBROADCASTI64X4 (AX)(R9*1), Z2
+	VPERMW          Z2, Z1, Z1
+	VMOVUPS         Z1, (BX)
+	CMPQ            CX, $0x01
+	JE              skip7
+	VBROADCASTI32X4 16(DI), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         1(SI), R9
+	SHLQ            $0x05, R9
+	VBROADCASTI64X4 (AX)(R9*1), Z2
+	VPERMW          Z2, Z1, Z1
+	VMOVUPS         Z1, 1024(BX)
+	CMPQ            CX, $0x02
+	JE              skip8
+	VBROADCASTI32X4 32(DI), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         2(SI), R9
+	SHLQ            $0x05, R9
+	VBROADCASTI64X4 (AX)(R9*1), Z2
+	VPERMW          Z2, Z1, Z1
+	VMOVUPS         Z1, 2048(BX)
+	CMPQ            CX, $0x03
+	JE              skip9
+	VBROADCASTI32X4 48(DI), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         3(SI), R9
+	SHLQ            $0x05, R9
+	VBROADCASTI64X4 (AX)(R9*1), Z2
+	VPERMW          Z2, Z1, Z1
+	VMOVUPS         Z1, 3072(BX)
+	CMPQ            CX, $0x04
+	JE              skip10
+	VBROADCASTI32X4 64(DI), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         4(SI), R9
+	SHLQ            $0x05, R9
+	VBROADCASTI64X4 (AX)(R9*1), Z2
+	VPERMW          Z2, Z1, Z1
+	VMOVUPS         Z1, 4096(BX)
+	CMPQ            CX, $0x05
+	JE              skip11
+	VBROADCASTI32X4 80(DI), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         5(SI), R9
+	SHLQ            $0x05, R9
+	VBROADCASTI64X4 (AX)(R9*1), Z2
+	VPERMW          Z2, Z1, Z1
+	VMOVUPS         Z1, 5120(BX)
+	CMPQ            CX, $0x06
+	JE              skip12
+	VBROADCASTI32X4 96(DI), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         6(SI), R9
+	SHLQ            $0x05, R9
+	VBROADCASTI64X4 (AX)(R9*1), Z2
+	VPERMW          Z2, Z1, Z1
+	VMOVUPS         Z1, 6144(BX)
+	CMPQ            CX, $0x07
+	JE              skip13
+	VBROADCASTI32X4 112(DI), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         7(SI), R9
+	SHLQ            $0x05, R9
+	VBROADCASTI64X4 (AX)(R9*1), Z2
+	VPERMW          Z2, Z1, Z1
+	VMOVUPS         Z1, 7168(BX)
+
+skip13:
+skip12:
+skip11:
+skip10:
+skip9:
+skip8:
+skip7:
+	ADDQ $0x00000040, BX
+	ADDQ scaleStride+72(FP), SI
+	ADDQ rowStride+104(FP), DI
+	SUBQ $0x00000001, R8
+	JGE  loop6
+
+done6:
+	ADDQ $0x00000001, R8
+
+skip5:
+	JMP done1
+
+skip2:
+	SUBQ $0x00000008, CX
+	JL   done14
+
+loop14:
+	LEAQ (BX), R8
+	LEAQ (SI), R9
+	LEAQ (DI), R10
+	MOVQ $0x00000010, R11
+	SUBQ $0x00000001, R11
+	JL   done15
+
+loop15:
+	PREFETCHT1      (DX)
+	ADDQ            $0x00000040, DX
+	VBROADCASTI32X4 (R10), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         (R9), R12
+	SHLQ            $0x05, R12
+	VBROADCASTI64X4 (AX)(R12*1), Z2
+	VPERMW          Z2, Z1, Z1
+	VMOVUPS         Z1, (R8)
+	VBROADCASTI32X4 256(R10), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         1(R9), R12
+	SHLQ            $0x05, R12
+	VBROADCASTI64X4 (AX)(R12*1), Z2
+	VPERMW          Z2, Z1, Z1
+	VMOVUPS         Z1, 1024(R8)
+	VBROADCASTI32X4 512(R10), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         2(R9), R12
+	SHLQ            $0x05, R12
+	VBROADCASTI64X4 (AX)(R12*1), Z2
+	VPERMW          Z2, Z1, Z1
+	VMOVUPS         Z1, 2048(R8)
+	VBROADCASTI32X4 768(R10), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         3(R9), R12
+	SHLQ            $0x05, R12
+	VBROADCASTI64X4 (AX)(R12*1), Z2
+	VPERMW          Z2, Z1, Z1
+	VMOVUPS         Z1, 3072(R8)
+	VBROADCASTI32X4 1024(R10), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         4(R9), R12
+	SHLQ            $0x05, R12
+	VBROADCASTI64X4 (AX)(R12*1), Z2
+	VPERMW          Z2, Z1, Z1
+	VMOVUPS         Z1, 4096(R8)
+	VBROADCASTI32X4 1280(R10), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         5(R9), R12
+	SHLQ            $0x05, R12
+	VBROADCASTI64X4 (AX)(R12*1), Z2
+	VPERMW          Z2, Z1, Z1
+	VMOVUPS         Z1, 5120(R8)
+	VBROADCASTI32X4 1536(R10), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         6(R9), R12
+	SHLQ            $0x05, R12
+	VBROADCASTI64X4 (AX)(R12*1), Z2
+	VPERMW          Z2, Z1, Z1
+	VMOVUPS         Z1, 6144(R8)
+	VBROADCASTI32X4 1792(R10), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         7(R9), R12
+	SHLQ            $0x05, R12
+	VBROADCASTI64X4 (AX)(R12*1), Z2
+	VPERMW          Z2, Z1, Z1
+	VMOVUPS         Z1, 7168(R8)
+	ADDQ            $0x00000040, R8
+	ADDQ            scaleStride+72(FP), R9
+	ADDQ            rowStride+104(FP), R10
+	SUBQ            $0x00000001, R11
+	JGE             loop15
+
+done15:
+	ADDQ $0x00000001, R11
+	ADDQ $0x00002000, BX
+	ADDQ $0x00000008, SI
+	ADDQ $0x00000800, DI
+	SUBQ $0x00000008, CX
+	JGE  loop14
+
+done14:
+	ADDQ  $0x00000008, CX
+	TESTQ CX, CX
+	JE    skip16
+	LEAQ  (BX), BX
+	LEAQ  (SI), SI
+	LEAQ  (DI), DI
+	MOVQ  $0x00000010, R8
+	SUBQ  $0x00000001, R8
+	JL    done17
+
+loop17:
+	PREFETCHT1      (DX)
+	ADDQ            $0x00000040, DX
+	VBROADCASTI32X4 (DI), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         (SI), R9
+	SHLQ            $0x05, R9
+	VBROADCASTI64X4 (AX)(R9*1), Z2
+	VPERMW          Z2, Z1, Z1
+	VMOVUPS         Z1, (BX)
+	CMPQ            CX, $0x01
+	JE              skip18
+	VBROADCASTI32X4 256(DI), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         1(SI), R9
+	SHLQ            $0x05, R9
+	VBROADCASTI64X4 (AX)(R9*1), Z2
+	VPERMW          Z2, Z1, Z1
+	VMOVUPS         Z1, 1024(BX)
+	CMPQ            CX, $0x02
+	JE              skip19
+	VBROADCASTI32X4 512(DI), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         2(SI), R9
+	SHLQ            $0x05, R9
+	VBROADCASTI64X4 (AX)(R9*1), Z2
+	VPERMW          Z2, Z1, Z1
+	VMOVUPS         Z1, 2048(BX)
+	CMPQ            CX, $0x03
+	JE              skip20
+	VBROADCASTI32X4 768(DI), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         3(SI), R9
+	SHLQ            $0x05, R9
+	VBROADCASTI64X4 (AX)(R9*1), Z2
+	VPERMW          Z2, Z1, Z1
+	VMOVUPS         Z1, 3072(BX)
+	CMPQ            CX, $0x04
+	JE              skip21
+	VBROADCASTI32X4 1024(DI), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         4(SI), R9
+	SHLQ            $0x05, R9
+	VBROADCASTI64X4 (AX)(R9*1), Z2
+	VPERMW          Z2, Z1, Z1
+	VMOVUPS         Z1, 4096(BX)
+	CMPQ            CX, $0x05
+	JE              skip22
+	VBROADCASTI32X4 1280(DI), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         5(SI), R9
+	SHLQ            $0x05, R9
+	VBROADCASTI64X4 (AX)(R9*1), Z2
+	VPERMW          Z2, Z1, Z1
+	VMOVUPS         Z1, 5120(BX)
+	CMPQ            CX, $0x06
+	JE              skip23
+	VBROADCASTI32X4 1536(DI), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         6(SI), R9
+	SHLQ            $0x05, R9
+	VBROADCASTI64X4 (AX)(R9*1), Z2
+	VPERMW          Z2, Z1, Z1
+	VMOVUPS         Z1, 6144(BX)
+	CMPQ            CX, $0x07
+	JE              skip24
+	VBROADCASTI32X4 1792(DI), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         7(SI), R9
+	SHLQ            $0x05, R9
+	VBROADCASTI64X4 (AX)(R9*1), Z2
+	VPERMW          Z2, Z1, Z1
+	VMOVUPS         Z1, 7168(BX)
+
+skip24:
+skip23:
+skip22:
+skip21:
+skip20:
+skip19:
+skip18:
+	ADDQ $0x00000040, BX
+	ADDQ scaleStride+72(FP), SI
+	ADDQ rowStride+104(FP), DI
+	SUBQ $0x00000001, R8
+	JGE  loop17
+
+done17:
+	ADDQ $0x00000001, R8
+
+skip16:
+done1:
+	VZEROUPPER
+	RET
+
+DATA constant1<>+0(SB)/8, $0x0000000000000000
+DATA constant1<>+8(SB)/8, $0x0000000000000000
+DATA constant1<>+16(SB)/8, $0x0004000400040004
+DATA constant1<>+24(SB)/8, $0x0004000400040004
+DATA constant1<>+32(SB)/8, $0x0008000800080008
+DATA constant1<>+40(SB)/8, $0x0008000800080008
+DATA constant1<>+48(SB)/8, $0x000c000c000c000c
+DATA constant1<>+56(SB)/8, $0x000c000c000c000c
+GLOBL constant1<>(SB), RODATA|NOPTR, $64
+
+// func decodePairsNVAVX512(sheets []byte, tables []uint16, scales []byte, scaleStride int, codes []byte, rowStride int, pieceStride int, pieces int, ahead uintptr)
+// Requires: AVX, AVX512BW, AVX512F, MMX+
+TEXT ·decodePairsNVAVX512(SB), NOSPLIT, $0-136
+	MOVQ    tables_base+24(FP), AX
+	MOVQ    pieces+120(FP), CX
+	MOVQ    ahead+128(FP), DX
+	MOVQ    sheets_base+0(FP), BX
+	MOVQ    scales_base+48(FP), SI
+	MOVQ    codes_base+80(FP), DI
+	VMOVUPS constant1<>+0(SB), Z0
+	MOVQ    $0x00000000f0f0f0f0, R8
+	KMOVQ   R8, K1
+	CMPQ    pieceStride+112(FP), $0x00000010
+	JNE     skip2
+	SUBQ    $0x00000008, CX
+	JL      done3
+
+loop3:
+	LEAQ (BX), R8
+	LEAQ (SI), R9
+	LEAQ (DI), R10
+	MOVQ $0x00000010, R11
+	SUBQ $0x00000001, R11
+	JL   done4
+
+loop4:
+	PREFETCHT1      (DX)
+	ADDQ            $0x00000040, DX
+	VBROADCASTI32X4 (R10), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         (R9), R12
+	SHLQ            $0x05, R12
+	VBROADCASTI64X4 (AX)(R12*1), Z2
+	VPERMW          Z2, Z1, Z2
+	MOVBQZX         1(R9), R12
+	SHLQ            $0x05, R12
+	VBROADCASTI64X4 (AX)(R12*1), Z3
+	VPERMW          Z3, Z1, K1, Z2
+	VMOVUPS         Z2, (R8)
+	VBROADCASTI32X4 16(R10), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         2(R9), R12
+	SHLQ            $0x05, R12
+	VBROADCASTI64X4 (AX)(R12*1), Z2
+	VPERMW          Z2, Z1, Z2
+	MOVBQZX         3(R9), R12
+	SHLQ            $0x05, R12
+	VBROADCASTI64X4 (AX)(R12*1), Z3
+	VPERMW          Z3, Z1, K1, Z2
+	VMOVUPS         Z2, 1024(R8)
+	VBROADCASTI32X4 32(R10), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         4(R9), R12
+	SHLQ            $0x05, R12
+	VBROADCASTI64X4 (AX)(R12*1), Z2
+	VPERMW          Z2, Z1, Z2
+	MOVBQZX         5(R9), R12
+	SHLQ            $0x05, R12
+	VBROADCASTI64X4 (AX)(R12*1), Z3
+	VPERMW          Z3, Z1, K1, Z2
+	VMOVUPS         Z2, 2048(R8)
+	VBROADCASTI32X4 48(R10), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         6(R9), R12
+	SHLQ            $0x05, R12
+	VBROADCASTI64X4 (AX)(R12*1), Z2
+	VPERMW          Z2, Z1, Z2
+	MOVBQZX         7(R9), R12
+	SHLQ            $0x05, R12
+	VBROADCASTI64X4 (AX)(R12*1), Z3
+	VPERMW          Z3, Z1, K1, Z2
+	VMOVUPS         Z2, 3072(R8)
+	VBROADCASTI32X4 64(R10), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         8(R9), R12
+	SHLQ            $0x05, R12
+	VBROADCASTI64X4 (AX)(R12*1), Z2
+	VPERMW          Z2, Z1, Z2
+	MOVBQZX         9(R9), R12
+	SHLQ            $0x05, R12
+	VBROADCASTI64X4 (AX)(R12*1), Z3
+	VPERMW          Z3, Z1, K1, Z2
+	VMOVUPS         Z2, 4096(R8)
+	VBROADCASTI32X4 80(R10), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         10(R9), R12
+	SHLQ            $0x05, R12
+	VBROADCASTI64X4 (AX)(R12*1), Z2
+	VPERMW          Z2, Z1, Z2
+	MOVBQZX         11(R9), R12
+	SHLQ            $0x05, R12
+	VBROADCASTI64X4 (AX)(R12*1), Z3
+	VPERMW          Z3, Z1, K1, Z2
+	VMOVUPS         Z2, 5120(R8)
+	VBROADCASTI32X4 96(R10), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         12(R9), R12
+	SHLQ            $0x05, R12
+	VBROADCASTI64X4 (AX)(R12*1), Z2
+	VPERMW          Z2, Z1, Z2
+	MOVBQZX         13(R9), R12
+	SHLQ            $0x05, R12
+	VBROADCASTI64X4 (AX)(R12*1), Z3
+	VPERMW          Z3, Z1, K1, Z2
+	VMOVUPS         Z2, 6144(R8)
+	VBROADCASTI32X4 112(R10), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         14(R9), R12
+	SHLQ            $0x05, R12
+	VBROADCASTI64X4 (AX)(R12*1), Z2
+	VPERMW          Z2, Z1, Z2
+	MOVBQZX         15(R9), R12
+	SHLQ            $0x05, R12
+	VBROADCASTI64X4 (AX)(R12*1), Z3
+	VPERMW          Z3, Z1, K1, Z2
+	VMOVUPS         Z2, 7168(R8)
+	ADDQ            $0x00000040, R8
+	ADDQ            scaleStride+72(FP), R9
+	ADDQ            rowStride+104(FP), R10
+	SUBQ            $0x00000001, R11
+	JGE             loop4
+
+done4:
+	ADDQ $0x00000001, R11
+	ADDQ $0x00002000, BX
+	ADDQ $0x00000010, SI
+	ADDQ $0x00000080, DI
+	SUBQ $0x00000008, CX
+	JGE  loop3
+
+done3:
+	ADDQ  $0x00000008, CX
+	TESTQ CX, CX
+	JE    skip5
+	LEAQ  (BX), BX
+	LEAQ  (SI), SI
+	LEAQ  (DI), DI
+	MOVQ  $0x00000010, R8
+	SUBQ  $0x00000001, R8
+	JL    done6
+
+loop6:
+	PREFETCHT1      (DX)
+	ADDQ            $0x00000040, DX
+	VBROADCASTI32X4 (DI), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         (SI), R9
+	SHLQ            $0x05, R9
+	VBROADCASTI64X4 (AX)(R9*1), Z2
+	VPERMW          Z2, Z1, Z2
+	MOVBQZX         1(SI), R9
+	SHLQ            $0x05, R9
+	VBROADCASTI64X4 (AX)(R9*1), Z3
+	VPERMW          Z3, Z1, K1, Z2
+	VMOVUPS         Z2, (BX)
+	CMPQ            CX, $0x01
+	JE              skip7
+	VBROADCASTI32X4 16(DI), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         2(SI), R9
+	SHLQ            $0x05, R9
+	VBROADCASTI64X4 (AX)(R9*1), Z2
+	VPERMW          Z2, Z1, Z2
+	MOVBQZX         3(SI), R9
+	SHLQ            $0x05, R9
+	VBROADCASTI64X4 (AX)(R9*1), Z3
+	VPERMW          Z3, Z1, K1, Z2
+	VMOVUPS         Z2, 1024(BX)
+	CMPQ            CX, $0x02
+	JE              skip8
+	VBROADCASTI32X4 32(DI), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         4(SI), R9
+	SHLQ            $0x05, R9
+	VBROADCASTI64X4 (AX)(R9*1), Z2
+	VPERMW          Z2, Z1, Z2
+	MOVBQZX         5(SI), R9
+	SHLQ            $0x05, R9
+	VBROADCASTI64X4 (AX)(R9*1), Z3
+	VPERMW          Z3, Z1, K1, Z2
+	VMOVUPS         Z2, 2048(BX)
+	CMPQ            CX, $0x03
+	JE              skip9
+	VBROADCASTI32X4 48(DI), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         6(SI), R9
+	SHLQ            $0x05, R9
+	VBROADCASTI64X4 (AX)(R9*1), Z2
+	VPERMW          Z2, Z1, Z2
+	MOVBQZX         7(SI), R9
+	SHLQ            $0x05, R9
+	VBROADCASTI64X4 (AX)(R9*1), Z3
+	VPERMW          Z3, Z1, K1, Z2
+	VMOVUPS         Z2, 3072(BX)
+	CMPQ            CX, $0x04
+	JE              skip10
+	VBROADCASTI32X4 64(DI), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         8(SI), R9
+	SHLQ            $0x05, R9
+	VBROADCASTI64X4 (AX)(R9*1), Z2
+	VPERMW          Z2, Z1, Z2
+	MOVBQZX         9(SI), R9
+	SHLQ            $0x05, R9
+	VBROADCASTI64X4 (AX)(R9*1), Z3
+	VPERMW          Z3, Z1, K1, Z2
+	VMOVUPS         Z2, 4096(BX)
+	CMPQ            CX, $0x05
+	JE              skip11
+	VBROADCASTI32X4 80(DI), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         10(SI), R9
+	SHLQ            $0x05, R9
+	VBROADCASTI64X4 (AX)(R9*1), Z2
+	VPERMW          Z2, Z1, Z2
+	MOVBQZX         11(SI), R9
+	SHLQ            $0x05, R9
+	VBROADCASTI64X4 (AX)(R9*1), Z3
+	VPERMW          Z3, Z1, K1, Z2
+	VMOVUPS         Z2, 5120(BX)
+	CMPQ            CX, $0x06
+	JE              skip12
+	VBROADCASTI32X4 96(DI), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         12(SI), R9
+	SHLQ            $0x05, R9
+	VBROADCASTI64X4 (AX)(R9*1), Z2
+	VPERMW          Z2, Z1, Z2
+	MOVBQZX         13(SI), R9
+	SHLQ            $0x05, R9
+	VBROADCASTI64X4 (AX)(R9*1), Z3
+	VPERMW          Z3, Z1, K1, Z2
+	VMOVUPS         Z2, 6144(BX)
+	CMPQ            CX, $0x07
+	JE              skip13
+	VBROADCASTI32X4 112(DI), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         14(SI), R9
+	SHLQ            $0x05, R9
+	VBROADCASTI64X4 (AX)(R9*1), Z2
+	VPERMW          Z2, Z1, Z2
+	MOVBQZX         15(SI), R9
+	SHLQ            $0x05, R9
+	VBROADCASTI64X4 (AX)(R9*1), Z3
+	VPERMW          Z3, Z1, K1, Z2
+	VMOVUPS         Z2, 7168(BX)
+
+skip13:
+skip12:
+skip11:
+skip10:
+skip9:
+skip8:
+skip7:
+	ADDQ $0x00000040, BX
+	ADDQ scaleStride+72(FP), SI
+	ADDQ rowStride+104(FP), DI
+	SUBQ $0x00000001, R8
+	JGE  loop6
+
+done6:
+	ADDQ $0x00000001, R8
+
+skip5:
+	JMP done1
+
+skip2:
+	SUBQ $0x00000008, CX
+	JL   done14
+
+loop14:
+	LEAQ (BX), R8
+	LEAQ (SI), R9
+	LEAQ (DI), R10
+	MOVQ $0x00000010, R11
+	SUBQ $0x00000001, R11
+	JL   done15
+
+loop15:
+	PREFETCHT1      (DX)
+	ADDQ            $0x00000040, DX
+	VBROADCASTI32X4 (R10), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         (R9), R12
+	SHLQ            $0x05, R12
+	VBROADCASTI64X4 (AX)(R12*1), Z2
+	VPERMW          Z2, Z1, Z2
+	MOVBQZX         1(R9), R12
+	SHLQ            $0x05, R12
+	VBROADCASTI64X4 (AX)(R12*1), Z3
+	VPERMW          Z3, Z1, K1, Z2
+	VMOVUPS         Z2, (R8)
+	VBROADCASTI32X4 256(R10), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         2(R9), R12
+	SHLQ            $0x05, R12
+	VBROADCASTI64X4 (AX)(R12*1), Z2
+	VPERMW          Z2, Z1, Z2
+	MOVBQZX         3(R9), R12
+	SHLQ            $0x05, R12
+	VBROADCASTI64X4 (AX)(R12*1), Z3
+	VPERMW          Z3, Z1, K1, Z2
+	VMOVUPS         Z2, 1024(R8)
+	VBROADCASTI32X4 512(R10), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         4(R9), R12
+	SHLQ            $0x05, R12
+	VBROADCASTI64X4 (AX)(R12*1), Z2
+	VPERMW          Z2, Z1, Z2
+	MOVBQZX         5(R9), R12
+	SHLQ            $0x05, R12
+	VBROADCASTI64X4 (AX)(R12*1), Z3
+	VPERMW          Z3, Z1, K1, Z2
+	VMOVUPS         Z2, 2048(R8)
+	VBROADCASTI32X4 768(R10), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         6(R9), R12
+	SHLQ            $0x05, R12
+	VBROADCASTI64X4 (AX)(R12*1), Z2
+	VPERMW          Z2, Z1, Z2
+	MOVBQZX         7(R9), R12
+	SHLQ            $0x05, R12
+	VBROADCASTI64X4 (AX)(R12*1), Z3
+	VPERMW          Z3, Z1, K1, Z2
+	VMOVUPS         Z2, 3072(R8)
+	VBROADCASTI32X4 1024(R10), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         8(R9), R12
+	SHLQ            $0x05, R12
+	VBROADCASTI64X4 (AX)(R12*1), Z2
+	VPERMW          Z2, Z1, Z2
+	MOVBQZX         9(R9), R12
+	SHLQ            $0x05, R12
+	VBROADCASTI64X4 (AX)(R12*1), Z3
+	VPERMW          Z3, Z1, K1, Z2
+	VMOVUPS         Z2, 4096(R8)
+	VBROADCASTI32X4 1280(R10), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         10(R9), R12
+	SHLQ            $0x05, R12
+	VBROADCASTI64X4 (AX)(R12*1), Z2
+	VPERMW          Z2, Z1, Z2
+	MOVBQZX         11(R9), R12
+	SHLQ            $0x05, R12
+	VBROADCASTI64X4 (AX)(R12*1), Z3
+	VPERMW          Z3, Z1, K1, Z2
+	VMOVUPS         Z2, 5120(R8)
+	VBROADCASTI32X4 1536(R10), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         12(R9), R12
+	SHLQ            $0x05, R12
+	VBROADCASTI64X4 (AX)(R12*1), Z2
+	VPERMW          Z2, Z1, Z2
+	MOVBQZX         13(R9), R12
+	SHLQ            $0x05, R12
+	VBROADCASTI64X4 (AX)(R12*1), Z3
+	VPERMW          Z3, Z1, K1, Z2
+	VMOVUPS         Z2, 6144(R8)
+	VBROADCASTI32X4 1792(R10), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         14(R9), R12
+	SHLQ            $0x05, R12
+	VBROADCASTI64X4 (AX)(R12*1), Z2
+	VPERMW          Z2, Z1, Z2
+	MOVBQZX         15(R9), R12
+	SHLQ            $0x05, R12
+	VBROADCASTI64X4 (AX)(R12*1), Z3
+	VPERMW          Z3, Z1, K1, Z2
+	VMOVUPS         Z2, 7168(R8)
+	ADDQ            $0x00000040, R8
+	ADDQ            scaleStride+72(FP), R9
+	ADDQ            rowStride+104(FP), R10
+	SUBQ            $0x00000001, R11
+	JGE             loop15
+
+done15:
+	ADDQ $0x00000001, R11
+	ADDQ $0x00002000, BX
+	ADDQ $0x00000010, SI
+	ADDQ $0x00000800, DI
+	SUBQ $0x00000008, CX
+	JGE  loop14
+
+done14:
+	ADDQ  $0x00000008, CX
+	TESTQ CX, CX
+	JE    skip16
+	LEAQ  (BX), BX
+	LEAQ  (SI), SI
+	LEAQ  (DI), DI
+	MOVQ  $0x00000010, R8
+	SUBQ  $0x00000001, R8
+	JL    done17
+
+loop17:
+	PREFETCHT1      (DX)
+	ADDQ            $0x00000040, DX
+	VBROADCASTI32X4 (DI), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         (SI), R9
+	SHLQ            $0x05, R9
+	VBROADCASTI64X4 (AX)(R9*1), Z2
+	VPERMW          Z2, Z1, Z2
+	MOVBQZX         1(SI), R9
+	SHLQ            $0x05, R9
+	VBROADCASTI64X4 (AX)(R9*1), Z3
+	VPERMW          Z3, Z1, K1, Z2
+	VMOVUPS         Z2, (BX)
+	CMPQ            CX, $0x01
+	JE              skip18
+	VBROADCASTI32X4 256(DI), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         2(SI), R9
+	SHLQ            $0x05, R9
+	VBROADCASTI64X4 (AX)(R9*1), Z2
+	VPERMW          Z2, Z1, Z2
+	MOVBQZX         3(SI), R9
+	SHLQ            $0x05, R9
+	VBROADCASTI64X4 (AX)(R9*1), Z3
+	VPERMW          Z3, Z1, K1, Z2
+	VMOVUPS         Z2, 1024(BX)
+	CMPQ            CX, $0x02
+	JE              skip19
+	VBROADCASTI32X4 512(DI), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         4(SI), R9
+	SHLQ            $0x05, R9
+	VBROADCASTI64X4 (AX)(R9*1), Z2
+	VPERMW          Z2, Z1, Z2
+	MOVBQZX         5(SI), R9
+	SHLQ            $0x05, R9
+	VBROADCASTI64X4 (AX)(R9*1), Z3
+	VPERMW          Z3, Z1, K1, Z2
+	VMOVUPS         Z2, 2048(BX)
+	CMPQ            CX, $0x03
+	JE              skip20
+	VBROADCASTI32X4 768(DI), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         6(SI), R9
+	SHLQ            $0x05, R9
+	VBROADCASTI64X4 (AX)(R9*1), Z2
+	VPERMW          Z2, Z1, Z2
+	MOVBQZX         7(SI), R9
+	SHLQ            $0x05, R9
+	VBROADCASTI64X4 (AX)(R9*1), Z3
+	VPERMW          Z3, Z1, K1, Z2
+	VMOVUPS         Z2, 3072(BX)
+	CMPQ            CX, $0x04
+	JE              skip21
+	VBROADCASTI32X4 1024(DI), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         8(SI), R9
+	SHLQ            $0x05, R9
+	VBROADCASTI64X4 (AX)(R9*1), Z2
+	VPERMW          Z2, Z1, Z2
+	MOVBQZX         9(SI), R9
+	SHLQ            $0x05, R9
+	VBROADCASTI64X4 (AX)(R9*1), Z3
+	VPERMW          Z3, Z1, K1, Z2
+	VMOVUPS         Z2, 4096(BX)
+	CMPQ            CX, $0x05
+	JE              skip22
+	VBROADCASTI32X4 1280(DI), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         10(SI), R9
+	SHLQ            $0x05, R9
+	VBROADCASTI64X4 (AX)(R9*1), Z2
+	VPERMW          Z2, Z1, Z2
+	MOVBQZX         11(SI), R9
+	SHLQ            $0x05, R9
+	VBROADCASTI64X4 (AX)(R9*1), Z3
+	VPERMW          Z3, Z1, K1, Z2
+	VMOVUPS         Z2, 5120(BX)
+	CMPQ            CX, $0x06
+	JE              skip23
+	VBROADCASTI32X4 1536(DI), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         12(SI), R9
+	SHLQ            $0x05, R9
+	VBROADCASTI64X4 (AX)(R9*1), Z2
+	VPERMW          Z2, Z1, Z2
+	MOVBQZX         13(SI), R9
+	SHLQ            $0x05, R9
+	VBROADCASTI64X4 (AX)(R9*1), Z3
+	VPERMW          Z3, Z1, K1, Z2
+	VMOVUPS         Z2, 6144(BX)
+	CMPQ            CX, $0x07
+	JE              skip24
+	VBROADCASTI32X4 1792(DI), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         14(SI), R9
+	SHLQ            $0x05, R9
+	VBROADCASTI64X4 (AX)(R9*1), Z2
+	VPERMW          Z2, Z1, Z2
+	MOVBQZX         15(SI), R9
+	SHLQ            $0x05, R9
+	VBROADCASTI64X4 (AX)(R9*1), Z3
+	VPERMW          Z3, Z1, K1, Z2
+	VMOVUPS         Z2, 7168(BX)
+
+skip24:
+skip23:
+skip22:
+skip21:
+skip20:
+skip19:
+skip18:
+	ADDQ $0x00000040, BX
+	ADDQ scaleStride+72(FP), SI
+	ADDQ rowStride+104(FP), DI
+	SUBQ $0x00000001, R8
+	JGE  loop17
+
+done17:
+	ADDQ $0x00000001, R8
+
+skip16:
+done1:
+	VZEROUPPER
+	RET
+
+// func decodePairsShuffledAVX512(sheets []byte, tables []uint16, scales []byte, scaleStride int, codes []byte, rowStride int, pieceStride int, pieces int, ahead uintptr)
+// Requires: AVX, AVX512BW, AVX512F, MMX+
+TEXT ·decodePairsShuffledAVX512(SB), NOSPLIT, $0-136
+	MOVQ    tables_base+24(FP), AX
+	MOVQ    pieces+120(FP), CX
+	MOVQ    ahead+128(FP), DX
+	MOVQ    sheets_base+0(FP), BX
+	MOVQ    scales_base+48(FP), SI
+	MOVQ    codes_base+80(FP), DI
+	VMOVUPS constant1<>+0(SB), Z0
+	MOVQ    $0x00000000f0f0f0f0, R8
+	KMOVQ   R8, K1
+	CMPQ    pieceStride+112(FP), $0x00000010
+	JNE     skip2
+	SUBQ    $0x00000008, CX
+	JL      done3
+
+loop3:
+	LEAQ (BX), R8
+	LEAQ (SI), R9
+	LEAQ (DI), R10
+	MOVQ $0x00000010, R11
+	SUBQ $0x00000001, R11
+	JL   done4
+
+loop4:
+	PREFETCHT1      (DX)
+	ADDQ            $0x00000040, DX
+	VBROADCASTI32X4 (R10), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         (R9), R12
+	SHLQ            $0x05, R12
+	VBROADCASTI64X4 (AX)(R12*1), Z2
+	VPERMW          Z2, Z1, Z1
+	VMOVUPS         Z1, (R8)
+	VBROADCASTI32X4 16(R10), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         64(R9), R12
+	SHLQ            $0x05, R12
+	VBROADCASTI64X4 (AX)(R12*1), Z2
+	VPERMW          Z2, Z1, Z1
+	VMOVUPS         Z1, 1024(R8)
+	VBROADCASTI32X4 32(R10), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         128(R9), R12
+	SHLQ            $0x05, R12
+	VBROADCASTI64X4 (AX)(R12*1), Z2
+	VPERMW          Z2, Z1, Z1
+	VMOVUPS         Z1, 2048(R8)
+	VBROADCASTI32X4 48(R10), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         192(R9), R12
+	SHLQ            $0x05, R12
+	VBROADCASTI64X4 (AX)(R12*1), Z2
+	VPERMW          Z2, Z1, Z1
+	VMOVUPS         Z1, 3072(R8)
+	VBROADCASTI32X4 64(R10), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         2(R9), R12
+	SHLQ            $0x05, R12
+	VBROADCASTI64X4 (AX)(R12*1), Z2
+	VPERMW          Z2, Z1, Z1
+	VMOVUPS         Z1, 4096(R8)
+	VBROADCASTI32X4 80(R10), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         66(R9), R12
+	SHLQ            $0x05, R12
+	VBROADCASTI64X4 (AX)(R12*1), Z2
+	VPERMW          Z2, Z1, Z1
+	VMOVUPS         Z1, 5120(R8)
+	VBROADCASTI32X4 96(R10), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         130(R9), R12
+	SHLQ            $0x05, R12
+	VBROADCASTI64X4 (AX)(R12*1), Z2
+	VPERMW          Z2, Z1, Z1
+	VMOVUPS         Z1, 6144(R8)
+	VBROADCASTI32X4 112(R10), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         194(R9), R12
+	SHLQ            $0x05, R12
+	VBROADCASTI64X4 (AX)(R12*1), Z2
+	VPERMW          Z2, Z1, Z1
+	VMOVUPS         Z1, 7168(R8)
+	ADDQ            $0x00000040, R8
+	ADDQ            scaleStride+72(FP), R9
+	ADDQ            rowStride+104(FP), R10
+	SUBQ            $0x00000001, R11
+	JGE             loop4
+
+done4:
+	ADDQ $0x00000001, R11
+	ADDQ $0x00002000, BX
+	ADDQ $0x00000100, SI
+	ADDQ $0x00000080, DI
+	SUBQ $0x00000008, CX
+	JGE  loop3
+
+done3:
+	ADDQ  $0x00000008, CX
+	TESTQ CX, CX
+	JE    skip5
+	LEAQ  (BX), BX
+	LEAQ  (SI), SI
+	LEAQ  (DI), DI
+	MOVQ  $0x00000010, R8
+	SUBQ  $0x00000001, R8
+	JL    done6
+
+loop6:
+	PREFETCHT1      (DX)
+	ADDQ            $0x00000040, DX
+	VBROADCASTI32X4 (DI), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         (SI), R9
+	SHLQ            $0x05, R9
+	VBROADCASTI64X4 (AX)(R9*1), Z2
+	VPERMW          Z2, Z1, Z1
+	VMOVUPS         Z1, (BX)
+	CMPQ            CX, $0x01
+	JE              skip7
+	VBROADCASTI32X4 16(DI), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         64(SI), R9
+	SHLQ            $0x05, R9
+	VBROADCASTI64X4 (AX)(R9*1), Z2
+	VPERMW          Z2, Z1, Z1
+	VMOVUPS         Z1, 1024(BX)
+	CMPQ            CX, $0x02
+	JE              skip8
+	VBROADCASTI32X4 32(DI), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         128(SI), R9
+	SHLQ            $0x05, R9
+	VBROADCASTI64X4 (AX)(R9*1), Z2
+	VPERMW          Z2, Z1, Z1
+	VMOVUPS         Z1, 2048(BX)
+	CMPQ            CX, $0x03
+	JE              skip9
+	VBROADCASTI32X4 48(DI), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         192(SI), R9
+	SHLQ            $0x05, R9
+	VBROADCASTI64X4 (AX)(R9*1), Z2
+	VPERMW          Z2, Z1, Z1
+	VMOVUPS         Z1, 3072(BX)
+	CMPQ            CX, $0x04
+	JE              skip10
+	VBROADCASTI32X4 64(DI), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         2(SI), R9
+	SHLQ            $0x05, R9
+	VBROADCASTI64X4 (AX)(R9*1), Z2
+	VPERMW          Z2, Z1, Z1
+	VMOVUPS         Z1, 4096(BX)
+	CMPQ            CX, $0x05
+	JE              skip11
+	VBROADCASTI32X4 80(DI), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         66(SI), R9
+	SHLQ            $0x05, R9
+	VBROADCASTI64X4 (AX)(R9*1), Z2
+	VPERMW          Z2, Z1, Z1
+	VMOVUPS         Z1, 5120(BX)
+	CMPQ            CX, $0x06
+	JE              skip12
+	VBROADCASTI32X4 96(DI), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         130(SI), R9
+	SHLQ            $0x05, R9
+	VBROADCASTI64X4 (AX)(R9*1), Z2
+	VPERMW          Z2, Z1, Z1
+	VMOVUPS         Z1, 6144(BX)
+	CMPQ            CX, $0x07
+	JE              skip13
+	VBROADCASTI32X4 112(DI), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         194(SI), R9
+	SHLQ            $0x05, R9
+	VBROADCASTI64X4 (AX)(R9*1), Z2
+	VPERMW          Z2, Z1, Z1
+	VMOVUPS         Z1, 7168(BX)
+
+skip13:
+skip12:
+skip11:
+skip10:
+skip9:
+skip8:
+skip7:
+	ADDQ $0x00000040, BX
+	ADDQ scaleStride+72(FP), SI
+	ADDQ rowStride+104(FP), DI
+	SUBQ $0x00000001, R8
+	JGE  loop6
+
+done6:
+	ADDQ $0x00000001, R8
+
+skip5:
+	JMP done1
+
+skip2:
+	SUBQ $0x00000008, CX
+	JL   done14
+
+loop14:
+	LEAQ (BX), R8
+	LEAQ (SI), R9
+	LEAQ (DI), R10
+	MOVQ $0x00000010, R11
+	SUBQ $0x00000001, R11
+	JL   done15
+
+loop15:
+	PREFETCHT1      (DX)
+	ADDQ            $0x00000040, DX
+	VBROADCASTI32X4 (R10), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         (R9), R12
+	SHLQ            $0x05, R12
+	VBROADCASTI64X4 (AX)(R12*1), Z2
+	VPERMW          Z2, Z1, Z1
+	VMOVUPS         Z1, (R8)
+	VBROADCASTI32X4 256(R10), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         64(R9), R12
+	SHLQ            $0x05, R12
+	VBROADCASTI64X4 (AX)(R12*1), Z2
+	VPERMW          Z2, Z1, Z1
+	VMOVUPS         Z1, 1024(R8)
+	VBROADCASTI32X4 512(R10), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         128(R9), R12
+	SHLQ            $0x05, R12
+	VBROADCASTI64X4 (AX)(R12*1), Z2
+	VPERMW          Z2, Z1, Z1
+	VMOVUPS         Z1, 2048(R8)
+	VBROADCASTI32X4 768(R10), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         192(R9), R12
+	SHLQ            $0x05, R12
+	VBROADCASTI64X4 (AX)(R12*1), Z2
+	VPERMW          Z2, Z1, Z1
+	VMOVUPS         Z1, 3072(R8)
+	VBROADCASTI32X4 1024(R10), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         2(R9), R12
+	SHLQ            $0x05, R12
+	VBROADCASTI64X4 (AX)(R12*1), Z2
+	VPERMW          Z2, Z1, Z1
+	VMOVUPS         Z1, 4096(R8)
+	VBROADCASTI32X4 1280(R10), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         66(R9), R12
+	SHLQ            $0x05, R12
+	VBROADCASTI64X4 (AX)(R12*1), Z2
+	VPERMW          Z2, Z1, Z1
+	VMOVUPS         Z1, 5120(R8)
+	VBROADCASTI32X4 1536(R10), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         130(R9), R12
+	SHLQ            $0x05, R12
+	VBROADCASTI64X4 (AX)(R12*1), Z2
+	VPERMW          Z2, Z1, Z1
+	VMOVUPS         Z1, 6144(R8)
+	VBROADCASTI32X4 1792(R10), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         194(R9), R12
+	SHLQ            $0x05, R12
+	VBROADCASTI64X4 (AX)(R12*1), Z2
+	VPERMW          Z2, Z1, Z1
+	VMOVUPS         Z1, 7168(R8)
+	ADDQ            $0x00000040, R8
+	ADDQ            scaleStride+72(FP), R9
+	ADDQ            rowStride+104(FP), R10
+	SUBQ            $0x00000001, R11
+	JGE             loop15
+
+done15:
+	ADDQ $0x00000001, R11
+	ADDQ $0x00002000, BX
+	ADDQ $0x00000100, SI
+	ADDQ $0x00000800, DI
+	SUBQ $0x00000008, CX
+	JGE  loop14
+
+done14:
+	ADDQ  $0x00000008, CX
+	TESTQ CX, CX
+	JE    skip16
+	LEAQ  (BX), BX
+	LEAQ  (SI), SI
+	LEAQ  (DI), DI
+	MOVQ  $0x00000010, R8
+	SUBQ  $0x00000001, R8
+	JL    done17
+
+loop17:
+	PREFETCHT1      (DX)
+	ADDQ            $0x00000040, DX
+	VBROADCASTI32X4 (DI), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         (SI), R9
+	SHLQ            $0x05, R9
+	VBROADCASTI64X4 (AX)(R9*1), Z2
+	VPERMW          Z2, Z1, Z1
+	VMOVUPS         Z1, (BX)
+	CMPQ            CX, $0x01
+	JE              skip18
+	VBROADCASTI32X4 256(DI), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         64(SI), R9
+	SHLQ            $0x05, R9
+	VBROADCASTI64X4 (AX)(R9*1), Z2
+	VPERMW          Z2, Z1, Z1
+	VMOVUPS         Z1, 1024(BX)
+	CMPQ            CX, $0x02
+	JE              skip19
+	VBROADCASTI32X4 512(DI), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         128(SI), R9
+	SHLQ            $0x05, R9
+	VBROADCASTI64X4 (AX)(R9*1), Z2
+	VPERMW          Z2, Z1, Z1
+	VMOVUPS         Z1, 2048(BX)
+	CMPQ            CX, $0x03
+	JE              skip20
+	VBROADCASTI32X4 768(DI), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         192(SI), R9
+	SHLQ            $0x05, R9
+	VBROADCASTI64X4 (AX)(R9*1), Z2
+	VPERMW          Z2, Z1, Z1
+	VMOVUPS         Z1, 3072(BX)
+	CMPQ            CX, $0x04
+	JE              skip21
+	VBROADCASTI32X4 1024(DI), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         2(SI), R9
+	SHLQ            $0x05, R9
+	VBROADCASTI64X4 (AX)(R9*1), Z2
+	VPERMW          Z2, Z1, Z1
+	VMOVUPS         Z1, 4096(BX)
+	CMPQ            CX, $0x05
+	JE              skip22
+	VBROADCASTI32X4 1280(DI), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         66(SI), R9
+	SHLQ            $0x05, R9
+	VBROADCASTI64X4 (AX)(R9*1), Z2
+	VPERMW          Z2, Z1, Z1
+	VMOVUPS         Z1, 5120(BX)
+	CMPQ            CX, $0x06
+	JE              skip23
+	VBROADCASTI32X4 1536(DI), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         130(SI), R9
+	SHLQ            $0x05, R9
+	VBROADCASTI64X4 (AX)(R9*1), Z2
+	VPERMW          Z2, Z1, Z1
+	VMOVUPS         Z1, 6144(BX)
+	CMPQ            CX, $0x07
+	JE              skip24
+	VBROADCASTI32X4 1792(DI), Z1
+	VPSRLVW         Z0, Z1, Z1
+	MOVBQZX         194(SI), R9
+	SHLQ            $0x05, R9
+	VBROADCASTI64X4 (AX)(R9*1), Z2
+	VPERMW          Z2, Z1, Z1
+	VMOVUPS         Z1, 7168(BX)
+
+skip24:
+skip23:
+skip22:
+skip21:
+skip20:
+skip19:
+skip18:
+	ADDQ $0x00000040, BX
+	ADDQ scaleStride+72(FP), SI
+	ADDQ rowStride+104(FP), DI
+	SUBQ $0x00000001, R8
+	JGE  loop17
+
+done17:
+	ADDQ $0x00000001, R8
+
+skip16:
+done1:
+	VZEROUPPER
+	RET
+
+// func awqDecodePairsAVX512(sheets []byte, columnBytes int, codes []byte, codeStride int, zeros []byte, ahead int, scales []float32, pieces int)
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, MMX+
+TEXT ·awqDecodePairsAVX512(SB), $576-128
+	MOVQ    sheets_base+0(FP), AX
+	MOVQ    columnBytes+24(FP), CX
+	LEAQ    (AX), AX
+	LEAQ    (AX)(CX*2), DX
+	ADDQ    CX, DX
+	LEAQ    (DX)(CX*2), BX
+	ADDQ    CX, BX
+	LEAQ    63(SP), SI
+	ANDQ    $-64, SI
+	MOVQ    codes_base+32(FP), DI
+	MOVQ    codeStride+56(FP), R8
+	MOVQ    ahead+88(FP), R9
+	VMOVUPS constant2<>+0(SB), Z0
+	MOVQ    $0x3333333333333333, R10
+	KMOVQ   R10, K1
+	VMOVUPS constant3<>+0(SB), Z1
+	MOVQ    zeros_base+64(FP), R10
+	MOVQ    scales_base+96(FP), R11
+	VMOVUPS (R10), Z2
+	VPSLLD  $0x0b, Z2, Z2
+	VORPS   constant4<>+0(SB), Z2, Z2
+	VANDPS  constant5<>+0(SB), Z2, Z3
+	VMULPS  (R11), Z3, Z3
+	VMOVUPS Z3, (SI)
+	VANDPS  constant6<>+0(SB), Z2, Z3
+	VMULPS  128(R11), Z3, Z3
+	VMOVUPS Z3, 128(SI)
+	VANDPS  constant7<>+0(SB), Z2, Z2
+	VMULPS  256(R11), Z2, Z2
+	VMOVUPS Z2, 256(SI)
+	VMOVUPS (R10), Z2
+	VPSRLD  $0x01, Z2, Z2
+	VORPS   constant4<>+0(SB), Z2, Z2
+	VANDPS  constant5<>+0(SB), Z2, Z3
+	VMULPS  384(R11), Z3, Z3
+	VMOVUPS Z3, 384(SI)
+	VANDPS  constant6<>+0(SB), Z2, Z3
+	VMULPS  64(R11), Z3, Z3
+	VMOVUPS Z3, 64(SI)
+	VANDPS  constant7<>+0(SB), Z2, Z2
+	VMULPS  192(R11), Z2, Z2
+	VMOVUPS Z2, 192(SI)
+	VMOVUPS (R10), Z2
+	VPSRLD  $0x0d, Z2, Z2
+	VORPS   constant4<>+0(SB), Z2, Z2
+	VANDPS  constant5<>+0(SB), Z2, Z3
+	VMULPS  320(R11), Z3, Z3
+	VMOVUPS Z3, 320(SI)
+	VANDPS  constant6<>+0(SB), Z2, Z2
+	VMULPS  448(R11), Z2, Z2
+	VMOVUPS Z2, 448(SI)
+	MOVQ    pieces+120(FP), R10
+	SUBQ    $0x00000001, R10
+	JL      done1
+
+loop1:
+	MOVQ $0x00000004, R12
+	SUBQ $0x00000001, R12
+	JL   done2
+
+loop2:
+	MOVQ $0x00000004, R13
+	SUBQ $0x00000001, R13
+	JL   done3
+
+loop3:
+	LEAQ         (DI)(R8*4), R14
+	PREFETCHT1   (DI)(R9*1)
+	VMOVUPS      (DI), Z2
+	VPSLLD       $0x0b, Z2, Z2
+	VORPS        constant4<>+0(SB), Z2, Z2
+	VANDPS       constant5<>+0(SB), Z2, Z3
+	VMOVUPS      (R11), Z4
+	VFMSUB213PS  (SI), Z4, Z3
+	VMOVUPS      Z3, Z4
+	VFMADD231PS  Z0, Z3, Z4
+	VFNMADD231PS Z0, Z3, Z4
+	VANDPS       constant6<>+0(SB), Z2, Z3
+	VMOVUPS      128(R11), Z5
+	VFMSUB213PS  128(SI), Z5, Z3
+	VMOVUPS      Z3, Z5
+	VFMADD231PS  Z0, Z3, Z5
+	VFNMADD231PS Z0, Z3, Z5
+	VANDPS       constant7<>+0(SB), Z2, Z2
+	VMOVUPS      256(R11), Z3
+	VFMSUB213PS  256(SI), Z3, Z2
+	VMOVUPS      Z2, Z3
+	VFMADD231PS  Z0, Z2, Z3
+	VFNMADD231PS Z0, Z2, Z3
+	VMOVUPS      (DI), Z2
+	VPSRLD       $0x01, Z2, Z2
+	VORPS        constant4<>+0(SB), Z2, Z2
+	VANDPS       constant5<>+0(SB), Z2, Z6
+	VMOVUPS      384(R11), Z7
+	VFMSUB213PS  384(SI), Z7, Z6
+	VMOVUPS      Z6, Z7
+	VFMADD231PS  Z0, Z6, Z7
+	VFNMADD231PS Z0, Z6, Z7
+	VANDPS       constant6<>+0(SB), Z2, Z6
+	VMOVUPS      64(R11), Z8
+	VFMSUB213PS  64(SI), Z8, Z6
+	VMOVUPS      Z6, Z8
+	VFMADD231PS  Z0, Z6, Z8
+	VFNMADD231PS Z0, Z6, Z8
+	VANDPS       constant7<>+0(SB), Z2, Z2
+	VMOVUPS      192(R11), Z6
+	VFMSUB213PS  192(SI), Z6, Z2
+	VMOVUPS      Z2, Z6
+	VFMADD231PS  Z0, Z2, Z6
+	VFNMADD231PS Z0, Z2, Z6
+	VMOVUPS      (DI), Z2
+	VPSRLD       $0x0d, Z2, Z2
+	VORPS        constant4<>+0(SB), Z2, Z2
+	VANDPS       constant5<>+0(SB), Z2, Z9
+	VMOVUPS      320(R11), Z10
+	VFMSUB213PS  320(SI), Z10, Z9
+	VMOVUPS      Z9, Z10
+	VFMADD231PS  Z0, Z9, Z10
+	VFNMADD231PS Z0, Z9, Z10
+	VANDPS       constant6<>+0(SB), Z2, Z2
+	VMOVUPS      448(R11), Z9
+	VFMSUB213PS  448(SI), Z9, Z2
+	VMOVUPS      Z2, Z9
+	VFMADD231PS  Z0, Z2, Z9
+	VFNMADD231PS Z0, Z2, Z9
+	PREFETCHT1   (R14)(R9*1)
+	VMOVUPS      (R14), Z2
+	VPSLLD       $0x0b, Z2, Z2
+	VORPS        constant4<>+0(SB), Z2, Z2
+	VANDPS       constant5<>+0(SB), Z2, Z11
+	VMOVUPS      (R11), Z12
+	VFMSUB213PS  (SI), Z12, Z11
+	VMOVUPS      Z11, Z12
+	VFMADD231PS  Z0, Z11, Z12
+	VFNMADD231PS Z0, Z11, Z12
+	VPSHUFB      Z1, Z4, K1, Z12
+	VMOVUPS      Z12, (AX)
+	VANDPS       constant6<>+0(SB), Z2, Z4
+	VMOVUPS      128(R11), Z11
+	VFMSUB213PS  128(SI), Z11, Z4
+	VMOVUPS      Z4, Z11
+	VFMADD231PS  Z0, Z4, Z11
+	VFNMADD231PS Z0, Z4, Z11
+	VPSHUFB      Z1, Z5, K1, Z11
+	VMOVUPS      Z11, (AX)(CX*2)
+	VANDPS       constant7<>+0(SB), Z2, Z2
+	VMOVUPS      256(R11), Z4
+	VFMSUB213PS  256(SI), Z4, Z2
+	VMOVUPS      Z2, Z4
+	VFMADD231PS  Z0, Z2, Z4
+	VFNMADD231PS Z0, Z2, Z4
+	VPSHUFB      Z1, Z3, K1, Z4
+	VMOVUPS      Z4, (DX)(CX*1)
+	VMOVUPS      (R14), Z2
+	VPSRLD       $0x01, Z2, Z2
+	VORPS        constant4<>+0(SB), Z2, Z2
+	VANDPS       constant5<>+0(SB), Z2, Z3
+	VMOVUPS      384(R11), Z4
+	VFMSUB213PS  384(SI), Z4, Z3
+	VMOVUPS      Z3, Z4
+	VFMADD231PS  Z0, Z3, Z4
+	VFNMADD231PS Z0, Z3, Z4
+	VPSHUFB      Z1, Z7, K1, Z4
+	VMOVUPS      Z4, (BX)
+	VANDPS       constant6<>+0(SB), Z2, Z3
+	VMOVUPS      64(R11), Z4
+	VFMSUB213PS  64(SI), Z4, Z3
+	VMOVUPS      Z3, Z4
+	VFMADD231PS  Z0, Z3, Z4
+	VFNMADD231PS Z0, Z3, Z4
+	VPSHUFB      Z1, Z8, K1, Z4
+	VMOVUPS      Z4, (AX)(CX*1)
+	VANDPS       constant7<>+0(SB), Z2, Z2
+	VMOVUPS      192(R11), Z3
+	VFMSUB213PS  192(SI), Z3, Z2
+	VMOVUPS      Z2, Z3
+	VFMADD231PS  Z0, Z2, Z3
+	VFNMADD231PS Z0, Z2, Z3
+	VPSHUFB      Z1, Z6, K1, Z3
+	VMOVUPS      Z3, (DX)
+	VMOVUPS      (R14), Z2
+	VPSRLD       $0x0d, Z2, Z2
+	VORPS        constant4<>+0(SB), Z2, Z2
+	VANDPS       constant5<>+0(SB), Z2, Z3
+	VMOVUPS      320(R11), Z4
+	VFMSUB213PS  320(SI), Z4, Z3
+	VMOVUPS      Z3, Z4
+	VFMADD231PS  Z0, Z3, Z4
+	VFNMADD231PS Z0, Z3, Z4
+	VPSHUFB      Z1, Z10, K1, Z4
+	VMOVUPS      Z4, (DX)(CX*2)
+	VANDPS       constant6<>+0(SB), Z2, Z2
+	VMOVUPS      448(R11), Z3
+	VFMSUB213PS  448(SI), Z3, Z2
+	VMOVUPS      Z2, Z3
+	VFMADD231PS  Z0, Z2, Z3
+	VFNMADD231PS Z0, Z2, Z3
+	VPSHUFB      Z1, Z9, K1, Z3
+	VMOVUPS      Z3, (BX)(CX*1)
+	ADDQ         R8, DI
+	ADDQ         $0x00000100, AX
+	ADDQ         $0x00000100, DX
+	ADDQ         $0x00000100, BX
+	SUBQ         $0x00000001, R13
+	JGE          loop3
+
+done3:
+	ADDQ $0x00000001, R13
+	LEAQ (DI)(R8*4), DI
+	ADDQ $-960, AX
+	ADDQ $-960, DX
+	ADDQ $-960, BX
+	SUBQ $0x00000001, R12
+	JGE  loop2
+
+done2:
+	ADDQ $0x00000001, R12
+	ADDQ $0x00000300, AX
+	ADDQ $0x00000300, DX
+	ADDQ $0x00000300, BX
+	SUBQ $0x00000001, R10
+	JGE  loop1
+
+done1:
+	ADDQ $0x00000001, R10
+	VZEROUPPER
+	RET
+
+DATA constant2<>+0(SB)/8, $0x4780000047800000
+DATA constant2<>+8(SB)/8, $0x4780000047800000
+DATA constant2<>+16(SB)/8, $0x4780000047800000
+DATA constant2<>+24(SB)/8, $0x4780000047800000
+DATA constant2<>+32(SB)/8, $0x4780000047800000
+DATA constant2<>+40(SB)/8, $0x4780000047800000
+DATA constant2<>+48(SB)/8, $0x4780000047800000
+DATA constant2<>+56(SB)/8, $0x4780000047800000
+GLOBL constant2<>(SB), RODATA|NOPTR, $64
+
+DATA constant3<>+0(SB)/8, $0x0706070603020302
+DATA constant3<>+8(SB)/8, $0x0f0e0f0e0b0a0b0a
+DATA constant3<>+16(SB)/8, $0x0706070603020302
+DATA constant3<>+24(SB)/8, $0x0f0e0f0e0b0a0b0a
+DATA constant3<>+32(SB)/8, $0x0706070603020302
+DATA constant3<>+40(SB)/8, $0x0f0e0f0e0b0a0b0a
+DATA constant3<>+48(SB)/8, $0x0706070603020302
+DATA constant3<>+56(SB)/8, $0x0f0e0f0e0b0a0b0a
+GLOBL constant3<>(SB), RODATA|NOPTR, $64
+
+DATA constant4<>+0(SB)/8, $0x7f8000007f800000
+DATA constant4<>+8(SB)/8, $0x7f8000007f800000
+DATA constant4<>+16(SB)/8, $0x7f8000007f800000
+DATA constant4<>+24(SB)/8, $0x7f8000007f800000
+DATA constant4<>+32(SB)/8, $0x7f8000007f800000
+DATA constant4<>+40(SB)/8, $0x7f8000007f800000
+DATA constant4<>+48(SB)/8, $0x7f8000007f800000
+DATA constant4<>+56(SB)/8, $0x7f8000007f800000
+GLOBL constant4<>(SB), RODATA|NOPTR, $64
+
+DATA constant5<>+0(SB)/8, $0x4580780045807800
+DATA constant5<>+8(SB)/8, $0x4580780045807800
+DATA constant5<>+16(SB)/8, $0x4580780045807800
+DATA constant5<>+24(SB)/8, $0x4580780045807800
+DATA constant5<>+32(SB)/8, $0x4580780045807800
+DATA constant5<>+40(SB)/8, $0x4580780045807800
+DATA constant5<>+48(SB)/8, $0x4580780045807800
+DATA constant5<>+56(SB)/8, $0x4580780045807800
+GLOBL constant5<>(SB), RODATA|NOPTR, $64
+
+DATA constant6<>+0(SB)/8, $0x4387800043878000
+DATA constant6<>+8(SB)/8, $0x4387800043878000
+DATA constant6<>+16(SB)/8, $0x4387800043878000
+DATA constant6<>+24(SB)/8, $0x4387800043878000
+DATA constant6<>+32(SB)/8, $0x4387800043878000
+DATA constant6<>+40(SB)/8, $0x4387800043878000
+DATA constant6<>+48(SB)/8, $0x4387800043878000
+DATA constant6<>+56(SB)/8, $0x4387800043878000
+GLOBL constant6<>(SB), RODATA|NOPTR, $64
+
+DATA constant7<>+0(SB)/8, $0x41f8000041f80000
+DATA constant7<>+8(SB)/8, $0x41f8000041f80000
+DATA constant7<>+16(SB)/8, $0x41f8000041f80000
+DATA constant7<>+24(SB)/8, $0x41f8000041f80000
+DATA constant7<>+32(SB)/8, $0x41f8000041f80000
+DATA constant7<>+40(SB)/8, $0x41f8000041f80000
+DATA constant7<>+48(SB)/8, $0x41f8000041f80000
+DATA constant7<>+56(SB)/8, $0x41f8000041f80000
+GLOBL constant7<>(SB), RODATA|NOPTR, $64
+
+// func takeTilesAVX512()
+// Requires: AVX
+TEXT ·takeTilesAVX512(SB), NOSPLIT, $0
+	LEAQ constant8<>+0(SB), AX
+
+	// LDTILECFG (AX)
+	BYTE $0xc4
+	BYTE $0xe2
+	BYTE $0x78
+	BYTE $0x49
+	BYTE $0x00
+	VZEROUPPER
+	RET
+
+DATA constant8<>+0(SB)/8, $0x0000000000000001
+DATA constant8<>+8(SB)/8, $0x0000000000000000
+DATA constant8<>+16(SB)/8, $0x0040004000400040
+DATA constant8<>+24(SB)/8, $0x0040004000400040
+DATA constant8<>+32(SB)/8, $0x0000000000000000
+DATA constant8<>+40(SB)/8, $0x0000000000000000
+DATA constant8<>+48(SB)/8, $0x1010101010101010
+DATA constant8<>+56(SB)/8, $0x0000000000000000
+GLOBL constant8<>(SB), RODATA|NOPTR, $64
+
+// func releaseTilesAVX512()
+// Requires: AVX
+TEXT ·releaseTilesAVX512(SB), NOSPLIT, $0
+	// TILERELEASE
+	BYTE $0xc4
+	BYTE $0xe2
+	BYTE $0x78
+	BYTE $0x49
+	BYTE $0xc0
+	VZEROUPPER
+	RET
+
+// func tileProductAVX512(sums []float32, sumStride int, a []byte, aStride int, aCount int, b []byte, bStride int, bCount int, pieces int, ahead uintptr)
+// Requires: AVX, MMX+
+TEXT ·tileProductAVX512(SB), NOSPLIT, $0-128
+	CMPQ   aCount+64(FP), $0x00000001
+	JNE    skip2
+	MOVQ   $0x00000040, CX
+	MOVQ   sumStride+24(FP), AX
+	IMUL3Q $0x04, AX, DX
+	IMUL3Q $0x10, DX, AX
+	MOVQ   sums_base+0(FP), AX
+	LEAQ   (AX), BX
+	LEAQ   (BX), AX
+
+	// TILELOADD TMM0, (AX)(DX*1)
+	BYTE $0xc4
+	BYTE $0xe2
+	BYTE $0x7b
+	BYTE $0x4b
+	BYTE $0x04
+	BYTE $0x10
+	LEAQ 64(BX), AX
+
+	// TILELOADD TMM1, (AX)(DX*1)
+	BYTE $0xc4
+	BYTE $0xe2
+	BYTE $0x7b
+	BYTE $0x4b
+	BYTE $0x0c
+	BYTE $0x10
+	MOVQ a_base+32(FP), AX
+	MOVQ aStride+56(FP), SI
+	LEAQ (AX), SI
+	MOVQ b_base+72(FP), DI
+	MOVQ bStride+96(FP), AX
+	LEAQ (DI), DI
+	LEAQ (DI), R8
+	ADDQ AX, R8
+	MOVQ ahead+120(FP), R9
+	MOVQ pieces+112(FP), R10
+	SUBQ $0x00000001, R10
+	JL   done3
+
+loop3:
+	LEAQ (SI), AX
+
+	// TILELOADD TMM4, (AX)(CX*1)
+	BYTE $0xc4
+	BYTE $0xe2
+	BYTE $0x7b
+	BYTE $0x4b
+	BYTE $0x24
+	BYTE $0x08
+	LEAQ (DI), AX
+
+	// TILELOADDT1 TMM6, (AX)(CX*1)
+	BYTE $0xc4
+	BYTE $0xe2
+	BYTE $0x79
+	BYTE $0x4b
+	BYTE $0x34
+	BYTE $0x08
+
+	// TDPBF16PS TMM0, TMM4, TMM6
+	BYTE $0xc4
+	BYTE $0xe2
+	BYTE $0x4a
+	BYTE $0x5c
+	BYTE $0xc4
+	LEAQ (R8), AX
+
+	// TILELOADDT1 TMM7, (AX)(CX*1)
+	BYTE $0xc4
+	BYTE $0xe2
+	BYTE $0x79
+	BYTE $0x4b
+	BYTE $0x3c
+	BYTE $0x08
+
+	// TDPBF16PS TMM1, TMM4, TMM7
+	BYTE       $0xc4
+	BYTE       $0xe2
+	BYTE       $0x42
+	BYTE       $0x5c
+	BYTE       $0xcc
+	PREFETCHT1 (R9)
+	PREFETCHT1 64(R9)
+	PREFETCHT1 128(R9)
+	PREFETCHT1 192(R9)
+	ADDQ       $0x00000100, R9
+	ADDQ       $0x00000400, SI
+	ADDQ       $0x00000400, DI
+	ADDQ       $0x00000400, R8
+	SUBQ       $0x00000001, R10
+	JGE        loop3
+
+done3:
+	ADDQ $0x00000001, R10
+	LEAQ (BX), AX
+
+	// TILESTORED TMM0, (AX)(DX*1)
+	BYTE $0xc4
+	BYTE $0xe2
+	BYTE $0x7a
+	BYTE $0x4b
+	BYTE $0x04
+	BYTE $0x10
+	LEAQ 64(BX), AX
+
+	// TILESTORED TMM1, (AX)(DX*1)
+	BYTE $0xc4
+	BYTE $0xe2
+	BYTE $0x7a
+	BYTE $0x4b
+	BYTE $0x0c
+	BYTE $0x10
+	JMP  done1
+
+skip2:
+	CMPQ   bCount+104(FP), $0x00000001
+	JNE    skip5
+	MOVQ   $0x00000040, CX
+	MOVQ   sumStride+24(FP), AX
+	IMUL3Q $0x04, AX, DX
+	IMUL3Q $0x10, DX, AX
+	MOVQ   sums_base+0(FP), BX
+	LEAQ   (BX), BX
+	LEAQ   (BX), SI
+	ADDQ   AX, SI
+	LEAQ   (BX), AX
+
+	// TILELOADD TMM0, (AX)(DX*1)
+	BYTE $0xc4
+	BYTE $0xe2
+	BYTE $0x7b
+	BYTE $0x4b
+	BYTE $0x04
+	BYTE $0x10
+	LEAQ (SI), AX
+
+	// TILELOADD TMM1, (AX)(DX*1)
+	BYTE $0xc4
+	BYTE $0xe2
+	BYTE $0x7b
+	BYTE $0x4b
+	BYTE $0x0c
+	BYTE $0x10
+	MOVQ a_base+32(FP), DI
+	MOVQ aStride+56(FP), AX
+	LEAQ (DI), DI
+	LEAQ (DI), R8
+	ADDQ AX, R8
+	MOVQ b_base+72(FP), AX
+	MOVQ bStride+96(FP), R9
+	LEAQ (AX), R9
+	MOVQ ahead+120(FP), R10
+	MOVQ pieces+112(FP), R11
+	SUBQ $0x00000001, R11
+	JL   done6
+
+loop6:
+	LEAQ (DI), AX
+
+	// TILELOADD TMM4, (AX)(CX*1)
+	BYTE $0xc4
+	BYTE $0xe2
+	BYTE $0x7b
+	BYTE $0x4b
+	BYTE $0x24
+	BYTE $0x08
+	LEAQ (R9), AX
+
+	// TILELOADDT1 TMM6, (AX)(CX*1)
+	BYTE $0xc4
+	BYTE $0xe2
+	BYTE $0x79
+	BYTE $0x4b
+	BYTE $0x34
+	BYTE $0x08
+
+	// TDPBF16PS TMM0, TMM4, TMM6
+	BYTE $0xc4
+	BYTE $0xe2
+	BYTE $0x4a
+	BYTE $0x5c
+	BYTE $0xc4
+	LEAQ (R8), AX
+
+	// TILELOADD TMM5, (AX)(CX*1)
+	BYTE $0xc4
+	BYTE $0xe2
+	BYTE $0x7b
+	BYTE $0x4b
+	BYTE $0x2c
+	BYTE $0x08
+
+	// TDPBF16PS TMM1, TMM5, TMM6
+	BYTE       $0xc4
+	BYTE       $0xe2
+	BYTE       $0x4a
+	BYTE       $0x5c
+	BYTE       $0xcd
+	PREFETCHT1 (R10)
+	PREFETCHT1 64(R10)
+	PREFETCHT1 128(R10)
+	PREFETCHT1 192(R10)
+	ADDQ       $0x00000100, R10
+	ADDQ       $0x00000400, DI
+	ADDQ       $0x00000400, R8
+	ADDQ       $0x00000400, R9
+	SUBQ       $0x00000001, R11
+	JGE        loop6
+
+done6:
+	ADDQ $0x00000001, R11
+	LEAQ (BX), AX
+
+	// TILESTORED TMM0, (AX)(DX*1)
+	BYTE $0xc4
+	BYTE $0xe2
+	BYTE $0x7a
+	BYTE $0x4b
+	BYTE $0x04
+	BYTE $0x10
+	LEAQ (SI), AX
+
+	// TILESTORED TMM1, (AX)(DX*1)
+	BYTE $0xc4
+	BYTE $0xe2
+	BYTE $0x7a
+	BYTE $0x4b
+	BYTE $0x0c
+	BYTE $0x10
+	JMP  done4
+
+skip5:
+	MOVQ   $0x00000040, CX
+	MOVQ   sumStride+24(FP), AX
+	IMUL3Q $0x04, AX, DX
+	IMUL3Q $0x10, DX, AX
+	MOVQ   sums_base+0(FP), BX
+	LEAQ   (BX), BX
+	LEAQ   (BX), SI
+	ADDQ   AX, SI
+	LEAQ   (BX), AX
+
+	// TILELOADD TMM0, (AX)(DX*1)
+	BYTE $0xc4
+	BYTE $0xe2
+	BYTE $0x7b
+	BYTE $0x4b
+	BYTE $0x04
+	BYTE $0x10
+	LEAQ 64(BX), AX
+
+	// TILELOADD TMM1, (AX)(DX*1)
+	BYTE $0xc4
+	BYTE $0xe2
+	BYTE $0x7b
+	BYTE $0x4b
+	BYTE $0x0c
+	BYTE $0x10
+	LEAQ (SI), AX
+
+	// TILELOADD TMM2, (AX)(DX*1)
+	BYTE $0xc4
+	BYTE $0xe2
+	BYTE $0x7b
+	BYTE $0x4b
+	BYTE $0x14
+	BYTE $0x10
+	LEAQ 64(SI), AX
+
+	// TILELOADD TMM3, (AX)(DX*1)
+	BYTE $0xc4
+	BYTE $0xe2
+	BYTE $0x7b
+	BYTE $0x4b
+	BYTE $0x1c
+	BYTE $0x10
+	MOVQ a_base+32(FP), DI
+	MOVQ aStride+56(FP), AX
+	LEAQ (DI), DI
+	LEAQ (DI), R8
+	ADDQ AX, R8
+	MOVQ b_base+72(FP), R9
+	MOVQ bStride+96(FP), AX
+	LEAQ (R9), R9
+	LEAQ (R9), R10
+	ADDQ AX, R10
+	MOVQ ahead+120(FP), R11
+	MOVQ pieces+112(FP), R12
+	SUBQ $0x00000001, R12
+	JL   done7
+
+loop7:
+	LEAQ (DI), AX
+
+	// TILELOADD TMM4, (AX)(CX*1)
+	BYTE $0xc4
+	BYTE $0xe2
+	BYTE $0x7b
+	BYTE $0x4b
+	BYTE $0x24
+	BYTE $0x08
+	LEAQ (R9), AX
+
+	// TILELOADDT1 TMM6, (AX)(CX*1)
+	BYTE $0xc4
+	BYTE $0xe2
+	BYTE $0x79
+	BYTE $0x4b
+	BYTE $0x34
+	BYTE $0x08
+
+	// TDPBF16PS TMM0, TMM4, TMM6
+	BYTE $0xc4
+	BYTE $0xe2
+	BYTE $0x4a
+	BYTE $0x5c
+	BYTE $0xc4
+	LEAQ (R10), AX
+
+	// TILELOADDT1 TMM7, (AX)(CX*1)
+	BYTE $0xc4
+	BYTE $0xe2
+	BYTE $0x79
+	BYTE $0x4b
+	BYTE $0x3c
+	BYTE $0x08
+
+	// TDPBF16PS TMM1, TMM4, TMM7
+	BYTE $0xc4
+	BYTE $0xe2
+	BYTE $0x42
+	BYTE $0x5c
+	BYTE $0xcc
+	LEAQ (R8), AX
+
+	// TILELOADD TMM5, (AX)(CX*1)
+	BYTE $0xc4
+	BYTE $0xe2
+	BYTE $0x7b
+	BYTE $0x4b
+	BYTE $0x2c
+	BYTE $0x08
+
+	// TDPBF16PS TMM2, TMM5, TMM6
+	BYTE $0xc4
+	BYTE $0xe2
+	BYTE $0x4a
+	BYTE $0x5c
+	BYTE $0xd5
+
+	// TDPBF16PS TMM3, TMM5, TMM7
+	BYTE       $0xc4
+	BYTE       $0xe2
+	BYTE       $0x42
+	BYTE       $0x5c
+	BYTE       $0xdd
+	PREFETCHT1 (R11)
+	PREFETCHT1 64(R11)
+	PREFETCHT1 128(R11)
+	PREFETCHT1 192(R11)
+	ADDQ       $0x00000100, R11
+	ADDQ       $0x00000400, DI
+	ADDQ       $0x00000400, R8
+	ADDQ       $0x00000400, R9
+	ADDQ       $0x00000400, R10
+	SUBQ       $0x00000001, R12
+	JGE        loop7
+
+done7:
+	ADDQ $0x00000001, R12
+	LEAQ (BX), AX
+
+	// TILESTORED TMM0, (AX)(DX*1)
+	BYTE $0xc4
+	BYTE $0xe2
+	BYTE $0x7a
+	BYTE $0x4b
+	BYTE $0x04
+	BYTE $0x10
+	LEAQ 64(BX), AX
+
+	// TILESTORED TMM1, (AX)(DX*1)
+	BYTE $0xc4
+	BYTE $0xe2
+	BYTE $0x7a
+	BYTE $0x4b
+	BYTE $0x0c
+	BYTE $0x10
+	LEAQ (SI), AX
+
+	// TILESTORED TMM2, (AX)(DX*1)
+	BYTE $0xc4
+	BYTE $0xe2
+	BYTE $0x7a
+	BYTE $0x4b
+	BYTE $0x14
+	BYTE $0x10
+	LEAQ 64(SI), AX
+
+	// TILESTORED TMM3, (AX)(DX*1)
+	BYTE $0xc4
+	BYTE $0xe2
+	BYTE $0x7a
+	BYTE $0x4b
+	BYTE $0x1c
+	BYTE $0x10
+
+done4:
+done1:
+	VZEROUPPER
+	RET
+
+// func pairProductAVX512(sums []float32, sumStride int, a []byte, aStride int, aCount int, b []byte, bStride int, bCount int, pieces int, ahead uintptr)
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·pairProductAVX512(SB), NOSPLIT, $0-128
+	CMPQ aCount+64(FP), $0x00000001
+	JNE  skip2
+	MOVQ sums_base+0(FP), AX
+	MOVQ a_base+32(FP), CX
+	MOVQ $0x00000001, DX
+	SUBQ $0x00000001, DX
+	JL   done3
+
+loop3:
+	LEAQ   (CX), BX
+	MOVQ   b_base+72(FP), SI
+	MOVQ   bStride+96(FP), DI
+	LEAQ   (SI), SI
+	LEAQ   (SI), R8
+	ADDQ   DI, R8
+	VXORPS Z0, Z0, Z0
+	VXORPS Z1, Z1, Z1
+	VXORPS Z2, Z2, Z2
+	VXORPS Z3, Z3, Z3
+	VXORPS Z4, Z4, Z4
+	VXORPS Z5, Z5, Z5
+	VXORPS Z6, Z6, Z6
+	VXORPS Z7, Z7, Z7
+	VXORPS Z8, Z8, Z8
+	VXORPS Z9, Z9, Z9
+	VXORPS Z10, Z10, Z10
+	VXORPS Z11, Z11, Z11
+	VXORPS Z12, Z12, Z12
+	VXORPS Z13, Z13, Z13
+	VXORPS Z14, Z14, Z14
+	VXORPS Z15, Z15, Z15
+	MOVQ   ahead+120(FP), DI
+	MOVQ   pieces+112(FP), R9
+	SUBQ   $0x00000001, R9
+	JL     done4
+
+loop4:
+	MOVQ $0x00000010, R10
+	SUBQ $0x00000001, R10
+	JL   done5
+
+loop5:
+	VMOVUPS      (SI), Z16
+	VMOVUPS      (R8), Z17
+	VBROADCASTSS (BX), Z18
+
+	// VDPBF16PS Z0, Z18, Z16
+	BYTE $0x62
+	BYTE $0xb2
+	BYTE $0x6e
+	BYTE $0x40
+	BYTE $0x52
+	BYTE $0xc0
+
+	// VDPBF16PS Z1, Z18, Z17
+	BYTE         $0x62
+	BYTE         $0xb2
+	BYTE         $0x6e
+	BYTE         $0x40
+	BYTE         $0x52
+	BYTE         $0xc9
+	VBROADCASTSS 64(BX), Z18
+
+	// VDPBF16PS Z2, Z18, Z16
+	BYTE $0x62
+	BYTE $0xb2
+	BYTE $0x6e
+	BYTE $0x40
+	BYTE $0x52
+	BYTE $0xd0
+
+	// VDPBF16PS Z3, Z18, Z17
+	BYTE         $0x62
+	BYTE         $0xb2
+	BYTE         $0x6e
+	BYTE         $0x40
+	BYTE         $0x52
+	BYTE         $0xd9
+	VBROADCASTSS 128(BX), Z18
+
+	// VDPBF16PS Z4, Z18, Z16
+	BYTE $0x62
+	BYTE $0xb2
+	BYTE $0x6e
+	BYTE $0x40
+	BYTE $0x52
+	BYTE $0xe0
+
+	// VDPBF16PS Z5, Z18, Z17
+	BYTE         $0x62
+	BYTE         $0xb2
+	BYTE         $0x6e
+	BYTE         $0x40
+	BYTE         $0x52
+	BYTE         $0xe9
+	VBROADCASTSS 192(BX), Z18
+
+	// VDPBF16PS Z6, Z18, Z16
+	BYTE $0x62
+	BYTE $0xb2
+	BYTE $0x6e
+	BYTE $0x40
+	BYTE $0x52
+	BYTE $0xf0
+
+	// VDPBF16PS Z7, Z18, Z17
+	BYTE         $0x62
+	BYTE         $0xb2
+	BYTE         $0x6e
+	BYTE         $0x40
+	BYTE         $0x52
+	BYTE         $0xf9
+	VBROADCASTSS 256(BX), Z18
+
+	// VDPBF16PS Z8, Z18, Z16
+	BYTE $0x62
+	BYTE $0x32
+	BYTE $0x6e
+	BYTE $0x40
+	BYTE $0x52
+	BYTE $0xc0
+
+	// VDPBF16PS Z9, Z18, Z17
+	BYTE         $0x62
+	BYTE         $0x32
+	BYTE         $0x6e
+	BYTE         $0x40
+	BYTE         $0x52
+	BYTE         $0xc9
+	VBROADCASTSS 320(BX), Z18
+
+	// VDPBF16PS Z10, Z18, Z16
+	BYTE $0x62
+	BYTE $0x32
+	BYTE $0x6e
+	BYTE $0x40
+	BYTE $0x52
+	BYTE $0xd0
+
+	// VDPBF16PS Z11, Z18, Z17
+	BYTE         $0x62
+	BYTE         $0x32
+	BYTE         $0x6e
+	BYTE         $0x40
+	BYTE         $0x52
+	BYTE         $0xd9
+	VBROADCASTSS 384(BX), Z18
+
+	// VDPBF16PS Z12, Z18, Z16
+	BYTE $0x62
+	BYTE $0x32
+	BYTE $0x6e
+	BYTE $0x40
+	BYTE $0x52
+	BYTE $0xe0
+
+	// VDPBF16PS Z13, Z18, Z17
+	BYTE         $0x62
+	BYTE         $0x32
+	BYTE         $0x6e
+	BYTE         $0x40
+	BYTE         $0x52
+	BYTE         $0xe9
+	VBROADCASTSS 448(BX), Z18
+
+	// VDPBF16PS Z14, Z18, Z16
+	BYTE $0x62
+	BYTE $0x32
+	BYTE $0x6e
+	BYTE $0x40
+	BYTE $0x52
+	BYTE $0xf0
+
+	// VDPBF16PS Z15, Z18, Z17
+	BYTE $0x62
+	BYTE $0x32
+	BYTE $0x6e
+	BYTE $0x40
+	BYTE $0x52
+	BYTE $0xf9
+	ADDQ $0x00000004, BX
+	ADDQ $0x00000040, SI
+	ADDQ $0x00000040, R8
+	SUBQ $0x00000001, R10
+	JGE  loop5
+
+done5:
+	ADDQ       $0x00000001, R10
+	PREFETCHT1 (DI)
+	PREFETCHT1 64(DI)
+	PREFETCHT1 128(DI)
+	PREFETCHT1 192(DI)
+	ADDQ       $0x00000100, DI
+	ADDQ       $0x000003c0, BX
+	SUBQ       $0x00000001, R9
+	JGE        loop4
+
+done4:
+	ADDQ    $0x00000001, R9
+	MOVQ    sumStride+24(FP), BX
+	VADDPS  (AX), Z0, Z0
+	VMOVUPS Z0, (AX)
+	VADDPS  64(AX), Z1, Z0
+	VMOVUPS Z0, 64(AX)
+	LEAQ    (AX)(BX*4), AX
+	VADDPS  (AX), Z2, Z0
+	VMOVUPS Z0, (AX)
+	VADDPS  64(AX), Z3, Z0
+	VMOVUPS Z0, 64(AX)
+	LEAQ    (AX)(BX*4), AX
+	VADDPS  (AX), Z4, Z0
+	VMOVUPS Z0, (AX)
+	VADDPS  64(AX), Z5, Z0
+	VMOVUPS Z0, 64(AX)
+	LEAQ    (AX)(BX*4), AX
+	VADDPS  (AX), Z6, Z0
+	VMOVUPS Z0, (AX)
+	VADDPS  64(AX), Z7, Z0
+	VMOVUPS Z0, 64(AX)
+	LEAQ    (AX)(BX*4), AX
+	VADDPS  (AX), Z8, Z0
+	VMOVUPS Z0, (AX)
+	VADDPS  64(AX), Z9, Z0
+	VMOVUPS Z0, 64(AX)
+	LEAQ    (AX)(BX*4), AX
+	VADDPS  (AX), Z10, Z0
+	VMOVUPS Z0, (AX)
+	VADDPS  64(AX), Z11, Z0
+	VMOVUPS Z0, 64(AX)
+	LEAQ    (AX)(BX*4), AX
+	VADDPS  (AX), Z12, Z0
+	VMOVUPS Z0, (AX)
+	VADDPS  64(AX), Z13, Z0
+	VMOVUPS Z0, 64(AX)
+	LEAQ    (AX)(BX*4), AX
+	VADDPS  (AX), Z14, Z0
+	VMOVUPS Z0, (AX)
+	VADDPS  64(AX), Z15, Z0
+	VMOVUPS Z0, 64(AX)
+	LEAQ    (AX)(BX*4), AX
+	LEAQ    512(CX), BX
+	MOVQ    b_base+72(FP), SI
+	MOVQ    bStride+96(FP), DI
+	LEAQ    (SI), SI
+	LEAQ    (SI), R8
+	ADDQ    DI, R8
+	VXORPS  Z0, Z0, Z0
+	VXORPS  Z1, Z1, Z1
+	VXORPS  Z2, Z2, Z2
+	VXORPS  Z3, Z3, Z3
+	VXORPS  Z4, Z4, Z4
+	VXORPS  Z5, Z5, Z5
+	VXORPS  Z6, Z6, Z6
+	VXORPS  Z7, Z7, Z7
+	VXORPS  Z8, Z8, Z8
+	VXORPS  Z9, Z9, Z9
+	VXORPS  Z10, Z10, Z10
+	VXORPS  Z11, Z11, Z11
+	VXORPS  Z12, Z12, Z12
+	VXORPS  Z13, Z13, Z13
+	VXORPS  Z14, Z14, Z14
+	VXORPS  Z15, Z15, Z15
+	MOVQ    ahead+120(FP), DI
+	MOVQ    pieces+112(FP), R9
+	SUBQ    $0x00000001, R9
+	JL      done6
+
+loop6:
+	MOVQ $0x00000010, R10
+	SUBQ $0x00000001, R10
+	JL   done7
+
+loop7:
+	VMOVUPS      (SI), Z16
+	VMOVUPS      (R8), Z17
+	VBROADCASTSS (BX), Z18
+
+	// VDPBF16PS Z0, Z18, Z16
+	BYTE $0x62
+	BYTE $0xb2
+	BYTE $0x6e
+	BYTE $0x40
+	BYTE $0x52
+	BYTE $0xc0
+
+	// VDPBF16PS Z1, Z18, Z17
+	BYTE         $0x62
+	BYTE         $0xb2
+	BYTE         $0x6e
+	BYTE         $0x40
+	BYTE         $0x52
+	BYTE         $0xc9
+	VBROADCASTSS 64(BX), Z18
+
+	// VDPBF16PS Z2, Z18, Z16
+	BYTE $0x62
+	BYTE $0xb2
+	BYTE $0x6e
+	BYTE $0x40
+	BYTE $0x52
+	BYTE $0xd0
+
+	// VDPBF16PS Z3, Z18, Z17
+	BYTE         $0x62
+	BYTE         $0xb2
+	BYTE         $0x6e
+	BYTE         $0x40
+	BYTE         $0x52
+	BYTE         $0xd9
+	VBROADCASTSS 128(BX), Z18
+
+	// VDPBF16PS Z4, Z18, Z16
+	BYTE $0x62
+	BYTE $0xb2
+	BYTE $0x6e
+	BYTE $0x40
+	BYTE $0x52
+	BYTE $0xe0
+
+	// VDPBF16PS Z5, Z18, Z17
+	BYTE         $0x62
+	BYTE         $0xb2
+	BYTE         $0x6e
+	BYTE         $0x40
+	BYTE         $0x52
+	BYTE         $0xe9
+	VBROADCASTSS 192(BX), Z18
+
+	// VDPBF16PS Z6, Z18, Z16
+	BYTE $0x62
+	BYTE $0xb2
+	BYTE $0x6e
+	BYTE $0x40
+	BYTE $0x52
+	BYTE $0xf0
+
+	// VDPBF16PS Z7, Z18, Z17
+	BYTE         $0x62
+	BYTE         $0xb2
+	BYTE         $0x6e
+	BYTE         $0x40
+	BYTE         $0x52
+	BYTE         $0xf9
+	VBROADCASTSS 256(BX), Z18
+
+	// VDPBF16PS Z8, Z18, Z16
+	BYTE $0x62
+	BYTE $0x32
+	BYTE $0x6e
+	BYTE $0x40
+	BYTE $0x52
+	BYTE $0xc0
+
+	// VDPBF16PS Z9, Z18, Z17
+	BYTE         $0x62
+	BYTE         $0x32
+	BYTE         $0x6e
+	BYTE         $0x40
+	BYTE         $0x52
+	BYTE         $0xc9
+	VBROADCASTSS 320(BX), Z18
+
+	// VDPBF16PS Z10, Z18, Z16
+	BYTE $0x62
+	BYTE $0x32
+	BYTE $0x6e
+	BYTE $0x40
+	BYTE $0x52
+	BYTE $0xd0
+
+	// VDPBF16PS Z11, Z18, Z17
+	BYTE         $0x62
+	BYTE         $0x32
+	BYTE         $0x6e
+	BYTE         $0x40
+	BYTE         $0x52
+	BYTE         $0xd9
+	VBROADCASTSS 384(BX), Z18
+
+	// VDPBF16PS Z12, Z18, Z16
+	BYTE $0x62
+	BYTE $0x32
+	BYTE $0x6e
+	BYTE $0x40
+	BYTE $0x52
+	BYTE $0xe0
+
+	// VDPBF16PS Z13, Z18, Z17
+	BYTE         $0x62
+	BYTE         $0x32
+	BYTE         $0x6e
+	BYTE         $0x40
+	BYTE         $0x52
+	BYTE         $0xe9
+	VBROADCASTSS 448(BX), Z18
+
+	// VDPBF16PS Z14, Z18, Z16
+	BYTE $0x62
+	BYTE $0x32
+	BYTE $0x6e
+	BYTE $0x40
+	BYTE $0x52
+	BYTE $0xf0
+
+	// VDPBF16PS Z15, Z18, Z17
+	BYTE $0x62
+	BYTE $0x32
+	BYTE $0x6e
+	BYTE $0x40
+	BYTE $0x52
+	BYTE $0xf9
+	ADDQ $0x00000004, BX
+	ADDQ $0x00000040, SI
+	ADDQ $0x00000040, R8
+	SUBQ $0x00000001, R10
+	JGE  loop7
+
+done7:
+	ADDQ       $0x00000001, R10
+	PREFETCHT1 (DI)
+	PREFETCHT1 64(DI)
+	PREFETCHT1 128(DI)
+	PREFETCHT1 192(DI)
+	ADDQ       $0x00000100, DI
+	ADDQ       $0x000003c0, BX
+	SUBQ       $0x00000001, R9
+	JGE        loop6
+
+done6:
+	ADDQ    $0x00000001, R9
+	MOVQ    sumStride+24(FP), BX
+	VADDPS  (AX), Z0, Z0
+	VMOVUPS Z0, (AX)
+	VADDPS  64(AX), Z1, Z0
+	VMOVUPS Z0, 64(AX)
+	LEAQ    (AX)(BX*4), AX
+	VADDPS  (AX), Z2, Z0
+	VMOVUPS Z0, (AX)
+	VADDPS  64(AX), Z3, Z0
+	VMOVUPS Z0, 64(AX)
+	LEAQ    (AX)(BX*4), AX
+	VADDPS  (AX), Z4, Z0
+	VMOVUPS Z0, (AX)
+	VADDPS  64(AX), Z5, Z0
+	VMOVUPS Z0, 64(AX)
+	LEAQ    (AX)(BX*4), AX
+	VADDPS  (AX), Z6, Z0
+	VMOVUPS Z0, (AX)
+	VADDPS  64(AX), Z7, Z0
+	VMOVUPS Z0, 64(AX)
+	LEAQ    (AX)(BX*4), AX
+	VADDPS  (AX), Z8, Z0
+	VMOVUPS Z0, (AX)
+	VADDPS  64(AX), Z9, Z0
+	VMOVUPS Z0, 64(AX)
+	LEAQ    (AX)(BX*4), AX
+	VADDPS  (AX), Z10, Z0
+	VMOVUPS Z0, (AX)
+	VADDPS  64(AX), Z11, Z0
+	VMOVUPS Z0, 64(AX)
+	LEAQ    (AX)(BX*4), AX
+	VADDPS  (AX), Z12, Z0
+	VMOVUPS Z0, (AX)
+	VADDPS  64(AX), Z13, Z0
+	VMOVUPS Z0, 64(AX)
+	LEAQ    (AX)(BX*4), AX
+	VADDPS  (AX), Z14, Z0
+	VMOVUPS Z0, (AX)
+	VADDPS  64(AX), Z15, Z0
+	VMOVUPS Z0, 64(AX)
+	LEAQ    (AX)(BX*4), AX
+	ADDQ    aStride+56(FP), CX
+	SUBQ    $0x00000001, DX
+	JGE     loop3
+
+done3:
+	ADDQ $0x00000001, DX
+	JMP  done1
+
+skip2:
+	CMPQ bCount+104(FP), $0x00000001
+	JNE  skip9
+	MOVQ sums_base+0(FP), AX
+	MOVQ a_base+32(FP), CX
+	MOVQ $0x00000002, DX
+	SUBQ $0x00000001, DX
+	JL   done10
+
+loop10:
+	LEAQ   (CX), BX
+	MOVQ   b_base+72(FP), SI
+	MOVQ   bStride+96(FP), DI
+	LEAQ   (SI), SI
+	VXORPS Z0, Z0, Z0
+	VXORPS Z1, Z1, Z1
+	VXORPS Z2, Z2, Z2
+	VXORPS Z3, Z3, Z3
+	VXORPS Z4, Z4, Z4
+	VXORPS Z5, Z5, Z5
+	VXORPS Z6, Z6, Z6
+	VXORPS Z7, Z7, Z7
+	VXORPS Z8, Z8, Z8
+	VXORPS Z9, Z9, Z9
+	VXORPS Z10, Z10, Z10
+	VXORPS Z11, Z11, Z11
+	VXORPS Z12, Z12, Z12
+	VXORPS Z13, Z13, Z13
+	VXORPS Z14, Z14, Z14
+	VXORPS Z15, Z15, Z15
+	MOVQ   ahead+120(FP), DI
+	MOVQ   pieces+112(FP), R8
+	SUBQ   $0x00000001, R8
+	JL     done11
+
+loop11:
+	MOVQ $0x00000010, R9
+	SUBQ $0x00000001, R9
+	JL   done12
+
+loop12:
+	VMOVUPS      (SI), Z16
+	VBROADCASTSS (BX), Z18
+
+	// VDPBF16PS Z0, Z18, Z16
+	BYTE         $0x62
+	BYTE         $0xb2
+	BYTE         $0x6e
+	BYTE         $0x40
+	BYTE         $0x52
+	BYTE         $0xc0
+	VBROADCASTSS 64(BX), Z18
+
+	// VDPBF16PS Z1, Z18, Z16
+	BYTE         $0x62
+	BYTE         $0xb2
+	BYTE         $0x6e
+	BYTE         $0x40
+	BYTE         $0x52
+	BYTE         $0xc8
+	VBROADCASTSS 128(BX), Z18
+
+	// VDPBF16PS Z2, Z18, Z16
+	BYTE         $0x62
+	BYTE         $0xb2
+	BYTE         $0x6e
+	BYTE         $0x40
+	BYTE         $0x52
+	BYTE         $0xd0
+	VBROADCASTSS 192(BX), Z18
+
+	// VDPBF16PS Z3, Z18, Z16
+	BYTE         $0x62
+	BYTE         $0xb2
+	BYTE         $0x6e
+	BYTE         $0x40
+	BYTE         $0x52
+	BYTE         $0xd8
+	VBROADCASTSS 256(BX), Z18
+
+	// VDPBF16PS Z4, Z18, Z16
+	BYTE         $0x62
+	BYTE         $0xb2
+	BYTE         $0x6e
+	BYTE         $0x40
+	BYTE         $0x52
+	BYTE         $0xe0
+	VBROADCASTSS 320(BX), Z18
+
+	// VDPBF16PS Z5, Z18, Z16
+	BYTE         $0x62
+	BYTE         $0xb2
+	BYTE         $0x6e
+	BYTE         $0x40
+	BYTE         $0x52
+	BYTE         $0xe8
+	VBROADCASTSS 384(BX), Z18
+
+	// VDPBF16PS Z6, Z18, Z16
+	BYTE         $0x62
+	BYTE         $0xb2
+	BYTE         $0x6e
+	BYTE         $0x40
+	BYTE         $0x52
+	BYTE         $0xf0
+	VBROADCASTSS 448(BX), Z18
+
+	// VDPBF16PS Z7, Z18, Z16
+	BYTE         $0x62
+	BYTE         $0xb2
+	BYTE         $0x6e
+	BYTE         $0x40
+	BYTE         $0x52
+	BYTE         $0xf8
+	VBROADCASTSS 512(BX), Z18
+
+	// VDPBF16PS Z8, Z18, Z16
+	BYTE         $0x62
+	BYTE         $0x32
+	BYTE         $0x6e
+	BYTE         $0x40
+	BYTE         $0x52
+	BYTE         $0xc0
+	VBROADCASTSS 576(BX), Z18
+
+	// VDPBF16PS Z9, Z18, Z16
+	BYTE         $0x62
+	BYTE         $0x32
+	BYTE         $0x6e
+	BYTE         $0x40
+	BYTE         $0x52
+	BYTE         $0xc8
+	VBROADCASTSS 640(BX), Z18
+
+	// VDPBF16PS Z10, Z18, Z16
+	BYTE         $0x62
+	BYTE         $0x32
+	BYTE         $0x6e
+	BYTE         $0x40
+	BYTE         $0x52
+	BYTE         $0xd0
+	VBROADCASTSS 704(BX), Z18
+
+	// VDPBF16PS Z11, Z18, Z16
+	BYTE         $0x62
+	BYTE         $0x32
+	BYTE         $0x6e
+	BYTE         $0x40
+	BYTE         $0x52
+	BYTE         $0xd8
+	VBROADCASTSS 768(BX), Z18
+
+	// VDPBF16PS Z12, Z18, Z16
+	BYTE         $0x62
+	BYTE         $0x32
+	BYTE         $0x6e
+	BYTE         $0x40
+	BYTE         $0x52
+	BYTE         $0xe0
+	VBROADCASTSS 832(BX), Z18
+
+	// VDPBF16PS Z13, Z18, Z16
+	BYTE         $0x62
+	BYTE         $0x32
+	BYTE         $0x6e
+	BYTE         $0x40
+	BYTE         $0x52
+	BYTE         $0xe8
+	VBROADCASTSS 896(BX), Z18
+
+	// VDPBF16PS Z14, Z18, Z16
+	BYTE         $0x62
+	BYTE         $0x32
+	BYTE         $0x6e
+	BYTE         $0x40
+	BYTE         $0x52
+	BYTE         $0xf0
+	VBROADCASTSS 960(BX), Z18
+
+	// VDPBF16PS Z15, Z18, Z16
+	BYTE $0x62
+	BYTE $0x32
+	BYTE $0x6e
+	BYTE $0x40
+	BYTE $0x52
+	BYTE $0xf8
+	ADDQ $0x00000004, BX
+	ADDQ $0x00000040, SI
+	SUBQ $0x00000001, R9
+	JGE  loop12
+
+done12:
+	ADDQ       $0x00000001, R9
+	PREFETCHT1 (DI)
+	PREFETCHT1 64(DI)
+	PREFETCHT1 128(DI)
+	PREFETCHT1 192(DI)
+	ADDQ       $0x00000100, DI
+	ADDQ       $0x000003c0, BX
+	SUBQ       $0x00000001, R8
+	JGE        loop11
+
+done11:
+	ADDQ    $0x00000001, R8
+	MOVQ    sumStride+24(FP), BX
+	VADDPS  (AX), Z0, Z0
+	VMOVUPS Z0, (AX)
+	LEAQ    (AX)(BX*4), AX
+	VADDPS  (AX), Z1, Z0
+	VMOVUPS Z0, (AX)
+	LEAQ    (AX)(BX*4), AX
+	VADDPS  (AX), Z2, Z0
+	VMOVUPS Z0, (AX)
+	LEAQ    (AX)(BX*4), AX
+	VADDPS  (AX), Z3, Z0
+	VMOVUPS Z0, (AX)
+	LEAQ    (AX)(BX*4), AX
+	VADDPS  (AX), Z4, Z0
+	VMOVUPS Z0, (AX)
+	LEAQ    (AX)(BX*4), AX
+	VADDPS  (AX), Z5, Z0
+	VMOVUPS Z0, (AX)
+	LEAQ    (AX)(BX*4), AX
+	VADDPS  (AX), Z6, Z0
+	VMOVUPS Z0, (AX)
+	LEAQ    (AX)(BX*4), AX
+	VADDPS  (AX), Z7, Z0
+	VMOVUPS Z0, (AX)
+	LEAQ    (AX)(BX*4), AX
+	VADDPS  (AX), Z8, Z0
+	VMOVUPS Z0, (AX)
+	LEAQ    (AX)(BX*4), AX
+	VADDPS  (AX), Z9, Z0
+	VMOVUPS Z0, (AX)
+	LEAQ    (AX)(BX*4), AX
+	VADDPS  (AX), Z10, Z0
+	VMOVUPS Z0, (AX)
+	LEAQ    (AX)(BX*4), AX
+	VADDPS  (AX), Z11, Z0
+	VMOVUPS Z0, (AX)
+	LEAQ    (AX)(BX*4), AX
+	VADDPS  (AX), Z12, Z0
+	VMOVUPS Z0, (AX)
+	LEAQ    (AX)(BX*4), AX
+	VADDPS  (AX), Z13, Z0
+	VMOVUPS Z0, (AX)
+	LEAQ    (AX)(BX*4), AX
+	VADDPS  (AX), Z14, Z0
+	VMOVUPS Z0, (AX)
+	LEAQ    (AX)(BX*4), AX
+	VADDPS  (AX), Z15, Z0
+	VMOVUPS Z0, (AX)
+	LEAQ    (AX)(BX*4), AX
+	ADDQ    aStride+56(FP), CX
+	SUBQ    $0x00000001, DX
+	JGE     loop10
+
+done10:
+	ADDQ $0x00000001, DX
+	JMP  done8
+
+skip9:
+	MOVQ sums_base+0(FP), AX
+	MOVQ a_base+32(FP), CX
+	MOVQ $0x00000002, DX
+	SUBQ $0x00000001, DX
+	JL   done13
+
+loop13:
+	LEAQ   (CX), BX
+	MOVQ   b_base+72(FP), SI
+	MOVQ   bStride+96(FP), DI
+	LEAQ   (SI), SI
+	LEAQ   (SI), R8
+	ADDQ   DI, R8
+	VXORPS Z0, Z0, Z0
+	VXORPS Z1, Z1, Z1
+	VXORPS Z2, Z2, Z2
+	VXORPS Z3, Z3, Z3
+	VXORPS Z4, Z4, Z4
+	VXORPS Z5, Z5, Z5
+	VXORPS Z6, Z6, Z6
+	VXORPS Z7, Z7, Z7
+	VXORPS Z8, Z8, Z8
+	VXORPS Z9, Z9, Z9
+	VXORPS Z10, Z10, Z10
+	VXORPS Z11, Z11, Z11
+	VXORPS Z12, Z12, Z12
+	VXORPS Z13, Z13, Z13
+	VXORPS Z14, Z14, Z14
+	VXORPS Z15, Z15, Z15
+	MOVQ   ahead+120(FP), DI
+	MOVQ   pieces+112(FP), R9
+	SUBQ   $0x00000001, R9
+	JL     done14
+
+loop14:
+	MOVQ $0x00000010, R10
+	SUBQ $0x00000001, R10
+	JL   done15
+
+loop15:
+	VMOVUPS      (SI), Z16
+	VMOVUPS      (R8), Z17
+	VBROADCASTSS (BX), Z18
+
+	// VDPBF16PS Z0, Z18, Z16
+	BYTE $0x62
+	BYTE $0xb2
+	BYTE $0x6e
+	BYTE $0x40
+	BYTE $0x52
+	BYTE $0xc0
+
+	// VDPBF16PS Z1, Z18, Z17
+	BYTE         $0x62
+	BYTE         $0xb2
+	BYTE         $0x6e
+	BYTE         $0x40
+	BYTE         $0x52
+	BYTE         $0xc9
+	VBROADCASTSS 64(BX), Z18
+
+	// VDPBF16PS Z2, Z18, Z16
+	BYTE $0x62
+	BYTE $0xb2
+	BYTE $0x6e
+	BYTE $0x40
+	BYTE $0x52
+	BYTE $0xd0
+
+	// VDPBF16PS Z3, Z18, Z17
+	BYTE         $0x62
+	BYTE         $0xb2
+	BYTE         $0x6e
+	BYTE         $0x40
+	BYTE         $0x52
+	BYTE         $0xd9
+	VBROADCASTSS 128(BX), Z18
+
+	// VDPBF16PS Z4, Z18, Z16
+	BYTE $0x62
+	BYTE $0xb2
+	BYTE $0x6e
+	BYTE $0x40
+	BYTE $0x52
+	BYTE $0xe0
+
+	// VDPBF16PS Z5, Z18, Z17
+	BYTE         $0x62
+	BYTE         $0xb2
+	BYTE         $0x6e
+	BYTE         $0x40
+	BYTE         $0x52
+	BYTE         $0xe9
+	VBROADCASTSS 192(BX), Z18
+
+	// VDPBF16PS Z6, Z18, Z16
+	BYTE $0x62
+	BYTE $0xb2
+	BYTE $0x6e
+	BYTE $0x40
+	BYTE $0x52
+	BYTE $0xf0
+
+	// VDPBF16PS Z7, Z18, Z17
+	BYTE         $0x62
+	BYTE         $0xb2
+	BYTE         $0x6e
+	BYTE         $0x40
+	BYTE         $0x52
+	BYTE         $0xf9
+	VBROADCASTSS 256(BX), Z18
+
+	// VDPBF16PS Z8, Z18, Z16
+	BYTE $0x62
+	BYTE $0x32
+	BYTE $0x6e
+	BYTE $0x40
+	BYTE $0x52
+	BYTE $0xc0
+
+	// VDPBF16PS Z9, Z18, Z17
+	BYTE         $0x62
+	BYTE         $0x32
+	BYTE         $0x6e
+	BYTE         $0x40
+	BYTE         $0x52
+	BYTE         $0xc9
+	VBROADCASTSS 320(BX), Z18
+
+	// VDPBF16PS Z10, Z18, Z16
+	BYTE $0x62
+	BYTE $0x32
+	BYTE $0x6e
+	BYTE $0x40
+	BYTE $0x52
+	BYTE $0xd0
+
+	// VDPBF16PS Z11, Z18, Z17
+	BYTE         $0x62
+	BYTE         $0x32
+	BYTE         $0x6e
+	BYTE         $0x40
+	BYTE         $0x52
+	BYTE         $0xd9
+	VBROADCASTSS 384(BX), Z18
+
+	// VDPBF16PS Z12, Z18, Z16
+	BYTE $0x62
+	BYTE $0x32
+	BYTE $0x6e
+	BYTE $0x40
+	BYTE $0x52
+	BYTE $0xe0
+
+	// VDPBF16PS Z13, Z18, Z17
+	BYTE         $0x62
+	BYTE         $0x32
+	BYTE         $0x6e
+	BYTE         $0x40
+	BYTE         $0x52
+	BYTE         $0xe9
+	VBROADCASTSS 448(BX), Z18
+
+	// VDPBF16PS Z14, Z18, Z16
+	BYTE $0x62
+	BYTE $0x32
+	BYTE $0x6e
+	BYTE $0x40
+	BYTE $0x52
+	BYTE $0xf0
+
+	// VDPBF16PS Z15, Z18, Z17
+	BYTE $0x62
+	BYTE $0x32
+	BYTE $0x6e
+	BYTE $0x40
+	BYTE $0x52
+	BYTE $0xf9
+	ADDQ $0x00000004, BX
+	ADDQ $0x00000040, SI
+	ADDQ $0x00000040, R8
+	SUBQ $0x00000001, R10
+	JGE  loop15
+
+done15:
+	ADDQ       $0x00000001, R10
+	PREFETCHT1 (DI)
+	PREFETCHT1 64(DI)
+	PREFETCHT1 128(DI)
+	PREFETCHT1 192(DI)
+	ADDQ       $0x00000100, DI
+	ADDQ       $0x000003c0, BX
+	SUBQ       $0x00000001, R9
+	JGE        loop14
+
+done14:
+	ADDQ    $0x00000001, R9
+	MOVQ    sumStride+24(FP), BX
+	VADDPS  (AX), Z0, Z0
+	VMOVUPS Z0, (AX)
+	VADDPS  64(AX), Z1, Z0
+	VMOVUPS Z0, 64(AX)
+	LEAQ    (AX)(BX*4), AX
+	VADDPS  (AX), Z2, Z0
+	VMOVUPS Z0, (AX)
+	VADDPS  64(AX), Z3, Z0
+	VMOVUPS Z0, 64(AX)
+	LEAQ    (AX)(BX*4), AX
+	VADDPS  (AX), Z4, Z0
+	VMOVUPS Z0, (AX)
+	VADDPS  64(AX), Z5, Z0
+	VMOVUPS Z0, 64(AX)
+	LEAQ    (AX)(BX*4), AX
+	VADDPS  (AX), Z6, Z0
+	VMOVUPS Z0, (AX)
+	VADDPS  64(AX), Z7, Z0
+	VMOVUPS Z0, 64(AX)
+	LEAQ    (AX)(BX*4), AX
+	VADDPS  (AX), Z8, Z0
+	VMOVUPS Z0, (AX)
+	VADDPS  64(AX), Z9, Z0
+	VMOVUPS Z0, 64(AX)
+	LEAQ    (AX)(BX*4), AX
+	VADDPS  (AX), Z10, Z0
+	VMOVUPS Z0, (AX)
+	VADDPS  64(AX), Z11, Z0
+	VMOVUPS Z0, 64(AX)
+	LEAQ    (AX)(BX*4), AX
+	VADDPS  (AX), Z12, Z0
+	VMOVUPS Z0, (AX)
+	VADDPS  64(AX), Z13, Z0
+	VMOVUPS Z0, 64(AX)
+	LEAQ    (AX)(BX*4), AX
+	VADDPS  (AX), Z14, Z0
+	VMOVUPS Z0, (AX)
+	VADDPS  64(AX), Z15, Z0
+	VMOVUPS Z0, 64(AX)
+	LEAQ    (AX)(BX*4), AX
+	LEAQ    512(CX), BX
+	MOVQ    b_base+72(FP), SI
+	MOVQ    bStride+96(FP), DI
+	LEAQ    (SI), SI
+	LEAQ    (SI), R8
+	ADDQ    DI, R8
+	VXORPS  Z0, Z0, Z0
+	VXORPS  Z1, Z1, Z1
+	VXORPS  Z2, Z2, Z2
+	VXORPS  Z3, Z3, Z3
+	VXORPS  Z4, Z4, Z4
+	VXORPS  Z5, Z5, Z5
+	VXORPS  Z6, Z6, Z6
+	VXORPS  Z7, Z7, Z7
+	VXORPS  Z8, Z8, Z8
+	VXORPS  Z9, Z9, Z9
+	VXORPS  Z10, Z10, Z10
+	VXORPS  Z11, Z11, Z11
+	VXORPS  Z12, Z12, Z12
+	VXORPS  Z13, Z13, Z13
+	VXORPS  Z14, Z14, Z14
+	VXORPS  Z15, Z15, Z15
+	MOVQ    ahead+120(FP), DI
+	MOVQ    pieces+112(FP), R9
+	SUBQ    $0x00000001, R9
+	JL      done16
+
+loop16:
+	MOVQ $0x00000010, R10
+	SUBQ $0x00000001, R10
+	JL   done17
+
+loop17:
+	VMOVUPS      (SI), Z16
+	VMOVUPS      (R8), Z17
+	VBROADCASTSS (BX), Z18
+
+	// VDPBF16PS Z0, Z18, Z16
+	BYTE $0x62
+	BYTE $0xb2
+	BYTE $0x6e
+	BYTE $0x40
+	BYTE $0x52
+	BYTE $0xc0
+
+	// VDPBF16PS Z1, Z18, Z17
+	BYTE         $0x62
+	BYTE         $0xb2
+	BYTE         $0x6e
+	BYTE         $0x40
+	BYTE         $0x52
+	BYTE         $0xc9
+	VBROADCASTSS 64(BX), Z18
+
+	// VDPBF16PS Z2, Z18, Z16
+	BYTE $0x62
+	BYTE $0xb2
+	BYTE $0x6e
+	BYTE $0x40
+	BYTE $0x52
+	BYTE $0xd0
+
+	// VDPBF16PS Z3, Z18, Z17
+	BYTE         $0x62
+	BYTE         $0xb2
+	BYTE         $0x6e
+	BYTE         $0x40
+	BYTE         $0x52
+	BYTE         $0xd9
+	VBROADCASTSS 128(BX), Z18
+
+	// VDPBF16PS Z4, Z18, Z16
+	BYTE $0x62
+	BYTE $0xb2
+	BYTE $0x6e
+	BYTE $0x40
+	BYTE $0x52
+	BYTE $0xe0
+
+	// VDPBF16PS Z5, Z18, Z17
+	BYTE         $0x62
+	BYTE         $0xb2
+	BYTE         $0x6e
+	BYTE         $0x40
+	BYTE         $0x52
+	BYTE         $0xe9
+	VBROADCASTSS 192(BX), Z18
+
+	// VDPBF16PS Z6, Z18, Z16
+	BYTE $0x62
+	BYTE $0xb2
+	BYTE $0x6e
+	BYTE $0x40
+	BYTE $0x52
+	BYTE $0xf0
+
+	// VDPBF16PS Z7, Z18, Z17
+	BYTE         $0x62
+	BYTE         $0xb2
+	BYTE         $0x6e
+	BYTE         $0x40
+	BYTE         $0x52
+	BYTE         $0xf9
+	VBROADCASTSS 256(BX), Z18
+
+	// VDPBF16PS Z8, Z18, Z16
+	BYTE $0x62
+	BYTE $0x32
+	BYTE $0x6e
+	BYTE $0x40
+	BYTE $0x52
+	BYTE $0xc0
+
+	// VDPBF16PS Z9, Z18, Z17
+	BYTE         $0x62
+	BYTE         $0x32
+	BYTE         $0x6e
+	BYTE         $0x40
+	BYTE         $0x52
+	BYTE         $0xc9
+	VBROADCASTSS 320(BX), Z18
+
+	// VDPBF16PS Z10, Z18, Z16
+	BYTE $0x62
+	BYTE $0x32
+	BYTE $0x6e
+	BYTE $0x40
+	BYTE $0x52
+	BYTE $0xd0
+
+	// VDPBF16PS Z11, Z18, Z17
+	BYTE         $0x62
+	BYTE         $0x32
+	BYTE         $0x6e
+	BYTE         $0x40
+	BYTE         $0x52
+	BYTE         $0xd9
+	VBROADCASTSS 384(BX), Z18
+
+	// VDPBF16PS Z12, Z18, Z16
+	BYTE $0x62
+	BYTE $0x32
+	BYTE $0x6e
+	BYTE $0x40
+	BYTE $0x52
+	BYTE $0xe0
+
+	// VDPBF16PS Z13, Z18, Z17
+	BYTE         $0x62
+	BYTE         $0x32
+	BYTE         $0x6e
+	BYTE         $0x40
+	BYTE         $0x52
+	BYTE         $0xe9
+	VBROADCASTSS 448(BX), Z18
+
+	// VDPBF16PS Z14, Z18, Z16
+	BYTE $0x62
+	BYTE $0x32
+	BYTE $0x6e
+	BYTE $0x40
+	BYTE $0x52
+	BYTE $0xf0
+
+	// VDPBF16PS Z15, Z18, Z17
+	BYTE $0x62
+	BYTE $0x32
+	BYTE $0x6e
+	BYTE $0x40
+	BYTE $0x52
+	BYTE $0xf9
+	ADDQ $0x00000004, BX
+	ADDQ $0x00000040, SI
+	ADDQ $0x00000040, R8
+	SUBQ $0x00000001, R10
+	JGE  loop17
+
+done17:
+	ADDQ       $0x00000001, R10
+	PREFETCHT1 (DI)
+	PREFETCHT1 64(DI)
+	PREFETCHT1 128(DI)
+	PREFETCHT1 192(DI)
+	ADDQ       $0x00000100, DI
+	ADDQ       $0x000003c0, BX
+	SUBQ       $0x00000001, R9
+	JGE        loop16
+
+done16:
+	ADDQ    $0x00000001, R9
+	MOVQ    sumStride+24(FP), BX
+	VADDPS  (AX), Z0, Z0
+	VMOVUPS Z0, (AX)
+	VADDPS  64(AX), Z1, Z0
+	VMOVUPS Z0, 64(AX)
+	LEAQ    (AX)(BX*4), AX
+	VADDPS  (AX), Z2, Z0
+	VMOVUPS Z0, (AX)
+	VADDPS  64(AX), Z3, Z0
+	VMOVUPS Z0, 64(AX)
+	LEAQ    (AX)(BX*4), AX
+	VADDPS  (AX), Z4, Z0
+	VMOVUPS Z0, (AX)
+	VADDPS  64(AX), Z5, Z0
+	VMOVUPS Z0, 64(AX)
+	LEAQ    (AX)(BX*4), AX
+	VADDPS  (AX), Z6, Z0
+	VMOVUPS Z0, (AX)
+	VADDPS  64(AX), Z7, Z0
+	VMOVUPS Z0, 64(AX)
+	LEAQ    (AX)(BX*4), AX
+	VADDPS  (AX), Z8, Z0
+	VMOVUPS Z0, (AX)
+	VADDPS  64(AX), Z9, Z0
+	VMOVUPS Z0, 64(AX)
+	LEAQ    (AX)(BX*4), AX
+	VADDPS  (AX), Z10, Z0
+	VMOVUPS Z0, (AX)
+	VADDPS  64(AX), Z11, Z0
+	VMOVUPS Z0, 64(AX)
+	LEAQ    (AX)(BX*4), AX
+	VADDPS  (AX), Z12, Z0
+	VMOVUPS Z0, (AX)
+	VADDPS  64(AX), Z13, Z0
+	VMOVUPS Z0, 64(AX)
+	LEAQ    (AX)(BX*4), AX
+	VADDPS  (AX), Z14, Z0
+	VMOVUPS Z0, (AX)
+	VADDPS  64(AX), Z15, Z0
+	VMOVUPS Z0, 64(AX)
+	LEAQ    (AX)(BX*4), AX
+	ADDQ    aStride+56(FP), CX
+	SUBQ    $0x00000001, DX
+	JGE     loop13
+
+done13:
+	ADDQ $0x00000001, DX
+
+done8:
+done1:
+	VZEROUPPER
+	RET
+
+// func vendor() uint32
+// Requires: CPUID
+TEXT ·vendor(SB), NOSPLIT, $0-4
+	XORL AX, AX
+	XORL CX, CX
+	CPUID
+	MOVL BX, ret+0(FP)
+	RET
+
 // func widenBF16AVX512(dst []float32, src []byte, count int)
 // Requires: AVX, AVX512F
 TEXT ·widenBF16AVX512(SB), NOSPLIT, $0-56
@@ -80,11 +3425,11 @@ TEXT ·narrowBF16AVX512(SB), NOSPLIT, $0-56
 
 loop1:
 	VMOVUPS (CX), Z0
-	VPMINSD constant1<>+0(SB), Z0, Z0
-	VPMINUD constant0<>+0(SB), Z0, Z0
+	VPMINSD constant10<>+0(SB), Z0, Z0
+	VPMINUD constant9<>+0(SB), Z0, Z0
 	VPSRLD  $0x10, Z0, Z1
-	VANDPS  constant2<>+0(SB), Z1, Z1
-	VPADDD  constant3<>+0(SB), Z0, Z0
+	VANDPS  constant11<>+0(SB), Z1, Z1
+	VPADDD  constant12<>+0(SB), Z0, Z0
 	VPADDD  Z1, Z0, Z0
 	VPSRLD  $0x10, Z0, Z0
 	VPMOVDW Z0, (AX)
@@ -98,45 +3443,45 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant0<>+0(SB)/8, $0xffc00000ffc00000
-DATA constant0<>+8(SB)/8, $0xffc00000ffc00000
-DATA constant0<>+16(SB)/8, $0xffc00000ffc00000
-DATA constant0<>+24(SB)/8, $0xffc00000ffc00000
-DATA constant0<>+32(SB)/8, $0xffc00000ffc00000
-DATA constant0<>+40(SB)/8, $0xffc00000ffc00000
-DATA constant0<>+48(SB)/8, $0xffc00000ffc00000
-DATA constant0<>+56(SB)/8, $0xffc00000ffc00000
-GLOBL constant0<>(SB), RODATA|NOPTR, $64
+DATA constant9<>+0(SB)/8, $0xffc00000ffc00000
+DATA constant9<>+8(SB)/8, $0xffc00000ffc00000
+DATA constant9<>+16(SB)/8, $0xffc00000ffc00000
+DATA constant9<>+24(SB)/8, $0xffc00000ffc00000
+DATA constant9<>+32(SB)/8, $0xffc00000ffc00000
+DATA constant9<>+40(SB)/8, $0xffc00000ffc00000
+DATA constant9<>+48(SB)/8, $0xffc00000ffc00000
+DATA constant9<>+56(SB)/8, $0xffc00000ffc00000
+GLOBL constant9<>(SB), RODATA|NOPTR, $64
 
-DATA constant1<>+0(SB)/8, $0x7fc000007fc00000
-DATA constant1<>+8(SB)/8, $0x7fc000007fc00000
-DATA constant1<>+16(SB)/8, $0x7fc000007fc00000
-DATA constant1<>+24(SB)/8, $0x7fc000007fc00000
-DATA constant1<>+32(SB)/8, $0x7fc000007fc00000
-DATA constant1<>+40(SB)/8, $0x7fc000007fc00000
-DATA constant1<>+48(SB)/8, $0x7fc000007fc00000
-DATA constant1<>+56(SB)/8, $0x7fc000007fc00000
-GLOBL constant1<>(SB), RODATA|NOPTR, $64
+DATA constant10<>+0(SB)/8, $0x7fc000007fc00000
+DATA constant10<>+8(SB)/8, $0x7fc000007fc00000
+DATA constant10<>+16(SB)/8, $0x7fc000007fc00000
+DATA constant10<>+24(SB)/8, $0x7fc000007fc00000
+DATA constant10<>+32(SB)/8, $0x7fc000007fc00000
+DATA constant10<>+40(SB)/8, $0x7fc000007fc00000
+DATA constant10<>+48(SB)/8, $0x7fc000007fc00000
+DATA constant10<>+56(SB)/8, $0x7fc000007fc00000
+GLOBL constant10<>(SB), RODATA|NOPTR, $64
 
-DATA constant2<>+0(SB)/8, $0x0000000100000001
-DATA constant2<>+8(SB)/8, $0x0000000100000001
-DATA constant2<>+16(SB)/8, $0x0000000100000001
-DATA constant2<>+24(SB)/8, $0x0000000100000001
-DATA constant2<>+32(SB)/8, $0x0000000100000001
-DATA constant2<>+40(SB)/8, $0x0000000100000001
-DATA constant2<>+48(SB)/8, $0x0000000100000001
-DATA constant2<>+56(SB)/8, $0x0000000100000001
-GLOBL constant2<>(SB), RODATA|NOPTR, $64
+DATA constant11<>+0(SB)/8, $0x0000000100000001
+DATA constant11<>+8(SB)/8, $0x0000000100000001
+DATA constant11<>+16(SB)/8, $0x0000000100000001
+DATA constant11<>+24(SB)/8, $0x0000000100000001
+DATA constant11<>+32(SB)/8, $0x0000000100000001
+DATA constant11<>+40(SB)/8, $0x0000000100000001
+DATA constant11<>+48(SB)/8, $0x0000000100000001
+DATA constant11<>+56(SB)/8, $0x0000000100000001
+GLOBL constant11<>(SB), RODATA|NOPTR, $64
 
-DATA constant3<>+0(SB)/8, $0x00007fff00007fff
-DATA constant3<>+8(SB)/8, $0x00007fff00007fff
-DATA constant3<>+16(SB)/8, $0x00007fff00007fff
-DATA constant3<>+24(SB)/8, $0x00007fff00007fff
-DATA constant3<>+32(SB)/8, $0x00007fff00007fff
-DATA constant3<>+40(SB)/8, $0x00007fff00007fff
-DATA constant3<>+48(SB)/8, $0x00007fff00007fff
-DATA constant3<>+56(SB)/8, $0x00007fff00007fff
-GLOBL constant3<>(SB), RODATA|NOPTR, $64
+DATA constant12<>+0(SB)/8, $0x00007fff00007fff
+DATA constant12<>+8(SB)/8, $0x00007fff00007fff
+DATA constant12<>+16(SB)/8, $0x00007fff00007fff
+DATA constant12<>+24(SB)/8, $0x00007fff00007fff
+DATA constant12<>+32(SB)/8, $0x00007fff00007fff
+DATA constant12<>+40(SB)/8, $0x00007fff00007fff
+DATA constant12<>+48(SB)/8, $0x00007fff00007fff
+DATA constant12<>+56(SB)/8, $0x00007fff00007fff
+GLOBL constant12<>(SB), RODATA|NOPTR, $64
 
 // func combineAVX512(sums []float32, bias []float32, global float32, alpha float32, beta float32, count int)
 // Requires: AVX, AVX512F
@@ -224,13 +3569,13 @@ TEXT ·scalesE8M0AVX512(SB), NOSPLIT, $0-72
 	MOVQ         ahead+64(FP), DX
 	VBROADCASTSS skip+56(FP), Z0
 	VPSLLD       $0x03, Z0, Z0
-	VMOVUPS      constant4<>+0(SB), Z1
+	VMOVUPS      constant13<>+0(SB), Z1
 	VPSUBD       Z0, Z1, Z1
-	VMOVUPS      constant5<>+0(SB), Z2
+	VMOVUPS      constant14<>+0(SB), Z2
 	VPSUBD       Z0, Z2, Z2
-	VMOVUPS      constant6<>+0(SB), Z3
+	VMOVUPS      constant15<>+0(SB), Z3
 	VPSUBD       Z0, Z3, Z3
-	VMOVUPS      constant7<>+0(SB), Z4
+	VMOVUPS      constant16<>+0(SB), Z4
 	VPSUBD       Z0, Z4, Z0
 	MOVQ         blocks+48(FP), BX
 	SUBQ         $0x00000008, BX
@@ -240,98 +3585,98 @@ loop1:
 	VMOVUPS    (CX), Z4
 	VPSLLVD    Z1, Z4, Z4
 	VPSRLD     $0x01, Z4, Z4
-	VANDPS     constant9<>+0(SB), Z4, Z4
-	VPMAXSD    constant8<>+0(SB), Z4, Z4
+	VANDPS     constant4<>+0(SB), Z4, Z4
+	VPMAXSD    constant17<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, (AX)
 	VMOVUPS    64(CX), Z4
 	VPSLLVD    Z1, Z4, Z4
 	VPSRLD     $0x01, Z4, Z4
-	VANDPS     constant9<>+0(SB), Z4, Z4
-	VPMAXSD    constant8<>+0(SB), Z4, Z4
+	VANDPS     constant4<>+0(SB), Z4, Z4
+	VPMAXSD    constant17<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 64(AX)
 	VMOVUPS    (CX), Z4
 	VPSLLVD    Z2, Z4, Z4
 	VPSRLD     $0x01, Z4, Z4
-	VANDPS     constant9<>+0(SB), Z4, Z4
-	VPMAXSD    constant8<>+0(SB), Z4, Z4
+	VANDPS     constant4<>+0(SB), Z4, Z4
+	VPMAXSD    constant17<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 128(AX)
 	VMOVUPS    64(CX), Z4
 	VPSLLVD    Z2, Z4, Z4
 	VPSRLD     $0x01, Z4, Z4
-	VANDPS     constant9<>+0(SB), Z4, Z4
-	VPMAXSD    constant8<>+0(SB), Z4, Z4
+	VANDPS     constant4<>+0(SB), Z4, Z4
+	VPMAXSD    constant17<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 192(AX)
 	VMOVUPS    (CX), Z4
 	VPSLLVD    Z3, Z4, Z4
 	VPSRLD     $0x01, Z4, Z4
-	VANDPS     constant9<>+0(SB), Z4, Z4
-	VPMAXSD    constant8<>+0(SB), Z4, Z4
+	VANDPS     constant4<>+0(SB), Z4, Z4
+	VPMAXSD    constant17<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 256(AX)
 	VMOVUPS    64(CX), Z4
 	VPSLLVD    Z3, Z4, Z4
 	VPSRLD     $0x01, Z4, Z4
-	VANDPS     constant9<>+0(SB), Z4, Z4
-	VPMAXSD    constant8<>+0(SB), Z4, Z4
+	VANDPS     constant4<>+0(SB), Z4, Z4
+	VPMAXSD    constant17<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 320(AX)
 	VMOVUPS    (CX), Z4
 	VPSLLVD    Z0, Z4, Z4
 	VPSRLD     $0x01, Z4, Z4
-	VANDPS     constant9<>+0(SB), Z4, Z4
-	VPMAXSD    constant8<>+0(SB), Z4, Z4
+	VANDPS     constant4<>+0(SB), Z4, Z4
+	VPMAXSD    constant17<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 384(AX)
 	VMOVUPS    64(CX), Z4
 	VPSLLVD    Z0, Z4, Z4
 	VPSRLD     $0x01, Z4, Z4
-	VANDPS     constant9<>+0(SB), Z4, Z4
-	VPMAXSD    constant8<>+0(SB), Z4, Z4
+	VANDPS     constant4<>+0(SB), Z4, Z4
+	VPMAXSD    constant17<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 448(AX)
 	VMOVUPS    128(CX), Z4
 	VPSLLVD    Z1, Z4, Z4
 	VPSRLD     $0x01, Z4, Z4
-	VANDPS     constant9<>+0(SB), Z4, Z4
-	VPMAXSD    constant8<>+0(SB), Z4, Z4
+	VANDPS     constant4<>+0(SB), Z4, Z4
+	VPMAXSD    constant17<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 512(AX)
 	VMOVUPS    192(CX), Z4
 	VPSLLVD    Z1, Z4, Z4
 	VPSRLD     $0x01, Z4, Z4
-	VANDPS     constant9<>+0(SB), Z4, Z4
-	VPMAXSD    constant8<>+0(SB), Z4, Z4
+	VANDPS     constant4<>+0(SB), Z4, Z4
+	VPMAXSD    constant17<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 576(AX)
 	VMOVUPS    128(CX), Z4
 	VPSLLVD    Z2, Z4, Z4
 	VPSRLD     $0x01, Z4, Z4
-	VANDPS     constant9<>+0(SB), Z4, Z4
-	VPMAXSD    constant8<>+0(SB), Z4, Z4
+	VANDPS     constant4<>+0(SB), Z4, Z4
+	VPMAXSD    constant17<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 640(AX)
 	VMOVUPS    192(CX), Z4
 	VPSLLVD    Z2, Z4, Z4
 	VPSRLD     $0x01, Z4, Z4
-	VANDPS     constant9<>+0(SB), Z4, Z4
-	VPMAXSD    constant8<>+0(SB), Z4, Z4
+	VANDPS     constant4<>+0(SB), Z4, Z4
+	VPMAXSD    constant17<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 704(AX)
 	VMOVUPS    128(CX), Z4
 	VPSLLVD    Z3, Z4, Z4
 	VPSRLD     $0x01, Z4, Z4
-	VANDPS     constant9<>+0(SB), Z4, Z4
-	VPMAXSD    constant8<>+0(SB), Z4, Z4
+	VANDPS     constant4<>+0(SB), Z4, Z4
+	VPMAXSD    constant17<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 768(AX)
 	VMOVUPS    192(CX), Z4
 	VPSLLVD    Z3, Z4, Z4
 	VPSRLD     $0x01, Z4, Z4
-	VANDPS     constant9<>+0(SB), Z4, Z4
-	VPMAXSD    constant8<>+0(SB), Z4, Z4
+	VANDPS     constant4<>+0(SB), Z4, Z4
+	VPMAXSD    constant17<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 832(AX)
 	VMOVUPS    128(CX), Z4
 	VPSLLVD    Z0, Z4, Z4
 	VPSRLD     $0x01, Z4, Z4
-	VANDPS     constant9<>+0(SB), Z4, Z4
-	VPMAXSD    constant8<>+0(SB), Z4, Z4
+	VANDPS     constant4<>+0(SB), Z4, Z4
+	VPMAXSD    constant17<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 896(AX)
 	VMOVUPS    192(CX), Z4
 	VPSLLVD    Z0, Z4, Z4
 	VPSRLD     $0x01, Z4, Z4
-	VANDPS     constant9<>+0(SB), Z4, Z4
-	VPMAXSD    constant8<>+0(SB), Z4, Z4
+	VANDPS     constant4<>+0(SB), Z4, Z4
+	VPMAXSD    constant17<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 960(AX)
 	PREFETCHT1 (DX)
 	PREFETCHT1 64(DX)
@@ -348,65 +3693,55 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant4<>+0(SB)/8, $0x0000001800000018
-DATA constant4<>+8(SB)/8, $0x0000001800000018
-DATA constant4<>+16(SB)/8, $0x0000001800000018
-DATA constant4<>+24(SB)/8, $0x0000001800000018
-DATA constant4<>+32(SB)/8, $0x0000001800000018
-DATA constant4<>+40(SB)/8, $0x0000001800000018
-DATA constant4<>+48(SB)/8, $0x0000001800000018
-DATA constant4<>+56(SB)/8, $0x0000001800000018
-GLOBL constant4<>(SB), RODATA|NOPTR, $64
+DATA constant13<>+0(SB)/8, $0x0000001800000018
+DATA constant13<>+8(SB)/8, $0x0000001800000018
+DATA constant13<>+16(SB)/8, $0x0000001800000018
+DATA constant13<>+24(SB)/8, $0x0000001800000018
+DATA constant13<>+32(SB)/8, $0x0000001800000018
+DATA constant13<>+40(SB)/8, $0x0000001800000018
+DATA constant13<>+48(SB)/8, $0x0000001800000018
+DATA constant13<>+56(SB)/8, $0x0000001800000018
+GLOBL constant13<>(SB), RODATA|NOPTR, $64
 
-DATA constant5<>+0(SB)/8, $0x0000001000000010
-DATA constant5<>+8(SB)/8, $0x0000001000000010
-DATA constant5<>+16(SB)/8, $0x0000001000000010
-DATA constant5<>+24(SB)/8, $0x0000001000000010
-DATA constant5<>+32(SB)/8, $0x0000001000000010
-DATA constant5<>+40(SB)/8, $0x0000001000000010
-DATA constant5<>+48(SB)/8, $0x0000001000000010
-DATA constant5<>+56(SB)/8, $0x0000001000000010
-GLOBL constant5<>(SB), RODATA|NOPTR, $64
+DATA constant14<>+0(SB)/8, $0x0000001000000010
+DATA constant14<>+8(SB)/8, $0x0000001000000010
+DATA constant14<>+16(SB)/8, $0x0000001000000010
+DATA constant14<>+24(SB)/8, $0x0000001000000010
+DATA constant14<>+32(SB)/8, $0x0000001000000010
+DATA constant14<>+40(SB)/8, $0x0000001000000010
+DATA constant14<>+48(SB)/8, $0x0000001000000010
+DATA constant14<>+56(SB)/8, $0x0000001000000010
+GLOBL constant14<>(SB), RODATA|NOPTR, $64
 
-DATA constant6<>+0(SB)/8, $0x0000000800000008
-DATA constant6<>+8(SB)/8, $0x0000000800000008
-DATA constant6<>+16(SB)/8, $0x0000000800000008
-DATA constant6<>+24(SB)/8, $0x0000000800000008
-DATA constant6<>+32(SB)/8, $0x0000000800000008
-DATA constant6<>+40(SB)/8, $0x0000000800000008
-DATA constant6<>+48(SB)/8, $0x0000000800000008
-DATA constant6<>+56(SB)/8, $0x0000000800000008
-GLOBL constant6<>(SB), RODATA|NOPTR, $64
+DATA constant15<>+0(SB)/8, $0x0000000800000008
+DATA constant15<>+8(SB)/8, $0x0000000800000008
+DATA constant15<>+16(SB)/8, $0x0000000800000008
+DATA constant15<>+24(SB)/8, $0x0000000800000008
+DATA constant15<>+32(SB)/8, $0x0000000800000008
+DATA constant15<>+40(SB)/8, $0x0000000800000008
+DATA constant15<>+48(SB)/8, $0x0000000800000008
+DATA constant15<>+56(SB)/8, $0x0000000800000008
+GLOBL constant15<>(SB), RODATA|NOPTR, $64
 
-DATA constant7<>+0(SB)/8, $0x0000000000000000
-DATA constant7<>+8(SB)/8, $0x0000000000000000
-DATA constant7<>+16(SB)/8, $0x0000000000000000
-DATA constant7<>+24(SB)/8, $0x0000000000000000
-DATA constant7<>+32(SB)/8, $0x0000000000000000
-DATA constant7<>+40(SB)/8, $0x0000000000000000
-DATA constant7<>+48(SB)/8, $0x0000000000000000
-DATA constant7<>+56(SB)/8, $0x0000000000000000
-GLOBL constant7<>(SB), RODATA|NOPTR, $64
+DATA constant16<>+0(SB)/8, $0x0000000000000000
+DATA constant16<>+8(SB)/8, $0x0000000000000000
+DATA constant16<>+16(SB)/8, $0x0000000000000000
+DATA constant16<>+24(SB)/8, $0x0000000000000000
+DATA constant16<>+32(SB)/8, $0x0000000000000000
+DATA constant16<>+40(SB)/8, $0x0000000000000000
+DATA constant16<>+48(SB)/8, $0x0000000000000000
+DATA constant16<>+56(SB)/8, $0x0000000000000000
+GLOBL constant16<>(SB), RODATA|NOPTR, $64
 
-DATA constant8<>+0(SB)/8, $0x0040000000400000
-DATA constant8<>+8(SB)/8, $0x0040000000400000
-DATA constant8<>+16(SB)/8, $0x0040000000400000
-DATA constant8<>+24(SB)/8, $0x0040000000400000
-DATA constant8<>+32(SB)/8, $0x0040000000400000
-DATA constant8<>+40(SB)/8, $0x0040000000400000
-DATA constant8<>+48(SB)/8, $0x0040000000400000
-DATA constant8<>+56(SB)/8, $0x0040000000400000
-GLOBL constant8<>(SB), RODATA|NOPTR, $64
-
-DATA constant9<>+0(SB)/8, $0x7f8000007f800000
-DATA constant9<>+8(SB)/8, $0x7f8000007f800000
-DATA constant9<>+16(SB)/8, $0x7f8000007f800000
-DATA constant9<>+24(SB)/8, $0x7f8000007f800000
-DATA constant9<>+32(SB)/8, $0x7f8000007f800000
-DATA constant9<>+40(SB)/8, $0x7f8000007f800000
-DATA constant9<>+48(SB)/8, $0x7f8000007f800000
-DATA constant9<>+56(SB)/8, $0x7f8000007f800000
-GLOBL constant9<>(SB), RODATA|NOPTR, $64
+DATA constant17<>+0(SB)/8, $0x0040000000400000
+DATA constant17<>+8(SB)/8, $0x0040000000400000
+DATA constant17<>+16(SB)/8, $0x0040000000400000
+DATA constant17<>+24(SB)/8, $0x0040000000400000
+DATA constant17<>+32(SB)/8, $0x0040000000400000
+DATA constant17<>+40(SB)/8, $0x0040000000400000
+DATA constant17<>+48(SB)/8, $0x0040000000400000
+DATA constant17<>+56(SB)/8, $0x0040000000400000
+GLOBL constant17<>(SB), RODATA|NOPTR, $64
 
 // func scalesShuffledAVX512(dst []float32, src []byte, blocks int, skip uint32, ahead uintptr)
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
@@ -416,13 +3751,13 @@ TEXT ·scalesShuffledAVX512(SB), NOSPLIT, $0-72
 	MOVQ         ahead+64(FP), DX
 	VBROADCASTSS skip+56(FP), Z0
 	VPSLLD       $0x03, Z0, Z0
-	VMOVUPS      constant4<>+0(SB), Z1
+	VMOVUPS      constant13<>+0(SB), Z1
 	VPSUBD       Z0, Z1, Z1
-	VMOVUPS      constant5<>+0(SB), Z2
+	VMOVUPS      constant14<>+0(SB), Z2
 	VPSUBD       Z0, Z2, Z2
-	VMOVUPS      constant6<>+0(SB), Z3
+	VMOVUPS      constant15<>+0(SB), Z3
 	VPSUBD       Z0, Z3, Z3
-	VMOVUPS      constant7<>+0(SB), Z4
+	VMOVUPS      constant16<>+0(SB), Z4
 	VPSUBD       Z0, Z4, Z0
 	MOVQ         blocks+48(FP), BX
 	SUBQ         $0x00000008, BX
@@ -432,98 +3767,98 @@ loop1:
 	VMOVUPS    (CX), Z4
 	VPSLLVD    Z1, Z4, Z4
 	VPSRLD     $0x01, Z4, Z4
-	VANDPS     constant9<>+0(SB), Z4, Z4
-	VPMAXSD    constant8<>+0(SB), Z4, Z4
+	VANDPS     constant4<>+0(SB), Z4, Z4
+	VPMAXSD    constant17<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, (AX)
 	VMOVUPS    (CX), Z4
 	VPSLLVD    Z2, Z4, Z4
 	VPSRLD     $0x01, Z4, Z4
-	VANDPS     constant9<>+0(SB), Z4, Z4
-	VPMAXSD    constant8<>+0(SB), Z4, Z4
+	VANDPS     constant4<>+0(SB), Z4, Z4
+	VPMAXSD    constant17<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 64(AX)
 	VMOVUPS    64(CX), Z4
 	VPSLLVD    Z1, Z4, Z4
 	VPSRLD     $0x01, Z4, Z4
-	VANDPS     constant9<>+0(SB), Z4, Z4
-	VPMAXSD    constant8<>+0(SB), Z4, Z4
+	VANDPS     constant4<>+0(SB), Z4, Z4
+	VPMAXSD    constant17<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 128(AX)
 	VMOVUPS    64(CX), Z4
 	VPSLLVD    Z2, Z4, Z4
 	VPSRLD     $0x01, Z4, Z4
-	VANDPS     constant9<>+0(SB), Z4, Z4
-	VPMAXSD    constant8<>+0(SB), Z4, Z4
+	VANDPS     constant4<>+0(SB), Z4, Z4
+	VPMAXSD    constant17<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 192(AX)
 	VMOVUPS    128(CX), Z4
 	VPSLLVD    Z1, Z4, Z4
 	VPSRLD     $0x01, Z4, Z4
-	VANDPS     constant9<>+0(SB), Z4, Z4
-	VPMAXSD    constant8<>+0(SB), Z4, Z4
+	VANDPS     constant4<>+0(SB), Z4, Z4
+	VPMAXSD    constant17<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 256(AX)
 	VMOVUPS    128(CX), Z4
 	VPSLLVD    Z2, Z4, Z4
 	VPSRLD     $0x01, Z4, Z4
-	VANDPS     constant9<>+0(SB), Z4, Z4
-	VPMAXSD    constant8<>+0(SB), Z4, Z4
+	VANDPS     constant4<>+0(SB), Z4, Z4
+	VPMAXSD    constant17<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 320(AX)
 	VMOVUPS    192(CX), Z4
 	VPSLLVD    Z1, Z4, Z4
 	VPSRLD     $0x01, Z4, Z4
-	VANDPS     constant9<>+0(SB), Z4, Z4
-	VPMAXSD    constant8<>+0(SB), Z4, Z4
+	VANDPS     constant4<>+0(SB), Z4, Z4
+	VPMAXSD    constant17<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 384(AX)
 	VMOVUPS    192(CX), Z4
 	VPSLLVD    Z2, Z4, Z4
 	VPSRLD     $0x01, Z4, Z4
-	VANDPS     constant9<>+0(SB), Z4, Z4
-	VPMAXSD    constant8<>+0(SB), Z4, Z4
+	VANDPS     constant4<>+0(SB), Z4, Z4
+	VPMAXSD    constant17<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 448(AX)
 	VMOVUPS    (CX), Z4
 	VPSLLVD    Z3, Z4, Z4
 	VPSRLD     $0x01, Z4, Z4
-	VANDPS     constant9<>+0(SB), Z4, Z4
-	VPMAXSD    constant8<>+0(SB), Z4, Z4
+	VANDPS     constant4<>+0(SB), Z4, Z4
+	VPMAXSD    constant17<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 512(AX)
 	VMOVUPS    (CX), Z4
 	VPSLLVD    Z0, Z4, Z4
 	VPSRLD     $0x01, Z4, Z4
-	VANDPS     constant9<>+0(SB), Z4, Z4
-	VPMAXSD    constant8<>+0(SB), Z4, Z4
+	VANDPS     constant4<>+0(SB), Z4, Z4
+	VPMAXSD    constant17<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 576(AX)
 	VMOVUPS    64(CX), Z4
 	VPSLLVD    Z3, Z4, Z4
 	VPSRLD     $0x01, Z4, Z4
-	VANDPS     constant9<>+0(SB), Z4, Z4
-	VPMAXSD    constant8<>+0(SB), Z4, Z4
+	VANDPS     constant4<>+0(SB), Z4, Z4
+	VPMAXSD    constant17<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 640(AX)
 	VMOVUPS    64(CX), Z4
 	VPSLLVD    Z0, Z4, Z4
 	VPSRLD     $0x01, Z4, Z4
-	VANDPS     constant9<>+0(SB), Z4, Z4
-	VPMAXSD    constant8<>+0(SB), Z4, Z4
+	VANDPS     constant4<>+0(SB), Z4, Z4
+	VPMAXSD    constant17<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 704(AX)
 	VMOVUPS    128(CX), Z4
 	VPSLLVD    Z3, Z4, Z4
 	VPSRLD     $0x01, Z4, Z4
-	VANDPS     constant9<>+0(SB), Z4, Z4
-	VPMAXSD    constant8<>+0(SB), Z4, Z4
+	VANDPS     constant4<>+0(SB), Z4, Z4
+	VPMAXSD    constant17<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 768(AX)
 	VMOVUPS    128(CX), Z4
 	VPSLLVD    Z0, Z4, Z4
 	VPSRLD     $0x01, Z4, Z4
-	VANDPS     constant9<>+0(SB), Z4, Z4
-	VPMAXSD    constant8<>+0(SB), Z4, Z4
+	VANDPS     constant4<>+0(SB), Z4, Z4
+	VPMAXSD    constant17<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 832(AX)
 	VMOVUPS    192(CX), Z4
 	VPSLLVD    Z3, Z4, Z4
 	VPSRLD     $0x01, Z4, Z4
-	VANDPS     constant9<>+0(SB), Z4, Z4
-	VPMAXSD    constant8<>+0(SB), Z4, Z4
+	VANDPS     constant4<>+0(SB), Z4, Z4
+	VPMAXSD    constant17<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 896(AX)
 	VMOVUPS    192(CX), Z4
 	VPSLLVD    Z0, Z4, Z4
 	VPSRLD     $0x01, Z4, Z4
-	VANDPS     constant9<>+0(SB), Z4, Z4
-	VPMAXSD    constant8<>+0(SB), Z4, Z4
+	VANDPS     constant4<>+0(SB), Z4, Z4
+	VPMAXSD    constant17<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 960(AX)
 	PREFETCHT1 (DX)
 	PREFETCHT1 64(DX)
@@ -548,20 +3883,20 @@ TEXT ·scalesE4M3AVX512(SB), NOSPLIT, $0-72
 	MOVQ         ahead+64(FP), DX
 	VBROADCASTSS skip+56(FP), Z0
 	VPSLLD       $0x03, Z0, Z0
-	VMOVUPS      constant4<>+0(SB), Z1
+	VMOVUPS      constant13<>+0(SB), Z1
 	VPSUBD       Z0, Z1, Z1
-	VMOVUPS      constant5<>+0(SB), Z2
+	VMOVUPS      constant14<>+0(SB), Z2
 	VPSUBD       Z0, Z2, Z2
-	VMOVUPS      constant6<>+0(SB), Z3
+	VMOVUPS      constant15<>+0(SB), Z3
 	VPSUBD       Z0, Z3, Z3
-	VMOVUPS      constant7<>+0(SB), Z4
+	VMOVUPS      constant16<>+0(SB), Z4
 	VPSUBD       Z0, Z4, Z0
 	MOVQ         blocks+48(FP), BX
 	SUBQ         $0x00000008, BX
 	JL           done1
 
 loop1:
-	VMOVUPS  constant10<>+0(SB), Z4
+	VMOVUPS  constant18<>+0(SB), Z4
 	VPADDB   (CX), Z4, Z5
 	VPADDB   64(CX), Z4, Z6
 	VPMINSB  Z6, Z5, Z5
@@ -569,7 +3904,7 @@ loop1:
 	VPMINSB  Z6, Z5, Z5
 	VPADDB   192(CX), Z4, Z4
 	VPMINSB  Z4, Z5, Z5
-	VPSUBSB  constant11<>+0(SB), Z5, Z5
+	VPSUBSB  constant19<>+0(SB), Z5, Z5
 	VPMOVB2M Z5, K1
 	KMOVQ    K1, SI
 	TESTQ    SI, SI
@@ -577,98 +3912,98 @@ loop1:
 	VMOVUPS  (CX), Z4
 	VPSLLVD  Z1, Z4, Z4
 	VPSRLD   $0x04, Z4, Z4
-	VANDPS   constant13<>+0(SB), Z4, Z4
-	VPADDD   constant12<>+0(SB), Z4, Z4
+	VANDPS   constant21<>+0(SB), Z4, Z4
+	VPADDD   constant20<>+0(SB), Z4, Z4
 	VMOVUPS  Z4, (AX)
 	VMOVUPS  64(CX), Z4
 	VPSLLVD  Z1, Z4, Z4
 	VPSRLD   $0x04, Z4, Z4
-	VANDPS   constant13<>+0(SB), Z4, Z4
-	VPADDD   constant12<>+0(SB), Z4, Z4
+	VANDPS   constant21<>+0(SB), Z4, Z4
+	VPADDD   constant20<>+0(SB), Z4, Z4
 	VMOVUPS  Z4, 64(AX)
 	VMOVUPS  (CX), Z4
 	VPSLLVD  Z2, Z4, Z4
 	VPSRLD   $0x04, Z4, Z4
-	VANDPS   constant13<>+0(SB), Z4, Z4
-	VPADDD   constant12<>+0(SB), Z4, Z4
+	VANDPS   constant21<>+0(SB), Z4, Z4
+	VPADDD   constant20<>+0(SB), Z4, Z4
 	VMOVUPS  Z4, 128(AX)
 	VMOVUPS  64(CX), Z4
 	VPSLLVD  Z2, Z4, Z4
 	VPSRLD   $0x04, Z4, Z4
-	VANDPS   constant13<>+0(SB), Z4, Z4
-	VPADDD   constant12<>+0(SB), Z4, Z4
+	VANDPS   constant21<>+0(SB), Z4, Z4
+	VPADDD   constant20<>+0(SB), Z4, Z4
 	VMOVUPS  Z4, 192(AX)
 	VMOVUPS  (CX), Z4
 	VPSLLVD  Z3, Z4, Z4
 	VPSRLD   $0x04, Z4, Z4
-	VANDPS   constant13<>+0(SB), Z4, Z4
-	VPADDD   constant12<>+0(SB), Z4, Z4
+	VANDPS   constant21<>+0(SB), Z4, Z4
+	VPADDD   constant20<>+0(SB), Z4, Z4
 	VMOVUPS  Z4, 256(AX)
 	VMOVUPS  64(CX), Z4
 	VPSLLVD  Z3, Z4, Z4
 	VPSRLD   $0x04, Z4, Z4
-	VANDPS   constant13<>+0(SB), Z4, Z4
-	VPADDD   constant12<>+0(SB), Z4, Z4
+	VANDPS   constant21<>+0(SB), Z4, Z4
+	VPADDD   constant20<>+0(SB), Z4, Z4
 	VMOVUPS  Z4, 320(AX)
 	VMOVUPS  (CX), Z4
 	VPSLLVD  Z0, Z4, Z4
 	VPSRLD   $0x04, Z4, Z4
-	VANDPS   constant13<>+0(SB), Z4, Z4
-	VPADDD   constant12<>+0(SB), Z4, Z4
+	VANDPS   constant21<>+0(SB), Z4, Z4
+	VPADDD   constant20<>+0(SB), Z4, Z4
 	VMOVUPS  Z4, 384(AX)
 	VMOVUPS  64(CX), Z4
 	VPSLLVD  Z0, Z4, Z4
 	VPSRLD   $0x04, Z4, Z4
-	VANDPS   constant13<>+0(SB), Z4, Z4
-	VPADDD   constant12<>+0(SB), Z4, Z4
+	VANDPS   constant21<>+0(SB), Z4, Z4
+	VPADDD   constant20<>+0(SB), Z4, Z4
 	VMOVUPS  Z4, 448(AX)
 	VMOVUPS  128(CX), Z4
 	VPSLLVD  Z1, Z4, Z4
 	VPSRLD   $0x04, Z4, Z4
-	VANDPS   constant13<>+0(SB), Z4, Z4
-	VPADDD   constant12<>+0(SB), Z4, Z4
+	VANDPS   constant21<>+0(SB), Z4, Z4
+	VPADDD   constant20<>+0(SB), Z4, Z4
 	VMOVUPS  Z4, 512(AX)
 	VMOVUPS  192(CX), Z4
 	VPSLLVD  Z1, Z4, Z4
 	VPSRLD   $0x04, Z4, Z4
-	VANDPS   constant13<>+0(SB), Z4, Z4
-	VPADDD   constant12<>+0(SB), Z4, Z4
+	VANDPS   constant21<>+0(SB), Z4, Z4
+	VPADDD   constant20<>+0(SB), Z4, Z4
 	VMOVUPS  Z4, 576(AX)
 	VMOVUPS  128(CX), Z4
 	VPSLLVD  Z2, Z4, Z4
 	VPSRLD   $0x04, Z4, Z4
-	VANDPS   constant13<>+0(SB), Z4, Z4
-	VPADDD   constant12<>+0(SB), Z4, Z4
+	VANDPS   constant21<>+0(SB), Z4, Z4
+	VPADDD   constant20<>+0(SB), Z4, Z4
 	VMOVUPS  Z4, 640(AX)
 	VMOVUPS  192(CX), Z4
 	VPSLLVD  Z2, Z4, Z4
 	VPSRLD   $0x04, Z4, Z4
-	VANDPS   constant13<>+0(SB), Z4, Z4
-	VPADDD   constant12<>+0(SB), Z4, Z4
+	VANDPS   constant21<>+0(SB), Z4, Z4
+	VPADDD   constant20<>+0(SB), Z4, Z4
 	VMOVUPS  Z4, 704(AX)
 	VMOVUPS  128(CX), Z4
 	VPSLLVD  Z3, Z4, Z4
 	VPSRLD   $0x04, Z4, Z4
-	VANDPS   constant13<>+0(SB), Z4, Z4
-	VPADDD   constant12<>+0(SB), Z4, Z4
+	VANDPS   constant21<>+0(SB), Z4, Z4
+	VPADDD   constant20<>+0(SB), Z4, Z4
 	VMOVUPS  Z4, 768(AX)
 	VMOVUPS  192(CX), Z4
 	VPSLLVD  Z3, Z4, Z4
 	VPSRLD   $0x04, Z4, Z4
-	VANDPS   constant13<>+0(SB), Z4, Z4
-	VPADDD   constant12<>+0(SB), Z4, Z4
+	VANDPS   constant21<>+0(SB), Z4, Z4
+	VPADDD   constant20<>+0(SB), Z4, Z4
 	VMOVUPS  Z4, 832(AX)
 	VMOVUPS  128(CX), Z4
 	VPSLLVD  Z0, Z4, Z4
 	VPSRLD   $0x04, Z4, Z4
-	VANDPS   constant13<>+0(SB), Z4, Z4
-	VPADDD   constant12<>+0(SB), Z4, Z4
+	VANDPS   constant21<>+0(SB), Z4, Z4
+	VPADDD   constant20<>+0(SB), Z4, Z4
 	VMOVUPS  Z4, 896(AX)
 	VMOVUPS  192(CX), Z4
 	VPSLLVD  Z0, Z4, Z4
 	VPSRLD   $0x04, Z4, Z4
-	VANDPS   constant13<>+0(SB), Z4, Z4
-	VPADDD   constant12<>+0(SB), Z4, Z4
+	VANDPS   constant21<>+0(SB), Z4, Z4
+	VPADDD   constant20<>+0(SB), Z4, Z4
 	VMOVUPS  Z4, 960(AX)
 	JMP      done2
 
@@ -676,240 +4011,240 @@ skip3:
 	VMOVUPS (CX), Z4
 	VPSLLVD Z1, Z4, Z4
 	VPSRLD  $0x04, Z4, Z5
-	VANDPS  constant13<>+0(SB), Z5, Z5
-	VPADDD  constant12<>+0(SB), Z5, Z5
+	VANDPS  constant21<>+0(SB), Z5, Z5
+	VPADDD  constant20<>+0(SB), Z5, Z5
 	VADDPS  Z5, Z5, Z6
-	VSUBPS  constant14<>+0(SB), Z6, Z6
+	VSUBPS  constant22<>+0(SB), Z6, Z6
 	VMINPS  Z5, Z6, Z5
-	VANDPS  constant16<>+0(SB), Z4, Z6
-	VPADDD  constant15<>+0(SB), Z6, Z6
+	VANDPS  constant24<>+0(SB), Z4, Z6
+	VPADDD  constant23<>+0(SB), Z6, Z6
 	VPSRAD  $0x1f, Z6, Z6
-	VANDPS  constant17<>+0(SB), Z4, Z4
+	VANDPS  constant25<>+0(SB), Z4, Z4
 	VORPS   Z5, Z4, Z4
 	VORPS   Z6, Z4, Z4
 	VMOVUPS Z4, (AX)
 	VMOVUPS 64(CX), Z4
 	VPSLLVD Z1, Z4, Z4
 	VPSRLD  $0x04, Z4, Z5
-	VANDPS  constant13<>+0(SB), Z5, Z5
-	VPADDD  constant12<>+0(SB), Z5, Z5
+	VANDPS  constant21<>+0(SB), Z5, Z5
+	VPADDD  constant20<>+0(SB), Z5, Z5
 	VADDPS  Z5, Z5, Z6
-	VSUBPS  constant14<>+0(SB), Z6, Z6
+	VSUBPS  constant22<>+0(SB), Z6, Z6
 	VMINPS  Z5, Z6, Z5
-	VANDPS  constant16<>+0(SB), Z4, Z6
-	VPADDD  constant15<>+0(SB), Z6, Z6
+	VANDPS  constant24<>+0(SB), Z4, Z6
+	VPADDD  constant23<>+0(SB), Z6, Z6
 	VPSRAD  $0x1f, Z6, Z6
-	VANDPS  constant17<>+0(SB), Z4, Z4
+	VANDPS  constant25<>+0(SB), Z4, Z4
 	VORPS   Z5, Z4, Z4
 	VORPS   Z6, Z4, Z4
 	VMOVUPS Z4, 64(AX)
 	VMOVUPS (CX), Z4
 	VPSLLVD Z2, Z4, Z4
 	VPSRLD  $0x04, Z4, Z5
-	VANDPS  constant13<>+0(SB), Z5, Z5
-	VPADDD  constant12<>+0(SB), Z5, Z5
+	VANDPS  constant21<>+0(SB), Z5, Z5
+	VPADDD  constant20<>+0(SB), Z5, Z5
 	VADDPS  Z5, Z5, Z6
-	VSUBPS  constant14<>+0(SB), Z6, Z6
+	VSUBPS  constant22<>+0(SB), Z6, Z6
 	VMINPS  Z5, Z6, Z5
-	VANDPS  constant16<>+0(SB), Z4, Z6
-	VPADDD  constant15<>+0(SB), Z6, Z6
+	VANDPS  constant24<>+0(SB), Z4, Z6
+	VPADDD  constant23<>+0(SB), Z6, Z6
 	VPSRAD  $0x1f, Z6, Z6
-	VANDPS  constant17<>+0(SB), Z4, Z4
+	VANDPS  constant25<>+0(SB), Z4, Z4
 	VORPS   Z5, Z4, Z4
 	VORPS   Z6, Z4, Z4
 	VMOVUPS Z4, 128(AX)
 	VMOVUPS 64(CX), Z4
 	VPSLLVD Z2, Z4, Z4
 	VPSRLD  $0x04, Z4, Z5
-	VANDPS  constant13<>+0(SB), Z5, Z5
-	VPADDD  constant12<>+0(SB), Z5, Z5
+	VANDPS  constant21<>+0(SB), Z5, Z5
+	VPADDD  constant20<>+0(SB), Z5, Z5
 	VADDPS  Z5, Z5, Z6
-	VSUBPS  constant14<>+0(SB), Z6, Z6
+	VSUBPS  constant22<>+0(SB), Z6, Z6
 	VMINPS  Z5, Z6, Z5
-	VANDPS  constant16<>+0(SB), Z4, Z6
-	VPADDD  constant15<>+0(SB), Z6, Z6
+	VANDPS  constant24<>+0(SB), Z4, Z6
+	VPADDD  constant23<>+0(SB), Z6, Z6
 	VPSRAD  $0x1f, Z6, Z6
-	VANDPS  constant17<>+0(SB), Z4, Z4
+	VANDPS  constant25<>+0(SB), Z4, Z4
 	VORPS   Z5, Z4, Z4
 	VORPS   Z6, Z4, Z4
 	VMOVUPS Z4, 192(AX)
 	VMOVUPS (CX), Z4
 	VPSLLVD Z3, Z4, Z4
 	VPSRLD  $0x04, Z4, Z5
-	VANDPS  constant13<>+0(SB), Z5, Z5
-	VPADDD  constant12<>+0(SB), Z5, Z5
+	VANDPS  constant21<>+0(SB), Z5, Z5
+	VPADDD  constant20<>+0(SB), Z5, Z5
 	VADDPS  Z5, Z5, Z6
-	VSUBPS  constant14<>+0(SB), Z6, Z6
+	VSUBPS  constant22<>+0(SB), Z6, Z6
 	VMINPS  Z5, Z6, Z5
-	VANDPS  constant16<>+0(SB), Z4, Z6
-	VPADDD  constant15<>+0(SB), Z6, Z6
+	VANDPS  constant24<>+0(SB), Z4, Z6
+	VPADDD  constant23<>+0(SB), Z6, Z6
 	VPSRAD  $0x1f, Z6, Z6
-	VANDPS  constant17<>+0(SB), Z4, Z4
+	VANDPS  constant25<>+0(SB), Z4, Z4
 	VORPS   Z5, Z4, Z4
 	VORPS   Z6, Z4, Z4
 	VMOVUPS Z4, 256(AX)
 	VMOVUPS 64(CX), Z4
 	VPSLLVD Z3, Z4, Z4
 	VPSRLD  $0x04, Z4, Z5
-	VANDPS  constant13<>+0(SB), Z5, Z5
-	VPADDD  constant12<>+0(SB), Z5, Z5
+	VANDPS  constant21<>+0(SB), Z5, Z5
+	VPADDD  constant20<>+0(SB), Z5, Z5
 	VADDPS  Z5, Z5, Z6
-	VSUBPS  constant14<>+0(SB), Z6, Z6
+	VSUBPS  constant22<>+0(SB), Z6, Z6
 	VMINPS  Z5, Z6, Z5
-	VANDPS  constant16<>+0(SB), Z4, Z6
-	VPADDD  constant15<>+0(SB), Z6, Z6
+	VANDPS  constant24<>+0(SB), Z4, Z6
+	VPADDD  constant23<>+0(SB), Z6, Z6
 	VPSRAD  $0x1f, Z6, Z6
-	VANDPS  constant17<>+0(SB), Z4, Z4
+	VANDPS  constant25<>+0(SB), Z4, Z4
 	VORPS   Z5, Z4, Z4
 	VORPS   Z6, Z4, Z4
 	VMOVUPS Z4, 320(AX)
 	VMOVUPS (CX), Z4
 	VPSLLVD Z0, Z4, Z4
 	VPSRLD  $0x04, Z4, Z5
-	VANDPS  constant13<>+0(SB), Z5, Z5
-	VPADDD  constant12<>+0(SB), Z5, Z5
+	VANDPS  constant21<>+0(SB), Z5, Z5
+	VPADDD  constant20<>+0(SB), Z5, Z5
 	VADDPS  Z5, Z5, Z6
-	VSUBPS  constant14<>+0(SB), Z6, Z6
+	VSUBPS  constant22<>+0(SB), Z6, Z6
 	VMINPS  Z5, Z6, Z5
-	VANDPS  constant16<>+0(SB), Z4, Z6
-	VPADDD  constant15<>+0(SB), Z6, Z6
+	VANDPS  constant24<>+0(SB), Z4, Z6
+	VPADDD  constant23<>+0(SB), Z6, Z6
 	VPSRAD  $0x1f, Z6, Z6
-	VANDPS  constant17<>+0(SB), Z4, Z4
+	VANDPS  constant25<>+0(SB), Z4, Z4
 	VORPS   Z5, Z4, Z4
 	VORPS   Z6, Z4, Z4
 	VMOVUPS Z4, 384(AX)
 	VMOVUPS 64(CX), Z4
 	VPSLLVD Z0, Z4, Z4
 	VPSRLD  $0x04, Z4, Z5
-	VANDPS  constant13<>+0(SB), Z5, Z5
-	VPADDD  constant12<>+0(SB), Z5, Z5
+	VANDPS  constant21<>+0(SB), Z5, Z5
+	VPADDD  constant20<>+0(SB), Z5, Z5
 	VADDPS  Z5, Z5, Z6
-	VSUBPS  constant14<>+0(SB), Z6, Z6
+	VSUBPS  constant22<>+0(SB), Z6, Z6
 	VMINPS  Z5, Z6, Z5
-	VANDPS  constant16<>+0(SB), Z4, Z6
-	VPADDD  constant15<>+0(SB), Z6, Z6
+	VANDPS  constant24<>+0(SB), Z4, Z6
+	VPADDD  constant23<>+0(SB), Z6, Z6
 	VPSRAD  $0x1f, Z6, Z6
-	VANDPS  constant17<>+0(SB), Z4, Z4
+	VANDPS  constant25<>+0(SB), Z4, Z4
 	VORPS   Z5, Z4, Z4
 	VORPS   Z6, Z4, Z4
 	VMOVUPS Z4, 448(AX)
 	VMOVUPS 128(CX), Z4
 	VPSLLVD Z1, Z4, Z4
 	VPSRLD  $0x04, Z4, Z5
-	VANDPS  constant13<>+0(SB), Z5, Z5
-	VPADDD  constant12<>+0(SB), Z5, Z5
+	VANDPS  constant21<>+0(SB), Z5, Z5
+	VPADDD  constant20<>+0(SB), Z5, Z5
 	VADDPS  Z5, Z5, Z6
-	VSUBPS  constant14<>+0(SB), Z6, Z6
+	VSUBPS  constant22<>+0(SB), Z6, Z6
 	VMINPS  Z5, Z6, Z5
-	VANDPS  constant16<>+0(SB), Z4, Z6
-	VPADDD  constant15<>+0(SB), Z6, Z6
+	VANDPS  constant24<>+0(SB), Z4, Z6
+	VPADDD  constant23<>+0(SB), Z6, Z6
 	VPSRAD  $0x1f, Z6, Z6
-	VANDPS  constant17<>+0(SB), Z4, Z4
+	VANDPS  constant25<>+0(SB), Z4, Z4
 	VORPS   Z5, Z4, Z4
 	VORPS   Z6, Z4, Z4
 	VMOVUPS Z4, 512(AX)
 	VMOVUPS 192(CX), Z4
 	VPSLLVD Z1, Z4, Z4
 	VPSRLD  $0x04, Z4, Z5
-	VANDPS  constant13<>+0(SB), Z5, Z5
-	VPADDD  constant12<>+0(SB), Z5, Z5
+	VANDPS  constant21<>+0(SB), Z5, Z5
+	VPADDD  constant20<>+0(SB), Z5, Z5
 	VADDPS  Z5, Z5, Z6
-	VSUBPS  constant14<>+0(SB), Z6, Z6
+	VSUBPS  constant22<>+0(SB), Z6, Z6
 	VMINPS  Z5, Z6, Z5
-	VANDPS  constant16<>+0(SB), Z4, Z6
-	VPADDD  constant15<>+0(SB), Z6, Z6
+	VANDPS  constant24<>+0(SB), Z4, Z6
+	VPADDD  constant23<>+0(SB), Z6, Z6
 	VPSRAD  $0x1f, Z6, Z6
-	VANDPS  constant17<>+0(SB), Z4, Z4
+	VANDPS  constant25<>+0(SB), Z4, Z4
 	VORPS   Z5, Z4, Z4
 	VORPS   Z6, Z4, Z4
 	VMOVUPS Z4, 576(AX)
 	VMOVUPS 128(CX), Z4
 	VPSLLVD Z2, Z4, Z4
 	VPSRLD  $0x04, Z4, Z5
-	VANDPS  constant13<>+0(SB), Z5, Z5
-	VPADDD  constant12<>+0(SB), Z5, Z5
+	VANDPS  constant21<>+0(SB), Z5, Z5
+	VPADDD  constant20<>+0(SB), Z5, Z5
 	VADDPS  Z5, Z5, Z6
-	VSUBPS  constant14<>+0(SB), Z6, Z6
+	VSUBPS  constant22<>+0(SB), Z6, Z6
 	VMINPS  Z5, Z6, Z5
-	VANDPS  constant16<>+0(SB), Z4, Z6
-	VPADDD  constant15<>+0(SB), Z6, Z6
+	VANDPS  constant24<>+0(SB), Z4, Z6
+	VPADDD  constant23<>+0(SB), Z6, Z6
 	VPSRAD  $0x1f, Z6, Z6
-	VANDPS  constant17<>+0(SB), Z4, Z4
+	VANDPS  constant25<>+0(SB), Z4, Z4
 	VORPS   Z5, Z4, Z4
 	VORPS   Z6, Z4, Z4
 	VMOVUPS Z4, 640(AX)
 	VMOVUPS 192(CX), Z4
 	VPSLLVD Z2, Z4, Z4
 	VPSRLD  $0x04, Z4, Z5
-	VANDPS  constant13<>+0(SB), Z5, Z5
-	VPADDD  constant12<>+0(SB), Z5, Z5
+	VANDPS  constant21<>+0(SB), Z5, Z5
+	VPADDD  constant20<>+0(SB), Z5, Z5
 	VADDPS  Z5, Z5, Z6
-	VSUBPS  constant14<>+0(SB), Z6, Z6
+	VSUBPS  constant22<>+0(SB), Z6, Z6
 	VMINPS  Z5, Z6, Z5
-	VANDPS  constant16<>+0(SB), Z4, Z6
-	VPADDD  constant15<>+0(SB), Z6, Z6
+	VANDPS  constant24<>+0(SB), Z4, Z6
+	VPADDD  constant23<>+0(SB), Z6, Z6
 	VPSRAD  $0x1f, Z6, Z6
-	VANDPS  constant17<>+0(SB), Z4, Z4
+	VANDPS  constant25<>+0(SB), Z4, Z4
 	VORPS   Z5, Z4, Z4
 	VORPS   Z6, Z4, Z4
 	VMOVUPS Z4, 704(AX)
 	VMOVUPS 128(CX), Z4
 	VPSLLVD Z3, Z4, Z4
 	VPSRLD  $0x04, Z4, Z5
-	VANDPS  constant13<>+0(SB), Z5, Z5
-	VPADDD  constant12<>+0(SB), Z5, Z5
+	VANDPS  constant21<>+0(SB), Z5, Z5
+	VPADDD  constant20<>+0(SB), Z5, Z5
 	VADDPS  Z5, Z5, Z6
-	VSUBPS  constant14<>+0(SB), Z6, Z6
+	VSUBPS  constant22<>+0(SB), Z6, Z6
 	VMINPS  Z5, Z6, Z5
-	VANDPS  constant16<>+0(SB), Z4, Z6
-	VPADDD  constant15<>+0(SB), Z6, Z6
+	VANDPS  constant24<>+0(SB), Z4, Z6
+	VPADDD  constant23<>+0(SB), Z6, Z6
 	VPSRAD  $0x1f, Z6, Z6
-	VANDPS  constant17<>+0(SB), Z4, Z4
+	VANDPS  constant25<>+0(SB), Z4, Z4
 	VORPS   Z5, Z4, Z4
 	VORPS   Z6, Z4, Z4
 	VMOVUPS Z4, 768(AX)
 	VMOVUPS 192(CX), Z4
 	VPSLLVD Z3, Z4, Z4
 	VPSRLD  $0x04, Z4, Z5
-	VANDPS  constant13<>+0(SB), Z5, Z5
-	VPADDD  constant12<>+0(SB), Z5, Z5
+	VANDPS  constant21<>+0(SB), Z5, Z5
+	VPADDD  constant20<>+0(SB), Z5, Z5
 	VADDPS  Z5, Z5, Z6
-	VSUBPS  constant14<>+0(SB), Z6, Z6
+	VSUBPS  constant22<>+0(SB), Z6, Z6
 	VMINPS  Z5, Z6, Z5
-	VANDPS  constant16<>+0(SB), Z4, Z6
-	VPADDD  constant15<>+0(SB), Z6, Z6
+	VANDPS  constant24<>+0(SB), Z4, Z6
+	VPADDD  constant23<>+0(SB), Z6, Z6
 	VPSRAD  $0x1f, Z6, Z6
-	VANDPS  constant17<>+0(SB), Z4, Z4
+	VANDPS  constant25<>+0(SB), Z4, Z4
 	VORPS   Z5, Z4, Z4
 	VORPS   Z6, Z4, Z4
 	VMOVUPS Z4, 832(AX)
 	VMOVUPS 128(CX), Z4
 	VPSLLVD Z0, Z4, Z4
 	VPSRLD  $0x04, Z4, Z5
-	VANDPS  constant13<>+0(SB), Z5, Z5
-	VPADDD  constant12<>+0(SB), Z5, Z5
+	VANDPS  constant21<>+0(SB), Z5, Z5
+	VPADDD  constant20<>+0(SB), Z5, Z5
 	VADDPS  Z5, Z5, Z6
-	VSUBPS  constant14<>+0(SB), Z6, Z6
+	VSUBPS  constant22<>+0(SB), Z6, Z6
 	VMINPS  Z5, Z6, Z5
-	VANDPS  constant16<>+0(SB), Z4, Z6
-	VPADDD  constant15<>+0(SB), Z6, Z6
+	VANDPS  constant24<>+0(SB), Z4, Z6
+	VPADDD  constant23<>+0(SB), Z6, Z6
 	VPSRAD  $0x1f, Z6, Z6
-	VANDPS  constant17<>+0(SB), Z4, Z4
+	VANDPS  constant25<>+0(SB), Z4, Z4
 	VORPS   Z5, Z4, Z4
 	VORPS   Z6, Z4, Z4
 	VMOVUPS Z4, 896(AX)
 	VMOVUPS 192(CX), Z4
 	VPSLLVD Z0, Z4, Z4
 	VPSRLD  $0x04, Z4, Z5
-	VANDPS  constant13<>+0(SB), Z5, Z5
-	VPADDD  constant12<>+0(SB), Z5, Z5
+	VANDPS  constant21<>+0(SB), Z5, Z5
+	VPADDD  constant20<>+0(SB), Z5, Z5
 	VADDPS  Z5, Z5, Z6
-	VSUBPS  constant14<>+0(SB), Z6, Z6
+	VSUBPS  constant22<>+0(SB), Z6, Z6
 	VMINPS  Z5, Z6, Z5
-	VANDPS  constant16<>+0(SB), Z4, Z6
-	VPADDD  constant15<>+0(SB), Z6, Z6
+	VANDPS  constant24<>+0(SB), Z4, Z6
+	VPADDD  constant23<>+0(SB), Z6, Z6
 	VPSRAD  $0x1f, Z6, Z6
-	VANDPS  constant17<>+0(SB), Z4, Z4
+	VANDPS  constant25<>+0(SB), Z4, Z4
 	VORPS   Z5, Z4, Z4
 	VORPS   Z6, Z4, Z4
 	VMOVUPS Z4, 960(AX)
@@ -930,95 +4265,95 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant10<>+0(SB)/8, $0x0101010101010101
-DATA constant10<>+8(SB)/8, $0x0101010101010101
-DATA constant10<>+16(SB)/8, $0x0101010101010101
-DATA constant10<>+24(SB)/8, $0x0101010101010101
-DATA constant10<>+32(SB)/8, $0x0101010101010101
-DATA constant10<>+40(SB)/8, $0x0101010101010101
-DATA constant10<>+48(SB)/8, $0x0101010101010101
-DATA constant10<>+56(SB)/8, $0x0101010101010101
-GLOBL constant10<>(SB), RODATA|NOPTR, $64
+DATA constant18<>+0(SB)/8, $0x0101010101010101
+DATA constant18<>+8(SB)/8, $0x0101010101010101
+DATA constant18<>+16(SB)/8, $0x0101010101010101
+DATA constant18<>+24(SB)/8, $0x0101010101010101
+DATA constant18<>+32(SB)/8, $0x0101010101010101
+DATA constant18<>+40(SB)/8, $0x0101010101010101
+DATA constant18<>+48(SB)/8, $0x0101010101010101
+DATA constant18<>+56(SB)/8, $0x0101010101010101
+GLOBL constant18<>(SB), RODATA|NOPTR, $64
 
-DATA constant11<>+0(SB)/8, $0x0909090909090909
-DATA constant11<>+8(SB)/8, $0x0909090909090909
-DATA constant11<>+16(SB)/8, $0x0909090909090909
-DATA constant11<>+24(SB)/8, $0x0909090909090909
-DATA constant11<>+32(SB)/8, $0x0909090909090909
-DATA constant11<>+40(SB)/8, $0x0909090909090909
-DATA constant11<>+48(SB)/8, $0x0909090909090909
-DATA constant11<>+56(SB)/8, $0x0909090909090909
-GLOBL constant11<>(SB), RODATA|NOPTR, $64
+DATA constant19<>+0(SB)/8, $0x0909090909090909
+DATA constant19<>+8(SB)/8, $0x0909090909090909
+DATA constant19<>+16(SB)/8, $0x0909090909090909
+DATA constant19<>+24(SB)/8, $0x0909090909090909
+DATA constant19<>+32(SB)/8, $0x0909090909090909
+DATA constant19<>+40(SB)/8, $0x0909090909090909
+DATA constant19<>+48(SB)/8, $0x0909090909090909
+DATA constant19<>+56(SB)/8, $0x0909090909090909
+GLOBL constant19<>(SB), RODATA|NOPTR, $64
 
-DATA constant12<>+0(SB)/8, $0x3c0000003c000000
-DATA constant12<>+8(SB)/8, $0x3c0000003c000000
-DATA constant12<>+16(SB)/8, $0x3c0000003c000000
-DATA constant12<>+24(SB)/8, $0x3c0000003c000000
-DATA constant12<>+32(SB)/8, $0x3c0000003c000000
-DATA constant12<>+40(SB)/8, $0x3c0000003c000000
-DATA constant12<>+48(SB)/8, $0x3c0000003c000000
-DATA constant12<>+56(SB)/8, $0x3c0000003c000000
-GLOBL constant12<>(SB), RODATA|NOPTR, $64
+DATA constant20<>+0(SB)/8, $0x3c0000003c000000
+DATA constant20<>+8(SB)/8, $0x3c0000003c000000
+DATA constant20<>+16(SB)/8, $0x3c0000003c000000
+DATA constant20<>+24(SB)/8, $0x3c0000003c000000
+DATA constant20<>+32(SB)/8, $0x3c0000003c000000
+DATA constant20<>+40(SB)/8, $0x3c0000003c000000
+DATA constant20<>+48(SB)/8, $0x3c0000003c000000
+DATA constant20<>+56(SB)/8, $0x3c0000003c000000
+GLOBL constant20<>(SB), RODATA|NOPTR, $64
 
-DATA constant13<>+0(SB)/8, $0x07f0000007f00000
-DATA constant13<>+8(SB)/8, $0x07f0000007f00000
-DATA constant13<>+16(SB)/8, $0x07f0000007f00000
-DATA constant13<>+24(SB)/8, $0x07f0000007f00000
-DATA constant13<>+32(SB)/8, $0x07f0000007f00000
-DATA constant13<>+40(SB)/8, $0x07f0000007f00000
-DATA constant13<>+48(SB)/8, $0x07f0000007f00000
-DATA constant13<>+56(SB)/8, $0x07f0000007f00000
-GLOBL constant13<>(SB), RODATA|NOPTR, $64
+DATA constant21<>+0(SB)/8, $0x07f0000007f00000
+DATA constant21<>+8(SB)/8, $0x07f0000007f00000
+DATA constant21<>+16(SB)/8, $0x07f0000007f00000
+DATA constant21<>+24(SB)/8, $0x07f0000007f00000
+DATA constant21<>+32(SB)/8, $0x07f0000007f00000
+DATA constant21<>+40(SB)/8, $0x07f0000007f00000
+DATA constant21<>+48(SB)/8, $0x07f0000007f00000
+DATA constant21<>+56(SB)/8, $0x07f0000007f00000
+GLOBL constant21<>(SB), RODATA|NOPTR, $64
 
-DATA constant14<>+0(SB)/8, $0x3c8000003c800000
-DATA constant14<>+8(SB)/8, $0x3c8000003c800000
-DATA constant14<>+16(SB)/8, $0x3c8000003c800000
-DATA constant14<>+24(SB)/8, $0x3c8000003c800000
-DATA constant14<>+32(SB)/8, $0x3c8000003c800000
-DATA constant14<>+40(SB)/8, $0x3c8000003c800000
-DATA constant14<>+48(SB)/8, $0x3c8000003c800000
-DATA constant14<>+56(SB)/8, $0x3c8000003c800000
-GLOBL constant14<>(SB), RODATA|NOPTR, $64
+DATA constant22<>+0(SB)/8, $0x3c8000003c800000
+DATA constant22<>+8(SB)/8, $0x3c8000003c800000
+DATA constant22<>+16(SB)/8, $0x3c8000003c800000
+DATA constant22<>+24(SB)/8, $0x3c8000003c800000
+DATA constant22<>+32(SB)/8, $0x3c8000003c800000
+DATA constant22<>+40(SB)/8, $0x3c8000003c800000
+DATA constant22<>+48(SB)/8, $0x3c8000003c800000
+DATA constant22<>+56(SB)/8, $0x3c8000003c800000
+GLOBL constant22<>(SB), RODATA|NOPTR, $64
 
-DATA constant15<>+0(SB)/8, $0x0100000001000000
-DATA constant15<>+8(SB)/8, $0x0100000001000000
-DATA constant15<>+16(SB)/8, $0x0100000001000000
-DATA constant15<>+24(SB)/8, $0x0100000001000000
-DATA constant15<>+32(SB)/8, $0x0100000001000000
-DATA constant15<>+40(SB)/8, $0x0100000001000000
-DATA constant15<>+48(SB)/8, $0x0100000001000000
-DATA constant15<>+56(SB)/8, $0x0100000001000000
-GLOBL constant15<>(SB), RODATA|NOPTR, $64
+DATA constant23<>+0(SB)/8, $0x0100000001000000
+DATA constant23<>+8(SB)/8, $0x0100000001000000
+DATA constant23<>+16(SB)/8, $0x0100000001000000
+DATA constant23<>+24(SB)/8, $0x0100000001000000
+DATA constant23<>+32(SB)/8, $0x0100000001000000
+DATA constant23<>+40(SB)/8, $0x0100000001000000
+DATA constant23<>+48(SB)/8, $0x0100000001000000
+DATA constant23<>+56(SB)/8, $0x0100000001000000
+GLOBL constant23<>(SB), RODATA|NOPTR, $64
 
-DATA constant16<>+0(SB)/8, $0x7f0000007f000000
-DATA constant16<>+8(SB)/8, $0x7f0000007f000000
-DATA constant16<>+16(SB)/8, $0x7f0000007f000000
-DATA constant16<>+24(SB)/8, $0x7f0000007f000000
-DATA constant16<>+32(SB)/8, $0x7f0000007f000000
-DATA constant16<>+40(SB)/8, $0x7f0000007f000000
-DATA constant16<>+48(SB)/8, $0x7f0000007f000000
-DATA constant16<>+56(SB)/8, $0x7f0000007f000000
-GLOBL constant16<>(SB), RODATA|NOPTR, $64
+DATA constant24<>+0(SB)/8, $0x7f0000007f000000
+DATA constant24<>+8(SB)/8, $0x7f0000007f000000
+DATA constant24<>+16(SB)/8, $0x7f0000007f000000
+DATA constant24<>+24(SB)/8, $0x7f0000007f000000
+DATA constant24<>+32(SB)/8, $0x7f0000007f000000
+DATA constant24<>+40(SB)/8, $0x7f0000007f000000
+DATA constant24<>+48(SB)/8, $0x7f0000007f000000
+DATA constant24<>+56(SB)/8, $0x7f0000007f000000
+GLOBL constant24<>(SB), RODATA|NOPTR, $64
 
-DATA constant17<>+0(SB)/8, $0x8000000080000000
-DATA constant17<>+8(SB)/8, $0x8000000080000000
-DATA constant17<>+16(SB)/8, $0x8000000080000000
-DATA constant17<>+24(SB)/8, $0x8000000080000000
-DATA constant17<>+32(SB)/8, $0x8000000080000000
-DATA constant17<>+40(SB)/8, $0x8000000080000000
-DATA constant17<>+48(SB)/8, $0x8000000080000000
-DATA constant17<>+56(SB)/8, $0x8000000080000000
-GLOBL constant17<>(SB), RODATA|NOPTR, $64
+DATA constant25<>+0(SB)/8, $0x8000000080000000
+DATA constant25<>+8(SB)/8, $0x8000000080000000
+DATA constant25<>+16(SB)/8, $0x8000000080000000
+DATA constant25<>+24(SB)/8, $0x8000000080000000
+DATA constant25<>+32(SB)/8, $0x8000000080000000
+DATA constant25<>+40(SB)/8, $0x8000000080000000
+DATA constant25<>+48(SB)/8, $0x8000000080000000
+DATA constant25<>+56(SB)/8, $0x8000000080000000
+GLOBL constant25<>(SB), RODATA|NOPTR, $64
 
 // func decodeBytesAVX512(tile []byte, codes []byte, rowStride int, pieceStride int, pieces int, ahead uintptr)
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, MMX+
 TEXT ·decodeBytesAVX512(SB), $1088-80
 	MOVQ    tile_base+0(FP), AX
-	VMOVUPS constant18<>+0(SB), Z0
-	VMOVUPS constant19<>+0(SB), Z1
+	VMOVUPS constant26<>+0(SB), Z0
+	VMOVUPS constant27<>+0(SB), Z1
 	MOVQ    ahead+72(FP), CX
-	VMOVUPS constant20<>+0(SB), Z2
-	VMOVUPS constant21<>+0(SB), Z3
+	VMOVUPS constant28<>+0(SB), Z2
+	VMOVUPS constant29<>+0(SB), Z3
 	LEAQ    63(SP), DX
 	ANDQ    $-64, DX
 	MOVQ    codes_base+24(FP), BX
@@ -1170,45 +4505,45 @@ done2:
 	VZEROUPPER
 	RET
 
-DATA constant18<>+0(SB)/8, $0x1c18161413121110
-DATA constant18<>+8(SB)/8, $0x04080a0c0d0e0f10
-DATA constant18<>+16(SB)/8, $0x1c18161413121110
-DATA constant18<>+24(SB)/8, $0x04080a0c0d0e0f10
-DATA constant18<>+32(SB)/8, $0x1c18161413121110
-DATA constant18<>+40(SB)/8, $0x04080a0c0d0e0f10
-DATA constant18<>+48(SB)/8, $0x1c18161413121110
-DATA constant18<>+56(SB)/8, $0x04080a0c0d0e0f10
-GLOBL constant18<>(SB), RODATA|NOPTR, $64
+DATA constant26<>+0(SB)/8, $0x1c18161413121110
+DATA constant26<>+8(SB)/8, $0x04080a0c0d0e0f10
+DATA constant26<>+16(SB)/8, $0x1c18161413121110
+DATA constant26<>+24(SB)/8, $0x04080a0c0d0e0f10
+DATA constant26<>+32(SB)/8, $0x1c18161413121110
+DATA constant26<>+40(SB)/8, $0x04080a0c0d0e0f10
+DATA constant26<>+48(SB)/8, $0x1c18161413121110
+DATA constant26<>+56(SB)/8, $0x04080a0c0d0e0f10
+GLOBL constant26<>(SB), RODATA|NOPTR, $64
 
-DATA constant19<>+0(SB)/8, $0x0f0f0f0f0f0f0f0f
-DATA constant19<>+8(SB)/8, $0x0f0f0f0f0f0f0f0f
-DATA constant19<>+16(SB)/8, $0x0f0f0f0f0f0f0f0f
-DATA constant19<>+24(SB)/8, $0x0f0f0f0f0f0f0f0f
-DATA constant19<>+32(SB)/8, $0x0f0f0f0f0f0f0f0f
-DATA constant19<>+40(SB)/8, $0x0f0f0f0f0f0f0f0f
-DATA constant19<>+48(SB)/8, $0x0f0f0f0f0f0f0f0f
-DATA constant19<>+56(SB)/8, $0x0f0f0f0f0f0f0f0f
-GLOBL constant19<>(SB), RODATA|NOPTR, $64
+DATA constant27<>+0(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant27<>+8(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant27<>+16(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant27<>+24(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant27<>+32(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant27<>+40(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant27<>+48(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant27<>+56(SB)/8, $0x0f0f0f0f0f0f0f0f
+GLOBL constant27<>(SB), RODATA|NOPTR, $64
 
-DATA constant20<>+0(SB)/8, $0x0000000400000000
-DATA constant20<>+8(SB)/8, $0x0000000c00000008
-DATA constant20<>+16(SB)/8, $0x0000001400000010
-DATA constant20<>+24(SB)/8, $0x0000001c00000018
-DATA constant20<>+32(SB)/8, $0x0000000500000001
-DATA constant20<>+40(SB)/8, $0x0000000d00000009
-DATA constant20<>+48(SB)/8, $0x0000001500000011
-DATA constant20<>+56(SB)/8, $0x0000001d00000019
-GLOBL constant20<>(SB), RODATA|NOPTR, $64
+DATA constant28<>+0(SB)/8, $0x0000000400000000
+DATA constant28<>+8(SB)/8, $0x0000000c00000008
+DATA constant28<>+16(SB)/8, $0x0000001400000010
+DATA constant28<>+24(SB)/8, $0x0000001c00000018
+DATA constant28<>+32(SB)/8, $0x0000000500000001
+DATA constant28<>+40(SB)/8, $0x0000000d00000009
+DATA constant28<>+48(SB)/8, $0x0000001500000011
+DATA constant28<>+56(SB)/8, $0x0000001d00000019
+GLOBL constant28<>(SB), RODATA|NOPTR, $64
 
-DATA constant21<>+0(SB)/8, $0x0000000600000002
-DATA constant21<>+8(SB)/8, $0x0000000e0000000a
-DATA constant21<>+16(SB)/8, $0x0000001600000012
-DATA constant21<>+24(SB)/8, $0x0000001e0000001a
-DATA constant21<>+32(SB)/8, $0x0000000700000003
-DATA constant21<>+40(SB)/8, $0x0000000f0000000b
-DATA constant21<>+48(SB)/8, $0x0000001700000013
-DATA constant21<>+56(SB)/8, $0x0000001f0000001b
-GLOBL constant21<>(SB), RODATA|NOPTR, $64
+DATA constant29<>+0(SB)/8, $0x0000000600000002
+DATA constant29<>+8(SB)/8, $0x0000000e0000000a
+DATA constant29<>+16(SB)/8, $0x0000001600000012
+DATA constant29<>+24(SB)/8, $0x0000001e0000001a
+DATA constant29<>+32(SB)/8, $0x0000000700000003
+DATA constant29<>+40(SB)/8, $0x0000000f0000000b
+DATA constant29<>+48(SB)/8, $0x0000001700000013
+DATA constant29<>+56(SB)/8, $0x0000001f0000001b
+GLOBL constant29<>(SB), RODATA|NOPTR, $64
 
 // func floatTiledAVX512(sums []float32, sumStride int, x []byte, xStride int, rows int, tile []float32, scales []float32, run int, runs int)
 // Requires: AVX, AVX512DQ, AVX512F
@@ -1747,8 +5082,8 @@ TEXT ·awqExpandAVX512(SB), NOSPLIT, $0-104
 	MOVQ    codes_base+24(FP), CX
 	MOVQ    zeros_base+48(FP), DX
 	MOVQ    scales_base+72(FP), BX
-	VMOVUPS constant22<>+0(SB), Z0
-	VMOVUPS constant23<>+0(SB), Z1
+	VMOVUPS constant30<>+0(SB), Z0
+	VMOVUPS constant31<>+0(SB), Z1
 	MOVQ    count+96(FP), SI
 	SUBQ    $0x00000010, SI
 	JL      done1
@@ -1757,7 +5092,7 @@ loop1:
 	VPBROADCASTQ (CX), Z2
 	VPERMD       Z2, Z1, Z2
 	VPSRLVD      Z0, Z2, Z2
-	VANDPS       constant24<>+0(SB), Z2, Z2
+	VANDPS       constant32<>+0(SB), Z2, Z2
 	VCVTDQ2PS    Z2, Z2
 	VSUBPS       (DX), Z2, Z2
 	VMULPS       (BX), Z2, Z2
@@ -1774,35 +5109,35 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant22<>+0(SB)/8, $0x0000001000000000
-DATA constant22<>+8(SB)/8, $0x0000001400000004
-DATA constant22<>+16(SB)/8, $0x0000001800000008
-DATA constant22<>+24(SB)/8, $0x0000001c0000000c
-DATA constant22<>+32(SB)/8, $0x0000001000000000
-DATA constant22<>+40(SB)/8, $0x0000001400000004
-DATA constant22<>+48(SB)/8, $0x0000001800000008
-DATA constant22<>+56(SB)/8, $0x0000001c0000000c
-GLOBL constant22<>(SB), RODATA|NOPTR, $64
+DATA constant30<>+0(SB)/8, $0x0000001000000000
+DATA constant30<>+8(SB)/8, $0x0000001400000004
+DATA constant30<>+16(SB)/8, $0x0000001800000008
+DATA constant30<>+24(SB)/8, $0x0000001c0000000c
+DATA constant30<>+32(SB)/8, $0x0000001000000000
+DATA constant30<>+40(SB)/8, $0x0000001400000004
+DATA constant30<>+48(SB)/8, $0x0000001800000008
+DATA constant30<>+56(SB)/8, $0x0000001c0000000c
+GLOBL constant30<>(SB), RODATA|NOPTR, $64
 
-DATA constant23<>+0(SB)/8, $0x0000000000000000
-DATA constant23<>+8(SB)/8, $0x0000000000000000
-DATA constant23<>+16(SB)/8, $0x0000000000000000
-DATA constant23<>+24(SB)/8, $0x0000000000000000
-DATA constant23<>+32(SB)/8, $0x0000000100000001
-DATA constant23<>+40(SB)/8, $0x0000000100000001
-DATA constant23<>+48(SB)/8, $0x0000000100000001
-DATA constant23<>+56(SB)/8, $0x0000000100000001
-GLOBL constant23<>(SB), RODATA|NOPTR, $64
+DATA constant31<>+0(SB)/8, $0x0000000000000000
+DATA constant31<>+8(SB)/8, $0x0000000000000000
+DATA constant31<>+16(SB)/8, $0x0000000000000000
+DATA constant31<>+24(SB)/8, $0x0000000000000000
+DATA constant31<>+32(SB)/8, $0x0000000100000001
+DATA constant31<>+40(SB)/8, $0x0000000100000001
+DATA constant31<>+48(SB)/8, $0x0000000100000001
+DATA constant31<>+56(SB)/8, $0x0000000100000001
+GLOBL constant31<>(SB), RODATA|NOPTR, $64
 
-DATA constant24<>+0(SB)/8, $0x0000000f0000000f
-DATA constant24<>+8(SB)/8, $0x0000000f0000000f
-DATA constant24<>+16(SB)/8, $0x0000000f0000000f
-DATA constant24<>+24(SB)/8, $0x0000000f0000000f
-DATA constant24<>+32(SB)/8, $0x0000000f0000000f
-DATA constant24<>+40(SB)/8, $0x0000000f0000000f
-DATA constant24<>+48(SB)/8, $0x0000000f0000000f
-DATA constant24<>+56(SB)/8, $0x0000000f0000000f
-GLOBL constant24<>(SB), RODATA|NOPTR, $64
+DATA constant32<>+0(SB)/8, $0x0000000f0000000f
+DATA constant32<>+8(SB)/8, $0x0000000f0000000f
+DATA constant32<>+16(SB)/8, $0x0000000f0000000f
+DATA constant32<>+24(SB)/8, $0x0000000f0000000f
+DATA constant32<>+32(SB)/8, $0x0000000f0000000f
+DATA constant32<>+40(SB)/8, $0x0000000f0000000f
+DATA constant32<>+48(SB)/8, $0x0000000f0000000f
+DATA constant32<>+56(SB)/8, $0x0000000f0000000f
+GLOBL constant32<>(SB), RODATA|NOPTR, $64
 
 // func awqFloatDirectAVX512(sums []float32, x []float32, codes []byte, codeStride int, zeros []byte, ahead int, scales []float32, rounder float32, depth int, chunks int)
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
@@ -1827,42 +5162,42 @@ loop1:
 	VXORPS       Z6, Z6, Z6
 	VXORPS       Z7, Z7, Z7
 	MOVQ         x_base+24(FP), R8
-	VMOVUPS      (BX), Z8
-	VPSLLD       $0x0b, Z8, Z8
-	VORPS        constant9<>+0(SB), Z8, Z8
-	VANDPS       constant25<>+0(SB), Z8, Z9
-	VMULPS       (SI), Z9, Z9
-	VMOVUPS      Z9, (AX)
-	VANDPS       constant26<>+0(SB), Z8, Z9
-	VMULPS       128(SI), Z9, Z9
-	VMOVUPS      Z9, 128(AX)
-	VANDPS       constant27<>+0(SB), Z8, Z8
-	VMULPS       256(SI), Z8, Z8
-	VMOVUPS      Z8, 256(AX)
-	VMOVUPS      (BX), Z8
-	VPSRLD       $0x01, Z8, Z8
-	VORPS        constant9<>+0(SB), Z8, Z8
-	VANDPS       constant25<>+0(SB), Z8, Z9
-	VMULPS       384(SI), Z9, Z9
-	VMOVUPS      Z9, 384(AX)
-	VANDPS       constant26<>+0(SB), Z8, Z9
-	VMULPS       64(SI), Z9, Z9
-	VMOVUPS      Z9, 64(AX)
-	VANDPS       constant27<>+0(SB), Z8, Z8
-	VMULPS       192(SI), Z8, Z8
-	VMOVUPS      Z8, 192(AX)
-	VMOVUPS      (BX), Z8
-	VPSRLD       $0x0d, Z8, Z8
-	VORPS        constant9<>+0(SB), Z8, Z8
-	VANDPS       constant25<>+0(SB), Z8, Z9
-	VMULPS       320(SI), Z9, Z9
-	VMOVUPS      Z9, 320(AX)
-	VANDPS       constant26<>+0(SB), Z8, Z8
-	VMULPS       448(SI), Z8, Z8
-	VMOVUPS      Z8, 448(AX)
 	LEAQ         (DX), R9
 	MOVQ         ahead+104(FP), R10
 	VBROADCASTSS rounder+136(FP), Z8
+	VMOVUPS      (BX), Z9
+	VPSLLD       $0x0b, Z9, Z9
+	VORPS        constant4<>+0(SB), Z9, Z9
+	VANDPS       constant5<>+0(SB), Z9, Z10
+	VMULPS       (SI), Z10, Z10
+	VMOVUPS      Z10, (AX)
+	VANDPS       constant6<>+0(SB), Z9, Z10
+	VMULPS       128(SI), Z10, Z10
+	VMOVUPS      Z10, 128(AX)
+	VANDPS       constant7<>+0(SB), Z9, Z9
+	VMULPS       256(SI), Z9, Z9
+	VMOVUPS      Z9, 256(AX)
+	VMOVUPS      (BX), Z9
+	VPSRLD       $0x01, Z9, Z9
+	VORPS        constant4<>+0(SB), Z9, Z9
+	VANDPS       constant5<>+0(SB), Z9, Z10
+	VMULPS       384(SI), Z10, Z10
+	VMOVUPS      Z10, 384(AX)
+	VANDPS       constant6<>+0(SB), Z9, Z10
+	VMULPS       64(SI), Z10, Z10
+	VMOVUPS      Z10, 64(AX)
+	VANDPS       constant7<>+0(SB), Z9, Z9
+	VMULPS       192(SI), Z9, Z9
+	VMOVUPS      Z9, 192(AX)
+	VMOVUPS      (BX), Z9
+	VPSRLD       $0x0d, Z9, Z9
+	VORPS        constant4<>+0(SB), Z9, Z9
+	VANDPS       constant5<>+0(SB), Z9, Z10
+	VMULPS       320(SI), Z10, Z10
+	VMOVUPS      Z10, 320(AX)
+	VANDPS       constant6<>+0(SB), Z9, Z9
+	VMULPS       448(SI), Z9, Z9
+	VMOVUPS      Z9, 448(AX)
 	MOVQ         depth+144(FP), R11
 	SUBQ         $0x00000001, R11
 	JL           done2
@@ -1872,22 +5207,22 @@ loop2:
 	VBROADCASTSS (R8), Z9
 	VMOVUPS      (R9), Z10
 	VPSLLD       $0x0b, Z10, Z10
-	VORPS        constant9<>+0(SB), Z10, Z10
-	VANDPS       constant25<>+0(SB), Z10, Z11
+	VORPS        constant4<>+0(SB), Z10, Z10
+	VANDPS       constant5<>+0(SB), Z10, Z11
 	VMOVUPS      (SI), Z12
 	VFMSUB213PS  (AX), Z12, Z11
 	VMOVUPS      Z11, Z12
 	VFMADD231PS  Z8, Z11, Z12
 	VFNMADD231PS Z8, Z11, Z12
 	VFMADD231PS  Z9, Z12, Z0
-	VANDPS       constant26<>+0(SB), Z10, Z11
+	VANDPS       constant6<>+0(SB), Z10, Z11
 	VMOVUPS      128(SI), Z12
 	VFMSUB213PS  128(AX), Z12, Z11
 	VMOVUPS      Z11, Z12
 	VFMADD231PS  Z8, Z11, Z12
 	VFNMADD231PS Z8, Z11, Z12
 	VFMADD231PS  Z9, Z12, Z2
-	VANDPS       constant27<>+0(SB), Z10, Z10
+	VANDPS       constant7<>+0(SB), Z10, Z10
 	VMOVUPS      256(SI), Z11
 	VFMSUB213PS  256(AX), Z11, Z10
 	VMOVUPS      Z10, Z11
@@ -1896,22 +5231,22 @@ loop2:
 	VFMADD231PS  Z9, Z11, Z4
 	VMOVUPS      (R9), Z10
 	VPSRLD       $0x01, Z10, Z10
-	VORPS        constant9<>+0(SB), Z10, Z10
-	VANDPS       constant25<>+0(SB), Z10, Z11
+	VORPS        constant4<>+0(SB), Z10, Z10
+	VANDPS       constant5<>+0(SB), Z10, Z11
 	VMOVUPS      384(SI), Z12
 	VFMSUB213PS  384(AX), Z12, Z11
 	VMOVUPS      Z11, Z12
 	VFMADD231PS  Z8, Z11, Z12
 	VFNMADD231PS Z8, Z11, Z12
 	VFMADD231PS  Z9, Z12, Z6
-	VANDPS       constant26<>+0(SB), Z10, Z11
+	VANDPS       constant6<>+0(SB), Z10, Z11
 	VMOVUPS      64(SI), Z12
 	VFMSUB213PS  64(AX), Z12, Z11
 	VMOVUPS      Z11, Z12
 	VFMADD231PS  Z8, Z11, Z12
 	VFNMADD231PS Z8, Z11, Z12
 	VFMADD231PS  Z9, Z12, Z1
-	VANDPS       constant27<>+0(SB), Z10, Z10
+	VANDPS       constant7<>+0(SB), Z10, Z10
 	VMOVUPS      192(SI), Z11
 	VFMSUB213PS  192(AX), Z11, Z10
 	VMOVUPS      Z10, Z11
@@ -1920,15 +5255,15 @@ loop2:
 	VFMADD231PS  Z9, Z11, Z3
 	VMOVUPS      (R9), Z10
 	VPSRLD       $0x0d, Z10, Z10
-	VORPS        constant9<>+0(SB), Z10, Z10
-	VANDPS       constant25<>+0(SB), Z10, Z11
+	VORPS        constant4<>+0(SB), Z10, Z10
+	VANDPS       constant5<>+0(SB), Z10, Z11
 	VMOVUPS      320(SI), Z12
 	VFMSUB213PS  320(AX), Z12, Z11
 	VMOVUPS      Z11, Z12
 	VFMADD231PS  Z8, Z11, Z12
 	VFNMADD231PS Z8, Z11, Z12
 	VFMADD231PS  Z9, Z12, Z5
-	VANDPS       constant26<>+0(SB), Z10, Z10
+	VANDPS       constant6<>+0(SB), Z10, Z10
 	VMOVUPS      448(SI), Z11
 	VFMSUB213PS  448(AX), Z11, Z10
 	VMOVUPS      Z10, Z11
@@ -1970,36 +5305,6 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant25<>+0(SB)/8, $0x4580780045807800
-DATA constant25<>+8(SB)/8, $0x4580780045807800
-DATA constant25<>+16(SB)/8, $0x4580780045807800
-DATA constant25<>+24(SB)/8, $0x4580780045807800
-DATA constant25<>+32(SB)/8, $0x4580780045807800
-DATA constant25<>+40(SB)/8, $0x4580780045807800
-DATA constant25<>+48(SB)/8, $0x4580780045807800
-DATA constant25<>+56(SB)/8, $0x4580780045807800
-GLOBL constant25<>(SB), RODATA|NOPTR, $64
-
-DATA constant26<>+0(SB)/8, $0x4387800043878000
-DATA constant26<>+8(SB)/8, $0x4387800043878000
-DATA constant26<>+16(SB)/8, $0x4387800043878000
-DATA constant26<>+24(SB)/8, $0x4387800043878000
-DATA constant26<>+32(SB)/8, $0x4387800043878000
-DATA constant26<>+40(SB)/8, $0x4387800043878000
-DATA constant26<>+48(SB)/8, $0x4387800043878000
-DATA constant26<>+56(SB)/8, $0x4387800043878000
-GLOBL constant26<>(SB), RODATA|NOPTR, $64
-
-DATA constant27<>+0(SB)/8, $0x41f8000041f80000
-DATA constant27<>+8(SB)/8, $0x41f8000041f80000
-DATA constant27<>+16(SB)/8, $0x41f8000041f80000
-DATA constant27<>+24(SB)/8, $0x41f8000041f80000
-DATA constant27<>+32(SB)/8, $0x41f8000041f80000
-DATA constant27<>+40(SB)/8, $0x41f8000041f80000
-DATA constant27<>+48(SB)/8, $0x41f8000041f80000
-DATA constant27<>+56(SB)/8, $0x41f8000041f80000
-GLOBL constant27<>(SB), RODATA|NOPTR, $64
-
 // func awqDecodeFloatsAVX512(tile []byte, panelBytes int, codes []byte, codeStride int, zeros []byte, ahead int, scales []float32, rounder float32, depth int)
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
 TEXT ·awqDecodeFloatsAVX512(SB), $576-136
@@ -2017,66 +5322,66 @@ TEXT ·awqDecodeFloatsAVX512(SB), $576-136
 	MOVQ         codes_base+32(FP), DI
 	MOVQ         zeros_base+64(FP), R8
 	MOVQ         scales_base+96(FP), R9
-	VMOVUPS      (R8), Z0
-	VPSLLD       $0x0b, Z0, Z0
-	VORPS        constant9<>+0(SB), Z0, Z0
-	VANDPS       constant25<>+0(SB), Z0, Z1
-	VMULPS       (R9), Z1, Z1
-	VMOVUPS      Z1, (CX)
-	VANDPS       constant26<>+0(SB), Z0, Z1
-	VMULPS       128(R9), Z1, Z1
-	VMOVUPS      Z1, 128(CX)
-	VANDPS       constant27<>+0(SB), Z0, Z0
-	VMULPS       256(R9), Z0, Z0
-	VMOVUPS      Z0, 256(CX)
-	VMOVUPS      (R8), Z0
-	VPSRLD       $0x01, Z0, Z0
-	VORPS        constant9<>+0(SB), Z0, Z0
-	VANDPS       constant25<>+0(SB), Z0, Z1
-	VMULPS       384(R9), Z1, Z1
-	VMOVUPS      Z1, 384(CX)
-	VANDPS       constant26<>+0(SB), Z0, Z1
-	VMULPS       64(R9), Z1, Z1
-	VMOVUPS      Z1, 64(CX)
-	VANDPS       constant27<>+0(SB), Z0, Z0
-	VMULPS       192(R9), Z0, Z0
-	VMOVUPS      Z0, 192(CX)
-	VMOVUPS      (R8), Z0
-	VPSRLD       $0x0d, Z0, Z0
-	VORPS        constant9<>+0(SB), Z0, Z0
-	VANDPS       constant25<>+0(SB), Z0, Z1
-	VMULPS       320(R9), Z1, Z1
-	VMOVUPS      Z1, 320(CX)
-	VANDPS       constant26<>+0(SB), Z0, Z0
-	VMULPS       448(R9), Z0, Z0
-	VMOVUPS      Z0, 448(CX)
 	LEAQ         (DI), DI
-	MOVQ         ahead+88(FP), R8
+	MOVQ         ahead+88(FP), R10
 	VBROADCASTSS rounder+120(FP), Z0
-	MOVQ         depth+128(FP), R10
-	SUBQ         $0x00000001, R10
+	VMOVUPS      (R8), Z1
+	VPSLLD       $0x0b, Z1, Z1
+	VORPS        constant4<>+0(SB), Z1, Z1
+	VANDPS       constant5<>+0(SB), Z1, Z2
+	VMULPS       (R9), Z2, Z2
+	VMOVUPS      Z2, (CX)
+	VANDPS       constant6<>+0(SB), Z1, Z2
+	VMULPS       128(R9), Z2, Z2
+	VMOVUPS      Z2, 128(CX)
+	VANDPS       constant7<>+0(SB), Z1, Z1
+	VMULPS       256(R9), Z1, Z1
+	VMOVUPS      Z1, 256(CX)
+	VMOVUPS      (R8), Z1
+	VPSRLD       $0x01, Z1, Z1
+	VORPS        constant4<>+0(SB), Z1, Z1
+	VANDPS       constant5<>+0(SB), Z1, Z2
+	VMULPS       384(R9), Z2, Z2
+	VMOVUPS      Z2, 384(CX)
+	VANDPS       constant6<>+0(SB), Z1, Z2
+	VMULPS       64(R9), Z2, Z2
+	VMOVUPS      Z2, 64(CX)
+	VANDPS       constant7<>+0(SB), Z1, Z1
+	VMULPS       192(R9), Z1, Z1
+	VMOVUPS      Z1, 192(CX)
+	VMOVUPS      (R8), Z1
+	VPSRLD       $0x0d, Z1, Z1
+	VORPS        constant4<>+0(SB), Z1, Z1
+	VANDPS       constant5<>+0(SB), Z1, Z2
+	VMULPS       320(R9), Z2, Z2
+	VMOVUPS      Z2, 320(CX)
+	VANDPS       constant6<>+0(SB), Z1, Z1
+	VMULPS       448(R9), Z1, Z1
+	VMOVUPS      Z1, 448(CX)
+	MOVQ         depth+128(FP), R8
+	SUBQ         $0x00000001, R8
 	JL           done1
 
 loop1:
-	PREFETCHT1   (DI)(R8*1)
+	PREFETCHT1   (DI)(R10*1)
 	VMOVUPS      (DI), Z1
 	VPSLLD       $0x0b, Z1, Z1
-	VORPS        constant9<>+0(SB), Z1, Z1
-	VANDPS       constant25<>+0(SB), Z1, Z2
+	VORPS        constant4<>+0(SB), Z1, Z1
+	VANDPS       constant5<>+0(SB), Z1, Z2
 	VMOVUPS      (R9), Z3
 	VFMSUB213PS  (CX), Z3, Z2
 	VMOVUPS      Z2, Z3
 	VFMADD231PS  Z0, Z2, Z3
 	VFNMADD231PS Z0, Z2, Z3
 	VMOVUPS      Z3, (AX)
-	VANDPS       constant26<>+0(SB), Z1, Z2
+	VANDPS       constant6<>+0(SB), Z1, Z2
 	VMOVUPS      128(R9), Z3
 	VFMSUB213PS  128(CX), Z3, Z2
 	VMOVUPS      Z2, Z3
 	VFMADD231PS  Z0, Z2, Z3
 	VFNMADD231PS Z0, Z2, Z3
 	VMOVUPS      Z3, (DX)
-	VANDPS       constant27<>+0(SB), Z1, Z1
+	VANDPS       constant7<>+0(SB), Z1, Z1
 	VMOVUPS      256(R9), Z2
 	VFMSUB213PS  256(CX), Z2, Z1
 	VMOVUPS      Z1, Z2
@@ -2085,22 +5390,22 @@ loop1:
 	VMOVUPS      Z2, (BX)
 	VMOVUPS      (DI), Z1
 	VPSRLD       $0x01, Z1, Z1
-	VORPS        constant9<>+0(SB), Z1, Z1
-	VANDPS       constant25<>+0(SB), Z1, Z2
+	VORPS        constant4<>+0(SB), Z1, Z1
+	VANDPS       constant5<>+0(SB), Z1, Z2
 	VMOVUPS      384(R9), Z3
 	VFMSUB213PS  384(CX), Z3, Z2
 	VMOVUPS      Z2, Z3
 	VFMADD231PS  Z0, Z2, Z3
 	VFNMADD231PS Z0, Z2, Z3
 	VMOVUPS      Z3, (SI)
-	VANDPS       constant26<>+0(SB), Z1, Z2
+	VANDPS       constant6<>+0(SB), Z1, Z2
 	VMOVUPS      64(R9), Z3
 	VFMSUB213PS  64(CX), Z3, Z2
 	VMOVUPS      Z2, Z3
 	VFMADD231PS  Z0, Z2, Z3
 	VFNMADD231PS Z0, Z2, Z3
 	VMOVUPS      Z3, 64(AX)
-	VANDPS       constant27<>+0(SB), Z1, Z1
+	VANDPS       constant7<>+0(SB), Z1, Z1
 	VMOVUPS      192(R9), Z2
 	VFMSUB213PS  192(CX), Z2, Z1
 	VMOVUPS      Z1, Z2
@@ -2109,15 +5414,15 @@ loop1:
 	VMOVUPS      Z2, 64(DX)
 	VMOVUPS      (DI), Z1
 	VPSRLD       $0x0d, Z1, Z1
-	VORPS        constant9<>+0(SB), Z1, Z1
-	VANDPS       constant25<>+0(SB), Z1, Z2
+	VORPS        constant4<>+0(SB), Z1, Z1
+	VANDPS       constant5<>+0(SB), Z1, Z2
 	VMOVUPS      320(R9), Z3
 	VFMSUB213PS  320(CX), Z3, Z2
 	VMOVUPS      Z2, Z3
 	VFMADD231PS  Z0, Z2, Z3
 	VFNMADD231PS Z0, Z2, Z3
 	VMOVUPS      Z3, 64(BX)
-	VANDPS       constant26<>+0(SB), Z1, Z1
+	VANDPS       constant6<>+0(SB), Z1, Z1
 	VMOVUPS      448(R9), Z2
 	VFMSUB213PS  448(CX), Z2, Z1
 	VMOVUPS      Z1, Z2
@@ -2129,11 +5434,11 @@ loop1:
 	ADDQ         $0x00000080, BX
 	ADDQ         $0x00000080, SI
 	ADDQ         codeStride+56(FP), DI
-	SUBQ         $0x00000001, R10
+	SUBQ         $0x00000001, R8
 	JGE          loop1
 
 done1:
-	ADDQ $0x00000001, R10
+	ADDQ $0x00000001, R8
 	VZEROUPPER
 	RET
 
@@ -2162,55 +5467,55 @@ loop1:
 	VBROADCASTSS 32(R8), Z7
 	MOVQ         $0x00000020, R9
 	VMOVUPS      (BX), Z8
-	VPSHUFB      constant28<>+0(SB), Z8, Z8
+	VPSHUFB      constant33<>+0(SB), Z8, Z8
 	VMOVUPS      (BX), Z9
-	VPSHUFB      constant28<>+0(SB), Z9, Z9
+	VPSHUFB      constant33<>+0(SB), Z9, Z9
 	VPUNPCKLBW   Z9, Z8, Z10
 	VPUNPCKHBW   Z9, Z8, Z8
 	VMOVUPS      (BX), Z9
-	VPSHUFB      constant28<>+0(SB), Z9, Z9
+	VPSHUFB      constant33<>+0(SB), Z9, Z9
 	VMOVUPS      (BX), Z11
-	VPSHUFB      constant28<>+0(SB), Z11, Z11
+	VPSHUFB      constant33<>+0(SB), Z11, Z11
 	VPUNPCKLBW   Z11, Z9, Z12
 	VPUNPCKHBW   Z11, Z9, Z9
 	VPUNPCKLWD   Z12, Z10, Z11
-	VANDPS       constant19<>+0(SB), Z11, Z13
-	VMOVUPS      constant29<>+0(SB), Z14
+	VANDPS       constant27<>+0(SB), Z11, Z13
+	VMOVUPS      constant34<>+0(SB), Z14
 	VPSUBB       Z13, Z14, Z13
 	VMOVUPS      Z13, (AX)
 	VPSRLD       $0x04, Z11, Z11
-	VANDPS       constant19<>+0(SB), Z11, Z11
-	VMOVUPS      constant29<>+0(SB), Z13
+	VANDPS       constant27<>+0(SB), Z11, Z11
+	VMOVUPS      constant34<>+0(SB), Z13
 	VPSUBB       Z11, Z13, Z11
 	VMOVUPS      Z11, 128(AX)
 	VPUNPCKHWD   Z12, Z10, Z10
-	VANDPS       constant19<>+0(SB), Z10, Z11
-	VMOVUPS      constant29<>+0(SB), Z12
+	VANDPS       constant27<>+0(SB), Z10, Z11
+	VMOVUPS      constant34<>+0(SB), Z12
 	VPSUBB       Z11, Z12, Z11
 	VMOVUPS      Z11, 256(AX)
 	VPSRLD       $0x04, Z10, Z10
-	VANDPS       constant19<>+0(SB), Z10, Z10
-	VMOVUPS      constant29<>+0(SB), Z11
+	VANDPS       constant27<>+0(SB), Z10, Z10
+	VMOVUPS      constant34<>+0(SB), Z11
 	VPSUBB       Z10, Z11, Z10
 	VMOVUPS      Z10, 384(AX)
 	VPUNPCKLWD   Z9, Z8, Z10
-	VANDPS       constant19<>+0(SB), Z10, Z11
-	VMOVUPS      constant29<>+0(SB), Z12
+	VANDPS       constant27<>+0(SB), Z10, Z11
+	VMOVUPS      constant34<>+0(SB), Z12
 	VPSUBB       Z11, Z12, Z11
 	VMOVUPS      Z11, 64(AX)
 	VPSRLD       $0x04, Z10, Z10
-	VANDPS       constant19<>+0(SB), Z10, Z10
-	VMOVUPS      constant29<>+0(SB), Z11
+	VANDPS       constant27<>+0(SB), Z10, Z10
+	VMOVUPS      constant34<>+0(SB), Z11
 	VPSUBB       Z10, Z11, Z10
 	VMOVUPS      Z10, 192(AX)
 	VPUNPCKHWD   Z9, Z8, Z8
-	VANDPS       constant19<>+0(SB), Z8, Z9
-	VMOVUPS      constant29<>+0(SB), Z10
+	VANDPS       constant27<>+0(SB), Z8, Z9
+	VMOVUPS      constant34<>+0(SB), Z10
 	VPSUBB       Z9, Z10, Z9
 	VMOVUPS      Z9, 320(AX)
 	VPSRLD       $0x04, Z8, Z8
-	VANDPS       constant19<>+0(SB), Z8, Z8
-	VMOVUPS      constant29<>+0(SB), Z9
+	VANDPS       constant27<>+0(SB), Z8, Z8
+	VMOVUPS      constant34<>+0(SB), Z9
 	VPSUBB       Z8, Z9, Z8
 	VMOVUPS      Z8, 448(AX)
 	LEAQ         (DX), R10
@@ -2230,54 +5535,54 @@ loop2:
 	LEAQ         (R14)(R12*2), R14
 	PREFETCHT1   (R14)
 	VMOVUPS      (R10), Z8
-	VPSHUFB      constant28<>+0(SB), Z8, Z8
+	VPSHUFB      constant33<>+0(SB), Z8, Z8
 	VMOVUPS      (R10)(R12*2), Z9
-	VPSHUFB      constant28<>+0(SB), Z9, Z9
+	VPSHUFB      constant33<>+0(SB), Z9, Z9
 	VPUNPCKLBW   Z9, Z8, Z10
 	VPUNPCKHBW   Z9, Z8, Z8
 	VMOVUPS      (R13), Z9
-	VPSHUFB      constant28<>+0(SB), Z9, Z9
+	VPSHUFB      constant33<>+0(SB), Z9, Z9
 	VMOVUPS      (R13)(R12*2), Z11
-	VPSHUFB      constant28<>+0(SB), Z11, Z11
+	VPSHUFB      constant33<>+0(SB), Z11, Z11
 	VPUNPCKLBW   Z11, Z9, Z12
 	VPUNPCKHBW   Z11, Z9, Z9
 	VPUNPCKLWD   Z12, Z10, Z11
-	VANDPS       constant19<>+0(SB), Z11, Z13
+	VANDPS       constant27<>+0(SB), Z11, Z13
 	VPADDB       (AX), Z13, Z13
 	VBROADCASTSS (R8), Z14
 	VPDPBUSD     Z14, Z13, Z0
 	VPSRLD       $0x04, Z11, Z11
-	VANDPS       constant19<>+0(SB), Z11, Z11
+	VANDPS       constant27<>+0(SB), Z11, Z11
 	VPADDB       128(AX), Z11, Z11
 	VBROADCASTSS (R8), Z13
 	VPDPBUSD     Z13, Z11, Z2
 	VPUNPCKHWD   Z12, Z10, Z10
-	VANDPS       constant19<>+0(SB), Z10, Z11
+	VANDPS       constant27<>+0(SB), Z10, Z11
 	VPADDB       256(AX), Z11, Z11
 	VBROADCASTSS (R8), Z12
 	VPDPBUSD     Z12, Z11, Z4
 	VPSRLD       $0x04, Z10, Z10
-	VANDPS       constant19<>+0(SB), Z10, Z10
+	VANDPS       constant27<>+0(SB), Z10, Z10
 	VPADDB       384(AX), Z10, Z10
 	VBROADCASTSS (R8), Z11
 	VPDPBUSD     Z11, Z10, Z6
 	VPUNPCKLWD   Z9, Z8, Z10
-	VANDPS       constant19<>+0(SB), Z10, Z11
+	VANDPS       constant27<>+0(SB), Z10, Z11
 	VPADDB       64(AX), Z11, Z11
 	VBROADCASTSS (R8), Z12
 	VPDPBUSD     Z12, Z11, Z1
 	VPSRLD       $0x04, Z10, Z10
-	VANDPS       constant19<>+0(SB), Z10, Z10
+	VANDPS       constant27<>+0(SB), Z10, Z10
 	VPADDB       192(AX), Z10, Z10
 	VBROADCASTSS (R8), Z11
 	VPDPBUSD     Z11, Z10, Z3
 	VPUNPCKHWD   Z9, Z8, Z8
-	VANDPS       constant19<>+0(SB), Z8, Z9
+	VANDPS       constant27<>+0(SB), Z8, Z9
 	VPADDB       320(AX), Z9, Z9
 	VBROADCASTSS (R8), Z10
 	VPDPBUSD     Z10, Z9, Z5
 	VPSRLD       $0x04, Z8, Z8
-	VANDPS       constant19<>+0(SB), Z8, Z8
+	VANDPS       constant27<>+0(SB), Z8, Z8
 	VPADDB       448(AX), Z8, Z8
 	VBROADCASTSS (R8), Z9
 	VPDPBUSD     Z9, Z8, Z7
@@ -2293,54 +5598,54 @@ loop2:
 	LEAQ         (R14)(R12*2), R14
 	PREFETCHT1   (R14)
 	VMOVUPS      (R10), Z8
-	VPSHUFB      constant28<>+0(SB), Z8, Z8
+	VPSHUFB      constant33<>+0(SB), Z8, Z8
 	VMOVUPS      (R10)(R12*2), Z9
-	VPSHUFB      constant28<>+0(SB), Z9, Z9
+	VPSHUFB      constant33<>+0(SB), Z9, Z9
 	VPUNPCKLBW   Z9, Z8, Z10
 	VPUNPCKHBW   Z9, Z8, Z8
 	VMOVUPS      (R13), Z9
-	VPSHUFB      constant28<>+0(SB), Z9, Z9
+	VPSHUFB      constant33<>+0(SB), Z9, Z9
 	VMOVUPS      (R13)(R12*2), Z11
-	VPSHUFB      constant28<>+0(SB), Z11, Z11
+	VPSHUFB      constant33<>+0(SB), Z11, Z11
 	VPUNPCKLBW   Z11, Z9, Z12
 	VPUNPCKHBW   Z11, Z9, Z9
 	VPUNPCKLWD   Z12, Z10, Z11
-	VANDPS       constant19<>+0(SB), Z11, Z13
+	VANDPS       constant27<>+0(SB), Z11, Z13
 	VPADDB       (AX), Z13, Z13
 	VBROADCASTSS (R8), Z14
 	VPDPBUSD     Z14, Z13, Z0
 	VPSRLD       $0x04, Z11, Z11
-	VANDPS       constant19<>+0(SB), Z11, Z11
+	VANDPS       constant27<>+0(SB), Z11, Z11
 	VPADDB       128(AX), Z11, Z11
 	VBROADCASTSS (R8), Z13
 	VPDPBUSD     Z13, Z11, Z2
 	VPUNPCKHWD   Z12, Z10, Z10
-	VANDPS       constant19<>+0(SB), Z10, Z11
+	VANDPS       constant27<>+0(SB), Z10, Z11
 	VPADDB       256(AX), Z11, Z11
 	VBROADCASTSS (R8), Z12
 	VPDPBUSD     Z12, Z11, Z4
 	VPSRLD       $0x04, Z10, Z10
-	VANDPS       constant19<>+0(SB), Z10, Z10
+	VANDPS       constant27<>+0(SB), Z10, Z10
 	VPADDB       384(AX), Z10, Z10
 	VBROADCASTSS (R8), Z11
 	VPDPBUSD     Z11, Z10, Z6
 	VPUNPCKLWD   Z9, Z8, Z10
-	VANDPS       constant19<>+0(SB), Z10, Z11
+	VANDPS       constant27<>+0(SB), Z10, Z11
 	VPADDB       64(AX), Z11, Z11
 	VBROADCASTSS (R8), Z12
 	VPDPBUSD     Z12, Z11, Z1
 	VPSRLD       $0x04, Z10, Z10
-	VANDPS       constant19<>+0(SB), Z10, Z10
+	VANDPS       constant27<>+0(SB), Z10, Z10
 	VPADDB       192(AX), Z10, Z10
 	VBROADCASTSS (R8), Z11
 	VPDPBUSD     Z11, Z10, Z3
 	VPUNPCKHWD   Z9, Z8, Z8
-	VANDPS       constant19<>+0(SB), Z8, Z9
+	VANDPS       constant27<>+0(SB), Z8, Z9
 	VPADDB       320(AX), Z9, Z9
 	VBROADCASTSS (R8), Z10
 	VPDPBUSD     Z10, Z9, Z5
 	VPSRLD       $0x04, Z8, Z8
-	VANDPS       constant19<>+0(SB), Z8, Z8
+	VANDPS       constant27<>+0(SB), Z8, Z8
 	VPADDB       448(AX), Z8, Z8
 	VBROADCASTSS (R8), Z9
 	VPDPBUSD     Z9, Z8, Z7
@@ -2398,25 +5703,25 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant28<>+0(SB)/8, $0x0d0905010c080400
-DATA constant28<>+8(SB)/8, $0x0f0b07030e0a0602
-DATA constant28<>+16(SB)/8, $0x0d0905010c080400
-DATA constant28<>+24(SB)/8, $0x0f0b07030e0a0602
-DATA constant28<>+32(SB)/8, $0x0d0905010c080400
-DATA constant28<>+40(SB)/8, $0x0f0b07030e0a0602
-DATA constant28<>+48(SB)/8, $0x0d0905010c080400
-DATA constant28<>+56(SB)/8, $0x0f0b07030e0a0602
-GLOBL constant28<>(SB), RODATA|NOPTR, $64
+DATA constant33<>+0(SB)/8, $0x0d0905010c080400
+DATA constant33<>+8(SB)/8, $0x0f0b07030e0a0602
+DATA constant33<>+16(SB)/8, $0x0d0905010c080400
+DATA constant33<>+24(SB)/8, $0x0f0b07030e0a0602
+DATA constant33<>+32(SB)/8, $0x0d0905010c080400
+DATA constant33<>+40(SB)/8, $0x0f0b07030e0a0602
+DATA constant33<>+48(SB)/8, $0x0d0905010c080400
+DATA constant33<>+56(SB)/8, $0x0f0b07030e0a0602
+GLOBL constant33<>(SB), RODATA|NOPTR, $64
 
-DATA constant29<>+0(SB)/8, $0x1010101010101010
-DATA constant29<>+8(SB)/8, $0x1010101010101010
-DATA constant29<>+16(SB)/8, $0x1010101010101010
-DATA constant29<>+24(SB)/8, $0x1010101010101010
-DATA constant29<>+32(SB)/8, $0x1010101010101010
-DATA constant29<>+40(SB)/8, $0x1010101010101010
-DATA constant29<>+48(SB)/8, $0x1010101010101010
-DATA constant29<>+56(SB)/8, $0x1010101010101010
-GLOBL constant29<>(SB), RODATA|NOPTR, $64
+DATA constant34<>+0(SB)/8, $0x1010101010101010
+DATA constant34<>+8(SB)/8, $0x1010101010101010
+DATA constant34<>+16(SB)/8, $0x1010101010101010
+DATA constant34<>+24(SB)/8, $0x1010101010101010
+DATA constant34<>+32(SB)/8, $0x1010101010101010
+DATA constant34<>+40(SB)/8, $0x1010101010101010
+DATA constant34<>+48(SB)/8, $0x1010101010101010
+DATA constant34<>+56(SB)/8, $0x1010101010101010
+GLOBL constant34<>(SB), RODATA|NOPTR, $64
 
 // func awqDecodeBytesAVX512(tile []byte, panelBytes int, codes []byte, codeStride int, zeros []byte, ahead int, depth int)
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, MMX+
@@ -2436,55 +5741,55 @@ TEXT ·awqDecodeBytesAVX512(SB), $576-104
 	MOVQ       zeros_base+64(FP), R8
 	MOVQ       depth+96(FP), R9
 	VMOVUPS    (R8), Z0
-	VPSHUFB    constant28<>+0(SB), Z0, Z0
+	VPSHUFB    constant33<>+0(SB), Z0, Z0
 	VMOVUPS    (R8), Z1
-	VPSHUFB    constant28<>+0(SB), Z1, Z1
+	VPSHUFB    constant33<>+0(SB), Z1, Z1
 	VPUNPCKLBW Z1, Z0, Z2
 	VPUNPCKHBW Z1, Z0, Z0
 	VMOVUPS    (R8), Z1
-	VPSHUFB    constant28<>+0(SB), Z1, Z1
+	VPSHUFB    constant33<>+0(SB), Z1, Z1
 	VMOVUPS    (R8), Z3
-	VPSHUFB    constant28<>+0(SB), Z3, Z3
+	VPSHUFB    constant33<>+0(SB), Z3, Z3
 	VPUNPCKLBW Z3, Z1, Z4
 	VPUNPCKHBW Z3, Z1, Z1
 	VPUNPCKLWD Z4, Z2, Z3
-	VANDPS     constant19<>+0(SB), Z3, Z5
-	VMOVUPS    constant29<>+0(SB), Z6
+	VANDPS     constant27<>+0(SB), Z3, Z5
+	VMOVUPS    constant34<>+0(SB), Z6
 	VPSUBB     Z5, Z6, Z5
 	VMOVUPS    Z5, (CX)
 	VPSRLD     $0x04, Z3, Z3
-	VANDPS     constant19<>+0(SB), Z3, Z3
-	VMOVUPS    constant29<>+0(SB), Z5
+	VANDPS     constant27<>+0(SB), Z3, Z3
+	VMOVUPS    constant34<>+0(SB), Z5
 	VPSUBB     Z3, Z5, Z3
 	VMOVUPS    Z3, 128(CX)
 	VPUNPCKHWD Z4, Z2, Z2
-	VANDPS     constant19<>+0(SB), Z2, Z3
-	VMOVUPS    constant29<>+0(SB), Z4
+	VANDPS     constant27<>+0(SB), Z2, Z3
+	VMOVUPS    constant34<>+0(SB), Z4
 	VPSUBB     Z3, Z4, Z3
 	VMOVUPS    Z3, 256(CX)
 	VPSRLD     $0x04, Z2, Z2
-	VANDPS     constant19<>+0(SB), Z2, Z2
-	VMOVUPS    constant29<>+0(SB), Z3
+	VANDPS     constant27<>+0(SB), Z2, Z2
+	VMOVUPS    constant34<>+0(SB), Z3
 	VPSUBB     Z2, Z3, Z2
 	VMOVUPS    Z2, 384(CX)
 	VPUNPCKLWD Z1, Z0, Z2
-	VANDPS     constant19<>+0(SB), Z2, Z3
-	VMOVUPS    constant29<>+0(SB), Z4
+	VANDPS     constant27<>+0(SB), Z2, Z3
+	VMOVUPS    constant34<>+0(SB), Z4
 	VPSUBB     Z3, Z4, Z3
 	VMOVUPS    Z3, 64(CX)
 	VPSRLD     $0x04, Z2, Z2
-	VANDPS     constant19<>+0(SB), Z2, Z2
-	VMOVUPS    constant29<>+0(SB), Z3
+	VANDPS     constant27<>+0(SB), Z2, Z2
+	VMOVUPS    constant34<>+0(SB), Z3
 	VPSUBB     Z2, Z3, Z2
 	VMOVUPS    Z2, 192(CX)
 	VPUNPCKHWD Z1, Z0, Z0
-	VANDPS     constant19<>+0(SB), Z0, Z1
-	VMOVUPS    constant29<>+0(SB), Z2
+	VANDPS     constant27<>+0(SB), Z0, Z1
+	VMOVUPS    constant34<>+0(SB), Z2
 	VPSUBB     Z1, Z2, Z1
 	VMOVUPS    Z1, 320(CX)
 	VPSRLD     $0x04, Z0, Z0
-	VANDPS     constant19<>+0(SB), Z0, Z0
-	VMOVUPS    constant29<>+0(SB), Z1
+	VANDPS     constant27<>+0(SB), Z0, Z0
+	VMOVUPS    constant34<>+0(SB), Z1
 	VPSUBB     Z0, Z1, Z0
 	VMOVUPS    Z0, 448(CX)
 	LEAQ       (DI), DI
@@ -2504,47 +5809,47 @@ loop1:
 	LEAQ       (R12)(R10*2), R12
 	PREFETCHT1 (R12)
 	VMOVUPS    (DI), Z0
-	VPSHUFB    constant28<>+0(SB), Z0, Z0
+	VPSHUFB    constant33<>+0(SB), Z0, Z0
 	VMOVUPS    (DI)(R10*2), Z1
-	VPSHUFB    constant28<>+0(SB), Z1, Z1
+	VPSHUFB    constant33<>+0(SB), Z1, Z1
 	VPUNPCKLBW Z1, Z0, Z2
 	VPUNPCKHBW Z1, Z0, Z0
 	VMOVUPS    (R11), Z1
-	VPSHUFB    constant28<>+0(SB), Z1, Z1
+	VPSHUFB    constant33<>+0(SB), Z1, Z1
 	VMOVUPS    (R11)(R10*2), Z3
-	VPSHUFB    constant28<>+0(SB), Z3, Z3
+	VPSHUFB    constant33<>+0(SB), Z3, Z3
 	VPUNPCKLBW Z3, Z1, Z4
 	VPUNPCKHBW Z3, Z1, Z1
 	VPUNPCKLWD Z4, Z2, Z3
-	VANDPS     constant19<>+0(SB), Z3, Z5
+	VANDPS     constant27<>+0(SB), Z3, Z5
 	VPADDB     (CX), Z5, Z5
 	VMOVUPS    Z5, (AX)
 	VPSRLD     $0x04, Z3, Z3
-	VANDPS     constant19<>+0(SB), Z3, Z3
+	VANDPS     constant27<>+0(SB), Z3, Z3
 	VPADDB     128(CX), Z3, Z3
 	VMOVUPS    Z3, (DX)
 	VPUNPCKHWD Z4, Z2, Z2
-	VANDPS     constant19<>+0(SB), Z2, Z3
+	VANDPS     constant27<>+0(SB), Z2, Z3
 	VPADDB     256(CX), Z3, Z3
 	VMOVUPS    Z3, (BX)
 	VPSRLD     $0x04, Z2, Z2
-	VANDPS     constant19<>+0(SB), Z2, Z2
+	VANDPS     constant27<>+0(SB), Z2, Z2
 	VPADDB     384(CX), Z2, Z2
 	VMOVUPS    Z2, (SI)
 	VPUNPCKLWD Z1, Z0, Z2
-	VANDPS     constant19<>+0(SB), Z2, Z3
+	VANDPS     constant27<>+0(SB), Z2, Z3
 	VPADDB     64(CX), Z3, Z3
 	VMOVUPS    Z3, 64(AX)
 	VPSRLD     $0x04, Z2, Z2
-	VANDPS     constant19<>+0(SB), Z2, Z2
+	VANDPS     constant27<>+0(SB), Z2, Z2
 	VPADDB     192(CX), Z2, Z2
 	VMOVUPS    Z2, 64(DX)
 	VPUNPCKHWD Z1, Z0, Z0
-	VANDPS     constant19<>+0(SB), Z0, Z1
+	VANDPS     constant27<>+0(SB), Z0, Z1
 	VPADDB     320(CX), Z1, Z1
 	VMOVUPS    Z1, 64(BX)
 	VPSRLD     $0x04, Z0, Z0
-	VANDPS     constant19<>+0(SB), Z0, Z0
+	VANDPS     constant27<>+0(SB), Z0, Z0
 	VPADDB     448(CX), Z0, Z0
 	VMOVUPS    Z0, 64(SI)
 	ADDQ       $0x00000080, AX
@@ -2562,47 +5867,47 @@ loop1:
 	LEAQ       (R12)(R10*2), R12
 	PREFETCHT1 (R12)
 	VMOVUPS    (DI), Z0
-	VPSHUFB    constant28<>+0(SB), Z0, Z0
+	VPSHUFB    constant33<>+0(SB), Z0, Z0
 	VMOVUPS    (DI)(R10*2), Z1
-	VPSHUFB    constant28<>+0(SB), Z1, Z1
+	VPSHUFB    constant33<>+0(SB), Z1, Z1
 	VPUNPCKLBW Z1, Z0, Z2
 	VPUNPCKHBW Z1, Z0, Z0
 	VMOVUPS    (R11), Z1
-	VPSHUFB    constant28<>+0(SB), Z1, Z1
+	VPSHUFB    constant33<>+0(SB), Z1, Z1
 	VMOVUPS    (R11)(R10*2), Z3
-	VPSHUFB    constant28<>+0(SB), Z3, Z3
+	VPSHUFB    constant33<>+0(SB), Z3, Z3
 	VPUNPCKLBW Z3, Z1, Z4
 	VPUNPCKHBW Z3, Z1, Z1
 	VPUNPCKLWD Z4, Z2, Z3
-	VANDPS     constant19<>+0(SB), Z3, Z5
+	VANDPS     constant27<>+0(SB), Z3, Z5
 	VPADDB     (CX), Z5, Z5
 	VMOVUPS    Z5, (AX)
 	VPSRLD     $0x04, Z3, Z3
-	VANDPS     constant19<>+0(SB), Z3, Z3
+	VANDPS     constant27<>+0(SB), Z3, Z3
 	VPADDB     128(CX), Z3, Z3
 	VMOVUPS    Z3, (DX)
 	VPUNPCKHWD Z4, Z2, Z2
-	VANDPS     constant19<>+0(SB), Z2, Z3
+	VANDPS     constant27<>+0(SB), Z2, Z3
 	VPADDB     256(CX), Z3, Z3
 	VMOVUPS    Z3, (BX)
 	VPSRLD     $0x04, Z2, Z2
-	VANDPS     constant19<>+0(SB), Z2, Z2
+	VANDPS     constant27<>+0(SB), Z2, Z2
 	VPADDB     384(CX), Z2, Z2
 	VMOVUPS    Z2, (SI)
 	VPUNPCKLWD Z1, Z0, Z2
-	VANDPS     constant19<>+0(SB), Z2, Z3
+	VANDPS     constant27<>+0(SB), Z2, Z3
 	VPADDB     64(CX), Z3, Z3
 	VMOVUPS    Z3, 64(AX)
 	VPSRLD     $0x04, Z2, Z2
-	VANDPS     constant19<>+0(SB), Z2, Z2
+	VANDPS     constant27<>+0(SB), Z2, Z2
 	VPADDB     192(CX), Z2, Z2
 	VMOVUPS    Z2, 64(DX)
 	VPUNPCKHWD Z1, Z0, Z0
-	VANDPS     constant19<>+0(SB), Z0, Z1
+	VANDPS     constant27<>+0(SB), Z0, Z1
 	VPADDB     320(CX), Z1, Z1
 	VMOVUPS    Z1, 64(BX)
 	VPSRLD     $0x04, Z0, Z0
-	VANDPS     constant19<>+0(SB), Z0, Z0
+	VANDPS     constant27<>+0(SB), Z0, Z0
 	VPADDB     448(CX), Z0, Z0
 	VMOVUPS    Z0, 64(SI)
 	ADDQ       $0x00000080, AX
@@ -2634,21 +5939,21 @@ TEXT ·tryGridsAVX512(SB), NOSPLIT, $0-152
 	MOVQ    importance_base+96(FP), DI
 	MOVQ    feedback_base+120(FP), R8
 	XORL    R9, R9
-	VMOVUPS constant30<>+0(SB), Z0
+	VMOVUPS constant35<>+0(SB), Z0
 	VDIVPS  (BX), Z0, Z0
-	VMOVUPS constant7<>+0(SB), Z1
+	VMOVUPS constant16<>+0(SB), Z1
 	VMOVUPS Z1, 768(BX)
-	VMOVUPS constant30<>+0(SB), Z1
+	VMOVUPS constant35<>+0(SB), Z1
 	VDIVPS  64(BX), Z1, Z1
-	VMOVUPS constant7<>+0(SB), Z2
+	VMOVUPS constant16<>+0(SB), Z2
 	VMOVUPS Z2, 832(BX)
-	VMOVUPS constant30<>+0(SB), Z2
+	VMOVUPS constant35<>+0(SB), Z2
 	VDIVPS  128(BX), Z2, Z2
-	VMOVUPS constant7<>+0(SB), Z3
+	VMOVUPS constant16<>+0(SB), Z3
 	VMOVUPS Z3, 896(BX)
-	VMOVUPS constant30<>+0(SB), Z3
+	VMOVUPS constant35<>+0(SB), Z3
 	VDIVPS  192(BX), Z3, Z3
-	VMOVUPS constant7<>+0(SB), Z4
+	VMOVUPS constant16<>+0(SB), Z4
 	VMOVUPS Z4, 960(BX)
 	MOVQ    importance_len+104(FP), R10
 	SUBQ    $0x00000001, R10
@@ -2688,7 +5993,7 @@ done2:
 	VMINPS       512(BX), Z11, Z11
 	VMAXPS       256(BX), Z11, Z11
 	VANDPS       Z8, Z11, Z12
-	VMAXPS       constant30<>+0(SB), Z12, Z12
+	VMAXPS       constant35<>+0(SB), Z12, Z12
 	VMULPS       Z9, Z12, Z12
 	VADDPS       Z12, Z11, Z11
 	VSUBPS       Z12, Z11, Z11
@@ -2706,7 +6011,7 @@ done2:
 	VMINPS       576(BX), Z4, Z4
 	VMAXPS       320(BX), Z4, Z4
 	VANDPS       Z8, Z4, Z11
-	VMAXPS       constant30<>+0(SB), Z11, Z11
+	VMAXPS       constant35<>+0(SB), Z11, Z11
 	VMULPS       Z9, Z11, Z11
 	VADDPS       Z11, Z4, Z4
 	VSUBPS       Z11, Z4, Z4
@@ -2724,7 +6029,7 @@ done2:
 	VMINPS       640(BX), Z4, Z4
 	VMAXPS       384(BX), Z4, Z4
 	VANDPS       Z8, Z4, Z5
-	VMAXPS       constant30<>+0(SB), Z5, Z5
+	VMAXPS       constant35<>+0(SB), Z5, Z5
 	VMULPS       Z9, Z5, Z5
 	VADDPS       Z5, Z4, Z4
 	VSUBPS       Z5, Z4, Z4
@@ -2742,7 +6047,7 @@ done2:
 	VMINPS       704(BX), Z4, Z4
 	VMAXPS       448(BX), Z4, Z4
 	VANDPS       Z8, Z4, Z5
-	VMAXPS       constant30<>+0(SB), Z5, Z5
+	VMAXPS       constant35<>+0(SB), Z5, Z5
 	VMULPS       Z9, Z5, Z5
 	VADDPS       Z5, Z4, Z4
 	VSUBPS       Z5, Z4, Z4
@@ -2769,22 +6074,22 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant30<>+0(SB)/8, $0x3f8000003f800000
-DATA constant30<>+8(SB)/8, $0x3f8000003f800000
-DATA constant30<>+16(SB)/8, $0x3f8000003f800000
-DATA constant30<>+24(SB)/8, $0x3f8000003f800000
-DATA constant30<>+32(SB)/8, $0x3f8000003f800000
-DATA constant30<>+40(SB)/8, $0x3f8000003f800000
-DATA constant30<>+48(SB)/8, $0x3f8000003f800000
-DATA constant30<>+56(SB)/8, $0x3f8000003f800000
-GLOBL constant30<>(SB), RODATA|NOPTR, $64
+DATA constant35<>+0(SB)/8, $0x3f8000003f800000
+DATA constant35<>+8(SB)/8, $0x3f8000003f800000
+DATA constant35<>+16(SB)/8, $0x3f8000003f800000
+DATA constant35<>+24(SB)/8, $0x3f8000003f800000
+DATA constant35<>+32(SB)/8, $0x3f8000003f800000
+DATA constant35<>+40(SB)/8, $0x3f8000003f800000
+DATA constant35<>+48(SB)/8, $0x3f8000003f800000
+DATA constant35<>+56(SB)/8, $0x3f8000003f800000
+GLOBL constant35<>(SB), RODATA|NOPTR, $64
 
 // func maximaMXAVX512(dst []uint32, values []float32, blocks int)
 // Requires: AVX, AVX2, AVX512DQ, AVX512F
 TEXT ·maximaMXAVX512(SB), NOSPLIT, $0-56
 	MOVQ    dst_base+0(FP), AX
 	MOVQ    values_base+24(FP), CX
-	VMOVUPS constant31<>+0(SB), Z0
+	VMOVUPS constant36<>+0(SB), Z0
 	MOVQ    blocks+48(FP), DX
 	SUBQ    $0x00000001, DX
 	JL      done1
@@ -2812,15 +6117,15 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant31<>+0(SB)/8, $0x7fffffff7fffffff
-DATA constant31<>+8(SB)/8, $0x7fffffff7fffffff
-DATA constant31<>+16(SB)/8, $0x7fffffff7fffffff
-DATA constant31<>+24(SB)/8, $0x7fffffff7fffffff
-DATA constant31<>+32(SB)/8, $0x7fffffff7fffffff
-DATA constant31<>+40(SB)/8, $0x7fffffff7fffffff
-DATA constant31<>+48(SB)/8, $0x7fffffff7fffffff
-DATA constant31<>+56(SB)/8, $0x7fffffff7fffffff
-GLOBL constant31<>(SB), RODATA|NOPTR, $64
+DATA constant36<>+0(SB)/8, $0x7fffffff7fffffff
+DATA constant36<>+8(SB)/8, $0x7fffffff7fffffff
+DATA constant36<>+16(SB)/8, $0x7fffffff7fffffff
+DATA constant36<>+24(SB)/8, $0x7fffffff7fffffff
+DATA constant36<>+32(SB)/8, $0x7fffffff7fffffff
+DATA constant36<>+40(SB)/8, $0x7fffffff7fffffff
+DATA constant36<>+48(SB)/8, $0x7fffffff7fffffff
+DATA constant36<>+56(SB)/8, $0x7fffffff7fffffff
+GLOBL constant36<>(SB), RODATA|NOPTR, $64
 
 // func encodeMXAVX512(codes []byte, values []float32, factors []float32, pieces int, ahead uintptr)
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
@@ -2829,8 +6134,8 @@ TEXT ·encodeMXAVX512(SB), NOSPLIT, $0-88
 	MOVQ    values_base+24(FP), CX
 	MOVQ    factors_base+48(FP), DX
 	MOVQ    ahead+80(FP), BX
-	VMOVUPS constant32<>+0(SB), Z0
-	VMOVUPS constant33<>+0(SB), Z1
+	VMOVUPS constant37<>+0(SB), Z0
+	VMOVUPS constant38<>+0(SB), Z1
 	MOVQ    pieces+72(FP), SI
 	SUBQ    $0x00000001, SI
 	JL      done1
@@ -2838,32 +6143,32 @@ TEXT ·encodeMXAVX512(SB), NOSPLIT, $0-88
 loop1:
 	VBROADCASTSS (DX), Z2
 	VMOVUPS      (CX), Z3
-	VANDPS       constant31<>+0(SB), Z3, Z4
+	VANDPS       constant36<>+0(SB), Z3, Z4
 	VMULPS       Z2, Z4, Z4
 	VMOVUPS      Z4, Z5
-	VADDPS       constant34<>+0(SB), Z4, Z6
-	VFMADD213PS  constant35<>+0(SB), Z0, Z5
-	VFMADD213PS  constant36<>+0(SB), Z1, Z4
+	VADDPS       constant39<>+0(SB), Z4, Z6
+	VFMADD213PS  constant40<>+0(SB), Z0, Z5
+	VFMADD213PS  constant41<>+0(SB), Z1, Z4
 	VPMINSD      Z5, Z4, Z4
-	VPMINSD      constant37<>+0(SB), Z6, Z5
+	VPMINSD      constant42<>+0(SB), Z6, Z5
 	VPMINSD      Z4, Z5, Z6
 	VPSRLD       $0x1c, Z3, Z3
-	VANDPS       constant6<>+0(SB), Z3, Z3
-	VANDPS       constant38<>+0(SB), Z6, Z4
+	VANDPS       constant15<>+0(SB), Z3, Z3
+	VANDPS       constant43<>+0(SB), Z6, Z4
 	VORPS        Z3, Z4, Z3
 	VMOVUPS      64(CX), Z4
-	VANDPS       constant31<>+0(SB), Z4, Z5
+	VANDPS       constant36<>+0(SB), Z4, Z5
 	VMULPS       Z2, Z5, Z2
 	VMOVUPS      Z2, Z5
-	VADDPS       constant34<>+0(SB), Z2, Z6
-	VFMADD213PS  constant35<>+0(SB), Z0, Z5
-	VFMADD213PS  constant36<>+0(SB), Z1, Z2
+	VADDPS       constant39<>+0(SB), Z2, Z6
+	VFMADD213PS  constant40<>+0(SB), Z0, Z5
+	VFMADD213PS  constant41<>+0(SB), Z1, Z2
 	VPMINSD      Z5, Z2, Z2
-	VPMINSD      constant37<>+0(SB), Z6, Z5
+	VPMINSD      constant42<>+0(SB), Z6, Z5
 	VPMINSD      Z2, Z5, Z6
 	VPSRLD       $0x1c, Z4, Z2
-	VANDPS       constant6<>+0(SB), Z2, Z2
-	VANDPS       constant38<>+0(SB), Z6, Z4
+	VANDPS       constant15<>+0(SB), Z2, Z2
+	VANDPS       constant43<>+0(SB), Z6, Z4
 	VORPS        Z2, Z4, Z2
 	VPSRLQ       $0x1c, Z3, Z4
 	VORPS        Z3, Z4, Z3
@@ -2884,75 +6189,75 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant32<>+0(SB)/8, $0x4000000040000000
-DATA constant32<>+8(SB)/8, $0x4000000040000000
-DATA constant32<>+16(SB)/8, $0x4000000040000000
-DATA constant32<>+24(SB)/8, $0x4000000040000000
-DATA constant32<>+32(SB)/8, $0x4000000040000000
-DATA constant32<>+40(SB)/8, $0x4000000040000000
-DATA constant32<>+48(SB)/8, $0x4000000040000000
-DATA constant32<>+56(SB)/8, $0x4000000040000000
-GLOBL constant32<>(SB), RODATA|NOPTR, $64
-
-DATA constant33<>+0(SB)/8, $0x3f0000003f000000
-DATA constant33<>+8(SB)/8, $0x3f0000003f000000
-DATA constant33<>+16(SB)/8, $0x3f0000003f000000
-DATA constant33<>+24(SB)/8, $0x3f0000003f000000
-DATA constant33<>+32(SB)/8, $0x3f0000003f000000
-DATA constant33<>+40(SB)/8, $0x3f0000003f000000
-DATA constant33<>+48(SB)/8, $0x3f0000003f000000
-DATA constant33<>+56(SB)/8, $0x3f0000003f000000
-GLOBL constant33<>(SB), RODATA|NOPTR, $64
-
-DATA constant34<>+0(SB)/8, $0x4b0000024b000002
-DATA constant34<>+8(SB)/8, $0x4b0000024b000002
-DATA constant34<>+16(SB)/8, $0x4b0000024b000002
-DATA constant34<>+24(SB)/8, $0x4b0000024b000002
-DATA constant34<>+32(SB)/8, $0x4b0000024b000002
-DATA constant34<>+40(SB)/8, $0x4b0000024b000002
-DATA constant34<>+48(SB)/8, $0x4b0000024b000002
-DATA constant34<>+56(SB)/8, $0x4b0000024b000002
-GLOBL constant34<>(SB), RODATA|NOPTR, $64
-
-DATA constant35<>+0(SB)/8, $0x4b0000004b000000
-DATA constant35<>+8(SB)/8, $0x4b0000004b000000
-DATA constant35<>+16(SB)/8, $0x4b0000004b000000
-DATA constant35<>+24(SB)/8, $0x4b0000004b000000
-DATA constant35<>+32(SB)/8, $0x4b0000004b000000
-DATA constant35<>+40(SB)/8, $0x4b0000004b000000
-DATA constant35<>+48(SB)/8, $0x4b0000004b000000
-DATA constant35<>+56(SB)/8, $0x4b0000004b000000
-GLOBL constant35<>(SB), RODATA|NOPTR, $64
-
-DATA constant36<>+0(SB)/8, $0x4b0000044b000004
-DATA constant36<>+8(SB)/8, $0x4b0000044b000004
-DATA constant36<>+16(SB)/8, $0x4b0000044b000004
-DATA constant36<>+24(SB)/8, $0x4b0000044b000004
-DATA constant36<>+32(SB)/8, $0x4b0000044b000004
-DATA constant36<>+40(SB)/8, $0x4b0000044b000004
-DATA constant36<>+48(SB)/8, $0x4b0000044b000004
-DATA constant36<>+56(SB)/8, $0x4b0000044b000004
-GLOBL constant36<>(SB), RODATA|NOPTR, $64
-
-DATA constant37<>+0(SB)/8, $0x4b0000074b000007
-DATA constant37<>+8(SB)/8, $0x4b0000074b000007
-DATA constant37<>+16(SB)/8, $0x4b0000074b000007
-DATA constant37<>+24(SB)/8, $0x4b0000074b000007
-DATA constant37<>+32(SB)/8, $0x4b0000074b000007
-DATA constant37<>+40(SB)/8, $0x4b0000074b000007
-DATA constant37<>+48(SB)/8, $0x4b0000074b000007
-DATA constant37<>+56(SB)/8, $0x4b0000074b000007
+DATA constant37<>+0(SB)/8, $0x4000000040000000
+DATA constant37<>+8(SB)/8, $0x4000000040000000
+DATA constant37<>+16(SB)/8, $0x4000000040000000
+DATA constant37<>+24(SB)/8, $0x4000000040000000
+DATA constant37<>+32(SB)/8, $0x4000000040000000
+DATA constant37<>+40(SB)/8, $0x4000000040000000
+DATA constant37<>+48(SB)/8, $0x4000000040000000
+DATA constant37<>+56(SB)/8, $0x4000000040000000
 GLOBL constant37<>(SB), RODATA|NOPTR, $64
 
-DATA constant38<>+0(SB)/8, $0x0000000700000007
-DATA constant38<>+8(SB)/8, $0x0000000700000007
-DATA constant38<>+16(SB)/8, $0x0000000700000007
-DATA constant38<>+24(SB)/8, $0x0000000700000007
-DATA constant38<>+32(SB)/8, $0x0000000700000007
-DATA constant38<>+40(SB)/8, $0x0000000700000007
-DATA constant38<>+48(SB)/8, $0x0000000700000007
-DATA constant38<>+56(SB)/8, $0x0000000700000007
+DATA constant38<>+0(SB)/8, $0x3f0000003f000000
+DATA constant38<>+8(SB)/8, $0x3f0000003f000000
+DATA constant38<>+16(SB)/8, $0x3f0000003f000000
+DATA constant38<>+24(SB)/8, $0x3f0000003f000000
+DATA constant38<>+32(SB)/8, $0x3f0000003f000000
+DATA constant38<>+40(SB)/8, $0x3f0000003f000000
+DATA constant38<>+48(SB)/8, $0x3f0000003f000000
+DATA constant38<>+56(SB)/8, $0x3f0000003f000000
 GLOBL constant38<>(SB), RODATA|NOPTR, $64
+
+DATA constant39<>+0(SB)/8, $0x4b0000024b000002
+DATA constant39<>+8(SB)/8, $0x4b0000024b000002
+DATA constant39<>+16(SB)/8, $0x4b0000024b000002
+DATA constant39<>+24(SB)/8, $0x4b0000024b000002
+DATA constant39<>+32(SB)/8, $0x4b0000024b000002
+DATA constant39<>+40(SB)/8, $0x4b0000024b000002
+DATA constant39<>+48(SB)/8, $0x4b0000024b000002
+DATA constant39<>+56(SB)/8, $0x4b0000024b000002
+GLOBL constant39<>(SB), RODATA|NOPTR, $64
+
+DATA constant40<>+0(SB)/8, $0x4b0000004b000000
+DATA constant40<>+8(SB)/8, $0x4b0000004b000000
+DATA constant40<>+16(SB)/8, $0x4b0000004b000000
+DATA constant40<>+24(SB)/8, $0x4b0000004b000000
+DATA constant40<>+32(SB)/8, $0x4b0000004b000000
+DATA constant40<>+40(SB)/8, $0x4b0000004b000000
+DATA constant40<>+48(SB)/8, $0x4b0000004b000000
+DATA constant40<>+56(SB)/8, $0x4b0000004b000000
+GLOBL constant40<>(SB), RODATA|NOPTR, $64
+
+DATA constant41<>+0(SB)/8, $0x4b0000044b000004
+DATA constant41<>+8(SB)/8, $0x4b0000044b000004
+DATA constant41<>+16(SB)/8, $0x4b0000044b000004
+DATA constant41<>+24(SB)/8, $0x4b0000044b000004
+DATA constant41<>+32(SB)/8, $0x4b0000044b000004
+DATA constant41<>+40(SB)/8, $0x4b0000044b000004
+DATA constant41<>+48(SB)/8, $0x4b0000044b000004
+DATA constant41<>+56(SB)/8, $0x4b0000044b000004
+GLOBL constant41<>(SB), RODATA|NOPTR, $64
+
+DATA constant42<>+0(SB)/8, $0x4b0000074b000007
+DATA constant42<>+8(SB)/8, $0x4b0000074b000007
+DATA constant42<>+16(SB)/8, $0x4b0000074b000007
+DATA constant42<>+24(SB)/8, $0x4b0000074b000007
+DATA constant42<>+32(SB)/8, $0x4b0000074b000007
+DATA constant42<>+40(SB)/8, $0x4b0000074b000007
+DATA constant42<>+48(SB)/8, $0x4b0000074b000007
+DATA constant42<>+56(SB)/8, $0x4b0000074b000007
+GLOBL constant42<>(SB), RODATA|NOPTR, $64
+
+DATA constant43<>+0(SB)/8, $0x0000000700000007
+DATA constant43<>+8(SB)/8, $0x0000000700000007
+DATA constant43<>+16(SB)/8, $0x0000000700000007
+DATA constant43<>+24(SB)/8, $0x0000000700000007
+DATA constant43<>+32(SB)/8, $0x0000000700000007
+DATA constant43<>+40(SB)/8, $0x0000000700000007
+DATA constant43<>+48(SB)/8, $0x0000000700000007
+DATA constant43<>+56(SB)/8, $0x0000000700000007
+GLOBL constant43<>(SB), RODATA|NOPTR, $64
 
 // func expandMXAVX512(dst []float32, codes []byte, pieceStride int, scales []float32, global float32, pieces int)
 // Requires: AVX, AVX512F
@@ -2960,10 +6265,10 @@ TEXT ·expandMXAVX512(SB), NOSPLIT, $0-96
 	MOVQ         dst_base+0(FP), AX
 	MOVQ         codes_base+24(FP), CX
 	MOVQ         scales_base+56(FP), DX
-	VMOVUPS      constant39<>+0(SB), Z0
+	VMOVUPS      constant44<>+0(SB), Z0
 	VBROADCASTSS global+80(FP), Z1
-	VMOVUPS      constant40<>+0(SB), Z2
-	VMOVUPS      constant23<>+0(SB), Z3
+	VMOVUPS      constant45<>+0(SB), Z2
+	VMOVUPS      constant31<>+0(SB), Z3
 	MOVQ         pieces+88(FP), BX
 	SUBQ         $0x00000001, BX
 	JL           done1
@@ -2996,31 +6301,31 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant39<>+0(SB)/8, $0x3f00000000000000
-DATA constant39<>+8(SB)/8, $0x3fc000003f800000
-DATA constant39<>+16(SB)/8, $0x4040000040000000
-DATA constant39<>+24(SB)/8, $0x40c0000040800000
-DATA constant39<>+32(SB)/8, $0xbf00000080000000
-DATA constant39<>+40(SB)/8, $0xbfc00000bf800000
-DATA constant39<>+48(SB)/8, $0xc0400000c0000000
-DATA constant39<>+56(SB)/8, $0xc0c00000c0800000
-GLOBL constant39<>(SB), RODATA|NOPTR, $64
+DATA constant44<>+0(SB)/8, $0x3f00000000000000
+DATA constant44<>+8(SB)/8, $0x3fc000003f800000
+DATA constant44<>+16(SB)/8, $0x4040000040000000
+DATA constant44<>+24(SB)/8, $0x40c0000040800000
+DATA constant44<>+32(SB)/8, $0xbf00000080000000
+DATA constant44<>+40(SB)/8, $0xbfc00000bf800000
+DATA constant44<>+48(SB)/8, $0xc0400000c0000000
+DATA constant44<>+56(SB)/8, $0xc0c00000c0800000
+GLOBL constant44<>(SB), RODATA|NOPTR, $64
 
-DATA constant40<>+0(SB)/8, $0x0000000400000000
-DATA constant40<>+8(SB)/8, $0x0000000c00000008
-DATA constant40<>+16(SB)/8, $0x0000001400000010
-DATA constant40<>+24(SB)/8, $0x0000001c00000018
-DATA constant40<>+32(SB)/8, $0x0000000400000000
-DATA constant40<>+40(SB)/8, $0x0000000c00000008
-DATA constant40<>+48(SB)/8, $0x0000001400000010
-DATA constant40<>+56(SB)/8, $0x0000001c00000018
-GLOBL constant40<>(SB), RODATA|NOPTR, $64
+DATA constant45<>+0(SB)/8, $0x0000000400000000
+DATA constant45<>+8(SB)/8, $0x0000000c00000008
+DATA constant45<>+16(SB)/8, $0x0000001400000010
+DATA constant45<>+24(SB)/8, $0x0000001c00000018
+DATA constant45<>+32(SB)/8, $0x0000000400000000
+DATA constant45<>+40(SB)/8, $0x0000000c00000008
+DATA constant45<>+48(SB)/8, $0x0000001400000010
+DATA constant45<>+56(SB)/8, $0x0000001c00000018
+GLOBL constant45<>(SB), RODATA|NOPTR, $64
 
 // func correctBlocksMXAVX512(x []byte, blocks int)
 // Requires: AVX, AVX2, AVX512BW, AVX512DQ, AVX512F
 TEXT ·correctBlocksMXAVX512(SB), NOSPLIT, $0-32
 	MOVQ    x_base+0(FP), AX
-	VMOVUPS constant29<>+0(SB), Z0
+	VMOVUPS constant34<>+0(SB), Z0
 	VXORPS  Z1, Z1, Z1
 	MOVQ    blocks+24(FP), CX
 	SUBQ    $0x00000001, CX
@@ -3031,7 +6336,7 @@ loop1:
 	VMOVUPS       (AX), Y2
 	VPMADDUBSW    Z2, Z0, Z2
 	VPSUBW        Z2, Z1, Z2
-	VPMADDWD      constant41<>+0(SB), Z2, Z2
+	VPMADDWD      constant46<>+0(SB), Z2, Z2
 	VEXTRACTI64X4 $0x01, Z2, Y3
 	VPADDD        Y3, Y2, Y2
 	VEXTRACTI128  $0x01, Y2, X3
@@ -3050,25 +6355,25 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant41<>+0(SB)/8, $0x0001000100010001
-DATA constant41<>+8(SB)/8, $0x0001000100010001
-DATA constant41<>+16(SB)/8, $0x0001000100010001
-DATA constant41<>+24(SB)/8, $0x0001000100010001
-DATA constant41<>+32(SB)/8, $0x0001000100010001
-DATA constant41<>+40(SB)/8, $0x0001000100010001
-DATA constant41<>+48(SB)/8, $0x0001000100010001
-DATA constant41<>+56(SB)/8, $0x0001000100010001
-GLOBL constant41<>(SB), RODATA|NOPTR, $64
+DATA constant46<>+0(SB)/8, $0x0001000100010001
+DATA constant46<>+8(SB)/8, $0x0001000100010001
+DATA constant46<>+16(SB)/8, $0x0001000100010001
+DATA constant46<>+24(SB)/8, $0x0001000100010001
+DATA constant46<>+32(SB)/8, $0x0001000100010001
+DATA constant46<>+40(SB)/8, $0x0001000100010001
+DATA constant46<>+48(SB)/8, $0x0001000100010001
+DATA constant46<>+56(SB)/8, $0x0001000100010001
+GLOBL constant46<>(SB), RODATA|NOPTR, $64
 
 // func decodeFloatsMXAVX512(tile []float32, scales []float32, codes []byte, rowStride int, pieceStride int, pieces int, ahead uintptr)
 // Requires: AVX, AVX512F, MMX+
 TEXT ·decodeFloatsMXAVX512(SB), $1088-104
 	MOVQ    tile_base+0(FP), AX
 	MOVQ    scales_base+24(FP), CX
-	VMOVUPS constant39<>+0(SB), Z0
+	VMOVUPS constant44<>+0(SB), Z0
 	MOVQ    ahead+96(FP), DX
-	VMOVUPS constant20<>+0(SB), Z1
-	VMOVUPS constant21<>+0(SB), Z2
+	VMOVUPS constant28<>+0(SB), Z1
+	VMOVUPS constant29<>+0(SB), Z2
 	LEAQ    63(SP), BX
 	ANDQ    $-64, BX
 	MOVQ    codes_base+48(FP), SI
@@ -3335,11 +6640,11 @@ TEXT ·intDirectMXAVX512(SB), $4352-152
 	MOVQ    scales_base+72(FP), CX
 	MOVQ    sums_base+0(FP), DX
 	VMOVUPS (DX), Z0
-	VMOVUPS constant18<>+0(SB), Z1
-	VMOVUPS constant19<>+0(SB), Z2
+	VMOVUPS constant26<>+0(SB), Z1
+	VMOVUPS constant27<>+0(SB), Z2
 	MOVQ    ahead+144(FP), DX
-	VMOVUPS constant20<>+0(SB), Z3
-	VMOVUPS constant21<>+0(SB), Z4
+	VMOVUPS constant28<>+0(SB), Z3
+	VMOVUPS constant29<>+0(SB), Z4
 	LEAQ    63(SP), BX
 	ANDQ    $-64, BX
 	MOVQ    codes_base+96(FP), SI
@@ -3520,11 +6825,11 @@ skip1:
 	MOVQ    sumStride+24(FP), SI
 	LEAQ    (BX)(SI*4), BX
 	VMOVUPS (BX), Z1
-	VMOVUPS constant18<>+0(SB), Z2
-	VMOVUPS constant19<>+0(SB), Z3
+	VMOVUPS constant26<>+0(SB), Z2
+	VMOVUPS constant27<>+0(SB), Z3
 	MOVQ    ahead+144(FP), BX
-	VMOVUPS constant20<>+0(SB), Z4
-	VMOVUPS constant21<>+0(SB), Z5
+	VMOVUPS constant28<>+0(SB), Z4
+	VMOVUPS constant29<>+0(SB), Z5
 	LEAQ    1151(SP), SI
 	ANDQ    $-64, SI
 	MOVQ    codes_base+96(FP), DI
@@ -3735,11 +7040,11 @@ skip5:
 	VMOVUPS (SI), Z1
 	LEAQ    (SI)(DI*4), SI
 	VMOVUPS (SI), Z2
-	VMOVUPS constant18<>+0(SB), Z3
-	VMOVUPS constant19<>+0(SB), Z4
+	VMOVUPS constant26<>+0(SB), Z3
+	VMOVUPS constant27<>+0(SB), Z4
 	MOVQ    ahead+144(FP), SI
-	VMOVUPS constant20<>+0(SB), Z5
-	VMOVUPS constant21<>+0(SB), Z6
+	VMOVUPS constant28<>+0(SB), Z5
+	VMOVUPS constant29<>+0(SB), Z6
 	LEAQ    2239(SP), DI
 	ANDQ    $-64, DI
 	MOVQ    codes_base+96(FP), R8
@@ -3978,11 +7283,11 @@ skip9:
 	VMOVUPS (DI), Z2
 	LEAQ    (DI)(R8*4), DI
 	VMOVUPS (DI), Z3
-	VMOVUPS constant18<>+0(SB), Z4
-	VMOVUPS constant19<>+0(SB), Z5
+	VMOVUPS constant26<>+0(SB), Z4
+	VMOVUPS constant27<>+0(SB), Z5
 	MOVQ    ahead+144(FP), DI
-	VMOVUPS constant20<>+0(SB), Z6
-	VMOVUPS constant21<>+0(SB), Z7
+	VMOVUPS constant28<>+0(SB), Z6
+	VMOVUPS constant29<>+0(SB), Z7
 	LEAQ    3327(SP), R8
 	ANDQ    $-64, R8
 	MOVQ    codes_base+96(FP), R9
@@ -4237,10 +7542,10 @@ TEXT ·floatDirectMXAVX512(SB), $4352-152
 	MOVQ    scales_base+72(FP), CX
 	MOVQ    sums_base+0(FP), DX
 	VMOVUPS (DX), Z0
-	VMOVUPS constant39<>+0(SB), Z1
+	VMOVUPS constant44<>+0(SB), Z1
 	MOVQ    ahead+144(FP), DX
-	VMOVUPS constant20<>+0(SB), Z2
-	VMOVUPS constant21<>+0(SB), Z3
+	VMOVUPS constant28<>+0(SB), Z2
+	VMOVUPS constant29<>+0(SB), Z3
 	LEAQ    63(SP), BX
 	ANDQ    $-64, BX
 	MOVQ    codes_base+96(FP), SI
@@ -4478,10 +7783,10 @@ skip1:
 	MOVQ    sumStride+24(FP), SI
 	LEAQ    (BX)(SI*4), BX
 	VMOVUPS (BX), Z1
-	VMOVUPS constant39<>+0(SB), Z2
+	VMOVUPS constant44<>+0(SB), Z2
 	MOVQ    ahead+144(FP), BX
-	VMOVUPS constant20<>+0(SB), Z3
-	VMOVUPS constant21<>+0(SB), Z4
+	VMOVUPS constant28<>+0(SB), Z3
+	VMOVUPS constant29<>+0(SB), Z4
 	LEAQ    1151(SP), SI
 	ANDQ    $-64, SI
 	MOVQ    codes_base+96(FP), DI
@@ -4764,10 +8069,10 @@ skip5:
 	VMOVUPS (SI), Z1
 	LEAQ    (SI)(DI*4), SI
 	VMOVUPS (SI), Z2
-	VMOVUPS constant39<>+0(SB), Z3
+	VMOVUPS constant44<>+0(SB), Z3
 	MOVQ    ahead+144(FP), SI
-	VMOVUPS constant20<>+0(SB), Z4
-	VMOVUPS constant21<>+0(SB), Z5
+	VMOVUPS constant28<>+0(SB), Z4
+	VMOVUPS constant29<>+0(SB), Z5
 	LEAQ    2239(SP), DI
 	ANDQ    $-64, DI
 	MOVQ    codes_base+96(FP), R8
@@ -5093,10 +8398,10 @@ skip9:
 	VMOVUPS (DI), Z2
 	LEAQ    (DI)(R8*4), DI
 	VMOVUPS (DI), Z3
-	VMOVUPS constant39<>+0(SB), Z4
+	VMOVUPS constant44<>+0(SB), Z4
 	MOVQ    ahead+144(FP), DI
-	VMOVUPS constant20<>+0(SB), Z5
-	VMOVUPS constant21<>+0(SB), Z6
+	VMOVUPS constant28<>+0(SB), Z5
+	VMOVUPS constant29<>+0(SB), Z6
 	LEAQ    3327(SP), R8
 	ANDQ    $-64, R8
 	MOVQ    codes_base+96(FP), R9
@@ -6694,7 +9999,7 @@ done11:
 TEXT ·maximaNVAVX512(SB), NOSPLIT, $0-56
 	MOVQ    dst_base+0(FP), AX
 	MOVQ    values_base+24(FP), CX
-	VMOVUPS constant31<>+0(SB), Z0
+	VMOVUPS constant36<>+0(SB), Z0
 	MOVQ    blocks+48(FP), DX
 	SUBQ    $0x00000001, DX
 	JL      done1
@@ -6727,8 +10032,8 @@ TEXT ·encodeNVAVX512(SB), NOSPLIT, $0-88
 	MOVQ    values_base+24(FP), CX
 	MOVQ    factors_base+48(FP), DX
 	MOVQ    ahead+80(FP), BX
-	VMOVUPS constant32<>+0(SB), Z0
-	VMOVUPS constant33<>+0(SB), Z1
+	VMOVUPS constant37<>+0(SB), Z0
+	VMOVUPS constant38<>+0(SB), Z1
 	MOVQ    pieces+72(FP), SI
 	SUBQ    $0x00000001, SI
 	JL      done1
@@ -6736,35 +10041,35 @@ TEXT ·encodeNVAVX512(SB), NOSPLIT, $0-88
 loop1:
 	VBROADCASTSS (DX), Z2
 	VMOVUPS      (CX), Z3
-	VADDPS       constant7<>+0(SB), Z3, Z3
-	VANDPS       constant31<>+0(SB), Z3, Z4
+	VADDPS       constant16<>+0(SB), Z3, Z3
+	VANDPS       constant36<>+0(SB), Z3, Z4
 	VDIVPS       Z2, Z4, Z2
 	VMOVUPS      Z2, Z4
-	VADDPS       constant34<>+0(SB), Z2, Z5
-	VFMADD213PS  constant35<>+0(SB), Z0, Z4
-	VFMADD213PS  constant36<>+0(SB), Z1, Z2
+	VADDPS       constant39<>+0(SB), Z2, Z5
+	VFMADD213PS  constant40<>+0(SB), Z0, Z4
+	VFMADD213PS  constant41<>+0(SB), Z1, Z2
 	VPMINSD      Z4, Z2, Z2
-	VPMINSD      constant37<>+0(SB), Z5, Z4
+	VPMINSD      constant42<>+0(SB), Z5, Z4
 	VPMINSD      Z2, Z4, Z5
 	VPSRLD       $0x1c, Z3, Z2
-	VANDPS       constant6<>+0(SB), Z2, Z2
-	VANDPS       constant38<>+0(SB), Z5, Z3
+	VANDPS       constant15<>+0(SB), Z2, Z2
+	VANDPS       constant43<>+0(SB), Z5, Z3
 	VORPS        Z2, Z3, Z2
 	VBROADCASTSS 4(DX), Z3
 	VMOVUPS      64(CX), Z4
-	VADDPS       constant7<>+0(SB), Z4, Z4
-	VANDPS       constant31<>+0(SB), Z4, Z5
+	VADDPS       constant16<>+0(SB), Z4, Z4
+	VANDPS       constant36<>+0(SB), Z4, Z5
 	VDIVPS       Z3, Z5, Z3
 	VMOVUPS      Z3, Z5
-	VADDPS       constant34<>+0(SB), Z3, Z6
-	VFMADD213PS  constant35<>+0(SB), Z0, Z5
-	VFMADD213PS  constant36<>+0(SB), Z1, Z3
+	VADDPS       constant39<>+0(SB), Z3, Z6
+	VFMADD213PS  constant40<>+0(SB), Z0, Z5
+	VFMADD213PS  constant41<>+0(SB), Z1, Z3
 	VPMINSD      Z5, Z3, Z3
-	VPMINSD      constant37<>+0(SB), Z6, Z5
+	VPMINSD      constant42<>+0(SB), Z6, Z5
 	VPMINSD      Z3, Z5, Z6
 	VPSRLD       $0x1c, Z4, Z3
-	VANDPS       constant6<>+0(SB), Z3, Z3
-	VANDPS       constant38<>+0(SB), Z6, Z4
+	VANDPS       constant15<>+0(SB), Z3, Z3
+	VANDPS       constant43<>+0(SB), Z6, Z4
 	VORPS        Z3, Z4, Z3
 	VPSRLQ       $0x1c, Z2, Z4
 	VORPS        Z2, Z4, Z2
@@ -6791,10 +10096,10 @@ TEXT ·expandNVAVX512(SB), NOSPLIT, $0-96
 	MOVQ         dst_base+0(FP), AX
 	MOVQ         codes_base+24(FP), CX
 	MOVQ         scales_base+56(FP), DX
-	VMOVUPS      constant39<>+0(SB), Z0
+	VMOVUPS      constant44<>+0(SB), Z0
 	VBROADCASTSS global+80(FP), Z1
-	VMOVUPS      constant40<>+0(SB), Z2
-	VMOVUPS      constant23<>+0(SB), Z3
+	VMOVUPS      constant45<>+0(SB), Z2
+	VMOVUPS      constant31<>+0(SB), Z3
 	MOVQ         pieces+88(FP), BX
 	SUBQ         $0x00000001, BX
 	JL           done1
@@ -6831,7 +10136,7 @@ done1:
 // Requires: AVX, AVX2, AVX512BW, AVX512DQ, AVX512F
 TEXT ·correctBlocksNVAVX512(SB), NOSPLIT, $0-32
 	MOVQ    x_base+0(FP), AX
-	VMOVUPS constant29<>+0(SB), Z0
+	VMOVUPS constant34<>+0(SB), Z0
 	VXORPS  Z1, Z1, Z1
 	MOVQ    blocks+24(FP), CX
 	SUBQ    $0x00000001, CX
@@ -6842,7 +10147,7 @@ loop1:
 	VMOVUPS       (AX), X2
 	VPMADDUBSW    Z2, Z0, Z2
 	VPSUBW        Z2, Z1, Z2
-	VPMADDWD      constant41<>+0(SB), Z2, Z2
+	VPMADDWD      constant46<>+0(SB), Z2, Z2
 	VEXTRACTI64X4 $0x01, Z2, Y3
 	VPADDD        Y3, Y2, Y2
 	VEXTRACTI128  $0x01, Y2, X3
@@ -6866,10 +10171,10 @@ done1:
 TEXT ·decodeFloatsNVAVX512(SB), $1088-104
 	MOVQ    tile_base+0(FP), AX
 	MOVQ    scales_base+24(FP), CX
-	VMOVUPS constant39<>+0(SB), Z0
+	VMOVUPS constant44<>+0(SB), Z0
 	MOVQ    ahead+96(FP), DX
-	VMOVUPS constant20<>+0(SB), Z1
-	VMOVUPS constant21<>+0(SB), Z2
+	VMOVUPS constant28<>+0(SB), Z1
+	VMOVUPS constant29<>+0(SB), Z2
 	LEAQ    63(SP), BX
 	ANDQ    $-64, BX
 	MOVQ    codes_base+48(FP), SI
@@ -7136,11 +10441,11 @@ TEXT ·intDirectNVAVX512(SB), $4352-152
 	MOVQ    scales_base+72(FP), CX
 	MOVQ    sums_base+0(FP), DX
 	VMOVUPS (DX), Z0
-	VMOVUPS constant18<>+0(SB), Z1
-	VMOVUPS constant19<>+0(SB), Z2
+	VMOVUPS constant26<>+0(SB), Z1
+	VMOVUPS constant27<>+0(SB), Z2
 	MOVQ    ahead+144(FP), DX
-	VMOVUPS constant20<>+0(SB), Z3
-	VMOVUPS constant21<>+0(SB), Z4
+	VMOVUPS constant28<>+0(SB), Z3
+	VMOVUPS constant29<>+0(SB), Z4
 	LEAQ    63(SP), BX
 	ANDQ    $-64, BX
 	MOVQ    codes_base+96(FP), SI
@@ -7326,11 +10631,11 @@ skip1:
 	MOVQ    sumStride+24(FP), SI
 	LEAQ    (BX)(SI*4), BX
 	VMOVUPS (BX), Z1
-	VMOVUPS constant18<>+0(SB), Z2
-	VMOVUPS constant19<>+0(SB), Z3
+	VMOVUPS constant26<>+0(SB), Z2
+	VMOVUPS constant27<>+0(SB), Z3
 	MOVQ    ahead+144(FP), BX
-	VMOVUPS constant20<>+0(SB), Z4
-	VMOVUPS constant21<>+0(SB), Z5
+	VMOVUPS constant28<>+0(SB), Z4
+	VMOVUPS constant29<>+0(SB), Z5
 	LEAQ    1151(SP), SI
 	ANDQ    $-64, SI
 	MOVQ    codes_base+96(FP), DI
@@ -7551,11 +10856,11 @@ skip5:
 	VMOVUPS (SI), Z1
 	LEAQ    (SI)(DI*4), SI
 	VMOVUPS (SI), Z2
-	VMOVUPS constant18<>+0(SB), Z3
-	VMOVUPS constant19<>+0(SB), Z4
+	VMOVUPS constant26<>+0(SB), Z3
+	VMOVUPS constant27<>+0(SB), Z4
 	MOVQ    ahead+144(FP), SI
-	VMOVUPS constant20<>+0(SB), Z5
-	VMOVUPS constant21<>+0(SB), Z6
+	VMOVUPS constant28<>+0(SB), Z5
+	VMOVUPS constant29<>+0(SB), Z6
 	LEAQ    2239(SP), DI
 	ANDQ    $-64, DI
 	MOVQ    codes_base+96(FP), R8
@@ -7809,11 +11114,11 @@ skip9:
 	VMOVUPS (DI), Z2
 	LEAQ    (DI)(R8*4), DI
 	VMOVUPS (DI), Z3
-	VMOVUPS constant18<>+0(SB), Z4
-	VMOVUPS constant19<>+0(SB), Z5
+	VMOVUPS constant26<>+0(SB), Z4
+	VMOVUPS constant27<>+0(SB), Z5
 	MOVQ    ahead+144(FP), DI
-	VMOVUPS constant20<>+0(SB), Z6
-	VMOVUPS constant21<>+0(SB), Z7
+	VMOVUPS constant28<>+0(SB), Z6
+	VMOVUPS constant29<>+0(SB), Z7
 	LEAQ    3327(SP), R8
 	ANDQ    $-64, R8
 	MOVQ    codes_base+96(FP), R9
@@ -8088,10 +11393,10 @@ TEXT ·floatDirectNVAVX512(SB), $4352-152
 	MOVQ    scales_base+72(FP), CX
 	MOVQ    sums_base+0(FP), DX
 	VMOVUPS (DX), Z0
-	VMOVUPS constant39<>+0(SB), Z1
+	VMOVUPS constant44<>+0(SB), Z1
 	MOVQ    ahead+144(FP), DX
-	VMOVUPS constant20<>+0(SB), Z2
-	VMOVUPS constant21<>+0(SB), Z3
+	VMOVUPS constant28<>+0(SB), Z2
+	VMOVUPS constant29<>+0(SB), Z3
 	LEAQ    63(SP), BX
 	ANDQ    $-64, BX
 	MOVQ    codes_base+96(FP), SI
@@ -8329,10 +11634,10 @@ skip1:
 	MOVQ    sumStride+24(FP), SI
 	LEAQ    (BX)(SI*4), BX
 	VMOVUPS (BX), Z1
-	VMOVUPS constant39<>+0(SB), Z2
+	VMOVUPS constant44<>+0(SB), Z2
 	MOVQ    ahead+144(FP), BX
-	VMOVUPS constant20<>+0(SB), Z3
-	VMOVUPS constant21<>+0(SB), Z4
+	VMOVUPS constant28<>+0(SB), Z3
+	VMOVUPS constant29<>+0(SB), Z4
 	LEAQ    1151(SP), SI
 	ANDQ    $-64, SI
 	MOVQ    codes_base+96(FP), DI
@@ -8615,10 +11920,10 @@ skip5:
 	VMOVUPS (SI), Z1
 	LEAQ    (SI)(DI*4), SI
 	VMOVUPS (SI), Z2
-	VMOVUPS constant39<>+0(SB), Z3
+	VMOVUPS constant44<>+0(SB), Z3
 	MOVQ    ahead+144(FP), SI
-	VMOVUPS constant20<>+0(SB), Z4
-	VMOVUPS constant21<>+0(SB), Z5
+	VMOVUPS constant28<>+0(SB), Z4
+	VMOVUPS constant29<>+0(SB), Z5
 	LEAQ    2239(SP), DI
 	ANDQ    $-64, DI
 	MOVQ    codes_base+96(FP), R8
@@ -8944,10 +12249,10 @@ skip9:
 	VMOVUPS (DI), Z2
 	LEAQ    (DI)(R8*4), DI
 	VMOVUPS (DI), Z3
-	VMOVUPS constant39<>+0(SB), Z4
+	VMOVUPS constant44<>+0(SB), Z4
 	MOVQ    ahead+144(FP), DI
-	VMOVUPS constant20<>+0(SB), Z5
-	VMOVUPS constant21<>+0(SB), Z6
+	VMOVUPS constant28<>+0(SB), Z5
+	VMOVUPS constant29<>+0(SB), Z6
 	LEAQ    3327(SP), R8
 	ANDQ    $-64, R8
 	MOVQ    codes_base+96(FP), R9

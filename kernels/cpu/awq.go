@@ -56,6 +56,8 @@ type awqRun struct {
 func (w *worker) multiplyAWQ(t *tile) {
 	o, chunk, step := t.weights, w.lanes()*quant.AWQColumns, awqDepth
 	switch {
+	case t.method == paired:
+		step = awqPairedDepth
 	case t.method == integer && t.rows == 1:
 		step = quant.MXBlock
 	case t.method == integer:
@@ -99,6 +101,9 @@ func (w *worker) multiplyRun(t *tile, r *awqRun) {
 		rounder = 1 << 13
 	}
 	switch {
+	case t.method == paired:
+		w.multiplyPairedRun(t, r, ahead)
+		return
 	case t.rows == 1 && t.method == integer:
 		w.awq.intDirect(sums, x, r.codes, r.stride, r.zeros, ahead, scales, r.chunks)
 		return

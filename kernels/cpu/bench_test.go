@@ -13,7 +13,7 @@ import (
 
 // measure reports the best rate in billions a second, which a busy machine disturbs less than the mean.
 func measure(b *testing.B, amount int, unit string, run func(host testHost) error) {
-	eachSet(b, func(b *testing.B) {
+	eachSet(b, append(pairSets, baseSets...), func(b *testing.B) {
 		best := time.Hour
 		for b.Loop() {
 			start := time.Now()
@@ -52,7 +52,7 @@ func BenchmarkGemm(b *testing.B) {
 						shuffled := layout == "shuffled"
 						job.W = m.packed(p.w, columns, k, shuffled, shuffled, m.ordinaryScale(p.w))
 					}
-					if p.x == quant.Dense {
+					if job.W.ValueType = quant.BF16; p.x == quant.Dense {
 						job.X = quant.Operand{Rows: rows, K: k, Data: m.floats(quant.BF16, rows, k, m.NormFloat64)}
 					}
 					measure(b, 2*rows*columns*k, "GFLOP/s", func(h testHost) error { return Backend{}.Gemm(h, job) })

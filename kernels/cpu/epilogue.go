@@ -2,6 +2,14 @@ package cpu
 
 import "aiter_go/quant"
 
+// xRow returns the row of X that goes with a row of a whole product.
+func (t *tile) xRow(m int) int {
+	if t.grouped != nil {
+		return t.grouped.XRow(int(t.slots[m]))
+	}
+	return m
+}
+
 // outRow returns the row of Out, and of the bias, that goes with a row of the tile.
 func (t *tile) outRow(m int) int {
 	if t.grouped != nil {

@@ -8,7 +8,7 @@ import (
 )
 
 // exactSums returns the sums of one row of the weights in float64, for the given rows of the tile.
-func (w *worker) exactSums(t *tile, n int, rows []int) (sums [tileRows]float64) {
+func (w *worker) exactSums(t *tile, n int, rows []int) (sums [pairedRows]float64) {
 	var weights [quant.MXBlock]float64
 	for first := 0; first < t.weights.K && w.proceed(2*len(weights)*(8+len(rows))); first += len(weights) {
 		block := weights[:min(len(weights), t.weights.K-first)]
@@ -17,7 +17,7 @@ func (w *worker) exactSums(t *tile, n int, rows []int) (sums [tileRows]float64) 
 		}
 		for _, m := range rows {
 			for i, weight := range block {
-				sums[m] += weight * t.x.value(m, first+i)
+				sums[m] += weight * t.xValue(m, first+i)
 			}
 		}
 		if slices.ContainsFunc(block, math.IsNaN) {
@@ -27,7 +27,7 @@ func (w *worker) exactSums(t *tile, n int, rows []int) (sums [tileRows]float64) 
 	return sums
 }
 
-var everyRow = tabulate(tileRows, func(m byte) int { return int(m) })
+var everyRow = tabulate(pairedRows, func(m byte) int { return int(m) })
 
 // computeExactly is compute with the reference's epilogue.
 func (w *worker) computeExactly(t *tile, first, end int) {
@@ -56,7 +56,7 @@ func (w *worker) computeExactly(t *tile, first, end int) {
 func (w *worker) repair(t *tile) {
 	var suspects, rows []int
 	for m := range t.rows {
-		if w.largestBits(w.sums[m*t.sumStride:][:t.columns]) >= infinityBits && t.x.finiteRow(m, t.weights.K) {
+		if w.largestBits(w.sums[m*t.sumStride:][:t.columns]) >= infinityBits && t.finiteRow(m) {
 			suspects = append(suspects, m)
 		}
 	}
@@ -76,10 +76,17 @@ func (w *worker) repair(t *tile) {
 	}
 }
 
+func (t *tile) xValue(m, k int) float64 {
+	if t.method == paired && t.x.block == 0 {
+		return t.pairs.value(m, k)
+	}
+	return t.x.value(m, k)
+}
+
 // finiteRow reports whether a row could have a finite sum.
-func (x *activations) finiteRow(m, depth int) bool {
-	for k := 0; k < depth; k += max(x.block, 1) {
-		if v := x.value(m, k); v-v != 0 {
+func (t *tile) finiteRow(m int) bool {
+	for k := 0; k < t.weights.K; k += max(t.x.block, 1) {
+		if v := t.xValue(m, k); v-v != 0 {
 			return false
 		}
 	}

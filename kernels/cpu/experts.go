@@ -10,7 +10,7 @@ import (
 
 const (
 	// groupRows is the most slots that one product serves.
-	groupRows = 8 * tileRows
+	groupRows = 3 * pairedRows
 	// waveBytes is the most prepared activations that are held at once, unless one product needs more.
 	waveBytes = 32 << 20
 )
@@ -125,12 +125,11 @@ func (c *call) multiplyWave(job *quant.GroupedGemm, products []tile) error {
 	nanos := 0
 	for i := range products {
 		p := &products[i]
-		rows, tiles, nanos = rows.add(len(p.slots)), tiles.add(p.tiles()), nanos+p.tiles()*p.tileNanos()
+		rows, tiles, nanos = rows.add(p.preparedUnits()), tiles.add(p.tiles()), nanos+p.tiles()*p.tileNanos()
 	}
 	err := c.eachSegment(rows.total(), job.W.K, products[0].prepareNanos(), func(w *worker, index, first, count int) {
-		product, row := rows.find(index)
-		p := &products[product]
-		w.prepare(&p.plan, row, &p.job.X, job.XRow(int(p.slots[row])), first, count)
+		product, unit := rows.find(index)
+		w.prepare(&products[product], unit, first, count)
 	})
 	if err != nil {
 		return err

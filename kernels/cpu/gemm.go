@@ -36,25 +36,28 @@ func (c *call) withScratch(bytes int, use func(scratch []byte) error) error {
 
 // Gemm multiplies. Threads share out the tiles of Out and never split K, so their number cannot change a bit.
 func (Backend) Gemm(host backend.Host, job *quant.Gemm) error {
-	c, batches, rows := newCall(host), max(job.Batches, 1), job.X.Rows
+	c, batches := newCall(host), max(job.Batches, 1)
 	p := c.newPlan(job, &job.W, 0)
-	return c.withScratch(p.scratchBytes(), func(scratch []byte) error {
-		p.place(scratch)
-		err := c.eachSegment(batches*rows, job.W.K, p.prepareNanos(), func(w *worker, index, first, count int) {
-			one := job.Batch(index / rows)
-			w.prepare(p, index, &one.X, index%rows, first, count)
+	return c.withScratch(batches*p.scratchBytes(), func(scratch []byte) error {
+		product := func(batch int) tile {
+			t := tile{plan: *p}
+			if batch > 0 {
+				one := job.Batch(batch)
+				t.job, t.weights = &one, &one.W
+			}
+			t.place(scratch[batch*p.scratchBytes():])
+			return t
+		}
+		units, tiles := p.preparedUnits(), p.tiles()
+		err := c.eachSegment(batches*units, job.W.K, p.prepareNanos(), func(w *worker, index, first, count int) {
+			t := product(index / units)
+			w.prepare(&t, index%units, first, count)
 		})
 		if err != nil {
 			return err
 		}
-		tiles := p.tiles()
 		return c.each(batches*tiles, p.tileNanos(), func(w *worker, index int) {
-			t := tile{plan: *p}
-			if batch := index / tiles; batch > 0 {
-				one := job.Batch(batch)
-				t.job, t.weights = &one, &one.W
-				t.x.data = p.x.data[batch*rows*p.x.stride:]
-			}
+			t := product(index / tiles)
 			w.compute(&t, index%tiles)
 		})
 	})
@@ -67,6 +70,7 @@ func (w *worker) compute(t *tile, index int) {
 	count := min(t.columns, t.passRows()-first)
 	t.m = index / across * t.rows
 	t.rows, t.x.data = min(t.rows, t.job.X.Rows-t.m), t.x.data[t.m*t.x.stride:]
+	t.pairs.data = t.pairs.data[t.m*t.pairs.stride:]
 
 	column, width := first, count
 	if t.job.Gate.Paired() && !t.twoPasses() {
@@ -99,9 +103,16 @@ func (w *worker) sum(t *tile, first, count int) []float32 {
 	lead := (t.origin + first) % rowUnit(t.weights)
 	t.n, t.columns = t.origin+first-lead, lead+count
 	clear(w.sums[:max(t.rows, maxDigits*t.digits.rows)*t.sumStride])
-	if t.weights.Format.Traits().Transposed {
+	if t.method == paired && w.pairs.take != nil {
+		w.pairs.take()
+		defer w.pairs.release()
+	}
+	switch {
+	case t.weights.Format.Traits().Transposed:
 		w.multiplyAWQ(t)
-	} else {
+	case t.method == paired:
+		w.multiplyPairedFP4(t)
+	default:
 		w.multiplyFP4(t)
 	}
 	if t.method == split {

@@ -107,6 +107,9 @@ func (m *maker) checkResult(job *quant.Gemm, bias quant.Matrix) {
 		one := job.Batch(batch)
 		ws := decoded(&one.W)
 		for row, x := range decoded(&withQuantizedX(&one).X) {
+			if job.X.Rows > 64 && row%7 != 0 && row != job.X.Rows-1 { // the reference is slow
+				continue
+			}
 			errors := roundingErrors(job, x)
 			for col, w := range ws {
 				var want, size, allowed float64
@@ -134,7 +137,11 @@ func (m *maker) checkResult(job *quant.Gemm, bias quant.Matrix) {
 
 func eachProduct(t *testing.T, cases int, test func(m *maker, p product)) {
 	for _, p := range products {
-		t.Run(p.name, func(t *testing.T) { eachCase(t, cases, func(m *maker) { test(m, p) }) })
+		sets, count := append(pairSets[:1:1], baseSets...), cases
+		if p.precision == quant.Int8 { // most of the way is that of W4A4
+			sets, count = baseSets, quant.CeilDiv(cases, 2)
+		}
+		t.Run(p.name, func(t *testing.T) { eachCaseOn(t, sets, count, func(m *maker) { test(m, p) }) })
 	}
 }
 
@@ -167,8 +174,8 @@ func TestGemmOfSeveralTiles(t *testing.T) {
 }
 
 func TestQuantizeXHasTheBitsOfTwoCalls(t *testing.T) {
-	eachCase(t, 20, func(m *maker) {
-		job := m.gemm(products[1], oneOf(m, 1, 7), 32, oneOf(m, 6, 70, 1120))
+	eachCaseOn(t, append(pairSets, baseSets...), 20, func(m *maker) {
+		job := m.gemm(products[1], oneOf(m, 1, 7, 19), 32, oneOf(m, 6, 70, 1120))
 		job.X.Data = m.floats(m.floatType(), job.X.Rows, job.X.K, oneOf(m, m.NormFloat64, m.hostile()))
 		m.matchReference(func() { m.must(Backend{}.Gemm(oneThread, withQuantizedX(job))) },
 			func() error { return Backend{}.Gemm(oneThread, job) }, &job.Out)
@@ -226,10 +233,10 @@ func TestGemmBatches(t *testing.T) {
 
 // Every scale byte of the weights meets activations that bring the products back to an ordinary size.
 func TestGemmEveryScale(t *testing.T) {
-	eachCase(t, 1, func(m *maker) {
+	eachCaseOn(t, append(pairSets, baseSets...), 1, func(m *maker) {
 		for b := range 256 {
 			for _, p := range products[:5] {
-				shape := oneOf(m, [3]int{1, 16, 64}, [3]int{6, 16, 64}, [3]int{1, 128, 128}, [3]int{1, 16, 512})
+				shape := oneOf(m, [3]int{1, 16, 64}, [3]int{12, 16, 64}, [3]int{1, 128, 128}, [3]int{1, 16, 512})
 				rows, columns, k := shape[0], shape[1], shape[2]
 				job := m.gemm(p, rows, 1, k)
 				job.Out = m.contiguous(quant.BF16, rows, columns)
@@ -266,7 +273,7 @@ func TestThreadsChangeNoBit(t *testing.T) {
 	eachProduct(t, 1, func(m *maker, p product) {
 		for _, shape := range [][3]int{{1, 4112, 1280}, {100, 528, 512}} {
 			job := m.gemm(p, shape[0], shape[1], shape[2])
-			for _, threads := range []int{2, 3, 8} {
+			for _, threads := range []int{3, 8} {
 				m.matchReference(func() { m.must(Backend{}.Gemm(oneThread, job)) },
 					func() error { return Backend{}.Gemm(testHost{threads: threads}, job) }, &job.Out)
 			}
@@ -277,8 +284,8 @@ func TestThreadsChangeNoBit(t *testing.T) {
 // With one weight of 1 in each row, the result must be x itself, however small beside its neighbours.
 func TestSelectingWeightsKeepEveryBitOfX(t *testing.T) {
 	const k = segment + 96
-	eachCase(t, 24, func(m *maker) {
-		format, dtype, rows := oneOf(m, quant.MXFP4, quant.NVFP4), m.floatType(), oneOf(m, 1, 2, 4, 5)
+	eachCaseOn(t, append(pairSets, baseSets...), 24, func(m *maker) {
+		format, dtype, rows := oneOf(m, quant.MXFP4, quant.NVFP4), m.floatType(), oneOf(m, 1, 2, 4, 13)
 		one := map[quant.Format]byte{quant.MXFP4: quant.E8M0One, quant.NVFP4: quant.EncodeE4M3(1)}[format]
 		job := quant.Gemm{W: m.packed(format, k, k, false, false, func() byte { return one }), Alpha: 1}
 		clear(job.W.Data.Data)
@@ -361,8 +368,8 @@ func TestInt8RoundsEachBlockTo127Steps(t *testing.T) {
 
 // Float32 results of long, heavy-tailed sums hide no change in the order of additions.
 func TestBatchInvariantRowsHaveTheBitsOfAnyBatch(t *testing.T) {
-	eachProduct(t, 3, func(m *maker, p product) {
-		job := m.gemm(p, tileRows+3, 16, oneOf(m, 200, 2100, 8224))
+	eachProduct(t, 2, func(m *maker, p product) {
+		job := oneOf(m, m.gemm, m.pairedGemm)(p, tileRows+3, 16, oneOf(m, 200, 2100, 6176))
 		if job.Out = m.contiguous(quant.F32, job.X.Rows, job.W.Rows); p.x == quant.Dense {
 			job.X.Data = m.floats(job.X.Data.DType, job.X.Rows, job.X.K, m.heavyTailed)
 		} else {

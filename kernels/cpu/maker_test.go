@@ -32,12 +32,15 @@ func (testHost) Scratch(size int) ([]byte, error) { return bytes.Repeat([]byte{0
 
 var oneThread = testHost{threads: 1}
 
-// eachSet runs a test on every instruction set, and skips by name those that the machine lacks.
+// The pairSets differ from avx512 only in the method paired.
+var baseSets, pairSets = []string{"avx512", "avx2", "portable"}, []string{"amx", "avx512-bf16"}
+
+// eachSet runs a test on instruction sets, and skips by name those that the machine lacks.
 func eachSet[T interface {
 	testing.TB
 	Run(string, func(T)) bool
-}](t T, test func(t T)) {
-	for _, name := range []string{"avx512", "avx2", "portable"} {
+}](t T, names []string, test func(t T)) {
+	for _, name := range names {
 		t.Run(name, func(t T) {
 			if err := Force(name); err != nil {
 				t.Skip(err)
@@ -60,9 +63,11 @@ func newMaker(t testing.TB, seed int) *maker {
 	return &maker{TB: t, Rand: rand.New(rand.NewPCG(uint64(seed), 4))}
 }
 
-// eachCase runs seeded cases on every instruction set. Every other one has odd strides.
-func eachCase(t *testing.T, count int, test func(m *maker)) {
-	eachSet(t, func(t *testing.T) {
+// eachCase runs seeded cases on the baseSets. Every other one has odd strides.
+func eachCase(t *testing.T, count int, test func(m *maker)) { eachCaseOn(t, baseSets, count, test) }
+
+func eachCaseOn(t *testing.T, sets []string, count int, test func(m *maker)) {
+	eachSet(t, sets, func(t *testing.T) {
 		for seed := range count {
 			t.Run("", func(t *testing.T) {
 				m := newMaker(t, seed)

@@ -33,20 +33,22 @@ func (w *worker) multiplyFP4(t *tile) {
 	if !t.cached() {
 		group = t.columns
 	}
-	if t.rows*t.x.offset(depth) > cachedBytes {
+	if t.method != paired && t.rows*t.x.offset(depth) > cachedBytes {
 		depth /= 2
 	}
 	nanos := t.nanos(depth) * group / t.columns
-	near := o.Shuffled && group == w.panel && t.rows == 1
+	near := o.Shuffled && group == w.panel && t.rows == 1 && t.method != paired
 	for start := 0; start < t.columns; start += group {
 		codesAhead, scalesAhead := rowAddresses(o, t.n+start+group)
 		for k := 0; k < o.K && w.proceed(nanos); k += depth {
 			for column := start; column < min(start+group, t.columns); column += w.panel {
 				part := panelPart{column: column, first: k, count: min(depth, o.K-k)}
 				blocks := quant.CeilDiv(part.count, block)
-				w.gatherScales(o, t.n+column, k/block, blocks, scalesAhead)
-				if blocks*block%pieceDepth != 0 {
-					clear(w.scales[blocks*w.panel:][:w.panel])
+				if t.method == paired {
+					w.pairs.prefetch(scalesAhead, w.panel*blocks)
+				} else {
+					w.gatherScales(o, t.n+column, k/block, blocks, scalesAhead)
+					clear(w.scales[blocks*w.panel : quant.RoundUp(blocks, pieceDepth/block)*w.panel])
 				}
 				for row := column; row < min(column+w.panel, t.columns); row += w.lanes() {
 					part.codes[part.sides] = w.codesOf(o, t.n+row, k, part.count, part.sides)
@@ -96,25 +98,24 @@ func (w *worker) multiplyPanel(t *tile, part *panelPart) {
 	}
 	format := w.forFormat(t.weights.Format)
 	switch {
+	case t.method == paired:
+		w.multiplyPairs(t, part)
 	case x.block != 0 && rows <= directRows:
-		w.multiplyDirectly(t, part, format.intDirect, x, rows, directRows)
+		w.multiplyDirectly(t, part, format.intDirect, x, rows)
 	case x.block != 0:
 		w.multiplyBytes(t, part, x, rows)
-	case t.run == shortRun && rows <= directRows:
-		w.multiplyDirectly(t, part, format.floatDirect, x, rows, w.floatDirectRows)
+	case t.run == shortRun && rows <= w.floatDirectRows:
+		w.multiplyDirectly(t, part, format.floatDirect, x, rows)
 	default:
 		w.multiplyFloats(t, part)
 	}
 }
 
-func (w *worker) multiplyDirectly(t *tile, part *panelPart, kernel directKernel, x *activations, rows, step int) {
+func (w *worker) multiplyDirectly(t *tile, part *panelPart, kernel directKernel, x *activations, rows int) {
 	offset, pieces := x.offset(part.first), quant.CeilDiv(part.count, pieceDepth)
 	for side, c := range part.codes[:part.sides] {
-		sums, scales := w.sums[part.column+side*w.lanes():], w.scales[side*w.lanes():]
-		for m := 0; m < rows; m += step {
-			kernel(sums[m*t.sumStride:], t.sumStride, x.data[m*x.stride+offset:], x.stride, min(step, rows-m),
-				scales, c.data, c.rowStride, c.pieceStride, pieces, part.ahead[side])
-		}
+		kernel(w.sums[part.column+side*w.lanes():], t.sumStride, x.data[offset:], x.stride, rows,
+			w.scales[side*w.lanes():], c.data, c.rowStride, c.pieceStride, pieces, part.ahead[side])
 	}
 }
 

@@ -7,7 +7,7 @@ const (
 	// A segment of that many rows of X stays in the L2 cache while the panels of W pass.
 	tileRows, tileColumns = 96, 128
 	// tileFloats is the room for its sums. Tiles of AWQ weights are as wide as that allows.
-	tileFloats = tileRows * (3*maxChunk + vectorFloats)
+	tileFloats = pairedRows * (pairedColumns + maxPanel + vectorFloats)
 	// cachedBytes is how much of X we expect to stay there.
 	cachedBytes = 256 << 10
 	// directRows is the most rows of X for which weights are decoded in registers, not into the L1 cache.
@@ -21,6 +21,7 @@ const (
 	exact   method = iota // in float64, one column at a time
 	integer               // on intBlocks: each block's sum is exact, and they are added in their order
 	split                 // integer on digitRows, and floats for the segments that those cannot hold
+	paired                // on pairs of bfloat16
 	floats                // in float32: runs of products are summed, and the runs are added in their order
 )
 
@@ -35,24 +36,46 @@ const (
 func (c *call) chooseMethod(job *quant.Gemm, weights *quant.Operand) (_ method, run int) {
 	dense, rows, k := job.X.Format == quant.Dense && !job.QuantizeX, job.X.Rows, job.W.K
 	awq := weights.Format.Traits().Transposed
+	wholePieces := !awq || weights.Group%pieceDepth == 0 && k%pieceDepth == 0
+	integers, careful := !dense || job.Precision == quant.Int8 && wholePieces, k < 512 && job.Out.DType == quant.F32
 	// The error that is allowed shrinks with K faster than that of a float32 sum does. Short sums therefore need more
 	// precision, and middling ones, where no 16-bit rounding hides the error, the shortest runs.
 	switch {
 	case k < quant.NVBlock || dense && k < 64 && job.Out.DType == quant.F32:
 		return exact, 0
-	case !dense || job.Precision == quant.Int8 && (!awq || weights.Group%quant.MXBlock == 0 && k%quant.MXBlock == 0):
+	case !careful && wholePieces && (!awq || weights.RoundedTo() == quant.BF16) && c.pairsPay(job, integers):
+		return paired, 0
+	case integers:
 		return integer, 0
-	case k < 512 && job.Out.DType == quant.F32:
+	case careful:
 		return floats, carefulRun
 	case c.invariant || awq && rows == 1:
 		return floats, shortRun
-	case awq || rows > directRows:
+	case awq || rows > c.floatDirectRows:
 		return floats, longRun
 	case rows <= 2 && job.X.Data.DType != quant.F32 && min(job.W.Rows, k) >= 128 && job.Batches <= 1 &&
 		c.instructionSet != &portable:
 		return split, shortRun
 	default:
 		return floats, shortRun
+	}
+}
+
+// pairsPay reports whether the method paired can do a job, and faster than integers or floats.
+func (c *call) pairsPay(job *quant.Gemm, integers bool) bool {
+	if c.pairs == nil || job.X.Format != quant.MXFP4 && !job.QuantizeX &&
+		(job.X.Format != quant.Dense || job.X.Data.DType != quant.BF16) {
+		return false
+	}
+	switch rows := job.X.Rows; {
+	case c.invariant:
+		return c.pairs.invariant
+	case !integers:
+		return rows >= c.pairs.leastRows
+	case job.W.Format.Traits().Transposed: // rounding these weights is slow
+		return rows/3 >= c.pairs.leastIntRows
+	default:
+		return rows >= c.pairs.leastIntRows
 	}
 }
 
@@ -67,6 +90,7 @@ type plan struct {
 	run      int
 	x        activations
 	digits   digitRows
+	pairs    pairedX
 	// rows and columns are the shape of a tile, and sumStride the distance between its rows in buffers.sums.
 	rows, columns, sumStride int
 	macsPerNano              int
@@ -88,17 +112,27 @@ func (c *call) newPlan(job *quant.Gemm, weights *quant.Operand, origin int) *pla
 		p.x = newActivations(block, k)
 	} else if p.method == split {
 		p.digits = digitRows{newActivations(block, k), rows, make([]byte, rows*quant.CeilDiv(k, segment))}
+	} else if p.method == paired {
+		p.x.stride = 0
 	}
 	// Equal heights avoid a last tile that decodes all its weights for a few rows. The tallest kernels divide 24.
-	p.rows = min(rows, quant.RoundUp(quant.CeilDiv(rows, quant.CeilDiv(rows, tileRows)), 24))
+	most, unit, threads := tileRows, 24, max(c.host.Threads(), 1)
+	if p.method == paired {
+		most, unit = pairedRows, 2*sheetRows
+		p.pairs = pairedX{stride: 2 * quant.RoundUp(k, pieceDepth), first: weights.Format.Traits().Transposed}
+	}
+	down := quant.CeilDiv(rows, most)
+	p.rows = min(rows, quant.RoundUp(quant.CeilDiv(rows, down), unit))
 	switch {
 	case weights.Format.Traits().Transposed:
 		lead = quant.RoundUp(lead, maxChunk)
-		widest := min((tileFloats/p.rows-vectorFloats)/maxChunk*maxChunk, maxStrip) - lead
-		across := quant.RoundUp(quant.CeilDiv(p.passRows(), widest), max(c.host.Threads(), 1))
+		widest := min((tileFloats/p.sumRows()-vectorFloats)/maxChunk*maxChunk, maxStrip) - lead
+		across := quant.RoundUp(quant.CeilDiv(p.passRows(), widest), quant.CeilDiv(threads, down))
 		p.columns = quant.RoundUp(quant.CeilDiv(p.passRows(), across), maxChunk)
 	case p.cached():
 		p.columns = tileColumns / 2
+	case p.method == paired: // X passes once for each tile
+		p.columns = min(quant.RoundUp(quant.CeilDiv(p.passRows()*down, 4*threads), tileColumns/2), pairedColumns)
 	default:
 		p.columns = tileColumns
 	}
@@ -137,18 +171,41 @@ func (p *plan) tiles() int {
 // tileNanos estimates the time that a tile takes.
 func (p *plan) tileNanos() int { return 200 + p.nanos(p.job.W.K)*(p.job.W.Rows/p.passRows()) }
 
-// scratchBytes is the size of the prepared activations, a multiple of 64.
+// sumRows is the number of rows of buffers.sums that a tile's kernels write.
+func (p *plan) sumRows() int {
+	if p.method == paired {
+		return quant.RoundUp(p.rows, sheetRows)
+	}
+	return p.rows
+}
+
+// preparedUnits counts the rows of X, or the groups of them that are prepared together.
+func (p *plan) preparedUnits() int {
+	if p.method == paired {
+		return quant.CeilDiv(p.job.X.Rows, sheetRows)
+	}
+	return p.job.X.Rows
+}
+
+// scratchBytes is the size of the prepared activations of one batch, a multiple of 64.
 func (p *plan) scratchBytes() int {
-	return max(p.job.Batches, 1)*p.job.X.Rows*p.x.stride + maxDigits*p.digits.rows*p.digits.stride
+	rows := p.job.X.Rows
+	return rows*p.x.stride + maxDigits*p.digits.rows*p.digits.stride + quant.RoundUp(rows, sheetRows)*p.pairs.stride
 }
 
 // place gives the activations their memory.
 func (p *plan) place(scratch []byte) {
-	p.x.data, p.digits.data = scratch, scratch[max(p.job.Batches, 1)*p.job.X.Rows*p.x.stride:]
+	rest := scratch[p.job.X.Rows*p.x.stride:]
+	p.x.data, p.digits.data, p.pairs.data = scratch, rest, rest // no method uses both
 }
 
 // cached reports whether a tile's whole rows of X stay in the cache.
-func (p *plan) cached() bool { return p.method == split || p.rows*p.x.stride <= cachedBytes }
+func (p *plan) cached() bool {
+	if p.method == paired { // the processors that have it have 1 MB or more
+		return p.sumRows()*p.pairs.stride <= 2*cachedBytes
+	}
+	return p.method == split || p.rows*p.x.stride <= cachedBytes
+}
 
 // nanos estimates the time that so many k of a tile take.
 func (p *plan) nanos(depth int) int {
@@ -157,6 +214,8 @@ func (p *plan) nanos(depth int) int {
 	switch macs := p.rows * weights; p.method {
 	case exact:
 		return 16*weights + 2*macs
+	case paired:
+		return weights/weightsPerNano + macs/(10*p.macsPerNano)
 	case integer:
 		return weights/weightsPerNano + macs/(3*p.macsPerNano)
 	default:
@@ -164,10 +223,14 @@ func (p *plan) nanos(depth int) int {
 	}
 }
 
-// prepareNanos estimates the time that a segment of X takes.
+// prepareNanos estimates the time that a segment of one of the preparedUnits takes.
 func (p *plan) prepareNanos() int {
-	if p.method == split {
+	switch p.method {
+	case split:
 		return 8 * segmentNanos
+	case paired:
+		return min(p.rows, sheetRows) * segmentNanos
+	default:
+		return 2 * segmentNanos
 	}
-	return 2 * segmentNanos
 }

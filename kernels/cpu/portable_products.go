@@ -31,7 +31,8 @@ func decodeBytes(tile, codes []byte, rowStride, pieceStride, pieces int, _ uintp
 }
 
 // decodeFloats fills one side of a panel of floats, [k][row of the panel], with a vector of rows times their scales.
-func (f portableFormat) decodeFloats(tile, scales []float32, codes []byte, rowStride, pieceStride, pieces int, _ uintptr) {
+func (f portableFormat) decodeFloats(tile, scales []float32,
+	codes []byte, rowStride, pieceStride, pieces int, _ uintptr) {
 	eachWord(codes, rowStride, pieceStride, pieces, func(word, row int, eight uint32) {
 		scale := scales[8*word/int(f)*portablePanel+row]
 		for i := range 8 {

@@ -32,6 +32,8 @@ type instructionSet struct {
 	tryGrids       func(levels, errors, grids, weights, importance, feedback []float32, mask uint32, rounder float32)
 
 	awq awqKernels
+	// pairs is nil for most.
+	pairs *pairKernels
 }
 
 // blockKernels are those that differ between MXFP4 and NVFP4.

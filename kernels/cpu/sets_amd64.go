@@ -4,6 +4,8 @@ package cpu
 //go:generate go run -C _asm . -set avx512 -out ../avx512_amd64.s -stubs ../avx512_amd64.go -pkg cpu
 
 import (
+	"encoding/binary"
+	"math"
 	"runtime"
 
 	"golang.org/x/sys/cpu"
@@ -11,16 +13,41 @@ import (
 	"aiter_go/quant"
 )
 
-func vectorSets() []*instructionSet {
+func vectorSets() (sets []*instructionSet) {
 	// Package cpu does not report F16C, which every processor with AVX2 and FMA has.
-	switch x := &cpu.X86; {
-	case !x.HasAVX2 || !x.HasFMA:
+	x := &cpu.X86
+	if !x.HasAVX2 || !x.HasFMA {
 		return nil
-	case x.HasAVX512F && x.HasAVX512BW && x.HasAVX512DQ && x.HasAVX512VL && x.HasAVX512VNNI:
-		return []*instructionSet{&avx512, &avx2}
-	default:
+	}
+	if !x.HasAVX512F || !x.HasAVX512BW || !x.HasAVX512DQ || !x.HasAVX512VL || !x.HasAVX512VNNI {
 		return []*instructionSet{&avx2}
 	}
+	if x.HasAMXTile && x.HasAMXBF16 && tilesPermitted() {
+		sets = append(sets, withPairs("amx", pairKernels{
+			leastRows: 2, leastIntRows: 8, invariant: true,
+			take: takeTilesAVX512, release: releaseTilesAVX512, product: tileProductAVX512,
+		}))
+	}
+	dots := withPairs("avx512-bf16", pairKernels{leastRows: 12, leastIntRows: math.MaxInt, product: pairProductAVX512})
+	// On an Emerald Rapids, a dot product of bfloat16 pairs takes as long as four multiply-adds of float32.
+	switch intel := vendor() == binary.LittleEndian.Uint32([]byte("GenuineIntel")); {
+	case !x.HasAVX512BF16:
+		return append(sets, &avx512, &avx2)
+	case intel:
+		return append(sets, &avx512, &avx2, dots)
+	default:
+		return append(sets, dots, &avx512, &avx2)
+	}
+}
+
+// withPairs returns AVX-512 with a product of pairs.
+func withPairs(name string, pairs pairKernels) *instructionSet {
+	pairs.order, pairs.decodeAWQ = orderPairsAVX512, awqDecodePairsAVX512
+	pairs.decodeMX, pairs.decodeNV = decodePairsMXAVX512, decodePairsNVAVX512
+	pairs.decodeShuffled, pairs.prefetch = decodePairsShuffledAVX512, prefetchAVX512
+	set := avx512
+	set.name, set.pairs = name, &pairs
+	return &set
 }
 
 var avx2 = instructionSet{

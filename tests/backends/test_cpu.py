@@ -14,7 +14,7 @@ import stacks
 from aiter_go import _native
 
 
-@pytest.fixture(params=["avx512", "avx2", "portable"])
+@pytest.fixture(params=["amx", "avx512-bf16", "avx512", "avx2", "portable"])
 def instruction_set(request):
     if request.param not in _native.instruction_sets():
         pytest.skip(f"this processor lacks {request.param}")

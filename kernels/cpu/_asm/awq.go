@@ -55,23 +55,28 @@ func (m *machine) biasedNibbles(from Mem, use func(column int, v vector)) {
 	}
 }
 
-// eachAWQRow emits body for every row of a chunk. The body gets what emits the row's rounded weights.
-func (m *machine) eachAWQRow(first, zeros, scales, biases Mem, body func(weights func(use func(int, vector)))) {
+// awqWeights prepares a chunk's zero points in biases, and returns what emits the rounded weights of one of its rows.
+func (m *machine) awqWeights(zeros, scales, biases Mem, rounder vector) func(row Mem, use func(column int, w vector)) {
 	m.biasedNibbles(zeros, func(column int, zero vector) {
 		VMOVUPS(m.do(VMULPS, scales.Offset(column*m.bytes()), zero), biases.Offset(column*m.bytes()))
 	})
-	codes, ahead, rounder := clone(first), integer("ahead"), m.scalar("rounder")
+	return func(row Mem, use func(int, vector)) {
+		m.biasedNibbles(row, func(column int, w vector) {
+			VFMSUB213PS(biases.Offset(column*m.bytes()), m.load(scales.Offset(column*m.bytes())), w)
+			sum := m.load(w) // w * rounder + w has no room for the low bits of w
+			VFMADD231PS(rounder, w, sum)
+			VFNMADD231PS(rounder, w, sum)
+			use(column, sum)
+		})
+	}
+}
+
+// eachAWQRow emits body for every row of a chunk. The body gets what emits the row's weights.
+func (m *machine) eachAWQRow(first, zeros, scales, biases Mem, body func(weights func(use func(int, vector)))) {
+	codes, ahead, weights := clone(first), integer("ahead"), m.awqWeights(zeros, scales, biases, m.scalar("rounder"))
 	m.while(integer("depth"), 1, func() {
 		PREFETCHT1(codes.Idx(ahead, 1))
-		body(func(use func(int, vector)) {
-			m.biasedNibbles(codes, func(column int, w vector) {
-				VFMSUB213PS(biases.Offset(column*m.bytes()), m.load(scales.Offset(column*m.bytes())), w)
-				sum := m.load(w) // w * rounder + w has no room for the low bits of w
-				VFMADD231PS(rounder, w, sum)
-				VFNMADD231PS(rounder, w, sum)
-				use(column, sum)
-			})
-		})
+		body(func(use func(int, vector)) { weights(codes, use) })
 		ADDQ(argument("codeStride"), codes.Base)
 	})
 }
@@ -141,7 +146,8 @@ func (m *machine) nibbleQuads(rows [4]Mem, use func(column int, v vector)) {
 
 // eachAWQStep emits body for every four rows of a chunk, in the order of an intBlock. The body gets what emits their
 // codes, less the zero points and plus weightOffset.
-func (m *machine) eachAWQStep(first, zeros, offsets Mem, depth reg.Register, body func(weights func(func(int, vector)))) {
+func (m *machine) eachAWQStep(first, zeros, offsets Mem, depth reg.Register,
+	body func(weights func(func(int, vector)))) {
 	m.nibbleQuads([4]Mem{zeros, zeros, zeros, zeros}, func(column int, zero vector) {
 		VMOVUPS(m.do(VPSUBB, zero, m.load(m.bits(weightOffset*0x01010101))), offsets.Offset(column*m.bytes()))
 	})

@@ -9,6 +9,7 @@ import (
 	"regexp"
 
 	. "github.com/mmcloughlin/avo/build"
+	"github.com/mmcloughlin/avo/reg"
 )
 
 // A format says how many elements share a scale.
@@ -31,7 +32,10 @@ func main() {
 	if !ok {
 		log.Fatalf("unknown instruction set %q", *name)
 	}
-	if !m.wide { // AVX-512 borrows these
+	if m.wide {
+		m.pairs()
+		vendor()
+	} else { // AVX-512 borrows these
 		m.gather()
 		floatControl()
 		for _, f := range formats {
@@ -71,6 +75,16 @@ func refuseHighRegisters(path string) {
 	if line := regexp.MustCompile(`.*\b[XY](1[6-9]|[23]\d)\b.*`).Find(text); line != nil {
 		log.Fatalf("%s needs more than 16 vector registers: %s", path, line)
 	}
+}
+
+// vendor writes what returns the first four letters of the maker's name.
+func vendor() {
+	TEXT("vendor", NOSPLIT, "func() uint32")
+	XORL(reg.EAX, reg.EAX)
+	XORL(reg.ECX, reg.ECX)
+	CPUID()
+	Store(reg.EBX, ReturnIndex(0))
+	RET()
 }
 
 // floatControl writes the accessors of MXCSR.

@@ -44,7 +44,8 @@ type adder func(factors func(row int) (a, b vector))
 
 // direct emits a direct product, with a body for each number of rows.
 // Up to heldRows of them keep their sums in registers.
-func (m *machine) direct(name string, mostRows, heldRows int, body func(height int, x rowCursor, scales Mem, add adder)) {
+func (m *machine) direct(name string, mostRows, heldRows int,
+	body func(height int, x rowCursor, scales Mem, add adder)) {
 	m.kernel(name, productRows+"scales []float32, "+fp4Source, func() {
 		for height := 1; height <= mostRows; height++ {
 			CMPQ(argument("rows"), U32(height))
