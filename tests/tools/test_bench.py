@@ -25,6 +25,7 @@ def quick(monkeypatch):
         "FIRST_CALL": (small, (4, 64, 256)),
         "MIXTURES_CONTEST": ((5, 9, 3, 256, 64),),
         "CPU_DECODE": small,
+        "CPU_BATCHES": ((16, 64, 256),),
         "CPU_QUANTIZE": (4, 64),
     }.items():
         monkeypatch.setattr(sets, name, value)
@@ -72,7 +73,7 @@ def test_a_model_is_timed_through_generate_and_checked(bench, device, monkeypatc
 def test_every_operation_is_timed_and_checked(bench, device, op):
     (row,), table = bench("3,64,256", "--op", op, device=device)
     assert (row["op"], row["shape"], row["failure"]) == (op, [3, 64, 256], None)
-    assert 0 < row["error"] < 2**-8
+    assert 0 < row["error"] < (2**-6 if "int8" in op else 2**-8)
     assert list(row["yardstick_us"]) == (["bf16"] if device == "cuda" else ["bf16", "fp32"])
     assert row["speedup"] == pytest.approx(min(row["yardstick_us"].values()) / row["us"])
     assert row["tflop_per_s"] * row["us"] == pytest.approx(2 * 3 * 64 * 256 / 1e6)
@@ -81,12 +82,17 @@ def test_every_operation_is_timed_and_checked(bench, device, op):
 
 @pytest.mark.parametrize(
     ("name", "count"),
-    [("demo", 2), ("quantize", 6), ("gemv", 1), ("awq-dequantize", 1), ("host", 2), ("host-gaps", 2), ("cpu", 6)],
+    [("demo", 2), ("quantize", 6), ("gemv", 1), ("awq-dequantize", 1), ("host", 2), ("host-gaps", 2), ("cpu", 9)],
 )
 def test_sets_run(bench, device, name, count):
     rows, _ = bench(name, device=device)
     assert [row["failure"] for row in rows] == [None] * count
     assert all(row["speedup"] > 0 for row in rows)
+
+
+def test_decoding_on_a_cpu_shows_the_speed_of_reading(bench):
+    (row, _), table = bench("cpu:mxfp4")
+    assert f"{row['read_us'] / row['us']:.0%} of the speed of reading" in table
 
 
 @pytest.mark.cuda

@@ -58,10 +58,13 @@ def decode_awq(qweight: Tensor, scales: Tensor, qzeros: Tensor, columns: Tensor)
 def judge_product(y: Tensor, x: Tensor, w: Tensor, precision: str = "exact", rounds_x: bool = False) -> Verdict:
     """Every element of y is x @ w.T within the promised bound. FP8 promises none, and gets one that suits its sums."""
     want, info = x @ w.T, torch.finfo(y.dtype)
-    summing = x.shape[-1] * 2.0**-27 if precision == "exact" else 2.0**-11
+    summing = 2.0**-11 if precision == "fp8" else x.shape[-1] * 2.0**-27
     bound = info.eps / 2 * want.abs().clamp(min=info.smallest_normal) + summing * (x.abs() @ w.abs().T)
     if rounds_x:  # to E4M3: about nine standard deviations
         bound += (x.square() @ w.square().T).sqrt() / 4
+    if precision == "int8" and not y.is_cuda:  # the same for steps of 1/127 of a block's largest
+        largest = F.max_pool1d(x.abs(), 32, ceil_mode=True).repeat_interleave(32, -1)[:, : x.shape[-1]]
+        bound += (largest.square() @ w.square().T).sqrt() / 48
     return Verdict(bool(((y.double() - want).abs() <= bound).all()), _relative_error(y, want))
 
 

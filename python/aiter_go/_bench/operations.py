@@ -19,6 +19,7 @@ W4A4 = ("fused", "a4w4", "packed")
 NAMES = (
     *(kind + layout + precision for kind in W4A4 for layout in ("", "-plain") for precision in ("", "-fp8")),
     *("mxfp4", "mxfp4-plain", "mxfp4-fp8", "mxfp4-plain-fp8", "nvfp4", "awq"),
+    *("mxfp4-int8", "mxfp4-plain-int8", "nvfp4-int8", "awq-int8"),
 )
 
 
@@ -36,7 +37,7 @@ class Operation:
     def named(cls, name: str) -> "Operation":
         kind, *options = name.split("-")
         shuffled = "plain" not in options and _format_of(kind).shuffles_dense
-        return cls(kind, shuffled, "fp8" if "fp8" in options else "exact")
+        return cls(kind, shuffled, next((option for option in options if option != "plain"), "exact"))
 
     @property
     def format(self) -> Format:

@@ -38,8 +38,15 @@ def _line(row: Row) -> str:
     # Where the yardstick is a floor, targets are stated as multiples of its time.
     floor = row["speedup"] and not row["tflop_per_s"] and row["axes"] not in _MODEL_AXES
     multiple = f"{1 / row['speedup']:.2f}x the time" if floor else None
-    notes = "; ".join(filter(None, [row["failure"], multiple, row["plan"]]))
+    notes = "; ".join(filter(None, [row["failure"], multiple, row["plan"], _reading(row)]))
     return _LINE.format(shape, *figures, against, notes).rstrip()
+
+
+def _reading(row: Row) -> str | None:
+    if not row.get("read_us"):
+        return None
+    share = row["read_us"] / row["us"]
+    return f"{share:.0%} of the speed of reading, {row['gb_per_s'] / share:.1f} GB/s"
 
 
 def _summary(section: Sequence[Row]) -> Iterator[str]:

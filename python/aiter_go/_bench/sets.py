@@ -29,6 +29,7 @@ AWQ_DEQUANTIZE = ((4096, 4096), (4096, 14336), (8192, 28672))
 QUANTIZE = (4096, 8192)
 FIRST_CALL = (CONTEST[0], CONTEST[1], CONTEST[5], PREFILL[1])
 CPU_DECODE, CPU_QUANTIZE = (1, 12288, 8192), (4096, 4096)
+CPU_BATCHES = ((16, 4096, 4096), (512, 4096, 4096))
 MIXTURES = {
     "gpt-oss": mixtures.Sizes(32, 4, 2880, 2880),  # gpt-oss-20b
     "qwen3": mixtures.Sizes(128, 8, 2048, 768),  # Qwen3-30B-A3B
@@ -59,7 +60,7 @@ SETS = {
     "host": "host time of eager calls in a tight loop",
     "host-gaps": "the same with pauses between calls",
     "first-call": "first calls with an empty kernel cache",
-    "cpu": "decoding in each format, a larger M, and quantize",
+    "cpu": "each format at M = 1, 16 and 512, and quantize",
     "model": "generate after optimize, on Llama 3 8B's shape with random weights",
     "model-gpt-oss": "the same on gpt-oss-20b's shape",
     "model-qwen3-moe": "the same on Qwen3-30B-A3B's shape",
@@ -132,10 +133,12 @@ class Selection:
                 texts = model.shapes(name, tuple(self.ms))
                 yield from (model.Generation(op, shape, *where, name, texts) for shape in texts)
             case "cpu":
-                yield Product(op, CPU_DECODE, *where)
+                yield Product(op, CPU_DECODE, *where, with_read=True)
                 if op == "fused":
                     yield Product(op, CONTEST[5], *where)
                     yield Quantizer("quantize", CPU_QUANTIZE, *where)
+                else:
+                    yield from (Product(op, shape, *where) for shape in CPU_BATCHES)
             case _:
                 shapes = {"demo": CONTEST[1:2], "contest": CONTEST, "decode": DECODE, "prefill": PREFILL}
                 yield from (Product(op, shape, *where) for shape in shapes.get(name) or [parse_integers(name)])

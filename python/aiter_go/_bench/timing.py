@@ -27,6 +27,7 @@ REPLAY_BUDGET_MS = 50.0  # per side
 MIN_REPLAYS, MAX_REPLAYS = 3, 21
 SUSTAINED_MS = 400.0  # an H100 settles at its power limit within half of this
 CPU_ROUNDS, CPU_BURST_SECONDS = 5, 0.06
+TORCH_GRAIN = 32768  # the least elements for which torch takes a thread
 
 
 class Timing(NamedTuple):
@@ -145,13 +146,15 @@ def run_between_events(calls: Sequence[Call]) -> list[float]:
 
 
 def _time_calls(sides: Sequence[Side], results: list[deque[Any]]) -> list[list[float]]:
-    """Turns are bursts that begin with an untimed call, because torch's threads spin for a while after their work."""
+    """As in a model, each call follows one of torch's parallel operators, after which its threads spin for a while."""
+    other_work = torch.ones(TORCH_GRAIN * torch.get_num_threads()).neg_
     turns = [(itertools.cycle(side), kept, list[float]()) for side, kept in zip(sides, results, strict=True)]
     for _ in range(CPU_ROUNDS):
         for calls, kept, samples in turns:
             next(calls)()
             deadline = time.perf_counter() + CPU_BURST_SECONDS
             for call in itertools.islice(calls, MAX_CALLS):
+                other_work()
                 timing = time_on_host(call)
                 samples.append(timing.microseconds)
                 kept.append(timing.result)
