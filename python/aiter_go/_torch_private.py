@@ -1,4 +1,4 @@
-"""All that the operators take from torch's private modules, so that a new torch is checked against one file."""
+"""What operators and layers take from torch's private modules, so that a new torch is checked against one file."""
 
 import torch
 from torch.autograd import forward_ad

@@ -5,6 +5,7 @@ import graphlib
 from pathlib import Path
 
 import aiter_go
+from aiter_go._formats import FORMATS
 
 ROOT = Path(aiter_go.__file__).parent
 ORDER = ["_ops", "_formats", "_nn", "_quantize", "_checkpoints", "_integrations", "_models", "_cli"]
@@ -36,6 +37,16 @@ def test_no_package_imports_a_later_one():
     pairs = [(module, used) for module, uses in GRAPH.items() for used in uses if rank(used) is not None]
     assert pairs
     assert [(module, used) for module, used in pairs if rank(used) > rank(module)] == []
+
+
+def test_only_a_formats_own_code_asks_for_it_by_name():
+    def asks(node):
+        sides = [node.left, *node.comparators] if isinstance(node, ast.Compare) else []
+        parts = [part for side in sides for part in getattr(side, "elts", [side])]
+        return any(isinstance(part, ast.Constant) and part.value in FORMATS for part in parts)
+
+    trees = {module: ast.parse(file.read_text()) for module, file in FILES.items() if "._formats." not in module}
+    assert [(module, node.lineno) for module, tree in trees.items() for node in ast.walk(tree) if asks(node)] == []
 
 
 def test_no_circle():

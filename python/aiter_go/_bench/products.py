@@ -9,7 +9,7 @@ from torch import Tensor
 
 from aiter_go._bench import check, timing
 from aiter_go._bench.cases import DTYPES, Case, Measurement
-from aiter_go._bench.operations import Operation
+from aiter_go._bench.operations import W4A4, Operation
 from aiter_go._bench.streams import read
 
 
@@ -42,7 +42,7 @@ class Layer:
         rows = check.sample(len(x), x.device)
         decoded_x = self.operation.decode_activations(x[rows])
         precision = self.operation.precision
-        rounds_x = precision == "fp8" and self.operation.kind == "mxfp4"
+        rounds_x = precision == "fp8" and self.operation.kind not in W4A4
         return check.judge_product(y[rows][:, self.columns], decoded_x, self.decoded, precision, rounds_x)
 
 

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from aiter_go._torch_private import without_subclass_functions
+
 
 def _refuse(*_: Any) -> NoReturn:
     raise RuntimeError(
@@ -37,7 +39,7 @@ class DecodedWeight(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # Having this method also keeps nn.TransformerEncoderLayer off the fused path that skips `forward`.
-        with torch._C.DisableTorchFunctionSubclass():
+        with without_subclass_functions():
             return func(*args, **kwargs or {})
 
     @classmethod

@@ -7,8 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from aiter_go import _ops
-from aiter_go._experts import Activation
 from aiter_go._formats import KernelLayout
 from aiter_go._formats.base import INPUT_STEPS, TILE
 from aiter_go._nn.linear import QuantizedLinear
@@ -49,15 +47,12 @@ class GatedProduct(PackedProduct):
     """`function` of the first half of a product's outputs times the second half, within its kernel."""
 
     def __init__(self, product: PackedProduct, function: str) -> None:
-        layout, held = product.layout, product.held
-        super().__init__(layout, held, product.bias)
+        super().__init__(product.layout, product.held, product.bias)
+        self.function = function
         self.kind += (function,)
-        scales = held["scales"].view(torch.float8_e4m3fn) if layout.scheme.format == "nvfp4" else held["scales"]
-        weights = held["codes"], scales, held["zeros"], held["global_scale"], self.bias
-        self.arguments = *weights, layout.flags, 1.0, *Activation(function), layout.precision
 
     def __call__(self, x: Tensor) -> Tensor:
-        return _ops.gated_gemm("x codes scales zeros", x, *self.arguments)
+        return self.layout.gated_product(x, self.held, self.bias, self.function)
 
 
 def join(layers: Sequence[Any]) -> FloatProduct | PackedProduct | None:
@@ -82,7 +77,7 @@ def join(layers: Sequence[Any]) -> FloatProduct | PackedProduct | None:
             return None
     held = dict(first._buffers)
     for role in tensors[0].keys() & _BY_OUTPUT:
-        held[role] = _gather([each[role] for each in tensors], 1 if first.format == "awq" else 0)
+        held[role] = _gather([each[role] for each in tensors], layout.spec.rows_axis)
     if "global_scale" in tensors[0] and len({float(layer.global_scale) for layer in layers}) > 1:
         held["global_scale"] = torch.cat([layer.global_scale.expand(layer.out_features) for layer in layers])
     return PackedProduct(layout, held, _bias(layers))

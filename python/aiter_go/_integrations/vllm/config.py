@@ -72,7 +72,8 @@ class AiterGoConfig(QuantizationConfig):
         return self.loading.method(layer, prefix, self.packed_modules_mapping)
 
     def get_cache_scale_mapper(self) -> Any:
-        return (getattr(self.loading, "stock", None) or super()).get_cache_scale_mapper()
+        stock = getattr(self.loading, "stock", None)
+        return stock.get_cache_scale_mapper() if stock else super().get_cache_scale_mapper()
 
 
 def register() -> None:

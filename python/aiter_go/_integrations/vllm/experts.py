@@ -134,7 +134,7 @@ class AiterGoMoEMethod(FusedMoEMethodBase):
         packed = source.read(self.device)
         if packed.tensors.keys() & INPUT_STEPS:
             raise ValueError(f"{source.name} is in act-order or has input scales, unlike the first expert")
-        bias = source.bias and source.bias.mapped
+        bias = None if source.bias is None else source.bias.mapped
         return [
             (source.cut(packed, rows, columns), None if bias is None else bias[rows.start : rows.stop])
             for rows in parts

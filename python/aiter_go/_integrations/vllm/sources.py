@@ -151,7 +151,7 @@ def _quantized(folder: Folder, dtype: torch.dtype, **options: Any) -> Checkpoint
     for key in [key for key in stored if key not in rest]:
         name = re.sub(r"(?<=\.experts)\..*|\.weight$", "", key)
         checkpoint.originals.setdefault(name, []).append(key)
-        if (module := loader.names.module(name)) in mixtures:
+        if (module := loader.names.module(name) or name) in mixtures:
             checkpoint.mixtures[name] = mixtures[module]
         else:
             checkpoint.layers[name] = modules[module]
