@@ -54,8 +54,11 @@ def save(folder, format, kind="llama", layout=None, options=None, **changes):
 
 @contextlib.contextmanager
 def engine(folder, quantization="aiter_go", **options):
+    options = OPTIONS | options
+    # vLLM compiles some functions even in an eager engine, which takes longer than the test.
+    torch.compiler.set_stance("force_eager" if options["enforce_eager"] else "default")
     try:
-        llm = vllm.LLM(str(folder), quantization=quantization, **OPTIONS | options)
+        llm = vllm.LLM(str(folder), quantization=quantization, **options)
         try:
             yield llm
         finally:
@@ -63,6 +66,7 @@ def engine(folder, quantization="aiter_go", **options):
     finally:
         vllm.distributed.cleanup_dist_env_and_memory()
         torch.compiler.reset()
+        torch.compiler.set_stance("default")
 
 
 def methods(llm):

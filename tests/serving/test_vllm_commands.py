@@ -15,6 +15,8 @@ import pytest
 import torch
 
 import tiny
+from aiter_go._bench import engines as timing
+from aiter_go._bench import random_models
 
 
 def post(port, path, **body):
@@ -77,11 +79,15 @@ def test_the_plug_in_loads_little_until_it_is_chosen():
     subprocess.run([sys.executable, "-c", program], check=True)
 
 
+def test_the_benchmarks_models_run(tmp_path):
+    random_models.write(random_models.SHAPES["toy"], "awq", tmp_path)
+    with engines.engine(tmp_path) as llm:
+        assert llm.apply_model(timing._methods) == [{engines.LINEAR: 8}]
+        engines.check(engines.sample(llm), engines.reference(tmp_path))
+
+
+@pytest.mark.cuda
 def test_bench_vllm():
-    """Stock vLLM has no 4-bit kernels for a CPU, which the command must report without losing the other rows."""
-    options = json.dumps({"enforce_eager": True, "kv_cache_memory_bytes": 64 << 20, "max_num_seqs": 4})
-    command = [sys.executable, "-m", "aiter_go", "bench-vllm", "toy", "--together", "--repeats=1", "--engine", options]
-    result = subprocess.run(command, capture_output=True, text=True)
-    (ours,) = [line.split() for line in result.stdout.splitlines() if engines.LINEAR in line] or [result.stderr]
-    assert ours[:3] == ["toy", "nvfp4", "aiter_go"] and all(float(speed) >= 0 for speed in ours[3:7]), ours
-    assert result.returncode == ("stock: FAILED" in result.stderr) == (not engines.ON_GPU)
+    command = [sys.executable, "-m", "aiter_go", "bench-vllm", "toy", "--together", "--repeats=1"]
+    output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+    assert f"8 {engines.LINEAR}" in output and "vs stock" in output

@@ -86,11 +86,12 @@ def _config(shape: Shape, blocks: int) -> Any:
 
 
 def _save_one_block(shape: Shape, format: str, folder: str) -> None:
-    from transformers import AutoModelForCausalLM
+    import transformers
 
+    transformers.logging.disable_progress_bar()
     torch.manual_seed(0)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
-        model = AutoModelForCausalLM.from_config(_config(shape, 1), dtype=torch.bfloat16)
+        model = transformers.AutoModelForCausalLM.from_config(_config(shape, 1), dtype=torch.bfloat16)
     # Random blocks make all tokens alike, which would then choose the same experts. Large embeddings outweigh them.
     torch.nn.init.normal_(model.get_input_embeddings().weight, std=100)
     if format == FLOAT:

@@ -45,13 +45,14 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
             raise ValueError(f"--engine got {args.engine!r}, expected a JSON object")
         if args.logs and not args.logs.is_dir():
             raise ValueError(f"--logs got {str(args.logs)!r}, expected a folder")
+        if not torch.cuda.is_available():
+            raise ValueError("torch finds no CUDA device, which the engines need")
         version = importlib.metadata.version("vllm")
     except (ValueError, importlib.metadata.PackageNotFoundError) as error:
         parser.error(str(error))
 
-    on_gpu = torch.cuda.is_available()
-    load = (Load() if on_gpu else Load(2, 2, 32, 4))._replace(repeats=args.repeats)
-    print(f"{torch.cuda.get_device_name() if on_gpu else 'CPU'}; vLLM {version}; tokens a second")
+    load = Load(repeats=args.repeats)
+    print(f"{torch.cuda.get_device_name()}; vLLM {version}; tokens a second")
     print(_LINE.format("model", "engine", *COLUMNS, "layers"), flush=True)
     results: dict[Case, Result] = {}
     with tempfile.TemporaryDirectory() as folder:

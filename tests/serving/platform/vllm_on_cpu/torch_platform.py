@@ -7,6 +7,8 @@ from vllm_on_cpu import operators
 
 
 class TorchPlatform(CpuPlatform):
+    simple_compile_backend = "eager"  # Inductor would spend minutes in the C++ compiler
+
     @classmethod
     def import_kernels(cls):
         torch.ops._C.init_cpu_memory_env = lambda nodes: None
