@@ -157,6 +157,36 @@ def test_merging_nothing_or_nan_changes_nothing(options):
     ref.assert_same(tiny.logits(model.unload()), tiny.logits(base))
 
 
+@pytest.mark.filterwarnings("error:merging rounds")
+@pytest.mark.parametrize("kind", ["gpt2", "qwen3_moe", "gpt_oss"])
+def test_merging_after_dequantizing_loses_nothing(kind):
+    model = trained(quantized(kind), target_modules="all-linear")
+    want = tiny.logits(model)
+    model.dequantize()
+    assert tiny.distance(tiny.logits(model), want) < 1e-5
+    merged = model.merge_and_unload()
+    assert tiny.distance(tiny.logits(merged), want) < 1e-5
+    assert merged.state_dict().keys() == tiny.model(kind).state_dict().keys()
+
+
+def test_experts_under_an_adapter_are_not_quantized(capsys):
+    model = trained(tiny.model("qwen3_moe", torch.float32), target_modules=[], target_parameters=BOTH)
+    want = tiny.logits(model)
+    aiter_go.quantize_model(model, skip=["self_attn", "lora_*", "lm_head"])
+    assert "experts under an adapter" in capsys.readouterr().err
+    ref.assert_same(tiny.logits(model), want)
+
+
+def test_adapters_that_cannot_work_say_so():
+    model = trained(quantized("qwen3_moe", head=True), target_modules=[], target_parameters=BOTH)
+    want = tiny.logits(model)
+    with pytest.raises(ValueError, match="experts has one on its stacked weights"):
+        model.add_adapter("by layer", peft.LoraConfig(target_modules=["down_proj"], lora_dropout=0.1))
+    ref.assert_same(tiny.logits(model), want)
+    with pytest.warns(UserWarning, match="lm_head, whose packed weights will not train"):
+        model.add_adapter("head", peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"]))
+
+
 def test_preparing_for_training_turns_checkpointing_on():
     for base in (quantized("qwen3_moe").bfloat16(), aiter_go.from_pretrained(tiny.CHECKPOINTS / "gpt-oss")):
         model = peft.prepare_model_for_kbit_training(base)

@@ -74,9 +74,12 @@ def apart(model: nn.Module, projections: Callable[[str], tuple[str, ...] | None]
 
 
 def restore_floats(model: nn.Module, dtype: torch.dtype | None = None) -> None:
-    """Gives the model transformers' own experts again, with the weights decoded to `dtype` or their own."""
+    """Gives the model transformers' own experts again, with the weights decoded to `dtype` or their own.
+
+    Experts with an adapter on their layers stay, since those have no place for it.
+    """
     for name in names_of(model, Mixture):
         mixture: Any = model.get_submodule(name)
-        put_back(
-            model, name, (mixture.apart(False) if isinstance(mixture, StackedExperts) else mixture).as_floats(dtype)
-        )
+        apart = mixture.apart(False) if isinstance(mixture, StackedExperts) else mixture
+        if all(isinstance(layer, nn.Linear) for expert in apart for layer in expert.children()):
+            put_back(model, name, apart.as_floats(dtype))

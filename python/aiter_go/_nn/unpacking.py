@@ -35,8 +35,11 @@ def unpack(model: nn.Module, dtype: torch.dtype | None, conv1d: type) -> None:
         layer = _float_layer(packed, dtype, conv1d)
         for name in names:
             model.set_submodule(name, layer)
-    for block in list(model.modules()):
+    blocks: list[Any] = list(model.modules())
+    for block in blocks:
         _fold_activation_scales(block)
+        if hasattr(block, "_base_was_unpacked"):  # an adapter's layer
+            block._base_was_unpacked()
 
 
 def _float_layer(packed: Any, dtype: torch.dtype | None, conv1d: type) -> nn.Module:

@@ -142,6 +142,8 @@ def _expert_layers(module: nn.Module, name: str) -> list[str]:
 def _experts_obstacle(module: nn.Module, names: list[str], group_size: int | None) -> str | None:
     if other := float_experts.other_state(module):
         return f"experts that also hold {other[0]}"
+    if names[0].endswith(".base_layer"):
+        return "experts under an adapter: merge it first, or add it afterwards"
     if len(names) > 1 or not names[0]:
         return "experts that are not one parent's own"
     _, hidden, inner = float_experts.sizes(module)

@@ -1,6 +1,7 @@
 """peft's LoRA layers, for weights that cannot be added to."""
 
 import contextlib
+import itertools
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -12,8 +13,8 @@ from torch import Tensor, nn
 
 from aiter_go._formats import Packed
 from aiter_go._nn import float_experts
-from aiter_go._nn.experts import DOWN, UP, LowRank
-from aiter_go._nn.linear import QuantizedLinear
+from aiter_go._nn.experts import DOWN, UP, LowRank, Mixture
+from aiter_go._nn.linear import QuantizedLinear, is_conv1d
 from aiter_go._nn.stacked import StackedExperts
 from aiter_go._quantize.nearest import round_again
 
@@ -21,7 +22,7 @@ from aiter_go._quantize.nearest import round_again
 def _warn_of_rounding() -> None:
     warnings.warn(
         "merging rounds the adapted weights to 4 bits again, which loses changes of less than half a step: "
-        "for the adapter's full effect, leave it unmerged, or merge it into the float model and quantize that",
+        "for the adapter's full effect, leave it unmerged, or merge it after model.dequantize()",
         stacklevel=1,  # one place, so that it is shown once
     )
 
@@ -31,10 +32,21 @@ def _replace(layer: QuantizedLinear, packed: Packed) -> None:
     layer._store(packed)
 
 
+def _hand_back(layer: Any, kind: type) -> None:
+    """Makes it peft's own again, over a frozen float layer."""
+    vars(layer).pop("_unmerged", None)
+    layer.get_base_layer().requires_grad_(False)
+    layer.__class__ = kind
+
+
 class Linear(lora.Linear):
     """Merges into a decoded copy, and rounds that. Unmerging puts the old codes back, since rounding has no inverse."""
 
     _unmerged: tuple[Packed, Tensor | None]
+
+    def _base_was_unpacked(self) -> None:
+        self.fan_in_fan_out = is_conv1d(self.base_layer)
+        _hand_back(self, lora.Linear)
 
     def merge(self, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
         names = [name for name in check_adapters_to_merge(self, adapter_names) if name in self.lora_A]
@@ -79,7 +91,7 @@ def stand_in(mixture: Any, name: str) -> nn.Parameter:
     n, k = (hidden, inner) if name == "down_proj" else (inner * (2 if name == "gate_up_proj" else 1), hidden)
     some: Any = next(each for each in mixture.modules() if isinstance(each, (StackedExperts, nn.Linear)))
     dtype = some._dtype if isinstance(some, (StackedExperts, QuantizedLinear)) else some.weight.dtype
-    one = torch.zeros((), dtype=dtype, device=next(mixture.buffers()).device)
+    one = torch.zeros((), dtype=dtype, device=next(itertools.chain(mixture.buffers(), mixture.parameters())).device)
     shape = (count, k, n) if float_experts.is_transposed(mixture.original[0]) else (count, n, k)
     return nn.Parameter(one.expand(shape), requires_grad=False)
 
@@ -95,6 +107,10 @@ class ParamWrapper(lora.ParamWrapper):  # peft knows it by this name
     def _original(self) -> nn.Module:
         experts: Any = self.get_base_layer()
         return experts.original[0]
+
+    def _base_was_unpacked(self) -> None:
+        if not isinstance(self.get_base_layer(), Mixture):
+            _hand_back(self, lora.ParamWrapper)
 
     def get_param(self) -> nn.Parameter:
         return stand_in(self.get_base_layer(), self.parameter_name)

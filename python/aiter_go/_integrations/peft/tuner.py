@@ -8,6 +8,7 @@ import copy
 import functools
 import itertools
 import statistics
+import warnings
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
@@ -15,6 +16,7 @@ from typing import Any
 import transformers
 from peft.tuners import lora
 from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer, check_target_module_exists
+from peft.utils import ModulesToSaveWrapper
 from peft.utils import transformers_weight_conversion as conversion
 from torch import nn
 from transformers.core_model_loading import WeightRenaming
@@ -22,6 +24,7 @@ from transformers.core_model_loading import WeightRenaming
 from aiter_go._integrations.peft import layers
 from aiter_go._integrations.transformers.experts import stored_projections
 from aiter_go._integrations.transformers.names import Names
+from aiter_go._messages import some
 from aiter_go._nn import float_experts, mixtures
 from aiter_go._nn.experts import Experts, Mixture
 from aiter_go._nn.linear import QuantizedLinear
@@ -56,6 +59,11 @@ def _inject(theirs: Callable[..., None], tuner: Any, model: Any, adapter_name: s
     projections = _projections(model, found)
     shares = _shares_named(config, found, projections)
     by_layer = any(shares) and (not shares <= {0, 1} or not _fits_parameters(model, config, found))
+    if by_layer and (wrapped := [name for name in found if name.endswith(".base_layer")]):
+        raise ValueError(
+            f"adapter {adapter_name!r} is for each expert's own layers, but {wrapped[0].partition('.base_layer')[0]} "
+            "has one on its stacked weights: unload that first"
+        )
     if found:
         setattr(config, _BY_LAYER, by_layer)
     if by_layer:
@@ -69,6 +77,21 @@ def _inject(theirs: Callable[..., None], tuner: Any, model: Any, adapter_name: s
             module.__class__ = layers.Linear
         elif type(module) is lora.ParamWrapper and isinstance(module.get_base_layer(), Mixture):
             module.__class__ = layers.ParamWrapper
+    _warn_of_packed_copies(model, adapter_name)
+
+
+def _warn_of_packed_copies(model: nn.Module, adapter_name: str) -> None:
+    wrappers = {name: each for name, each in model.named_modules() if isinstance(each, ModulesToSaveWrapper)}
+    copies = {
+        name: each.modules_to_save[adapter_name]
+        for name, each in wrappers.items()
+        if adapter_name in each.modules_to_save
+    }
+    if packed := [name for name, each in copies.items() if mixtures.has_packed_weights(each)]:
+        warnings.warn(
+            f"modules_to_save has {some(packed)}, whose packed weights will not train: skip it when quantizing",
+            stacklevel=1,
+        )
 
 
 def _projections(model: nn.Module, found: dict[str, Mixture]) -> dict[str, tuple[str, ...]]:
@@ -144,7 +167,10 @@ def _as_parameters(found: dict[str, Mixture]) -> Iterator[None]:
 
 def _unload(theirs: Callable[..., nn.Module], *args: Any, **kwargs: Any) -> nn.Module:
     model = theirs(*args, **kwargs)
-    mixtures.stack_all(model)
+    if mixtures.has_packed_weights(model):
+        mixtures.stack_all(model)
+    else:  # it was dequantized under the adapter
+        mixtures.restore_floats(model)
     return model
 
 
