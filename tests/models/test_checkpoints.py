@@ -45,7 +45,11 @@ def test_kept_checkpoints(name, tmp_path):
     for layer in tiny.packed_layers(model).values():
         assert (layer.format, layer.activations) == (expected["format"], expected["activations"])
 
-    layout = re.search("compressed-tensors|quark|modelopt|awq|gpt-oss", name)[0]
+    if "act-order" in name:  # written in another form: as GPTQ, with zero points of version 2
+        aiter_go.save_pretrained(model, tmp_path)
+        assert tiny.digest(tiny.decoded(aiter_go.from_pretrained(tmp_path))) == expected["weights"]
+        return
+    layout = re.search("compressed-tensors|quark|modelopt|awq|gpt-oss|gptq", name)[0]
     aiter_go.save_pretrained(model, tmp_path, layout=layout)
     before, after = (load_file(folder / "model.safetensors") for folder in (tiny.CHECKPOINTS / name, tmp_path))
     assert before.keys() == after.keys()

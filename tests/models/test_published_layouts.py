@@ -127,6 +127,39 @@ def test_act_order_needs_its_own_layout(folder, tmp_path):
         load(folder)
 
 
+def test_int4_in_bytes(folder):
+    def packer(weight):
+        tensors, decoded = published.pack_quantized(weight)
+        return {
+            "weight": ref.unpack(tensors["weight_packed"]).char() - 8,
+            "weight_scale": tensors["weight_scale"],
+        }, decoded
+
+    settings = published.pack_quantized_config() | {"format": "int-quantized"}
+    want = published.publish(floats(), folder, settings, {LAYERS: packer})
+    assert_same_weights(load(folder), want)
+    with tiny.editing(folder / "model.safetensors") as tensors:
+        tensors[f"{DOWN}.weight"][0, 0] = 8
+    with pytest.raises(ValueError, match=f"{DOWN}.weight or its zero points have values beyond 4 bits"):
+        load(folder)
+
+
+def test_settings_that_transformers_stumbles_over(folder):
+    model = floats(
+        "nemotron_h",
+        layers_block_type=["mamba", "attention"],
+        mamba_num_heads=4,
+        mamba_head_dim=16,
+        n_groups=1,
+        ssm_state_size=16,
+        chunk_size=4,
+    )
+    changes = {"use_mtp": True, "time_step_limit": [0.0, 1e308]}
+    want = published.publish(model, folder, published.MODELOPT, {LAYERS: published.modelopt}, **changes)
+    (folder / "generation_config.json").unlink()
+    assert load(folder).generate(tiny.TOKENS, max_new_tokens=1)[0, -1] == tiny.logits(want)[-1].argmax()
+
+
 def test_autogptqs_files(folder):
     """Its config is a file of its own, and it gives each layer a bias."""
     want = int4("gptq", folder)

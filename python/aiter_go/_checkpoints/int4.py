@@ -17,8 +17,8 @@ _AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]  # the output in each nibble
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # the nibble of each output
 
 
-class UnevenGroups(ValueError):
-    """Its message lacks a subject: the name of the tensor of groups."""
+class BadValues(ValueError):
+    """Has the role of a stored tensor, and what to say after that tensor's name."""
 
 
 def _transpose_nibbles(words: Tensor) -> Tensor:
@@ -49,7 +49,7 @@ def codes_from_awq(codes: Tensor) -> Tensor:
 def to_words(values: Tensor) -> Tensor:
     """Packs values from 0 to 15 along their last axis."""
     values = pad(values, (0, -values.shape[-1] % 8)).to(torch.uint8)
-    return (values[..., ::2] | values[..., 1::2] << 4).contiguous().view(torch.int32)
+    return (values[..., ::2] | values[..., 1::2] << 4).flatten().view(torch.int32).view(*values.shape[:-1], -1)
 
 
 def _reordered(words: Tensor, sources: list[int]) -> Tensor:
@@ -95,7 +95,7 @@ def sort_groups(codes: Tensor, groups: Tensor, group_size: int) -> dict[str, Ten
         return {"codes": codes}
     found, order = groups.sort(stable=True)
     if (found != in_order).any():
-        raise UnevenGroups(f"does not put {group_size} inputs in each group")
+        raise BadValues("groups", f"does not put {group_size} inputs in each group")
     return {"codes": codes[order], "input_order": order.int()}
 
 

@@ -11,7 +11,7 @@ import torch
 
 from aiter_go._checkpoints import fp8
 from aiter_go._checkpoints.files import Entry, Folder
-from aiter_go._checkpoints.int4 import UnevenGroups
+from aiter_go._checkpoints.int4 import BadValues
 from aiter_go._checkpoints.makers import Layer, Maker, Recipe
 from aiter_go._formats import Packed, Scheme
 from aiter_go._formats.packed import as_bytes, check_tensor
@@ -40,8 +40,9 @@ class PackedLayer:
             raise ValueError(f"{self.entries['global_scale']} is {value}, expected a positive number")
         try:
             packed = self.maker.to_packed(stored, self.scheme, *self.shape)
-        except UnevenGroups as error:
-            raise ValueError(f"{self.entries['groups']} {error}") from None
+        except BadValues as error:
+            role, problem = error.args
+            raise ValueError(f"{self.entries[role]} {problem}") from None
         if not self.scheme.spec.has_finite_scales(packed.tensors):
             raise ValueError(f"{self.entries['scales']} holds NaN or infinity, expected finite scales")
         if "input_factors" in stored and not stored["input_factors"].isfinite().all():

@@ -85,6 +85,8 @@ def from_pretrained(
         raise
     loader.check(model, report, resize)
     loader.fill(model)
+    if getattr(config, "use_mtp", False) and model.can_generate():  # MiniMax's is about training, and not `generate`'s
+        model.generation_config.use_mtp = None
     model.name_or_path = model.config.name_or_path = folder.name
     model._loaded_from = str(folder.path.absolute())  # its processors are saved with it
     with contextlib.suppress(FileNotFoundError):  # offline, a model loads without them

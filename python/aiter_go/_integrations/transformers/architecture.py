@@ -1,6 +1,7 @@
 """Turns a checkpoint's configs into transformers' objects."""
 
 import copy
+import math
 import os
 import re
 from pathlib import Path
@@ -79,6 +80,8 @@ def _read(folder: Folder, keywords: dict[str, Any]) -> Any:
     values.pop("quantization_config", None)
     if isinstance(text := values.get("text_config"), dict):
         values["text_config"] = {key: value for key, value in text.items() if key != "quantization_config"}
+    if values.get("time_step_limit") == [0, 1e308]:  # Mamba's infinity, as strict JSON has it: too large for torch
+        values["time_step_limit"] = [0.0, math.inf]
     try:
         config_class = transformers.CONFIG_MAPPING[kind]
         values = config_class._decode_special_floats(values)

@@ -1,5 +1,6 @@
 """transformers renames tensors as it loads them."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from transformers.conversion_mapping import get_model_conversion_mapping
@@ -48,9 +49,16 @@ class Names:
 
     def is_used(self, key: str) -> bool:
         """Whether transformers loads that tensor into the model as it was built."""
+        return bool(self._find(self._tensors, next(self._converted(key), self._renamed(key)), key))
+
+    def holder(self, name: str) -> str | None:
+        """The module that gets that layer's weight as it is. GPTQModel gives experts such modules, in every model."""
+        is_converted = any(self._find(self._tensors, new, new) for new in self._converted(f"{name}.weight"))
+        return None if is_converted else self.module(name)
+
+    def _converted(self, key: str) -> Iterator[str]:
         renamed = self._renamed(key)
-        converted = (each.rename_source_key(renamed) for each in self._converters)
-        return bool(self._find(self._tensors, next((new for new, pattern in converted if pattern), renamed), key))
+        return (new for new, pattern in (each.rename_source_key(renamed) for each in self._converters) if pattern)
 
     def _find(self, names: set[str], renamed: str, original: str) -> str | None:
         candidates = renamed, self._prefix + renamed, renamed.removeprefix(self._prefix), original

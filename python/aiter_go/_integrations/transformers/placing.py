@@ -66,7 +66,7 @@ class Placing:
         self._scale_activations()
 
     def _place_packed(self, name: str) -> None:
-        target = self._expert(name) or (None if self.names.is_converted(name) else self.names.module(name))
+        target = self._expert(name) or self.names.holder(name)
         module = _submodule(self.model, target)
         if target is not None and is_plain_linear(module):
             n, k = float_weight(module).shape

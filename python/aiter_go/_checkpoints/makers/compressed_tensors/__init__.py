@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from aiter_go._checkpoints import int4
+from aiter_go._checkpoints.files import Entry
 from aiter_go._checkpoints.makers.base import (
     Layer,
     Maker,
@@ -22,6 +23,7 @@ from aiter_go._checkpoints.makers.compressed_tensors.packings import MXFP4, NVFP
 from aiter_go._formats import Packed, Scheme, Shapes, Tensors
 
 _FP8 = ("float-quantized", "naive-quantized", "mxfp8-quantized")
+_UNPACKED = ("int-quantized", "naive-quantized")  # int4 beside 8-bit activations, with a byte for each weight
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,8 @@ class CompressedTensors(Maker):
         """None for FP8 weights."""
         weights, by_name = entry["weights"], {packing.name: packing for packing in self._packings.values()}
         expect(entry, "output_activations", None)
+        if (weights.get("num_bits"), weights.get("type", "int")) == (4, "int"):
+            by_name |= dict.fromkeys(_UNPACKED, self._packings[Int4.format])
         packing = by_name.get(expect({"format": entry.get("format") or default_format}, "format", *by_name, *_FP8))
         expect(weights, "num_bits", 4 if packing else 8, within="weights.")
         if packing is None:
@@ -118,9 +122,16 @@ class CompressedTensors(Maker):
         weights, inputs = packing.write_group(scheme)
         return {"targets": targets, "format": packing.name, "weights": weights, "input_activations": inputs}
 
+    def split(self, entries: dict[str, Entry]) -> dict[str, Entry]:
+        """Unpacked codes are called "weight"."""
+        return {
+            f"{name}_packed" if name.endswith(".weight") and entry.mapped.dtype == torch.int8 else name: entry
+            for name, entry in entries.items()
+        }
+
     def format_of(self, found: Tensors) -> str:
         dtypes = {role: tensor.dtype for role, tensor in found.items()}
-        if dtypes.get("codes") == torch.int32 or "shape" in found:
+        if dtypes.get("codes") in (torch.int32, torch.int8) or "shape" in found:
             return Int4.format
         return (NVFP4 if "global_scale" in found or dtypes.get("scales") == NVFP4.scale_dtype else MXFP4).format
 

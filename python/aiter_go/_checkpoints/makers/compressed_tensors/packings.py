@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from aiter_go._checkpoints import int4
 from aiter_go._checkpoints.makers.base import Layer, Settings, expect, int4_scheme, plain_shapes
@@ -126,11 +127,15 @@ class Int4(Packing):
 
     def sizes(self, found: Tensors) -> tuple[int, int]:
         n, words = found["codes"].shape
+        if found["codes"].dtype == torch.int8:
+            return n, words
         return n, int(found["shape"][1]) if "shape" in found and found["shape"].shape == (2,) else 8 * words
 
     def shapes(self, scheme: Scheme, n: int, k: int, found: Tensors) -> Shapes:
         groups = ceil_div(k, scheme.block)
         shapes: Shapes = {"codes": ((n, ceil_div(k, 8)), (torch.int32,)), "scales": ((n, groups), FLOATS)}
+        if found["codes"].dtype == torch.int8:
+            shapes["codes"] = (n, k), (torch.int8,)
         if "zeros" in found and found["zeros"].dtype == torch.int8:  # older versions leave them unpacked
             shapes["zeros"] = (n, groups), (torch.int8,)
         elif "zeros" in found or self.symmetric is False:
@@ -140,11 +145,11 @@ class Int4(Packing):
         return shapes | ({"shape": ((2,), _INDICES)} if "shape" in found else {})
 
     def to_packed(self, stored: Tensors, scheme: Scheme, k: int) -> Tensors:
-        codes, scales = int4.codes_to_awq(stored["codes"].T, k), int4.half_scales(stored["scales"]).T
+        codes, scales = int4.codes_to_awq(_words(stored["codes"]).T, k), int4.half_scales(stored["scales"]).T
         if (zeros := stored.get("zeros")) is None:
             zeros = codes.new_full((len(scales), codes.shape[1]), int4.EIGHTS)
         else:
-            zeros = int4.zeros_to_awq(int4.to_words(zeros.T + 8) if zeros.dtype == torch.int8 else zeros.T)
+            zeros = int4.zeros_to_awq(_words(zeros.T))
         tensors = {"codes": codes, "scales": scales, "zeros": zeros}
         return tensors | (int4.sort_groups(codes, stored["groups"], scheme.block) if "groups" in stored else {})
 
@@ -153,3 +158,12 @@ class Int4(Packing):
         shape = torch.tensor([len(scales), len(codes)])
         zeros = {} if self.symmetric else {"zeros": int4.zeros_from_awq(tensors["zeros"]).T}
         return {"codes": int4.codes_from_awq(codes).T, "scales": scales, "shape": shape} | zeros
+
+
+def _words(values: Tensor) -> Tensor:
+    """Packs them along the last axis, if each has a byte."""
+    if values.dtype != torch.int8:
+        return values
+    if values.min() < -8 or values.max() > 7:
+        raise int4.BadValues("codes", "or its zero points have values beyond 4 bits")
+    return int4.to_words(values + 8)
