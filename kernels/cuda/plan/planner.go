@@ -18,7 +18,7 @@ func (p *Problem) PlannedM() int {
 		return 8
 	case p.Routed(): // the tiles only change with the tokens of each expert
 		return quant.RoundUp(m, max(8, 1<<bits.Len(uint(m-1))/8))
-	case m <= 96:
+	case m <= 192:
 		return quant.RoundUp(m, 16)
 	default:
 		return quant.RoundUp(m, max(32, 1<<bits.Len(uint(m-1))/64))

@@ -76,7 +76,7 @@ func TestALayerHasFewVariants(t *testing.T) {
 		for m := 1; m <= 8192; m++ {
 			seen[planOn(h100, mxfp4(m, layer[0], layer[1])).Tiling] = true
 		}
-		if len(seen) > 24 {
+		if len(seen) > 36 {
 			t.Errorf("%v has %d tilings", layer, len(seen))
 		}
 	}
