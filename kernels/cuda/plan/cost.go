@@ -16,10 +16,10 @@ type Model struct {
 	E4M3Decode, TransposedDecode float64
 	// The waits of a scheduler's only warp in a stage: in any case, for each row of a lane, and what TMA saves.
 	StageWait, StageWaitPerLaneRow, StageWaitSavedByTMA float64
-	// What a warp of experts waits longer for transposed codes.
+	// What a warp of experts waits longer for transposed codes that threads load.
 	TransposedWait float64
-	// The tensor cores' time for a span, for each sum of a thread.
-	TensorCoresPerSum float64
+	// The tensor cores' time for a span: for each sum of a thread, and for each row of a lane.
+	TensorCoresPerSum, TensorCoresPerLaneRow float64
 	// The time to load a kilobyte into one SM, and what each short row of E4M3 scales adds if threads load it.
 	LoadPerKB, LoadPerScaleRow float64
 
@@ -104,11 +104,14 @@ func (c *Model) stage(p *Plan, problem *Problem) float64 {
 	warpsInScheduler := float64(p.RowWarps*p.KWarps*p.CTAsInSM) / 4
 	waiting := c.StageWait + c.StageWaitPerLaneRow*float64(p.LaneRows)
 	usesTMA := p.MayUseTMA() && (problem.Batches == 1 || problem.M > 1) // batches of vectors are not fitted with it
+	if problem.Format.Traits().HasZeros && problem.GroupBlocks == 1 {
+		usesTMA = false
+	}
 	if usesTMA {
 		waiting -= c.StageWaitSavedByTMA
 	}
 	traits, loads := problem.Format.Traits(), c.LoadPerKB*stageKB(p)
-	if traits.Transposed && problem.Routed() {
+	if traits.Transposed && problem.Routed() && !usesTMA {
 		waiting += c.TransposedWait
 	} else if traits.Scales == quant.E4M3Scales && !usesTMA {
 		loads += c.LoadPerScaleRow * float64(p.Rows())
@@ -117,7 +120,7 @@ func (c *Model) stage(p *Plan, problem *Problem) float64 {
 	if problem.Routed() && !usesTMA {
 		instructions *= 1 + c.RoutedThreadLoads
 	}
-	tensorCores := c.TensorCoresPerSum * warpsInScheduler * float64(p.sums())
+	tensorCores := warpsInScheduler * (c.TensorCoresPerSum*float64(p.sums()) + c.TensorCoresPerLaneRow*float64(p.LaneRows))
 	if p.FP8 {
 		tensorCores /= 2
 	}
