@@ -155,7 +155,7 @@ def _measure(work: Callable[[], Any]) -> tuple[Any, float]:
     if not torch.cuda.is_initialized():
         return _by_the_clock(work)
     torch.cuda.synchronize()
-    with profile(activities=[ProfilerActivity.CUDA]) as trace:
+    with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as trace:
         result, elapsed = _by_the_clock(work)
         torch.cuda.synchronize()
     spans = [event.time_range for event in trace.events() or () if event.device_type == DeviceType.CUDA]
