@@ -48,8 +48,8 @@ func deliveryOf(p *plan.Plan, t *task, o *operands) (d delivery) {
 	tokenBytes := t.Gate.Columns(p.Rows()) * o.outType.Bytes()
 	out := t.Out
 	oneMap := t.joinBatches(&out, t.strides.out) && (t.Batches <= 1 || t.X.Rows%p.Tokens == 0) // no tile spans two batches
-	if p.Persistent() && o.vectorStores && !o.weighted && oneMap && suitsTMA(&out) && tokenBytes%128 == 0 &&
-		(p.Schedule == plan.Batched || p.Tokens >= leastBoxedSortedTokens) {
+	if p.Persistent() && o.vectorStores && oneMap && suitsTMA(&out) && tokenBytes%128 == 0 &&
+		(p.Schedule == plan.Batched || (p.Tokens >= leastBoxedSortedTokens && !o.weighted)) {
 		d.boxTokens = boxTokens(p, tokenBytes)
 	}
 	return d

@@ -9,9 +9,16 @@ from aiter_go.ops.triton.gemm.batched.batched_gemm_a16wfp4 import batched_gemm_a
 from aiter_go.ops.triton.gemm.batched.batched_gemm_afp4wfp4 import batched_gemm_afp4wfp4
 
 E4M3 = torch.float8_e4m3fn
-# The last two are large enough for tensor maps, with whole and with ragged tiles.
 BATCHES = [(1, 1, 1, 32), (3, 1, 130, 1024), (5, 7, 33, 70), (16, 20, 512, 128), (2, 3, 5, 6)]
+FP8_SHAPES = [(1, 256, 2048), (4, 130, 128), (33, 64, 2880), (300, 1024, 512), (3, 5, 14)]
+# These are large enough for tensor maps, with whole and with ragged tiles.
 LARGE_BATCHES = [(8, 1024, 1024, 1024), (7, 1000, 1064, 512)]
+LARGE_FP8_SHAPES = [(4096, 4096, 1024), (2001, 4104, 512)]
+
+
+def on_each_device(shapes, large_shapes):
+    on_cuda = [pytest.param("cuda", shape, marks=pytest.mark.cuda) for shape in shapes + large_shapes]
+    return pytest.mark.parametrize(("device", "shape"), [("cpu", shape) for shape in shapes] + on_cuda, ids=str)
 
 
 def batch(b, m, n, k, device):
@@ -24,12 +31,7 @@ def assert_batches(y, x, w):
         ref.assert_product(one, x64, w64)
 
 
-@pytest.mark.parametrize(
-    ("device", "shape"),
-    [("cpu", shape) for shape in BATCHES]
-    + [pytest.param("cuda", shape, marks=pytest.mark.cuda) for shape in BATCHES + LARGE_BATCHES],
-    ids=str,
-)
+@on_each_device(BATCHES, LARGE_BATCHES)
 def test_each_batch_is_its_own_product(device, shape):
     x, (q, scale), w = batch(*shape, device)
     y = batched_gemm_afp4wfp4(q, w[0], scale, w[1])
@@ -74,9 +76,7 @@ def test_batches_must_agree():
         batched_gemm_a16wfp4(x, w, scale, y=torch.empty(2, 3, 8), transpose_bm=True)
 
 
-@pytest.mark.parametrize(
-    "shape", [(1, 256, 2048), (4, 130, 128), (33, 64, 2880), (300, 1024, 512), (3, 5, 14)], ids=str
-)
+@on_each_device(FP8_SHAPES, LARGE_FP8_SHAPES)
 def test_fp8_activations(device, shape):
     m, n, k = shape
     x = (ref.random_floats(m, k, device=device) * 40).to(E4M3)
