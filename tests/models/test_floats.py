@@ -111,10 +111,13 @@ def test_config_keywords_and_subfolder(tmp_path):
     [
         ({"vocab_size": 2**40}, r"tensor model.embed_tokens.weight has shape \[32, 64\], expected \[1099511627776, 64"),
         ({"vision_config": {"depth": 10**9}}, "depth is 1000000000"),
+        ({"num_labels": 10**9}, "num_labels is 1000000000"),
+        ({"num_local_experts": 10**9}, "num_local_experts is 1000000000"),
+        ({"num_local_experts": 60000}, "in layers of 60000 experts"),
     ],
 )
 def test_sizes_are_checked_before_they_are_allocated(changes, message, tmp_path):
-    tiny.model().save_pretrained(tmp_path)
+    tiny.model("mixtral").save_pretrained(tmp_path)
     with tiny.editing(tmp_path / "config.json") as config:
         config.update(changes)
     with pytest.raises(ValueError, match=message):

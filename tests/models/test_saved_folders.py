@@ -61,7 +61,12 @@ def test_the_source_survives_under_any_name(floats, tmp_path, refusal, monkeypat
     shutil.copytree(floats, links, copy_function=os.symlink)  # as in the hub's cache
     for source, target in ((floats, "~/floats"), ("~/floats", floats), (floats, tmp_path / "alias"), (links, floats)):
         assert "would be lost" in refusal("quantize", source, target)
-    assert files(floats) == before
+    assert "would be lost" in refusal("quantize", floats, floats / "absent/..")
+    assert files(floats) == before and not (floats / "absent").exists()
+
+
+def test_an_unknown_users_folder_is_named(floats, out, refusal):
+    assert "~no_such_user/a" in refusal("quantize", floats, out, "--activations", "--calibration", "~no_such_user/a")
 
 
 @pytest.mark.parametrize("name", ["config.json", "model.safetensors", "vocab.txt", "pytorch_model.bin"])
@@ -69,6 +74,7 @@ def test_foreign_files_are_not_replaced(name, floats, out, refusal):
     write(out, {name: '{"database": "mine"}'})
     before = files(out)
     assert f"holds {name}" in refusal("quantize", floats, out) and files(out) == before
+    assert f"holds {name}" in refusal("quantize", floats, out / "absent/..") and files(out) == before
 
 
 def test_companions_travel_and_the_old_ones_go(floats, out, tmp_path):

@@ -1,6 +1,7 @@
 """Which files of a folder belong to its model: those that travel with it, and those that go when it is replaced."""
 
 import filecmp
+import os
 import shutil
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
@@ -63,6 +64,11 @@ def copy_companions(source: Path, target: Path) -> None:
             shutil.copytree(source / name, target / name, copy_function=shutil.copyfile)
         else:
             shutil.copyfile(source / name, target / name)
+
+
+def resolve_target(path: str | os.PathLike[str]) -> Path:
+    """The folder to save in. Unresolved, `m/new/..` would pass for absent until saving has made `m/new`."""
+    return Path(os.path.realpath(os.path.expanduser(path)))
 
 
 def shares_weights(source: Path, target: Path) -> bool:

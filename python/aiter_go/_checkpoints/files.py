@@ -78,7 +78,7 @@ class Folder:
 
     def __init__(self, path: str | os.PathLike[str], subfolder: str | None = None, **hub_options: Any) -> None:
         self.name, self._hub_options = os.fspath(path), hub_options
-        root, self._subfolder = Path(path).expanduser(), Path(subfolder or "")
+        root, self._subfolder = Path(os.path.expanduser(path)), Path(subfolder or "")
         self.path = root / self._subfolder
         self._is_local = root.is_dir() and self.name != ""
         if root.is_file():

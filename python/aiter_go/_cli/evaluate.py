@@ -32,7 +32,7 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     add("--windows", type=size, metavar="N", help="stop after so many (default: at the end of TEXT)")
     add("--json", action="store_true", help="print one JSON object")
     args = parser.parse_args(argv)
-    with models.reporting(parser), args.text.expanduser().open(encoding="utf-8-sig") as stream:
+    with models.reporting(parser), open(os.path.expanduser(args.text), encoding="utf-8-sig") as stream:
         if args.window < 2:
             raise ValueError("--window is 1, expected at least 2")
         model, tokenizer = _load(args)

@@ -66,7 +66,7 @@ def require_text_generation(model: Any) -> None:
 def read_text(file: Path, option: str, characters: int) -> str:
     """The start of a file. The rest may be of any length, and is never read."""
     try:
-        with file.expanduser().open(encoding="utf-8-sig") as stream:
+        with open(os.path.expanduser(file), encoding="utf-8-sig") as stream:
             return stream.read(characters)
     except UnicodeDecodeError as error:
         raise ValueError(f"{option} {file} is not UTF-8 text ({error.reason}): save it as that") from None

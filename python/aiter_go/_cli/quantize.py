@@ -31,13 +31,13 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
             raise ValueError(
                 "with --method nearest, --calibration FILE goes with --format nvfp4 --activations, and they need it"
             )
-        args.out, source = args.out.expanduser(), Folder(args.model, revision=args.revision)
-        recover(args.out)
-        if contents.shares_weights(source.path, args.out):
+        out, source = contents.resolve_target(args.out), Folder(args.model, revision=args.revision)
+        recover(out)
+        if contents.shares_weights(source.path, out):
             raise ValueError(
                 "OUT is MODEL's own folder or holds its float weights, which would be lost: expected another"
             )
-        contents.check_target(args.out)
+        contents.check_target(out)
         contents.fetch_companions(source)
         characters = 64 * (CALIBRATION_TOKENS if nearest else samples.MAX_TOKENS)
         text = args.calibration and models.read_text(args.calibration, "--calibration", characters)
@@ -52,7 +52,7 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
             window = min(WINDOW, getattr(model.config, "max_position_embeddings", WINDOW))
             windows = torch.tensor([tokens], device=model.device).split(window, 1)
             fix_input_scales(model, lambda model: all(model(ids) is not None for ids in windows))
-        save(model, args.out, args.layout, tokenizer, whole=True)
-    size = sum(file.stat().st_size for file in args.out.glob("model*.safetensors"))
+        save(model, out, args.layout, tokenizer, whole=True)
+    size = sum(file.stat().st_size for file in out.glob("model*.safetensors"))
     print(f"Wrote {args.out}: {size / 1e6:.1f} MB of weights{'' if tokenizer else ', no tokenizer'}", file=sys.stderr)
     return 0

@@ -27,7 +27,7 @@ def save_pretrained(
     `layout` is "compressed-tensors" (MXFP4 and NVFP4; their default), "quark" (MXFP4), "modelopt" (NVFP4), "awq", or
     "gpt-oss" (the default for that model's experts). A checkpoint in `path` is replaced once the new one is complete.
     """
-    save(model, Path(path).expanduser(), layout, tokenizer, max_shard_size)
+    save(model, contents.resolve_target(path), layout, tokenizer, max_shard_size)
 
 
 def save(

@@ -12,8 +12,7 @@ import transformers
 
 from aiter_go._checkpoints.files import CONFIG, GENERATION_CONFIG, Folder
 
-MAX_BLOCKS = 1024
-_BLOCKS = re.compile(r"(^|_)(layers|n_layer|depth)$")
+_MAX_COUNTS = {r"(^|_)(layers|n_layer|depth)$": 1024, r"(^|_)experts$": 1 << 16, r"^num_labels$": 1 << 22}  # by key
 _TASKS = {  # by the end of a class's name
     "ForConditionalGeneration": ("IMAGE_TEXT_TO_TEXT", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ"),
     "ForSequenceClassification": ("SEQUENCE_CLASSIFICATION",),
@@ -59,15 +58,16 @@ def _model_class(config: Any) -> Any:
     return None
 
 
-def _check_blocks(file: Path, values: dict[str, Any]) -> None:
+def _check_counts(file: Path, values: dict[str, Any]) -> None:
     """transformers would build them all before any other check."""
     pending = [values]
     while pending:
         for key, value in pending.pop().items():
             if isinstance(value, dict):
                 pending.append(value)
-            elif isinstance(value, int) and value > MAX_BLOCKS and _BLOCKS.search(key):
-                raise ValueError(f"{file}: {key} is {value}, expected at most {MAX_BLOCKS}")
+            for pattern, most in _MAX_COUNTS.items():
+                if isinstance(value, int) and value > most and re.search(pattern, key):
+                    raise ValueError(f"{file}: {key} is {value}, expected at most {most}")
 
 
 def _read(folder: Folder, keywords: dict[str, Any]) -> Any:
@@ -76,7 +76,7 @@ def _read(folder: Folder, keywords: dict[str, Any]) -> Any:
     if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
         known = f"one that transformers {transformers.__version__} knows (a checkpoint's own code is never run)"
         raise ValueError(f"{file}: model_type is {kind!r}, expected {known}")
-    _check_blocks(file, values)
+    _check_counts(file, values)
     values.pop("quantization_config", None)
     if isinstance(text := values.get("text_config"), dict):
         values["text_config"] = {key: value for key, value in text.items() if key != "quantization_config"}

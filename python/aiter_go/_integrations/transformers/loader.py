@@ -61,6 +61,7 @@ class Loader:
     def prepare(self, model: nn.Module) -> None:
         """Puts empty packed layers into `model`."""
         self.started, self.model, self.names = True, model, Names(model)
+        sizes.check_experts(model, self.folder)
         self.widened = _widen(model, self.dtype)
         self.plan = self.choose(model) if self.choose else None
         if self.recipe is not None:  # each may download the weights, so they come after the checks of `choose`

@@ -5,9 +5,24 @@ from typing import Any
 from torch import Tensor
 
 from aiter_go._checkpoints.files import CONFIG, Folder
+from aiter_go._nn import float_experts
 
 # How many numbers a model may have beyond those stored. Masks and tables of positions are made, not loaded.
 MAX_EXTRA_WEIGHTS, MAX_MADE = 1 << 26, 1 << 30
+
+
+def check_experts(model: Any, folder: Folder) -> None:
+    """Comes before each expert gets layers of its own, which take time and memory even on the meta device."""
+    mixtures = [module for module in model.modules() if float_experts.is_float_experts(module)]
+    wanted = sum(weight.numel() for module in mixtures for weight in module.parameters())
+    if wanted <= MAX_EXTRA_WEIGHTS:
+        return
+    if wanted > MAX_EXTRA_WEIGHTS + 2 * (stored := sum(entry.mapped.nbytes for entry in folder.entries().values())):
+        count, hidden, inner = float_experts.sizes(mixtures[0])
+        raise ValueError(
+            f"{folder.path / CONFIG} asks for {wanted:,} weights in layers of {count} experts of sizes {hidden} and "
+            f"{inner}, and the files hold {stored:,} bytes"
+        )
 
 
 def check(model: Any, stored: dict[str, Tensor], folder: Folder) -> None:
