@@ -145,3 +145,39 @@ def test_a_pattern_cannot_stall_loading(pattern, message, monkeypatch):
     monkeypatch.setattr(base, "MAX_MATCH_SECONDS", 0.01)
     with pytest.raises(ValueError, match=message):
         base.matches("model.language_model.layers.10.self_attn.q_proj!", *base.listed({"ignore": [pattern]}, "ignore"))
+
+
+@pytest.mark.parametrize(
+    ("task", "kind", "sizes", "stays_tied"),
+    [("CausalLM", "llama", SMALL | {"tie_word_embeddings": True}, False), ("Seq2SeqLM", "t5", T5, True)],
+)
+def test_a_tied_head_is_packed_and_its_embedding_kept(task, kind, sizes, stays_tied, tmp_path):
+    model = build(task, kind, **sizes).bfloat16()
+    model.save_pretrained(tmp_path / "floats")
+    table = model.get_input_embeddings().weight.clone()
+    aiter_go.quantize_model(model, "nvfp4", head=True).tie_weights()
+    assert isinstance(model.lm_head, aiter_go.QuantizedLinear) and model.config.tie_word_embeddings == stays_tied
+    ref.assert_same(model.get_input_embeddings().weight, table)
+
+    aiter_go.save_pretrained(model, tmp_path / "packed")
+    inputs = {"input_ids": torch.tensor([[3, 1, 4]])} | ({"labels": torch.tensor([[1, 5]])} if kind == "t5" else {})
+    model.config.decoder_start_token_id = 0
+    for same in (
+        aiter_go.from_pretrained(tmp_path / "packed"),
+        aiter_go.from_pretrained(tmp_path / "floats", "nvfp4", head=True),
+    ):
+        same.config.decoder_start_token_id = 0
+        ref.assert_same(same(**inputs).logits, model(**inputs).logits)
+
+
+def test_a_head_that_also_shares_its_bias_stays_in_floats():
+    model = aiter_go.quantize_model(build("MaskedLM", "bert"), head=True)
+    assert in_floats(model) == {"cls.predictions.decoder"}
+
+
+def test_calibrating_a_tied_head_leaves_the_embedding():
+    model = build("CausalLM", "llama", **SMALL | {"tie_word_embeddings": True})
+    table = model.get_input_embeddings().weight.clone()
+    aiter_go.quantize_model(model, "awq", head=True, method="search", data=[torch.randint(32, (2, 16))])
+    assert isinstance(model.lm_head, aiter_go.QuantizedLinear)
+    ref.assert_same(model.get_input_embeddings().weight, table)

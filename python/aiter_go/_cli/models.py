@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser, model_help: str, default_form
     add("--method", choices=METHODS, default="nearest", help="how to round; the last loses least (default: nearest)")
     add("--activations", action=argparse.BooleanOptionalAction, help="quantize activations too (W4A4)")
     add("--skip", action="append", default=[], metavar="GLOB", help="leave these layers in floats; repeatable")
-    add("--head", action="store_true", help="quantize the output layer too, unless it is tied")
+    add("--head", action="store_true", help="quantize the output layer too, also if it is tied")
     add("--group-size", type=size, metavar="G", help="for awq (default: the largest of 128, 64 and 32 that fits)")
     add("--dtype", choices=["bfloat16", "float16", "float32"], help="of activations and of the other weights")
     add("--device", help="cpu, cuda or cuda:N (default: cuda if there is one)")

@@ -35,7 +35,8 @@ def quantize_model(
     The experts of a transformers model are packed too.
     `format` is "mxfp4", "nvfp4" or "awq" (int4 in its layout); `activations` makes the first two W4A4.
     `skip` holds glob patterns for a layer's or a parent's name, from any dot on. A transformers model's output layer
-    and task heads are converted only with `head`, routers and tied weights never.
+    and task heads are converted only with `head`, which leaves an embedding that was tied to it in floats. Routers and
+    other tied weights never are.
     AWQ's `group_size` is by default the largest of 128, 64 and 32 that divides every layer's input. For NVFP4 W4A4,
     `calibrate(model)` runs typical inputs, which fix the input scales; without it each call finds its own, and the
     model cannot be saved. `verbose` prints progress and a summary.

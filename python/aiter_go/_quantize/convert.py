@@ -7,7 +7,7 @@ from torch import nn
 
 from aiter_go._formats import Packed
 from aiter_go._messages import progress
-from aiter_go._nn import mixtures
+from aiter_go._nn import mixtures, ties
 from aiter_go._nn.float_experts import is_float_experts
 from aiter_go._nn.linear import QuantizedLinear, float_weight
 from aiter_go._quantize import nearest
@@ -30,6 +30,8 @@ def apply(model: nn.Module, plan: Plan, verbose: bool, method: Method = nearest.
             layer._store(packed)
             for alias in plan.layers[name]:
                 model.set_submodule(alias, layer)
+            if name in plan.tied_heads:
+                ties.release(model, name)
     mixtures.stack_all(model)
 
 

@@ -28,13 +28,18 @@ def reserved(model: nn.Module, head: bool) -> dict[nn.Module, str]:
         for layer in _widened(module):
             reserve(layer, "the model keeps it in fp32")
     if not head:
+        for output in output_layers(model):
+            reserve(output, "the output layer")
         for module in model.modules():
-            if module is model or _is_pretrained(module):
-                if isinstance(output := getattr(module, "get_output_embeddings", lambda: None)(), nn.Module):
-                    reserve(output, "the output layer")
-                for part in _task_heads(module):
-                    reserve(part, "a task's head")
+            for part in _task_heads(module):
+                reserve(part, "a task's head")
     return reasons
+
+
+def output_layers(model: nn.Module) -> list[nn.Module]:
+    models = [module for module in model.modules() if module is model or _is_pretrained(module)]
+    outputs = [getattr(module, "get_output_embeddings", lambda: None)() for module in models]
+    return [output for output in outputs if isinstance(output, nn.Module)]
 
 
 def _is_pretrained(module: nn.Module) -> bool:

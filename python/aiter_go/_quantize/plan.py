@@ -28,7 +28,8 @@ class Plan:
     # Float experts, with what their layers are called. `layers` has those, which exist once the experts are apart.
     mixtures: dict[str, tuple[str, ...]] = field(default_factory=dict)
     weights: int = 0  # how many numbers `layers` hold
-    float_bytes: int = 0
+    float_bytes: int = 0  # that they free
+    tied_heads: list[str] = field(default_factory=list)  # layers whose weight an embedding shares, and keeps
 
     def summary(self, model: nn.Module) -> str:
         """Once the plan has been carried out."""
@@ -82,6 +83,20 @@ def choose(
     ties = getattr(model, "all_tied_weights_keys", None) or {}
     partners = ties | {source: target for target, source in ties.items()}
 
+    outputs = floats.output_layers(model) if head else []
+
+    def sharers(module: Any, weights: dict[str, Tensor]) -> list[str]:
+        tied = [name for weight in weights.values() for owner, name in owners[weight].items() if owner is not module]
+        keys = [f"{name}.{leaf}" for name in aliases[module] for leaf in weights]
+        return tied or [partners[key].removesuffix(".weight") for key in keys if key in partners]
+
+    def is_tied_head(module: Any) -> bool:
+        """An output layer that shares its weight with embeddings alone, and its bias with nothing."""
+        if module not in outputs or (module.bias is not None and sharers(module, {"bias": module.bias})):
+            return False
+        tied = sharers(module, _weights(module))
+        return bool(tied) and all(isinstance(model.get_submodule(name), nn.Embedding) for name in tied)
+
     def obstacle(module: Any, names: list[str]) -> str | None:
         if isinstance(module, (QuantizedLinear, StackedExperts)):
             return "already quantized"
@@ -93,10 +108,8 @@ def choose(
         elif not is_plain_linear(module):
             return f"a {type(module).__name__}, not a plain linear layer"
         weights = _weights(module)
-        tied = [name for weight in weights.values() for owner, name in owners[weight].items() if owner is not module]
-        keys = [f"{name}.{leaf}" for name in names for leaf in weights]
-        if tied := tied or [partners[key] for key in keys if key in partners]:
-            return f"tied to {tied[0].removesuffix('.weight')}"
+        if (tied := sharers(module, weights)) and not is_tied_head(module):
+            return f"tied to {tied[0]}"
         if module in reserved:
             return reserved[module]
         if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks:
@@ -123,7 +136,9 @@ def choose(
             widths.append(float_weight(module).shape[1])
     if group_size is None:
         group_size = math.gcd(128, *(width for width in widths if width % 32 == 0))
-    sizes = sum(weight.numel() for weight in weights), sum(weight.nbytes for weight in weights)
+    heads = {aliases[module][0]: module for module in outputs if aliases[module][0] in layers and is_tied_head(module)}
+    freed = sum(weight.nbytes for weight in weights) - sum(module.weight.nbytes for module in heads.values())
+    sizes = sum(weight.numel() for weight in weights), freed, list(heads)
     return Plan(Scheme(format, activations, group_size), layers, skipped, mixtures, *sizes)
 
 

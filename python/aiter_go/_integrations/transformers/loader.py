@@ -105,6 +105,8 @@ class Loader:
         for key in [key for key in self.entries if key.endswith(".weight")]:
             name = key.removesuffix(".weight")
             target = self.names.module(name)
+            if target in plan.tied_heads:  # transformers must first give the embedding its weight
+                continue
             if target and plan.layers.get(target) == [target] and not self.names.is_converted(name):
                 taken[target] = self.entries.pop(key)
         for name, entry in taken.items():

@@ -15,6 +15,7 @@ from aiter_go._nn import float_experts, mixtures
 from aiter_go._nn.embedding import is_plain_embedding
 from aiter_go._nn.linear import float_weight, is_conv1d, is_plain_linear
 from aiter_go._nn.scaled_activation import ScaledActivation
+from aiter_go._nn.ties import forget
 
 _ACTIVATION_SCALES = re.compile(r"(.*)\.(act|gelu_impl)\.scales")
 
@@ -141,12 +142,7 @@ class Placing:
                 self.packed[other] = self.packed[source]
                 if is_plain_embedding(self.model.get_submodule(other)):
                     self.packed[other] = self.packed[other].weights_only()
-        for prefix, module in self.model.named_modules():
-            if hasattr(module, "get_expanded_tied_weights_keys"):  # which tie_weights asks again
-                own, start = module.get_expanded_tied_weights_keys(), f"{prefix}." * bool(prefix)
-                module._tied_weights_keys = {key: source for key, source in own.items() if start + key not in ties}
-                kept = module.all_tied_weights_keys.items()
-                module.all_tied_weights_keys = {key: source for key, source in kept if start + key not in ties}
+        forget(self.model, ties)
 
     def _scale_activations(self) -> None:
         for name, entry in self.contents.entries.items():
