@@ -10,6 +10,7 @@ from torch import nn
 
 import aiter_go
 from aiter_go._cli import main
+from aiter_go._formats import FORMATS
 from aiter_go._nn import mixtures
 from aiter_go._nn.stacked import StackedExperts
 from aiter_go._quantize import solver
@@ -89,7 +90,7 @@ def test_each_method_loses_less_than_the_one_before(device, format):
 )
 def test_folds_leave_the_float_model_as_it_was(device, kind, changes, folds, monkeypatch, capsys):
     monkeypatch.setitem(tiny._CONFIGS, kind, tiny._CONFIGS.get(kind, tiny._SIZES))
-    monkeypatch.setattr(solver, "_POWERS", {"nvfp4": (0.5,)})
+    monkeypatch.setattr(type(FORMATS["nvfp4"]), "scale_powers", (0.5,))
     floats, scaled, original = uneven(kind, **changes).to(device), {}, solver.Solver._quantize
 
     def spy(self, group, seen):
@@ -118,7 +119,7 @@ def test_folds_leave_the_float_model_as_it_was(device, kind, changes, folds, mon
 )
 @torch.no_grad()
 def test_experts(device, kind, format, folds, monkeypatch, capsys, tmp_path):
-    monkeypatch.setattr(solver, "_POWERS", {format: (0.25,)})
+    monkeypatch.setattr(type(FORMATS[format]), "scale_powers", (0.25,))
     floats = uneven(kind).to(device)
     model = quantized(floats, format, verbose=True)
     assert f"{folds} sets of channel scales" in capsys.readouterr().err
