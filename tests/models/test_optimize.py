@@ -130,6 +130,16 @@ def test_a_change_of_precision_is_seen():
         assert precision in kinds
 
 
+@pytest.mark.parametrize("format", ["nvfp4", "awq"])
+def test_joined_layers_may_reorder_and_scale_their_input(format, device):
+    """Gate and up agree in that, and q, k and v do not."""
+    plain = decoders.model("llama", format, device, torch.bfloat16, num_hidden_layers=1)
+    block, order, factors = plain.model.layers[0], torch.randperm(64).int(), torch.rand(64).bfloat16() + 0.5
+    for layer in (block.mlp.gate_proj, block.mlp.up_proj, block.self_attn.k_proj):
+        layer.input_order, layer.input_factors = order.to(device), factors.to(device)
+    assert errors(*pair(plain), prompts(device), 2).max() < 0.04
+
+
 def test_joined_layers_may_differ_in_their_global_scales(device):
     plain = decoders.model("llama", "nvfp4", device, torch.bfloat16)
     fast = aiter_go.optimize(copy.deepcopy(plain))

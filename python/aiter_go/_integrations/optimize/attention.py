@@ -1,5 +1,6 @@
 """One token's attention over the static cache, by torch's operators, under a name in transformers' interfaces."""
 
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -17,6 +18,7 @@ BACKENDS = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.E
 # torch's other kernel that takes a mask gives each key head of each text one thread block. On an H200, 8 heads of 256
 # and 4,096 slots take it 12 and 154 us, two products 10 and 17, and cuDNN, which compiles for 0.6 s first, 8 and 11.
 _SHORT_CACHE, _MANY_HEADS = 512, 128
+_ROW_ALIGNMENT = 8  # elements, which cuBLAS's fast kernels need
 
 
 def mask(
@@ -56,7 +58,8 @@ def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mas
     if sinks is not None:  # gpt-oss: each head has one more score, of a token that has no value
         scores = torch.add(attention_mask, rows @ key.mT, alpha=scale)
         sinks = sinks.view(1, key.shape[1], -1, 1).expand(batch, -1, -1, -1)
-        mixed = torch.cat([scores, sinks], -1).softmax(-1)[..., :-1].to(value.dtype) @ value
+        padding = _unseen(scores.dtype, scores.device).expand(*sinks.shape[:3], _ROW_ALIGNMENT - 1)
+        mixed = torch.cat([scores, sinks, padding], -1).softmax(-1)[..., :-_ROW_ALIGNMENT].to(value.dtype) @ value
     elif on_tensor_cores and _suits_cudnn(query, key, value, attention_mask):
         with sdpa_kernel(BACKENDS, set_priority=True):
             mixed = F.scaled_dot_product_attention(query, key, value, attention_mask, scale=scale, enable_gqa=True)
@@ -67,6 +70,12 @@ def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mas
     else:
         mixed = F.scaled_dot_product_attention(rows, key, value, attention_mask, dropout, scale=scale)
     return mixed.reshape(batch, 1, heads, -1), None
+
+
+@functools.cache
+def _unseen(dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A score of no weight. Made in each layer, it would be one more kernel of the graph."""
+    return torch.full((), -torch.inf, dtype=dtype, device=device)
 
 
 def _suits_cudnn(query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor) -> bool:

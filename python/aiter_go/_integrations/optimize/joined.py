@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from aiter_go._formats import KernelLayout
-from aiter_go._formats.base import INPUT_STEPS, TILE
+from aiter_go._formats.base import TILE
 from aiter_go._nn.linear import QuantizedLinear
 
 _BY_OUTPUT = ("codes", "scales", "zeros")
@@ -34,13 +34,8 @@ class PackedProduct:
         return self.layout.product(x, self.held, self.bias)
 
     def can_gate(self, dtype: torch.dtype) -> bool:
-        """Whether it is the bare product of inputs of `dtype`, in which the kernel can pair the halves."""
-        layout, held = self.layout, self.held
-        padded = (layout.n, layout.k) != (layout.out_features, layout.in_features)
-        if padded or layout.n % (2 * TILE) or layout.activations or dtype is torch.float32:
-            return False
-        scales_fit = held["zeros"] is None or held["scales"].dtype in (dtype, torch.float16)
-        return scales_fit and all(held.get(role) is None for role in INPUT_STEPS)
+        """Whether the fast kernels can pair its halves, for inputs of `dtype`."""
+        return not (self.layout.out_features % (2 * TILE) or self.layout.activations or dtype is torch.float32)
 
 
 class GatedProduct(PackedProduct):
