@@ -98,6 +98,7 @@ def required_arguments(row, device="cpu"):
         "quant_mxfp4_hip": [torch.cat([x, -x])],
         "moe_mxfp4_sort": [scale, *ids],
         "mxfp4_moe_sort_fwd": [scale, *ids, K],
+        "mxfp4_moe_sort_hip": [scale.new_zeros(M, 8), scale, *ids, K],
         "shuffle_scale_gemm": [ref.random_bytes(M, 8, device=device)],
         "unshuffle_scale_gemm": [ref.random_bytes(1, 256, device=device)],
         "gemm_a8wfp4": [x.to(torch.float8_e4m3fn), q, None, out[:, :1], scale],

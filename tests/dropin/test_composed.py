@@ -86,6 +86,9 @@ def test_scales_follow_the_sorted_slots(device, rows_for_token):
     assert_bytes(aiter_go.fused_dynamic_mxfp4_quant_moe_sort(x, ids, valid, m, 2, 32), expected("rceil"))
     scale = ref.quantize_mxfp4(x)[1]
     assert_bytes([moe_mxfp4_sort(scale.view(m, rows_for_token, -1), ids, valid, m)], expected("even")[1:])
+    out = torch.ones_like(expected("even")[1])
+    aiter_go.mxfp4_moe_sort_hip(out, scale, ids, valid, m, k)
+    assert_bytes([out], expected("even")[1:])
     with pytest.raises(ValueError, match="token_num"):
         moe_mxfp4_sort(scale, ids, valid, len(scale) + 1)
 

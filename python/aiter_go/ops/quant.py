@@ -17,6 +17,7 @@ __all__ = [
     "get_torch_quant",
     "get_triton_quant",
     "mxfp4_moe_sort_fwd",
+    "mxfp4_moe_sort_hip",
     "per_1x32_f4_quant",
     "per_1x32_f4_quant_hip",
     "per_1x32_f4_quant_triton",
@@ -107,6 +108,17 @@ def mxfp4_moe_sort_fwd(scale: Tensor, sorted_ids: Tensor, num_valid_ids: Tensor,
         raise ValueError(f"scale has shape {list(scale.shape)}, expected rows of {(cols + 31) // 32} for cols={cols}")
     scale = scale.flatten(0, -2)
     return _composed.sort_scales(scale, sorted_ids, num_valid_ids, token_num, max(len(scale) // max(token_num, 1), 1))
+
+
+def mxfp4_moe_sort_hip(
+    out_scale: Tensor, scale: Tensor, sorted_ids: Tensor, num_valid_ids: Tensor, token_num: int, cols: int
+) -> None:
+    """`mxfp4_moe_sort_fwd` into `out_scale`."""
+    out = _composed.scale_bytes("out_scale", out_scale)
+    result = mxfp4_moe_sort_fwd(scale, sorted_ids, num_valid_ids, token_num, cols)
+    if out.shape != result.shape:
+        raise ValueError(f"out_scale has shape {list(out.shape)}, expected {list(result.shape)}")
+    out.copy_(result.view(dtypes.u8))
 
 
 def fused_dynamic_mxfp4_quant_moe_sort(
