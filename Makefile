@@ -5,7 +5,7 @@ STATICCHECK := honnef.co/go/tools/cmd/staticcheck@v0.8.2
 WHEEL_TOOLS := ziglang~=0.17.1 auditwheel~=6.8 patchelf
 ARCH := $(shell uname -m)
 
-# Go's tests compile every CUDA kernel with the NVRTC that came with torch.
+# Go's tests compile CUDA kernels with the NVRTC that came with torch.
 NVRTC = $(abspath $(firstword $(shell ls .venv/lib/python*/site-packages/nvidia/*/lib/libnvrtc.so.1? 2>/dev/null)))
 
 .PHONY: build demo test test-go test-python test-vllm lint lint-go lint-python wheel generate clean tools

@@ -83,7 +83,8 @@ if __name__ == "__main__":
                 write(warm_up, layout, 1, 8)
                 write(folder, layout, blocks, experts)
                 seconds, size, extra = in_new_process(measure, folder, warm_up)
+            memory = f"{size / 1e6:.0f} MB + {extra / 1e6:.0f} MB"
             print(
-                f"{layout}, {blocks} blocks of {experts} experts: {seconds:.2f} s, {size / 1e6:.0f} MB + {extra / 1e6:.0f} MB",
+                f"{layout}, {blocks} blocks of {experts} experts: {seconds:.2f} s, {memory}",
                 flush=True,
             )
