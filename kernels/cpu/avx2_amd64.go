@@ -13,7 +13,13 @@ func setFloatControl(control uint32)
 func roundBlocksMXAVX2(dst []byte, values []float32, factors []float32, pieces int)
 
 //go:noescape
+func splitBlocksMXAVX2(dst []byte, digitStride int, values []float32, factors []float32, blocks int, seen []uint32)
+
+//go:noescape
 func roundBlocksNVAVX2(dst []byte, values []float32, factors []float32, pieces int)
+
+//go:noescape
+func splitBlocksNVAVX2(dst []byte, digitStride int, values []float32, factors []float32, blocks int, seen []uint32)
 
 //go:noescape
 func widenBF16AVX2(dst []float32, src []byte, count int)
@@ -29,6 +35,9 @@ func narrowBF16AVX2(dst []byte, src []float32, count int)
 
 //go:noescape
 func combineAVX2(sums []float32, bias []float32, global float32, alpha float32, beta float32, count int)
+
+//go:noescape
+func sigmoidGateAVX2(dst []float32, gates []float32, ups []float32, limit float32, linear float32, cubic float32, upOffset float32, count int)
 
 //go:noescape
 func addSquaresAVX2(sums []float64, values []float32, count int)

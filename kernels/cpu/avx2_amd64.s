@@ -127,6 +127,142 @@ DATA constant1<>+16(SB)/8, $0x0705030106040200
 DATA constant1<>+24(SB)/8, $0x0f0d0b090e0c0a08
 GLOBL constant1<>(SB), RODATA|NOPTR, $32
 
+// func splitBlocksMXAVX2(dst []byte, digitStride int, values []float32, factors []float32, blocks int, seen []uint32)
+// Requires: AVX, AVX2
+TEXT ·splitBlocksMXAVX2(SB), NOSPLIT, $0-112
+	MOVQ    dst_base+0(FP), AX
+	MOVQ    digitStride+24(FP), CX
+	LEAQ    (AX), AX
+	LEAQ    (AX), DX
+	ADDQ    CX, DX
+	LEAQ    (DX), BX
+	ADDQ    CX, BX
+	LEAQ    (BX), SI
+	ADDQ    CX, SI
+	MOVQ    values_base+32(FP), CX
+	MOVQ    factors_base+56(FP), DI
+	VMOVUPS constant2<>+0(SB), Y0
+	VMOVUPS constant0<>+0(SB), Y1
+	VMOVUPS constant4<>+0(SB), Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	MOVQ    blocks+80(FP), R8
+	SUBQ    $0x00000001, R8
+	JL      done1
+
+loop1:
+	VBROADCASTSS (DI), Y5
+	VPERMPS      (CX), Y0, Y6
+	VMULPS       Y5, Y6, Y6
+	VCVTTPS2DQ   Y6, Y7
+	VORPS        Y7, Y3, Y3
+	VCVTDQ2PS    Y7, Y8
+	VCMPPS       $0x04, Y8, Y6, Y6
+	VORPS        Y6, Y4, Y4
+	VPADDD       Y2, Y7, Y6
+	VXORPS       Y2, Y6, Y6
+	VPSHUFB      constant3<>+0(SB), Y6, Y6
+	VPERMD       Y6, Y1, Y6
+	VEXTRACTI128 $0x01, Y6, X7
+	VMOVQ        X6, (AX)
+	VMOVHPS      X6, (DX)
+	VMOVQ        X7, (BX)
+	VMOVHPS      X7, (SI)
+	VPERMPS      32(CX), Y0, Y6
+	VMULPS       Y5, Y6, Y6
+	VCVTTPS2DQ   Y6, Y7
+	VORPS        Y7, Y3, Y3
+	VCVTDQ2PS    Y7, Y8
+	VCMPPS       $0x04, Y8, Y6, Y6
+	VORPS        Y6, Y4, Y4
+	VPADDD       Y2, Y7, Y6
+	VXORPS       Y2, Y6, Y6
+	VPSHUFB      constant3<>+0(SB), Y6, Y6
+	VPERMD       Y6, Y1, Y6
+	VEXTRACTI128 $0x01, Y6, X7
+	VMOVQ        X6, 8(AX)
+	VMOVHPS      X6, 8(DX)
+	VMOVQ        X7, 8(BX)
+	VMOVHPS      X7, 8(SI)
+	VPERMPS      64(CX), Y0, Y6
+	VMULPS       Y5, Y6, Y6
+	VCVTTPS2DQ   Y6, Y7
+	VORPS        Y7, Y3, Y3
+	VCVTDQ2PS    Y7, Y8
+	VCMPPS       $0x04, Y8, Y6, Y6
+	VORPS        Y6, Y4, Y4
+	VPADDD       Y2, Y7, Y6
+	VXORPS       Y2, Y6, Y6
+	VPSHUFB      constant3<>+0(SB), Y6, Y6
+	VPERMD       Y6, Y1, Y6
+	VEXTRACTI128 $0x01, Y6, X7
+	VMOVQ        X6, 16(AX)
+	VMOVHPS      X6, 16(DX)
+	VMOVQ        X7, 16(BX)
+	VMOVHPS      X7, 16(SI)
+	VPERMPS      96(CX), Y0, Y6
+	VMULPS       Y5, Y6, Y5
+	VCVTTPS2DQ   Y5, Y6
+	VORPS        Y6, Y3, Y3
+	VCVTDQ2PS    Y6, Y7
+	VCMPPS       $0x04, Y7, Y5, Y5
+	VORPS        Y5, Y4, Y4
+	VPADDD       Y2, Y6, Y5
+	VXORPS       Y2, Y5, Y5
+	VPSHUFB      constant3<>+0(SB), Y5, Y5
+	VPERMD       Y5, Y1, Y5
+	VEXTRACTI128 $0x01, Y5, X6
+	VMOVQ        X5, 24(AX)
+	VMOVHPS      X5, 24(DX)
+	VMOVQ        X6, 24(BX)
+	VMOVHPS      X6, 24(SI)
+	ADDQ         $0x00000028, AX
+	ADDQ         $0x00000028, DX
+	ADDQ         $0x00000028, BX
+	ADDQ         $0x00000028, SI
+	ADDQ         $0x00000080, CX
+	ADDQ         $0x00000004, DI
+	SUBQ         $0x00000001, R8
+	JGE          loop1
+
+done1:
+	ADDQ         $0x00000001, R8
+	MOVQ         seen_base+88(FP), AX
+	VEXTRACTI128 $0x01, Y3, X0
+	VORPS        X0, X3, X3
+	VPSHUFD      $0x4e, X3, X0
+	VORPS        X0, X3, X3
+	VPSHUFD      $0xb1, X3, X0
+	VORPS        X0, X3, X3
+	VMOVD        X3, (AX)
+	VEXTRACTI128 $0x01, Y4, X0
+	VORPS        X0, X4, X4
+	VPSHUFD      $0x4e, X4, X0
+	VORPS        X0, X4, X4
+	VPSHUFD      $0xb1, X4, X0
+	VORPS        X0, X4, X4
+	VMOVD        X4, 4(AX)
+	VZEROUPPER
+	RET
+
+DATA constant2<>+0(SB)/8, $0x0000000200000000
+DATA constant2<>+8(SB)/8, $0x0000000600000004
+DATA constant2<>+16(SB)/8, $0x0000000300000001
+DATA constant2<>+24(SB)/8, $0x0000000700000005
+GLOBL constant2<>(SB), RODATA|NOPTR, $32
+
+DATA constant3<>+0(SB)/8, $0x0e0a06020f0b0703
+DATA constant3<>+8(SB)/8, $0x0c0804000d090501
+DATA constant3<>+16(SB)/8, $0x0e0a06020f0b0703
+DATA constant3<>+24(SB)/8, $0x0c0804000d090501
+GLOBL constant3<>(SB), RODATA|NOPTR, $32
+
+DATA constant4<>+0(SB)/8, $0x0080808000808080
+DATA constant4<>+8(SB)/8, $0x0080808000808080
+DATA constant4<>+16(SB)/8, $0x0080808000808080
+DATA constant4<>+24(SB)/8, $0x0080808000808080
+GLOBL constant4<>(SB), RODATA|NOPTR, $32
+
 // func roundBlocksNVAVX2(dst []byte, values []float32, factors []float32, pieces int)
 // Requires: AVX, AVX2
 TEXT ·roundBlocksNVAVX2(SB), NOSPLIT, $0-80
@@ -166,6 +302,92 @@ loop1:
 
 done1:
 	ADDQ $0x00000001, BX
+	VZEROUPPER
+	RET
+
+// func splitBlocksNVAVX2(dst []byte, digitStride int, values []float32, factors []float32, blocks int, seen []uint32)
+// Requires: AVX, AVX2
+TEXT ·splitBlocksNVAVX2(SB), NOSPLIT, $0-112
+	MOVQ    dst_base+0(FP), AX
+	MOVQ    digitStride+24(FP), CX
+	LEAQ    (AX), AX
+	LEAQ    (AX), DX
+	ADDQ    CX, DX
+	LEAQ    (DX), BX
+	ADDQ    CX, BX
+	LEAQ    (BX), SI
+	ADDQ    CX, SI
+	MOVQ    values_base+32(FP), CX
+	MOVQ    factors_base+56(FP), DI
+	VMOVUPS constant2<>+0(SB), Y0
+	VMOVUPS constant0<>+0(SB), Y1
+	VMOVUPS constant4<>+0(SB), Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	MOVQ    blocks+80(FP), R8
+	SUBQ    $0x00000001, R8
+	JL      done1
+
+loop1:
+	VBROADCASTSS (DI), Y5
+	VPERMPS      (CX), Y0, Y6
+	VMULPS       Y5, Y6, Y6
+	VCVTTPS2DQ   Y6, Y7
+	VORPS        Y7, Y3, Y3
+	VCVTDQ2PS    Y7, Y8
+	VCMPPS       $0x04, Y8, Y6, Y6
+	VORPS        Y6, Y4, Y4
+	VPADDD       Y2, Y7, Y6
+	VXORPS       Y2, Y6, Y6
+	VPSHUFB      constant3<>+0(SB), Y6, Y6
+	VPERMD       Y6, Y1, Y6
+	VEXTRACTI128 $0x01, Y6, X7
+	VMOVQ        X6, (AX)
+	VMOVHPS      X6, (DX)
+	VMOVQ        X7, (BX)
+	VMOVHPS      X7, (SI)
+	VPERMPS      32(CX), Y0, Y6
+	VMULPS       Y5, Y6, Y5
+	VCVTTPS2DQ   Y5, Y6
+	VORPS        Y6, Y3, Y3
+	VCVTDQ2PS    Y6, Y7
+	VCMPPS       $0x04, Y7, Y5, Y5
+	VORPS        Y5, Y4, Y4
+	VPADDD       Y2, Y6, Y5
+	VXORPS       Y2, Y5, Y5
+	VPSHUFB      constant3<>+0(SB), Y5, Y5
+	VPERMD       Y5, Y1, Y5
+	VEXTRACTI128 $0x01, Y5, X6
+	VMOVQ        X5, 8(AX)
+	VMOVHPS      X5, 8(DX)
+	VMOVQ        X6, 8(BX)
+	VMOVHPS      X6, 8(SI)
+	ADDQ         $0x00000018, AX
+	ADDQ         $0x00000018, DX
+	ADDQ         $0x00000018, BX
+	ADDQ         $0x00000018, SI
+	ADDQ         $0x00000040, CX
+	ADDQ         $0x00000004, DI
+	SUBQ         $0x00000001, R8
+	JGE          loop1
+
+done1:
+	ADDQ         $0x00000001, R8
+	MOVQ         seen_base+88(FP), AX
+	VEXTRACTI128 $0x01, Y3, X0
+	VORPS        X0, X3, X3
+	VPSHUFD      $0x4e, X3, X0
+	VORPS        X0, X3, X3
+	VPSHUFD      $0xb1, X3, X0
+	VORPS        X0, X3, X3
+	VMOVD        X3, (AX)
+	VEXTRACTI128 $0x01, Y4, X0
+	VORPS        X0, X4, X4
+	VPSHUFD      $0x4e, X4, X0
+	VORPS        X0, X4, X4
+	VPSHUFD      $0xb1, X4, X0
+	VORPS        X0, X4, X4
+	VMOVD        X4, 4(AX)
 	VZEROUPPER
 	RET
 
@@ -254,22 +476,22 @@ TEXT ·narrowBF16AVX2(SB), NOSPLIT, $0-56
 
 loop1:
 	VMOVUPS   (CX), Y0
-	VPMINSD   constant3<>+0(SB), Y0, Y0
-	VPMINUD   constant2<>+0(SB), Y0, Y0
+	VPMINSD   constant6<>+0(SB), Y0, Y0
+	VPMINUD   constant5<>+0(SB), Y0, Y0
 	VPSRLD    $0x10, Y0, Y1
-	VANDPS    constant4<>+0(SB), Y1, Y1
-	VPADDD    constant5<>+0(SB), Y0, Y0
+	VANDPS    constant7<>+0(SB), Y1, Y1
+	VPADDD    constant8<>+0(SB), Y0, Y0
 	VPADDD    Y1, Y0, Y0
 	VPSRLD    $0x10, Y0, Y0
 	VPACKUSDW Y0, Y0, Y0
 	VPERMQ    $0x08, Y0, Y0
 	VMOVUPS   X0, (AX)
 	VMOVUPS   32(CX), Y0
-	VPMINSD   constant3<>+0(SB), Y0, Y0
-	VPMINUD   constant2<>+0(SB), Y0, Y0
+	VPMINSD   constant6<>+0(SB), Y0, Y0
+	VPMINUD   constant5<>+0(SB), Y0, Y0
 	VPSRLD    $0x10, Y0, Y1
-	VANDPS    constant4<>+0(SB), Y1, Y1
-	VPADDD    constant5<>+0(SB), Y0, Y0
+	VANDPS    constant7<>+0(SB), Y1, Y1
+	VPADDD    constant8<>+0(SB), Y0, Y0
 	VPADDD    Y1, Y0, Y0
 	VPSRLD    $0x10, Y0, Y0
 	VPACKUSDW Y0, Y0, Y0
@@ -285,29 +507,29 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant2<>+0(SB)/8, $0xffc00000ffc00000
-DATA constant2<>+8(SB)/8, $0xffc00000ffc00000
-DATA constant2<>+16(SB)/8, $0xffc00000ffc00000
-DATA constant2<>+24(SB)/8, $0xffc00000ffc00000
-GLOBL constant2<>(SB), RODATA|NOPTR, $32
-
-DATA constant3<>+0(SB)/8, $0x7fc000007fc00000
-DATA constant3<>+8(SB)/8, $0x7fc000007fc00000
-DATA constant3<>+16(SB)/8, $0x7fc000007fc00000
-DATA constant3<>+24(SB)/8, $0x7fc000007fc00000
-GLOBL constant3<>(SB), RODATA|NOPTR, $32
-
-DATA constant4<>+0(SB)/8, $0x0000000100000001
-DATA constant4<>+8(SB)/8, $0x0000000100000001
-DATA constant4<>+16(SB)/8, $0x0000000100000001
-DATA constant4<>+24(SB)/8, $0x0000000100000001
-GLOBL constant4<>(SB), RODATA|NOPTR, $32
-
-DATA constant5<>+0(SB)/8, $0x00007fff00007fff
-DATA constant5<>+8(SB)/8, $0x00007fff00007fff
-DATA constant5<>+16(SB)/8, $0x00007fff00007fff
-DATA constant5<>+24(SB)/8, $0x00007fff00007fff
+DATA constant5<>+0(SB)/8, $0xffc00000ffc00000
+DATA constant5<>+8(SB)/8, $0xffc00000ffc00000
+DATA constant5<>+16(SB)/8, $0xffc00000ffc00000
+DATA constant5<>+24(SB)/8, $0xffc00000ffc00000
 GLOBL constant5<>(SB), RODATA|NOPTR, $32
+
+DATA constant6<>+0(SB)/8, $0x7fc000007fc00000
+DATA constant6<>+8(SB)/8, $0x7fc000007fc00000
+DATA constant6<>+16(SB)/8, $0x7fc000007fc00000
+DATA constant6<>+24(SB)/8, $0x7fc000007fc00000
+GLOBL constant6<>(SB), RODATA|NOPTR, $32
+
+DATA constant7<>+0(SB)/8, $0x0000000100000001
+DATA constant7<>+8(SB)/8, $0x0000000100000001
+DATA constant7<>+16(SB)/8, $0x0000000100000001
+DATA constant7<>+24(SB)/8, $0x0000000100000001
+GLOBL constant7<>(SB), RODATA|NOPTR, $32
+
+DATA constant8<>+0(SB)/8, $0x00007fff00007fff
+DATA constant8<>+8(SB)/8, $0x00007fff00007fff
+DATA constant8<>+16(SB)/8, $0x00007fff00007fff
+DATA constant8<>+24(SB)/8, $0x00007fff00007fff
+GLOBL constant8<>(SB), RODATA|NOPTR, $32
 
 // func combineAVX2(sums []float32, bias []float32, global float32, alpha float32, beta float32, count int)
 // Requires: AVX, FMA3
@@ -335,6 +557,147 @@ done1:
 	ADDQ $0x00000008, DX
 	VZEROUPPER
 	RET
+
+// func sigmoidGateAVX2(dst []float32, gates []float32, ups []float32, limit float32, linear float32, cubic float32, upOffset float32, count int)
+// Requires: AVX, AVX2, FMA3
+TEXT ·sigmoidGateAVX2(SB), NOSPLIT, $0-96
+	MOVQ         dst_base+0(FP), AX
+	MOVQ         gates_base+24(FP), CX
+	MOVQ         ups_base+48(FP), DX
+	VBROADCASTSS limit+72(FP), Y0
+	VBROADCASTSS linear+76(FP), Y1
+	VBROADCASTSS cubic+80(FP), Y2
+	VBROADCASTSS upOffset+84(FP), Y3
+	VXORPS       constant9<>+0(SB), Y0, Y4
+	MOVQ         count+88(FP), BX
+	SUBQ         $0x00000008, BX
+	JL           done1
+
+loop1:
+	VMINPS       (CX), Y0, Y5
+	VMINPS       (DX), Y0, Y6
+	VMAXPS       Y6, Y4, Y6
+	VMULPS       Y2, Y5, Y7
+	VFMADD213PS  Y1, Y5, Y7
+	VMULPS       Y7, Y5, Y7
+	VXORPS       constant9<>+0(SB), Y7, Y7
+	VMAXPS       constant11<>+0(SB), Y7, Y7
+	VMINPS       constant10<>+0(SB), Y7, Y7
+	VMULPS       constant12<>+0(SB), Y7, Y8
+	VCVTPS2DQ    Y8, Y8
+	VCVTDQ2PS    Y8, Y9
+	VFNMADD231PS constant13<>+0(SB), Y9, Y7
+	VFNMADD231PS constant14<>+0(SB), Y9, Y7
+	VMOVUPS      constant15<>+0(SB), Y9
+	VFMADD213PS  constant16<>+0(SB), Y7, Y9
+	VFMADD213PS  constant17<>+0(SB), Y7, Y9
+	VFMADD213PS  constant18<>+0(SB), Y7, Y9
+	VFMADD213PS  constant19<>+0(SB), Y7, Y9
+	VFMADD213PS  constant20<>+0(SB), Y7, Y9
+	VFMADD213PS  constant21<>+0(SB), Y7, Y9
+	VFMADD213PS  constant21<>+0(SB), Y7, Y9
+	VPADDD       constant22<>+0(SB), Y8, Y7
+	VPSLLD       $0x17, Y7, Y7
+	VMULPS       Y7, Y9, Y7
+	VADDPS       Y3, Y6, Y6
+	VADDPS       constant21<>+0(SB), Y7, Y7
+	VDIVPS       Y7, Y5, Y5
+	VMULPS       Y6, Y5, Y5
+	VMOVUPS      Y5, (AX)
+	ADDQ         $0x00000020, AX
+	ADDQ         $0x00000020, CX
+	ADDQ         $0x00000020, DX
+	SUBQ         $0x00000008, BX
+	JGE          loop1
+
+done1:
+	ADDQ $0x00000008, BX
+	VZEROUPPER
+	RET
+
+DATA constant9<>+0(SB)/8, $0x8000000080000000
+DATA constant9<>+8(SB)/8, $0x8000000080000000
+DATA constant9<>+16(SB)/8, $0x8000000080000000
+DATA constant9<>+24(SB)/8, $0x8000000080000000
+GLOBL constant9<>(SB), RODATA|NOPTR, $32
+
+DATA constant10<>+0(SB)/8, $0x42b2000042b20000
+DATA constant10<>+8(SB)/8, $0x42b2000042b20000
+DATA constant10<>+16(SB)/8, $0x42b2000042b20000
+DATA constant10<>+24(SB)/8, $0x42b2000042b20000
+GLOBL constant10<>(SB), RODATA|NOPTR, $32
+
+DATA constant11<>+0(SB)/8, $0xc1a00000c1a00000
+DATA constant11<>+8(SB)/8, $0xc1a00000c1a00000
+DATA constant11<>+16(SB)/8, $0xc1a00000c1a00000
+DATA constant11<>+24(SB)/8, $0xc1a00000c1a00000
+GLOBL constant11<>(SB), RODATA|NOPTR, $32
+
+DATA constant12<>+0(SB)/8, $0x3fb8aa3b3fb8aa3b
+DATA constant12<>+8(SB)/8, $0x3fb8aa3b3fb8aa3b
+DATA constant12<>+16(SB)/8, $0x3fb8aa3b3fb8aa3b
+DATA constant12<>+24(SB)/8, $0x3fb8aa3b3fb8aa3b
+GLOBL constant12<>(SB), RODATA|NOPTR, $32
+
+DATA constant13<>+0(SB)/8, $0x3f3180003f318000
+DATA constant13<>+8(SB)/8, $0x3f3180003f318000
+DATA constant13<>+16(SB)/8, $0x3f3180003f318000
+DATA constant13<>+24(SB)/8, $0x3f3180003f318000
+GLOBL constant13<>(SB), RODATA|NOPTR, $32
+
+DATA constant14<>+0(SB)/8, $0xb95e8083b95e8083
+DATA constant14<>+8(SB)/8, $0xb95e8083b95e8083
+DATA constant14<>+16(SB)/8, $0xb95e8083b95e8083
+DATA constant14<>+24(SB)/8, $0xb95e8083b95e8083
+GLOBL constant14<>(SB), RODATA|NOPTR, $32
+
+DATA constant15<>+0(SB)/8, $0x39500d0139500d01
+DATA constant15<>+8(SB)/8, $0x39500d0139500d01
+DATA constant15<>+16(SB)/8, $0x39500d0139500d01
+DATA constant15<>+24(SB)/8, $0x39500d0139500d01
+GLOBL constant15<>(SB), RODATA|NOPTR, $32
+
+DATA constant16<>+0(SB)/8, $0x3ab60b613ab60b61
+DATA constant16<>+8(SB)/8, $0x3ab60b613ab60b61
+DATA constant16<>+16(SB)/8, $0x3ab60b613ab60b61
+DATA constant16<>+24(SB)/8, $0x3ab60b613ab60b61
+GLOBL constant16<>(SB), RODATA|NOPTR, $32
+
+DATA constant17<>+0(SB)/8, $0x3c0888893c088889
+DATA constant17<>+8(SB)/8, $0x3c0888893c088889
+DATA constant17<>+16(SB)/8, $0x3c0888893c088889
+DATA constant17<>+24(SB)/8, $0x3c0888893c088889
+GLOBL constant17<>(SB), RODATA|NOPTR, $32
+
+DATA constant18<>+0(SB)/8, $0x3d2aaaab3d2aaaab
+DATA constant18<>+8(SB)/8, $0x3d2aaaab3d2aaaab
+DATA constant18<>+16(SB)/8, $0x3d2aaaab3d2aaaab
+DATA constant18<>+24(SB)/8, $0x3d2aaaab3d2aaaab
+GLOBL constant18<>(SB), RODATA|NOPTR, $32
+
+DATA constant19<>+0(SB)/8, $0x3e2aaaab3e2aaaab
+DATA constant19<>+8(SB)/8, $0x3e2aaaab3e2aaaab
+DATA constant19<>+16(SB)/8, $0x3e2aaaab3e2aaaab
+DATA constant19<>+24(SB)/8, $0x3e2aaaab3e2aaaab
+GLOBL constant19<>(SB), RODATA|NOPTR, $32
+
+DATA constant20<>+0(SB)/8, $0x3f0000003f000000
+DATA constant20<>+8(SB)/8, $0x3f0000003f000000
+DATA constant20<>+16(SB)/8, $0x3f0000003f000000
+DATA constant20<>+24(SB)/8, $0x3f0000003f000000
+GLOBL constant20<>(SB), RODATA|NOPTR, $32
+
+DATA constant21<>+0(SB)/8, $0x3f8000003f800000
+DATA constant21<>+8(SB)/8, $0x3f8000003f800000
+DATA constant21<>+16(SB)/8, $0x3f8000003f800000
+DATA constant21<>+24(SB)/8, $0x3f8000003f800000
+GLOBL constant21<>(SB), RODATA|NOPTR, $32
+
+DATA constant22<>+0(SB)/8, $0x0000007f0000007f
+DATA constant22<>+8(SB)/8, $0x0000007f0000007f
+DATA constant22<>+16(SB)/8, $0x0000007f0000007f
+DATA constant22<>+24(SB)/8, $0x0000007f0000007f
+GLOBL constant22<>(SB), RODATA|NOPTR, $32
 
 // func addSquaresAVX2(sums []float64, values []float32, count int)
 // Requires: AVX, FMA3
@@ -403,13 +766,13 @@ TEXT ·scalesE8M0AVX2(SB), NOSPLIT, $0-72
 	MOVQ         ahead+64(FP), DX
 	VBROADCASTSS skip+56(FP), Y0
 	VPSLLD       $0x03, Y0, Y0
-	VMOVUPS      constant6<>+0(SB), Y1
+	VMOVUPS      constant23<>+0(SB), Y1
 	VPSUBD       Y0, Y1, Y1
-	VMOVUPS      constant7<>+0(SB), Y2
+	VMOVUPS      constant24<>+0(SB), Y2
 	VPSUBD       Y0, Y2, Y2
-	VMOVUPS      constant8<>+0(SB), Y3
+	VMOVUPS      constant25<>+0(SB), Y3
 	VPSUBD       Y0, Y3, Y3
-	VMOVUPS      constant9<>+0(SB), Y4
+	VMOVUPS      constant26<>+0(SB), Y4
 	VPSUBD       Y0, Y4, Y0
 	MOVQ         blocks+48(FP), BX
 	SUBQ         $0x00000008, BX
@@ -419,98 +782,98 @@ loop1:
 	VMOVUPS    (CX), Y4
 	VPSLLVD    Y1, Y4, Y4
 	VPSRLD     $0x01, Y4, Y4
-	VANDPS     constant11<>+0(SB), Y4, Y4
-	VPMAXSD    constant10<>+0(SB), Y4, Y4
+	VANDPS     constant28<>+0(SB), Y4, Y4
+	VPMAXSD    constant27<>+0(SB), Y4, Y4
 	VMOVUPS    Y4, (AX)
 	VMOVUPS    32(CX), Y4
 	VPSLLVD    Y1, Y4, Y4
 	VPSRLD     $0x01, Y4, Y4
-	VANDPS     constant11<>+0(SB), Y4, Y4
-	VPMAXSD    constant10<>+0(SB), Y4, Y4
+	VANDPS     constant28<>+0(SB), Y4, Y4
+	VPMAXSD    constant27<>+0(SB), Y4, Y4
 	VMOVUPS    Y4, 32(AX)
 	VMOVUPS    (CX), Y4
 	VPSLLVD    Y2, Y4, Y4
 	VPSRLD     $0x01, Y4, Y4
-	VANDPS     constant11<>+0(SB), Y4, Y4
-	VPMAXSD    constant10<>+0(SB), Y4, Y4
+	VANDPS     constant28<>+0(SB), Y4, Y4
+	VPMAXSD    constant27<>+0(SB), Y4, Y4
 	VMOVUPS    Y4, 64(AX)
 	VMOVUPS    32(CX), Y4
 	VPSLLVD    Y2, Y4, Y4
 	VPSRLD     $0x01, Y4, Y4
-	VANDPS     constant11<>+0(SB), Y4, Y4
-	VPMAXSD    constant10<>+0(SB), Y4, Y4
+	VANDPS     constant28<>+0(SB), Y4, Y4
+	VPMAXSD    constant27<>+0(SB), Y4, Y4
 	VMOVUPS    Y4, 96(AX)
 	VMOVUPS    (CX), Y4
 	VPSLLVD    Y3, Y4, Y4
 	VPSRLD     $0x01, Y4, Y4
-	VANDPS     constant11<>+0(SB), Y4, Y4
-	VPMAXSD    constant10<>+0(SB), Y4, Y4
+	VANDPS     constant28<>+0(SB), Y4, Y4
+	VPMAXSD    constant27<>+0(SB), Y4, Y4
 	VMOVUPS    Y4, 128(AX)
 	VMOVUPS    32(CX), Y4
 	VPSLLVD    Y3, Y4, Y4
 	VPSRLD     $0x01, Y4, Y4
-	VANDPS     constant11<>+0(SB), Y4, Y4
-	VPMAXSD    constant10<>+0(SB), Y4, Y4
+	VANDPS     constant28<>+0(SB), Y4, Y4
+	VPMAXSD    constant27<>+0(SB), Y4, Y4
 	VMOVUPS    Y4, 160(AX)
 	VMOVUPS    (CX), Y4
 	VPSLLVD    Y0, Y4, Y4
 	VPSRLD     $0x01, Y4, Y4
-	VANDPS     constant11<>+0(SB), Y4, Y4
-	VPMAXSD    constant10<>+0(SB), Y4, Y4
+	VANDPS     constant28<>+0(SB), Y4, Y4
+	VPMAXSD    constant27<>+0(SB), Y4, Y4
 	VMOVUPS    Y4, 192(AX)
 	VMOVUPS    32(CX), Y4
 	VPSLLVD    Y0, Y4, Y4
 	VPSRLD     $0x01, Y4, Y4
-	VANDPS     constant11<>+0(SB), Y4, Y4
-	VPMAXSD    constant10<>+0(SB), Y4, Y4
+	VANDPS     constant28<>+0(SB), Y4, Y4
+	VPMAXSD    constant27<>+0(SB), Y4, Y4
 	VMOVUPS    Y4, 224(AX)
 	VMOVUPS    64(CX), Y4
 	VPSLLVD    Y1, Y4, Y4
 	VPSRLD     $0x01, Y4, Y4
-	VANDPS     constant11<>+0(SB), Y4, Y4
-	VPMAXSD    constant10<>+0(SB), Y4, Y4
+	VANDPS     constant28<>+0(SB), Y4, Y4
+	VPMAXSD    constant27<>+0(SB), Y4, Y4
 	VMOVUPS    Y4, 256(AX)
 	VMOVUPS    96(CX), Y4
 	VPSLLVD    Y1, Y4, Y4
 	VPSRLD     $0x01, Y4, Y4
-	VANDPS     constant11<>+0(SB), Y4, Y4
-	VPMAXSD    constant10<>+0(SB), Y4, Y4
+	VANDPS     constant28<>+0(SB), Y4, Y4
+	VPMAXSD    constant27<>+0(SB), Y4, Y4
 	VMOVUPS    Y4, 288(AX)
 	VMOVUPS    64(CX), Y4
 	VPSLLVD    Y2, Y4, Y4
 	VPSRLD     $0x01, Y4, Y4
-	VANDPS     constant11<>+0(SB), Y4, Y4
-	VPMAXSD    constant10<>+0(SB), Y4, Y4
+	VANDPS     constant28<>+0(SB), Y4, Y4
+	VPMAXSD    constant27<>+0(SB), Y4, Y4
 	VMOVUPS    Y4, 320(AX)
 	VMOVUPS    96(CX), Y4
 	VPSLLVD    Y2, Y4, Y4
 	VPSRLD     $0x01, Y4, Y4
-	VANDPS     constant11<>+0(SB), Y4, Y4
-	VPMAXSD    constant10<>+0(SB), Y4, Y4
+	VANDPS     constant28<>+0(SB), Y4, Y4
+	VPMAXSD    constant27<>+0(SB), Y4, Y4
 	VMOVUPS    Y4, 352(AX)
 	VMOVUPS    64(CX), Y4
 	VPSLLVD    Y3, Y4, Y4
 	VPSRLD     $0x01, Y4, Y4
-	VANDPS     constant11<>+0(SB), Y4, Y4
-	VPMAXSD    constant10<>+0(SB), Y4, Y4
+	VANDPS     constant28<>+0(SB), Y4, Y4
+	VPMAXSD    constant27<>+0(SB), Y4, Y4
 	VMOVUPS    Y4, 384(AX)
 	VMOVUPS    96(CX), Y4
 	VPSLLVD    Y3, Y4, Y4
 	VPSRLD     $0x01, Y4, Y4
-	VANDPS     constant11<>+0(SB), Y4, Y4
-	VPMAXSD    constant10<>+0(SB), Y4, Y4
+	VANDPS     constant28<>+0(SB), Y4, Y4
+	VPMAXSD    constant27<>+0(SB), Y4, Y4
 	VMOVUPS    Y4, 416(AX)
 	VMOVUPS    64(CX), Y4
 	VPSLLVD    Y0, Y4, Y4
 	VPSRLD     $0x01, Y4, Y4
-	VANDPS     constant11<>+0(SB), Y4, Y4
-	VPMAXSD    constant10<>+0(SB), Y4, Y4
+	VANDPS     constant28<>+0(SB), Y4, Y4
+	VPMAXSD    constant27<>+0(SB), Y4, Y4
 	VMOVUPS    Y4, 448(AX)
 	VMOVUPS    96(CX), Y4
 	VPSLLVD    Y0, Y4, Y4
 	VPSRLD     $0x01, Y4, Y4
-	VANDPS     constant11<>+0(SB), Y4, Y4
-	VPMAXSD    constant10<>+0(SB), Y4, Y4
+	VANDPS     constant28<>+0(SB), Y4, Y4
+	VPMAXSD    constant27<>+0(SB), Y4, Y4
 	VMOVUPS    Y4, 480(AX)
 	PREFETCHT1 (DX)
 	PREFETCHT1 64(DX)
@@ -525,41 +888,41 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant6<>+0(SB)/8, $0x0000001800000018
-DATA constant6<>+8(SB)/8, $0x0000001800000018
-DATA constant6<>+16(SB)/8, $0x0000001800000018
-DATA constant6<>+24(SB)/8, $0x0000001800000018
-GLOBL constant6<>(SB), RODATA|NOPTR, $32
+DATA constant23<>+0(SB)/8, $0x0000001800000018
+DATA constant23<>+8(SB)/8, $0x0000001800000018
+DATA constant23<>+16(SB)/8, $0x0000001800000018
+DATA constant23<>+24(SB)/8, $0x0000001800000018
+GLOBL constant23<>(SB), RODATA|NOPTR, $32
 
-DATA constant7<>+0(SB)/8, $0x0000001000000010
-DATA constant7<>+8(SB)/8, $0x0000001000000010
-DATA constant7<>+16(SB)/8, $0x0000001000000010
-DATA constant7<>+24(SB)/8, $0x0000001000000010
-GLOBL constant7<>(SB), RODATA|NOPTR, $32
+DATA constant24<>+0(SB)/8, $0x0000001000000010
+DATA constant24<>+8(SB)/8, $0x0000001000000010
+DATA constant24<>+16(SB)/8, $0x0000001000000010
+DATA constant24<>+24(SB)/8, $0x0000001000000010
+GLOBL constant24<>(SB), RODATA|NOPTR, $32
 
-DATA constant8<>+0(SB)/8, $0x0000000800000008
-DATA constant8<>+8(SB)/8, $0x0000000800000008
-DATA constant8<>+16(SB)/8, $0x0000000800000008
-DATA constant8<>+24(SB)/8, $0x0000000800000008
-GLOBL constant8<>(SB), RODATA|NOPTR, $32
+DATA constant25<>+0(SB)/8, $0x0000000800000008
+DATA constant25<>+8(SB)/8, $0x0000000800000008
+DATA constant25<>+16(SB)/8, $0x0000000800000008
+DATA constant25<>+24(SB)/8, $0x0000000800000008
+GLOBL constant25<>(SB), RODATA|NOPTR, $32
 
-DATA constant9<>+0(SB)/8, $0x0000000000000000
-DATA constant9<>+8(SB)/8, $0x0000000000000000
-DATA constant9<>+16(SB)/8, $0x0000000000000000
-DATA constant9<>+24(SB)/8, $0x0000000000000000
-GLOBL constant9<>(SB), RODATA|NOPTR, $32
+DATA constant26<>+0(SB)/8, $0x0000000000000000
+DATA constant26<>+8(SB)/8, $0x0000000000000000
+DATA constant26<>+16(SB)/8, $0x0000000000000000
+DATA constant26<>+24(SB)/8, $0x0000000000000000
+GLOBL constant26<>(SB), RODATA|NOPTR, $32
 
-DATA constant10<>+0(SB)/8, $0x0040000000400000
-DATA constant10<>+8(SB)/8, $0x0040000000400000
-DATA constant10<>+16(SB)/8, $0x0040000000400000
-DATA constant10<>+24(SB)/8, $0x0040000000400000
-GLOBL constant10<>(SB), RODATA|NOPTR, $32
+DATA constant27<>+0(SB)/8, $0x0040000000400000
+DATA constant27<>+8(SB)/8, $0x0040000000400000
+DATA constant27<>+16(SB)/8, $0x0040000000400000
+DATA constant27<>+24(SB)/8, $0x0040000000400000
+GLOBL constant27<>(SB), RODATA|NOPTR, $32
 
-DATA constant11<>+0(SB)/8, $0x7f8000007f800000
-DATA constant11<>+8(SB)/8, $0x7f8000007f800000
-DATA constant11<>+16(SB)/8, $0x7f8000007f800000
-DATA constant11<>+24(SB)/8, $0x7f8000007f800000
-GLOBL constant11<>(SB), RODATA|NOPTR, $32
+DATA constant28<>+0(SB)/8, $0x7f8000007f800000
+DATA constant28<>+8(SB)/8, $0x7f8000007f800000
+DATA constant28<>+16(SB)/8, $0x7f8000007f800000
+DATA constant28<>+24(SB)/8, $0x7f8000007f800000
+GLOBL constant28<>(SB), RODATA|NOPTR, $32
 
 // func scalesShuffledAVX2(dst []float32, src []byte, blocks int, skip uint32, ahead uintptr)
 // Requires: AVX, AVX2, MMX+
@@ -569,13 +932,13 @@ TEXT ·scalesShuffledAVX2(SB), NOSPLIT, $0-72
 	MOVQ         ahead+64(FP), DX
 	VBROADCASTSS skip+56(FP), Y0
 	VPSLLD       $0x03, Y0, Y0
-	VMOVUPS      constant6<>+0(SB), Y1
+	VMOVUPS      constant23<>+0(SB), Y1
 	VPSUBD       Y0, Y1, Y1
-	VMOVUPS      constant7<>+0(SB), Y2
+	VMOVUPS      constant24<>+0(SB), Y2
 	VPSUBD       Y0, Y2, Y2
-	VMOVUPS      constant8<>+0(SB), Y2
+	VMOVUPS      constant25<>+0(SB), Y2
 	VPSUBD       Y0, Y2, Y2
-	VMOVUPS      constant9<>+0(SB), Y3
+	VMOVUPS      constant26<>+0(SB), Y3
 	VPSUBD       Y0, Y3, Y0
 	MOVQ         blocks+48(FP), BX
 	SUBQ         $0x00000008, BX
@@ -585,98 +948,98 @@ loop1:
 	VMOVUPS    (CX), Y0
 	VPSLLVD    Y1, Y0, Y0
 	VPSRLD     $0x01, Y0, Y0
-	VANDPS     constant11<>+0(SB), Y0, Y0
-	VPMAXSD    constant10<>+0(SB), Y0, Y0
+	VANDPS     constant28<>+0(SB), Y0, Y0
+	VPMAXSD    constant27<>+0(SB), Y0, Y0
 	VMOVUPS    Y0, (AX)
 	VMOVUPS    32(CX), Y0
 	VPSLLVD    Y1, Y0, Y0
 	VPSRLD     $0x01, Y0, Y0
-	VANDPS     constant11<>+0(SB), Y0, Y0
-	VPMAXSD    constant10<>+0(SB), Y0, Y0
+	VANDPS     constant28<>+0(SB), Y0, Y0
+	VPMAXSD    constant27<>+0(SB), Y0, Y0
 	VMOVUPS    Y0, 32(AX)
 	VMOVUPS    64(CX), Y0
 	VPSLLVD    Y1, Y0, Y0
 	VPSRLD     $0x01, Y0, Y0
-	VANDPS     constant11<>+0(SB), Y0, Y0
-	VPMAXSD    constant10<>+0(SB), Y0, Y0
+	VANDPS     constant28<>+0(SB), Y0, Y0
+	VPMAXSD    constant27<>+0(SB), Y0, Y0
 	VMOVUPS    Y0, 64(AX)
 	VMOVUPS    96(CX), Y0
 	VPSLLVD    Y1, Y0, Y0
 	VPSRLD     $0x01, Y0, Y0
-	VANDPS     constant11<>+0(SB), Y0, Y0
-	VPMAXSD    constant10<>+0(SB), Y0, Y0
+	VANDPS     constant28<>+0(SB), Y0, Y0
+	VPMAXSD    constant27<>+0(SB), Y0, Y0
 	VMOVUPS    Y0, 96(AX)
 	VMOVUPS    128(CX), Y0
 	VPSLLVD    Y1, Y0, Y0
 	VPSRLD     $0x01, Y0, Y0
-	VANDPS     constant11<>+0(SB), Y0, Y0
-	VPMAXSD    constant10<>+0(SB), Y0, Y0
+	VANDPS     constant28<>+0(SB), Y0, Y0
+	VPMAXSD    constant27<>+0(SB), Y0, Y0
 	VMOVUPS    Y0, 128(AX)
 	VMOVUPS    160(CX), Y0
 	VPSLLVD    Y1, Y0, Y0
 	VPSRLD     $0x01, Y0, Y0
-	VANDPS     constant11<>+0(SB), Y0, Y0
-	VPMAXSD    constant10<>+0(SB), Y0, Y0
+	VANDPS     constant28<>+0(SB), Y0, Y0
+	VPMAXSD    constant27<>+0(SB), Y0, Y0
 	VMOVUPS    Y0, 160(AX)
 	VMOVUPS    192(CX), Y0
 	VPSLLVD    Y1, Y0, Y0
 	VPSRLD     $0x01, Y0, Y0
-	VANDPS     constant11<>+0(SB), Y0, Y0
-	VPMAXSD    constant10<>+0(SB), Y0, Y0
+	VANDPS     constant28<>+0(SB), Y0, Y0
+	VPMAXSD    constant27<>+0(SB), Y0, Y0
 	VMOVUPS    Y0, 192(AX)
 	VMOVUPS    224(CX), Y0
 	VPSLLVD    Y1, Y0, Y0
 	VPSRLD     $0x01, Y0, Y0
-	VANDPS     constant11<>+0(SB), Y0, Y0
-	VPMAXSD    constant10<>+0(SB), Y0, Y0
+	VANDPS     constant28<>+0(SB), Y0, Y0
+	VPMAXSD    constant27<>+0(SB), Y0, Y0
 	VMOVUPS    Y0, 224(AX)
 	VMOVUPS    (CX), Y0
 	VPSLLVD    Y2, Y0, Y0
 	VPSRLD     $0x01, Y0, Y0
-	VANDPS     constant11<>+0(SB), Y0, Y0
-	VPMAXSD    constant10<>+0(SB), Y0, Y0
+	VANDPS     constant28<>+0(SB), Y0, Y0
+	VPMAXSD    constant27<>+0(SB), Y0, Y0
 	VMOVUPS    Y0, 256(AX)
 	VMOVUPS    32(CX), Y0
 	VPSLLVD    Y2, Y0, Y0
 	VPSRLD     $0x01, Y0, Y0
-	VANDPS     constant11<>+0(SB), Y0, Y0
-	VPMAXSD    constant10<>+0(SB), Y0, Y0
+	VANDPS     constant28<>+0(SB), Y0, Y0
+	VPMAXSD    constant27<>+0(SB), Y0, Y0
 	VMOVUPS    Y0, 288(AX)
 	VMOVUPS    64(CX), Y0
 	VPSLLVD    Y2, Y0, Y0
 	VPSRLD     $0x01, Y0, Y0
-	VANDPS     constant11<>+0(SB), Y0, Y0
-	VPMAXSD    constant10<>+0(SB), Y0, Y0
+	VANDPS     constant28<>+0(SB), Y0, Y0
+	VPMAXSD    constant27<>+0(SB), Y0, Y0
 	VMOVUPS    Y0, 320(AX)
 	VMOVUPS    96(CX), Y0
 	VPSLLVD    Y2, Y0, Y0
 	VPSRLD     $0x01, Y0, Y0
-	VANDPS     constant11<>+0(SB), Y0, Y0
-	VPMAXSD    constant10<>+0(SB), Y0, Y0
+	VANDPS     constant28<>+0(SB), Y0, Y0
+	VPMAXSD    constant27<>+0(SB), Y0, Y0
 	VMOVUPS    Y0, 352(AX)
 	VMOVUPS    128(CX), Y0
 	VPSLLVD    Y2, Y0, Y0
 	VPSRLD     $0x01, Y0, Y0
-	VANDPS     constant11<>+0(SB), Y0, Y0
-	VPMAXSD    constant10<>+0(SB), Y0, Y0
+	VANDPS     constant28<>+0(SB), Y0, Y0
+	VPMAXSD    constant27<>+0(SB), Y0, Y0
 	VMOVUPS    Y0, 384(AX)
 	VMOVUPS    160(CX), Y0
 	VPSLLVD    Y2, Y0, Y0
 	VPSRLD     $0x01, Y0, Y0
-	VANDPS     constant11<>+0(SB), Y0, Y0
-	VPMAXSD    constant10<>+0(SB), Y0, Y0
+	VANDPS     constant28<>+0(SB), Y0, Y0
+	VPMAXSD    constant27<>+0(SB), Y0, Y0
 	VMOVUPS    Y0, 416(AX)
 	VMOVUPS    192(CX), Y0
 	VPSLLVD    Y2, Y0, Y0
 	VPSRLD     $0x01, Y0, Y0
-	VANDPS     constant11<>+0(SB), Y0, Y0
-	VPMAXSD    constant10<>+0(SB), Y0, Y0
+	VANDPS     constant28<>+0(SB), Y0, Y0
+	VPMAXSD    constant27<>+0(SB), Y0, Y0
 	VMOVUPS    Y0, 448(AX)
 	VMOVUPS    224(CX), Y0
 	VPSLLVD    Y2, Y0, Y0
 	VPSRLD     $0x01, Y0, Y0
-	VANDPS     constant11<>+0(SB), Y0, Y0
-	VPMAXSD    constant10<>+0(SB), Y0, Y0
+	VANDPS     constant28<>+0(SB), Y0, Y0
+	VPMAXSD    constant27<>+0(SB), Y0, Y0
 	VMOVUPS    Y0, 480(AX)
 	PREFETCHT1 (DX)
 	PREFETCHT1 64(DX)
@@ -699,20 +1062,20 @@ TEXT ·scalesE4M3AVX2(SB), NOSPLIT, $0-72
 	MOVQ         ahead+64(FP), DX
 	VBROADCASTSS skip+56(FP), Y0
 	VPSLLD       $0x03, Y0, Y0
-	VMOVUPS      constant6<>+0(SB), Y1
+	VMOVUPS      constant23<>+0(SB), Y1
 	VPSUBD       Y0, Y1, Y1
-	VMOVUPS      constant7<>+0(SB), Y2
+	VMOVUPS      constant24<>+0(SB), Y2
 	VPSUBD       Y0, Y2, Y2
-	VMOVUPS      constant8<>+0(SB), Y3
+	VMOVUPS      constant25<>+0(SB), Y3
 	VPSUBD       Y0, Y3, Y3
-	VMOVUPS      constant9<>+0(SB), Y4
+	VMOVUPS      constant26<>+0(SB), Y4
 	VPSUBD       Y0, Y4, Y0
 	MOVQ         blocks+48(FP), BX
 	SUBQ         $0x00000008, BX
 	JL           done1
 
 loop1:
-	VMOVUPS   constant12<>+0(SB), Y4
+	VMOVUPS   constant29<>+0(SB), Y4
 	VPADDB    (CX), Y4, Y5
 	VPADDB    32(CX), Y4, Y6
 	VPMINSB   Y6, Y5, Y5
@@ -720,105 +1083,105 @@ loop1:
 	VPMINSB   Y6, Y5, Y5
 	VPADDB    96(CX), Y4, Y4
 	VPMINSB   Y4, Y5, Y5
-	VPSUBSB   constant13<>+0(SB), Y5, Y5
+	VPSUBSB   constant30<>+0(SB), Y5, Y5
 	VPMOVMSKB Y5, SI
 	TESTQ     SI, SI
 	JNE       skip3
 	VMOVUPS   (CX), Y4
 	VPSLLVD   Y1, Y4, Y4
 	VPSRLD    $0x04, Y4, Y4
-	VANDPS    constant15<>+0(SB), Y4, Y4
-	VPADDD    constant14<>+0(SB), Y4, Y4
+	VANDPS    constant32<>+0(SB), Y4, Y4
+	VPADDD    constant31<>+0(SB), Y4, Y4
 	VMOVUPS   Y4, (AX)
 	VMOVUPS   32(CX), Y4
 	VPSLLVD   Y1, Y4, Y4
 	VPSRLD    $0x04, Y4, Y4
-	VANDPS    constant15<>+0(SB), Y4, Y4
-	VPADDD    constant14<>+0(SB), Y4, Y4
+	VANDPS    constant32<>+0(SB), Y4, Y4
+	VPADDD    constant31<>+0(SB), Y4, Y4
 	VMOVUPS   Y4, 32(AX)
 	VMOVUPS   (CX), Y4
 	VPSLLVD   Y2, Y4, Y4
 	VPSRLD    $0x04, Y4, Y4
-	VANDPS    constant15<>+0(SB), Y4, Y4
-	VPADDD    constant14<>+0(SB), Y4, Y4
+	VANDPS    constant32<>+0(SB), Y4, Y4
+	VPADDD    constant31<>+0(SB), Y4, Y4
 	VMOVUPS   Y4, 64(AX)
 	VMOVUPS   32(CX), Y4
 	VPSLLVD   Y2, Y4, Y4
 	VPSRLD    $0x04, Y4, Y4
-	VANDPS    constant15<>+0(SB), Y4, Y4
-	VPADDD    constant14<>+0(SB), Y4, Y4
+	VANDPS    constant32<>+0(SB), Y4, Y4
+	VPADDD    constant31<>+0(SB), Y4, Y4
 	VMOVUPS   Y4, 96(AX)
 	VMOVUPS   (CX), Y4
 	VPSLLVD   Y3, Y4, Y4
 	VPSRLD    $0x04, Y4, Y4
-	VANDPS    constant15<>+0(SB), Y4, Y4
-	VPADDD    constant14<>+0(SB), Y4, Y4
+	VANDPS    constant32<>+0(SB), Y4, Y4
+	VPADDD    constant31<>+0(SB), Y4, Y4
 	VMOVUPS   Y4, 128(AX)
 	VMOVUPS   32(CX), Y4
 	VPSLLVD   Y3, Y4, Y4
 	VPSRLD    $0x04, Y4, Y4
-	VANDPS    constant15<>+0(SB), Y4, Y4
-	VPADDD    constant14<>+0(SB), Y4, Y4
+	VANDPS    constant32<>+0(SB), Y4, Y4
+	VPADDD    constant31<>+0(SB), Y4, Y4
 	VMOVUPS   Y4, 160(AX)
 	VMOVUPS   (CX), Y4
 	VPSLLVD   Y0, Y4, Y4
 	VPSRLD    $0x04, Y4, Y4
-	VANDPS    constant15<>+0(SB), Y4, Y4
-	VPADDD    constant14<>+0(SB), Y4, Y4
+	VANDPS    constant32<>+0(SB), Y4, Y4
+	VPADDD    constant31<>+0(SB), Y4, Y4
 	VMOVUPS   Y4, 192(AX)
 	VMOVUPS   32(CX), Y4
 	VPSLLVD   Y0, Y4, Y4
 	VPSRLD    $0x04, Y4, Y4
-	VANDPS    constant15<>+0(SB), Y4, Y4
-	VPADDD    constant14<>+0(SB), Y4, Y4
+	VANDPS    constant32<>+0(SB), Y4, Y4
+	VPADDD    constant31<>+0(SB), Y4, Y4
 	VMOVUPS   Y4, 224(AX)
 	VMOVUPS   64(CX), Y4
 	VPSLLVD   Y1, Y4, Y4
 	VPSRLD    $0x04, Y4, Y4
-	VANDPS    constant15<>+0(SB), Y4, Y4
-	VPADDD    constant14<>+0(SB), Y4, Y4
+	VANDPS    constant32<>+0(SB), Y4, Y4
+	VPADDD    constant31<>+0(SB), Y4, Y4
 	VMOVUPS   Y4, 256(AX)
 	VMOVUPS   96(CX), Y4
 	VPSLLVD   Y1, Y4, Y4
 	VPSRLD    $0x04, Y4, Y4
-	VANDPS    constant15<>+0(SB), Y4, Y4
-	VPADDD    constant14<>+0(SB), Y4, Y4
+	VANDPS    constant32<>+0(SB), Y4, Y4
+	VPADDD    constant31<>+0(SB), Y4, Y4
 	VMOVUPS   Y4, 288(AX)
 	VMOVUPS   64(CX), Y4
 	VPSLLVD   Y2, Y4, Y4
 	VPSRLD    $0x04, Y4, Y4
-	VANDPS    constant15<>+0(SB), Y4, Y4
-	VPADDD    constant14<>+0(SB), Y4, Y4
+	VANDPS    constant32<>+0(SB), Y4, Y4
+	VPADDD    constant31<>+0(SB), Y4, Y4
 	VMOVUPS   Y4, 320(AX)
 	VMOVUPS   96(CX), Y4
 	VPSLLVD   Y2, Y4, Y4
 	VPSRLD    $0x04, Y4, Y4
-	VANDPS    constant15<>+0(SB), Y4, Y4
-	VPADDD    constant14<>+0(SB), Y4, Y4
+	VANDPS    constant32<>+0(SB), Y4, Y4
+	VPADDD    constant31<>+0(SB), Y4, Y4
 	VMOVUPS   Y4, 352(AX)
 	VMOVUPS   64(CX), Y4
 	VPSLLVD   Y3, Y4, Y4
 	VPSRLD    $0x04, Y4, Y4
-	VANDPS    constant15<>+0(SB), Y4, Y4
-	VPADDD    constant14<>+0(SB), Y4, Y4
+	VANDPS    constant32<>+0(SB), Y4, Y4
+	VPADDD    constant31<>+0(SB), Y4, Y4
 	VMOVUPS   Y4, 384(AX)
 	VMOVUPS   96(CX), Y4
 	VPSLLVD   Y3, Y4, Y4
 	VPSRLD    $0x04, Y4, Y4
-	VANDPS    constant15<>+0(SB), Y4, Y4
-	VPADDD    constant14<>+0(SB), Y4, Y4
+	VANDPS    constant32<>+0(SB), Y4, Y4
+	VPADDD    constant31<>+0(SB), Y4, Y4
 	VMOVUPS   Y4, 416(AX)
 	VMOVUPS   64(CX), Y4
 	VPSLLVD   Y0, Y4, Y4
 	VPSRLD    $0x04, Y4, Y4
-	VANDPS    constant15<>+0(SB), Y4, Y4
-	VPADDD    constant14<>+0(SB), Y4, Y4
+	VANDPS    constant32<>+0(SB), Y4, Y4
+	VPADDD    constant31<>+0(SB), Y4, Y4
 	VMOVUPS   Y4, 448(AX)
 	VMOVUPS   96(CX), Y4
 	VPSLLVD   Y0, Y4, Y4
 	VPSRLD    $0x04, Y4, Y4
-	VANDPS    constant15<>+0(SB), Y4, Y4
-	VPADDD    constant14<>+0(SB), Y4, Y4
+	VANDPS    constant32<>+0(SB), Y4, Y4
+	VPADDD    constant31<>+0(SB), Y4, Y4
 	VMOVUPS   Y4, 480(AX)
 	JMP       done2
 
@@ -826,240 +1189,240 @@ skip3:
 	VMOVUPS (CX), Y4
 	VPSLLVD Y1, Y4, Y4
 	VPSRLD  $0x04, Y4, Y5
-	VANDPS  constant15<>+0(SB), Y5, Y5
-	VPADDD  constant14<>+0(SB), Y5, Y5
+	VANDPS  constant32<>+0(SB), Y5, Y5
+	VPADDD  constant31<>+0(SB), Y5, Y5
 	VADDPS  Y5, Y5, Y6
-	VSUBPS  constant16<>+0(SB), Y6, Y6
+	VSUBPS  constant33<>+0(SB), Y6, Y6
 	VMINPS  Y5, Y6, Y5
-	VANDPS  constant18<>+0(SB), Y4, Y6
-	VPADDD  constant17<>+0(SB), Y6, Y6
+	VANDPS  constant35<>+0(SB), Y4, Y6
+	VPADDD  constant34<>+0(SB), Y6, Y6
 	VPSRAD  $0x1f, Y6, Y6
-	VANDPS  constant19<>+0(SB), Y4, Y4
+	VANDPS  constant9<>+0(SB), Y4, Y4
 	VORPS   Y5, Y4, Y4
 	VORPS   Y6, Y4, Y4
 	VMOVUPS Y4, (AX)
 	VMOVUPS 32(CX), Y4
 	VPSLLVD Y1, Y4, Y4
 	VPSRLD  $0x04, Y4, Y5
-	VANDPS  constant15<>+0(SB), Y5, Y5
-	VPADDD  constant14<>+0(SB), Y5, Y5
+	VANDPS  constant32<>+0(SB), Y5, Y5
+	VPADDD  constant31<>+0(SB), Y5, Y5
 	VADDPS  Y5, Y5, Y6
-	VSUBPS  constant16<>+0(SB), Y6, Y6
+	VSUBPS  constant33<>+0(SB), Y6, Y6
 	VMINPS  Y5, Y6, Y5
-	VANDPS  constant18<>+0(SB), Y4, Y6
-	VPADDD  constant17<>+0(SB), Y6, Y6
+	VANDPS  constant35<>+0(SB), Y4, Y6
+	VPADDD  constant34<>+0(SB), Y6, Y6
 	VPSRAD  $0x1f, Y6, Y6
-	VANDPS  constant19<>+0(SB), Y4, Y4
+	VANDPS  constant9<>+0(SB), Y4, Y4
 	VORPS   Y5, Y4, Y4
 	VORPS   Y6, Y4, Y4
 	VMOVUPS Y4, 32(AX)
 	VMOVUPS (CX), Y4
 	VPSLLVD Y2, Y4, Y4
 	VPSRLD  $0x04, Y4, Y5
-	VANDPS  constant15<>+0(SB), Y5, Y5
-	VPADDD  constant14<>+0(SB), Y5, Y5
+	VANDPS  constant32<>+0(SB), Y5, Y5
+	VPADDD  constant31<>+0(SB), Y5, Y5
 	VADDPS  Y5, Y5, Y6
-	VSUBPS  constant16<>+0(SB), Y6, Y6
+	VSUBPS  constant33<>+0(SB), Y6, Y6
 	VMINPS  Y5, Y6, Y5
-	VANDPS  constant18<>+0(SB), Y4, Y6
-	VPADDD  constant17<>+0(SB), Y6, Y6
+	VANDPS  constant35<>+0(SB), Y4, Y6
+	VPADDD  constant34<>+0(SB), Y6, Y6
 	VPSRAD  $0x1f, Y6, Y6
-	VANDPS  constant19<>+0(SB), Y4, Y4
+	VANDPS  constant9<>+0(SB), Y4, Y4
 	VORPS   Y5, Y4, Y4
 	VORPS   Y6, Y4, Y4
 	VMOVUPS Y4, 64(AX)
 	VMOVUPS 32(CX), Y4
 	VPSLLVD Y2, Y4, Y4
 	VPSRLD  $0x04, Y4, Y5
-	VANDPS  constant15<>+0(SB), Y5, Y5
-	VPADDD  constant14<>+0(SB), Y5, Y5
+	VANDPS  constant32<>+0(SB), Y5, Y5
+	VPADDD  constant31<>+0(SB), Y5, Y5
 	VADDPS  Y5, Y5, Y6
-	VSUBPS  constant16<>+0(SB), Y6, Y6
+	VSUBPS  constant33<>+0(SB), Y6, Y6
 	VMINPS  Y5, Y6, Y5
-	VANDPS  constant18<>+0(SB), Y4, Y6
-	VPADDD  constant17<>+0(SB), Y6, Y6
+	VANDPS  constant35<>+0(SB), Y4, Y6
+	VPADDD  constant34<>+0(SB), Y6, Y6
 	VPSRAD  $0x1f, Y6, Y6
-	VANDPS  constant19<>+0(SB), Y4, Y4
+	VANDPS  constant9<>+0(SB), Y4, Y4
 	VORPS   Y5, Y4, Y4
 	VORPS   Y6, Y4, Y4
 	VMOVUPS Y4, 96(AX)
 	VMOVUPS (CX), Y4
 	VPSLLVD Y3, Y4, Y4
 	VPSRLD  $0x04, Y4, Y5
-	VANDPS  constant15<>+0(SB), Y5, Y5
-	VPADDD  constant14<>+0(SB), Y5, Y5
+	VANDPS  constant32<>+0(SB), Y5, Y5
+	VPADDD  constant31<>+0(SB), Y5, Y5
 	VADDPS  Y5, Y5, Y6
-	VSUBPS  constant16<>+0(SB), Y6, Y6
+	VSUBPS  constant33<>+0(SB), Y6, Y6
 	VMINPS  Y5, Y6, Y5
-	VANDPS  constant18<>+0(SB), Y4, Y6
-	VPADDD  constant17<>+0(SB), Y6, Y6
+	VANDPS  constant35<>+0(SB), Y4, Y6
+	VPADDD  constant34<>+0(SB), Y6, Y6
 	VPSRAD  $0x1f, Y6, Y6
-	VANDPS  constant19<>+0(SB), Y4, Y4
+	VANDPS  constant9<>+0(SB), Y4, Y4
 	VORPS   Y5, Y4, Y4
 	VORPS   Y6, Y4, Y4
 	VMOVUPS Y4, 128(AX)
 	VMOVUPS 32(CX), Y4
 	VPSLLVD Y3, Y4, Y4
 	VPSRLD  $0x04, Y4, Y5
-	VANDPS  constant15<>+0(SB), Y5, Y5
-	VPADDD  constant14<>+0(SB), Y5, Y5
+	VANDPS  constant32<>+0(SB), Y5, Y5
+	VPADDD  constant31<>+0(SB), Y5, Y5
 	VADDPS  Y5, Y5, Y6
-	VSUBPS  constant16<>+0(SB), Y6, Y6
+	VSUBPS  constant33<>+0(SB), Y6, Y6
 	VMINPS  Y5, Y6, Y5
-	VANDPS  constant18<>+0(SB), Y4, Y6
-	VPADDD  constant17<>+0(SB), Y6, Y6
+	VANDPS  constant35<>+0(SB), Y4, Y6
+	VPADDD  constant34<>+0(SB), Y6, Y6
 	VPSRAD  $0x1f, Y6, Y6
-	VANDPS  constant19<>+0(SB), Y4, Y4
+	VANDPS  constant9<>+0(SB), Y4, Y4
 	VORPS   Y5, Y4, Y4
 	VORPS   Y6, Y4, Y4
 	VMOVUPS Y4, 160(AX)
 	VMOVUPS (CX), Y4
 	VPSLLVD Y0, Y4, Y4
 	VPSRLD  $0x04, Y4, Y5
-	VANDPS  constant15<>+0(SB), Y5, Y5
-	VPADDD  constant14<>+0(SB), Y5, Y5
+	VANDPS  constant32<>+0(SB), Y5, Y5
+	VPADDD  constant31<>+0(SB), Y5, Y5
 	VADDPS  Y5, Y5, Y6
-	VSUBPS  constant16<>+0(SB), Y6, Y6
+	VSUBPS  constant33<>+0(SB), Y6, Y6
 	VMINPS  Y5, Y6, Y5
-	VANDPS  constant18<>+0(SB), Y4, Y6
-	VPADDD  constant17<>+0(SB), Y6, Y6
+	VANDPS  constant35<>+0(SB), Y4, Y6
+	VPADDD  constant34<>+0(SB), Y6, Y6
 	VPSRAD  $0x1f, Y6, Y6
-	VANDPS  constant19<>+0(SB), Y4, Y4
+	VANDPS  constant9<>+0(SB), Y4, Y4
 	VORPS   Y5, Y4, Y4
 	VORPS   Y6, Y4, Y4
 	VMOVUPS Y4, 192(AX)
 	VMOVUPS 32(CX), Y4
 	VPSLLVD Y0, Y4, Y4
 	VPSRLD  $0x04, Y4, Y5
-	VANDPS  constant15<>+0(SB), Y5, Y5
-	VPADDD  constant14<>+0(SB), Y5, Y5
+	VANDPS  constant32<>+0(SB), Y5, Y5
+	VPADDD  constant31<>+0(SB), Y5, Y5
 	VADDPS  Y5, Y5, Y6
-	VSUBPS  constant16<>+0(SB), Y6, Y6
+	VSUBPS  constant33<>+0(SB), Y6, Y6
 	VMINPS  Y5, Y6, Y5
-	VANDPS  constant18<>+0(SB), Y4, Y6
-	VPADDD  constant17<>+0(SB), Y6, Y6
+	VANDPS  constant35<>+0(SB), Y4, Y6
+	VPADDD  constant34<>+0(SB), Y6, Y6
 	VPSRAD  $0x1f, Y6, Y6
-	VANDPS  constant19<>+0(SB), Y4, Y4
+	VANDPS  constant9<>+0(SB), Y4, Y4
 	VORPS   Y5, Y4, Y4
 	VORPS   Y6, Y4, Y4
 	VMOVUPS Y4, 224(AX)
 	VMOVUPS 64(CX), Y4
 	VPSLLVD Y1, Y4, Y4
 	VPSRLD  $0x04, Y4, Y5
-	VANDPS  constant15<>+0(SB), Y5, Y5
-	VPADDD  constant14<>+0(SB), Y5, Y5
+	VANDPS  constant32<>+0(SB), Y5, Y5
+	VPADDD  constant31<>+0(SB), Y5, Y5
 	VADDPS  Y5, Y5, Y6
-	VSUBPS  constant16<>+0(SB), Y6, Y6
+	VSUBPS  constant33<>+0(SB), Y6, Y6
 	VMINPS  Y5, Y6, Y5
-	VANDPS  constant18<>+0(SB), Y4, Y6
-	VPADDD  constant17<>+0(SB), Y6, Y6
+	VANDPS  constant35<>+0(SB), Y4, Y6
+	VPADDD  constant34<>+0(SB), Y6, Y6
 	VPSRAD  $0x1f, Y6, Y6
-	VANDPS  constant19<>+0(SB), Y4, Y4
+	VANDPS  constant9<>+0(SB), Y4, Y4
 	VORPS   Y5, Y4, Y4
 	VORPS   Y6, Y4, Y4
 	VMOVUPS Y4, 256(AX)
 	VMOVUPS 96(CX), Y4
 	VPSLLVD Y1, Y4, Y4
 	VPSRLD  $0x04, Y4, Y5
-	VANDPS  constant15<>+0(SB), Y5, Y5
-	VPADDD  constant14<>+0(SB), Y5, Y5
+	VANDPS  constant32<>+0(SB), Y5, Y5
+	VPADDD  constant31<>+0(SB), Y5, Y5
 	VADDPS  Y5, Y5, Y6
-	VSUBPS  constant16<>+0(SB), Y6, Y6
+	VSUBPS  constant33<>+0(SB), Y6, Y6
 	VMINPS  Y5, Y6, Y5
-	VANDPS  constant18<>+0(SB), Y4, Y6
-	VPADDD  constant17<>+0(SB), Y6, Y6
+	VANDPS  constant35<>+0(SB), Y4, Y6
+	VPADDD  constant34<>+0(SB), Y6, Y6
 	VPSRAD  $0x1f, Y6, Y6
-	VANDPS  constant19<>+0(SB), Y4, Y4
+	VANDPS  constant9<>+0(SB), Y4, Y4
 	VORPS   Y5, Y4, Y4
 	VORPS   Y6, Y4, Y4
 	VMOVUPS Y4, 288(AX)
 	VMOVUPS 64(CX), Y4
 	VPSLLVD Y2, Y4, Y4
 	VPSRLD  $0x04, Y4, Y5
-	VANDPS  constant15<>+0(SB), Y5, Y5
-	VPADDD  constant14<>+0(SB), Y5, Y5
+	VANDPS  constant32<>+0(SB), Y5, Y5
+	VPADDD  constant31<>+0(SB), Y5, Y5
 	VADDPS  Y5, Y5, Y6
-	VSUBPS  constant16<>+0(SB), Y6, Y6
+	VSUBPS  constant33<>+0(SB), Y6, Y6
 	VMINPS  Y5, Y6, Y5
-	VANDPS  constant18<>+0(SB), Y4, Y6
-	VPADDD  constant17<>+0(SB), Y6, Y6
+	VANDPS  constant35<>+0(SB), Y4, Y6
+	VPADDD  constant34<>+0(SB), Y6, Y6
 	VPSRAD  $0x1f, Y6, Y6
-	VANDPS  constant19<>+0(SB), Y4, Y4
+	VANDPS  constant9<>+0(SB), Y4, Y4
 	VORPS   Y5, Y4, Y4
 	VORPS   Y6, Y4, Y4
 	VMOVUPS Y4, 320(AX)
 	VMOVUPS 96(CX), Y4
 	VPSLLVD Y2, Y4, Y4
 	VPSRLD  $0x04, Y4, Y5
-	VANDPS  constant15<>+0(SB), Y5, Y5
-	VPADDD  constant14<>+0(SB), Y5, Y5
+	VANDPS  constant32<>+0(SB), Y5, Y5
+	VPADDD  constant31<>+0(SB), Y5, Y5
 	VADDPS  Y5, Y5, Y6
-	VSUBPS  constant16<>+0(SB), Y6, Y6
+	VSUBPS  constant33<>+0(SB), Y6, Y6
 	VMINPS  Y5, Y6, Y5
-	VANDPS  constant18<>+0(SB), Y4, Y6
-	VPADDD  constant17<>+0(SB), Y6, Y6
+	VANDPS  constant35<>+0(SB), Y4, Y6
+	VPADDD  constant34<>+0(SB), Y6, Y6
 	VPSRAD  $0x1f, Y6, Y6
-	VANDPS  constant19<>+0(SB), Y4, Y4
+	VANDPS  constant9<>+0(SB), Y4, Y4
 	VORPS   Y5, Y4, Y4
 	VORPS   Y6, Y4, Y4
 	VMOVUPS Y4, 352(AX)
 	VMOVUPS 64(CX), Y4
 	VPSLLVD Y3, Y4, Y4
 	VPSRLD  $0x04, Y4, Y5
-	VANDPS  constant15<>+0(SB), Y5, Y5
-	VPADDD  constant14<>+0(SB), Y5, Y5
+	VANDPS  constant32<>+0(SB), Y5, Y5
+	VPADDD  constant31<>+0(SB), Y5, Y5
 	VADDPS  Y5, Y5, Y6
-	VSUBPS  constant16<>+0(SB), Y6, Y6
+	VSUBPS  constant33<>+0(SB), Y6, Y6
 	VMINPS  Y5, Y6, Y5
-	VANDPS  constant18<>+0(SB), Y4, Y6
-	VPADDD  constant17<>+0(SB), Y6, Y6
+	VANDPS  constant35<>+0(SB), Y4, Y6
+	VPADDD  constant34<>+0(SB), Y6, Y6
 	VPSRAD  $0x1f, Y6, Y6
-	VANDPS  constant19<>+0(SB), Y4, Y4
+	VANDPS  constant9<>+0(SB), Y4, Y4
 	VORPS   Y5, Y4, Y4
 	VORPS   Y6, Y4, Y4
 	VMOVUPS Y4, 384(AX)
 	VMOVUPS 96(CX), Y4
 	VPSLLVD Y3, Y4, Y4
 	VPSRLD  $0x04, Y4, Y5
-	VANDPS  constant15<>+0(SB), Y5, Y5
-	VPADDD  constant14<>+0(SB), Y5, Y5
+	VANDPS  constant32<>+0(SB), Y5, Y5
+	VPADDD  constant31<>+0(SB), Y5, Y5
 	VADDPS  Y5, Y5, Y6
-	VSUBPS  constant16<>+0(SB), Y6, Y6
+	VSUBPS  constant33<>+0(SB), Y6, Y6
 	VMINPS  Y5, Y6, Y5
-	VANDPS  constant18<>+0(SB), Y4, Y6
-	VPADDD  constant17<>+0(SB), Y6, Y6
+	VANDPS  constant35<>+0(SB), Y4, Y6
+	VPADDD  constant34<>+0(SB), Y6, Y6
 	VPSRAD  $0x1f, Y6, Y6
-	VANDPS  constant19<>+0(SB), Y4, Y4
+	VANDPS  constant9<>+0(SB), Y4, Y4
 	VORPS   Y5, Y4, Y4
 	VORPS   Y6, Y4, Y4
 	VMOVUPS Y4, 416(AX)
 	VMOVUPS 64(CX), Y4
 	VPSLLVD Y0, Y4, Y4
 	VPSRLD  $0x04, Y4, Y5
-	VANDPS  constant15<>+0(SB), Y5, Y5
-	VPADDD  constant14<>+0(SB), Y5, Y5
+	VANDPS  constant32<>+0(SB), Y5, Y5
+	VPADDD  constant31<>+0(SB), Y5, Y5
 	VADDPS  Y5, Y5, Y6
-	VSUBPS  constant16<>+0(SB), Y6, Y6
+	VSUBPS  constant33<>+0(SB), Y6, Y6
 	VMINPS  Y5, Y6, Y5
-	VANDPS  constant18<>+0(SB), Y4, Y6
-	VPADDD  constant17<>+0(SB), Y6, Y6
+	VANDPS  constant35<>+0(SB), Y4, Y6
+	VPADDD  constant34<>+0(SB), Y6, Y6
 	VPSRAD  $0x1f, Y6, Y6
-	VANDPS  constant19<>+0(SB), Y4, Y4
+	VANDPS  constant9<>+0(SB), Y4, Y4
 	VORPS   Y5, Y4, Y4
 	VORPS   Y6, Y4, Y4
 	VMOVUPS Y4, 448(AX)
 	VMOVUPS 96(CX), Y4
 	VPSLLVD Y0, Y4, Y4
 	VPSRLD  $0x04, Y4, Y5
-	VANDPS  constant15<>+0(SB), Y5, Y5
-	VPADDD  constant14<>+0(SB), Y5, Y5
+	VANDPS  constant32<>+0(SB), Y5, Y5
+	VPADDD  constant31<>+0(SB), Y5, Y5
 	VADDPS  Y5, Y5, Y6
-	VSUBPS  constant16<>+0(SB), Y6, Y6
+	VSUBPS  constant33<>+0(SB), Y6, Y6
 	VMINPS  Y5, Y6, Y5
-	VANDPS  constant18<>+0(SB), Y4, Y6
-	VPADDD  constant17<>+0(SB), Y6, Y6
+	VANDPS  constant35<>+0(SB), Y4, Y6
+	VPADDD  constant34<>+0(SB), Y6, Y6
 	VPSRAD  $0x1f, Y6, Y6
-	VANDPS  constant19<>+0(SB), Y4, Y4
+	VANDPS  constant9<>+0(SB), Y4, Y4
 	VORPS   Y5, Y4, Y4
 	VORPS   Y6, Y4, Y4
 	VMOVUPS Y4, 480(AX)
@@ -1078,60 +1441,54 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant12<>+0(SB)/8, $0x0101010101010101
-DATA constant12<>+8(SB)/8, $0x0101010101010101
-DATA constant12<>+16(SB)/8, $0x0101010101010101
-DATA constant12<>+24(SB)/8, $0x0101010101010101
-GLOBL constant12<>(SB), RODATA|NOPTR, $32
+DATA constant29<>+0(SB)/8, $0x0101010101010101
+DATA constant29<>+8(SB)/8, $0x0101010101010101
+DATA constant29<>+16(SB)/8, $0x0101010101010101
+DATA constant29<>+24(SB)/8, $0x0101010101010101
+GLOBL constant29<>(SB), RODATA|NOPTR, $32
 
-DATA constant13<>+0(SB)/8, $0x0909090909090909
-DATA constant13<>+8(SB)/8, $0x0909090909090909
-DATA constant13<>+16(SB)/8, $0x0909090909090909
-DATA constant13<>+24(SB)/8, $0x0909090909090909
-GLOBL constant13<>(SB), RODATA|NOPTR, $32
+DATA constant30<>+0(SB)/8, $0x0909090909090909
+DATA constant30<>+8(SB)/8, $0x0909090909090909
+DATA constant30<>+16(SB)/8, $0x0909090909090909
+DATA constant30<>+24(SB)/8, $0x0909090909090909
+GLOBL constant30<>(SB), RODATA|NOPTR, $32
 
-DATA constant14<>+0(SB)/8, $0x3c0000003c000000
-DATA constant14<>+8(SB)/8, $0x3c0000003c000000
-DATA constant14<>+16(SB)/8, $0x3c0000003c000000
-DATA constant14<>+24(SB)/8, $0x3c0000003c000000
-GLOBL constant14<>(SB), RODATA|NOPTR, $32
+DATA constant31<>+0(SB)/8, $0x3c0000003c000000
+DATA constant31<>+8(SB)/8, $0x3c0000003c000000
+DATA constant31<>+16(SB)/8, $0x3c0000003c000000
+DATA constant31<>+24(SB)/8, $0x3c0000003c000000
+GLOBL constant31<>(SB), RODATA|NOPTR, $32
 
-DATA constant15<>+0(SB)/8, $0x07f0000007f00000
-DATA constant15<>+8(SB)/8, $0x07f0000007f00000
-DATA constant15<>+16(SB)/8, $0x07f0000007f00000
-DATA constant15<>+24(SB)/8, $0x07f0000007f00000
-GLOBL constant15<>(SB), RODATA|NOPTR, $32
+DATA constant32<>+0(SB)/8, $0x07f0000007f00000
+DATA constant32<>+8(SB)/8, $0x07f0000007f00000
+DATA constant32<>+16(SB)/8, $0x07f0000007f00000
+DATA constant32<>+24(SB)/8, $0x07f0000007f00000
+GLOBL constant32<>(SB), RODATA|NOPTR, $32
 
-DATA constant16<>+0(SB)/8, $0x3c8000003c800000
-DATA constant16<>+8(SB)/8, $0x3c8000003c800000
-DATA constant16<>+16(SB)/8, $0x3c8000003c800000
-DATA constant16<>+24(SB)/8, $0x3c8000003c800000
-GLOBL constant16<>(SB), RODATA|NOPTR, $32
+DATA constant33<>+0(SB)/8, $0x3c8000003c800000
+DATA constant33<>+8(SB)/8, $0x3c8000003c800000
+DATA constant33<>+16(SB)/8, $0x3c8000003c800000
+DATA constant33<>+24(SB)/8, $0x3c8000003c800000
+GLOBL constant33<>(SB), RODATA|NOPTR, $32
 
-DATA constant17<>+0(SB)/8, $0x0100000001000000
-DATA constant17<>+8(SB)/8, $0x0100000001000000
-DATA constant17<>+16(SB)/8, $0x0100000001000000
-DATA constant17<>+24(SB)/8, $0x0100000001000000
-GLOBL constant17<>(SB), RODATA|NOPTR, $32
+DATA constant34<>+0(SB)/8, $0x0100000001000000
+DATA constant34<>+8(SB)/8, $0x0100000001000000
+DATA constant34<>+16(SB)/8, $0x0100000001000000
+DATA constant34<>+24(SB)/8, $0x0100000001000000
+GLOBL constant34<>(SB), RODATA|NOPTR, $32
 
-DATA constant18<>+0(SB)/8, $0x7f0000007f000000
-DATA constant18<>+8(SB)/8, $0x7f0000007f000000
-DATA constant18<>+16(SB)/8, $0x7f0000007f000000
-DATA constant18<>+24(SB)/8, $0x7f0000007f000000
-GLOBL constant18<>(SB), RODATA|NOPTR, $32
-
-DATA constant19<>+0(SB)/8, $0x8000000080000000
-DATA constant19<>+8(SB)/8, $0x8000000080000000
-DATA constant19<>+16(SB)/8, $0x8000000080000000
-DATA constant19<>+24(SB)/8, $0x8000000080000000
-GLOBL constant19<>(SB), RODATA|NOPTR, $32
+DATA constant35<>+0(SB)/8, $0x7f0000007f000000
+DATA constant35<>+8(SB)/8, $0x7f0000007f000000
+DATA constant35<>+16(SB)/8, $0x7f0000007f000000
+DATA constant35<>+24(SB)/8, $0x7f0000007f000000
+GLOBL constant35<>(SB), RODATA|NOPTR, $32
 
 // func decodeBytesAVX2(tile []byte, codes []byte, rowStride int, pieceStride int, pieces int, ahead uintptr)
 // Requires: AVX, AVX2, MMX+
 TEXT ·decodeBytesAVX2(SB), NOSPLIT, $0-80
 	MOVQ    tile_base+0(FP), AX
-	VMOVUPS constant20<>+0(SB), Y0
-	VMOVUPS constant21<>+0(SB), Y1
+	VMOVUPS constant36<>+0(SB), Y0
+	VMOVUPS constant37<>+0(SB), Y1
 	MOVQ    ahead+72(FP), CX
 	MOVQ    codes_base+24(FP), DX
 	MOVQ    rowStride+48(FP), BX
@@ -1204,17 +1561,17 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant20<>+0(SB)/8, $0x1c18161413121110
-DATA constant20<>+8(SB)/8, $0x04080a0c0d0e0f10
-DATA constant20<>+16(SB)/8, $0x1c18161413121110
-DATA constant20<>+24(SB)/8, $0x04080a0c0d0e0f10
-GLOBL constant20<>(SB), RODATA|NOPTR, $32
+DATA constant36<>+0(SB)/8, $0x1c18161413121110
+DATA constant36<>+8(SB)/8, $0x04080a0c0d0e0f10
+DATA constant36<>+16(SB)/8, $0x1c18161413121110
+DATA constant36<>+24(SB)/8, $0x04080a0c0d0e0f10
+GLOBL constant36<>(SB), RODATA|NOPTR, $32
 
-DATA constant21<>+0(SB)/8, $0x0f0f0f0f0f0f0f0f
-DATA constant21<>+8(SB)/8, $0x0f0f0f0f0f0f0f0f
-DATA constant21<>+16(SB)/8, $0x0f0f0f0f0f0f0f0f
-DATA constant21<>+24(SB)/8, $0x0f0f0f0f0f0f0f0f
-GLOBL constant21<>(SB), RODATA|NOPTR, $32
+DATA constant37<>+0(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant37<>+8(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant37<>+16(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant37<>+24(SB)/8, $0x0f0f0f0f0f0f0f0f
+GLOBL constant37<>(SB), RODATA|NOPTR, $32
 
 // func floatTiledAVX2(sums []float32, sumStride int, x []byte, xStride int, rows int, tile []float32, scales []float32, run int, runs int)
 // Requires: AVX, FMA3
@@ -1556,7 +1913,7 @@ TEXT ·awqExpandAVX2(SB), NOSPLIT, $0-104
 	MOVQ    codes_base+24(FP), CX
 	MOVQ    zeros_base+48(FP), DX
 	MOVQ    scales_base+72(FP), BX
-	VMOVUPS constant22<>+0(SB), Y0
+	VMOVUPS constant38<>+0(SB), Y0
 	MOVQ    count+96(FP), SI
 	SUBQ    $0x00000008, SI
 	JL      done1
@@ -1564,7 +1921,7 @@ TEXT ·awqExpandAVX2(SB), NOSPLIT, $0-104
 loop1:
 	VBROADCASTSS (CX), Y1
 	VPSRLVD      Y0, Y1, Y1
-	VANDPS       constant23<>+0(SB), Y1, Y1
+	VANDPS       constant39<>+0(SB), Y1, Y1
 	VCVTDQ2PS    Y1, Y1
 	VSUBPS       (DX), Y1, Y1
 	VMULPS       (BX), Y1, Y1
@@ -1581,17 +1938,17 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant22<>+0(SB)/8, $0x0000001000000000
-DATA constant22<>+8(SB)/8, $0x0000001400000004
-DATA constant22<>+16(SB)/8, $0x0000001800000008
-DATA constant22<>+24(SB)/8, $0x0000001c0000000c
-GLOBL constant22<>(SB), RODATA|NOPTR, $32
+DATA constant38<>+0(SB)/8, $0x0000001000000000
+DATA constant38<>+8(SB)/8, $0x0000001400000004
+DATA constant38<>+16(SB)/8, $0x0000001800000008
+DATA constant38<>+24(SB)/8, $0x0000001c0000000c
+GLOBL constant38<>(SB), RODATA|NOPTR, $32
 
-DATA constant23<>+0(SB)/8, $0x0000000f0000000f
-DATA constant23<>+8(SB)/8, $0x0000000f0000000f
-DATA constant23<>+16(SB)/8, $0x0000000f0000000f
-DATA constant23<>+24(SB)/8, $0x0000000f0000000f
-GLOBL constant23<>(SB), RODATA|NOPTR, $32
+DATA constant39<>+0(SB)/8, $0x0000000f0000000f
+DATA constant39<>+8(SB)/8, $0x0000000f0000000f
+DATA constant39<>+16(SB)/8, $0x0000000f0000000f
+DATA constant39<>+24(SB)/8, $0x0000000f0000000f
+GLOBL constant39<>(SB), RODATA|NOPTR, $32
 
 // func awqFloatDirectAVX2(sums []float32, x []float32, codes []byte, codeStride int, zeros []byte, ahead int, scales []float32, rounder float32, depth int, chunks int)
 // Requires: AVX, AVX2, FMA3, MMX+
@@ -1621,35 +1978,35 @@ loop1:
 	VBROADCASTSS rounder+136(FP), Y8
 	VMOVUPS      (BX), Y9
 	VPSLLD       $0x0b, Y9, Y9
-	VORPS        constant11<>+0(SB), Y9, Y9
-	VANDPS       constant24<>+0(SB), Y9, Y10
+	VORPS        constant28<>+0(SB), Y9, Y9
+	VANDPS       constant40<>+0(SB), Y9, Y10
 	VMULPS       (SI), Y10, Y10
 	VMOVUPS      Y10, (AX)
-	VANDPS       constant25<>+0(SB), Y9, Y10
+	VANDPS       constant41<>+0(SB), Y9, Y10
 	VMULPS       64(SI), Y10, Y10
 	VMOVUPS      Y10, 64(AX)
-	VANDPS       constant26<>+0(SB), Y9, Y9
+	VANDPS       constant42<>+0(SB), Y9, Y9
 	VMULPS       128(SI), Y9, Y9
 	VMOVUPS      Y9, 128(AX)
 	VMOVUPS      (BX), Y9
 	VPSRLD       $0x01, Y9, Y9
-	VORPS        constant11<>+0(SB), Y9, Y9
-	VANDPS       constant24<>+0(SB), Y9, Y10
+	VORPS        constant28<>+0(SB), Y9, Y9
+	VANDPS       constant40<>+0(SB), Y9, Y10
 	VMULPS       192(SI), Y10, Y10
 	VMOVUPS      Y10, 192(AX)
-	VANDPS       constant25<>+0(SB), Y9, Y10
+	VANDPS       constant41<>+0(SB), Y9, Y10
 	VMULPS       32(SI), Y10, Y10
 	VMOVUPS      Y10, 32(AX)
-	VANDPS       constant26<>+0(SB), Y9, Y9
+	VANDPS       constant42<>+0(SB), Y9, Y9
 	VMULPS       96(SI), Y9, Y9
 	VMOVUPS      Y9, 96(AX)
 	VMOVUPS      (BX), Y9
 	VPSRLD       $0x0d, Y9, Y9
-	VORPS        constant11<>+0(SB), Y9, Y9
-	VANDPS       constant24<>+0(SB), Y9, Y10
+	VORPS        constant28<>+0(SB), Y9, Y9
+	VANDPS       constant40<>+0(SB), Y9, Y10
 	VMULPS       160(SI), Y10, Y10
 	VMOVUPS      Y10, 160(AX)
-	VANDPS       constant25<>+0(SB), Y9, Y9
+	VANDPS       constant41<>+0(SB), Y9, Y9
 	VMULPS       224(SI), Y9, Y9
 	VMOVUPS      Y9, 224(AX)
 	MOVQ         depth+144(FP), R11
@@ -1661,22 +2018,22 @@ loop2:
 	VBROADCASTSS (R8), Y9
 	VMOVUPS      (R9), Y10
 	VPSLLD       $0x0b, Y10, Y10
-	VORPS        constant11<>+0(SB), Y10, Y10
-	VANDPS       constant24<>+0(SB), Y10, Y11
+	VORPS        constant28<>+0(SB), Y10, Y10
+	VANDPS       constant40<>+0(SB), Y10, Y11
 	VMOVUPS      (SI), Y12
 	VFMSUB213PS  (AX), Y12, Y11
 	VMOVUPS      Y11, Y12
 	VFMADD231PS  Y8, Y11, Y12
 	VFNMADD231PS Y8, Y11, Y12
 	VFMADD231PS  Y9, Y12, Y0
-	VANDPS       constant25<>+0(SB), Y10, Y11
+	VANDPS       constant41<>+0(SB), Y10, Y11
 	VMOVUPS      64(SI), Y12
 	VFMSUB213PS  64(AX), Y12, Y11
 	VMOVUPS      Y11, Y12
 	VFMADD231PS  Y8, Y11, Y12
 	VFNMADD231PS Y8, Y11, Y12
 	VFMADD231PS  Y9, Y12, Y2
-	VANDPS       constant26<>+0(SB), Y10, Y10
+	VANDPS       constant42<>+0(SB), Y10, Y10
 	VMOVUPS      128(SI), Y11
 	VFMSUB213PS  128(AX), Y11, Y10
 	VMOVUPS      Y10, Y11
@@ -1685,22 +2042,22 @@ loop2:
 	VFMADD231PS  Y9, Y11, Y4
 	VMOVUPS      (R9), Y10
 	VPSRLD       $0x01, Y10, Y10
-	VORPS        constant11<>+0(SB), Y10, Y10
-	VANDPS       constant24<>+0(SB), Y10, Y11
+	VORPS        constant28<>+0(SB), Y10, Y10
+	VANDPS       constant40<>+0(SB), Y10, Y11
 	VMOVUPS      192(SI), Y12
 	VFMSUB213PS  192(AX), Y12, Y11
 	VMOVUPS      Y11, Y12
 	VFMADD231PS  Y8, Y11, Y12
 	VFNMADD231PS Y8, Y11, Y12
 	VFMADD231PS  Y9, Y12, Y6
-	VANDPS       constant25<>+0(SB), Y10, Y11
+	VANDPS       constant41<>+0(SB), Y10, Y11
 	VMOVUPS      32(SI), Y12
 	VFMSUB213PS  32(AX), Y12, Y11
 	VMOVUPS      Y11, Y12
 	VFMADD231PS  Y8, Y11, Y12
 	VFNMADD231PS Y8, Y11, Y12
 	VFMADD231PS  Y9, Y12, Y1
-	VANDPS       constant26<>+0(SB), Y10, Y10
+	VANDPS       constant42<>+0(SB), Y10, Y10
 	VMOVUPS      96(SI), Y11
 	VFMSUB213PS  96(AX), Y11, Y10
 	VMOVUPS      Y10, Y11
@@ -1709,15 +2066,15 @@ loop2:
 	VFMADD231PS  Y9, Y11, Y3
 	VMOVUPS      (R9), Y10
 	VPSRLD       $0x0d, Y10, Y10
-	VORPS        constant11<>+0(SB), Y10, Y10
-	VANDPS       constant24<>+0(SB), Y10, Y11
+	VORPS        constant28<>+0(SB), Y10, Y10
+	VANDPS       constant40<>+0(SB), Y10, Y11
 	VMOVUPS      160(SI), Y12
 	VFMSUB213PS  160(AX), Y12, Y11
 	VMOVUPS      Y11, Y12
 	VFMADD231PS  Y8, Y11, Y12
 	VFNMADD231PS Y8, Y11, Y12
 	VFMADD231PS  Y9, Y12, Y5
-	VANDPS       constant25<>+0(SB), Y10, Y10
+	VANDPS       constant41<>+0(SB), Y10, Y10
 	VMOVUPS      224(SI), Y11
 	VFMSUB213PS  224(AX), Y11, Y10
 	VMOVUPS      Y10, Y11
@@ -1759,23 +2116,23 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant24<>+0(SB)/8, $0x4580780045807800
-DATA constant24<>+8(SB)/8, $0x4580780045807800
-DATA constant24<>+16(SB)/8, $0x4580780045807800
-DATA constant24<>+24(SB)/8, $0x4580780045807800
-GLOBL constant24<>(SB), RODATA|NOPTR, $32
+DATA constant40<>+0(SB)/8, $0x4580780045807800
+DATA constant40<>+8(SB)/8, $0x4580780045807800
+DATA constant40<>+16(SB)/8, $0x4580780045807800
+DATA constant40<>+24(SB)/8, $0x4580780045807800
+GLOBL constant40<>(SB), RODATA|NOPTR, $32
 
-DATA constant25<>+0(SB)/8, $0x4387800043878000
-DATA constant25<>+8(SB)/8, $0x4387800043878000
-DATA constant25<>+16(SB)/8, $0x4387800043878000
-DATA constant25<>+24(SB)/8, $0x4387800043878000
-GLOBL constant25<>(SB), RODATA|NOPTR, $32
+DATA constant41<>+0(SB)/8, $0x4387800043878000
+DATA constant41<>+8(SB)/8, $0x4387800043878000
+DATA constant41<>+16(SB)/8, $0x4387800043878000
+DATA constant41<>+24(SB)/8, $0x4387800043878000
+GLOBL constant41<>(SB), RODATA|NOPTR, $32
 
-DATA constant26<>+0(SB)/8, $0x41f8000041f80000
-DATA constant26<>+8(SB)/8, $0x41f8000041f80000
-DATA constant26<>+16(SB)/8, $0x41f8000041f80000
-DATA constant26<>+24(SB)/8, $0x41f8000041f80000
-GLOBL constant26<>(SB), RODATA|NOPTR, $32
+DATA constant42<>+0(SB)/8, $0x41f8000041f80000
+DATA constant42<>+8(SB)/8, $0x41f8000041f80000
+DATA constant42<>+16(SB)/8, $0x41f8000041f80000
+DATA constant42<>+24(SB)/8, $0x41f8000041f80000
+GLOBL constant42<>(SB), RODATA|NOPTR, $32
 
 // func awqDecodeFloatsAVX2(tile []byte, panelBytes int, codes []byte, codeStride int, zeros []byte, ahead int, scales []float32, rounder float32, depth int)
 // Requires: AVX, AVX2, FMA3, MMX+
@@ -1799,35 +2156,35 @@ TEXT ·awqDecodeFloatsAVX2(SB), $320-136
 	VBROADCASTSS rounder+120(FP), Y0
 	VMOVUPS      (R8), Y1
 	VPSLLD       $0x0b, Y1, Y1
-	VORPS        constant11<>+0(SB), Y1, Y1
-	VANDPS       constant24<>+0(SB), Y1, Y2
+	VORPS        constant28<>+0(SB), Y1, Y1
+	VANDPS       constant40<>+0(SB), Y1, Y2
 	VMULPS       (R9), Y2, Y2
 	VMOVUPS      Y2, (CX)
-	VANDPS       constant25<>+0(SB), Y1, Y2
+	VANDPS       constant41<>+0(SB), Y1, Y2
 	VMULPS       64(R9), Y2, Y2
 	VMOVUPS      Y2, 64(CX)
-	VANDPS       constant26<>+0(SB), Y1, Y1
+	VANDPS       constant42<>+0(SB), Y1, Y1
 	VMULPS       128(R9), Y1, Y1
 	VMOVUPS      Y1, 128(CX)
 	VMOVUPS      (R8), Y1
 	VPSRLD       $0x01, Y1, Y1
-	VORPS        constant11<>+0(SB), Y1, Y1
-	VANDPS       constant24<>+0(SB), Y1, Y2
+	VORPS        constant28<>+0(SB), Y1, Y1
+	VANDPS       constant40<>+0(SB), Y1, Y2
 	VMULPS       192(R9), Y2, Y2
 	VMOVUPS      Y2, 192(CX)
-	VANDPS       constant25<>+0(SB), Y1, Y2
+	VANDPS       constant41<>+0(SB), Y1, Y2
 	VMULPS       32(R9), Y2, Y2
 	VMOVUPS      Y2, 32(CX)
-	VANDPS       constant26<>+0(SB), Y1, Y1
+	VANDPS       constant42<>+0(SB), Y1, Y1
 	VMULPS       96(R9), Y1, Y1
 	VMOVUPS      Y1, 96(CX)
 	VMOVUPS      (R8), Y1
 	VPSRLD       $0x0d, Y1, Y1
-	VORPS        constant11<>+0(SB), Y1, Y1
-	VANDPS       constant24<>+0(SB), Y1, Y2
+	VORPS        constant28<>+0(SB), Y1, Y1
+	VANDPS       constant40<>+0(SB), Y1, Y2
 	VMULPS       160(R9), Y2, Y2
 	VMOVUPS      Y2, 160(CX)
-	VANDPS       constant25<>+0(SB), Y1, Y1
+	VANDPS       constant41<>+0(SB), Y1, Y1
 	VMULPS       224(R9), Y1, Y1
 	VMOVUPS      Y1, 224(CX)
 	MOVQ         depth+128(FP), R8
@@ -1838,22 +2195,22 @@ loop1:
 	PREFETCHT1   (DI)(R10*1)
 	VMOVUPS      (DI), Y1
 	VPSLLD       $0x0b, Y1, Y1
-	VORPS        constant11<>+0(SB), Y1, Y1
-	VANDPS       constant24<>+0(SB), Y1, Y2
+	VORPS        constant28<>+0(SB), Y1, Y1
+	VANDPS       constant40<>+0(SB), Y1, Y2
 	VMOVUPS      (R9), Y3
 	VFMSUB213PS  (CX), Y3, Y2
 	VMOVUPS      Y2, Y3
 	VFMADD231PS  Y0, Y2, Y3
 	VFNMADD231PS Y0, Y2, Y3
 	VMOVUPS      Y3, (AX)
-	VANDPS       constant25<>+0(SB), Y1, Y2
+	VANDPS       constant41<>+0(SB), Y1, Y2
 	VMOVUPS      64(R9), Y3
 	VFMSUB213PS  64(CX), Y3, Y2
 	VMOVUPS      Y2, Y3
 	VFMADD231PS  Y0, Y2, Y3
 	VFNMADD231PS Y0, Y2, Y3
 	VMOVUPS      Y3, (DX)
-	VANDPS       constant26<>+0(SB), Y1, Y1
+	VANDPS       constant42<>+0(SB), Y1, Y1
 	VMOVUPS      128(R9), Y2
 	VFMSUB213PS  128(CX), Y2, Y1
 	VMOVUPS      Y1, Y2
@@ -1862,22 +2219,22 @@ loop1:
 	VMOVUPS      Y2, (BX)
 	VMOVUPS      (DI), Y1
 	VPSRLD       $0x01, Y1, Y1
-	VORPS        constant11<>+0(SB), Y1, Y1
-	VANDPS       constant24<>+0(SB), Y1, Y2
+	VORPS        constant28<>+0(SB), Y1, Y1
+	VANDPS       constant40<>+0(SB), Y1, Y2
 	VMOVUPS      192(R9), Y3
 	VFMSUB213PS  192(CX), Y3, Y2
 	VMOVUPS      Y2, Y3
 	VFMADD231PS  Y0, Y2, Y3
 	VFNMADD231PS Y0, Y2, Y3
 	VMOVUPS      Y3, (SI)
-	VANDPS       constant25<>+0(SB), Y1, Y2
+	VANDPS       constant41<>+0(SB), Y1, Y2
 	VMOVUPS      32(R9), Y3
 	VFMSUB213PS  32(CX), Y3, Y2
 	VMOVUPS      Y2, Y3
 	VFMADD231PS  Y0, Y2, Y3
 	VFNMADD231PS Y0, Y2, Y3
 	VMOVUPS      Y3, 32(AX)
-	VANDPS       constant26<>+0(SB), Y1, Y1
+	VANDPS       constant42<>+0(SB), Y1, Y1
 	VMOVUPS      96(R9), Y2
 	VFMSUB213PS  96(CX), Y2, Y1
 	VMOVUPS      Y1, Y2
@@ -1886,15 +2243,15 @@ loop1:
 	VMOVUPS      Y2, 32(DX)
 	VMOVUPS      (DI), Y1
 	VPSRLD       $0x0d, Y1, Y1
-	VORPS        constant11<>+0(SB), Y1, Y1
-	VANDPS       constant24<>+0(SB), Y1, Y2
+	VORPS        constant28<>+0(SB), Y1, Y1
+	VANDPS       constant40<>+0(SB), Y1, Y2
 	VMOVUPS      160(R9), Y3
 	VFMSUB213PS  160(CX), Y3, Y2
 	VMOVUPS      Y2, Y3
 	VFMADD231PS  Y0, Y2, Y3
 	VFNMADD231PS Y0, Y2, Y3
 	VMOVUPS      Y3, 32(BX)
-	VANDPS       constant25<>+0(SB), Y1, Y1
+	VANDPS       constant41<>+0(SB), Y1, Y1
 	VMOVUPS      224(R9), Y2
 	VFMSUB213PS  224(CX), Y2, Y1
 	VMOVUPS      Y1, Y2
@@ -1939,55 +2296,55 @@ loop1:
 	VBROADCASTSS 32(R8), Y7
 	MOVQ         $0x00000020, R9
 	VMOVUPS      (BX), Y8
-	VPSHUFB      constant27<>+0(SB), Y8, Y8
+	VPSHUFB      constant43<>+0(SB), Y8, Y8
 	VMOVUPS      (BX), Y9
-	VPSHUFB      constant27<>+0(SB), Y9, Y9
+	VPSHUFB      constant43<>+0(SB), Y9, Y9
 	VPUNPCKLBW   Y9, Y8, Y10
 	VPUNPCKHBW   Y9, Y8, Y8
 	VMOVUPS      (BX), Y9
-	VPSHUFB      constant27<>+0(SB), Y9, Y9
+	VPSHUFB      constant43<>+0(SB), Y9, Y9
 	VMOVUPS      (BX), Y11
-	VPSHUFB      constant27<>+0(SB), Y11, Y11
+	VPSHUFB      constant43<>+0(SB), Y11, Y11
 	VPUNPCKLBW   Y11, Y9, Y12
 	VPUNPCKHBW   Y11, Y9, Y9
 	VPUNPCKLWD   Y12, Y10, Y11
-	VANDPS       constant21<>+0(SB), Y11, Y13
-	VMOVUPS      constant28<>+0(SB), Y14
+	VANDPS       constant37<>+0(SB), Y11, Y13
+	VMOVUPS      constant44<>+0(SB), Y14
 	VPSUBB       Y13, Y14, Y13
 	VMOVUPS      Y13, (AX)
 	VPSRLD       $0x04, Y11, Y11
-	VANDPS       constant21<>+0(SB), Y11, Y11
-	VMOVUPS      constant28<>+0(SB), Y13
+	VANDPS       constant37<>+0(SB), Y11, Y11
+	VMOVUPS      constant44<>+0(SB), Y13
 	VPSUBB       Y11, Y13, Y11
 	VMOVUPS      Y11, 64(AX)
 	VPUNPCKHWD   Y12, Y10, Y10
-	VANDPS       constant21<>+0(SB), Y10, Y11
-	VMOVUPS      constant28<>+0(SB), Y12
+	VANDPS       constant37<>+0(SB), Y10, Y11
+	VMOVUPS      constant44<>+0(SB), Y12
 	VPSUBB       Y11, Y12, Y11
 	VMOVUPS      Y11, 128(AX)
 	VPSRLD       $0x04, Y10, Y10
-	VANDPS       constant21<>+0(SB), Y10, Y10
-	VMOVUPS      constant28<>+0(SB), Y11
+	VANDPS       constant37<>+0(SB), Y10, Y10
+	VMOVUPS      constant44<>+0(SB), Y11
 	VPSUBB       Y10, Y11, Y10
 	VMOVUPS      Y10, 192(AX)
 	VPUNPCKLWD   Y9, Y8, Y10
-	VANDPS       constant21<>+0(SB), Y10, Y11
-	VMOVUPS      constant28<>+0(SB), Y12
+	VANDPS       constant37<>+0(SB), Y10, Y11
+	VMOVUPS      constant44<>+0(SB), Y12
 	VPSUBB       Y11, Y12, Y11
 	VMOVUPS      Y11, 32(AX)
 	VPSRLD       $0x04, Y10, Y10
-	VANDPS       constant21<>+0(SB), Y10, Y10
-	VMOVUPS      constant28<>+0(SB), Y11
+	VANDPS       constant37<>+0(SB), Y10, Y10
+	VMOVUPS      constant44<>+0(SB), Y11
 	VPSUBB       Y10, Y11, Y10
 	VMOVUPS      Y10, 96(AX)
 	VPUNPCKHWD   Y9, Y8, Y8
-	VANDPS       constant21<>+0(SB), Y8, Y9
-	VMOVUPS      constant28<>+0(SB), Y10
+	VANDPS       constant37<>+0(SB), Y8, Y9
+	VMOVUPS      constant44<>+0(SB), Y10
 	VPSUBB       Y9, Y10, Y9
 	VMOVUPS      Y9, 160(AX)
 	VPSRLD       $0x04, Y8, Y8
-	VANDPS       constant21<>+0(SB), Y8, Y8
-	VMOVUPS      constant28<>+0(SB), Y9
+	VANDPS       constant37<>+0(SB), Y8, Y8
+	VMOVUPS      constant44<>+0(SB), Y9
 	VPSUBB       Y8, Y9, Y8
 	VMOVUPS      Y8, 224(AX)
 	LEAQ         (DX), R10
@@ -2007,61 +2364,61 @@ loop2:
 	LEAQ         (R14)(R12*2), R14
 	PREFETCHT1   (R14)
 	VMOVUPS      (R10), Y8
-	VPSHUFB      constant27<>+0(SB), Y8, Y8
+	VPSHUFB      constant43<>+0(SB), Y8, Y8
 	VMOVUPS      (R10)(R12*2), Y9
-	VPSHUFB      constant27<>+0(SB), Y9, Y9
+	VPSHUFB      constant43<>+0(SB), Y9, Y9
 	VPUNPCKLBW   Y9, Y8, Y10
 	VPUNPCKHBW   Y9, Y8, Y8
 	VMOVUPS      (R13), Y9
-	VPSHUFB      constant27<>+0(SB), Y9, Y9
+	VPSHUFB      constant43<>+0(SB), Y9, Y9
 	VMOVUPS      (R13)(R12*2), Y11
-	VPSHUFB      constant27<>+0(SB), Y11, Y11
+	VPSHUFB      constant43<>+0(SB), Y11, Y11
 	VPUNPCKLBW   Y11, Y9, Y12
 	VPUNPCKHBW   Y11, Y9, Y9
 	VPUNPCKLWD   Y12, Y10, Y11
-	VANDPS       constant21<>+0(SB), Y11, Y13
+	VANDPS       constant37<>+0(SB), Y11, Y13
 	VPADDB       (AX), Y13, Y13
 	VBROADCASTSS (R8), Y14
 	VPMADDUBSW   Y14, Y13, Y13
 	VPADDW       Y13, Y0, Y0
 	VPSRLD       $0x04, Y11, Y11
-	VANDPS       constant21<>+0(SB), Y11, Y11
+	VANDPS       constant37<>+0(SB), Y11, Y11
 	VPADDB       64(AX), Y11, Y11
 	VBROADCASTSS (R8), Y13
 	VPMADDUBSW   Y13, Y11, Y11
 	VPADDW       Y11, Y2, Y2
 	VPUNPCKHWD   Y12, Y10, Y10
-	VANDPS       constant21<>+0(SB), Y10, Y11
+	VANDPS       constant37<>+0(SB), Y10, Y11
 	VPADDB       128(AX), Y11, Y11
 	VBROADCASTSS (R8), Y12
 	VPMADDUBSW   Y12, Y11, Y11
 	VPADDW       Y11, Y4, Y4
 	VPSRLD       $0x04, Y10, Y10
-	VANDPS       constant21<>+0(SB), Y10, Y10
+	VANDPS       constant37<>+0(SB), Y10, Y10
 	VPADDB       192(AX), Y10, Y10
 	VBROADCASTSS (R8), Y11
 	VPMADDUBSW   Y11, Y10, Y10
 	VPADDW       Y10, Y6, Y6
 	VPUNPCKLWD   Y9, Y8, Y10
-	VANDPS       constant21<>+0(SB), Y10, Y11
+	VANDPS       constant37<>+0(SB), Y10, Y11
 	VPADDB       32(AX), Y11, Y11
 	VBROADCASTSS (R8), Y12
 	VPMADDUBSW   Y12, Y11, Y11
 	VPADDW       Y11, Y1, Y1
 	VPSRLD       $0x04, Y10, Y10
-	VANDPS       constant21<>+0(SB), Y10, Y10
+	VANDPS       constant37<>+0(SB), Y10, Y10
 	VPADDB       96(AX), Y10, Y10
 	VBROADCASTSS (R8), Y11
 	VPMADDUBSW   Y11, Y10, Y10
 	VPADDW       Y10, Y3, Y3
 	VPUNPCKHWD   Y9, Y8, Y8
-	VANDPS       constant21<>+0(SB), Y8, Y9
+	VANDPS       constant37<>+0(SB), Y8, Y9
 	VPADDB       160(AX), Y9, Y9
 	VBROADCASTSS (R8), Y10
 	VPMADDUBSW   Y10, Y9, Y9
 	VPADDW       Y9, Y5, Y5
 	VPSRLD       $0x04, Y8, Y8
-	VANDPS       constant21<>+0(SB), Y8, Y8
+	VANDPS       constant37<>+0(SB), Y8, Y8
 	VPADDB       224(AX), Y8, Y8
 	VBROADCASTSS (R8), Y9
 	VPMADDUBSW   Y9, Y8, Y8
@@ -2078,61 +2435,61 @@ loop2:
 	LEAQ         (R14)(R12*2), R14
 	PREFETCHT1   (R14)
 	VMOVUPS      (R10), Y8
-	VPSHUFB      constant27<>+0(SB), Y8, Y8
+	VPSHUFB      constant43<>+0(SB), Y8, Y8
 	VMOVUPS      (R10)(R12*2), Y9
-	VPSHUFB      constant27<>+0(SB), Y9, Y9
+	VPSHUFB      constant43<>+0(SB), Y9, Y9
 	VPUNPCKLBW   Y9, Y8, Y10
 	VPUNPCKHBW   Y9, Y8, Y8
 	VMOVUPS      (R13), Y9
-	VPSHUFB      constant27<>+0(SB), Y9, Y9
+	VPSHUFB      constant43<>+0(SB), Y9, Y9
 	VMOVUPS      (R13)(R12*2), Y11
-	VPSHUFB      constant27<>+0(SB), Y11, Y11
+	VPSHUFB      constant43<>+0(SB), Y11, Y11
 	VPUNPCKLBW   Y11, Y9, Y12
 	VPUNPCKHBW   Y11, Y9, Y9
 	VPUNPCKLWD   Y12, Y10, Y11
-	VANDPS       constant21<>+0(SB), Y11, Y13
+	VANDPS       constant37<>+0(SB), Y11, Y13
 	VPADDB       (AX), Y13, Y13
 	VBROADCASTSS (R8), Y14
 	VPMADDUBSW   Y14, Y13, Y13
 	VPADDW       Y13, Y0, Y0
 	VPSRLD       $0x04, Y11, Y11
-	VANDPS       constant21<>+0(SB), Y11, Y11
+	VANDPS       constant37<>+0(SB), Y11, Y11
 	VPADDB       64(AX), Y11, Y11
 	VBROADCASTSS (R8), Y13
 	VPMADDUBSW   Y13, Y11, Y11
 	VPADDW       Y11, Y2, Y2
 	VPUNPCKHWD   Y12, Y10, Y10
-	VANDPS       constant21<>+0(SB), Y10, Y11
+	VANDPS       constant37<>+0(SB), Y10, Y11
 	VPADDB       128(AX), Y11, Y11
 	VBROADCASTSS (R8), Y12
 	VPMADDUBSW   Y12, Y11, Y11
 	VPADDW       Y11, Y4, Y4
 	VPSRLD       $0x04, Y10, Y10
-	VANDPS       constant21<>+0(SB), Y10, Y10
+	VANDPS       constant37<>+0(SB), Y10, Y10
 	VPADDB       192(AX), Y10, Y10
 	VBROADCASTSS (R8), Y11
 	VPMADDUBSW   Y11, Y10, Y10
 	VPADDW       Y10, Y6, Y6
 	VPUNPCKLWD   Y9, Y8, Y10
-	VANDPS       constant21<>+0(SB), Y10, Y11
+	VANDPS       constant37<>+0(SB), Y10, Y11
 	VPADDB       32(AX), Y11, Y11
 	VBROADCASTSS (R8), Y12
 	VPMADDUBSW   Y12, Y11, Y11
 	VPADDW       Y11, Y1, Y1
 	VPSRLD       $0x04, Y10, Y10
-	VANDPS       constant21<>+0(SB), Y10, Y10
+	VANDPS       constant37<>+0(SB), Y10, Y10
 	VPADDB       96(AX), Y10, Y10
 	VBROADCASTSS (R8), Y11
 	VPMADDUBSW   Y11, Y10, Y10
 	VPADDW       Y10, Y3, Y3
 	VPUNPCKHWD   Y9, Y8, Y8
-	VANDPS       constant21<>+0(SB), Y8, Y9
+	VANDPS       constant37<>+0(SB), Y8, Y9
 	VPADDB       160(AX), Y9, Y9
 	VBROADCASTSS (R8), Y10
 	VPMADDUBSW   Y10, Y9, Y9
 	VPADDW       Y9, Y5, Y5
 	VPSRLD       $0x04, Y8, Y8
-	VANDPS       constant21<>+0(SB), Y8, Y8
+	VANDPS       constant37<>+0(SB), Y8, Y8
 	VPADDB       224(AX), Y8, Y8
 	VBROADCASTSS (R8), Y9
 	VPMADDUBSW   Y9, Y8, Y8
@@ -2148,42 +2505,42 @@ done2:
 	ADDQ         $0x00000008, R9
 	VBROADCASTSS 4(R8), Y8
 	VMULPS       (SI), Y8, Y9
-	VPMADDWD     constant29<>+0(SB), Y0, Y0
+	VPMADDWD     constant45<>+0(SB), Y0, Y0
 	VCVTDQ2PS    Y0, Y0
 	VFMADD213PS  (CX), Y9, Y0
 	VMOVUPS      Y0, (CX)
 	VMULPS       32(SI), Y8, Y0
-	VPMADDWD     constant29<>+0(SB), Y1, Y1
+	VPMADDWD     constant45<>+0(SB), Y1, Y1
 	VCVTDQ2PS    Y1, Y1
 	VFMADD213PS  32(CX), Y0, Y1
 	VMOVUPS      Y1, 32(CX)
 	VMULPS       64(SI), Y8, Y0
-	VPMADDWD     constant29<>+0(SB), Y2, Y1
+	VPMADDWD     constant45<>+0(SB), Y2, Y1
 	VCVTDQ2PS    Y1, Y1
 	VFMADD213PS  64(CX), Y0, Y1
 	VMOVUPS      Y1, 64(CX)
 	VMULPS       96(SI), Y8, Y0
-	VPMADDWD     constant29<>+0(SB), Y3, Y1
+	VPMADDWD     constant45<>+0(SB), Y3, Y1
 	VCVTDQ2PS    Y1, Y1
 	VFMADD213PS  96(CX), Y0, Y1
 	VMOVUPS      Y1, 96(CX)
 	VMULPS       128(SI), Y8, Y0
-	VPMADDWD     constant29<>+0(SB), Y4, Y1
+	VPMADDWD     constant45<>+0(SB), Y4, Y1
 	VCVTDQ2PS    Y1, Y1
 	VFMADD213PS  128(CX), Y0, Y1
 	VMOVUPS      Y1, 128(CX)
 	VMULPS       160(SI), Y8, Y0
-	VPMADDWD     constant29<>+0(SB), Y5, Y1
+	VPMADDWD     constant45<>+0(SB), Y5, Y1
 	VCVTDQ2PS    Y1, Y1
 	VFMADD213PS  160(CX), Y0, Y1
 	VMOVUPS      Y1, 160(CX)
 	VMULPS       192(SI), Y8, Y0
-	VPMADDWD     constant29<>+0(SB), Y6, Y1
+	VPMADDWD     constant45<>+0(SB), Y6, Y1
 	VCVTDQ2PS    Y1, Y1
 	VFMADD213PS  192(CX), Y0, Y1
 	VMOVUPS      Y1, 192(CX)
 	VMULPS       224(SI), Y8, Y0
-	VPMADDWD     constant29<>+0(SB), Y7, Y1
+	VPMADDWD     constant45<>+0(SB), Y7, Y1
 	VCVTDQ2PS    Y1, Y1
 	VFMADD213PS  224(CX), Y0, Y1
 	VMOVUPS      Y1, 224(CX)
@@ -2199,23 +2556,23 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant27<>+0(SB)/8, $0x0d0905010c080400
-DATA constant27<>+8(SB)/8, $0x0f0b07030e0a0602
-DATA constant27<>+16(SB)/8, $0x0d0905010c080400
-DATA constant27<>+24(SB)/8, $0x0f0b07030e0a0602
-GLOBL constant27<>(SB), RODATA|NOPTR, $32
+DATA constant43<>+0(SB)/8, $0x0d0905010c080400
+DATA constant43<>+8(SB)/8, $0x0f0b07030e0a0602
+DATA constant43<>+16(SB)/8, $0x0d0905010c080400
+DATA constant43<>+24(SB)/8, $0x0f0b07030e0a0602
+GLOBL constant43<>(SB), RODATA|NOPTR, $32
 
-DATA constant28<>+0(SB)/8, $0x1010101010101010
-DATA constant28<>+8(SB)/8, $0x1010101010101010
-DATA constant28<>+16(SB)/8, $0x1010101010101010
-DATA constant28<>+24(SB)/8, $0x1010101010101010
-GLOBL constant28<>(SB), RODATA|NOPTR, $32
+DATA constant44<>+0(SB)/8, $0x1010101010101010
+DATA constant44<>+8(SB)/8, $0x1010101010101010
+DATA constant44<>+16(SB)/8, $0x1010101010101010
+DATA constant44<>+24(SB)/8, $0x1010101010101010
+GLOBL constant44<>(SB), RODATA|NOPTR, $32
 
-DATA constant29<>+0(SB)/8, $0x0001000100010001
-DATA constant29<>+8(SB)/8, $0x0001000100010001
-DATA constant29<>+16(SB)/8, $0x0001000100010001
-DATA constant29<>+24(SB)/8, $0x0001000100010001
-GLOBL constant29<>(SB), RODATA|NOPTR, $32
+DATA constant45<>+0(SB)/8, $0x0001000100010001
+DATA constant45<>+8(SB)/8, $0x0001000100010001
+DATA constant45<>+16(SB)/8, $0x0001000100010001
+DATA constant45<>+24(SB)/8, $0x0001000100010001
+GLOBL constant45<>(SB), RODATA|NOPTR, $32
 
 // func awqDecodeBytesAVX2(tile []byte, panelBytes int, codes []byte, codeStride int, zeros []byte, ahead int, depth int)
 // Requires: AVX, AVX2, MMX+
@@ -2235,55 +2592,55 @@ TEXT ·awqDecodeBytesAVX2(SB), $320-104
 	MOVQ       zeros_base+64(FP), R8
 	MOVQ       depth+96(FP), R9
 	VMOVUPS    (R8), Y0
-	VPSHUFB    constant27<>+0(SB), Y0, Y0
+	VPSHUFB    constant43<>+0(SB), Y0, Y0
 	VMOVUPS    (R8), Y1
-	VPSHUFB    constant27<>+0(SB), Y1, Y1
+	VPSHUFB    constant43<>+0(SB), Y1, Y1
 	VPUNPCKLBW Y1, Y0, Y2
 	VPUNPCKHBW Y1, Y0, Y0
 	VMOVUPS    (R8), Y1
-	VPSHUFB    constant27<>+0(SB), Y1, Y1
+	VPSHUFB    constant43<>+0(SB), Y1, Y1
 	VMOVUPS    (R8), Y3
-	VPSHUFB    constant27<>+0(SB), Y3, Y3
+	VPSHUFB    constant43<>+0(SB), Y3, Y3
 	VPUNPCKLBW Y3, Y1, Y4
 	VPUNPCKHBW Y3, Y1, Y1
 	VPUNPCKLWD Y4, Y2, Y3
-	VANDPS     constant21<>+0(SB), Y3, Y5
-	VMOVUPS    constant28<>+0(SB), Y6
+	VANDPS     constant37<>+0(SB), Y3, Y5
+	VMOVUPS    constant44<>+0(SB), Y6
 	VPSUBB     Y5, Y6, Y5
 	VMOVUPS    Y5, (CX)
 	VPSRLD     $0x04, Y3, Y3
-	VANDPS     constant21<>+0(SB), Y3, Y3
-	VMOVUPS    constant28<>+0(SB), Y5
+	VANDPS     constant37<>+0(SB), Y3, Y3
+	VMOVUPS    constant44<>+0(SB), Y5
 	VPSUBB     Y3, Y5, Y3
 	VMOVUPS    Y3, 64(CX)
 	VPUNPCKHWD Y4, Y2, Y2
-	VANDPS     constant21<>+0(SB), Y2, Y3
-	VMOVUPS    constant28<>+0(SB), Y4
+	VANDPS     constant37<>+0(SB), Y2, Y3
+	VMOVUPS    constant44<>+0(SB), Y4
 	VPSUBB     Y3, Y4, Y3
 	VMOVUPS    Y3, 128(CX)
 	VPSRLD     $0x04, Y2, Y2
-	VANDPS     constant21<>+0(SB), Y2, Y2
-	VMOVUPS    constant28<>+0(SB), Y3
+	VANDPS     constant37<>+0(SB), Y2, Y2
+	VMOVUPS    constant44<>+0(SB), Y3
 	VPSUBB     Y2, Y3, Y2
 	VMOVUPS    Y2, 192(CX)
 	VPUNPCKLWD Y1, Y0, Y2
-	VANDPS     constant21<>+0(SB), Y2, Y3
-	VMOVUPS    constant28<>+0(SB), Y4
+	VANDPS     constant37<>+0(SB), Y2, Y3
+	VMOVUPS    constant44<>+0(SB), Y4
 	VPSUBB     Y3, Y4, Y3
 	VMOVUPS    Y3, 32(CX)
 	VPSRLD     $0x04, Y2, Y2
-	VANDPS     constant21<>+0(SB), Y2, Y2
-	VMOVUPS    constant28<>+0(SB), Y3
+	VANDPS     constant37<>+0(SB), Y2, Y2
+	VMOVUPS    constant44<>+0(SB), Y3
 	VPSUBB     Y2, Y3, Y2
 	VMOVUPS    Y2, 96(CX)
 	VPUNPCKHWD Y1, Y0, Y0
-	VANDPS     constant21<>+0(SB), Y0, Y1
-	VMOVUPS    constant28<>+0(SB), Y2
+	VANDPS     constant37<>+0(SB), Y0, Y1
+	VMOVUPS    constant44<>+0(SB), Y2
 	VPSUBB     Y1, Y2, Y1
 	VMOVUPS    Y1, 160(CX)
 	VPSRLD     $0x04, Y0, Y0
-	VANDPS     constant21<>+0(SB), Y0, Y0
-	VMOVUPS    constant28<>+0(SB), Y1
+	VANDPS     constant37<>+0(SB), Y0, Y0
+	VMOVUPS    constant44<>+0(SB), Y1
 	VPSUBB     Y0, Y1, Y0
 	VMOVUPS    Y0, 224(CX)
 	LEAQ       (DI), DI
@@ -2303,47 +2660,47 @@ loop1:
 	LEAQ       (R12)(R10*2), R12
 	PREFETCHT1 (R12)
 	VMOVUPS    (DI), Y0
-	VPSHUFB    constant27<>+0(SB), Y0, Y0
+	VPSHUFB    constant43<>+0(SB), Y0, Y0
 	VMOVUPS    (DI)(R10*2), Y1
-	VPSHUFB    constant27<>+0(SB), Y1, Y1
+	VPSHUFB    constant43<>+0(SB), Y1, Y1
 	VPUNPCKLBW Y1, Y0, Y2
 	VPUNPCKHBW Y1, Y0, Y0
 	VMOVUPS    (R11), Y1
-	VPSHUFB    constant27<>+0(SB), Y1, Y1
+	VPSHUFB    constant43<>+0(SB), Y1, Y1
 	VMOVUPS    (R11)(R10*2), Y3
-	VPSHUFB    constant27<>+0(SB), Y3, Y3
+	VPSHUFB    constant43<>+0(SB), Y3, Y3
 	VPUNPCKLBW Y3, Y1, Y4
 	VPUNPCKHBW Y3, Y1, Y1
 	VPUNPCKLWD Y4, Y2, Y3
-	VANDPS     constant21<>+0(SB), Y3, Y5
+	VANDPS     constant37<>+0(SB), Y3, Y5
 	VPADDB     (CX), Y5, Y5
 	VMOVUPS    Y5, (AX)
 	VPSRLD     $0x04, Y3, Y3
-	VANDPS     constant21<>+0(SB), Y3, Y3
+	VANDPS     constant37<>+0(SB), Y3, Y3
 	VPADDB     64(CX), Y3, Y3
 	VMOVUPS    Y3, (DX)
 	VPUNPCKHWD Y4, Y2, Y2
-	VANDPS     constant21<>+0(SB), Y2, Y3
+	VANDPS     constant37<>+0(SB), Y2, Y3
 	VPADDB     128(CX), Y3, Y3
 	VMOVUPS    Y3, (BX)
 	VPSRLD     $0x04, Y2, Y2
-	VANDPS     constant21<>+0(SB), Y2, Y2
+	VANDPS     constant37<>+0(SB), Y2, Y2
 	VPADDB     192(CX), Y2, Y2
 	VMOVUPS    Y2, (SI)
 	VPUNPCKLWD Y1, Y0, Y2
-	VANDPS     constant21<>+0(SB), Y2, Y3
+	VANDPS     constant37<>+0(SB), Y2, Y3
 	VPADDB     32(CX), Y3, Y3
 	VMOVUPS    Y3, 32(AX)
 	VPSRLD     $0x04, Y2, Y2
-	VANDPS     constant21<>+0(SB), Y2, Y2
+	VANDPS     constant37<>+0(SB), Y2, Y2
 	VPADDB     96(CX), Y2, Y2
 	VMOVUPS    Y2, 32(DX)
 	VPUNPCKHWD Y1, Y0, Y0
-	VANDPS     constant21<>+0(SB), Y0, Y1
+	VANDPS     constant37<>+0(SB), Y0, Y1
 	VPADDB     160(CX), Y1, Y1
 	VMOVUPS    Y1, 32(BX)
 	VPSRLD     $0x04, Y0, Y0
-	VANDPS     constant21<>+0(SB), Y0, Y0
+	VANDPS     constant37<>+0(SB), Y0, Y0
 	VPADDB     224(CX), Y0, Y0
 	VMOVUPS    Y0, 32(SI)
 	ADDQ       $0x00000040, AX
@@ -2361,47 +2718,47 @@ loop1:
 	LEAQ       (R12)(R10*2), R12
 	PREFETCHT1 (R12)
 	VMOVUPS    (DI), Y0
-	VPSHUFB    constant27<>+0(SB), Y0, Y0
+	VPSHUFB    constant43<>+0(SB), Y0, Y0
 	VMOVUPS    (DI)(R10*2), Y1
-	VPSHUFB    constant27<>+0(SB), Y1, Y1
+	VPSHUFB    constant43<>+0(SB), Y1, Y1
 	VPUNPCKLBW Y1, Y0, Y2
 	VPUNPCKHBW Y1, Y0, Y0
 	VMOVUPS    (R11), Y1
-	VPSHUFB    constant27<>+0(SB), Y1, Y1
+	VPSHUFB    constant43<>+0(SB), Y1, Y1
 	VMOVUPS    (R11)(R10*2), Y3
-	VPSHUFB    constant27<>+0(SB), Y3, Y3
+	VPSHUFB    constant43<>+0(SB), Y3, Y3
 	VPUNPCKLBW Y3, Y1, Y4
 	VPUNPCKHBW Y3, Y1, Y1
 	VPUNPCKLWD Y4, Y2, Y3
-	VANDPS     constant21<>+0(SB), Y3, Y5
+	VANDPS     constant37<>+0(SB), Y3, Y5
 	VPADDB     (CX), Y5, Y5
 	VMOVUPS    Y5, (AX)
 	VPSRLD     $0x04, Y3, Y3
-	VANDPS     constant21<>+0(SB), Y3, Y3
+	VANDPS     constant37<>+0(SB), Y3, Y3
 	VPADDB     64(CX), Y3, Y3
 	VMOVUPS    Y3, (DX)
 	VPUNPCKHWD Y4, Y2, Y2
-	VANDPS     constant21<>+0(SB), Y2, Y3
+	VANDPS     constant37<>+0(SB), Y2, Y3
 	VPADDB     128(CX), Y3, Y3
 	VMOVUPS    Y3, (BX)
 	VPSRLD     $0x04, Y2, Y2
-	VANDPS     constant21<>+0(SB), Y2, Y2
+	VANDPS     constant37<>+0(SB), Y2, Y2
 	VPADDB     192(CX), Y2, Y2
 	VMOVUPS    Y2, (SI)
 	VPUNPCKLWD Y1, Y0, Y2
-	VANDPS     constant21<>+0(SB), Y2, Y3
+	VANDPS     constant37<>+0(SB), Y2, Y3
 	VPADDB     32(CX), Y3, Y3
 	VMOVUPS    Y3, 32(AX)
 	VPSRLD     $0x04, Y2, Y2
-	VANDPS     constant21<>+0(SB), Y2, Y2
+	VANDPS     constant37<>+0(SB), Y2, Y2
 	VPADDB     96(CX), Y2, Y2
 	VMOVUPS    Y2, 32(DX)
 	VPUNPCKHWD Y1, Y0, Y0
-	VANDPS     constant21<>+0(SB), Y0, Y1
+	VANDPS     constant37<>+0(SB), Y0, Y1
 	VPADDB     160(CX), Y1, Y1
 	VMOVUPS    Y1, 32(BX)
 	VPSRLD     $0x04, Y0, Y0
-	VANDPS     constant21<>+0(SB), Y0, Y0
+	VANDPS     constant37<>+0(SB), Y0, Y0
 	VPADDB     224(CX), Y0, Y0
 	VMOVUPS    Y0, 32(SI)
 	ADDQ       $0x00000040, AX
@@ -2433,21 +2790,21 @@ TEXT ·tryGridsAVX2(SB), NOSPLIT, $0-152
 	MOVQ    importance_base+96(FP), DI
 	MOVQ    feedback_base+120(FP), R8
 	XORL    R9, R9
-	VMOVUPS constant30<>+0(SB), Y0
+	VMOVUPS constant21<>+0(SB), Y0
 	VDIVPS  (BX), Y0, Y0
-	VMOVUPS constant9<>+0(SB), Y1
+	VMOVUPS constant26<>+0(SB), Y1
 	VMOVUPS Y1, 768(BX)
-	VMOVUPS constant30<>+0(SB), Y1
+	VMOVUPS constant21<>+0(SB), Y1
 	VDIVPS  32(BX), Y1, Y1
-	VMOVUPS constant9<>+0(SB), Y2
+	VMOVUPS constant26<>+0(SB), Y2
 	VMOVUPS Y2, 800(BX)
-	VMOVUPS constant30<>+0(SB), Y2
+	VMOVUPS constant21<>+0(SB), Y2
 	VDIVPS  64(BX), Y2, Y2
-	VMOVUPS constant9<>+0(SB), Y3
+	VMOVUPS constant26<>+0(SB), Y3
 	VMOVUPS Y3, 832(BX)
-	VMOVUPS constant30<>+0(SB), Y3
+	VMOVUPS constant21<>+0(SB), Y3
 	VDIVPS  96(BX), Y3, Y3
-	VMOVUPS constant9<>+0(SB), Y4
+	VMOVUPS constant26<>+0(SB), Y4
 	VMOVUPS Y4, 864(BX)
 	MOVQ    importance_len+104(FP), R10
 	SUBQ    $0x00000001, R10
@@ -2487,7 +2844,7 @@ done2:
 	VMINPS       512(BX), Y11, Y11
 	VMAXPS       256(BX), Y11, Y11
 	VANDPS       Y8, Y11, Y12
-	VMAXPS       constant30<>+0(SB), Y12, Y12
+	VMAXPS       constant21<>+0(SB), Y12, Y12
 	VMULPS       Y9, Y12, Y12
 	VADDPS       Y12, Y11, Y11
 	VSUBPS       Y12, Y11, Y11
@@ -2505,7 +2862,7 @@ done2:
 	VMINPS       544(BX), Y4, Y4
 	VMAXPS       288(BX), Y4, Y4
 	VANDPS       Y8, Y4, Y11
-	VMAXPS       constant30<>+0(SB), Y11, Y11
+	VMAXPS       constant21<>+0(SB), Y11, Y11
 	VMULPS       Y9, Y11, Y11
 	VADDPS       Y11, Y4, Y4
 	VSUBPS       Y11, Y4, Y4
@@ -2523,7 +2880,7 @@ done2:
 	VMINPS       576(BX), Y4, Y4
 	VMAXPS       320(BX), Y4, Y4
 	VANDPS       Y8, Y4, Y5
-	VMAXPS       constant30<>+0(SB), Y5, Y5
+	VMAXPS       constant21<>+0(SB), Y5, Y5
 	VMULPS       Y9, Y5, Y5
 	VADDPS       Y5, Y4, Y4
 	VSUBPS       Y5, Y4, Y4
@@ -2541,7 +2898,7 @@ done2:
 	VMINPS       608(BX), Y4, Y4
 	VMAXPS       352(BX), Y4, Y4
 	VANDPS       Y8, Y4, Y5
-	VMAXPS       constant30<>+0(SB), Y5, Y5
+	VMAXPS       constant21<>+0(SB), Y5, Y5
 	VMULPS       Y9, Y5, Y5
 	VADDPS       Y5, Y4, Y4
 	VSUBPS       Y5, Y4, Y4
@@ -2572,21 +2929,21 @@ done1:
 	MOVQ    importance_base+96(FP), DI
 	MOVQ    feedback_base+120(FP), R8
 	XORL    R9, R9
-	VMOVUPS constant30<>+0(SB), Y0
+	VMOVUPS constant21<>+0(SB), Y0
 	VDIVPS  128(BX), Y0, Y0
-	VMOVUPS constant9<>+0(SB), Y1
+	VMOVUPS constant26<>+0(SB), Y1
 	VMOVUPS Y1, 896(BX)
-	VMOVUPS constant30<>+0(SB), Y1
+	VMOVUPS constant21<>+0(SB), Y1
 	VDIVPS  160(BX), Y1, Y1
-	VMOVUPS constant9<>+0(SB), Y2
+	VMOVUPS constant26<>+0(SB), Y2
 	VMOVUPS Y2, 928(BX)
-	VMOVUPS constant30<>+0(SB), Y2
+	VMOVUPS constant21<>+0(SB), Y2
 	VDIVPS  192(BX), Y2, Y2
-	VMOVUPS constant9<>+0(SB), Y3
+	VMOVUPS constant26<>+0(SB), Y3
 	VMOVUPS Y3, 960(BX)
-	VMOVUPS constant30<>+0(SB), Y3
+	VMOVUPS constant21<>+0(SB), Y3
 	VDIVPS  224(BX), Y3, Y3
-	VMOVUPS constant9<>+0(SB), Y4
+	VMOVUPS constant26<>+0(SB), Y4
 	VMOVUPS Y4, 992(BX)
 	MOVQ    importance_len+104(FP), R10
 	SUBQ    $0x00000001, R10
@@ -2626,7 +2983,7 @@ done4:
 	VMINPS       640(BX), Y11, Y11
 	VMAXPS       384(BX), Y11, Y11
 	VANDPS       Y8, Y11, Y12
-	VMAXPS       constant30<>+0(SB), Y12, Y12
+	VMAXPS       constant21<>+0(SB), Y12, Y12
 	VMULPS       Y9, Y12, Y12
 	VADDPS       Y12, Y11, Y11
 	VSUBPS       Y12, Y11, Y11
@@ -2644,7 +3001,7 @@ done4:
 	VMINPS       672(BX), Y4, Y4
 	VMAXPS       416(BX), Y4, Y4
 	VANDPS       Y8, Y4, Y11
-	VMAXPS       constant30<>+0(SB), Y11, Y11
+	VMAXPS       constant21<>+0(SB), Y11, Y11
 	VMULPS       Y9, Y11, Y11
 	VADDPS       Y11, Y4, Y4
 	VSUBPS       Y11, Y4, Y4
@@ -2662,7 +3019,7 @@ done4:
 	VMINPS       704(BX), Y4, Y4
 	VMAXPS       448(BX), Y4, Y4
 	VANDPS       Y8, Y4, Y5
-	VMAXPS       constant30<>+0(SB), Y5, Y5
+	VMAXPS       constant21<>+0(SB), Y5, Y5
 	VMULPS       Y9, Y5, Y5
 	VADDPS       Y5, Y4, Y4
 	VSUBPS       Y5, Y4, Y4
@@ -2680,7 +3037,7 @@ done4:
 	VMINPS       736(BX), Y4, Y4
 	VMAXPS       480(BX), Y4, Y4
 	VANDPS       Y8, Y4, Y5
-	VMAXPS       constant30<>+0(SB), Y5, Y5
+	VMAXPS       constant21<>+0(SB), Y5, Y5
 	VMULPS       Y9, Y5, Y5
 	VADDPS       Y5, Y4, Y4
 	VSUBPS       Y5, Y4, Y4
@@ -2707,18 +3064,12 @@ done3:
 	VZEROUPPER
 	RET
 
-DATA constant30<>+0(SB)/8, $0x3f8000003f800000
-DATA constant30<>+8(SB)/8, $0x3f8000003f800000
-DATA constant30<>+16(SB)/8, $0x3f8000003f800000
-DATA constant30<>+24(SB)/8, $0x3f8000003f800000
-GLOBL constant30<>(SB), RODATA|NOPTR, $32
-
 // func maximaMXAVX2(dst []uint32, values []float32, blocks int)
 // Requires: AVX, AVX2
 TEXT ·maximaMXAVX2(SB), NOSPLIT, $0-56
 	MOVQ    dst_base+0(FP), AX
 	MOVQ    values_base+24(FP), CX
-	VMOVUPS constant31<>+0(SB), Y0
+	VMOVUPS constant46<>+0(SB), Y0
 	MOVQ    blocks+48(FP), DX
 	SUBQ    $0x00000001, DX
 	JL      done1
@@ -2748,11 +3099,11 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant31<>+0(SB)/8, $0x7fffffff7fffffff
-DATA constant31<>+8(SB)/8, $0x7fffffff7fffffff
-DATA constant31<>+16(SB)/8, $0x7fffffff7fffffff
-DATA constant31<>+24(SB)/8, $0x7fffffff7fffffff
-GLOBL constant31<>(SB), RODATA|NOPTR, $32
+DATA constant46<>+0(SB)/8, $0x7fffffff7fffffff
+DATA constant46<>+8(SB)/8, $0x7fffffff7fffffff
+DATA constant46<>+16(SB)/8, $0x7fffffff7fffffff
+DATA constant46<>+24(SB)/8, $0x7fffffff7fffffff
+GLOBL constant46<>(SB), RODATA|NOPTR, $32
 
 // func encodeMXAVX2(codes []byte, values []float32, factors []float32, pieces int, ahead uintptr)
 // Requires: AVX, AVX2, FMA3, MMX+
@@ -2761,8 +3112,8 @@ TEXT ·encodeMXAVX2(SB), NOSPLIT, $0-88
 	MOVQ    values_base+24(FP), CX
 	MOVQ    factors_base+48(FP), DX
 	MOVQ    ahead+80(FP), BX
-	VMOVUPS constant32<>+0(SB), Y0
-	VMOVUPS constant33<>+0(SB), Y1
+	VMOVUPS constant47<>+0(SB), Y0
+	VMOVUPS constant20<>+0(SB), Y1
 	MOVQ    pieces+72(FP), SI
 	SUBQ    $0x00000001, SI
 	JL      done1
@@ -2770,65 +3121,65 @@ TEXT ·encodeMXAVX2(SB), NOSPLIT, $0-88
 loop1:
 	VBROADCASTSS (DX), Y2
 	VMOVUPS      (CX), Y3
-	VANDPS       constant31<>+0(SB), Y3, Y4
+	VANDPS       constant46<>+0(SB), Y3, Y4
 	VMULPS       Y2, Y4, Y4
 	VMOVUPS      Y4, Y5
-	VADDPS       constant34<>+0(SB), Y4, Y6
-	VFMADD213PS  constant35<>+0(SB), Y0, Y5
-	VFMADD213PS  constant36<>+0(SB), Y1, Y4
+	VADDPS       constant48<>+0(SB), Y4, Y6
+	VFMADD213PS  constant49<>+0(SB), Y0, Y5
+	VFMADD213PS  constant50<>+0(SB), Y1, Y4
 	VPMINSD      Y5, Y4, Y4
-	VPMINSD      constant37<>+0(SB), Y6, Y5
+	VPMINSD      constant51<>+0(SB), Y6, Y5
 	VPMINSD      Y4, Y5, Y6
 	VPSRLD       $0x1c, Y3, Y3
-	VANDPS       constant8<>+0(SB), Y3, Y3
-	VANDPS       constant38<>+0(SB), Y6, Y4
+	VANDPS       constant25<>+0(SB), Y3, Y3
+	VANDPS       constant52<>+0(SB), Y6, Y4
 	VORPS        Y3, Y4, Y3
 	VMOVUPS      32(CX), Y4
-	VANDPS       constant31<>+0(SB), Y4, Y5
+	VANDPS       constant46<>+0(SB), Y4, Y5
 	VMULPS       Y2, Y5, Y5
 	VMOVUPS      Y5, Y6
-	VADDPS       constant34<>+0(SB), Y5, Y7
-	VFMADD213PS  constant35<>+0(SB), Y0, Y6
-	VFMADD213PS  constant36<>+0(SB), Y1, Y5
+	VADDPS       constant48<>+0(SB), Y5, Y7
+	VFMADD213PS  constant49<>+0(SB), Y0, Y6
+	VFMADD213PS  constant50<>+0(SB), Y1, Y5
 	VPMINSD      Y6, Y5, Y5
-	VPMINSD      constant37<>+0(SB), Y7, Y6
+	VPMINSD      constant51<>+0(SB), Y7, Y6
 	VPMINSD      Y5, Y6, Y7
 	VPSRLD       $0x1c, Y4, Y4
-	VANDPS       constant8<>+0(SB), Y4, Y4
-	VANDPS       constant38<>+0(SB), Y7, Y5
+	VANDPS       constant25<>+0(SB), Y4, Y4
+	VANDPS       constant52<>+0(SB), Y7, Y5
 	VORPS        Y4, Y5, Y4
 	VMOVUPS      64(CX), Y5
-	VANDPS       constant31<>+0(SB), Y5, Y6
+	VANDPS       constant46<>+0(SB), Y5, Y6
 	VMULPS       Y2, Y6, Y6
 	VMOVUPS      Y6, Y7
-	VADDPS       constant34<>+0(SB), Y6, Y8
-	VFMADD213PS  constant35<>+0(SB), Y0, Y7
-	VFMADD213PS  constant36<>+0(SB), Y1, Y6
+	VADDPS       constant48<>+0(SB), Y6, Y8
+	VFMADD213PS  constant49<>+0(SB), Y0, Y7
+	VFMADD213PS  constant50<>+0(SB), Y1, Y6
 	VPMINSD      Y7, Y6, Y6
-	VPMINSD      constant37<>+0(SB), Y8, Y7
+	VPMINSD      constant51<>+0(SB), Y8, Y7
 	VPMINSD      Y6, Y7, Y8
 	VPSRLD       $0x1c, Y5, Y5
-	VANDPS       constant8<>+0(SB), Y5, Y5
-	VANDPS       constant38<>+0(SB), Y8, Y6
+	VANDPS       constant25<>+0(SB), Y5, Y5
+	VANDPS       constant52<>+0(SB), Y8, Y6
 	VORPS        Y5, Y6, Y5
 	VMOVUPS      96(CX), Y6
-	VANDPS       constant31<>+0(SB), Y6, Y7
+	VANDPS       constant46<>+0(SB), Y6, Y7
 	VMULPS       Y2, Y7, Y2
 	VMOVUPS      Y2, Y7
-	VADDPS       constant34<>+0(SB), Y2, Y8
-	VFMADD213PS  constant35<>+0(SB), Y0, Y7
-	VFMADD213PS  constant36<>+0(SB), Y1, Y2
+	VADDPS       constant48<>+0(SB), Y2, Y8
+	VFMADD213PS  constant49<>+0(SB), Y0, Y7
+	VFMADD213PS  constant50<>+0(SB), Y1, Y2
 	VPMINSD      Y7, Y2, Y2
-	VPMINSD      constant37<>+0(SB), Y8, Y7
+	VPMINSD      constant51<>+0(SB), Y8, Y7
 	VPMINSD      Y2, Y7, Y8
 	VPSRLD       $0x1c, Y6, Y2
-	VANDPS       constant8<>+0(SB), Y2, Y2
-	VANDPS       constant38<>+0(SB), Y8, Y6
+	VANDPS       constant25<>+0(SB), Y2, Y2
+	VANDPS       constant52<>+0(SB), Y8, Y6
 	VORPS        Y2, Y6, Y2
 	VPACKUSDW    Y2, Y5, Y2
 	VPACKUSDW    Y4, Y3, Y3
 	VPACKUSWB    Y2, Y3, Y2
-	VPMADDUBSW   constant39<>+0(SB), Y2, Y2
+	VPMADDUBSW   constant53<>+0(SB), Y2, Y2
 	VPACKUSWB    Y2, Y2, Y2
 	VEXTRACTI128 $0x01, Y2, X3
 	VPUNPCKLWD   X3, X2, X3
@@ -2846,53 +3197,47 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant32<>+0(SB)/8, $0x4000000040000000
-DATA constant32<>+8(SB)/8, $0x4000000040000000
-DATA constant32<>+16(SB)/8, $0x4000000040000000
-DATA constant32<>+24(SB)/8, $0x4000000040000000
-GLOBL constant32<>(SB), RODATA|NOPTR, $32
+DATA constant47<>+0(SB)/8, $0x4000000040000000
+DATA constant47<>+8(SB)/8, $0x4000000040000000
+DATA constant47<>+16(SB)/8, $0x4000000040000000
+DATA constant47<>+24(SB)/8, $0x4000000040000000
+GLOBL constant47<>(SB), RODATA|NOPTR, $32
 
-DATA constant33<>+0(SB)/8, $0x3f0000003f000000
-DATA constant33<>+8(SB)/8, $0x3f0000003f000000
-DATA constant33<>+16(SB)/8, $0x3f0000003f000000
-DATA constant33<>+24(SB)/8, $0x3f0000003f000000
-GLOBL constant33<>(SB), RODATA|NOPTR, $32
+DATA constant48<>+0(SB)/8, $0x4b0000024b000002
+DATA constant48<>+8(SB)/8, $0x4b0000024b000002
+DATA constant48<>+16(SB)/8, $0x4b0000024b000002
+DATA constant48<>+24(SB)/8, $0x4b0000024b000002
+GLOBL constant48<>(SB), RODATA|NOPTR, $32
 
-DATA constant34<>+0(SB)/8, $0x4b0000024b000002
-DATA constant34<>+8(SB)/8, $0x4b0000024b000002
-DATA constant34<>+16(SB)/8, $0x4b0000024b000002
-DATA constant34<>+24(SB)/8, $0x4b0000024b000002
-GLOBL constant34<>(SB), RODATA|NOPTR, $32
+DATA constant49<>+0(SB)/8, $0x4b0000004b000000
+DATA constant49<>+8(SB)/8, $0x4b0000004b000000
+DATA constant49<>+16(SB)/8, $0x4b0000004b000000
+DATA constant49<>+24(SB)/8, $0x4b0000004b000000
+GLOBL constant49<>(SB), RODATA|NOPTR, $32
 
-DATA constant35<>+0(SB)/8, $0x4b0000004b000000
-DATA constant35<>+8(SB)/8, $0x4b0000004b000000
-DATA constant35<>+16(SB)/8, $0x4b0000004b000000
-DATA constant35<>+24(SB)/8, $0x4b0000004b000000
-GLOBL constant35<>(SB), RODATA|NOPTR, $32
+DATA constant50<>+0(SB)/8, $0x4b0000044b000004
+DATA constant50<>+8(SB)/8, $0x4b0000044b000004
+DATA constant50<>+16(SB)/8, $0x4b0000044b000004
+DATA constant50<>+24(SB)/8, $0x4b0000044b000004
+GLOBL constant50<>(SB), RODATA|NOPTR, $32
 
-DATA constant36<>+0(SB)/8, $0x4b0000044b000004
-DATA constant36<>+8(SB)/8, $0x4b0000044b000004
-DATA constant36<>+16(SB)/8, $0x4b0000044b000004
-DATA constant36<>+24(SB)/8, $0x4b0000044b000004
-GLOBL constant36<>(SB), RODATA|NOPTR, $32
+DATA constant51<>+0(SB)/8, $0x4b0000074b000007
+DATA constant51<>+8(SB)/8, $0x4b0000074b000007
+DATA constant51<>+16(SB)/8, $0x4b0000074b000007
+DATA constant51<>+24(SB)/8, $0x4b0000074b000007
+GLOBL constant51<>(SB), RODATA|NOPTR, $32
 
-DATA constant37<>+0(SB)/8, $0x4b0000074b000007
-DATA constant37<>+8(SB)/8, $0x4b0000074b000007
-DATA constant37<>+16(SB)/8, $0x4b0000074b000007
-DATA constant37<>+24(SB)/8, $0x4b0000074b000007
-GLOBL constant37<>(SB), RODATA|NOPTR, $32
+DATA constant52<>+0(SB)/8, $0x0000000700000007
+DATA constant52<>+8(SB)/8, $0x0000000700000007
+DATA constant52<>+16(SB)/8, $0x0000000700000007
+DATA constant52<>+24(SB)/8, $0x0000000700000007
+GLOBL constant52<>(SB), RODATA|NOPTR, $32
 
-DATA constant38<>+0(SB)/8, $0x0000000700000007
-DATA constant38<>+8(SB)/8, $0x0000000700000007
-DATA constant38<>+16(SB)/8, $0x0000000700000007
-DATA constant38<>+24(SB)/8, $0x0000000700000007
-GLOBL constant38<>(SB), RODATA|NOPTR, $32
-
-DATA constant39<>+0(SB)/8, $0x1001100110011001
-DATA constant39<>+8(SB)/8, $0x1001100110011001
-DATA constant39<>+16(SB)/8, $0x1001100110011001
-DATA constant39<>+24(SB)/8, $0x1001100110011001
-GLOBL constant39<>(SB), RODATA|NOPTR, $32
+DATA constant53<>+0(SB)/8, $0x1001100110011001
+DATA constant53<>+8(SB)/8, $0x1001100110011001
+DATA constant53<>+16(SB)/8, $0x1001100110011001
+DATA constant53<>+24(SB)/8, $0x1001100110011001
+GLOBL constant53<>(SB), RODATA|NOPTR, $32
 
 // func expandMXAVX2(dst []float32, codes []byte, pieceStride int, scales []float32, global float32, pieces int)
 // Requires: AVX, AVX2
@@ -2900,9 +3245,9 @@ TEXT ·expandMXAVX2(SB), NOSPLIT, $0-96
 	MOVQ         dst_base+0(FP), AX
 	MOVQ         codes_base+24(FP), CX
 	MOVQ         scales_base+56(FP), DX
-	VMOVUPS      constant40<>+0(SB), Y0
+	VMOVUPS      constant54<>+0(SB), Y0
 	VBROADCASTSS global+80(FP), Y1
-	VMOVUPS      constant41<>+0(SB), Y2
+	VMOVUPS      constant55<>+0(SB), Y2
 	MOVQ         pieces+88(FP), BX
 	SUBQ         $0x00000001, BX
 	JL           done1
@@ -2912,7 +3257,7 @@ loop1:
 	VPSRLVD      Y2, Y3, Y3
 	VPERMPS      Y0, Y3, Y4
 	VPSLLD       $0x1c, Y3, Y3
-	VANDPS       constant19<>+0(SB), Y3, Y3
+	VANDPS       constant9<>+0(SB), Y3, Y3
 	VORPS        Y3, Y4, Y4
 	VBROADCASTSS (DX), Y3
 	VMULPS       Y3, Y4, Y4
@@ -2922,7 +3267,7 @@ loop1:
 	VPSRLVD      Y2, Y3, Y3
 	VPERMPS      Y0, Y3, Y4
 	VPSLLD       $0x1c, Y3, Y3
-	VANDPS       constant19<>+0(SB), Y3, Y3
+	VANDPS       constant9<>+0(SB), Y3, Y3
 	VORPS        Y3, Y4, Y4
 	VBROADCASTSS (DX), Y3
 	VMULPS       Y3, Y4, Y4
@@ -2932,7 +3277,7 @@ loop1:
 	VPSRLVD      Y2, Y3, Y3
 	VPERMPS      Y0, Y3, Y4
 	VPSLLD       $0x1c, Y3, Y3
-	VANDPS       constant19<>+0(SB), Y3, Y3
+	VANDPS       constant9<>+0(SB), Y3, Y3
 	VORPS        Y3, Y4, Y4
 	VBROADCASTSS (DX), Y3
 	VMULPS       Y3, Y4, Y4
@@ -2942,7 +3287,7 @@ loop1:
 	VPSRLVD      Y2, Y3, Y3
 	VPERMPS      Y0, Y3, Y4
 	VPSLLD       $0x1c, Y3, Y3
-	VANDPS       constant19<>+0(SB), Y3, Y3
+	VANDPS       constant9<>+0(SB), Y3, Y3
 	VORPS        Y3, Y4, Y4
 	VBROADCASTSS (DX), Y3
 	VMULPS       Y3, Y4, Y4
@@ -2959,23 +3304,23 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant40<>+0(SB)/8, $0x3f00000000000000
-DATA constant40<>+8(SB)/8, $0x3fc000003f800000
-DATA constant40<>+16(SB)/8, $0x4040000040000000
-DATA constant40<>+24(SB)/8, $0x40c0000040800000
-GLOBL constant40<>(SB), RODATA|NOPTR, $32
+DATA constant54<>+0(SB)/8, $0x3f00000000000000
+DATA constant54<>+8(SB)/8, $0x3fc000003f800000
+DATA constant54<>+16(SB)/8, $0x4040000040000000
+DATA constant54<>+24(SB)/8, $0x40c0000040800000
+GLOBL constant54<>(SB), RODATA|NOPTR, $32
 
-DATA constant41<>+0(SB)/8, $0x0000000400000000
-DATA constant41<>+8(SB)/8, $0x0000000c00000008
-DATA constant41<>+16(SB)/8, $0x0000001400000010
-DATA constant41<>+24(SB)/8, $0x0000001c00000018
-GLOBL constant41<>(SB), RODATA|NOPTR, $32
+DATA constant55<>+0(SB)/8, $0x0000000400000000
+DATA constant55<>+8(SB)/8, $0x0000000c00000008
+DATA constant55<>+16(SB)/8, $0x0000001400000010
+DATA constant55<>+24(SB)/8, $0x0000001c00000018
+GLOBL constant55<>(SB), RODATA|NOPTR, $32
 
 // func correctBlocksMXAVX2(x []byte, blocks int)
 // Requires: AVX, AVX2
 TEXT ·correctBlocksMXAVX2(SB), NOSPLIT, $0-32
 	MOVQ    x_base+0(FP), AX
-	VMOVUPS constant28<>+0(SB), Y0
+	VMOVUPS constant44<>+0(SB), Y0
 	VXORPS  Y1, Y1, Y1
 	MOVQ    blocks+24(FP), CX
 	SUBQ    $0x00000001, CX
@@ -3040,17 +3385,17 @@ loop1:
 	VPUNPCKLQDQ    Y1, Y0, Y2
 	VPUNPCKHQDQ    Y1, Y0, Y0
 	VMOVUPS        (CX), Y1
-	VPSHUFB        constant44<>+0(SB), Y6, Y3
-	VANDPS         constant21<>+0(SB), Y3, Y5
-	VMOVUPS        constant42<>+0(SB), Y6
+	VPSHUFB        constant58<>+0(SB), Y6, Y3
+	VANDPS         constant37<>+0(SB), Y3, Y5
+	VMOVUPS        constant56<>+0(SB), Y6
 	VPSHUFB        Y5, Y6, Y6
-	VMOVUPS        constant43<>+0(SB), Y7
+	VMOVUPS        constant57<>+0(SB), Y7
 	VPSHUFB        Y5, Y7, Y5
 	VPSRLD         $0x04, Y3, Y3
-	VANDPS         constant21<>+0(SB), Y3, Y3
-	VMOVUPS        constant42<>+0(SB), Y7
+	VANDPS         constant37<>+0(SB), Y3, Y3
+	VMOVUPS        constant56<>+0(SB), Y7
 	VPSHUFB        Y3, Y7, Y7
-	VMOVUPS        constant43<>+0(SB), Y8
+	VMOVUPS        constant57<>+0(SB), Y8
 	VPSHUFB        Y3, Y8, Y3
 	VPUNPCKLBW     Y5, Y6, Y8
 	VPUNPCKLBW     Y3, Y7, Y9
@@ -3060,10 +3405,10 @@ loop1:
 	VPSLLD         $0x10, Y9, Y10
 	VMULPS         Y1, Y10, Y10
 	VMOVUPS        Y10, 64(AX)
-	VANDPS         constant45<>+0(SB), Y8, Y8
+	VANDPS         constant59<>+0(SB), Y8, Y8
 	VMULPS         Y1, Y8, Y8
 	VMOVUPS        Y8, 128(AX)
-	VANDPS         constant45<>+0(SB), Y9, Y8
+	VANDPS         constant59<>+0(SB), Y9, Y8
 	VMULPS         Y1, Y8, Y8
 	VMOVUPS        Y8, 192(AX)
 	VPUNPCKHBW     Y5, Y6, Y5
@@ -3074,25 +3419,25 @@ loop1:
 	VPSLLD         $0x10, Y3, Y6
 	VMULPS         Y1, Y6, Y6
 	VMOVUPS        Y6, 320(AX)
-	VANDPS         constant45<>+0(SB), Y5, Y5
+	VANDPS         constant59<>+0(SB), Y5, Y5
 	VMULPS         Y1, Y5, Y5
 	VMOVUPS        Y5, 384(AX)
-	VANDPS         constant45<>+0(SB), Y3, Y3
+	VANDPS         constant59<>+0(SB), Y3, Y3
 	VMULPS         Y1, Y3, Y1
 	VMOVUPS        Y1, 448(AX)
 	ADDQ           $0x00000200, AX
 	VMOVUPS        (CX), Y1
-	VPSHUFB        constant44<>+0(SB), Y4, Y3
-	VANDPS         constant21<>+0(SB), Y3, Y4
-	VMOVUPS        constant42<>+0(SB), Y5
+	VPSHUFB        constant58<>+0(SB), Y4, Y3
+	VANDPS         constant37<>+0(SB), Y3, Y4
+	VMOVUPS        constant56<>+0(SB), Y5
 	VPSHUFB        Y4, Y5, Y5
-	VMOVUPS        constant43<>+0(SB), Y6
+	VMOVUPS        constant57<>+0(SB), Y6
 	VPSHUFB        Y4, Y6, Y4
 	VPSRLD         $0x04, Y3, Y3
-	VANDPS         constant21<>+0(SB), Y3, Y3
-	VMOVUPS        constant42<>+0(SB), Y6
+	VANDPS         constant37<>+0(SB), Y3, Y3
+	VMOVUPS        constant56<>+0(SB), Y6
 	VPSHUFB        Y3, Y6, Y6
-	VMOVUPS        constant43<>+0(SB), Y7
+	VMOVUPS        constant57<>+0(SB), Y7
 	VPSHUFB        Y3, Y7, Y3
 	VPUNPCKLBW     Y4, Y5, Y7
 	VPUNPCKLBW     Y3, Y6, Y8
@@ -3102,10 +3447,10 @@ loop1:
 	VPSLLD         $0x10, Y8, Y9
 	VMULPS         Y1, Y9, Y9
 	VMOVUPS        Y9, 64(AX)
-	VANDPS         constant45<>+0(SB), Y7, Y7
+	VANDPS         constant59<>+0(SB), Y7, Y7
 	VMULPS         Y1, Y7, Y7
 	VMOVUPS        Y7, 128(AX)
-	VANDPS         constant45<>+0(SB), Y8, Y7
+	VANDPS         constant59<>+0(SB), Y8, Y7
 	VMULPS         Y1, Y7, Y7
 	VMOVUPS        Y7, 192(AX)
 	VPUNPCKHBW     Y4, Y5, Y4
@@ -3116,25 +3461,25 @@ loop1:
 	VPSLLD         $0x10, Y3, Y5
 	VMULPS         Y1, Y5, Y5
 	VMOVUPS        Y5, 320(AX)
-	VANDPS         constant45<>+0(SB), Y4, Y4
+	VANDPS         constant59<>+0(SB), Y4, Y4
 	VMULPS         Y1, Y4, Y4
 	VMOVUPS        Y4, 384(AX)
-	VANDPS         constant45<>+0(SB), Y3, Y3
+	VANDPS         constant59<>+0(SB), Y3, Y3
 	VMULPS         Y1, Y3, Y1
 	VMOVUPS        Y1, 448(AX)
 	ADDQ           $0x00000200, AX
 	VMOVUPS        (CX), Y1
-	VPSHUFB        constant44<>+0(SB), Y2, Y2
-	VANDPS         constant21<>+0(SB), Y2, Y3
-	VMOVUPS        constant42<>+0(SB), Y4
+	VPSHUFB        constant58<>+0(SB), Y2, Y2
+	VANDPS         constant37<>+0(SB), Y2, Y3
+	VMOVUPS        constant56<>+0(SB), Y4
 	VPSHUFB        Y3, Y4, Y4
-	VMOVUPS        constant43<>+0(SB), Y5
+	VMOVUPS        constant57<>+0(SB), Y5
 	VPSHUFB        Y3, Y5, Y3
 	VPSRLD         $0x04, Y2, Y2
-	VANDPS         constant21<>+0(SB), Y2, Y2
-	VMOVUPS        constant42<>+0(SB), Y5
+	VANDPS         constant37<>+0(SB), Y2, Y2
+	VMOVUPS        constant56<>+0(SB), Y5
 	VPSHUFB        Y2, Y5, Y5
-	VMOVUPS        constant43<>+0(SB), Y6
+	VMOVUPS        constant57<>+0(SB), Y6
 	VPSHUFB        Y2, Y6, Y2
 	VPUNPCKLBW     Y3, Y4, Y6
 	VPUNPCKLBW     Y2, Y5, Y7
@@ -3144,10 +3489,10 @@ loop1:
 	VPSLLD         $0x10, Y7, Y8
 	VMULPS         Y1, Y8, Y8
 	VMOVUPS        Y8, 64(AX)
-	VANDPS         constant45<>+0(SB), Y6, Y6
+	VANDPS         constant59<>+0(SB), Y6, Y6
 	VMULPS         Y1, Y6, Y6
 	VMOVUPS        Y6, 128(AX)
-	VANDPS         constant45<>+0(SB), Y7, Y6
+	VANDPS         constant59<>+0(SB), Y7, Y6
 	VMULPS         Y1, Y6, Y6
 	VMOVUPS        Y6, 192(AX)
 	VPUNPCKHBW     Y3, Y4, Y3
@@ -3158,25 +3503,25 @@ loop1:
 	VPSLLD         $0x10, Y2, Y4
 	VMULPS         Y1, Y4, Y4
 	VMOVUPS        Y4, 320(AX)
-	VANDPS         constant45<>+0(SB), Y3, Y3
+	VANDPS         constant59<>+0(SB), Y3, Y3
 	VMULPS         Y1, Y3, Y3
 	VMOVUPS        Y3, 384(AX)
-	VANDPS         constant45<>+0(SB), Y2, Y2
+	VANDPS         constant59<>+0(SB), Y2, Y2
 	VMULPS         Y1, Y2, Y1
 	VMOVUPS        Y1, 448(AX)
 	ADDQ           $0x00000200, AX
 	VMOVUPS        (CX), Y1
-	VPSHUFB        constant44<>+0(SB), Y0, Y0
-	VANDPS         constant21<>+0(SB), Y0, Y2
-	VMOVUPS        constant42<>+0(SB), Y3
+	VPSHUFB        constant58<>+0(SB), Y0, Y0
+	VANDPS         constant37<>+0(SB), Y0, Y2
+	VMOVUPS        constant56<>+0(SB), Y3
 	VPSHUFB        Y2, Y3, Y3
-	VMOVUPS        constant43<>+0(SB), Y4
+	VMOVUPS        constant57<>+0(SB), Y4
 	VPSHUFB        Y2, Y4, Y2
 	VPSRLD         $0x04, Y0, Y0
-	VANDPS         constant21<>+0(SB), Y0, Y0
-	VMOVUPS        constant42<>+0(SB), Y4
+	VANDPS         constant37<>+0(SB), Y0, Y0
+	VMOVUPS        constant56<>+0(SB), Y4
 	VPSHUFB        Y0, Y4, Y4
-	VMOVUPS        constant43<>+0(SB), Y5
+	VMOVUPS        constant57<>+0(SB), Y5
 	VPSHUFB        Y0, Y5, Y0
 	VPUNPCKLBW     Y2, Y3, Y5
 	VPUNPCKLBW     Y0, Y4, Y6
@@ -3186,10 +3531,10 @@ loop1:
 	VPSLLD         $0x10, Y6, Y7
 	VMULPS         Y1, Y7, Y7
 	VMOVUPS        Y7, 64(AX)
-	VANDPS         constant45<>+0(SB), Y5, Y5
+	VANDPS         constant59<>+0(SB), Y5, Y5
 	VMULPS         Y1, Y5, Y5
 	VMOVUPS        Y5, 128(AX)
-	VANDPS         constant45<>+0(SB), Y6, Y5
+	VANDPS         constant59<>+0(SB), Y6, Y5
 	VMULPS         Y1, Y5, Y5
 	VMOVUPS        Y5, 192(AX)
 	VPUNPCKHBW     Y2, Y3, Y2
@@ -3200,10 +3545,10 @@ loop1:
 	VPSLLD         $0x10, Y0, Y3
 	VMULPS         Y1, Y3, Y3
 	VMOVUPS        Y3, 320(AX)
-	VANDPS         constant45<>+0(SB), Y2, Y2
+	VANDPS         constant59<>+0(SB), Y2, Y2
 	VMULPS         Y1, Y2, Y2
 	VMOVUPS        Y2, 384(AX)
-	VANDPS         constant45<>+0(SB), Y0, Y0
+	VANDPS         constant59<>+0(SB), Y0, Y0
 	VMULPS         Y1, Y0, Y0
 	VMOVUPS        Y0, 448(AX)
 	ADDQ           $0x00000200, AX
@@ -3219,29 +3564,29 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant42<>+0(SB)/8, $0xc0804000c0800000
-DATA constant42<>+8(SB)/8, $0xc0804000c0800000
-DATA constant42<>+16(SB)/8, $0xc0804000c0800000
-DATA constant42<>+24(SB)/8, $0xc0804000c0800000
-GLOBL constant42<>(SB), RODATA|NOPTR, $32
+DATA constant56<>+0(SB)/8, $0xc0804000c0800000
+DATA constant56<>+8(SB)/8, $0xc0804000c0800000
+DATA constant56<>+16(SB)/8, $0xc0804000c0800000
+DATA constant56<>+24(SB)/8, $0xc0804000c0800000
+GLOBL constant56<>(SB), RODATA|NOPTR, $32
 
-DATA constant43<>+0(SB)/8, $0x404040403f3f3f00
-DATA constant43<>+8(SB)/8, $0xc0c0c0c0bfbfbf80
-DATA constant43<>+16(SB)/8, $0x404040403f3f3f00
-DATA constant43<>+24(SB)/8, $0xc0c0c0c0bfbfbf80
-GLOBL constant43<>(SB), RODATA|NOPTR, $32
+DATA constant57<>+0(SB)/8, $0x404040403f3f3f00
+DATA constant57<>+8(SB)/8, $0xc0c0c0c0bfbfbf80
+DATA constant57<>+16(SB)/8, $0x404040403f3f3f00
+DATA constant57<>+24(SB)/8, $0xc0c0c0c0bfbfbf80
+GLOBL constant57<>(SB), RODATA|NOPTR, $32
 
-DATA constant44<>+0(SB)/8, $0x0d0c090805040100
-DATA constant44<>+8(SB)/8, $0x0f0e0b0a07060302
-DATA constant44<>+16(SB)/8, $0x0d0c090805040100
-DATA constant44<>+24(SB)/8, $0x0f0e0b0a07060302
-GLOBL constant44<>(SB), RODATA|NOPTR, $32
+DATA constant58<>+0(SB)/8, $0x0d0c090805040100
+DATA constant58<>+8(SB)/8, $0x0f0e0b0a07060302
+DATA constant58<>+16(SB)/8, $0x0d0c090805040100
+DATA constant58<>+24(SB)/8, $0x0f0e0b0a07060302
+GLOBL constant58<>(SB), RODATA|NOPTR, $32
 
-DATA constant45<>+0(SB)/8, $0xffff0000ffff0000
-DATA constant45<>+8(SB)/8, $0xffff0000ffff0000
-DATA constant45<>+16(SB)/8, $0xffff0000ffff0000
-DATA constant45<>+24(SB)/8, $0xffff0000ffff0000
-GLOBL constant45<>(SB), RODATA|NOPTR, $32
+DATA constant59<>+0(SB)/8, $0xffff0000ffff0000
+DATA constant59<>+8(SB)/8, $0xffff0000ffff0000
+DATA constant59<>+16(SB)/8, $0xffff0000ffff0000
+DATA constant59<>+24(SB)/8, $0xffff0000ffff0000
+GLOBL constant59<>(SB), RODATA|NOPTR, $32
 
 // func intDirectMXAVX2(sums []float32, sumStride int, x []byte, xStride int, rows int, scales []float32, codes []byte, rowStride int, pieceStride int, pieces int, ahead uintptr)
 // Requires: AVX, AVX2, FMA3, MMX+
@@ -3254,8 +3599,8 @@ TEXT ·intDirectMXAVX2(SB), NOSPLIT, $0-152
 	MOVQ    scales_base+72(FP), CX
 	MOVQ    sums_base+0(FP), DX
 	VMOVUPS (DX), Y0
-	VMOVUPS constant20<>+0(SB), Y1
-	VMOVUPS constant21<>+0(SB), Y2
+	VMOVUPS constant36<>+0(SB), Y1
+	VMOVUPS constant37<>+0(SB), Y2
 	MOVQ    ahead+144(FP), DX
 	MOVQ    codes_base+96(FP), BX
 	MOVQ    rowStride+120(FP), SI
@@ -3334,7 +3679,7 @@ loop2:
 	VPMADDUBSW     Y5, Y3, Y3
 	VPADDW         Y3, Y4, Y4
 	VBROADCASTSS   36(AX), Y3
-	VPMADDWD       constant29<>+0(SB), Y4, Y4
+	VPMADDWD       constant45<>+0(SB), Y4, Y4
 	VCVTDQ2PS      Y4, Y4
 	VMULPS         (CX), Y3, Y3
 	VFMADD231PS    Y4, Y3, Y0
@@ -3366,8 +3711,8 @@ skip1:
 	MOVQ    sumStride+24(FP), SI
 	LEAQ    (BX)(SI*4), BX
 	VMOVUPS (BX), Y1
-	VMOVUPS constant20<>+0(SB), Y2
-	VMOVUPS constant21<>+0(SB), Y3
+	VMOVUPS constant36<>+0(SB), Y2
+	VMOVUPS constant37<>+0(SB), Y3
 	MOVQ    ahead+144(FP), BX
 	MOVQ    codes_base+96(FP), SI
 	MOVQ    rowStride+120(FP), DI
@@ -3471,12 +3816,12 @@ loop4:
 	VPMADDUBSW     Y6, Y4, Y4
 	VPADDW         Y4, Y7, Y7
 	VBROADCASTSS   36(AX), Y4
-	VPMADDWD       constant29<>+0(SB), Y5, Y5
+	VPMADDWD       constant45<>+0(SB), Y5, Y5
 	VCVTDQ2PS      Y5, Y5
 	VMULPS         (CX), Y4, Y4
 	VFMADD231PS    Y5, Y4, Y0
 	VBROADCASTSS   36(DX), Y4
-	VPMADDWD       constant29<>+0(SB), Y7, Y5
+	VPMADDWD       constant45<>+0(SB), Y7, Y5
 	VCVTDQ2PS      Y5, Y5
 	VMULPS         (CX), Y4, Y4
 	VFMADD231PS    Y5, Y4, Y1
@@ -3509,8 +3854,8 @@ skip3:
 	LEAQ    (DX), BX
 	ADDQ    CX, BX
 	MOVQ    scales_base+72(FP), CX
-	VMOVUPS constant20<>+0(SB), Y0
-	VMOVUPS constant21<>+0(SB), Y1
+	VMOVUPS constant36<>+0(SB), Y0
+	VMOVUPS constant37<>+0(SB), Y1
 	MOVQ    ahead+144(FP), SI
 	MOVQ    codes_base+96(FP), DI
 	MOVQ    rowStride+120(FP), R8
@@ -3640,7 +3985,7 @@ loop6:
 	VPADDW         Y2, Y7, Y7
 	MOVQ           sums_base+0(FP), R12
 	VBROADCASTSS   36(AX), Y2
-	VPMADDWD       constant29<>+0(SB), Y3, Y3
+	VPMADDWD       constant45<>+0(SB), Y3, Y3
 	VCVTDQ2PS      Y3, Y3
 	VMULPS         (CX), Y2, Y2
 	VFMADD213PS    (R12), Y2, Y3
@@ -3649,14 +3994,14 @@ loop6:
 	MOVQ           sumStride+24(FP), R13
 	LEAQ           (R12)(R13*4), R12
 	VBROADCASTSS   36(DX), Y2
-	VPMADDWD       constant29<>+0(SB), Y5, Y3
+	VPMADDWD       constant45<>+0(SB), Y5, Y3
 	VCVTDQ2PS      Y3, Y3
 	VMULPS         (CX), Y2, Y2
 	VFMADD213PS    (R12), Y2, Y3
 	VMOVUPS        Y3, (R12)
 	LEAQ           (R12)(R13*4), R12
 	VBROADCASTSS   36(BX), Y2
-	VPMADDWD       constant29<>+0(SB), Y7, Y3
+	VPMADDWD       constant45<>+0(SB), Y7, Y3
 	VCVTDQ2PS      Y3, Y3
 	VMULPS         (CX), Y2, Y2
 	VFMADD213PS    (R12), Y2, Y3
@@ -3687,8 +4032,8 @@ skip5:
 	LEAQ    (BX), SI
 	ADDQ    CX, SI
 	MOVQ    scales_base+72(FP), CX
-	VMOVUPS constant20<>+0(SB), Y0
-	VMOVUPS constant21<>+0(SB), Y1
+	VMOVUPS constant36<>+0(SB), Y0
+	VMOVUPS constant37<>+0(SB), Y1
 	MOVQ    ahead+144(FP), DI
 	MOVQ    codes_base+96(FP), R8
 	MOVQ    rowStride+120(FP), R9
@@ -3843,7 +4188,7 @@ loop8:
 	VPADDW         Y2, Y9, Y9
 	MOVQ           sums_base+0(FP), R13
 	VBROADCASTSS   36(AX), Y2
-	VPMADDWD       constant29<>+0(SB), Y3, Y3
+	VPMADDWD       constant45<>+0(SB), Y3, Y3
 	VCVTDQ2PS      Y3, Y3
 	VMULPS         (CX), Y2, Y2
 	VFMADD213PS    (R13), Y2, Y3
@@ -3852,21 +4197,21 @@ loop8:
 	MOVQ           sumStride+24(FP), R14
 	LEAQ           (R13)(R14*4), R13
 	VBROADCASTSS   36(DX), Y2
-	VPMADDWD       constant29<>+0(SB), Y5, Y3
+	VPMADDWD       constant45<>+0(SB), Y5, Y3
 	VCVTDQ2PS      Y3, Y3
 	VMULPS         (CX), Y2, Y2
 	VFMADD213PS    (R13), Y2, Y3
 	VMOVUPS        Y3, (R13)
 	LEAQ           (R13)(R14*4), R13
 	VBROADCASTSS   36(BX), Y2
-	VPMADDWD       constant29<>+0(SB), Y7, Y3
+	VPMADDWD       constant45<>+0(SB), Y7, Y3
 	VCVTDQ2PS      Y3, Y3
 	VMULPS         (CX), Y2, Y2
 	VFMADD213PS    (R13), Y2, Y3
 	VMOVUPS        Y3, (R13)
 	LEAQ           (R13)(R14*4), R13
 	VBROADCASTSS   36(SI), Y2
-	VPMADDWD       constant29<>+0(SB), Y9, Y3
+	VPMADDWD       constant45<>+0(SB), Y9, Y3
 	VCVTDQ2PS      Y3, Y3
 	VMULPS         (CX), Y2, Y2
 	VFMADD213PS    (R13), Y2, Y3
@@ -3930,17 +4275,17 @@ loop2:
 	VPUNPCKHDQ     Y3, Y2, Y1
 	VPUNPCKLQDQ    Y1, Y0, Y2
 	VPUNPCKHQDQ    Y1, Y0, Y0
-	VPSHUFB        constant44<>+0(SB), Y6, Y1
-	VANDPS         constant21<>+0(SB), Y1, Y3
-	VMOVUPS        constant42<>+0(SB), Y5
+	VPSHUFB        constant58<>+0(SB), Y6, Y1
+	VANDPS         constant37<>+0(SB), Y1, Y3
+	VMOVUPS        constant56<>+0(SB), Y5
 	VPSHUFB        Y3, Y5, Y5
-	VMOVUPS        constant43<>+0(SB), Y6
+	VMOVUPS        constant57<>+0(SB), Y6
 	VPSHUFB        Y3, Y6, Y3
 	VPSRLD         $0x04, Y1, Y1
-	VANDPS         constant21<>+0(SB), Y1, Y1
-	VMOVUPS        constant42<>+0(SB), Y6
+	VANDPS         constant37<>+0(SB), Y1, Y1
+	VMOVUPS        constant56<>+0(SB), Y6
 	VPSHUFB        Y1, Y6, Y6
-	VMOVUPS        constant43<>+0(SB), Y7
+	VMOVUPS        constant57<>+0(SB), Y7
 	VPSHUFB        Y1, Y7, Y1
 	VPUNPCKLBW     Y3, Y5, Y7
 	VPUNPCKLBW     Y1, Y6, Y8
@@ -3950,10 +4295,10 @@ loop2:
 	VPSLLD         $0x10, Y8, Y10
 	VBROADCASTSS   4(AX), Y11
 	VFMADD231PS    Y11, Y10, Y9
-	VANDPS         constant45<>+0(SB), Y7, Y7
+	VANDPS         constant59<>+0(SB), Y7, Y7
 	VBROADCASTSS   8(AX), Y10
 	VFMADD231PS    Y10, Y7, Y9
-	VANDPS         constant45<>+0(SB), Y8, Y7
+	VANDPS         constant59<>+0(SB), Y8, Y7
 	VBROADCASTSS   12(AX), Y8
 	VFMADD231PS    Y8, Y7, Y9
 	VPUNPCKHBW     Y3, Y5, Y3
@@ -3964,23 +4309,23 @@ loop2:
 	VPSLLD         $0x10, Y1, Y5
 	VBROADCASTSS   20(AX), Y6
 	VFMADD231PS    Y6, Y5, Y9
-	VANDPS         constant45<>+0(SB), Y3, Y3
+	VANDPS         constant59<>+0(SB), Y3, Y3
 	VBROADCASTSS   24(AX), Y5
 	VFMADD231PS    Y5, Y3, Y9
-	VANDPS         constant45<>+0(SB), Y1, Y1
+	VANDPS         constant59<>+0(SB), Y1, Y1
 	VBROADCASTSS   28(AX), Y3
 	VFMADD231PS    Y3, Y1, Y9
-	VPSHUFB        constant44<>+0(SB), Y4, Y1
-	VANDPS         constant21<>+0(SB), Y1, Y3
-	VMOVUPS        constant42<>+0(SB), Y4
+	VPSHUFB        constant58<>+0(SB), Y4, Y1
+	VANDPS         constant37<>+0(SB), Y1, Y3
+	VMOVUPS        constant56<>+0(SB), Y4
 	VPSHUFB        Y3, Y4, Y4
-	VMOVUPS        constant43<>+0(SB), Y5
+	VMOVUPS        constant57<>+0(SB), Y5
 	VPSHUFB        Y3, Y5, Y3
 	VPSRLD         $0x04, Y1, Y1
-	VANDPS         constant21<>+0(SB), Y1, Y1
-	VMOVUPS        constant42<>+0(SB), Y5
+	VANDPS         constant37<>+0(SB), Y1, Y1
+	VMOVUPS        constant56<>+0(SB), Y5
 	VPSHUFB        Y1, Y5, Y5
-	VMOVUPS        constant43<>+0(SB), Y6
+	VMOVUPS        constant57<>+0(SB), Y6
 	VPSHUFB        Y1, Y6, Y1
 	VPUNPCKLBW     Y3, Y4, Y6
 	VPUNPCKLBW     Y1, Y5, Y7
@@ -3990,10 +4335,10 @@ loop2:
 	VPSLLD         $0x10, Y7, Y8
 	VBROADCASTSS   36(AX), Y10
 	VFMADD231PS    Y10, Y8, Y9
-	VANDPS         constant45<>+0(SB), Y6, Y6
+	VANDPS         constant59<>+0(SB), Y6, Y6
 	VBROADCASTSS   40(AX), Y8
 	VFMADD231PS    Y8, Y6, Y9
-	VANDPS         constant45<>+0(SB), Y7, Y6
+	VANDPS         constant59<>+0(SB), Y7, Y6
 	VBROADCASTSS   44(AX), Y7
 	VFMADD231PS    Y7, Y6, Y9
 	VPUNPCKHBW     Y3, Y4, Y3
@@ -4004,27 +4349,27 @@ loop2:
 	VPSLLD         $0x10, Y1, Y4
 	VBROADCASTSS   52(AX), Y5
 	VFMADD231PS    Y5, Y4, Y9
-	VANDPS         constant45<>+0(SB), Y3, Y3
+	VANDPS         constant59<>+0(SB), Y3, Y3
 	VBROADCASTSS   56(AX), Y4
 	VFMADD231PS    Y4, Y3, Y9
-	VANDPS         constant45<>+0(SB), Y1, Y1
+	VANDPS         constant59<>+0(SB), Y1, Y1
 	VBROADCASTSS   60(AX), Y3
 	VFMADD231PS    Y3, Y1, Y9
 	VMOVUPS        (CX), Y1
 	MOVQ           sums_base+0(FP), R10
 	VFMADD213PS    (R10), Y1, Y9
 	VMOVUPS        Y9, (R10)
-	VPSHUFB        constant44<>+0(SB), Y2, Y1
-	VANDPS         constant21<>+0(SB), Y1, Y2
-	VMOVUPS        constant42<>+0(SB), Y3
+	VPSHUFB        constant58<>+0(SB), Y2, Y1
+	VANDPS         constant37<>+0(SB), Y1, Y2
+	VMOVUPS        constant56<>+0(SB), Y3
 	VPSHUFB        Y2, Y3, Y3
-	VMOVUPS        constant43<>+0(SB), Y4
+	VMOVUPS        constant57<>+0(SB), Y4
 	VPSHUFB        Y2, Y4, Y2
 	VPSRLD         $0x04, Y1, Y1
-	VANDPS         constant21<>+0(SB), Y1, Y1
-	VMOVUPS        constant42<>+0(SB), Y4
+	VANDPS         constant37<>+0(SB), Y1, Y1
+	VMOVUPS        constant56<>+0(SB), Y4
 	VPSHUFB        Y1, Y4, Y4
-	VMOVUPS        constant43<>+0(SB), Y5
+	VMOVUPS        constant57<>+0(SB), Y5
 	VPSHUFB        Y1, Y5, Y1
 	VPUNPCKLBW     Y2, Y3, Y5
 	VPUNPCKLBW     Y1, Y4, Y6
@@ -4034,10 +4379,10 @@ loop2:
 	VPSLLD         $0x10, Y6, Y8
 	VBROADCASTSS   68(AX), Y9
 	VFMADD231PS    Y9, Y8, Y7
-	VANDPS         constant45<>+0(SB), Y5, Y5
+	VANDPS         constant59<>+0(SB), Y5, Y5
 	VBROADCASTSS   72(AX), Y8
 	VFMADD231PS    Y8, Y5, Y7
-	VANDPS         constant45<>+0(SB), Y6, Y5
+	VANDPS         constant59<>+0(SB), Y6, Y5
 	VBROADCASTSS   76(AX), Y6
 	VFMADD231PS    Y6, Y5, Y7
 	VPUNPCKHBW     Y2, Y3, Y2
@@ -4048,23 +4393,23 @@ loop2:
 	VPSLLD         $0x10, Y1, Y3
 	VBROADCASTSS   84(AX), Y4
 	VFMADD231PS    Y4, Y3, Y7
-	VANDPS         constant45<>+0(SB), Y2, Y2
+	VANDPS         constant59<>+0(SB), Y2, Y2
 	VBROADCASTSS   88(AX), Y3
 	VFMADD231PS    Y3, Y2, Y7
-	VANDPS         constant45<>+0(SB), Y1, Y1
+	VANDPS         constant59<>+0(SB), Y1, Y1
 	VBROADCASTSS   92(AX), Y2
 	VFMADD231PS    Y2, Y1, Y7
-	VPSHUFB        constant44<>+0(SB), Y0, Y0
-	VANDPS         constant21<>+0(SB), Y0, Y1
-	VMOVUPS        constant42<>+0(SB), Y2
+	VPSHUFB        constant58<>+0(SB), Y0, Y0
+	VANDPS         constant37<>+0(SB), Y0, Y1
+	VMOVUPS        constant56<>+0(SB), Y2
 	VPSHUFB        Y1, Y2, Y2
-	VMOVUPS        constant43<>+0(SB), Y3
+	VMOVUPS        constant57<>+0(SB), Y3
 	VPSHUFB        Y1, Y3, Y1
 	VPSRLD         $0x04, Y0, Y0
-	VANDPS         constant21<>+0(SB), Y0, Y0
-	VMOVUPS        constant42<>+0(SB), Y3
+	VANDPS         constant37<>+0(SB), Y0, Y0
+	VMOVUPS        constant56<>+0(SB), Y3
 	VPSHUFB        Y0, Y3, Y3
-	VMOVUPS        constant43<>+0(SB), Y4
+	VMOVUPS        constant57<>+0(SB), Y4
 	VPSHUFB        Y0, Y4, Y0
 	VPUNPCKLBW     Y1, Y2, Y4
 	VPUNPCKLBW     Y0, Y3, Y5
@@ -4074,10 +4419,10 @@ loop2:
 	VPSLLD         $0x10, Y5, Y6
 	VBROADCASTSS   100(AX), Y8
 	VFMADD231PS    Y8, Y6, Y7
-	VANDPS         constant45<>+0(SB), Y4, Y4
+	VANDPS         constant59<>+0(SB), Y4, Y4
 	VBROADCASTSS   104(AX), Y6
 	VFMADD231PS    Y6, Y4, Y7
-	VANDPS         constant45<>+0(SB), Y5, Y4
+	VANDPS         constant59<>+0(SB), Y5, Y4
 	VBROADCASTSS   108(AX), Y5
 	VFMADD231PS    Y5, Y4, Y7
 	VPUNPCKHBW     Y1, Y2, Y1
@@ -4088,10 +4433,10 @@ loop2:
 	VPSLLD         $0x10, Y0, Y2
 	VBROADCASTSS   116(AX), Y3
 	VFMADD231PS    Y3, Y2, Y7
-	VANDPS         constant45<>+0(SB), Y1, Y1
+	VANDPS         constant59<>+0(SB), Y1, Y1
 	VBROADCASTSS   120(AX), Y2
 	VFMADD231PS    Y2, Y1, Y7
-	VANDPS         constant45<>+0(SB), Y0, Y0
+	VANDPS         constant59<>+0(SB), Y0, Y0
 	VBROADCASTSS   124(AX), Y1
 	VFMADD231PS    Y1, Y0, Y7
 	VMOVUPS        (CX), Y0
@@ -4150,17 +4495,17 @@ loop4:
 	VPUNPCKHDQ     Y3, Y2, Y1
 	VPUNPCKLQDQ    Y1, Y0, Y2
 	VPUNPCKHQDQ    Y1, Y0, Y0
-	VPSHUFB        constant44<>+0(SB), Y6, Y1
-	VANDPS         constant21<>+0(SB), Y1, Y3
-	VMOVUPS        constant42<>+0(SB), Y5
+	VPSHUFB        constant58<>+0(SB), Y6, Y1
+	VANDPS         constant37<>+0(SB), Y1, Y3
+	VMOVUPS        constant56<>+0(SB), Y5
 	VPSHUFB        Y3, Y5, Y5
-	VMOVUPS        constant43<>+0(SB), Y6
+	VMOVUPS        constant57<>+0(SB), Y6
 	VPSHUFB        Y3, Y6, Y3
 	VPSRLD         $0x04, Y1, Y1
-	VANDPS         constant21<>+0(SB), Y1, Y1
-	VMOVUPS        constant42<>+0(SB), Y6
+	VANDPS         constant37<>+0(SB), Y1, Y1
+	VMOVUPS        constant56<>+0(SB), Y6
 	VPSHUFB        Y1, Y6, Y6
-	VMOVUPS        constant43<>+0(SB), Y7
+	VMOVUPS        constant57<>+0(SB), Y7
 	VPSHUFB        Y1, Y7, Y1
 	VPUNPCKLBW     Y3, Y5, Y7
 	VPUNPCKLBW     Y1, Y6, Y8
@@ -4174,12 +4519,12 @@ loop4:
 	VFMADD231PS    Y12, Y11, Y10
 	VBROADCASTSS   4(DX), Y12
 	VFMADD231PS    Y12, Y11, Y9
-	VANDPS         constant45<>+0(SB), Y7, Y7
+	VANDPS         constant59<>+0(SB), Y7, Y7
 	VBROADCASTSS   8(AX), Y11
 	VFMADD231PS    Y11, Y7, Y10
 	VBROADCASTSS   8(DX), Y11
 	VFMADD231PS    Y11, Y7, Y9
-	VANDPS         constant45<>+0(SB), Y8, Y7
+	VANDPS         constant59<>+0(SB), Y8, Y7
 	VBROADCASTSS   12(AX), Y8
 	VFMADD231PS    Y8, Y7, Y10
 	VBROADCASTSS   12(DX), Y8
@@ -4196,27 +4541,27 @@ loop4:
 	VFMADD231PS    Y6, Y5, Y10
 	VBROADCASTSS   20(DX), Y6
 	VFMADD231PS    Y6, Y5, Y9
-	VANDPS         constant45<>+0(SB), Y3, Y3
+	VANDPS         constant59<>+0(SB), Y3, Y3
 	VBROADCASTSS   24(AX), Y5
 	VFMADD231PS    Y5, Y3, Y10
 	VBROADCASTSS   24(DX), Y5
 	VFMADD231PS    Y5, Y3, Y9
-	VANDPS         constant45<>+0(SB), Y1, Y1
+	VANDPS         constant59<>+0(SB), Y1, Y1
 	VBROADCASTSS   28(AX), Y3
 	VFMADD231PS    Y3, Y1, Y10
 	VBROADCASTSS   28(DX), Y3
 	VFMADD231PS    Y3, Y1, Y9
-	VPSHUFB        constant44<>+0(SB), Y4, Y1
-	VANDPS         constant21<>+0(SB), Y1, Y3
-	VMOVUPS        constant42<>+0(SB), Y4
+	VPSHUFB        constant58<>+0(SB), Y4, Y1
+	VANDPS         constant37<>+0(SB), Y1, Y3
+	VMOVUPS        constant56<>+0(SB), Y4
 	VPSHUFB        Y3, Y4, Y4
-	VMOVUPS        constant43<>+0(SB), Y5
+	VMOVUPS        constant57<>+0(SB), Y5
 	VPSHUFB        Y3, Y5, Y3
 	VPSRLD         $0x04, Y1, Y1
-	VANDPS         constant21<>+0(SB), Y1, Y1
-	VMOVUPS        constant42<>+0(SB), Y5
+	VANDPS         constant37<>+0(SB), Y1, Y1
+	VMOVUPS        constant56<>+0(SB), Y5
 	VPSHUFB        Y1, Y5, Y5
-	VMOVUPS        constant43<>+0(SB), Y6
+	VMOVUPS        constant57<>+0(SB), Y6
 	VPSHUFB        Y1, Y6, Y1
 	VPUNPCKLBW     Y3, Y4, Y6
 	VPUNPCKLBW     Y1, Y5, Y7
@@ -4230,12 +4575,12 @@ loop4:
 	VFMADD231PS    Y11, Y8, Y10
 	VBROADCASTSS   36(DX), Y11
 	VFMADD231PS    Y11, Y8, Y9
-	VANDPS         constant45<>+0(SB), Y6, Y6
+	VANDPS         constant59<>+0(SB), Y6, Y6
 	VBROADCASTSS   40(AX), Y8
 	VFMADD231PS    Y8, Y6, Y10
 	VBROADCASTSS   40(DX), Y8
 	VFMADD231PS    Y8, Y6, Y9
-	VANDPS         constant45<>+0(SB), Y7, Y6
+	VANDPS         constant59<>+0(SB), Y7, Y6
 	VBROADCASTSS   44(AX), Y7
 	VFMADD231PS    Y7, Y6, Y10
 	VBROADCASTSS   44(DX), Y7
@@ -4252,12 +4597,12 @@ loop4:
 	VFMADD231PS    Y5, Y4, Y10
 	VBROADCASTSS   52(DX), Y5
 	VFMADD231PS    Y5, Y4, Y9
-	VANDPS         constant45<>+0(SB), Y3, Y3
+	VANDPS         constant59<>+0(SB), Y3, Y3
 	VBROADCASTSS   56(AX), Y4
 	VFMADD231PS    Y4, Y3, Y10
 	VBROADCASTSS   56(DX), Y4
 	VFMADD231PS    Y4, Y3, Y9
-	VANDPS         constant45<>+0(SB), Y1, Y1
+	VANDPS         constant59<>+0(SB), Y1, Y1
 	VBROADCASTSS   60(AX), Y3
 	VFMADD231PS    Y3, Y1, Y10
 	VBROADCASTSS   60(DX), Y3
@@ -4271,17 +4616,17 @@ loop4:
 	LEAQ           (R11)(R12*4), R11
 	VFMADD213PS    (R11), Y1, Y9
 	VMOVUPS        Y9, (R11)
-	VPSHUFB        constant44<>+0(SB), Y2, Y1
-	VANDPS         constant21<>+0(SB), Y1, Y2
-	VMOVUPS        constant42<>+0(SB), Y3
+	VPSHUFB        constant58<>+0(SB), Y2, Y1
+	VANDPS         constant37<>+0(SB), Y1, Y2
+	VMOVUPS        constant56<>+0(SB), Y3
 	VPSHUFB        Y2, Y3, Y3
-	VMOVUPS        constant43<>+0(SB), Y4
+	VMOVUPS        constant57<>+0(SB), Y4
 	VPSHUFB        Y2, Y4, Y2
 	VPSRLD         $0x04, Y1, Y1
-	VANDPS         constant21<>+0(SB), Y1, Y1
-	VMOVUPS        constant42<>+0(SB), Y4
+	VANDPS         constant37<>+0(SB), Y1, Y1
+	VMOVUPS        constant56<>+0(SB), Y4
 	VPSHUFB        Y1, Y4, Y4
-	VMOVUPS        constant43<>+0(SB), Y5
+	VMOVUPS        constant57<>+0(SB), Y5
 	VPSHUFB        Y1, Y5, Y1
 	VPUNPCKLBW     Y2, Y3, Y5
 	VPUNPCKLBW     Y1, Y4, Y6
@@ -4295,12 +4640,12 @@ loop4:
 	VFMADD231PS    Y10, Y9, Y8
 	VBROADCASTSS   68(DX), Y10
 	VFMADD231PS    Y10, Y9, Y7
-	VANDPS         constant45<>+0(SB), Y5, Y5
+	VANDPS         constant59<>+0(SB), Y5, Y5
 	VBROADCASTSS   72(AX), Y9
 	VFMADD231PS    Y9, Y5, Y8
 	VBROADCASTSS   72(DX), Y9
 	VFMADD231PS    Y9, Y5, Y7
-	VANDPS         constant45<>+0(SB), Y6, Y5
+	VANDPS         constant59<>+0(SB), Y6, Y5
 	VBROADCASTSS   76(AX), Y6
 	VFMADD231PS    Y6, Y5, Y8
 	VBROADCASTSS   76(DX), Y6
@@ -4317,27 +4662,27 @@ loop4:
 	VFMADD231PS    Y4, Y3, Y8
 	VBROADCASTSS   84(DX), Y4
 	VFMADD231PS    Y4, Y3, Y7
-	VANDPS         constant45<>+0(SB), Y2, Y2
+	VANDPS         constant59<>+0(SB), Y2, Y2
 	VBROADCASTSS   88(AX), Y3
 	VFMADD231PS    Y3, Y2, Y8
 	VBROADCASTSS   88(DX), Y3
 	VFMADD231PS    Y3, Y2, Y7
-	VANDPS         constant45<>+0(SB), Y1, Y1
+	VANDPS         constant59<>+0(SB), Y1, Y1
 	VBROADCASTSS   92(AX), Y2
 	VFMADD231PS    Y2, Y1, Y8
 	VBROADCASTSS   92(DX), Y2
 	VFMADD231PS    Y2, Y1, Y7
-	VPSHUFB        constant44<>+0(SB), Y0, Y0
-	VANDPS         constant21<>+0(SB), Y0, Y1
-	VMOVUPS        constant42<>+0(SB), Y2
+	VPSHUFB        constant58<>+0(SB), Y0, Y0
+	VANDPS         constant37<>+0(SB), Y0, Y1
+	VMOVUPS        constant56<>+0(SB), Y2
 	VPSHUFB        Y1, Y2, Y2
-	VMOVUPS        constant43<>+0(SB), Y3
+	VMOVUPS        constant57<>+0(SB), Y3
 	VPSHUFB        Y1, Y3, Y1
 	VPSRLD         $0x04, Y0, Y0
-	VANDPS         constant21<>+0(SB), Y0, Y0
-	VMOVUPS        constant42<>+0(SB), Y3
+	VANDPS         constant37<>+0(SB), Y0, Y0
+	VMOVUPS        constant56<>+0(SB), Y3
 	VPSHUFB        Y0, Y3, Y3
-	VMOVUPS        constant43<>+0(SB), Y4
+	VMOVUPS        constant57<>+0(SB), Y4
 	VPSHUFB        Y0, Y4, Y0
 	VPUNPCKLBW     Y1, Y2, Y4
 	VPUNPCKLBW     Y0, Y3, Y5
@@ -4351,12 +4696,12 @@ loop4:
 	VFMADD231PS    Y9, Y6, Y8
 	VBROADCASTSS   100(DX), Y9
 	VFMADD231PS    Y9, Y6, Y7
-	VANDPS         constant45<>+0(SB), Y4, Y4
+	VANDPS         constant59<>+0(SB), Y4, Y4
 	VBROADCASTSS   104(AX), Y6
 	VFMADD231PS    Y6, Y4, Y8
 	VBROADCASTSS   104(DX), Y6
 	VFMADD231PS    Y6, Y4, Y7
-	VANDPS         constant45<>+0(SB), Y5, Y4
+	VANDPS         constant59<>+0(SB), Y5, Y4
 	VBROADCASTSS   108(AX), Y5
 	VFMADD231PS    Y5, Y4, Y8
 	VBROADCASTSS   108(DX), Y5
@@ -4373,12 +4718,12 @@ loop4:
 	VFMADD231PS    Y3, Y2, Y8
 	VBROADCASTSS   116(DX), Y3
 	VFMADD231PS    Y3, Y2, Y7
-	VANDPS         constant45<>+0(SB), Y1, Y1
+	VANDPS         constant59<>+0(SB), Y1, Y1
 	VBROADCASTSS   120(AX), Y2
 	VFMADD231PS    Y2, Y1, Y8
 	VBROADCASTSS   120(DX), Y2
 	VFMADD231PS    Y2, Y1, Y7
-	VANDPS         constant45<>+0(SB), Y0, Y0
+	VANDPS         constant59<>+0(SB), Y0, Y0
 	VBROADCASTSS   124(AX), Y1
 	VFMADD231PS    Y1, Y0, Y8
 	VBROADCASTSS   124(DX), Y1
@@ -4624,12 +4969,12 @@ loop2:
 	VPADDW       Y8, Y7, Y7
 	VBROADCASTSS 36(SI), Y8
 	VMULPS       (R11), Y8, Y9
-	VPMADDWD     constant29<>+0(SB), Y0, Y0
+	VPMADDWD     constant45<>+0(SB), Y0, Y0
 	VCVTDQ2PS    Y0, Y0
 	VFMADD213PS  (AX), Y9, Y0
 	VMOVUPS      Y0, (AX)
 	VMULPS       32(R11), Y8, Y0
-	VPMADDWD     constant29<>+0(SB), Y1, Y1
+	VPMADDWD     constant45<>+0(SB), Y1, Y1
 	VCVTDQ2PS    Y1, Y1
 	VFMADD213PS  32(AX), Y0, Y1
 	VMOVUPS      Y1, 32(AX)
@@ -4638,36 +4983,36 @@ loop2:
 	LEAQ         (R14)(R15*4), R14
 	VBROADCASTSS 36(DI), Y0
 	VMULPS       (R11), Y0, Y1
-	VPMADDWD     constant29<>+0(SB), Y2, Y2
+	VPMADDWD     constant45<>+0(SB), Y2, Y2
 	VCVTDQ2PS    Y2, Y2
 	VFMADD213PS  (R14), Y1, Y2
 	VMOVUPS      Y2, (R14)
 	VMULPS       32(R11), Y0, Y0
-	VPMADDWD     constant29<>+0(SB), Y3, Y1
+	VPMADDWD     constant45<>+0(SB), Y3, Y1
 	VCVTDQ2PS    Y1, Y1
 	VFMADD213PS  32(R14), Y0, Y1
 	VMOVUPS      Y1, 32(R14)
 	LEAQ         (R14)(R15*4), R14
 	VBROADCASTSS 36(R8), Y0
 	VMULPS       (R11), Y0, Y1
-	VPMADDWD     constant29<>+0(SB), Y4, Y2
+	VPMADDWD     constant45<>+0(SB), Y4, Y2
 	VCVTDQ2PS    Y2, Y2
 	VFMADD213PS  (R14), Y1, Y2
 	VMOVUPS      Y2, (R14)
 	VMULPS       32(R11), Y0, Y0
-	VPMADDWD     constant29<>+0(SB), Y5, Y1
+	VPMADDWD     constant45<>+0(SB), Y5, Y1
 	VCVTDQ2PS    Y1, Y1
 	VFMADD213PS  32(R14), Y0, Y1
 	VMOVUPS      Y1, 32(R14)
 	LEAQ         (R14)(R15*4), R14
 	VBROADCASTSS 36(R9), Y0
 	VMULPS       (R11), Y0, Y1
-	VPMADDWD     constant29<>+0(SB), Y6, Y2
+	VPMADDWD     constant45<>+0(SB), Y6, Y2
 	VCVTDQ2PS    Y2, Y2
 	VFMADD213PS  (R14), Y1, Y2
 	VMOVUPS      Y2, (R14)
 	VMULPS       32(R11), Y0, Y0
-	VPMADDWD     constant29<>+0(SB), Y7, Y1
+	VPMADDWD     constant45<>+0(SB), Y7, Y1
 	VCVTDQ2PS    Y1, Y1
 	VFMADD213PS  32(R14), Y0, Y1
 	VMOVUPS      Y1, 32(R14)
@@ -4859,12 +5204,12 @@ loop4:
 	VPADDW       Y6, Y5, Y5
 	VBROADCASTSS 36(SI), Y6
 	VMULPS       (R10), Y6, Y7
-	VPMADDWD     constant29<>+0(SB), Y0, Y0
+	VPMADDWD     constant45<>+0(SB), Y0, Y0
 	VCVTDQ2PS    Y0, Y0
 	VFMADD213PS  (AX), Y7, Y0
 	VMOVUPS      Y0, (AX)
 	VMULPS       32(R10), Y6, Y0
-	VPMADDWD     constant29<>+0(SB), Y1, Y1
+	VPMADDWD     constant45<>+0(SB), Y1, Y1
 	VCVTDQ2PS    Y1, Y1
 	VFMADD213PS  32(AX), Y0, Y1
 	VMOVUPS      Y1, 32(AX)
@@ -4873,24 +5218,24 @@ loop4:
 	LEAQ         (R13)(R14*4), R13
 	VBROADCASTSS 36(DI), Y0
 	VMULPS       (R10), Y0, Y1
-	VPMADDWD     constant29<>+0(SB), Y2, Y2
+	VPMADDWD     constant45<>+0(SB), Y2, Y2
 	VCVTDQ2PS    Y2, Y2
 	VFMADD213PS  (R13), Y1, Y2
 	VMOVUPS      Y2, (R13)
 	VMULPS       32(R10), Y0, Y0
-	VPMADDWD     constant29<>+0(SB), Y3, Y1
+	VPMADDWD     constant45<>+0(SB), Y3, Y1
 	VCVTDQ2PS    Y1, Y1
 	VFMADD213PS  32(R13), Y0, Y1
 	VMOVUPS      Y1, 32(R13)
 	LEAQ         (R13)(R14*4), R13
 	VBROADCASTSS 36(R8), Y0
 	VMULPS       (R10), Y0, Y1
-	VPMADDWD     constant29<>+0(SB), Y4, Y2
+	VPMADDWD     constant45<>+0(SB), Y4, Y2
 	VCVTDQ2PS    Y2, Y2
 	VFMADD213PS  (R13), Y1, Y2
 	VMOVUPS      Y2, (R13)
 	VMULPS       32(R10), Y0, Y0
-	VPMADDWD     constant29<>+0(SB), Y5, Y1
+	VPMADDWD     constant45<>+0(SB), Y5, Y1
 	VCVTDQ2PS    Y1, Y1
 	VFMADD213PS  32(R13), Y0, Y1
 	VMOVUPS      Y1, 32(R13)
@@ -5037,12 +5382,12 @@ loop6:
 	VPADDW       Y4, Y3, Y3
 	VBROADCASTSS 36(SI), Y4
 	VMULPS       (R9), Y4, Y5
-	VPMADDWD     constant29<>+0(SB), Y0, Y0
+	VPMADDWD     constant45<>+0(SB), Y0, Y0
 	VCVTDQ2PS    Y0, Y0
 	VFMADD213PS  (AX), Y5, Y0
 	VMOVUPS      Y0, (AX)
 	VMULPS       32(R9), Y4, Y0
-	VPMADDWD     constant29<>+0(SB), Y1, Y1
+	VPMADDWD     constant45<>+0(SB), Y1, Y1
 	VCVTDQ2PS    Y1, Y1
 	VFMADD213PS  32(AX), Y0, Y1
 	VMOVUPS      Y1, 32(AX)
@@ -5051,12 +5396,12 @@ loop6:
 	LEAQ         (R12)(R13*4), R12
 	VBROADCASTSS 36(DI), Y0
 	VMULPS       (R9), Y0, Y1
-	VPMADDWD     constant29<>+0(SB), Y2, Y2
+	VPMADDWD     constant45<>+0(SB), Y2, Y2
 	VCVTDQ2PS    Y2, Y2
 	VFMADD213PS  (R12), Y1, Y2
 	VMOVUPS      Y2, (R12)
 	VMULPS       32(R9), Y0, Y0
-	VPMADDWD     constant29<>+0(SB), Y3, Y1
+	VPMADDWD     constant45<>+0(SB), Y3, Y1
 	VCVTDQ2PS    Y1, Y1
 	VFMADD213PS  32(R12), Y0, Y1
 	VMOVUPS      Y1, 32(R12)
@@ -5158,12 +5503,12 @@ loop8:
 	VPADDW       Y2, Y1, Y1
 	VBROADCASTSS 36(SI), Y2
 	VMULPS       (R8), Y2, Y3
-	VPMADDWD     constant29<>+0(SB), Y0, Y0
+	VPMADDWD     constant45<>+0(SB), Y0, Y0
 	VCVTDQ2PS    Y0, Y0
 	VFMADD213PS  (AX), Y3, Y0
 	VMOVUPS      Y0, (AX)
 	VMULPS       32(R8), Y2, Y0
-	VPMADDWD     constant29<>+0(SB), Y1, Y1
+	VPMADDWD     constant45<>+0(SB), Y1, Y1
 	VCVTDQ2PS    Y1, Y1
 	VFMADD213PS  32(AX), Y0, Y1
 	VMOVUPS      Y1, 32(AX)
@@ -5195,7 +5540,7 @@ done7:
 TEXT ·maximaNVAVX2(SB), NOSPLIT, $0-56
 	MOVQ    dst_base+0(FP), AX
 	MOVQ    values_base+24(FP), CX
-	VMOVUPS constant31<>+0(SB), Y0
+	VMOVUPS constant46<>+0(SB), Y0
 	MOVQ    blocks+48(FP), DX
 	SUBQ    $0x00000001, DX
 	JL      done1
@@ -5228,8 +5573,8 @@ TEXT ·encodeNVAVX2(SB), NOSPLIT, $0-88
 	MOVQ    values_base+24(FP), CX
 	MOVQ    factors_base+48(FP), DX
 	MOVQ    ahead+80(FP), BX
-	VMOVUPS constant32<>+0(SB), Y0
-	VMOVUPS constant33<>+0(SB), Y1
+	VMOVUPS constant47<>+0(SB), Y0
+	VMOVUPS constant20<>+0(SB), Y1
 	MOVQ    pieces+72(FP), SI
 	SUBQ    $0x00000001, SI
 	JL      done1
@@ -5237,70 +5582,70 @@ TEXT ·encodeNVAVX2(SB), NOSPLIT, $0-88
 loop1:
 	VBROADCASTSS (DX), Y2
 	VMOVUPS      (CX), Y3
-	VADDPS       constant9<>+0(SB), Y3, Y3
-	VANDPS       constant31<>+0(SB), Y3, Y4
+	VADDPS       constant26<>+0(SB), Y3, Y3
+	VANDPS       constant46<>+0(SB), Y3, Y4
 	VDIVPS       Y2, Y4, Y4
 	VMOVUPS      Y4, Y5
-	VADDPS       constant34<>+0(SB), Y4, Y6
-	VFMADD213PS  constant35<>+0(SB), Y0, Y5
-	VFMADD213PS  constant36<>+0(SB), Y1, Y4
+	VADDPS       constant48<>+0(SB), Y4, Y6
+	VFMADD213PS  constant49<>+0(SB), Y0, Y5
+	VFMADD213PS  constant50<>+0(SB), Y1, Y4
 	VPMINSD      Y5, Y4, Y4
-	VPMINSD      constant37<>+0(SB), Y6, Y5
+	VPMINSD      constant51<>+0(SB), Y6, Y5
 	VPMINSD      Y4, Y5, Y6
 	VPSRLD       $0x1c, Y3, Y3
-	VANDPS       constant8<>+0(SB), Y3, Y3
-	VANDPS       constant38<>+0(SB), Y6, Y4
+	VANDPS       constant25<>+0(SB), Y3, Y3
+	VANDPS       constant52<>+0(SB), Y6, Y4
 	VORPS        Y3, Y4, Y3
 	VMOVUPS      32(CX), Y4
-	VADDPS       constant9<>+0(SB), Y4, Y4
-	VANDPS       constant31<>+0(SB), Y4, Y5
+	VADDPS       constant26<>+0(SB), Y4, Y4
+	VANDPS       constant46<>+0(SB), Y4, Y5
 	VDIVPS       Y2, Y5, Y2
 	VMOVUPS      Y2, Y5
-	VADDPS       constant34<>+0(SB), Y2, Y6
-	VFMADD213PS  constant35<>+0(SB), Y0, Y5
-	VFMADD213PS  constant36<>+0(SB), Y1, Y2
+	VADDPS       constant48<>+0(SB), Y2, Y6
+	VFMADD213PS  constant49<>+0(SB), Y0, Y5
+	VFMADD213PS  constant50<>+0(SB), Y1, Y2
 	VPMINSD      Y5, Y2, Y2
-	VPMINSD      constant37<>+0(SB), Y6, Y5
+	VPMINSD      constant51<>+0(SB), Y6, Y5
 	VPMINSD      Y2, Y5, Y6
 	VPSRLD       $0x1c, Y4, Y2
-	VANDPS       constant8<>+0(SB), Y2, Y2
-	VANDPS       constant38<>+0(SB), Y6, Y4
+	VANDPS       constant25<>+0(SB), Y2, Y2
+	VANDPS       constant52<>+0(SB), Y6, Y4
 	VORPS        Y2, Y4, Y2
 	VBROADCASTSS 4(DX), Y4
 	VMOVUPS      64(CX), Y5
-	VADDPS       constant9<>+0(SB), Y5, Y5
-	VANDPS       constant31<>+0(SB), Y5, Y6
+	VADDPS       constant26<>+0(SB), Y5, Y5
+	VANDPS       constant46<>+0(SB), Y5, Y6
 	VDIVPS       Y4, Y6, Y6
 	VMOVUPS      Y6, Y7
-	VADDPS       constant34<>+0(SB), Y6, Y8
-	VFMADD213PS  constant35<>+0(SB), Y0, Y7
-	VFMADD213PS  constant36<>+0(SB), Y1, Y6
+	VADDPS       constant48<>+0(SB), Y6, Y8
+	VFMADD213PS  constant49<>+0(SB), Y0, Y7
+	VFMADD213PS  constant50<>+0(SB), Y1, Y6
 	VPMINSD      Y7, Y6, Y6
-	VPMINSD      constant37<>+0(SB), Y8, Y7
+	VPMINSD      constant51<>+0(SB), Y8, Y7
 	VPMINSD      Y6, Y7, Y8
 	VPSRLD       $0x1c, Y5, Y5
-	VANDPS       constant8<>+0(SB), Y5, Y5
-	VANDPS       constant38<>+0(SB), Y8, Y6
+	VANDPS       constant25<>+0(SB), Y5, Y5
+	VANDPS       constant52<>+0(SB), Y8, Y6
 	VORPS        Y5, Y6, Y5
 	VMOVUPS      96(CX), Y6
-	VADDPS       constant9<>+0(SB), Y6, Y6
-	VANDPS       constant31<>+0(SB), Y6, Y7
+	VADDPS       constant26<>+0(SB), Y6, Y6
+	VANDPS       constant46<>+0(SB), Y6, Y7
 	VDIVPS       Y4, Y7, Y4
 	VMOVUPS      Y4, Y7
-	VADDPS       constant34<>+0(SB), Y4, Y8
-	VFMADD213PS  constant35<>+0(SB), Y0, Y7
-	VFMADD213PS  constant36<>+0(SB), Y1, Y4
+	VADDPS       constant48<>+0(SB), Y4, Y8
+	VFMADD213PS  constant49<>+0(SB), Y0, Y7
+	VFMADD213PS  constant50<>+0(SB), Y1, Y4
 	VPMINSD      Y7, Y4, Y4
-	VPMINSD      constant37<>+0(SB), Y8, Y7
+	VPMINSD      constant51<>+0(SB), Y8, Y7
 	VPMINSD      Y4, Y7, Y8
 	VPSRLD       $0x1c, Y6, Y4
-	VANDPS       constant8<>+0(SB), Y4, Y4
-	VANDPS       constant38<>+0(SB), Y8, Y6
+	VANDPS       constant25<>+0(SB), Y4, Y4
+	VANDPS       constant52<>+0(SB), Y8, Y6
 	VORPS        Y4, Y6, Y4
 	VPACKUSDW    Y4, Y5, Y4
 	VPACKUSDW    Y2, Y3, Y2
 	VPACKUSWB    Y4, Y2, Y2
-	VPMADDUBSW   constant39<>+0(SB), Y2, Y2
+	VPMADDUBSW   constant53<>+0(SB), Y2, Y2
 	VPACKUSWB    Y2, Y2, Y2
 	VEXTRACTI128 $0x01, Y2, X3
 	VPUNPCKLWD   X3, X2, X3
@@ -5324,9 +5669,9 @@ TEXT ·expandNVAVX2(SB), NOSPLIT, $0-96
 	MOVQ         dst_base+0(FP), AX
 	MOVQ         codes_base+24(FP), CX
 	MOVQ         scales_base+56(FP), DX
-	VMOVUPS      constant40<>+0(SB), Y0
+	VMOVUPS      constant54<>+0(SB), Y0
 	VBROADCASTSS global+80(FP), Y1
-	VMOVUPS      constant41<>+0(SB), Y2
+	VMOVUPS      constant55<>+0(SB), Y2
 	MOVQ         pieces+88(FP), BX
 	SUBQ         $0x00000001, BX
 	JL           done1
@@ -5336,7 +5681,7 @@ loop1:
 	VPSRLVD      Y2, Y3, Y3
 	VPERMPS      Y0, Y3, Y4
 	VPSLLD       $0x1c, Y3, Y3
-	VANDPS       constant19<>+0(SB), Y3, Y3
+	VANDPS       constant9<>+0(SB), Y3, Y3
 	VORPS        Y3, Y4, Y4
 	VBROADCASTSS (DX), Y3
 	VMULPS       Y3, Y4, Y4
@@ -5346,7 +5691,7 @@ loop1:
 	VPSRLVD      Y2, Y3, Y3
 	VPERMPS      Y0, Y3, Y4
 	VPSLLD       $0x1c, Y3, Y3
-	VANDPS       constant19<>+0(SB), Y3, Y3
+	VANDPS       constant9<>+0(SB), Y3, Y3
 	VORPS        Y3, Y4, Y4
 	VBROADCASTSS (DX), Y3
 	VMULPS       Y3, Y4, Y4
@@ -5356,7 +5701,7 @@ loop1:
 	VPSRLVD      Y2, Y3, Y3
 	VPERMPS      Y0, Y3, Y4
 	VPSLLD       $0x1c, Y3, Y3
-	VANDPS       constant19<>+0(SB), Y3, Y3
+	VANDPS       constant9<>+0(SB), Y3, Y3
 	VORPS        Y3, Y4, Y4
 	VBROADCASTSS 4(DX), Y3
 	VMULPS       Y3, Y4, Y4
@@ -5366,7 +5711,7 @@ loop1:
 	VPSRLVD      Y2, Y3, Y3
 	VPERMPS      Y0, Y3, Y4
 	VPSLLD       $0x1c, Y3, Y3
-	VANDPS       constant19<>+0(SB), Y3, Y3
+	VANDPS       constant9<>+0(SB), Y3, Y3
 	VORPS        Y3, Y4, Y4
 	VBROADCASTSS 4(DX), Y3
 	VMULPS       Y3, Y4, Y4
@@ -5387,7 +5732,7 @@ done1:
 // Requires: AVX, AVX2
 TEXT ·correctBlocksNVAVX2(SB), NOSPLIT, $0-32
 	MOVQ    x_base+0(FP), AX
-	VMOVUPS constant28<>+0(SB), Y0
+	VMOVUPS constant44<>+0(SB), Y0
 	VXORPS  Y1, Y1, Y1
 	MOVQ    blocks+24(FP), CX
 	SUBQ    $0x00000001, CX
@@ -5452,17 +5797,17 @@ loop1:
 	VPUNPCKLQDQ    Y1, Y0, Y2
 	VPUNPCKHQDQ    Y1, Y0, Y0
 	VMOVUPS        (CX), Y1
-	VPSHUFB        constant44<>+0(SB), Y6, Y3
-	VANDPS         constant21<>+0(SB), Y3, Y5
-	VMOVUPS        constant42<>+0(SB), Y6
+	VPSHUFB        constant58<>+0(SB), Y6, Y3
+	VANDPS         constant37<>+0(SB), Y3, Y5
+	VMOVUPS        constant56<>+0(SB), Y6
 	VPSHUFB        Y5, Y6, Y6
-	VMOVUPS        constant43<>+0(SB), Y7
+	VMOVUPS        constant57<>+0(SB), Y7
 	VPSHUFB        Y5, Y7, Y5
 	VPSRLD         $0x04, Y3, Y3
-	VANDPS         constant21<>+0(SB), Y3, Y3
-	VMOVUPS        constant42<>+0(SB), Y7
+	VANDPS         constant37<>+0(SB), Y3, Y3
+	VMOVUPS        constant56<>+0(SB), Y7
 	VPSHUFB        Y3, Y7, Y7
-	VMOVUPS        constant43<>+0(SB), Y8
+	VMOVUPS        constant57<>+0(SB), Y8
 	VPSHUFB        Y3, Y8, Y3
 	VPUNPCKLBW     Y5, Y6, Y8
 	VPUNPCKLBW     Y3, Y7, Y9
@@ -5472,10 +5817,10 @@ loop1:
 	VPSLLD         $0x10, Y9, Y10
 	VMULPS         Y1, Y10, Y10
 	VMOVUPS        Y10, 64(AX)
-	VANDPS         constant45<>+0(SB), Y8, Y8
+	VANDPS         constant59<>+0(SB), Y8, Y8
 	VMULPS         Y1, Y8, Y8
 	VMOVUPS        Y8, 128(AX)
-	VANDPS         constant45<>+0(SB), Y9, Y8
+	VANDPS         constant59<>+0(SB), Y9, Y8
 	VMULPS         Y1, Y8, Y8
 	VMOVUPS        Y8, 192(AX)
 	VPUNPCKHBW     Y5, Y6, Y5
@@ -5486,25 +5831,25 @@ loop1:
 	VPSLLD         $0x10, Y3, Y6
 	VMULPS         Y1, Y6, Y6
 	VMOVUPS        Y6, 320(AX)
-	VANDPS         constant45<>+0(SB), Y5, Y5
+	VANDPS         constant59<>+0(SB), Y5, Y5
 	VMULPS         Y1, Y5, Y5
 	VMOVUPS        Y5, 384(AX)
-	VANDPS         constant45<>+0(SB), Y3, Y3
+	VANDPS         constant59<>+0(SB), Y3, Y3
 	VMULPS         Y1, Y3, Y1
 	VMOVUPS        Y1, 448(AX)
 	ADDQ           $0x00000200, AX
 	VMOVUPS        (CX), Y1
-	VPSHUFB        constant44<>+0(SB), Y4, Y3
-	VANDPS         constant21<>+0(SB), Y3, Y4
-	VMOVUPS        constant42<>+0(SB), Y5
+	VPSHUFB        constant58<>+0(SB), Y4, Y3
+	VANDPS         constant37<>+0(SB), Y3, Y4
+	VMOVUPS        constant56<>+0(SB), Y5
 	VPSHUFB        Y4, Y5, Y5
-	VMOVUPS        constant43<>+0(SB), Y6
+	VMOVUPS        constant57<>+0(SB), Y6
 	VPSHUFB        Y4, Y6, Y4
 	VPSRLD         $0x04, Y3, Y3
-	VANDPS         constant21<>+0(SB), Y3, Y3
-	VMOVUPS        constant42<>+0(SB), Y6
+	VANDPS         constant37<>+0(SB), Y3, Y3
+	VMOVUPS        constant56<>+0(SB), Y6
 	VPSHUFB        Y3, Y6, Y6
-	VMOVUPS        constant43<>+0(SB), Y7
+	VMOVUPS        constant57<>+0(SB), Y7
 	VPSHUFB        Y3, Y7, Y3
 	VPUNPCKLBW     Y4, Y5, Y7
 	VPUNPCKLBW     Y3, Y6, Y8
@@ -5514,10 +5859,10 @@ loop1:
 	VPSLLD         $0x10, Y8, Y9
 	VMULPS         Y1, Y9, Y9
 	VMOVUPS        Y9, 64(AX)
-	VANDPS         constant45<>+0(SB), Y7, Y7
+	VANDPS         constant59<>+0(SB), Y7, Y7
 	VMULPS         Y1, Y7, Y7
 	VMOVUPS        Y7, 128(AX)
-	VANDPS         constant45<>+0(SB), Y8, Y7
+	VANDPS         constant59<>+0(SB), Y8, Y7
 	VMULPS         Y1, Y7, Y7
 	VMOVUPS        Y7, 192(AX)
 	VPUNPCKHBW     Y4, Y5, Y4
@@ -5528,25 +5873,25 @@ loop1:
 	VPSLLD         $0x10, Y3, Y5
 	VMULPS         Y1, Y5, Y5
 	VMOVUPS        Y5, 320(AX)
-	VANDPS         constant45<>+0(SB), Y4, Y4
+	VANDPS         constant59<>+0(SB), Y4, Y4
 	VMULPS         Y1, Y4, Y4
 	VMOVUPS        Y4, 384(AX)
-	VANDPS         constant45<>+0(SB), Y3, Y3
+	VANDPS         constant59<>+0(SB), Y3, Y3
 	VMULPS         Y1, Y3, Y1
 	VMOVUPS        Y1, 448(AX)
 	ADDQ           $0x00000200, AX
 	VMOVUPS        64(CX), Y1
-	VPSHUFB        constant44<>+0(SB), Y2, Y2
-	VANDPS         constant21<>+0(SB), Y2, Y3
-	VMOVUPS        constant42<>+0(SB), Y4
+	VPSHUFB        constant58<>+0(SB), Y2, Y2
+	VANDPS         constant37<>+0(SB), Y2, Y3
+	VMOVUPS        constant56<>+0(SB), Y4
 	VPSHUFB        Y3, Y4, Y4
-	VMOVUPS        constant43<>+0(SB), Y5
+	VMOVUPS        constant57<>+0(SB), Y5
 	VPSHUFB        Y3, Y5, Y3
 	VPSRLD         $0x04, Y2, Y2
-	VANDPS         constant21<>+0(SB), Y2, Y2
-	VMOVUPS        constant42<>+0(SB), Y5
+	VANDPS         constant37<>+0(SB), Y2, Y2
+	VMOVUPS        constant56<>+0(SB), Y5
 	VPSHUFB        Y2, Y5, Y5
-	VMOVUPS        constant43<>+0(SB), Y6
+	VMOVUPS        constant57<>+0(SB), Y6
 	VPSHUFB        Y2, Y6, Y2
 	VPUNPCKLBW     Y3, Y4, Y6
 	VPUNPCKLBW     Y2, Y5, Y7
@@ -5556,10 +5901,10 @@ loop1:
 	VPSLLD         $0x10, Y7, Y8
 	VMULPS         Y1, Y8, Y8
 	VMOVUPS        Y8, 64(AX)
-	VANDPS         constant45<>+0(SB), Y6, Y6
+	VANDPS         constant59<>+0(SB), Y6, Y6
 	VMULPS         Y1, Y6, Y6
 	VMOVUPS        Y6, 128(AX)
-	VANDPS         constant45<>+0(SB), Y7, Y6
+	VANDPS         constant59<>+0(SB), Y7, Y6
 	VMULPS         Y1, Y6, Y6
 	VMOVUPS        Y6, 192(AX)
 	VPUNPCKHBW     Y3, Y4, Y3
@@ -5570,25 +5915,25 @@ loop1:
 	VPSLLD         $0x10, Y2, Y4
 	VMULPS         Y1, Y4, Y4
 	VMOVUPS        Y4, 320(AX)
-	VANDPS         constant45<>+0(SB), Y3, Y3
+	VANDPS         constant59<>+0(SB), Y3, Y3
 	VMULPS         Y1, Y3, Y3
 	VMOVUPS        Y3, 384(AX)
-	VANDPS         constant45<>+0(SB), Y2, Y2
+	VANDPS         constant59<>+0(SB), Y2, Y2
 	VMULPS         Y1, Y2, Y1
 	VMOVUPS        Y1, 448(AX)
 	ADDQ           $0x00000200, AX
 	VMOVUPS        64(CX), Y1
-	VPSHUFB        constant44<>+0(SB), Y0, Y0
-	VANDPS         constant21<>+0(SB), Y0, Y2
-	VMOVUPS        constant42<>+0(SB), Y3
+	VPSHUFB        constant58<>+0(SB), Y0, Y0
+	VANDPS         constant37<>+0(SB), Y0, Y2
+	VMOVUPS        constant56<>+0(SB), Y3
 	VPSHUFB        Y2, Y3, Y3
-	VMOVUPS        constant43<>+0(SB), Y4
+	VMOVUPS        constant57<>+0(SB), Y4
 	VPSHUFB        Y2, Y4, Y2
 	VPSRLD         $0x04, Y0, Y0
-	VANDPS         constant21<>+0(SB), Y0, Y0
-	VMOVUPS        constant42<>+0(SB), Y4
+	VANDPS         constant37<>+0(SB), Y0, Y0
+	VMOVUPS        constant56<>+0(SB), Y4
 	VPSHUFB        Y0, Y4, Y4
-	VMOVUPS        constant43<>+0(SB), Y5
+	VMOVUPS        constant57<>+0(SB), Y5
 	VPSHUFB        Y0, Y5, Y0
 	VPUNPCKLBW     Y2, Y3, Y5
 	VPUNPCKLBW     Y0, Y4, Y6
@@ -5598,10 +5943,10 @@ loop1:
 	VPSLLD         $0x10, Y6, Y7
 	VMULPS         Y1, Y7, Y7
 	VMOVUPS        Y7, 64(AX)
-	VANDPS         constant45<>+0(SB), Y5, Y5
+	VANDPS         constant59<>+0(SB), Y5, Y5
 	VMULPS         Y1, Y5, Y5
 	VMOVUPS        Y5, 128(AX)
-	VANDPS         constant45<>+0(SB), Y6, Y5
+	VANDPS         constant59<>+0(SB), Y6, Y5
 	VMULPS         Y1, Y5, Y5
 	VMOVUPS        Y5, 192(AX)
 	VPUNPCKHBW     Y2, Y3, Y2
@@ -5612,10 +5957,10 @@ loop1:
 	VPSLLD         $0x10, Y0, Y3
 	VMULPS         Y1, Y3, Y3
 	VMOVUPS        Y3, 320(AX)
-	VANDPS         constant45<>+0(SB), Y2, Y2
+	VANDPS         constant59<>+0(SB), Y2, Y2
 	VMULPS         Y1, Y2, Y2
 	VMOVUPS        Y2, 384(AX)
-	VANDPS         constant45<>+0(SB), Y0, Y0
+	VANDPS         constant59<>+0(SB), Y0, Y0
 	VMULPS         Y1, Y0, Y0
 	VMOVUPS        Y0, 448(AX)
 	ADDQ           $0x00000200, AX
@@ -5642,8 +5987,8 @@ TEXT ·intDirectNVAVX2(SB), NOSPLIT, $0-152
 	MOVQ    scales_base+72(FP), CX
 	MOVQ    sums_base+0(FP), DX
 	VMOVUPS (DX), Y0
-	VMOVUPS constant20<>+0(SB), Y1
-	VMOVUPS constant21<>+0(SB), Y2
+	VMOVUPS constant36<>+0(SB), Y1
+	VMOVUPS constant37<>+0(SB), Y2
 	MOVQ    ahead+144(FP), DX
 	MOVQ    codes_base+96(FP), BX
 	MOVQ    rowStride+120(FP), SI
@@ -5700,7 +6045,7 @@ loop2:
 	VPMADDUBSW     Y7, Y6, Y6
 	VPADDW         Y6, Y4, Y4
 	VBROADCASTSS   20(AX), Y6
-	VPMADDWD       constant29<>+0(SB), Y4, Y4
+	VPMADDWD       constant45<>+0(SB), Y4, Y4
 	VCVTDQ2PS      Y4, Y4
 	VMULPS         (CX), Y6, Y6
 	VFMADD231PS    Y4, Y6, Y0
@@ -5728,7 +6073,7 @@ loop2:
 	VPMADDUBSW     Y5, Y3, Y3
 	VPADDW         Y3, Y4, Y4
 	VBROADCASTSS   44(AX), Y3
-	VPMADDWD       constant29<>+0(SB), Y4, Y4
+	VPMADDWD       constant45<>+0(SB), Y4, Y4
 	VCVTDQ2PS      Y4, Y4
 	VMULPS         64(CX), Y3, Y3
 	VFMADD231PS    Y4, Y3, Y0
@@ -5760,8 +6105,8 @@ skip1:
 	MOVQ    sumStride+24(FP), SI
 	LEAQ    (BX)(SI*4), BX
 	VMOVUPS (BX), Y1
-	VMOVUPS constant20<>+0(SB), Y2
-	VMOVUPS constant21<>+0(SB), Y3
+	VMOVUPS constant36<>+0(SB), Y2
+	VMOVUPS constant37<>+0(SB), Y3
 	MOVQ    ahead+144(FP), BX
 	MOVQ    codes_base+96(FP), SI
 	MOVQ    rowStride+120(FP), DI
@@ -5831,12 +6176,12 @@ loop4:
 	VPMADDUBSW     Y9, Y8, Y8
 	VPADDW         Y8, Y7, Y7
 	VBROADCASTSS   20(AX), Y8
-	VPMADDWD       constant29<>+0(SB), Y5, Y5
+	VPMADDWD       constant45<>+0(SB), Y5, Y5
 	VCVTDQ2PS      Y5, Y5
 	VMULPS         (CX), Y8, Y8
 	VFMADD231PS    Y5, Y8, Y0
 	VBROADCASTSS   20(DX), Y5
-	VPMADDWD       constant29<>+0(SB), Y7, Y7
+	VPMADDWD       constant45<>+0(SB), Y7, Y7
 	VCVTDQ2PS      Y7, Y7
 	VMULPS         (CX), Y5, Y5
 	VFMADD231PS    Y7, Y5, Y1
@@ -5877,12 +6222,12 @@ loop4:
 	VPMADDUBSW     Y6, Y4, Y4
 	VPADDW         Y4, Y7, Y7
 	VBROADCASTSS   44(AX), Y4
-	VPMADDWD       constant29<>+0(SB), Y5, Y5
+	VPMADDWD       constant45<>+0(SB), Y5, Y5
 	VCVTDQ2PS      Y5, Y5
 	VMULPS         64(CX), Y4, Y4
 	VFMADD231PS    Y5, Y4, Y0
 	VBROADCASTSS   44(DX), Y4
-	VPMADDWD       constant29<>+0(SB), Y7, Y5
+	VPMADDWD       constant45<>+0(SB), Y7, Y5
 	VCVTDQ2PS      Y5, Y5
 	VMULPS         64(CX), Y4, Y4
 	VFMADD231PS    Y5, Y4, Y1
@@ -5915,8 +6260,8 @@ skip3:
 	LEAQ    (DX), BX
 	ADDQ    CX, BX
 	MOVQ    scales_base+72(FP), CX
-	VMOVUPS constant20<>+0(SB), Y0
-	VMOVUPS constant21<>+0(SB), Y1
+	VMOVUPS constant36<>+0(SB), Y0
+	VMOVUPS constant37<>+0(SB), Y1
 	MOVQ    ahead+144(FP), SI
 	MOVQ    codes_base+96(FP), DI
 	MOVQ    rowStride+120(FP), R8
@@ -6000,7 +6345,7 @@ loop6:
 	VPADDW         Y6, Y7, Y7
 	MOVQ           sums_base+0(FP), R12
 	VBROADCASTSS   20(AX), Y6
-	VPMADDWD       constant29<>+0(SB), Y3, Y3
+	VPMADDWD       constant45<>+0(SB), Y3, Y3
 	VCVTDQ2PS      Y3, Y3
 	VMULPS         (CX), Y6, Y6
 	VFMADD213PS    (R12), Y6, Y3
@@ -6009,14 +6354,14 @@ loop6:
 	MOVQ           sumStride+24(FP), R13
 	LEAQ           (R12)(R13*4), R12
 	VBROADCASTSS   20(DX), Y3
-	VPMADDWD       constant29<>+0(SB), Y5, Y5
+	VPMADDWD       constant45<>+0(SB), Y5, Y5
 	VCVTDQ2PS      Y5, Y5
 	VMULPS         (CX), Y3, Y3
 	VFMADD213PS    (R12), Y3, Y5
 	VMOVUPS        Y5, (R12)
 	LEAQ           (R12)(R13*4), R12
 	VBROADCASTSS   20(BX), Y3
-	VPMADDWD       constant29<>+0(SB), Y7, Y5
+	VPMADDWD       constant45<>+0(SB), Y7, Y5
 	VCVTDQ2PS      Y5, Y5
 	VMULPS         (CX), Y3, Y3
 	VFMADD213PS    (R12), Y3, Y5
@@ -6072,7 +6417,7 @@ loop6:
 	VPADDW         Y2, Y6, Y6
 	MOVQ           sums_base+0(FP), R12
 	VBROADCASTSS   44(AX), Y2
-	VPMADDWD       constant29<>+0(SB), Y3, Y3
+	VPMADDWD       constant45<>+0(SB), Y3, Y3
 	VCVTDQ2PS      Y3, Y3
 	VMULPS         64(CX), Y2, Y2
 	VFMADD213PS    (R12), Y2, Y3
@@ -6081,14 +6426,14 @@ loop6:
 	MOVQ           sumStride+24(FP), R13
 	LEAQ           (R12)(R13*4), R12
 	VBROADCASTSS   44(DX), Y2
-	VPMADDWD       constant29<>+0(SB), Y5, Y3
+	VPMADDWD       constant45<>+0(SB), Y5, Y3
 	VCVTDQ2PS      Y3, Y3
 	VMULPS         64(CX), Y2, Y2
 	VFMADD213PS    (R12), Y2, Y3
 	VMOVUPS        Y3, (R12)
 	LEAQ           (R12)(R13*4), R12
 	VBROADCASTSS   44(BX), Y2
-	VPMADDWD       constant29<>+0(SB), Y6, Y3
+	VPMADDWD       constant45<>+0(SB), Y6, Y3
 	VCVTDQ2PS      Y3, Y3
 	VMULPS         64(CX), Y2, Y2
 	VFMADD213PS    (R12), Y2, Y3
@@ -6119,8 +6464,8 @@ skip5:
 	LEAQ    (BX), SI
 	ADDQ    CX, SI
 	MOVQ    scales_base+72(FP), CX
-	VMOVUPS constant20<>+0(SB), Y0
-	VMOVUPS constant21<>+0(SB), Y1
+	VMOVUPS constant36<>+0(SB), Y0
+	VMOVUPS constant37<>+0(SB), Y1
 	MOVQ    ahead+144(FP), DI
 	MOVQ    codes_base+96(FP), R8
 	MOVQ    rowStride+120(FP), R9
@@ -6217,7 +6562,7 @@ loop8:
 	VPADDW         Y6, Y9, Y9
 	MOVQ           sums_base+0(FP), R13
 	VBROADCASTSS   20(AX), Y6
-	VPMADDWD       constant29<>+0(SB), Y3, Y3
+	VPMADDWD       constant45<>+0(SB), Y3, Y3
 	VCVTDQ2PS      Y3, Y3
 	VMULPS         (CX), Y6, Y6
 	VFMADD213PS    (R13), Y6, Y3
@@ -6226,21 +6571,21 @@ loop8:
 	MOVQ           sumStride+24(FP), R14
 	LEAQ           (R13)(R14*4), R13
 	VBROADCASTSS   20(DX), Y3
-	VPMADDWD       constant29<>+0(SB), Y5, Y5
+	VPMADDWD       constant45<>+0(SB), Y5, Y5
 	VCVTDQ2PS      Y5, Y5
 	VMULPS         (CX), Y3, Y3
 	VFMADD213PS    (R13), Y3, Y5
 	VMOVUPS        Y5, (R13)
 	LEAQ           (R13)(R14*4), R13
 	VBROADCASTSS   20(BX), Y3
-	VPMADDWD       constant29<>+0(SB), Y7, Y5
+	VPMADDWD       constant45<>+0(SB), Y7, Y5
 	VCVTDQ2PS      Y5, Y5
 	VMULPS         (CX), Y3, Y3
 	VFMADD213PS    (R13), Y3, Y5
 	VMOVUPS        Y5, (R13)
 	LEAQ           (R13)(R14*4), R13
 	VBROADCASTSS   20(SI), Y3
-	VPMADDWD       constant29<>+0(SB), Y9, Y5
+	VPMADDWD       constant45<>+0(SB), Y9, Y5
 	VCVTDQ2PS      Y5, Y5
 	VMULPS         (CX), Y3, Y3
 	VFMADD213PS    (R13), Y3, Y5
@@ -6309,7 +6654,7 @@ loop8:
 	VPADDW         Y2, Y7, Y7
 	MOVQ           sums_base+0(FP), R13
 	VBROADCASTSS   44(AX), Y2
-	VPMADDWD       constant29<>+0(SB), Y3, Y3
+	VPMADDWD       constant45<>+0(SB), Y3, Y3
 	VCVTDQ2PS      Y3, Y3
 	VMULPS         64(CX), Y2, Y2
 	VFMADD213PS    (R13), Y2, Y3
@@ -6318,21 +6663,21 @@ loop8:
 	MOVQ           sumStride+24(FP), R14
 	LEAQ           (R13)(R14*4), R13
 	VBROADCASTSS   44(DX), Y2
-	VPMADDWD       constant29<>+0(SB), Y5, Y3
+	VPMADDWD       constant45<>+0(SB), Y5, Y3
 	VCVTDQ2PS      Y3, Y3
 	VMULPS         64(CX), Y2, Y2
 	VFMADD213PS    (R13), Y2, Y3
 	VMOVUPS        Y3, (R13)
 	LEAQ           (R13)(R14*4), R13
 	VBROADCASTSS   44(BX), Y2
-	VPMADDWD       constant29<>+0(SB), Y6, Y3
+	VPMADDWD       constant45<>+0(SB), Y6, Y3
 	VCVTDQ2PS      Y3, Y3
 	VMULPS         64(CX), Y2, Y2
 	VFMADD213PS    (R13), Y2, Y3
 	VMOVUPS        Y3, (R13)
 	LEAQ           (R13)(R14*4), R13
 	VBROADCASTSS   44(SI), Y2
-	VPMADDWD       constant29<>+0(SB), Y7, Y3
+	VPMADDWD       constant45<>+0(SB), Y7, Y3
 	VCVTDQ2PS      Y3, Y3
 	VMULPS         64(CX), Y2, Y2
 	VFMADD213PS    (R13), Y2, Y3
@@ -6396,17 +6741,17 @@ loop2:
 	VPUNPCKHDQ     Y3, Y2, Y1
 	VPUNPCKLQDQ    Y1, Y0, Y2
 	VPUNPCKHQDQ    Y1, Y0, Y0
-	VPSHUFB        constant44<>+0(SB), Y6, Y1
-	VANDPS         constant21<>+0(SB), Y1, Y3
-	VMOVUPS        constant42<>+0(SB), Y5
+	VPSHUFB        constant58<>+0(SB), Y6, Y1
+	VANDPS         constant37<>+0(SB), Y1, Y3
+	VMOVUPS        constant56<>+0(SB), Y5
 	VPSHUFB        Y3, Y5, Y5
-	VMOVUPS        constant43<>+0(SB), Y6
+	VMOVUPS        constant57<>+0(SB), Y6
 	VPSHUFB        Y3, Y6, Y3
 	VPSRLD         $0x04, Y1, Y1
-	VANDPS         constant21<>+0(SB), Y1, Y1
-	VMOVUPS        constant42<>+0(SB), Y6
+	VANDPS         constant37<>+0(SB), Y1, Y1
+	VMOVUPS        constant56<>+0(SB), Y6
 	VPSHUFB        Y1, Y6, Y6
-	VMOVUPS        constant43<>+0(SB), Y7
+	VMOVUPS        constant57<>+0(SB), Y7
 	VPSHUFB        Y1, Y7, Y1
 	VPUNPCKLBW     Y3, Y5, Y7
 	VPUNPCKLBW     Y1, Y6, Y8
@@ -6416,10 +6761,10 @@ loop2:
 	VPSLLD         $0x10, Y8, Y10
 	VBROADCASTSS   4(AX), Y11
 	VFMADD231PS    Y11, Y10, Y9
-	VANDPS         constant45<>+0(SB), Y7, Y7
+	VANDPS         constant59<>+0(SB), Y7, Y7
 	VBROADCASTSS   8(AX), Y10
 	VFMADD231PS    Y10, Y7, Y9
-	VANDPS         constant45<>+0(SB), Y8, Y7
+	VANDPS         constant59<>+0(SB), Y8, Y7
 	VBROADCASTSS   12(AX), Y8
 	VFMADD231PS    Y8, Y7, Y9
 	VPUNPCKHBW     Y3, Y5, Y3
@@ -6430,23 +6775,23 @@ loop2:
 	VPSLLD         $0x10, Y1, Y5
 	VBROADCASTSS   20(AX), Y6
 	VFMADD231PS    Y6, Y5, Y9
-	VANDPS         constant45<>+0(SB), Y3, Y3
+	VANDPS         constant59<>+0(SB), Y3, Y3
 	VBROADCASTSS   24(AX), Y5
 	VFMADD231PS    Y5, Y3, Y9
-	VANDPS         constant45<>+0(SB), Y1, Y1
+	VANDPS         constant59<>+0(SB), Y1, Y1
 	VBROADCASTSS   28(AX), Y3
 	VFMADD231PS    Y3, Y1, Y9
-	VPSHUFB        constant44<>+0(SB), Y4, Y1
-	VANDPS         constant21<>+0(SB), Y1, Y3
-	VMOVUPS        constant42<>+0(SB), Y4
+	VPSHUFB        constant58<>+0(SB), Y4, Y1
+	VANDPS         constant37<>+0(SB), Y1, Y3
+	VMOVUPS        constant56<>+0(SB), Y4
 	VPSHUFB        Y3, Y4, Y4
-	VMOVUPS        constant43<>+0(SB), Y5
+	VMOVUPS        constant57<>+0(SB), Y5
 	VPSHUFB        Y3, Y5, Y3
 	VPSRLD         $0x04, Y1, Y1
-	VANDPS         constant21<>+0(SB), Y1, Y1
-	VMOVUPS        constant42<>+0(SB), Y5
+	VANDPS         constant37<>+0(SB), Y1, Y1
+	VMOVUPS        constant56<>+0(SB), Y5
 	VPSHUFB        Y1, Y5, Y5
-	VMOVUPS        constant43<>+0(SB), Y6
+	VMOVUPS        constant57<>+0(SB), Y6
 	VPSHUFB        Y1, Y6, Y1
 	VPUNPCKLBW     Y3, Y4, Y6
 	VPUNPCKLBW     Y1, Y5, Y7
@@ -6456,10 +6801,10 @@ loop2:
 	VPSLLD         $0x10, Y7, Y8
 	VBROADCASTSS   36(AX), Y10
 	VFMADD231PS    Y10, Y8, Y9
-	VANDPS         constant45<>+0(SB), Y6, Y6
+	VANDPS         constant59<>+0(SB), Y6, Y6
 	VBROADCASTSS   40(AX), Y8
 	VFMADD231PS    Y8, Y6, Y9
-	VANDPS         constant45<>+0(SB), Y7, Y6
+	VANDPS         constant59<>+0(SB), Y7, Y6
 	VBROADCASTSS   44(AX), Y7
 	VFMADD231PS    Y7, Y6, Y9
 	VPUNPCKHBW     Y3, Y4, Y3
@@ -6470,27 +6815,27 @@ loop2:
 	VPSLLD         $0x10, Y1, Y4
 	VBROADCASTSS   52(AX), Y5
 	VFMADD231PS    Y5, Y4, Y9
-	VANDPS         constant45<>+0(SB), Y3, Y3
+	VANDPS         constant59<>+0(SB), Y3, Y3
 	VBROADCASTSS   56(AX), Y4
 	VFMADD231PS    Y4, Y3, Y9
-	VANDPS         constant45<>+0(SB), Y1, Y1
+	VANDPS         constant59<>+0(SB), Y1, Y1
 	VBROADCASTSS   60(AX), Y3
 	VFMADD231PS    Y3, Y1, Y9
 	VMOVUPS        (CX), Y1
 	MOVQ           sums_base+0(FP), R10
 	VFMADD213PS    (R10), Y1, Y9
 	VMOVUPS        Y9, (R10)
-	VPSHUFB        constant44<>+0(SB), Y2, Y1
-	VANDPS         constant21<>+0(SB), Y1, Y2
-	VMOVUPS        constant42<>+0(SB), Y3
+	VPSHUFB        constant58<>+0(SB), Y2, Y1
+	VANDPS         constant37<>+0(SB), Y1, Y2
+	VMOVUPS        constant56<>+0(SB), Y3
 	VPSHUFB        Y2, Y3, Y3
-	VMOVUPS        constant43<>+0(SB), Y4
+	VMOVUPS        constant57<>+0(SB), Y4
 	VPSHUFB        Y2, Y4, Y2
 	VPSRLD         $0x04, Y1, Y1
-	VANDPS         constant21<>+0(SB), Y1, Y1
-	VMOVUPS        constant42<>+0(SB), Y4
+	VANDPS         constant37<>+0(SB), Y1, Y1
+	VMOVUPS        constant56<>+0(SB), Y4
 	VPSHUFB        Y1, Y4, Y4
-	VMOVUPS        constant43<>+0(SB), Y5
+	VMOVUPS        constant57<>+0(SB), Y5
 	VPSHUFB        Y1, Y5, Y1
 	VPUNPCKLBW     Y2, Y3, Y5
 	VPUNPCKLBW     Y1, Y4, Y6
@@ -6500,10 +6845,10 @@ loop2:
 	VPSLLD         $0x10, Y6, Y8
 	VBROADCASTSS   68(AX), Y9
 	VFMADD231PS    Y9, Y8, Y7
-	VANDPS         constant45<>+0(SB), Y5, Y5
+	VANDPS         constant59<>+0(SB), Y5, Y5
 	VBROADCASTSS   72(AX), Y8
 	VFMADD231PS    Y8, Y5, Y7
-	VANDPS         constant45<>+0(SB), Y6, Y5
+	VANDPS         constant59<>+0(SB), Y6, Y5
 	VBROADCASTSS   76(AX), Y6
 	VFMADD231PS    Y6, Y5, Y7
 	VPUNPCKHBW     Y2, Y3, Y2
@@ -6514,23 +6859,23 @@ loop2:
 	VPSLLD         $0x10, Y1, Y3
 	VBROADCASTSS   84(AX), Y4
 	VFMADD231PS    Y4, Y3, Y7
-	VANDPS         constant45<>+0(SB), Y2, Y2
+	VANDPS         constant59<>+0(SB), Y2, Y2
 	VBROADCASTSS   88(AX), Y3
 	VFMADD231PS    Y3, Y2, Y7
-	VANDPS         constant45<>+0(SB), Y1, Y1
+	VANDPS         constant59<>+0(SB), Y1, Y1
 	VBROADCASTSS   92(AX), Y2
 	VFMADD231PS    Y2, Y1, Y7
-	VPSHUFB        constant44<>+0(SB), Y0, Y0
-	VANDPS         constant21<>+0(SB), Y0, Y1
-	VMOVUPS        constant42<>+0(SB), Y2
+	VPSHUFB        constant58<>+0(SB), Y0, Y0
+	VANDPS         constant37<>+0(SB), Y0, Y1
+	VMOVUPS        constant56<>+0(SB), Y2
 	VPSHUFB        Y1, Y2, Y2
-	VMOVUPS        constant43<>+0(SB), Y3
+	VMOVUPS        constant57<>+0(SB), Y3
 	VPSHUFB        Y1, Y3, Y1
 	VPSRLD         $0x04, Y0, Y0
-	VANDPS         constant21<>+0(SB), Y0, Y0
-	VMOVUPS        constant42<>+0(SB), Y3
+	VANDPS         constant37<>+0(SB), Y0, Y0
+	VMOVUPS        constant56<>+0(SB), Y3
 	VPSHUFB        Y0, Y3, Y3
-	VMOVUPS        constant43<>+0(SB), Y4
+	VMOVUPS        constant57<>+0(SB), Y4
 	VPSHUFB        Y0, Y4, Y0
 	VPUNPCKLBW     Y1, Y2, Y4
 	VPUNPCKLBW     Y0, Y3, Y5
@@ -6540,10 +6885,10 @@ loop2:
 	VPSLLD         $0x10, Y5, Y6
 	VBROADCASTSS   100(AX), Y8
 	VFMADD231PS    Y8, Y6, Y7
-	VANDPS         constant45<>+0(SB), Y4, Y4
+	VANDPS         constant59<>+0(SB), Y4, Y4
 	VBROADCASTSS   104(AX), Y6
 	VFMADD231PS    Y6, Y4, Y7
-	VANDPS         constant45<>+0(SB), Y5, Y4
+	VANDPS         constant59<>+0(SB), Y5, Y4
 	VBROADCASTSS   108(AX), Y5
 	VFMADD231PS    Y5, Y4, Y7
 	VPUNPCKHBW     Y1, Y2, Y1
@@ -6554,10 +6899,10 @@ loop2:
 	VPSLLD         $0x10, Y0, Y2
 	VBROADCASTSS   116(AX), Y3
 	VFMADD231PS    Y3, Y2, Y7
-	VANDPS         constant45<>+0(SB), Y1, Y1
+	VANDPS         constant59<>+0(SB), Y1, Y1
 	VBROADCASTSS   120(AX), Y2
 	VFMADD231PS    Y2, Y1, Y7
-	VANDPS         constant45<>+0(SB), Y0, Y0
+	VANDPS         constant59<>+0(SB), Y0, Y0
 	VBROADCASTSS   124(AX), Y1
 	VFMADD231PS    Y1, Y0, Y7
 	VMOVUPS        64(CX), Y0
@@ -6616,17 +6961,17 @@ loop4:
 	VPUNPCKHDQ     Y3, Y2, Y1
 	VPUNPCKLQDQ    Y1, Y0, Y2
 	VPUNPCKHQDQ    Y1, Y0, Y0
-	VPSHUFB        constant44<>+0(SB), Y6, Y1
-	VANDPS         constant21<>+0(SB), Y1, Y3
-	VMOVUPS        constant42<>+0(SB), Y5
+	VPSHUFB        constant58<>+0(SB), Y6, Y1
+	VANDPS         constant37<>+0(SB), Y1, Y3
+	VMOVUPS        constant56<>+0(SB), Y5
 	VPSHUFB        Y3, Y5, Y5
-	VMOVUPS        constant43<>+0(SB), Y6
+	VMOVUPS        constant57<>+0(SB), Y6
 	VPSHUFB        Y3, Y6, Y3
 	VPSRLD         $0x04, Y1, Y1
-	VANDPS         constant21<>+0(SB), Y1, Y1
-	VMOVUPS        constant42<>+0(SB), Y6
+	VANDPS         constant37<>+0(SB), Y1, Y1
+	VMOVUPS        constant56<>+0(SB), Y6
 	VPSHUFB        Y1, Y6, Y6
-	VMOVUPS        constant43<>+0(SB), Y7
+	VMOVUPS        constant57<>+0(SB), Y7
 	VPSHUFB        Y1, Y7, Y1
 	VPUNPCKLBW     Y3, Y5, Y7
 	VPUNPCKLBW     Y1, Y6, Y8
@@ -6640,12 +6985,12 @@ loop4:
 	VFMADD231PS    Y12, Y11, Y10
 	VBROADCASTSS   4(DX), Y12
 	VFMADD231PS    Y12, Y11, Y9
-	VANDPS         constant45<>+0(SB), Y7, Y7
+	VANDPS         constant59<>+0(SB), Y7, Y7
 	VBROADCASTSS   8(AX), Y11
 	VFMADD231PS    Y11, Y7, Y10
 	VBROADCASTSS   8(DX), Y11
 	VFMADD231PS    Y11, Y7, Y9
-	VANDPS         constant45<>+0(SB), Y8, Y7
+	VANDPS         constant59<>+0(SB), Y8, Y7
 	VBROADCASTSS   12(AX), Y8
 	VFMADD231PS    Y8, Y7, Y10
 	VBROADCASTSS   12(DX), Y8
@@ -6662,27 +7007,27 @@ loop4:
 	VFMADD231PS    Y6, Y5, Y10
 	VBROADCASTSS   20(DX), Y6
 	VFMADD231PS    Y6, Y5, Y9
-	VANDPS         constant45<>+0(SB), Y3, Y3
+	VANDPS         constant59<>+0(SB), Y3, Y3
 	VBROADCASTSS   24(AX), Y5
 	VFMADD231PS    Y5, Y3, Y10
 	VBROADCASTSS   24(DX), Y5
 	VFMADD231PS    Y5, Y3, Y9
-	VANDPS         constant45<>+0(SB), Y1, Y1
+	VANDPS         constant59<>+0(SB), Y1, Y1
 	VBROADCASTSS   28(AX), Y3
 	VFMADD231PS    Y3, Y1, Y10
 	VBROADCASTSS   28(DX), Y3
 	VFMADD231PS    Y3, Y1, Y9
-	VPSHUFB        constant44<>+0(SB), Y4, Y1
-	VANDPS         constant21<>+0(SB), Y1, Y3
-	VMOVUPS        constant42<>+0(SB), Y4
+	VPSHUFB        constant58<>+0(SB), Y4, Y1
+	VANDPS         constant37<>+0(SB), Y1, Y3
+	VMOVUPS        constant56<>+0(SB), Y4
 	VPSHUFB        Y3, Y4, Y4
-	VMOVUPS        constant43<>+0(SB), Y5
+	VMOVUPS        constant57<>+0(SB), Y5
 	VPSHUFB        Y3, Y5, Y3
 	VPSRLD         $0x04, Y1, Y1
-	VANDPS         constant21<>+0(SB), Y1, Y1
-	VMOVUPS        constant42<>+0(SB), Y5
+	VANDPS         constant37<>+0(SB), Y1, Y1
+	VMOVUPS        constant56<>+0(SB), Y5
 	VPSHUFB        Y1, Y5, Y5
-	VMOVUPS        constant43<>+0(SB), Y6
+	VMOVUPS        constant57<>+0(SB), Y6
 	VPSHUFB        Y1, Y6, Y1
 	VPUNPCKLBW     Y3, Y4, Y6
 	VPUNPCKLBW     Y1, Y5, Y7
@@ -6696,12 +7041,12 @@ loop4:
 	VFMADD231PS    Y11, Y8, Y10
 	VBROADCASTSS   36(DX), Y11
 	VFMADD231PS    Y11, Y8, Y9
-	VANDPS         constant45<>+0(SB), Y6, Y6
+	VANDPS         constant59<>+0(SB), Y6, Y6
 	VBROADCASTSS   40(AX), Y8
 	VFMADD231PS    Y8, Y6, Y10
 	VBROADCASTSS   40(DX), Y8
 	VFMADD231PS    Y8, Y6, Y9
-	VANDPS         constant45<>+0(SB), Y7, Y6
+	VANDPS         constant59<>+0(SB), Y7, Y6
 	VBROADCASTSS   44(AX), Y7
 	VFMADD231PS    Y7, Y6, Y10
 	VBROADCASTSS   44(DX), Y7
@@ -6718,12 +7063,12 @@ loop4:
 	VFMADD231PS    Y5, Y4, Y10
 	VBROADCASTSS   52(DX), Y5
 	VFMADD231PS    Y5, Y4, Y9
-	VANDPS         constant45<>+0(SB), Y3, Y3
+	VANDPS         constant59<>+0(SB), Y3, Y3
 	VBROADCASTSS   56(AX), Y4
 	VFMADD231PS    Y4, Y3, Y10
 	VBROADCASTSS   56(DX), Y4
 	VFMADD231PS    Y4, Y3, Y9
-	VANDPS         constant45<>+0(SB), Y1, Y1
+	VANDPS         constant59<>+0(SB), Y1, Y1
 	VBROADCASTSS   60(AX), Y3
 	VFMADD231PS    Y3, Y1, Y10
 	VBROADCASTSS   60(DX), Y3
@@ -6737,17 +7082,17 @@ loop4:
 	LEAQ           (R11)(R12*4), R11
 	VFMADD213PS    (R11), Y1, Y9
 	VMOVUPS        Y9, (R11)
-	VPSHUFB        constant44<>+0(SB), Y2, Y1
-	VANDPS         constant21<>+0(SB), Y1, Y2
-	VMOVUPS        constant42<>+0(SB), Y3
+	VPSHUFB        constant58<>+0(SB), Y2, Y1
+	VANDPS         constant37<>+0(SB), Y1, Y2
+	VMOVUPS        constant56<>+0(SB), Y3
 	VPSHUFB        Y2, Y3, Y3
-	VMOVUPS        constant43<>+0(SB), Y4
+	VMOVUPS        constant57<>+0(SB), Y4
 	VPSHUFB        Y2, Y4, Y2
 	VPSRLD         $0x04, Y1, Y1
-	VANDPS         constant21<>+0(SB), Y1, Y1
-	VMOVUPS        constant42<>+0(SB), Y4
+	VANDPS         constant37<>+0(SB), Y1, Y1
+	VMOVUPS        constant56<>+0(SB), Y4
 	VPSHUFB        Y1, Y4, Y4
-	VMOVUPS        constant43<>+0(SB), Y5
+	VMOVUPS        constant57<>+0(SB), Y5
 	VPSHUFB        Y1, Y5, Y1
 	VPUNPCKLBW     Y2, Y3, Y5
 	VPUNPCKLBW     Y1, Y4, Y6
@@ -6761,12 +7106,12 @@ loop4:
 	VFMADD231PS    Y10, Y9, Y8
 	VBROADCASTSS   68(DX), Y10
 	VFMADD231PS    Y10, Y9, Y7
-	VANDPS         constant45<>+0(SB), Y5, Y5
+	VANDPS         constant59<>+0(SB), Y5, Y5
 	VBROADCASTSS   72(AX), Y9
 	VFMADD231PS    Y9, Y5, Y8
 	VBROADCASTSS   72(DX), Y9
 	VFMADD231PS    Y9, Y5, Y7
-	VANDPS         constant45<>+0(SB), Y6, Y5
+	VANDPS         constant59<>+0(SB), Y6, Y5
 	VBROADCASTSS   76(AX), Y6
 	VFMADD231PS    Y6, Y5, Y8
 	VBROADCASTSS   76(DX), Y6
@@ -6783,27 +7128,27 @@ loop4:
 	VFMADD231PS    Y4, Y3, Y8
 	VBROADCASTSS   84(DX), Y4
 	VFMADD231PS    Y4, Y3, Y7
-	VANDPS         constant45<>+0(SB), Y2, Y2
+	VANDPS         constant59<>+0(SB), Y2, Y2
 	VBROADCASTSS   88(AX), Y3
 	VFMADD231PS    Y3, Y2, Y8
 	VBROADCASTSS   88(DX), Y3
 	VFMADD231PS    Y3, Y2, Y7
-	VANDPS         constant45<>+0(SB), Y1, Y1
+	VANDPS         constant59<>+0(SB), Y1, Y1
 	VBROADCASTSS   92(AX), Y2
 	VFMADD231PS    Y2, Y1, Y8
 	VBROADCASTSS   92(DX), Y2
 	VFMADD231PS    Y2, Y1, Y7
-	VPSHUFB        constant44<>+0(SB), Y0, Y0
-	VANDPS         constant21<>+0(SB), Y0, Y1
-	VMOVUPS        constant42<>+0(SB), Y2
+	VPSHUFB        constant58<>+0(SB), Y0, Y0
+	VANDPS         constant37<>+0(SB), Y0, Y1
+	VMOVUPS        constant56<>+0(SB), Y2
 	VPSHUFB        Y1, Y2, Y2
-	VMOVUPS        constant43<>+0(SB), Y3
+	VMOVUPS        constant57<>+0(SB), Y3
 	VPSHUFB        Y1, Y3, Y1
 	VPSRLD         $0x04, Y0, Y0
-	VANDPS         constant21<>+0(SB), Y0, Y0
-	VMOVUPS        constant42<>+0(SB), Y3
+	VANDPS         constant37<>+0(SB), Y0, Y0
+	VMOVUPS        constant56<>+0(SB), Y3
 	VPSHUFB        Y0, Y3, Y3
-	VMOVUPS        constant43<>+0(SB), Y4
+	VMOVUPS        constant57<>+0(SB), Y4
 	VPSHUFB        Y0, Y4, Y0
 	VPUNPCKLBW     Y1, Y2, Y4
 	VPUNPCKLBW     Y0, Y3, Y5
@@ -6817,12 +7162,12 @@ loop4:
 	VFMADD231PS    Y9, Y6, Y8
 	VBROADCASTSS   100(DX), Y9
 	VFMADD231PS    Y9, Y6, Y7
-	VANDPS         constant45<>+0(SB), Y4, Y4
+	VANDPS         constant59<>+0(SB), Y4, Y4
 	VBROADCASTSS   104(AX), Y6
 	VFMADD231PS    Y6, Y4, Y8
 	VBROADCASTSS   104(DX), Y6
 	VFMADD231PS    Y6, Y4, Y7
-	VANDPS         constant45<>+0(SB), Y5, Y4
+	VANDPS         constant59<>+0(SB), Y5, Y4
 	VBROADCASTSS   108(AX), Y5
 	VFMADD231PS    Y5, Y4, Y8
 	VBROADCASTSS   108(DX), Y5
@@ -6839,12 +7184,12 @@ loop4:
 	VFMADD231PS    Y3, Y2, Y8
 	VBROADCASTSS   116(DX), Y3
 	VFMADD231PS    Y3, Y2, Y7
-	VANDPS         constant45<>+0(SB), Y1, Y1
+	VANDPS         constant59<>+0(SB), Y1, Y1
 	VBROADCASTSS   120(AX), Y2
 	VFMADD231PS    Y2, Y1, Y8
 	VBROADCASTSS   120(DX), Y2
 	VFMADD231PS    Y2, Y1, Y7
-	VANDPS         constant45<>+0(SB), Y0, Y0
+	VANDPS         constant59<>+0(SB), Y0, Y0
 	VBROADCASTSS   124(AX), Y1
 	VFMADD231PS    Y1, Y0, Y8
 	VBROADCASTSS   124(DX), Y1
@@ -7000,12 +7345,12 @@ loop2:
 	VPADDW       Y8, Y7, Y7
 	VBROADCASTSS 20(SI), Y8
 	VMULPS       (R11), Y8, Y9
-	VPMADDWD     constant29<>+0(SB), Y0, Y0
+	VPMADDWD     constant45<>+0(SB), Y0, Y0
 	VCVTDQ2PS    Y0, Y0
 	VFMADD213PS  (AX), Y9, Y0
 	VMOVUPS      Y0, (AX)
 	VMULPS       32(R11), Y8, Y0
-	VPMADDWD     constant29<>+0(SB), Y1, Y1
+	VPMADDWD     constant45<>+0(SB), Y1, Y1
 	VCVTDQ2PS    Y1, Y1
 	VFMADD213PS  32(AX), Y0, Y1
 	VMOVUPS      Y1, 32(AX)
@@ -7014,36 +7359,36 @@ loop2:
 	LEAQ         (R14)(R15*4), R14
 	VBROADCASTSS 20(DI), Y0
 	VMULPS       (R11), Y0, Y1
-	VPMADDWD     constant29<>+0(SB), Y2, Y2
+	VPMADDWD     constant45<>+0(SB), Y2, Y2
 	VCVTDQ2PS    Y2, Y2
 	VFMADD213PS  (R14), Y1, Y2
 	VMOVUPS      Y2, (R14)
 	VMULPS       32(R11), Y0, Y0
-	VPMADDWD     constant29<>+0(SB), Y3, Y1
+	VPMADDWD     constant45<>+0(SB), Y3, Y1
 	VCVTDQ2PS    Y1, Y1
 	VFMADD213PS  32(R14), Y0, Y1
 	VMOVUPS      Y1, 32(R14)
 	LEAQ         (R14)(R15*4), R14
 	VBROADCASTSS 20(R8), Y0
 	VMULPS       (R11), Y0, Y1
-	VPMADDWD     constant29<>+0(SB), Y4, Y2
+	VPMADDWD     constant45<>+0(SB), Y4, Y2
 	VCVTDQ2PS    Y2, Y2
 	VFMADD213PS  (R14), Y1, Y2
 	VMOVUPS      Y2, (R14)
 	VMULPS       32(R11), Y0, Y0
-	VPMADDWD     constant29<>+0(SB), Y5, Y1
+	VPMADDWD     constant45<>+0(SB), Y5, Y1
 	VCVTDQ2PS    Y1, Y1
 	VFMADD213PS  32(R14), Y0, Y1
 	VMOVUPS      Y1, 32(R14)
 	LEAQ         (R14)(R15*4), R14
 	VBROADCASTSS 20(R9), Y0
 	VMULPS       (R11), Y0, Y1
-	VPMADDWD     constant29<>+0(SB), Y6, Y2
+	VPMADDWD     constant45<>+0(SB), Y6, Y2
 	VCVTDQ2PS    Y2, Y2
 	VFMADD213PS  (R14), Y1, Y2
 	VMOVUPS      Y2, (R14)
 	VMULPS       32(R11), Y0, Y0
-	VPMADDWD     constant29<>+0(SB), Y7, Y1
+	VPMADDWD     constant45<>+0(SB), Y7, Y1
 	VCVTDQ2PS    Y1, Y1
 	VFMADD213PS  32(R14), Y0, Y1
 	VMOVUPS      Y1, 32(R14)
@@ -7165,12 +7510,12 @@ loop4:
 	VPADDW       Y6, Y5, Y5
 	VBROADCASTSS 20(SI), Y6
 	VMULPS       (R10), Y6, Y7
-	VPMADDWD     constant29<>+0(SB), Y0, Y0
+	VPMADDWD     constant45<>+0(SB), Y0, Y0
 	VCVTDQ2PS    Y0, Y0
 	VFMADD213PS  (AX), Y7, Y0
 	VMOVUPS      Y0, (AX)
 	VMULPS       32(R10), Y6, Y0
-	VPMADDWD     constant29<>+0(SB), Y1, Y1
+	VPMADDWD     constant45<>+0(SB), Y1, Y1
 	VCVTDQ2PS    Y1, Y1
 	VFMADD213PS  32(AX), Y0, Y1
 	VMOVUPS      Y1, 32(AX)
@@ -7179,24 +7524,24 @@ loop4:
 	LEAQ         (R13)(R14*4), R13
 	VBROADCASTSS 20(DI), Y0
 	VMULPS       (R10), Y0, Y1
-	VPMADDWD     constant29<>+0(SB), Y2, Y2
+	VPMADDWD     constant45<>+0(SB), Y2, Y2
 	VCVTDQ2PS    Y2, Y2
 	VFMADD213PS  (R13), Y1, Y2
 	VMOVUPS      Y2, (R13)
 	VMULPS       32(R10), Y0, Y0
-	VPMADDWD     constant29<>+0(SB), Y3, Y1
+	VPMADDWD     constant45<>+0(SB), Y3, Y1
 	VCVTDQ2PS    Y1, Y1
 	VFMADD213PS  32(R13), Y0, Y1
 	VMOVUPS      Y1, 32(R13)
 	LEAQ         (R13)(R14*4), R13
 	VBROADCASTSS 20(R8), Y0
 	VMULPS       (R10), Y0, Y1
-	VPMADDWD     constant29<>+0(SB), Y4, Y2
+	VPMADDWD     constant45<>+0(SB), Y4, Y2
 	VCVTDQ2PS    Y2, Y2
 	VFMADD213PS  (R13), Y1, Y2
 	VMOVUPS      Y2, (R13)
 	VMULPS       32(R10), Y0, Y0
-	VPMADDWD     constant29<>+0(SB), Y5, Y1
+	VPMADDWD     constant45<>+0(SB), Y5, Y1
 	VCVTDQ2PS    Y1, Y1
 	VFMADD213PS  32(R13), Y0, Y1
 	VMOVUPS      Y1, 32(R13)
@@ -7293,12 +7638,12 @@ loop6:
 	VPADDW       Y4, Y3, Y3
 	VBROADCASTSS 20(SI), Y4
 	VMULPS       (R9), Y4, Y5
-	VPMADDWD     constant29<>+0(SB), Y0, Y0
+	VPMADDWD     constant45<>+0(SB), Y0, Y0
 	VCVTDQ2PS    Y0, Y0
 	VFMADD213PS  (AX), Y5, Y0
 	VMOVUPS      Y0, (AX)
 	VMULPS       32(R9), Y4, Y0
-	VPMADDWD     constant29<>+0(SB), Y1, Y1
+	VPMADDWD     constant45<>+0(SB), Y1, Y1
 	VCVTDQ2PS    Y1, Y1
 	VFMADD213PS  32(AX), Y0, Y1
 	VMOVUPS      Y1, 32(AX)
@@ -7307,12 +7652,12 @@ loop6:
 	LEAQ         (R12)(R13*4), R12
 	VBROADCASTSS 20(DI), Y0
 	VMULPS       (R9), Y0, Y1
-	VPMADDWD     constant29<>+0(SB), Y2, Y2
+	VPMADDWD     constant45<>+0(SB), Y2, Y2
 	VCVTDQ2PS    Y2, Y2
 	VFMADD213PS  (R12), Y1, Y2
 	VMOVUPS      Y2, (R12)
 	VMULPS       32(R9), Y0, Y0
-	VPMADDWD     constant29<>+0(SB), Y3, Y1
+	VPMADDWD     constant45<>+0(SB), Y3, Y1
 	VCVTDQ2PS    Y1, Y1
 	VFMADD213PS  32(R12), Y0, Y1
 	VMOVUPS      Y1, 32(R12)
@@ -7384,12 +7729,12 @@ loop8:
 	VPADDW       Y2, Y1, Y1
 	VBROADCASTSS 20(SI), Y2
 	VMULPS       (R8), Y2, Y3
-	VPMADDWD     constant29<>+0(SB), Y0, Y0
+	VPMADDWD     constant45<>+0(SB), Y0, Y0
 	VCVTDQ2PS    Y0, Y0
 	VFMADD213PS  (AX), Y3, Y0
 	VMOVUPS      Y0, (AX)
 	VMULPS       32(R8), Y2, Y0
-	VPMADDWD     constant29<>+0(SB), Y1, Y1
+	VPMADDWD     constant45<>+0(SB), Y1, Y1
 	VCVTDQ2PS    Y1, Y1
 	VFMADD213PS  32(AX), Y0, Y1
 	VMOVUPS      Y1, 32(AX)

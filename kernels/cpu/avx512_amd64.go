@@ -50,6 +50,9 @@ func narrowBF16AVX512(dst []byte, src []float32, count int)
 func combineAVX512(sums []float32, bias []float32, global float32, alpha float32, beta float32, count int)
 
 //go:noescape
+func sigmoidGateAVX512(dst []float32, gates []float32, ups []float32, limit float32, linear float32, cubic float32, upOffset float32, count int)
+
+//go:noescape
 func addSquaresAVX512(sums []float64, values []float32, count int)
 
 //go:noescape

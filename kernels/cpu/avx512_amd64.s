@@ -3510,6 +3510,203 @@ done1:
 	VZEROUPPER
 	RET
 
+// func sigmoidGateAVX512(dst []float32, gates []float32, ups []float32, limit float32, linear float32, cubic float32, upOffset float32, count int)
+// Requires: AVX, AVX512DQ, AVX512F
+TEXT ·sigmoidGateAVX512(SB), NOSPLIT, $0-96
+	MOVQ         dst_base+0(FP), AX
+	MOVQ         gates_base+24(FP), CX
+	MOVQ         ups_base+48(FP), DX
+	VBROADCASTSS limit+72(FP), Z0
+	VBROADCASTSS linear+76(FP), Z1
+	VBROADCASTSS cubic+80(FP), Z2
+	VBROADCASTSS upOffset+84(FP), Z3
+	VXORPS       constant13<>+0(SB), Z0, Z4
+	MOVQ         count+88(FP), BX
+	SUBQ         $0x00000010, BX
+	JL           done1
+
+loop1:
+	VMINPS       (CX), Z0, Z5
+	VMINPS       (DX), Z0, Z6
+	VMAXPS       Z6, Z4, Z6
+	VMULPS       Z2, Z5, Z7
+	VFMADD213PS  Z1, Z5, Z7
+	VMULPS       Z7, Z5, Z7
+	VXORPS       constant13<>+0(SB), Z7, Z7
+	VMAXPS       constant15<>+0(SB), Z7, Z7
+	VMINPS       constant14<>+0(SB), Z7, Z7
+	VMULPS       constant16<>+0(SB), Z7, Z8
+	VCVTPS2DQ    Z8, Z8
+	VCVTDQ2PS    Z8, Z9
+	VFNMADD231PS constant17<>+0(SB), Z9, Z7
+	VFNMADD231PS constant18<>+0(SB), Z9, Z7
+	VMOVUPS      constant19<>+0(SB), Z9
+	VFMADD213PS  constant20<>+0(SB), Z7, Z9
+	VFMADD213PS  constant21<>+0(SB), Z7, Z9
+	VFMADD213PS  constant22<>+0(SB), Z7, Z9
+	VFMADD213PS  constant23<>+0(SB), Z7, Z9
+	VFMADD213PS  constant24<>+0(SB), Z7, Z9
+	VFMADD213PS  constant25<>+0(SB), Z7, Z9
+	VFMADD213PS  constant25<>+0(SB), Z7, Z9
+	VPADDD       constant26<>+0(SB), Z8, Z7
+	VPSLLD       $0x17, Z7, Z7
+	VMULPS       Z7, Z9, Z7
+	VADDPS       Z3, Z6, Z6
+	VADDPS       constant25<>+0(SB), Z7, Z7
+	VDIVPS       Z7, Z5, Z5
+	VMULPS       Z6, Z5, Z5
+	VMOVUPS      Z5, (AX)
+	ADDQ         $0x00000040, AX
+	ADDQ         $0x00000040, CX
+	ADDQ         $0x00000040, DX
+	SUBQ         $0x00000010, BX
+	JGE          loop1
+
+done1:
+	ADDQ $0x00000010, BX
+	VZEROUPPER
+	RET
+
+DATA constant13<>+0(SB)/8, $0x8000000080000000
+DATA constant13<>+8(SB)/8, $0x8000000080000000
+DATA constant13<>+16(SB)/8, $0x8000000080000000
+DATA constant13<>+24(SB)/8, $0x8000000080000000
+DATA constant13<>+32(SB)/8, $0x8000000080000000
+DATA constant13<>+40(SB)/8, $0x8000000080000000
+DATA constant13<>+48(SB)/8, $0x8000000080000000
+DATA constant13<>+56(SB)/8, $0x8000000080000000
+GLOBL constant13<>(SB), RODATA|NOPTR, $64
+
+DATA constant14<>+0(SB)/8, $0x42b2000042b20000
+DATA constant14<>+8(SB)/8, $0x42b2000042b20000
+DATA constant14<>+16(SB)/8, $0x42b2000042b20000
+DATA constant14<>+24(SB)/8, $0x42b2000042b20000
+DATA constant14<>+32(SB)/8, $0x42b2000042b20000
+DATA constant14<>+40(SB)/8, $0x42b2000042b20000
+DATA constant14<>+48(SB)/8, $0x42b2000042b20000
+DATA constant14<>+56(SB)/8, $0x42b2000042b20000
+GLOBL constant14<>(SB), RODATA|NOPTR, $64
+
+DATA constant15<>+0(SB)/8, $0xc1a00000c1a00000
+DATA constant15<>+8(SB)/8, $0xc1a00000c1a00000
+DATA constant15<>+16(SB)/8, $0xc1a00000c1a00000
+DATA constant15<>+24(SB)/8, $0xc1a00000c1a00000
+DATA constant15<>+32(SB)/8, $0xc1a00000c1a00000
+DATA constant15<>+40(SB)/8, $0xc1a00000c1a00000
+DATA constant15<>+48(SB)/8, $0xc1a00000c1a00000
+DATA constant15<>+56(SB)/8, $0xc1a00000c1a00000
+GLOBL constant15<>(SB), RODATA|NOPTR, $64
+
+DATA constant16<>+0(SB)/8, $0x3fb8aa3b3fb8aa3b
+DATA constant16<>+8(SB)/8, $0x3fb8aa3b3fb8aa3b
+DATA constant16<>+16(SB)/8, $0x3fb8aa3b3fb8aa3b
+DATA constant16<>+24(SB)/8, $0x3fb8aa3b3fb8aa3b
+DATA constant16<>+32(SB)/8, $0x3fb8aa3b3fb8aa3b
+DATA constant16<>+40(SB)/8, $0x3fb8aa3b3fb8aa3b
+DATA constant16<>+48(SB)/8, $0x3fb8aa3b3fb8aa3b
+DATA constant16<>+56(SB)/8, $0x3fb8aa3b3fb8aa3b
+GLOBL constant16<>(SB), RODATA|NOPTR, $64
+
+DATA constant17<>+0(SB)/8, $0x3f3180003f318000
+DATA constant17<>+8(SB)/8, $0x3f3180003f318000
+DATA constant17<>+16(SB)/8, $0x3f3180003f318000
+DATA constant17<>+24(SB)/8, $0x3f3180003f318000
+DATA constant17<>+32(SB)/8, $0x3f3180003f318000
+DATA constant17<>+40(SB)/8, $0x3f3180003f318000
+DATA constant17<>+48(SB)/8, $0x3f3180003f318000
+DATA constant17<>+56(SB)/8, $0x3f3180003f318000
+GLOBL constant17<>(SB), RODATA|NOPTR, $64
+
+DATA constant18<>+0(SB)/8, $0xb95e8083b95e8083
+DATA constant18<>+8(SB)/8, $0xb95e8083b95e8083
+DATA constant18<>+16(SB)/8, $0xb95e8083b95e8083
+DATA constant18<>+24(SB)/8, $0xb95e8083b95e8083
+DATA constant18<>+32(SB)/8, $0xb95e8083b95e8083
+DATA constant18<>+40(SB)/8, $0xb95e8083b95e8083
+DATA constant18<>+48(SB)/8, $0xb95e8083b95e8083
+DATA constant18<>+56(SB)/8, $0xb95e8083b95e8083
+GLOBL constant18<>(SB), RODATA|NOPTR, $64
+
+DATA constant19<>+0(SB)/8, $0x39500d0139500d01
+DATA constant19<>+8(SB)/8, $0x39500d0139500d01
+DATA constant19<>+16(SB)/8, $0x39500d0139500d01
+DATA constant19<>+24(SB)/8, $0x39500d0139500d01
+DATA constant19<>+32(SB)/8, $0x39500d0139500d01
+DATA constant19<>+40(SB)/8, $0x39500d0139500d01
+DATA constant19<>+48(SB)/8, $0x39500d0139500d01
+DATA constant19<>+56(SB)/8, $0x39500d0139500d01
+GLOBL constant19<>(SB), RODATA|NOPTR, $64
+
+DATA constant20<>+0(SB)/8, $0x3ab60b613ab60b61
+DATA constant20<>+8(SB)/8, $0x3ab60b613ab60b61
+DATA constant20<>+16(SB)/8, $0x3ab60b613ab60b61
+DATA constant20<>+24(SB)/8, $0x3ab60b613ab60b61
+DATA constant20<>+32(SB)/8, $0x3ab60b613ab60b61
+DATA constant20<>+40(SB)/8, $0x3ab60b613ab60b61
+DATA constant20<>+48(SB)/8, $0x3ab60b613ab60b61
+DATA constant20<>+56(SB)/8, $0x3ab60b613ab60b61
+GLOBL constant20<>(SB), RODATA|NOPTR, $64
+
+DATA constant21<>+0(SB)/8, $0x3c0888893c088889
+DATA constant21<>+8(SB)/8, $0x3c0888893c088889
+DATA constant21<>+16(SB)/8, $0x3c0888893c088889
+DATA constant21<>+24(SB)/8, $0x3c0888893c088889
+DATA constant21<>+32(SB)/8, $0x3c0888893c088889
+DATA constant21<>+40(SB)/8, $0x3c0888893c088889
+DATA constant21<>+48(SB)/8, $0x3c0888893c088889
+DATA constant21<>+56(SB)/8, $0x3c0888893c088889
+GLOBL constant21<>(SB), RODATA|NOPTR, $64
+
+DATA constant22<>+0(SB)/8, $0x3d2aaaab3d2aaaab
+DATA constant22<>+8(SB)/8, $0x3d2aaaab3d2aaaab
+DATA constant22<>+16(SB)/8, $0x3d2aaaab3d2aaaab
+DATA constant22<>+24(SB)/8, $0x3d2aaaab3d2aaaab
+DATA constant22<>+32(SB)/8, $0x3d2aaaab3d2aaaab
+DATA constant22<>+40(SB)/8, $0x3d2aaaab3d2aaaab
+DATA constant22<>+48(SB)/8, $0x3d2aaaab3d2aaaab
+DATA constant22<>+56(SB)/8, $0x3d2aaaab3d2aaaab
+GLOBL constant22<>(SB), RODATA|NOPTR, $64
+
+DATA constant23<>+0(SB)/8, $0x3e2aaaab3e2aaaab
+DATA constant23<>+8(SB)/8, $0x3e2aaaab3e2aaaab
+DATA constant23<>+16(SB)/8, $0x3e2aaaab3e2aaaab
+DATA constant23<>+24(SB)/8, $0x3e2aaaab3e2aaaab
+DATA constant23<>+32(SB)/8, $0x3e2aaaab3e2aaaab
+DATA constant23<>+40(SB)/8, $0x3e2aaaab3e2aaaab
+DATA constant23<>+48(SB)/8, $0x3e2aaaab3e2aaaab
+DATA constant23<>+56(SB)/8, $0x3e2aaaab3e2aaaab
+GLOBL constant23<>(SB), RODATA|NOPTR, $64
+
+DATA constant24<>+0(SB)/8, $0x3f0000003f000000
+DATA constant24<>+8(SB)/8, $0x3f0000003f000000
+DATA constant24<>+16(SB)/8, $0x3f0000003f000000
+DATA constant24<>+24(SB)/8, $0x3f0000003f000000
+DATA constant24<>+32(SB)/8, $0x3f0000003f000000
+DATA constant24<>+40(SB)/8, $0x3f0000003f000000
+DATA constant24<>+48(SB)/8, $0x3f0000003f000000
+DATA constant24<>+56(SB)/8, $0x3f0000003f000000
+GLOBL constant24<>(SB), RODATA|NOPTR, $64
+
+DATA constant25<>+0(SB)/8, $0x3f8000003f800000
+DATA constant25<>+8(SB)/8, $0x3f8000003f800000
+DATA constant25<>+16(SB)/8, $0x3f8000003f800000
+DATA constant25<>+24(SB)/8, $0x3f8000003f800000
+DATA constant25<>+32(SB)/8, $0x3f8000003f800000
+DATA constant25<>+40(SB)/8, $0x3f8000003f800000
+DATA constant25<>+48(SB)/8, $0x3f8000003f800000
+DATA constant25<>+56(SB)/8, $0x3f8000003f800000
+GLOBL constant25<>(SB), RODATA|NOPTR, $64
+
+DATA constant26<>+0(SB)/8, $0x0000007f0000007f
+DATA constant26<>+8(SB)/8, $0x0000007f0000007f
+DATA constant26<>+16(SB)/8, $0x0000007f0000007f
+DATA constant26<>+24(SB)/8, $0x0000007f0000007f
+DATA constant26<>+32(SB)/8, $0x0000007f0000007f
+DATA constant26<>+40(SB)/8, $0x0000007f0000007f
+DATA constant26<>+48(SB)/8, $0x0000007f0000007f
+DATA constant26<>+56(SB)/8, $0x0000007f0000007f
+GLOBL constant26<>(SB), RODATA|NOPTR, $64
+
 // func addSquaresAVX512(sums []float64, values []float32, count int)
 // Requires: AVX, AVX512F
 TEXT ·addSquaresAVX512(SB), NOSPLIT, $0-56
@@ -3569,13 +3766,13 @@ TEXT ·scalesE8M0AVX512(SB), NOSPLIT, $0-72
 	MOVQ         ahead+64(FP), DX
 	VBROADCASTSS skip+56(FP), Z0
 	VPSLLD       $0x03, Z0, Z0
-	VMOVUPS      constant13<>+0(SB), Z1
+	VMOVUPS      constant27<>+0(SB), Z1
 	VPSUBD       Z0, Z1, Z1
-	VMOVUPS      constant14<>+0(SB), Z2
+	VMOVUPS      constant28<>+0(SB), Z2
 	VPSUBD       Z0, Z2, Z2
-	VMOVUPS      constant15<>+0(SB), Z3
+	VMOVUPS      constant29<>+0(SB), Z3
 	VPSUBD       Z0, Z3, Z3
-	VMOVUPS      constant16<>+0(SB), Z4
+	VMOVUPS      constant30<>+0(SB), Z4
 	VPSUBD       Z0, Z4, Z0
 	MOVQ         blocks+48(FP), BX
 	SUBQ         $0x00000008, BX
@@ -3586,97 +3783,97 @@ loop1:
 	VPSLLVD    Z1, Z4, Z4
 	VPSRLD     $0x01, Z4, Z4
 	VANDPS     constant4<>+0(SB), Z4, Z4
-	VPMAXSD    constant17<>+0(SB), Z4, Z4
+	VPMAXSD    constant31<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, (AX)
 	VMOVUPS    64(CX), Z4
 	VPSLLVD    Z1, Z4, Z4
 	VPSRLD     $0x01, Z4, Z4
 	VANDPS     constant4<>+0(SB), Z4, Z4
-	VPMAXSD    constant17<>+0(SB), Z4, Z4
+	VPMAXSD    constant31<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 64(AX)
 	VMOVUPS    (CX), Z4
 	VPSLLVD    Z2, Z4, Z4
 	VPSRLD     $0x01, Z4, Z4
 	VANDPS     constant4<>+0(SB), Z4, Z4
-	VPMAXSD    constant17<>+0(SB), Z4, Z4
+	VPMAXSD    constant31<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 128(AX)
 	VMOVUPS    64(CX), Z4
 	VPSLLVD    Z2, Z4, Z4
 	VPSRLD     $0x01, Z4, Z4
 	VANDPS     constant4<>+0(SB), Z4, Z4
-	VPMAXSD    constant17<>+0(SB), Z4, Z4
+	VPMAXSD    constant31<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 192(AX)
 	VMOVUPS    (CX), Z4
 	VPSLLVD    Z3, Z4, Z4
 	VPSRLD     $0x01, Z4, Z4
 	VANDPS     constant4<>+0(SB), Z4, Z4
-	VPMAXSD    constant17<>+0(SB), Z4, Z4
+	VPMAXSD    constant31<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 256(AX)
 	VMOVUPS    64(CX), Z4
 	VPSLLVD    Z3, Z4, Z4
 	VPSRLD     $0x01, Z4, Z4
 	VANDPS     constant4<>+0(SB), Z4, Z4
-	VPMAXSD    constant17<>+0(SB), Z4, Z4
+	VPMAXSD    constant31<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 320(AX)
 	VMOVUPS    (CX), Z4
 	VPSLLVD    Z0, Z4, Z4
 	VPSRLD     $0x01, Z4, Z4
 	VANDPS     constant4<>+0(SB), Z4, Z4
-	VPMAXSD    constant17<>+0(SB), Z4, Z4
+	VPMAXSD    constant31<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 384(AX)
 	VMOVUPS    64(CX), Z4
 	VPSLLVD    Z0, Z4, Z4
 	VPSRLD     $0x01, Z4, Z4
 	VANDPS     constant4<>+0(SB), Z4, Z4
-	VPMAXSD    constant17<>+0(SB), Z4, Z4
+	VPMAXSD    constant31<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 448(AX)
 	VMOVUPS    128(CX), Z4
 	VPSLLVD    Z1, Z4, Z4
 	VPSRLD     $0x01, Z4, Z4
 	VANDPS     constant4<>+0(SB), Z4, Z4
-	VPMAXSD    constant17<>+0(SB), Z4, Z4
+	VPMAXSD    constant31<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 512(AX)
 	VMOVUPS    192(CX), Z4
 	VPSLLVD    Z1, Z4, Z4
 	VPSRLD     $0x01, Z4, Z4
 	VANDPS     constant4<>+0(SB), Z4, Z4
-	VPMAXSD    constant17<>+0(SB), Z4, Z4
+	VPMAXSD    constant31<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 576(AX)
 	VMOVUPS    128(CX), Z4
 	VPSLLVD    Z2, Z4, Z4
 	VPSRLD     $0x01, Z4, Z4
 	VANDPS     constant4<>+0(SB), Z4, Z4
-	VPMAXSD    constant17<>+0(SB), Z4, Z4
+	VPMAXSD    constant31<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 640(AX)
 	VMOVUPS    192(CX), Z4
 	VPSLLVD    Z2, Z4, Z4
 	VPSRLD     $0x01, Z4, Z4
 	VANDPS     constant4<>+0(SB), Z4, Z4
-	VPMAXSD    constant17<>+0(SB), Z4, Z4
+	VPMAXSD    constant31<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 704(AX)
 	VMOVUPS    128(CX), Z4
 	VPSLLVD    Z3, Z4, Z4
 	VPSRLD     $0x01, Z4, Z4
 	VANDPS     constant4<>+0(SB), Z4, Z4
-	VPMAXSD    constant17<>+0(SB), Z4, Z4
+	VPMAXSD    constant31<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 768(AX)
 	VMOVUPS    192(CX), Z4
 	VPSLLVD    Z3, Z4, Z4
 	VPSRLD     $0x01, Z4, Z4
 	VANDPS     constant4<>+0(SB), Z4, Z4
-	VPMAXSD    constant17<>+0(SB), Z4, Z4
+	VPMAXSD    constant31<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 832(AX)
 	VMOVUPS    128(CX), Z4
 	VPSLLVD    Z0, Z4, Z4
 	VPSRLD     $0x01, Z4, Z4
 	VANDPS     constant4<>+0(SB), Z4, Z4
-	VPMAXSD    constant17<>+0(SB), Z4, Z4
+	VPMAXSD    constant31<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 896(AX)
 	VMOVUPS    192(CX), Z4
 	VPSLLVD    Z0, Z4, Z4
 	VPSRLD     $0x01, Z4, Z4
 	VANDPS     constant4<>+0(SB), Z4, Z4
-	VPMAXSD    constant17<>+0(SB), Z4, Z4
+	VPMAXSD    constant31<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 960(AX)
 	PREFETCHT1 (DX)
 	PREFETCHT1 64(DX)
@@ -3693,55 +3890,55 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant13<>+0(SB)/8, $0x0000001800000018
-DATA constant13<>+8(SB)/8, $0x0000001800000018
-DATA constant13<>+16(SB)/8, $0x0000001800000018
-DATA constant13<>+24(SB)/8, $0x0000001800000018
-DATA constant13<>+32(SB)/8, $0x0000001800000018
-DATA constant13<>+40(SB)/8, $0x0000001800000018
-DATA constant13<>+48(SB)/8, $0x0000001800000018
-DATA constant13<>+56(SB)/8, $0x0000001800000018
-GLOBL constant13<>(SB), RODATA|NOPTR, $64
+DATA constant27<>+0(SB)/8, $0x0000001800000018
+DATA constant27<>+8(SB)/8, $0x0000001800000018
+DATA constant27<>+16(SB)/8, $0x0000001800000018
+DATA constant27<>+24(SB)/8, $0x0000001800000018
+DATA constant27<>+32(SB)/8, $0x0000001800000018
+DATA constant27<>+40(SB)/8, $0x0000001800000018
+DATA constant27<>+48(SB)/8, $0x0000001800000018
+DATA constant27<>+56(SB)/8, $0x0000001800000018
+GLOBL constant27<>(SB), RODATA|NOPTR, $64
 
-DATA constant14<>+0(SB)/8, $0x0000001000000010
-DATA constant14<>+8(SB)/8, $0x0000001000000010
-DATA constant14<>+16(SB)/8, $0x0000001000000010
-DATA constant14<>+24(SB)/8, $0x0000001000000010
-DATA constant14<>+32(SB)/8, $0x0000001000000010
-DATA constant14<>+40(SB)/8, $0x0000001000000010
-DATA constant14<>+48(SB)/8, $0x0000001000000010
-DATA constant14<>+56(SB)/8, $0x0000001000000010
-GLOBL constant14<>(SB), RODATA|NOPTR, $64
+DATA constant28<>+0(SB)/8, $0x0000001000000010
+DATA constant28<>+8(SB)/8, $0x0000001000000010
+DATA constant28<>+16(SB)/8, $0x0000001000000010
+DATA constant28<>+24(SB)/8, $0x0000001000000010
+DATA constant28<>+32(SB)/8, $0x0000001000000010
+DATA constant28<>+40(SB)/8, $0x0000001000000010
+DATA constant28<>+48(SB)/8, $0x0000001000000010
+DATA constant28<>+56(SB)/8, $0x0000001000000010
+GLOBL constant28<>(SB), RODATA|NOPTR, $64
 
-DATA constant15<>+0(SB)/8, $0x0000000800000008
-DATA constant15<>+8(SB)/8, $0x0000000800000008
-DATA constant15<>+16(SB)/8, $0x0000000800000008
-DATA constant15<>+24(SB)/8, $0x0000000800000008
-DATA constant15<>+32(SB)/8, $0x0000000800000008
-DATA constant15<>+40(SB)/8, $0x0000000800000008
-DATA constant15<>+48(SB)/8, $0x0000000800000008
-DATA constant15<>+56(SB)/8, $0x0000000800000008
-GLOBL constant15<>(SB), RODATA|NOPTR, $64
+DATA constant29<>+0(SB)/8, $0x0000000800000008
+DATA constant29<>+8(SB)/8, $0x0000000800000008
+DATA constant29<>+16(SB)/8, $0x0000000800000008
+DATA constant29<>+24(SB)/8, $0x0000000800000008
+DATA constant29<>+32(SB)/8, $0x0000000800000008
+DATA constant29<>+40(SB)/8, $0x0000000800000008
+DATA constant29<>+48(SB)/8, $0x0000000800000008
+DATA constant29<>+56(SB)/8, $0x0000000800000008
+GLOBL constant29<>(SB), RODATA|NOPTR, $64
 
-DATA constant16<>+0(SB)/8, $0x0000000000000000
-DATA constant16<>+8(SB)/8, $0x0000000000000000
-DATA constant16<>+16(SB)/8, $0x0000000000000000
-DATA constant16<>+24(SB)/8, $0x0000000000000000
-DATA constant16<>+32(SB)/8, $0x0000000000000000
-DATA constant16<>+40(SB)/8, $0x0000000000000000
-DATA constant16<>+48(SB)/8, $0x0000000000000000
-DATA constant16<>+56(SB)/8, $0x0000000000000000
-GLOBL constant16<>(SB), RODATA|NOPTR, $64
+DATA constant30<>+0(SB)/8, $0x0000000000000000
+DATA constant30<>+8(SB)/8, $0x0000000000000000
+DATA constant30<>+16(SB)/8, $0x0000000000000000
+DATA constant30<>+24(SB)/8, $0x0000000000000000
+DATA constant30<>+32(SB)/8, $0x0000000000000000
+DATA constant30<>+40(SB)/8, $0x0000000000000000
+DATA constant30<>+48(SB)/8, $0x0000000000000000
+DATA constant30<>+56(SB)/8, $0x0000000000000000
+GLOBL constant30<>(SB), RODATA|NOPTR, $64
 
-DATA constant17<>+0(SB)/8, $0x0040000000400000
-DATA constant17<>+8(SB)/8, $0x0040000000400000
-DATA constant17<>+16(SB)/8, $0x0040000000400000
-DATA constant17<>+24(SB)/8, $0x0040000000400000
-DATA constant17<>+32(SB)/8, $0x0040000000400000
-DATA constant17<>+40(SB)/8, $0x0040000000400000
-DATA constant17<>+48(SB)/8, $0x0040000000400000
-DATA constant17<>+56(SB)/8, $0x0040000000400000
-GLOBL constant17<>(SB), RODATA|NOPTR, $64
+DATA constant31<>+0(SB)/8, $0x0040000000400000
+DATA constant31<>+8(SB)/8, $0x0040000000400000
+DATA constant31<>+16(SB)/8, $0x0040000000400000
+DATA constant31<>+24(SB)/8, $0x0040000000400000
+DATA constant31<>+32(SB)/8, $0x0040000000400000
+DATA constant31<>+40(SB)/8, $0x0040000000400000
+DATA constant31<>+48(SB)/8, $0x0040000000400000
+DATA constant31<>+56(SB)/8, $0x0040000000400000
+GLOBL constant31<>(SB), RODATA|NOPTR, $64
 
 // func scalesShuffledAVX512(dst []float32, src []byte, blocks int, skip uint32, ahead uintptr)
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
@@ -3751,13 +3948,13 @@ TEXT ·scalesShuffledAVX512(SB), NOSPLIT, $0-72
 	MOVQ         ahead+64(FP), DX
 	VBROADCASTSS skip+56(FP), Z0
 	VPSLLD       $0x03, Z0, Z0
-	VMOVUPS      constant13<>+0(SB), Z1
+	VMOVUPS      constant27<>+0(SB), Z1
 	VPSUBD       Z0, Z1, Z1
-	VMOVUPS      constant14<>+0(SB), Z2
+	VMOVUPS      constant28<>+0(SB), Z2
 	VPSUBD       Z0, Z2, Z2
-	VMOVUPS      constant15<>+0(SB), Z3
+	VMOVUPS      constant29<>+0(SB), Z3
 	VPSUBD       Z0, Z3, Z3
-	VMOVUPS      constant16<>+0(SB), Z4
+	VMOVUPS      constant30<>+0(SB), Z4
 	VPSUBD       Z0, Z4, Z0
 	MOVQ         blocks+48(FP), BX
 	SUBQ         $0x00000008, BX
@@ -3768,97 +3965,97 @@ loop1:
 	VPSLLVD    Z1, Z4, Z4
 	VPSRLD     $0x01, Z4, Z4
 	VANDPS     constant4<>+0(SB), Z4, Z4
-	VPMAXSD    constant17<>+0(SB), Z4, Z4
+	VPMAXSD    constant31<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, (AX)
 	VMOVUPS    (CX), Z4
 	VPSLLVD    Z2, Z4, Z4
 	VPSRLD     $0x01, Z4, Z4
 	VANDPS     constant4<>+0(SB), Z4, Z4
-	VPMAXSD    constant17<>+0(SB), Z4, Z4
+	VPMAXSD    constant31<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 64(AX)
 	VMOVUPS    64(CX), Z4
 	VPSLLVD    Z1, Z4, Z4
 	VPSRLD     $0x01, Z4, Z4
 	VANDPS     constant4<>+0(SB), Z4, Z4
-	VPMAXSD    constant17<>+0(SB), Z4, Z4
+	VPMAXSD    constant31<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 128(AX)
 	VMOVUPS    64(CX), Z4
 	VPSLLVD    Z2, Z4, Z4
 	VPSRLD     $0x01, Z4, Z4
 	VANDPS     constant4<>+0(SB), Z4, Z4
-	VPMAXSD    constant17<>+0(SB), Z4, Z4
+	VPMAXSD    constant31<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 192(AX)
 	VMOVUPS    128(CX), Z4
 	VPSLLVD    Z1, Z4, Z4
 	VPSRLD     $0x01, Z4, Z4
 	VANDPS     constant4<>+0(SB), Z4, Z4
-	VPMAXSD    constant17<>+0(SB), Z4, Z4
+	VPMAXSD    constant31<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 256(AX)
 	VMOVUPS    128(CX), Z4
 	VPSLLVD    Z2, Z4, Z4
 	VPSRLD     $0x01, Z4, Z4
 	VANDPS     constant4<>+0(SB), Z4, Z4
-	VPMAXSD    constant17<>+0(SB), Z4, Z4
+	VPMAXSD    constant31<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 320(AX)
 	VMOVUPS    192(CX), Z4
 	VPSLLVD    Z1, Z4, Z4
 	VPSRLD     $0x01, Z4, Z4
 	VANDPS     constant4<>+0(SB), Z4, Z4
-	VPMAXSD    constant17<>+0(SB), Z4, Z4
+	VPMAXSD    constant31<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 384(AX)
 	VMOVUPS    192(CX), Z4
 	VPSLLVD    Z2, Z4, Z4
 	VPSRLD     $0x01, Z4, Z4
 	VANDPS     constant4<>+0(SB), Z4, Z4
-	VPMAXSD    constant17<>+0(SB), Z4, Z4
+	VPMAXSD    constant31<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 448(AX)
 	VMOVUPS    (CX), Z4
 	VPSLLVD    Z3, Z4, Z4
 	VPSRLD     $0x01, Z4, Z4
 	VANDPS     constant4<>+0(SB), Z4, Z4
-	VPMAXSD    constant17<>+0(SB), Z4, Z4
+	VPMAXSD    constant31<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 512(AX)
 	VMOVUPS    (CX), Z4
 	VPSLLVD    Z0, Z4, Z4
 	VPSRLD     $0x01, Z4, Z4
 	VANDPS     constant4<>+0(SB), Z4, Z4
-	VPMAXSD    constant17<>+0(SB), Z4, Z4
+	VPMAXSD    constant31<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 576(AX)
 	VMOVUPS    64(CX), Z4
 	VPSLLVD    Z3, Z4, Z4
 	VPSRLD     $0x01, Z4, Z4
 	VANDPS     constant4<>+0(SB), Z4, Z4
-	VPMAXSD    constant17<>+0(SB), Z4, Z4
+	VPMAXSD    constant31<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 640(AX)
 	VMOVUPS    64(CX), Z4
 	VPSLLVD    Z0, Z4, Z4
 	VPSRLD     $0x01, Z4, Z4
 	VANDPS     constant4<>+0(SB), Z4, Z4
-	VPMAXSD    constant17<>+0(SB), Z4, Z4
+	VPMAXSD    constant31<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 704(AX)
 	VMOVUPS    128(CX), Z4
 	VPSLLVD    Z3, Z4, Z4
 	VPSRLD     $0x01, Z4, Z4
 	VANDPS     constant4<>+0(SB), Z4, Z4
-	VPMAXSD    constant17<>+0(SB), Z4, Z4
+	VPMAXSD    constant31<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 768(AX)
 	VMOVUPS    128(CX), Z4
 	VPSLLVD    Z0, Z4, Z4
 	VPSRLD     $0x01, Z4, Z4
 	VANDPS     constant4<>+0(SB), Z4, Z4
-	VPMAXSD    constant17<>+0(SB), Z4, Z4
+	VPMAXSD    constant31<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 832(AX)
 	VMOVUPS    192(CX), Z4
 	VPSLLVD    Z3, Z4, Z4
 	VPSRLD     $0x01, Z4, Z4
 	VANDPS     constant4<>+0(SB), Z4, Z4
-	VPMAXSD    constant17<>+0(SB), Z4, Z4
+	VPMAXSD    constant31<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 896(AX)
 	VMOVUPS    192(CX), Z4
 	VPSLLVD    Z0, Z4, Z4
 	VPSRLD     $0x01, Z4, Z4
 	VANDPS     constant4<>+0(SB), Z4, Z4
-	VPMAXSD    constant17<>+0(SB), Z4, Z4
+	VPMAXSD    constant31<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 960(AX)
 	PREFETCHT1 (DX)
 	PREFETCHT1 64(DX)
@@ -3883,20 +4080,20 @@ TEXT ·scalesE4M3AVX512(SB), NOSPLIT, $0-72
 	MOVQ         ahead+64(FP), DX
 	VBROADCASTSS skip+56(FP), Z0
 	VPSLLD       $0x03, Z0, Z0
-	VMOVUPS      constant13<>+0(SB), Z1
+	VMOVUPS      constant27<>+0(SB), Z1
 	VPSUBD       Z0, Z1, Z1
-	VMOVUPS      constant14<>+0(SB), Z2
+	VMOVUPS      constant28<>+0(SB), Z2
 	VPSUBD       Z0, Z2, Z2
-	VMOVUPS      constant15<>+0(SB), Z3
+	VMOVUPS      constant29<>+0(SB), Z3
 	VPSUBD       Z0, Z3, Z3
-	VMOVUPS      constant16<>+0(SB), Z4
+	VMOVUPS      constant30<>+0(SB), Z4
 	VPSUBD       Z0, Z4, Z0
 	MOVQ         blocks+48(FP), BX
 	SUBQ         $0x00000008, BX
 	JL           done1
 
 loop1:
-	VMOVUPS  constant18<>+0(SB), Z4
+	VMOVUPS  constant32<>+0(SB), Z4
 	VPADDB   (CX), Z4, Z5
 	VPADDB   64(CX), Z4, Z6
 	VPMINSB  Z6, Z5, Z5
@@ -3904,7 +4101,7 @@ loop1:
 	VPMINSB  Z6, Z5, Z5
 	VPADDB   192(CX), Z4, Z4
 	VPMINSB  Z4, Z5, Z5
-	VPSUBSB  constant19<>+0(SB), Z5, Z5
+	VPSUBSB  constant33<>+0(SB), Z5, Z5
 	VPMOVB2M Z5, K1
 	KMOVQ    K1, SI
 	TESTQ    SI, SI
@@ -3912,98 +4109,98 @@ loop1:
 	VMOVUPS  (CX), Z4
 	VPSLLVD  Z1, Z4, Z4
 	VPSRLD   $0x04, Z4, Z4
-	VANDPS   constant21<>+0(SB), Z4, Z4
-	VPADDD   constant20<>+0(SB), Z4, Z4
+	VANDPS   constant35<>+0(SB), Z4, Z4
+	VPADDD   constant34<>+0(SB), Z4, Z4
 	VMOVUPS  Z4, (AX)
 	VMOVUPS  64(CX), Z4
 	VPSLLVD  Z1, Z4, Z4
 	VPSRLD   $0x04, Z4, Z4
-	VANDPS   constant21<>+0(SB), Z4, Z4
-	VPADDD   constant20<>+0(SB), Z4, Z4
+	VANDPS   constant35<>+0(SB), Z4, Z4
+	VPADDD   constant34<>+0(SB), Z4, Z4
 	VMOVUPS  Z4, 64(AX)
 	VMOVUPS  (CX), Z4
 	VPSLLVD  Z2, Z4, Z4
 	VPSRLD   $0x04, Z4, Z4
-	VANDPS   constant21<>+0(SB), Z4, Z4
-	VPADDD   constant20<>+0(SB), Z4, Z4
+	VANDPS   constant35<>+0(SB), Z4, Z4
+	VPADDD   constant34<>+0(SB), Z4, Z4
 	VMOVUPS  Z4, 128(AX)
 	VMOVUPS  64(CX), Z4
 	VPSLLVD  Z2, Z4, Z4
 	VPSRLD   $0x04, Z4, Z4
-	VANDPS   constant21<>+0(SB), Z4, Z4
-	VPADDD   constant20<>+0(SB), Z4, Z4
+	VANDPS   constant35<>+0(SB), Z4, Z4
+	VPADDD   constant34<>+0(SB), Z4, Z4
 	VMOVUPS  Z4, 192(AX)
 	VMOVUPS  (CX), Z4
 	VPSLLVD  Z3, Z4, Z4
 	VPSRLD   $0x04, Z4, Z4
-	VANDPS   constant21<>+0(SB), Z4, Z4
-	VPADDD   constant20<>+0(SB), Z4, Z4
+	VANDPS   constant35<>+0(SB), Z4, Z4
+	VPADDD   constant34<>+0(SB), Z4, Z4
 	VMOVUPS  Z4, 256(AX)
 	VMOVUPS  64(CX), Z4
 	VPSLLVD  Z3, Z4, Z4
 	VPSRLD   $0x04, Z4, Z4
-	VANDPS   constant21<>+0(SB), Z4, Z4
-	VPADDD   constant20<>+0(SB), Z4, Z4
+	VANDPS   constant35<>+0(SB), Z4, Z4
+	VPADDD   constant34<>+0(SB), Z4, Z4
 	VMOVUPS  Z4, 320(AX)
 	VMOVUPS  (CX), Z4
 	VPSLLVD  Z0, Z4, Z4
 	VPSRLD   $0x04, Z4, Z4
-	VANDPS   constant21<>+0(SB), Z4, Z4
-	VPADDD   constant20<>+0(SB), Z4, Z4
+	VANDPS   constant35<>+0(SB), Z4, Z4
+	VPADDD   constant34<>+0(SB), Z4, Z4
 	VMOVUPS  Z4, 384(AX)
 	VMOVUPS  64(CX), Z4
 	VPSLLVD  Z0, Z4, Z4
 	VPSRLD   $0x04, Z4, Z4
-	VANDPS   constant21<>+0(SB), Z4, Z4
-	VPADDD   constant20<>+0(SB), Z4, Z4
+	VANDPS   constant35<>+0(SB), Z4, Z4
+	VPADDD   constant34<>+0(SB), Z4, Z4
 	VMOVUPS  Z4, 448(AX)
 	VMOVUPS  128(CX), Z4
 	VPSLLVD  Z1, Z4, Z4
 	VPSRLD   $0x04, Z4, Z4
-	VANDPS   constant21<>+0(SB), Z4, Z4
-	VPADDD   constant20<>+0(SB), Z4, Z4
+	VANDPS   constant35<>+0(SB), Z4, Z4
+	VPADDD   constant34<>+0(SB), Z4, Z4
 	VMOVUPS  Z4, 512(AX)
 	VMOVUPS  192(CX), Z4
 	VPSLLVD  Z1, Z4, Z4
 	VPSRLD   $0x04, Z4, Z4
-	VANDPS   constant21<>+0(SB), Z4, Z4
-	VPADDD   constant20<>+0(SB), Z4, Z4
+	VANDPS   constant35<>+0(SB), Z4, Z4
+	VPADDD   constant34<>+0(SB), Z4, Z4
 	VMOVUPS  Z4, 576(AX)
 	VMOVUPS  128(CX), Z4
 	VPSLLVD  Z2, Z4, Z4
 	VPSRLD   $0x04, Z4, Z4
-	VANDPS   constant21<>+0(SB), Z4, Z4
-	VPADDD   constant20<>+0(SB), Z4, Z4
+	VANDPS   constant35<>+0(SB), Z4, Z4
+	VPADDD   constant34<>+0(SB), Z4, Z4
 	VMOVUPS  Z4, 640(AX)
 	VMOVUPS  192(CX), Z4
 	VPSLLVD  Z2, Z4, Z4
 	VPSRLD   $0x04, Z4, Z4
-	VANDPS   constant21<>+0(SB), Z4, Z4
-	VPADDD   constant20<>+0(SB), Z4, Z4
+	VANDPS   constant35<>+0(SB), Z4, Z4
+	VPADDD   constant34<>+0(SB), Z4, Z4
 	VMOVUPS  Z4, 704(AX)
 	VMOVUPS  128(CX), Z4
 	VPSLLVD  Z3, Z4, Z4
 	VPSRLD   $0x04, Z4, Z4
-	VANDPS   constant21<>+0(SB), Z4, Z4
-	VPADDD   constant20<>+0(SB), Z4, Z4
+	VANDPS   constant35<>+0(SB), Z4, Z4
+	VPADDD   constant34<>+0(SB), Z4, Z4
 	VMOVUPS  Z4, 768(AX)
 	VMOVUPS  192(CX), Z4
 	VPSLLVD  Z3, Z4, Z4
 	VPSRLD   $0x04, Z4, Z4
-	VANDPS   constant21<>+0(SB), Z4, Z4
-	VPADDD   constant20<>+0(SB), Z4, Z4
+	VANDPS   constant35<>+0(SB), Z4, Z4
+	VPADDD   constant34<>+0(SB), Z4, Z4
 	VMOVUPS  Z4, 832(AX)
 	VMOVUPS  128(CX), Z4
 	VPSLLVD  Z0, Z4, Z4
 	VPSRLD   $0x04, Z4, Z4
-	VANDPS   constant21<>+0(SB), Z4, Z4
-	VPADDD   constant20<>+0(SB), Z4, Z4
+	VANDPS   constant35<>+0(SB), Z4, Z4
+	VPADDD   constant34<>+0(SB), Z4, Z4
 	VMOVUPS  Z4, 896(AX)
 	VMOVUPS  192(CX), Z4
 	VPSLLVD  Z0, Z4, Z4
 	VPSRLD   $0x04, Z4, Z4
-	VANDPS   constant21<>+0(SB), Z4, Z4
-	VPADDD   constant20<>+0(SB), Z4, Z4
+	VANDPS   constant35<>+0(SB), Z4, Z4
+	VPADDD   constant34<>+0(SB), Z4, Z4
 	VMOVUPS  Z4, 960(AX)
 	JMP      done2
 
@@ -4011,240 +4208,240 @@ skip3:
 	VMOVUPS (CX), Z4
 	VPSLLVD Z1, Z4, Z4
 	VPSRLD  $0x04, Z4, Z5
-	VANDPS  constant21<>+0(SB), Z5, Z5
-	VPADDD  constant20<>+0(SB), Z5, Z5
+	VANDPS  constant35<>+0(SB), Z5, Z5
+	VPADDD  constant34<>+0(SB), Z5, Z5
 	VADDPS  Z5, Z5, Z6
-	VSUBPS  constant22<>+0(SB), Z6, Z6
+	VSUBPS  constant36<>+0(SB), Z6, Z6
 	VMINPS  Z5, Z6, Z5
-	VANDPS  constant24<>+0(SB), Z4, Z6
-	VPADDD  constant23<>+0(SB), Z6, Z6
+	VANDPS  constant38<>+0(SB), Z4, Z6
+	VPADDD  constant37<>+0(SB), Z6, Z6
 	VPSRAD  $0x1f, Z6, Z6
-	VANDPS  constant25<>+0(SB), Z4, Z4
+	VANDPS  constant13<>+0(SB), Z4, Z4
 	VORPS   Z5, Z4, Z4
 	VORPS   Z6, Z4, Z4
 	VMOVUPS Z4, (AX)
 	VMOVUPS 64(CX), Z4
 	VPSLLVD Z1, Z4, Z4
 	VPSRLD  $0x04, Z4, Z5
-	VANDPS  constant21<>+0(SB), Z5, Z5
-	VPADDD  constant20<>+0(SB), Z5, Z5
+	VANDPS  constant35<>+0(SB), Z5, Z5
+	VPADDD  constant34<>+0(SB), Z5, Z5
 	VADDPS  Z5, Z5, Z6
-	VSUBPS  constant22<>+0(SB), Z6, Z6
+	VSUBPS  constant36<>+0(SB), Z6, Z6
 	VMINPS  Z5, Z6, Z5
-	VANDPS  constant24<>+0(SB), Z4, Z6
-	VPADDD  constant23<>+0(SB), Z6, Z6
+	VANDPS  constant38<>+0(SB), Z4, Z6
+	VPADDD  constant37<>+0(SB), Z6, Z6
 	VPSRAD  $0x1f, Z6, Z6
-	VANDPS  constant25<>+0(SB), Z4, Z4
+	VANDPS  constant13<>+0(SB), Z4, Z4
 	VORPS   Z5, Z4, Z4
 	VORPS   Z6, Z4, Z4
 	VMOVUPS Z4, 64(AX)
 	VMOVUPS (CX), Z4
 	VPSLLVD Z2, Z4, Z4
 	VPSRLD  $0x04, Z4, Z5
-	VANDPS  constant21<>+0(SB), Z5, Z5
-	VPADDD  constant20<>+0(SB), Z5, Z5
+	VANDPS  constant35<>+0(SB), Z5, Z5
+	VPADDD  constant34<>+0(SB), Z5, Z5
 	VADDPS  Z5, Z5, Z6
-	VSUBPS  constant22<>+0(SB), Z6, Z6
+	VSUBPS  constant36<>+0(SB), Z6, Z6
 	VMINPS  Z5, Z6, Z5
-	VANDPS  constant24<>+0(SB), Z4, Z6
-	VPADDD  constant23<>+0(SB), Z6, Z6
+	VANDPS  constant38<>+0(SB), Z4, Z6
+	VPADDD  constant37<>+0(SB), Z6, Z6
 	VPSRAD  $0x1f, Z6, Z6
-	VANDPS  constant25<>+0(SB), Z4, Z4
+	VANDPS  constant13<>+0(SB), Z4, Z4
 	VORPS   Z5, Z4, Z4
 	VORPS   Z6, Z4, Z4
 	VMOVUPS Z4, 128(AX)
 	VMOVUPS 64(CX), Z4
 	VPSLLVD Z2, Z4, Z4
 	VPSRLD  $0x04, Z4, Z5
-	VANDPS  constant21<>+0(SB), Z5, Z5
-	VPADDD  constant20<>+0(SB), Z5, Z5
+	VANDPS  constant35<>+0(SB), Z5, Z5
+	VPADDD  constant34<>+0(SB), Z5, Z5
 	VADDPS  Z5, Z5, Z6
-	VSUBPS  constant22<>+0(SB), Z6, Z6
+	VSUBPS  constant36<>+0(SB), Z6, Z6
 	VMINPS  Z5, Z6, Z5
-	VANDPS  constant24<>+0(SB), Z4, Z6
-	VPADDD  constant23<>+0(SB), Z6, Z6
+	VANDPS  constant38<>+0(SB), Z4, Z6
+	VPADDD  constant37<>+0(SB), Z6, Z6
 	VPSRAD  $0x1f, Z6, Z6
-	VANDPS  constant25<>+0(SB), Z4, Z4
+	VANDPS  constant13<>+0(SB), Z4, Z4
 	VORPS   Z5, Z4, Z4
 	VORPS   Z6, Z4, Z4
 	VMOVUPS Z4, 192(AX)
 	VMOVUPS (CX), Z4
 	VPSLLVD Z3, Z4, Z4
 	VPSRLD  $0x04, Z4, Z5
-	VANDPS  constant21<>+0(SB), Z5, Z5
-	VPADDD  constant20<>+0(SB), Z5, Z5
+	VANDPS  constant35<>+0(SB), Z5, Z5
+	VPADDD  constant34<>+0(SB), Z5, Z5
 	VADDPS  Z5, Z5, Z6
-	VSUBPS  constant22<>+0(SB), Z6, Z6
+	VSUBPS  constant36<>+0(SB), Z6, Z6
 	VMINPS  Z5, Z6, Z5
-	VANDPS  constant24<>+0(SB), Z4, Z6
-	VPADDD  constant23<>+0(SB), Z6, Z6
+	VANDPS  constant38<>+0(SB), Z4, Z6
+	VPADDD  constant37<>+0(SB), Z6, Z6
 	VPSRAD  $0x1f, Z6, Z6
-	VANDPS  constant25<>+0(SB), Z4, Z4
+	VANDPS  constant13<>+0(SB), Z4, Z4
 	VORPS   Z5, Z4, Z4
 	VORPS   Z6, Z4, Z4
 	VMOVUPS Z4, 256(AX)
 	VMOVUPS 64(CX), Z4
 	VPSLLVD Z3, Z4, Z4
 	VPSRLD  $0x04, Z4, Z5
-	VANDPS  constant21<>+0(SB), Z5, Z5
-	VPADDD  constant20<>+0(SB), Z5, Z5
+	VANDPS  constant35<>+0(SB), Z5, Z5
+	VPADDD  constant34<>+0(SB), Z5, Z5
 	VADDPS  Z5, Z5, Z6
-	VSUBPS  constant22<>+0(SB), Z6, Z6
+	VSUBPS  constant36<>+0(SB), Z6, Z6
 	VMINPS  Z5, Z6, Z5
-	VANDPS  constant24<>+0(SB), Z4, Z6
-	VPADDD  constant23<>+0(SB), Z6, Z6
+	VANDPS  constant38<>+0(SB), Z4, Z6
+	VPADDD  constant37<>+0(SB), Z6, Z6
 	VPSRAD  $0x1f, Z6, Z6
-	VANDPS  constant25<>+0(SB), Z4, Z4
+	VANDPS  constant13<>+0(SB), Z4, Z4
 	VORPS   Z5, Z4, Z4
 	VORPS   Z6, Z4, Z4
 	VMOVUPS Z4, 320(AX)
 	VMOVUPS (CX), Z4
 	VPSLLVD Z0, Z4, Z4
 	VPSRLD  $0x04, Z4, Z5
-	VANDPS  constant21<>+0(SB), Z5, Z5
-	VPADDD  constant20<>+0(SB), Z5, Z5
+	VANDPS  constant35<>+0(SB), Z5, Z5
+	VPADDD  constant34<>+0(SB), Z5, Z5
 	VADDPS  Z5, Z5, Z6
-	VSUBPS  constant22<>+0(SB), Z6, Z6
+	VSUBPS  constant36<>+0(SB), Z6, Z6
 	VMINPS  Z5, Z6, Z5
-	VANDPS  constant24<>+0(SB), Z4, Z6
-	VPADDD  constant23<>+0(SB), Z6, Z6
+	VANDPS  constant38<>+0(SB), Z4, Z6
+	VPADDD  constant37<>+0(SB), Z6, Z6
 	VPSRAD  $0x1f, Z6, Z6
-	VANDPS  constant25<>+0(SB), Z4, Z4
+	VANDPS  constant13<>+0(SB), Z4, Z4
 	VORPS   Z5, Z4, Z4
 	VORPS   Z6, Z4, Z4
 	VMOVUPS Z4, 384(AX)
 	VMOVUPS 64(CX), Z4
 	VPSLLVD Z0, Z4, Z4
 	VPSRLD  $0x04, Z4, Z5
-	VANDPS  constant21<>+0(SB), Z5, Z5
-	VPADDD  constant20<>+0(SB), Z5, Z5
+	VANDPS  constant35<>+0(SB), Z5, Z5
+	VPADDD  constant34<>+0(SB), Z5, Z5
 	VADDPS  Z5, Z5, Z6
-	VSUBPS  constant22<>+0(SB), Z6, Z6
+	VSUBPS  constant36<>+0(SB), Z6, Z6
 	VMINPS  Z5, Z6, Z5
-	VANDPS  constant24<>+0(SB), Z4, Z6
-	VPADDD  constant23<>+0(SB), Z6, Z6
+	VANDPS  constant38<>+0(SB), Z4, Z6
+	VPADDD  constant37<>+0(SB), Z6, Z6
 	VPSRAD  $0x1f, Z6, Z6
-	VANDPS  constant25<>+0(SB), Z4, Z4
+	VANDPS  constant13<>+0(SB), Z4, Z4
 	VORPS   Z5, Z4, Z4
 	VORPS   Z6, Z4, Z4
 	VMOVUPS Z4, 448(AX)
 	VMOVUPS 128(CX), Z4
 	VPSLLVD Z1, Z4, Z4
 	VPSRLD  $0x04, Z4, Z5
-	VANDPS  constant21<>+0(SB), Z5, Z5
-	VPADDD  constant20<>+0(SB), Z5, Z5
+	VANDPS  constant35<>+0(SB), Z5, Z5
+	VPADDD  constant34<>+0(SB), Z5, Z5
 	VADDPS  Z5, Z5, Z6
-	VSUBPS  constant22<>+0(SB), Z6, Z6
+	VSUBPS  constant36<>+0(SB), Z6, Z6
 	VMINPS  Z5, Z6, Z5
-	VANDPS  constant24<>+0(SB), Z4, Z6
-	VPADDD  constant23<>+0(SB), Z6, Z6
+	VANDPS  constant38<>+0(SB), Z4, Z6
+	VPADDD  constant37<>+0(SB), Z6, Z6
 	VPSRAD  $0x1f, Z6, Z6
-	VANDPS  constant25<>+0(SB), Z4, Z4
+	VANDPS  constant13<>+0(SB), Z4, Z4
 	VORPS   Z5, Z4, Z4
 	VORPS   Z6, Z4, Z4
 	VMOVUPS Z4, 512(AX)
 	VMOVUPS 192(CX), Z4
 	VPSLLVD Z1, Z4, Z4
 	VPSRLD  $0x04, Z4, Z5
-	VANDPS  constant21<>+0(SB), Z5, Z5
-	VPADDD  constant20<>+0(SB), Z5, Z5
+	VANDPS  constant35<>+0(SB), Z5, Z5
+	VPADDD  constant34<>+0(SB), Z5, Z5
 	VADDPS  Z5, Z5, Z6
-	VSUBPS  constant22<>+0(SB), Z6, Z6
+	VSUBPS  constant36<>+0(SB), Z6, Z6
 	VMINPS  Z5, Z6, Z5
-	VANDPS  constant24<>+0(SB), Z4, Z6
-	VPADDD  constant23<>+0(SB), Z6, Z6
+	VANDPS  constant38<>+0(SB), Z4, Z6
+	VPADDD  constant37<>+0(SB), Z6, Z6
 	VPSRAD  $0x1f, Z6, Z6
-	VANDPS  constant25<>+0(SB), Z4, Z4
+	VANDPS  constant13<>+0(SB), Z4, Z4
 	VORPS   Z5, Z4, Z4
 	VORPS   Z6, Z4, Z4
 	VMOVUPS Z4, 576(AX)
 	VMOVUPS 128(CX), Z4
 	VPSLLVD Z2, Z4, Z4
 	VPSRLD  $0x04, Z4, Z5
-	VANDPS  constant21<>+0(SB), Z5, Z5
-	VPADDD  constant20<>+0(SB), Z5, Z5
+	VANDPS  constant35<>+0(SB), Z5, Z5
+	VPADDD  constant34<>+0(SB), Z5, Z5
 	VADDPS  Z5, Z5, Z6
-	VSUBPS  constant22<>+0(SB), Z6, Z6
+	VSUBPS  constant36<>+0(SB), Z6, Z6
 	VMINPS  Z5, Z6, Z5
-	VANDPS  constant24<>+0(SB), Z4, Z6
-	VPADDD  constant23<>+0(SB), Z6, Z6
+	VANDPS  constant38<>+0(SB), Z4, Z6
+	VPADDD  constant37<>+0(SB), Z6, Z6
 	VPSRAD  $0x1f, Z6, Z6
-	VANDPS  constant25<>+0(SB), Z4, Z4
+	VANDPS  constant13<>+0(SB), Z4, Z4
 	VORPS   Z5, Z4, Z4
 	VORPS   Z6, Z4, Z4
 	VMOVUPS Z4, 640(AX)
 	VMOVUPS 192(CX), Z4
 	VPSLLVD Z2, Z4, Z4
 	VPSRLD  $0x04, Z4, Z5
-	VANDPS  constant21<>+0(SB), Z5, Z5
-	VPADDD  constant20<>+0(SB), Z5, Z5
+	VANDPS  constant35<>+0(SB), Z5, Z5
+	VPADDD  constant34<>+0(SB), Z5, Z5
 	VADDPS  Z5, Z5, Z6
-	VSUBPS  constant22<>+0(SB), Z6, Z6
+	VSUBPS  constant36<>+0(SB), Z6, Z6
 	VMINPS  Z5, Z6, Z5
-	VANDPS  constant24<>+0(SB), Z4, Z6
-	VPADDD  constant23<>+0(SB), Z6, Z6
+	VANDPS  constant38<>+0(SB), Z4, Z6
+	VPADDD  constant37<>+0(SB), Z6, Z6
 	VPSRAD  $0x1f, Z6, Z6
-	VANDPS  constant25<>+0(SB), Z4, Z4
+	VANDPS  constant13<>+0(SB), Z4, Z4
 	VORPS   Z5, Z4, Z4
 	VORPS   Z6, Z4, Z4
 	VMOVUPS Z4, 704(AX)
 	VMOVUPS 128(CX), Z4
 	VPSLLVD Z3, Z4, Z4
 	VPSRLD  $0x04, Z4, Z5
-	VANDPS  constant21<>+0(SB), Z5, Z5
-	VPADDD  constant20<>+0(SB), Z5, Z5
+	VANDPS  constant35<>+0(SB), Z5, Z5
+	VPADDD  constant34<>+0(SB), Z5, Z5
 	VADDPS  Z5, Z5, Z6
-	VSUBPS  constant22<>+0(SB), Z6, Z6
+	VSUBPS  constant36<>+0(SB), Z6, Z6
 	VMINPS  Z5, Z6, Z5
-	VANDPS  constant24<>+0(SB), Z4, Z6
-	VPADDD  constant23<>+0(SB), Z6, Z6
+	VANDPS  constant38<>+0(SB), Z4, Z6
+	VPADDD  constant37<>+0(SB), Z6, Z6
 	VPSRAD  $0x1f, Z6, Z6
-	VANDPS  constant25<>+0(SB), Z4, Z4
+	VANDPS  constant13<>+0(SB), Z4, Z4
 	VORPS   Z5, Z4, Z4
 	VORPS   Z6, Z4, Z4
 	VMOVUPS Z4, 768(AX)
 	VMOVUPS 192(CX), Z4
 	VPSLLVD Z3, Z4, Z4
 	VPSRLD  $0x04, Z4, Z5
-	VANDPS  constant21<>+0(SB), Z5, Z5
-	VPADDD  constant20<>+0(SB), Z5, Z5
+	VANDPS  constant35<>+0(SB), Z5, Z5
+	VPADDD  constant34<>+0(SB), Z5, Z5
 	VADDPS  Z5, Z5, Z6
-	VSUBPS  constant22<>+0(SB), Z6, Z6
+	VSUBPS  constant36<>+0(SB), Z6, Z6
 	VMINPS  Z5, Z6, Z5
-	VANDPS  constant24<>+0(SB), Z4, Z6
-	VPADDD  constant23<>+0(SB), Z6, Z6
+	VANDPS  constant38<>+0(SB), Z4, Z6
+	VPADDD  constant37<>+0(SB), Z6, Z6
 	VPSRAD  $0x1f, Z6, Z6
-	VANDPS  constant25<>+0(SB), Z4, Z4
+	VANDPS  constant13<>+0(SB), Z4, Z4
 	VORPS   Z5, Z4, Z4
 	VORPS   Z6, Z4, Z4
 	VMOVUPS Z4, 832(AX)
 	VMOVUPS 128(CX), Z4
 	VPSLLVD Z0, Z4, Z4
 	VPSRLD  $0x04, Z4, Z5
-	VANDPS  constant21<>+0(SB), Z5, Z5
-	VPADDD  constant20<>+0(SB), Z5, Z5
+	VANDPS  constant35<>+0(SB), Z5, Z5
+	VPADDD  constant34<>+0(SB), Z5, Z5
 	VADDPS  Z5, Z5, Z6
-	VSUBPS  constant22<>+0(SB), Z6, Z6
+	VSUBPS  constant36<>+0(SB), Z6, Z6
 	VMINPS  Z5, Z6, Z5
-	VANDPS  constant24<>+0(SB), Z4, Z6
-	VPADDD  constant23<>+0(SB), Z6, Z6
+	VANDPS  constant38<>+0(SB), Z4, Z6
+	VPADDD  constant37<>+0(SB), Z6, Z6
 	VPSRAD  $0x1f, Z6, Z6
-	VANDPS  constant25<>+0(SB), Z4, Z4
+	VANDPS  constant13<>+0(SB), Z4, Z4
 	VORPS   Z5, Z4, Z4
 	VORPS   Z6, Z4, Z4
 	VMOVUPS Z4, 896(AX)
 	VMOVUPS 192(CX), Z4
 	VPSLLVD Z0, Z4, Z4
 	VPSRLD  $0x04, Z4, Z5
-	VANDPS  constant21<>+0(SB), Z5, Z5
-	VPADDD  constant20<>+0(SB), Z5, Z5
+	VANDPS  constant35<>+0(SB), Z5, Z5
+	VPADDD  constant34<>+0(SB), Z5, Z5
 	VADDPS  Z5, Z5, Z6
-	VSUBPS  constant22<>+0(SB), Z6, Z6
+	VSUBPS  constant36<>+0(SB), Z6, Z6
 	VMINPS  Z5, Z6, Z5
-	VANDPS  constant24<>+0(SB), Z4, Z6
-	VPADDD  constant23<>+0(SB), Z6, Z6
+	VANDPS  constant38<>+0(SB), Z4, Z6
+	VPADDD  constant37<>+0(SB), Z6, Z6
 	VPSRAD  $0x1f, Z6, Z6
-	VANDPS  constant25<>+0(SB), Z4, Z4
+	VANDPS  constant13<>+0(SB), Z4, Z4
 	VORPS   Z5, Z4, Z4
 	VORPS   Z6, Z4, Z4
 	VMOVUPS Z4, 960(AX)
@@ -4265,95 +4462,85 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant18<>+0(SB)/8, $0x0101010101010101
-DATA constant18<>+8(SB)/8, $0x0101010101010101
-DATA constant18<>+16(SB)/8, $0x0101010101010101
-DATA constant18<>+24(SB)/8, $0x0101010101010101
-DATA constant18<>+32(SB)/8, $0x0101010101010101
-DATA constant18<>+40(SB)/8, $0x0101010101010101
-DATA constant18<>+48(SB)/8, $0x0101010101010101
-DATA constant18<>+56(SB)/8, $0x0101010101010101
-GLOBL constant18<>(SB), RODATA|NOPTR, $64
+DATA constant32<>+0(SB)/8, $0x0101010101010101
+DATA constant32<>+8(SB)/8, $0x0101010101010101
+DATA constant32<>+16(SB)/8, $0x0101010101010101
+DATA constant32<>+24(SB)/8, $0x0101010101010101
+DATA constant32<>+32(SB)/8, $0x0101010101010101
+DATA constant32<>+40(SB)/8, $0x0101010101010101
+DATA constant32<>+48(SB)/8, $0x0101010101010101
+DATA constant32<>+56(SB)/8, $0x0101010101010101
+GLOBL constant32<>(SB), RODATA|NOPTR, $64
 
-DATA constant19<>+0(SB)/8, $0x0909090909090909
-DATA constant19<>+8(SB)/8, $0x0909090909090909
-DATA constant19<>+16(SB)/8, $0x0909090909090909
-DATA constant19<>+24(SB)/8, $0x0909090909090909
-DATA constant19<>+32(SB)/8, $0x0909090909090909
-DATA constant19<>+40(SB)/8, $0x0909090909090909
-DATA constant19<>+48(SB)/8, $0x0909090909090909
-DATA constant19<>+56(SB)/8, $0x0909090909090909
-GLOBL constant19<>(SB), RODATA|NOPTR, $64
+DATA constant33<>+0(SB)/8, $0x0909090909090909
+DATA constant33<>+8(SB)/8, $0x0909090909090909
+DATA constant33<>+16(SB)/8, $0x0909090909090909
+DATA constant33<>+24(SB)/8, $0x0909090909090909
+DATA constant33<>+32(SB)/8, $0x0909090909090909
+DATA constant33<>+40(SB)/8, $0x0909090909090909
+DATA constant33<>+48(SB)/8, $0x0909090909090909
+DATA constant33<>+56(SB)/8, $0x0909090909090909
+GLOBL constant33<>(SB), RODATA|NOPTR, $64
 
-DATA constant20<>+0(SB)/8, $0x3c0000003c000000
-DATA constant20<>+8(SB)/8, $0x3c0000003c000000
-DATA constant20<>+16(SB)/8, $0x3c0000003c000000
-DATA constant20<>+24(SB)/8, $0x3c0000003c000000
-DATA constant20<>+32(SB)/8, $0x3c0000003c000000
-DATA constant20<>+40(SB)/8, $0x3c0000003c000000
-DATA constant20<>+48(SB)/8, $0x3c0000003c000000
-DATA constant20<>+56(SB)/8, $0x3c0000003c000000
-GLOBL constant20<>(SB), RODATA|NOPTR, $64
+DATA constant34<>+0(SB)/8, $0x3c0000003c000000
+DATA constant34<>+8(SB)/8, $0x3c0000003c000000
+DATA constant34<>+16(SB)/8, $0x3c0000003c000000
+DATA constant34<>+24(SB)/8, $0x3c0000003c000000
+DATA constant34<>+32(SB)/8, $0x3c0000003c000000
+DATA constant34<>+40(SB)/8, $0x3c0000003c000000
+DATA constant34<>+48(SB)/8, $0x3c0000003c000000
+DATA constant34<>+56(SB)/8, $0x3c0000003c000000
+GLOBL constant34<>(SB), RODATA|NOPTR, $64
 
-DATA constant21<>+0(SB)/8, $0x07f0000007f00000
-DATA constant21<>+8(SB)/8, $0x07f0000007f00000
-DATA constant21<>+16(SB)/8, $0x07f0000007f00000
-DATA constant21<>+24(SB)/8, $0x07f0000007f00000
-DATA constant21<>+32(SB)/8, $0x07f0000007f00000
-DATA constant21<>+40(SB)/8, $0x07f0000007f00000
-DATA constant21<>+48(SB)/8, $0x07f0000007f00000
-DATA constant21<>+56(SB)/8, $0x07f0000007f00000
-GLOBL constant21<>(SB), RODATA|NOPTR, $64
+DATA constant35<>+0(SB)/8, $0x07f0000007f00000
+DATA constant35<>+8(SB)/8, $0x07f0000007f00000
+DATA constant35<>+16(SB)/8, $0x07f0000007f00000
+DATA constant35<>+24(SB)/8, $0x07f0000007f00000
+DATA constant35<>+32(SB)/8, $0x07f0000007f00000
+DATA constant35<>+40(SB)/8, $0x07f0000007f00000
+DATA constant35<>+48(SB)/8, $0x07f0000007f00000
+DATA constant35<>+56(SB)/8, $0x07f0000007f00000
+GLOBL constant35<>(SB), RODATA|NOPTR, $64
 
-DATA constant22<>+0(SB)/8, $0x3c8000003c800000
-DATA constant22<>+8(SB)/8, $0x3c8000003c800000
-DATA constant22<>+16(SB)/8, $0x3c8000003c800000
-DATA constant22<>+24(SB)/8, $0x3c8000003c800000
-DATA constant22<>+32(SB)/8, $0x3c8000003c800000
-DATA constant22<>+40(SB)/8, $0x3c8000003c800000
-DATA constant22<>+48(SB)/8, $0x3c8000003c800000
-DATA constant22<>+56(SB)/8, $0x3c8000003c800000
-GLOBL constant22<>(SB), RODATA|NOPTR, $64
+DATA constant36<>+0(SB)/8, $0x3c8000003c800000
+DATA constant36<>+8(SB)/8, $0x3c8000003c800000
+DATA constant36<>+16(SB)/8, $0x3c8000003c800000
+DATA constant36<>+24(SB)/8, $0x3c8000003c800000
+DATA constant36<>+32(SB)/8, $0x3c8000003c800000
+DATA constant36<>+40(SB)/8, $0x3c8000003c800000
+DATA constant36<>+48(SB)/8, $0x3c8000003c800000
+DATA constant36<>+56(SB)/8, $0x3c8000003c800000
+GLOBL constant36<>(SB), RODATA|NOPTR, $64
 
-DATA constant23<>+0(SB)/8, $0x0100000001000000
-DATA constant23<>+8(SB)/8, $0x0100000001000000
-DATA constant23<>+16(SB)/8, $0x0100000001000000
-DATA constant23<>+24(SB)/8, $0x0100000001000000
-DATA constant23<>+32(SB)/8, $0x0100000001000000
-DATA constant23<>+40(SB)/8, $0x0100000001000000
-DATA constant23<>+48(SB)/8, $0x0100000001000000
-DATA constant23<>+56(SB)/8, $0x0100000001000000
-GLOBL constant23<>(SB), RODATA|NOPTR, $64
+DATA constant37<>+0(SB)/8, $0x0100000001000000
+DATA constant37<>+8(SB)/8, $0x0100000001000000
+DATA constant37<>+16(SB)/8, $0x0100000001000000
+DATA constant37<>+24(SB)/8, $0x0100000001000000
+DATA constant37<>+32(SB)/8, $0x0100000001000000
+DATA constant37<>+40(SB)/8, $0x0100000001000000
+DATA constant37<>+48(SB)/8, $0x0100000001000000
+DATA constant37<>+56(SB)/8, $0x0100000001000000
+GLOBL constant37<>(SB), RODATA|NOPTR, $64
 
-DATA constant24<>+0(SB)/8, $0x7f0000007f000000
-DATA constant24<>+8(SB)/8, $0x7f0000007f000000
-DATA constant24<>+16(SB)/8, $0x7f0000007f000000
-DATA constant24<>+24(SB)/8, $0x7f0000007f000000
-DATA constant24<>+32(SB)/8, $0x7f0000007f000000
-DATA constant24<>+40(SB)/8, $0x7f0000007f000000
-DATA constant24<>+48(SB)/8, $0x7f0000007f000000
-DATA constant24<>+56(SB)/8, $0x7f0000007f000000
-GLOBL constant24<>(SB), RODATA|NOPTR, $64
-
-DATA constant25<>+0(SB)/8, $0x8000000080000000
-DATA constant25<>+8(SB)/8, $0x8000000080000000
-DATA constant25<>+16(SB)/8, $0x8000000080000000
-DATA constant25<>+24(SB)/8, $0x8000000080000000
-DATA constant25<>+32(SB)/8, $0x8000000080000000
-DATA constant25<>+40(SB)/8, $0x8000000080000000
-DATA constant25<>+48(SB)/8, $0x8000000080000000
-DATA constant25<>+56(SB)/8, $0x8000000080000000
-GLOBL constant25<>(SB), RODATA|NOPTR, $64
+DATA constant38<>+0(SB)/8, $0x7f0000007f000000
+DATA constant38<>+8(SB)/8, $0x7f0000007f000000
+DATA constant38<>+16(SB)/8, $0x7f0000007f000000
+DATA constant38<>+24(SB)/8, $0x7f0000007f000000
+DATA constant38<>+32(SB)/8, $0x7f0000007f000000
+DATA constant38<>+40(SB)/8, $0x7f0000007f000000
+DATA constant38<>+48(SB)/8, $0x7f0000007f000000
+DATA constant38<>+56(SB)/8, $0x7f0000007f000000
+GLOBL constant38<>(SB), RODATA|NOPTR, $64
 
 // func decodeBytesAVX512(tile []byte, codes []byte, rowStride int, pieceStride int, pieces int, ahead uintptr)
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, MMX+
 TEXT ·decodeBytesAVX512(SB), $1088-80
 	MOVQ    tile_base+0(FP), AX
-	VMOVUPS constant26<>+0(SB), Z0
-	VMOVUPS constant27<>+0(SB), Z1
+	VMOVUPS constant39<>+0(SB), Z0
+	VMOVUPS constant40<>+0(SB), Z1
 	MOVQ    ahead+72(FP), CX
-	VMOVUPS constant28<>+0(SB), Z2
-	VMOVUPS constant29<>+0(SB), Z3
+	VMOVUPS constant41<>+0(SB), Z2
+	VMOVUPS constant42<>+0(SB), Z3
 	LEAQ    63(SP), DX
 	ANDQ    $-64, DX
 	MOVQ    codes_base+24(FP), BX
@@ -4505,45 +4692,45 @@ done2:
 	VZEROUPPER
 	RET
 
-DATA constant26<>+0(SB)/8, $0x1c18161413121110
-DATA constant26<>+8(SB)/8, $0x04080a0c0d0e0f10
-DATA constant26<>+16(SB)/8, $0x1c18161413121110
-DATA constant26<>+24(SB)/8, $0x04080a0c0d0e0f10
-DATA constant26<>+32(SB)/8, $0x1c18161413121110
-DATA constant26<>+40(SB)/8, $0x04080a0c0d0e0f10
-DATA constant26<>+48(SB)/8, $0x1c18161413121110
-DATA constant26<>+56(SB)/8, $0x04080a0c0d0e0f10
-GLOBL constant26<>(SB), RODATA|NOPTR, $64
+DATA constant39<>+0(SB)/8, $0x1c18161413121110
+DATA constant39<>+8(SB)/8, $0x04080a0c0d0e0f10
+DATA constant39<>+16(SB)/8, $0x1c18161413121110
+DATA constant39<>+24(SB)/8, $0x04080a0c0d0e0f10
+DATA constant39<>+32(SB)/8, $0x1c18161413121110
+DATA constant39<>+40(SB)/8, $0x04080a0c0d0e0f10
+DATA constant39<>+48(SB)/8, $0x1c18161413121110
+DATA constant39<>+56(SB)/8, $0x04080a0c0d0e0f10
+GLOBL constant39<>(SB), RODATA|NOPTR, $64
 
-DATA constant27<>+0(SB)/8, $0x0f0f0f0f0f0f0f0f
-DATA constant27<>+8(SB)/8, $0x0f0f0f0f0f0f0f0f
-DATA constant27<>+16(SB)/8, $0x0f0f0f0f0f0f0f0f
-DATA constant27<>+24(SB)/8, $0x0f0f0f0f0f0f0f0f
-DATA constant27<>+32(SB)/8, $0x0f0f0f0f0f0f0f0f
-DATA constant27<>+40(SB)/8, $0x0f0f0f0f0f0f0f0f
-DATA constant27<>+48(SB)/8, $0x0f0f0f0f0f0f0f0f
-DATA constant27<>+56(SB)/8, $0x0f0f0f0f0f0f0f0f
-GLOBL constant27<>(SB), RODATA|NOPTR, $64
+DATA constant40<>+0(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant40<>+8(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant40<>+16(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant40<>+24(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant40<>+32(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant40<>+40(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant40<>+48(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant40<>+56(SB)/8, $0x0f0f0f0f0f0f0f0f
+GLOBL constant40<>(SB), RODATA|NOPTR, $64
 
-DATA constant28<>+0(SB)/8, $0x0000000400000000
-DATA constant28<>+8(SB)/8, $0x0000000c00000008
-DATA constant28<>+16(SB)/8, $0x0000001400000010
-DATA constant28<>+24(SB)/8, $0x0000001c00000018
-DATA constant28<>+32(SB)/8, $0x0000000500000001
-DATA constant28<>+40(SB)/8, $0x0000000d00000009
-DATA constant28<>+48(SB)/8, $0x0000001500000011
-DATA constant28<>+56(SB)/8, $0x0000001d00000019
-GLOBL constant28<>(SB), RODATA|NOPTR, $64
+DATA constant41<>+0(SB)/8, $0x0000000400000000
+DATA constant41<>+8(SB)/8, $0x0000000c00000008
+DATA constant41<>+16(SB)/8, $0x0000001400000010
+DATA constant41<>+24(SB)/8, $0x0000001c00000018
+DATA constant41<>+32(SB)/8, $0x0000000500000001
+DATA constant41<>+40(SB)/8, $0x0000000d00000009
+DATA constant41<>+48(SB)/8, $0x0000001500000011
+DATA constant41<>+56(SB)/8, $0x0000001d00000019
+GLOBL constant41<>(SB), RODATA|NOPTR, $64
 
-DATA constant29<>+0(SB)/8, $0x0000000600000002
-DATA constant29<>+8(SB)/8, $0x0000000e0000000a
-DATA constant29<>+16(SB)/8, $0x0000001600000012
-DATA constant29<>+24(SB)/8, $0x0000001e0000001a
-DATA constant29<>+32(SB)/8, $0x0000000700000003
-DATA constant29<>+40(SB)/8, $0x0000000f0000000b
-DATA constant29<>+48(SB)/8, $0x0000001700000013
-DATA constant29<>+56(SB)/8, $0x0000001f0000001b
-GLOBL constant29<>(SB), RODATA|NOPTR, $64
+DATA constant42<>+0(SB)/8, $0x0000000600000002
+DATA constant42<>+8(SB)/8, $0x0000000e0000000a
+DATA constant42<>+16(SB)/8, $0x0000001600000012
+DATA constant42<>+24(SB)/8, $0x0000001e0000001a
+DATA constant42<>+32(SB)/8, $0x0000000700000003
+DATA constant42<>+40(SB)/8, $0x0000000f0000000b
+DATA constant42<>+48(SB)/8, $0x0000001700000013
+DATA constant42<>+56(SB)/8, $0x0000001f0000001b
+GLOBL constant42<>(SB), RODATA|NOPTR, $64
 
 // func floatTiledAVX512(sums []float32, sumStride int, x []byte, xStride int, rows int, tile []float32, scales []float32, run int, runs int)
 // Requires: AVX, AVX512DQ, AVX512F
@@ -5082,8 +5269,8 @@ TEXT ·awqExpandAVX512(SB), NOSPLIT, $0-104
 	MOVQ    codes_base+24(FP), CX
 	MOVQ    zeros_base+48(FP), DX
 	MOVQ    scales_base+72(FP), BX
-	VMOVUPS constant30<>+0(SB), Z0
-	VMOVUPS constant31<>+0(SB), Z1
+	VMOVUPS constant43<>+0(SB), Z0
+	VMOVUPS constant44<>+0(SB), Z1
 	MOVQ    count+96(FP), SI
 	SUBQ    $0x00000010, SI
 	JL      done1
@@ -5092,7 +5279,7 @@ loop1:
 	VPBROADCASTQ (CX), Z2
 	VPERMD       Z2, Z1, Z2
 	VPSRLVD      Z0, Z2, Z2
-	VANDPS       constant32<>+0(SB), Z2, Z2
+	VANDPS       constant45<>+0(SB), Z2, Z2
 	VCVTDQ2PS    Z2, Z2
 	VSUBPS       (DX), Z2, Z2
 	VMULPS       (BX), Z2, Z2
@@ -5109,35 +5296,35 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant30<>+0(SB)/8, $0x0000001000000000
-DATA constant30<>+8(SB)/8, $0x0000001400000004
-DATA constant30<>+16(SB)/8, $0x0000001800000008
-DATA constant30<>+24(SB)/8, $0x0000001c0000000c
-DATA constant30<>+32(SB)/8, $0x0000001000000000
-DATA constant30<>+40(SB)/8, $0x0000001400000004
-DATA constant30<>+48(SB)/8, $0x0000001800000008
-DATA constant30<>+56(SB)/8, $0x0000001c0000000c
-GLOBL constant30<>(SB), RODATA|NOPTR, $64
+DATA constant43<>+0(SB)/8, $0x0000001000000000
+DATA constant43<>+8(SB)/8, $0x0000001400000004
+DATA constant43<>+16(SB)/8, $0x0000001800000008
+DATA constant43<>+24(SB)/8, $0x0000001c0000000c
+DATA constant43<>+32(SB)/8, $0x0000001000000000
+DATA constant43<>+40(SB)/8, $0x0000001400000004
+DATA constant43<>+48(SB)/8, $0x0000001800000008
+DATA constant43<>+56(SB)/8, $0x0000001c0000000c
+GLOBL constant43<>(SB), RODATA|NOPTR, $64
 
-DATA constant31<>+0(SB)/8, $0x0000000000000000
-DATA constant31<>+8(SB)/8, $0x0000000000000000
-DATA constant31<>+16(SB)/8, $0x0000000000000000
-DATA constant31<>+24(SB)/8, $0x0000000000000000
-DATA constant31<>+32(SB)/8, $0x0000000100000001
-DATA constant31<>+40(SB)/8, $0x0000000100000001
-DATA constant31<>+48(SB)/8, $0x0000000100000001
-DATA constant31<>+56(SB)/8, $0x0000000100000001
-GLOBL constant31<>(SB), RODATA|NOPTR, $64
+DATA constant44<>+0(SB)/8, $0x0000000000000000
+DATA constant44<>+8(SB)/8, $0x0000000000000000
+DATA constant44<>+16(SB)/8, $0x0000000000000000
+DATA constant44<>+24(SB)/8, $0x0000000000000000
+DATA constant44<>+32(SB)/8, $0x0000000100000001
+DATA constant44<>+40(SB)/8, $0x0000000100000001
+DATA constant44<>+48(SB)/8, $0x0000000100000001
+DATA constant44<>+56(SB)/8, $0x0000000100000001
+GLOBL constant44<>(SB), RODATA|NOPTR, $64
 
-DATA constant32<>+0(SB)/8, $0x0000000f0000000f
-DATA constant32<>+8(SB)/8, $0x0000000f0000000f
-DATA constant32<>+16(SB)/8, $0x0000000f0000000f
-DATA constant32<>+24(SB)/8, $0x0000000f0000000f
-DATA constant32<>+32(SB)/8, $0x0000000f0000000f
-DATA constant32<>+40(SB)/8, $0x0000000f0000000f
-DATA constant32<>+48(SB)/8, $0x0000000f0000000f
-DATA constant32<>+56(SB)/8, $0x0000000f0000000f
-GLOBL constant32<>(SB), RODATA|NOPTR, $64
+DATA constant45<>+0(SB)/8, $0x0000000f0000000f
+DATA constant45<>+8(SB)/8, $0x0000000f0000000f
+DATA constant45<>+16(SB)/8, $0x0000000f0000000f
+DATA constant45<>+24(SB)/8, $0x0000000f0000000f
+DATA constant45<>+32(SB)/8, $0x0000000f0000000f
+DATA constant45<>+40(SB)/8, $0x0000000f0000000f
+DATA constant45<>+48(SB)/8, $0x0000000f0000000f
+DATA constant45<>+56(SB)/8, $0x0000000f0000000f
+GLOBL constant45<>(SB), RODATA|NOPTR, $64
 
 // func awqFloatDirectAVX512(sums []float32, x []float32, codes []byte, codeStride int, zeros []byte, ahead int, scales []float32, rounder float32, depth int, chunks int)
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
@@ -5467,55 +5654,55 @@ loop1:
 	VBROADCASTSS 32(R8), Z7
 	MOVQ         $0x00000020, R9
 	VMOVUPS      (BX), Z8
-	VPSHUFB      constant33<>+0(SB), Z8, Z8
+	VPSHUFB      constant46<>+0(SB), Z8, Z8
 	VMOVUPS      (BX), Z9
-	VPSHUFB      constant33<>+0(SB), Z9, Z9
+	VPSHUFB      constant46<>+0(SB), Z9, Z9
 	VPUNPCKLBW   Z9, Z8, Z10
 	VPUNPCKHBW   Z9, Z8, Z8
 	VMOVUPS      (BX), Z9
-	VPSHUFB      constant33<>+0(SB), Z9, Z9
+	VPSHUFB      constant46<>+0(SB), Z9, Z9
 	VMOVUPS      (BX), Z11
-	VPSHUFB      constant33<>+0(SB), Z11, Z11
+	VPSHUFB      constant46<>+0(SB), Z11, Z11
 	VPUNPCKLBW   Z11, Z9, Z12
 	VPUNPCKHBW   Z11, Z9, Z9
 	VPUNPCKLWD   Z12, Z10, Z11
-	VANDPS       constant27<>+0(SB), Z11, Z13
-	VMOVUPS      constant34<>+0(SB), Z14
+	VANDPS       constant40<>+0(SB), Z11, Z13
+	VMOVUPS      constant47<>+0(SB), Z14
 	VPSUBB       Z13, Z14, Z13
 	VMOVUPS      Z13, (AX)
 	VPSRLD       $0x04, Z11, Z11
-	VANDPS       constant27<>+0(SB), Z11, Z11
-	VMOVUPS      constant34<>+0(SB), Z13
+	VANDPS       constant40<>+0(SB), Z11, Z11
+	VMOVUPS      constant47<>+0(SB), Z13
 	VPSUBB       Z11, Z13, Z11
 	VMOVUPS      Z11, 128(AX)
 	VPUNPCKHWD   Z12, Z10, Z10
-	VANDPS       constant27<>+0(SB), Z10, Z11
-	VMOVUPS      constant34<>+0(SB), Z12
+	VANDPS       constant40<>+0(SB), Z10, Z11
+	VMOVUPS      constant47<>+0(SB), Z12
 	VPSUBB       Z11, Z12, Z11
 	VMOVUPS      Z11, 256(AX)
 	VPSRLD       $0x04, Z10, Z10
-	VANDPS       constant27<>+0(SB), Z10, Z10
-	VMOVUPS      constant34<>+0(SB), Z11
+	VANDPS       constant40<>+0(SB), Z10, Z10
+	VMOVUPS      constant47<>+0(SB), Z11
 	VPSUBB       Z10, Z11, Z10
 	VMOVUPS      Z10, 384(AX)
 	VPUNPCKLWD   Z9, Z8, Z10
-	VANDPS       constant27<>+0(SB), Z10, Z11
-	VMOVUPS      constant34<>+0(SB), Z12
+	VANDPS       constant40<>+0(SB), Z10, Z11
+	VMOVUPS      constant47<>+0(SB), Z12
 	VPSUBB       Z11, Z12, Z11
 	VMOVUPS      Z11, 64(AX)
 	VPSRLD       $0x04, Z10, Z10
-	VANDPS       constant27<>+0(SB), Z10, Z10
-	VMOVUPS      constant34<>+0(SB), Z11
+	VANDPS       constant40<>+0(SB), Z10, Z10
+	VMOVUPS      constant47<>+0(SB), Z11
 	VPSUBB       Z10, Z11, Z10
 	VMOVUPS      Z10, 192(AX)
 	VPUNPCKHWD   Z9, Z8, Z8
-	VANDPS       constant27<>+0(SB), Z8, Z9
-	VMOVUPS      constant34<>+0(SB), Z10
+	VANDPS       constant40<>+0(SB), Z8, Z9
+	VMOVUPS      constant47<>+0(SB), Z10
 	VPSUBB       Z9, Z10, Z9
 	VMOVUPS      Z9, 320(AX)
 	VPSRLD       $0x04, Z8, Z8
-	VANDPS       constant27<>+0(SB), Z8, Z8
-	VMOVUPS      constant34<>+0(SB), Z9
+	VANDPS       constant40<>+0(SB), Z8, Z8
+	VMOVUPS      constant47<>+0(SB), Z9
 	VPSUBB       Z8, Z9, Z8
 	VMOVUPS      Z8, 448(AX)
 	LEAQ         (DX), R10
@@ -5535,54 +5722,54 @@ loop2:
 	LEAQ         (R14)(R12*2), R14
 	PREFETCHT1   (R14)
 	VMOVUPS      (R10), Z8
-	VPSHUFB      constant33<>+0(SB), Z8, Z8
+	VPSHUFB      constant46<>+0(SB), Z8, Z8
 	VMOVUPS      (R10)(R12*2), Z9
-	VPSHUFB      constant33<>+0(SB), Z9, Z9
+	VPSHUFB      constant46<>+0(SB), Z9, Z9
 	VPUNPCKLBW   Z9, Z8, Z10
 	VPUNPCKHBW   Z9, Z8, Z8
 	VMOVUPS      (R13), Z9
-	VPSHUFB      constant33<>+0(SB), Z9, Z9
+	VPSHUFB      constant46<>+0(SB), Z9, Z9
 	VMOVUPS      (R13)(R12*2), Z11
-	VPSHUFB      constant33<>+0(SB), Z11, Z11
+	VPSHUFB      constant46<>+0(SB), Z11, Z11
 	VPUNPCKLBW   Z11, Z9, Z12
 	VPUNPCKHBW   Z11, Z9, Z9
 	VPUNPCKLWD   Z12, Z10, Z11
-	VANDPS       constant27<>+0(SB), Z11, Z13
+	VANDPS       constant40<>+0(SB), Z11, Z13
 	VPADDB       (AX), Z13, Z13
 	VBROADCASTSS (R8), Z14
 	VPDPBUSD     Z14, Z13, Z0
 	VPSRLD       $0x04, Z11, Z11
-	VANDPS       constant27<>+0(SB), Z11, Z11
+	VANDPS       constant40<>+0(SB), Z11, Z11
 	VPADDB       128(AX), Z11, Z11
 	VBROADCASTSS (R8), Z13
 	VPDPBUSD     Z13, Z11, Z2
 	VPUNPCKHWD   Z12, Z10, Z10
-	VANDPS       constant27<>+0(SB), Z10, Z11
+	VANDPS       constant40<>+0(SB), Z10, Z11
 	VPADDB       256(AX), Z11, Z11
 	VBROADCASTSS (R8), Z12
 	VPDPBUSD     Z12, Z11, Z4
 	VPSRLD       $0x04, Z10, Z10
-	VANDPS       constant27<>+0(SB), Z10, Z10
+	VANDPS       constant40<>+0(SB), Z10, Z10
 	VPADDB       384(AX), Z10, Z10
 	VBROADCASTSS (R8), Z11
 	VPDPBUSD     Z11, Z10, Z6
 	VPUNPCKLWD   Z9, Z8, Z10
-	VANDPS       constant27<>+0(SB), Z10, Z11
+	VANDPS       constant40<>+0(SB), Z10, Z11
 	VPADDB       64(AX), Z11, Z11
 	VBROADCASTSS (R8), Z12
 	VPDPBUSD     Z12, Z11, Z1
 	VPSRLD       $0x04, Z10, Z10
-	VANDPS       constant27<>+0(SB), Z10, Z10
+	VANDPS       constant40<>+0(SB), Z10, Z10
 	VPADDB       192(AX), Z10, Z10
 	VBROADCASTSS (R8), Z11
 	VPDPBUSD     Z11, Z10, Z3
 	VPUNPCKHWD   Z9, Z8, Z8
-	VANDPS       constant27<>+0(SB), Z8, Z9
+	VANDPS       constant40<>+0(SB), Z8, Z9
 	VPADDB       320(AX), Z9, Z9
 	VBROADCASTSS (R8), Z10
 	VPDPBUSD     Z10, Z9, Z5
 	VPSRLD       $0x04, Z8, Z8
-	VANDPS       constant27<>+0(SB), Z8, Z8
+	VANDPS       constant40<>+0(SB), Z8, Z8
 	VPADDB       448(AX), Z8, Z8
 	VBROADCASTSS (R8), Z9
 	VPDPBUSD     Z9, Z8, Z7
@@ -5598,54 +5785,54 @@ loop2:
 	LEAQ         (R14)(R12*2), R14
 	PREFETCHT1   (R14)
 	VMOVUPS      (R10), Z8
-	VPSHUFB      constant33<>+0(SB), Z8, Z8
+	VPSHUFB      constant46<>+0(SB), Z8, Z8
 	VMOVUPS      (R10)(R12*2), Z9
-	VPSHUFB      constant33<>+0(SB), Z9, Z9
+	VPSHUFB      constant46<>+0(SB), Z9, Z9
 	VPUNPCKLBW   Z9, Z8, Z10
 	VPUNPCKHBW   Z9, Z8, Z8
 	VMOVUPS      (R13), Z9
-	VPSHUFB      constant33<>+0(SB), Z9, Z9
+	VPSHUFB      constant46<>+0(SB), Z9, Z9
 	VMOVUPS      (R13)(R12*2), Z11
-	VPSHUFB      constant33<>+0(SB), Z11, Z11
+	VPSHUFB      constant46<>+0(SB), Z11, Z11
 	VPUNPCKLBW   Z11, Z9, Z12
 	VPUNPCKHBW   Z11, Z9, Z9
 	VPUNPCKLWD   Z12, Z10, Z11
-	VANDPS       constant27<>+0(SB), Z11, Z13
+	VANDPS       constant40<>+0(SB), Z11, Z13
 	VPADDB       (AX), Z13, Z13
 	VBROADCASTSS (R8), Z14
 	VPDPBUSD     Z14, Z13, Z0
 	VPSRLD       $0x04, Z11, Z11
-	VANDPS       constant27<>+0(SB), Z11, Z11
+	VANDPS       constant40<>+0(SB), Z11, Z11
 	VPADDB       128(AX), Z11, Z11
 	VBROADCASTSS (R8), Z13
 	VPDPBUSD     Z13, Z11, Z2
 	VPUNPCKHWD   Z12, Z10, Z10
-	VANDPS       constant27<>+0(SB), Z10, Z11
+	VANDPS       constant40<>+0(SB), Z10, Z11
 	VPADDB       256(AX), Z11, Z11
 	VBROADCASTSS (R8), Z12
 	VPDPBUSD     Z12, Z11, Z4
 	VPSRLD       $0x04, Z10, Z10
-	VANDPS       constant27<>+0(SB), Z10, Z10
+	VANDPS       constant40<>+0(SB), Z10, Z10
 	VPADDB       384(AX), Z10, Z10
 	VBROADCASTSS (R8), Z11
 	VPDPBUSD     Z11, Z10, Z6
 	VPUNPCKLWD   Z9, Z8, Z10
-	VANDPS       constant27<>+0(SB), Z10, Z11
+	VANDPS       constant40<>+0(SB), Z10, Z11
 	VPADDB       64(AX), Z11, Z11
 	VBROADCASTSS (R8), Z12
 	VPDPBUSD     Z12, Z11, Z1
 	VPSRLD       $0x04, Z10, Z10
-	VANDPS       constant27<>+0(SB), Z10, Z10
+	VANDPS       constant40<>+0(SB), Z10, Z10
 	VPADDB       192(AX), Z10, Z10
 	VBROADCASTSS (R8), Z11
 	VPDPBUSD     Z11, Z10, Z3
 	VPUNPCKHWD   Z9, Z8, Z8
-	VANDPS       constant27<>+0(SB), Z8, Z9
+	VANDPS       constant40<>+0(SB), Z8, Z9
 	VPADDB       320(AX), Z9, Z9
 	VBROADCASTSS (R8), Z10
 	VPDPBUSD     Z10, Z9, Z5
 	VPSRLD       $0x04, Z8, Z8
-	VANDPS       constant27<>+0(SB), Z8, Z8
+	VANDPS       constant40<>+0(SB), Z8, Z8
 	VPADDB       448(AX), Z8, Z8
 	VBROADCASTSS (R8), Z9
 	VPDPBUSD     Z9, Z8, Z7
@@ -5703,25 +5890,25 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant33<>+0(SB)/8, $0x0d0905010c080400
-DATA constant33<>+8(SB)/8, $0x0f0b07030e0a0602
-DATA constant33<>+16(SB)/8, $0x0d0905010c080400
-DATA constant33<>+24(SB)/8, $0x0f0b07030e0a0602
-DATA constant33<>+32(SB)/8, $0x0d0905010c080400
-DATA constant33<>+40(SB)/8, $0x0f0b07030e0a0602
-DATA constant33<>+48(SB)/8, $0x0d0905010c080400
-DATA constant33<>+56(SB)/8, $0x0f0b07030e0a0602
-GLOBL constant33<>(SB), RODATA|NOPTR, $64
+DATA constant46<>+0(SB)/8, $0x0d0905010c080400
+DATA constant46<>+8(SB)/8, $0x0f0b07030e0a0602
+DATA constant46<>+16(SB)/8, $0x0d0905010c080400
+DATA constant46<>+24(SB)/8, $0x0f0b07030e0a0602
+DATA constant46<>+32(SB)/8, $0x0d0905010c080400
+DATA constant46<>+40(SB)/8, $0x0f0b07030e0a0602
+DATA constant46<>+48(SB)/8, $0x0d0905010c080400
+DATA constant46<>+56(SB)/8, $0x0f0b07030e0a0602
+GLOBL constant46<>(SB), RODATA|NOPTR, $64
 
-DATA constant34<>+0(SB)/8, $0x1010101010101010
-DATA constant34<>+8(SB)/8, $0x1010101010101010
-DATA constant34<>+16(SB)/8, $0x1010101010101010
-DATA constant34<>+24(SB)/8, $0x1010101010101010
-DATA constant34<>+32(SB)/8, $0x1010101010101010
-DATA constant34<>+40(SB)/8, $0x1010101010101010
-DATA constant34<>+48(SB)/8, $0x1010101010101010
-DATA constant34<>+56(SB)/8, $0x1010101010101010
-GLOBL constant34<>(SB), RODATA|NOPTR, $64
+DATA constant47<>+0(SB)/8, $0x1010101010101010
+DATA constant47<>+8(SB)/8, $0x1010101010101010
+DATA constant47<>+16(SB)/8, $0x1010101010101010
+DATA constant47<>+24(SB)/8, $0x1010101010101010
+DATA constant47<>+32(SB)/8, $0x1010101010101010
+DATA constant47<>+40(SB)/8, $0x1010101010101010
+DATA constant47<>+48(SB)/8, $0x1010101010101010
+DATA constant47<>+56(SB)/8, $0x1010101010101010
+GLOBL constant47<>(SB), RODATA|NOPTR, $64
 
 // func awqDecodeBytesAVX512(tile []byte, panelBytes int, codes []byte, codeStride int, zeros []byte, ahead int, depth int)
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, MMX+
@@ -5741,55 +5928,55 @@ TEXT ·awqDecodeBytesAVX512(SB), $576-104
 	MOVQ       zeros_base+64(FP), R8
 	MOVQ       depth+96(FP), R9
 	VMOVUPS    (R8), Z0
-	VPSHUFB    constant33<>+0(SB), Z0, Z0
+	VPSHUFB    constant46<>+0(SB), Z0, Z0
 	VMOVUPS    (R8), Z1
-	VPSHUFB    constant33<>+0(SB), Z1, Z1
+	VPSHUFB    constant46<>+0(SB), Z1, Z1
 	VPUNPCKLBW Z1, Z0, Z2
 	VPUNPCKHBW Z1, Z0, Z0
 	VMOVUPS    (R8), Z1
-	VPSHUFB    constant33<>+0(SB), Z1, Z1
+	VPSHUFB    constant46<>+0(SB), Z1, Z1
 	VMOVUPS    (R8), Z3
-	VPSHUFB    constant33<>+0(SB), Z3, Z3
+	VPSHUFB    constant46<>+0(SB), Z3, Z3
 	VPUNPCKLBW Z3, Z1, Z4
 	VPUNPCKHBW Z3, Z1, Z1
 	VPUNPCKLWD Z4, Z2, Z3
-	VANDPS     constant27<>+0(SB), Z3, Z5
-	VMOVUPS    constant34<>+0(SB), Z6
+	VANDPS     constant40<>+0(SB), Z3, Z5
+	VMOVUPS    constant47<>+0(SB), Z6
 	VPSUBB     Z5, Z6, Z5
 	VMOVUPS    Z5, (CX)
 	VPSRLD     $0x04, Z3, Z3
-	VANDPS     constant27<>+0(SB), Z3, Z3
-	VMOVUPS    constant34<>+0(SB), Z5
+	VANDPS     constant40<>+0(SB), Z3, Z3
+	VMOVUPS    constant47<>+0(SB), Z5
 	VPSUBB     Z3, Z5, Z3
 	VMOVUPS    Z3, 128(CX)
 	VPUNPCKHWD Z4, Z2, Z2
-	VANDPS     constant27<>+0(SB), Z2, Z3
-	VMOVUPS    constant34<>+0(SB), Z4
+	VANDPS     constant40<>+0(SB), Z2, Z3
+	VMOVUPS    constant47<>+0(SB), Z4
 	VPSUBB     Z3, Z4, Z3
 	VMOVUPS    Z3, 256(CX)
 	VPSRLD     $0x04, Z2, Z2
-	VANDPS     constant27<>+0(SB), Z2, Z2
-	VMOVUPS    constant34<>+0(SB), Z3
+	VANDPS     constant40<>+0(SB), Z2, Z2
+	VMOVUPS    constant47<>+0(SB), Z3
 	VPSUBB     Z2, Z3, Z2
 	VMOVUPS    Z2, 384(CX)
 	VPUNPCKLWD Z1, Z0, Z2
-	VANDPS     constant27<>+0(SB), Z2, Z3
-	VMOVUPS    constant34<>+0(SB), Z4
+	VANDPS     constant40<>+0(SB), Z2, Z3
+	VMOVUPS    constant47<>+0(SB), Z4
 	VPSUBB     Z3, Z4, Z3
 	VMOVUPS    Z3, 64(CX)
 	VPSRLD     $0x04, Z2, Z2
-	VANDPS     constant27<>+0(SB), Z2, Z2
-	VMOVUPS    constant34<>+0(SB), Z3
+	VANDPS     constant40<>+0(SB), Z2, Z2
+	VMOVUPS    constant47<>+0(SB), Z3
 	VPSUBB     Z2, Z3, Z2
 	VMOVUPS    Z2, 192(CX)
 	VPUNPCKHWD Z1, Z0, Z0
-	VANDPS     constant27<>+0(SB), Z0, Z1
-	VMOVUPS    constant34<>+0(SB), Z2
+	VANDPS     constant40<>+0(SB), Z0, Z1
+	VMOVUPS    constant47<>+0(SB), Z2
 	VPSUBB     Z1, Z2, Z1
 	VMOVUPS    Z1, 320(CX)
 	VPSRLD     $0x04, Z0, Z0
-	VANDPS     constant27<>+0(SB), Z0, Z0
-	VMOVUPS    constant34<>+0(SB), Z1
+	VANDPS     constant40<>+0(SB), Z0, Z0
+	VMOVUPS    constant47<>+0(SB), Z1
 	VPSUBB     Z0, Z1, Z0
 	VMOVUPS    Z0, 448(CX)
 	LEAQ       (DI), DI
@@ -5809,47 +5996,47 @@ loop1:
 	LEAQ       (R12)(R10*2), R12
 	PREFETCHT1 (R12)
 	VMOVUPS    (DI), Z0
-	VPSHUFB    constant33<>+0(SB), Z0, Z0
+	VPSHUFB    constant46<>+0(SB), Z0, Z0
 	VMOVUPS    (DI)(R10*2), Z1
-	VPSHUFB    constant33<>+0(SB), Z1, Z1
+	VPSHUFB    constant46<>+0(SB), Z1, Z1
 	VPUNPCKLBW Z1, Z0, Z2
 	VPUNPCKHBW Z1, Z0, Z0
 	VMOVUPS    (R11), Z1
-	VPSHUFB    constant33<>+0(SB), Z1, Z1
+	VPSHUFB    constant46<>+0(SB), Z1, Z1
 	VMOVUPS    (R11)(R10*2), Z3
-	VPSHUFB    constant33<>+0(SB), Z3, Z3
+	VPSHUFB    constant46<>+0(SB), Z3, Z3
 	VPUNPCKLBW Z3, Z1, Z4
 	VPUNPCKHBW Z3, Z1, Z1
 	VPUNPCKLWD Z4, Z2, Z3
-	VANDPS     constant27<>+0(SB), Z3, Z5
+	VANDPS     constant40<>+0(SB), Z3, Z5
 	VPADDB     (CX), Z5, Z5
 	VMOVUPS    Z5, (AX)
 	VPSRLD     $0x04, Z3, Z3
-	VANDPS     constant27<>+0(SB), Z3, Z3
+	VANDPS     constant40<>+0(SB), Z3, Z3
 	VPADDB     128(CX), Z3, Z3
 	VMOVUPS    Z3, (DX)
 	VPUNPCKHWD Z4, Z2, Z2
-	VANDPS     constant27<>+0(SB), Z2, Z3
+	VANDPS     constant40<>+0(SB), Z2, Z3
 	VPADDB     256(CX), Z3, Z3
 	VMOVUPS    Z3, (BX)
 	VPSRLD     $0x04, Z2, Z2
-	VANDPS     constant27<>+0(SB), Z2, Z2
+	VANDPS     constant40<>+0(SB), Z2, Z2
 	VPADDB     384(CX), Z2, Z2
 	VMOVUPS    Z2, (SI)
 	VPUNPCKLWD Z1, Z0, Z2
-	VANDPS     constant27<>+0(SB), Z2, Z3
+	VANDPS     constant40<>+0(SB), Z2, Z3
 	VPADDB     64(CX), Z3, Z3
 	VMOVUPS    Z3, 64(AX)
 	VPSRLD     $0x04, Z2, Z2
-	VANDPS     constant27<>+0(SB), Z2, Z2
+	VANDPS     constant40<>+0(SB), Z2, Z2
 	VPADDB     192(CX), Z2, Z2
 	VMOVUPS    Z2, 64(DX)
 	VPUNPCKHWD Z1, Z0, Z0
-	VANDPS     constant27<>+0(SB), Z0, Z1
+	VANDPS     constant40<>+0(SB), Z0, Z1
 	VPADDB     320(CX), Z1, Z1
 	VMOVUPS    Z1, 64(BX)
 	VPSRLD     $0x04, Z0, Z0
-	VANDPS     constant27<>+0(SB), Z0, Z0
+	VANDPS     constant40<>+0(SB), Z0, Z0
 	VPADDB     448(CX), Z0, Z0
 	VMOVUPS    Z0, 64(SI)
 	ADDQ       $0x00000080, AX
@@ -5867,47 +6054,47 @@ loop1:
 	LEAQ       (R12)(R10*2), R12
 	PREFETCHT1 (R12)
 	VMOVUPS    (DI), Z0
-	VPSHUFB    constant33<>+0(SB), Z0, Z0
+	VPSHUFB    constant46<>+0(SB), Z0, Z0
 	VMOVUPS    (DI)(R10*2), Z1
-	VPSHUFB    constant33<>+0(SB), Z1, Z1
+	VPSHUFB    constant46<>+0(SB), Z1, Z1
 	VPUNPCKLBW Z1, Z0, Z2
 	VPUNPCKHBW Z1, Z0, Z0
 	VMOVUPS    (R11), Z1
-	VPSHUFB    constant33<>+0(SB), Z1, Z1
+	VPSHUFB    constant46<>+0(SB), Z1, Z1
 	VMOVUPS    (R11)(R10*2), Z3
-	VPSHUFB    constant33<>+0(SB), Z3, Z3
+	VPSHUFB    constant46<>+0(SB), Z3, Z3
 	VPUNPCKLBW Z3, Z1, Z4
 	VPUNPCKHBW Z3, Z1, Z1
 	VPUNPCKLWD Z4, Z2, Z3
-	VANDPS     constant27<>+0(SB), Z3, Z5
+	VANDPS     constant40<>+0(SB), Z3, Z5
 	VPADDB     (CX), Z5, Z5
 	VMOVUPS    Z5, (AX)
 	VPSRLD     $0x04, Z3, Z3
-	VANDPS     constant27<>+0(SB), Z3, Z3
+	VANDPS     constant40<>+0(SB), Z3, Z3
 	VPADDB     128(CX), Z3, Z3
 	VMOVUPS    Z3, (DX)
 	VPUNPCKHWD Z4, Z2, Z2
-	VANDPS     constant27<>+0(SB), Z2, Z3
+	VANDPS     constant40<>+0(SB), Z2, Z3
 	VPADDB     256(CX), Z3, Z3
 	VMOVUPS    Z3, (BX)
 	VPSRLD     $0x04, Z2, Z2
-	VANDPS     constant27<>+0(SB), Z2, Z2
+	VANDPS     constant40<>+0(SB), Z2, Z2
 	VPADDB     384(CX), Z2, Z2
 	VMOVUPS    Z2, (SI)
 	VPUNPCKLWD Z1, Z0, Z2
-	VANDPS     constant27<>+0(SB), Z2, Z3
+	VANDPS     constant40<>+0(SB), Z2, Z3
 	VPADDB     64(CX), Z3, Z3
 	VMOVUPS    Z3, 64(AX)
 	VPSRLD     $0x04, Z2, Z2
-	VANDPS     constant27<>+0(SB), Z2, Z2
+	VANDPS     constant40<>+0(SB), Z2, Z2
 	VPADDB     192(CX), Z2, Z2
 	VMOVUPS    Z2, 64(DX)
 	VPUNPCKHWD Z1, Z0, Z0
-	VANDPS     constant27<>+0(SB), Z0, Z1
+	VANDPS     constant40<>+0(SB), Z0, Z1
 	VPADDB     320(CX), Z1, Z1
 	VMOVUPS    Z1, 64(BX)
 	VPSRLD     $0x04, Z0, Z0
-	VANDPS     constant27<>+0(SB), Z0, Z0
+	VANDPS     constant40<>+0(SB), Z0, Z0
 	VPADDB     448(CX), Z0, Z0
 	VMOVUPS    Z0, 64(SI)
 	ADDQ       $0x00000080, AX
@@ -5939,21 +6126,21 @@ TEXT ·tryGridsAVX512(SB), NOSPLIT, $0-152
 	MOVQ    importance_base+96(FP), DI
 	MOVQ    feedback_base+120(FP), R8
 	XORL    R9, R9
-	VMOVUPS constant35<>+0(SB), Z0
+	VMOVUPS constant25<>+0(SB), Z0
 	VDIVPS  (BX), Z0, Z0
-	VMOVUPS constant16<>+0(SB), Z1
+	VMOVUPS constant30<>+0(SB), Z1
 	VMOVUPS Z1, 768(BX)
-	VMOVUPS constant35<>+0(SB), Z1
+	VMOVUPS constant25<>+0(SB), Z1
 	VDIVPS  64(BX), Z1, Z1
-	VMOVUPS constant16<>+0(SB), Z2
+	VMOVUPS constant30<>+0(SB), Z2
 	VMOVUPS Z2, 832(BX)
-	VMOVUPS constant35<>+0(SB), Z2
+	VMOVUPS constant25<>+0(SB), Z2
 	VDIVPS  128(BX), Z2, Z2
-	VMOVUPS constant16<>+0(SB), Z3
+	VMOVUPS constant30<>+0(SB), Z3
 	VMOVUPS Z3, 896(BX)
-	VMOVUPS constant35<>+0(SB), Z3
+	VMOVUPS constant25<>+0(SB), Z3
 	VDIVPS  192(BX), Z3, Z3
-	VMOVUPS constant16<>+0(SB), Z4
+	VMOVUPS constant30<>+0(SB), Z4
 	VMOVUPS Z4, 960(BX)
 	MOVQ    importance_len+104(FP), R10
 	SUBQ    $0x00000001, R10
@@ -5993,7 +6180,7 @@ done2:
 	VMINPS       512(BX), Z11, Z11
 	VMAXPS       256(BX), Z11, Z11
 	VANDPS       Z8, Z11, Z12
-	VMAXPS       constant35<>+0(SB), Z12, Z12
+	VMAXPS       constant25<>+0(SB), Z12, Z12
 	VMULPS       Z9, Z12, Z12
 	VADDPS       Z12, Z11, Z11
 	VSUBPS       Z12, Z11, Z11
@@ -6011,7 +6198,7 @@ done2:
 	VMINPS       576(BX), Z4, Z4
 	VMAXPS       320(BX), Z4, Z4
 	VANDPS       Z8, Z4, Z11
-	VMAXPS       constant35<>+0(SB), Z11, Z11
+	VMAXPS       constant25<>+0(SB), Z11, Z11
 	VMULPS       Z9, Z11, Z11
 	VADDPS       Z11, Z4, Z4
 	VSUBPS       Z11, Z4, Z4
@@ -6029,7 +6216,7 @@ done2:
 	VMINPS       640(BX), Z4, Z4
 	VMAXPS       384(BX), Z4, Z4
 	VANDPS       Z8, Z4, Z5
-	VMAXPS       constant35<>+0(SB), Z5, Z5
+	VMAXPS       constant25<>+0(SB), Z5, Z5
 	VMULPS       Z9, Z5, Z5
 	VADDPS       Z5, Z4, Z4
 	VSUBPS       Z5, Z4, Z4
@@ -6047,7 +6234,7 @@ done2:
 	VMINPS       704(BX), Z4, Z4
 	VMAXPS       448(BX), Z4, Z4
 	VANDPS       Z8, Z4, Z5
-	VMAXPS       constant35<>+0(SB), Z5, Z5
+	VMAXPS       constant25<>+0(SB), Z5, Z5
 	VMULPS       Z9, Z5, Z5
 	VADDPS       Z5, Z4, Z4
 	VSUBPS       Z5, Z4, Z4
@@ -6074,22 +6261,12 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant35<>+0(SB)/8, $0x3f8000003f800000
-DATA constant35<>+8(SB)/8, $0x3f8000003f800000
-DATA constant35<>+16(SB)/8, $0x3f8000003f800000
-DATA constant35<>+24(SB)/8, $0x3f8000003f800000
-DATA constant35<>+32(SB)/8, $0x3f8000003f800000
-DATA constant35<>+40(SB)/8, $0x3f8000003f800000
-DATA constant35<>+48(SB)/8, $0x3f8000003f800000
-DATA constant35<>+56(SB)/8, $0x3f8000003f800000
-GLOBL constant35<>(SB), RODATA|NOPTR, $64
-
 // func maximaMXAVX512(dst []uint32, values []float32, blocks int)
 // Requires: AVX, AVX2, AVX512DQ, AVX512F
 TEXT ·maximaMXAVX512(SB), NOSPLIT, $0-56
 	MOVQ    dst_base+0(FP), AX
 	MOVQ    values_base+24(FP), CX
-	VMOVUPS constant36<>+0(SB), Z0
+	VMOVUPS constant48<>+0(SB), Z0
 	MOVQ    blocks+48(FP), DX
 	SUBQ    $0x00000001, DX
 	JL      done1
@@ -6117,15 +6294,15 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant36<>+0(SB)/8, $0x7fffffff7fffffff
-DATA constant36<>+8(SB)/8, $0x7fffffff7fffffff
-DATA constant36<>+16(SB)/8, $0x7fffffff7fffffff
-DATA constant36<>+24(SB)/8, $0x7fffffff7fffffff
-DATA constant36<>+32(SB)/8, $0x7fffffff7fffffff
-DATA constant36<>+40(SB)/8, $0x7fffffff7fffffff
-DATA constant36<>+48(SB)/8, $0x7fffffff7fffffff
-DATA constant36<>+56(SB)/8, $0x7fffffff7fffffff
-GLOBL constant36<>(SB), RODATA|NOPTR, $64
+DATA constant48<>+0(SB)/8, $0x7fffffff7fffffff
+DATA constant48<>+8(SB)/8, $0x7fffffff7fffffff
+DATA constant48<>+16(SB)/8, $0x7fffffff7fffffff
+DATA constant48<>+24(SB)/8, $0x7fffffff7fffffff
+DATA constant48<>+32(SB)/8, $0x7fffffff7fffffff
+DATA constant48<>+40(SB)/8, $0x7fffffff7fffffff
+DATA constant48<>+48(SB)/8, $0x7fffffff7fffffff
+DATA constant48<>+56(SB)/8, $0x7fffffff7fffffff
+GLOBL constant48<>(SB), RODATA|NOPTR, $64
 
 // func encodeMXAVX512(codes []byte, values []float32, factors []float32, pieces int, ahead uintptr)
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
@@ -6134,8 +6311,8 @@ TEXT ·encodeMXAVX512(SB), NOSPLIT, $0-88
 	MOVQ    values_base+24(FP), CX
 	MOVQ    factors_base+48(FP), DX
 	MOVQ    ahead+80(FP), BX
-	VMOVUPS constant37<>+0(SB), Z0
-	VMOVUPS constant38<>+0(SB), Z1
+	VMOVUPS constant49<>+0(SB), Z0
+	VMOVUPS constant24<>+0(SB), Z1
 	MOVQ    pieces+72(FP), SI
 	SUBQ    $0x00000001, SI
 	JL      done1
@@ -6143,32 +6320,32 @@ TEXT ·encodeMXAVX512(SB), NOSPLIT, $0-88
 loop1:
 	VBROADCASTSS (DX), Z2
 	VMOVUPS      (CX), Z3
-	VANDPS       constant36<>+0(SB), Z3, Z4
+	VANDPS       constant48<>+0(SB), Z3, Z4
 	VMULPS       Z2, Z4, Z4
 	VMOVUPS      Z4, Z5
-	VADDPS       constant39<>+0(SB), Z4, Z6
-	VFMADD213PS  constant40<>+0(SB), Z0, Z5
-	VFMADD213PS  constant41<>+0(SB), Z1, Z4
+	VADDPS       constant50<>+0(SB), Z4, Z6
+	VFMADD213PS  constant51<>+0(SB), Z0, Z5
+	VFMADD213PS  constant52<>+0(SB), Z1, Z4
 	VPMINSD      Z5, Z4, Z4
-	VPMINSD      constant42<>+0(SB), Z6, Z5
+	VPMINSD      constant53<>+0(SB), Z6, Z5
 	VPMINSD      Z4, Z5, Z6
 	VPSRLD       $0x1c, Z3, Z3
-	VANDPS       constant15<>+0(SB), Z3, Z3
-	VANDPS       constant43<>+0(SB), Z6, Z4
+	VANDPS       constant29<>+0(SB), Z3, Z3
+	VANDPS       constant54<>+0(SB), Z6, Z4
 	VORPS        Z3, Z4, Z3
 	VMOVUPS      64(CX), Z4
-	VANDPS       constant36<>+0(SB), Z4, Z5
+	VANDPS       constant48<>+0(SB), Z4, Z5
 	VMULPS       Z2, Z5, Z2
 	VMOVUPS      Z2, Z5
-	VADDPS       constant39<>+0(SB), Z2, Z6
-	VFMADD213PS  constant40<>+0(SB), Z0, Z5
-	VFMADD213PS  constant41<>+0(SB), Z1, Z2
+	VADDPS       constant50<>+0(SB), Z2, Z6
+	VFMADD213PS  constant51<>+0(SB), Z0, Z5
+	VFMADD213PS  constant52<>+0(SB), Z1, Z2
 	VPMINSD      Z5, Z2, Z2
-	VPMINSD      constant42<>+0(SB), Z6, Z5
+	VPMINSD      constant53<>+0(SB), Z6, Z5
 	VPMINSD      Z2, Z5, Z6
 	VPSRLD       $0x1c, Z4, Z2
-	VANDPS       constant15<>+0(SB), Z2, Z2
-	VANDPS       constant43<>+0(SB), Z6, Z4
+	VANDPS       constant29<>+0(SB), Z2, Z2
+	VANDPS       constant54<>+0(SB), Z6, Z4
 	VORPS        Z2, Z4, Z2
 	VPSRLQ       $0x1c, Z3, Z4
 	VORPS        Z3, Z4, Z3
@@ -6189,75 +6366,65 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant37<>+0(SB)/8, $0x4000000040000000
-DATA constant37<>+8(SB)/8, $0x4000000040000000
-DATA constant37<>+16(SB)/8, $0x4000000040000000
-DATA constant37<>+24(SB)/8, $0x4000000040000000
-DATA constant37<>+32(SB)/8, $0x4000000040000000
-DATA constant37<>+40(SB)/8, $0x4000000040000000
-DATA constant37<>+48(SB)/8, $0x4000000040000000
-DATA constant37<>+56(SB)/8, $0x4000000040000000
-GLOBL constant37<>(SB), RODATA|NOPTR, $64
+DATA constant49<>+0(SB)/8, $0x4000000040000000
+DATA constant49<>+8(SB)/8, $0x4000000040000000
+DATA constant49<>+16(SB)/8, $0x4000000040000000
+DATA constant49<>+24(SB)/8, $0x4000000040000000
+DATA constant49<>+32(SB)/8, $0x4000000040000000
+DATA constant49<>+40(SB)/8, $0x4000000040000000
+DATA constant49<>+48(SB)/8, $0x4000000040000000
+DATA constant49<>+56(SB)/8, $0x4000000040000000
+GLOBL constant49<>(SB), RODATA|NOPTR, $64
 
-DATA constant38<>+0(SB)/8, $0x3f0000003f000000
-DATA constant38<>+8(SB)/8, $0x3f0000003f000000
-DATA constant38<>+16(SB)/8, $0x3f0000003f000000
-DATA constant38<>+24(SB)/8, $0x3f0000003f000000
-DATA constant38<>+32(SB)/8, $0x3f0000003f000000
-DATA constant38<>+40(SB)/8, $0x3f0000003f000000
-DATA constant38<>+48(SB)/8, $0x3f0000003f000000
-DATA constant38<>+56(SB)/8, $0x3f0000003f000000
-GLOBL constant38<>(SB), RODATA|NOPTR, $64
+DATA constant50<>+0(SB)/8, $0x4b0000024b000002
+DATA constant50<>+8(SB)/8, $0x4b0000024b000002
+DATA constant50<>+16(SB)/8, $0x4b0000024b000002
+DATA constant50<>+24(SB)/8, $0x4b0000024b000002
+DATA constant50<>+32(SB)/8, $0x4b0000024b000002
+DATA constant50<>+40(SB)/8, $0x4b0000024b000002
+DATA constant50<>+48(SB)/8, $0x4b0000024b000002
+DATA constant50<>+56(SB)/8, $0x4b0000024b000002
+GLOBL constant50<>(SB), RODATA|NOPTR, $64
 
-DATA constant39<>+0(SB)/8, $0x4b0000024b000002
-DATA constant39<>+8(SB)/8, $0x4b0000024b000002
-DATA constant39<>+16(SB)/8, $0x4b0000024b000002
-DATA constant39<>+24(SB)/8, $0x4b0000024b000002
-DATA constant39<>+32(SB)/8, $0x4b0000024b000002
-DATA constant39<>+40(SB)/8, $0x4b0000024b000002
-DATA constant39<>+48(SB)/8, $0x4b0000024b000002
-DATA constant39<>+56(SB)/8, $0x4b0000024b000002
-GLOBL constant39<>(SB), RODATA|NOPTR, $64
+DATA constant51<>+0(SB)/8, $0x4b0000004b000000
+DATA constant51<>+8(SB)/8, $0x4b0000004b000000
+DATA constant51<>+16(SB)/8, $0x4b0000004b000000
+DATA constant51<>+24(SB)/8, $0x4b0000004b000000
+DATA constant51<>+32(SB)/8, $0x4b0000004b000000
+DATA constant51<>+40(SB)/8, $0x4b0000004b000000
+DATA constant51<>+48(SB)/8, $0x4b0000004b000000
+DATA constant51<>+56(SB)/8, $0x4b0000004b000000
+GLOBL constant51<>(SB), RODATA|NOPTR, $64
 
-DATA constant40<>+0(SB)/8, $0x4b0000004b000000
-DATA constant40<>+8(SB)/8, $0x4b0000004b000000
-DATA constant40<>+16(SB)/8, $0x4b0000004b000000
-DATA constant40<>+24(SB)/8, $0x4b0000004b000000
-DATA constant40<>+32(SB)/8, $0x4b0000004b000000
-DATA constant40<>+40(SB)/8, $0x4b0000004b000000
-DATA constant40<>+48(SB)/8, $0x4b0000004b000000
-DATA constant40<>+56(SB)/8, $0x4b0000004b000000
-GLOBL constant40<>(SB), RODATA|NOPTR, $64
+DATA constant52<>+0(SB)/8, $0x4b0000044b000004
+DATA constant52<>+8(SB)/8, $0x4b0000044b000004
+DATA constant52<>+16(SB)/8, $0x4b0000044b000004
+DATA constant52<>+24(SB)/8, $0x4b0000044b000004
+DATA constant52<>+32(SB)/8, $0x4b0000044b000004
+DATA constant52<>+40(SB)/8, $0x4b0000044b000004
+DATA constant52<>+48(SB)/8, $0x4b0000044b000004
+DATA constant52<>+56(SB)/8, $0x4b0000044b000004
+GLOBL constant52<>(SB), RODATA|NOPTR, $64
 
-DATA constant41<>+0(SB)/8, $0x4b0000044b000004
-DATA constant41<>+8(SB)/8, $0x4b0000044b000004
-DATA constant41<>+16(SB)/8, $0x4b0000044b000004
-DATA constant41<>+24(SB)/8, $0x4b0000044b000004
-DATA constant41<>+32(SB)/8, $0x4b0000044b000004
-DATA constant41<>+40(SB)/8, $0x4b0000044b000004
-DATA constant41<>+48(SB)/8, $0x4b0000044b000004
-DATA constant41<>+56(SB)/8, $0x4b0000044b000004
-GLOBL constant41<>(SB), RODATA|NOPTR, $64
+DATA constant53<>+0(SB)/8, $0x4b0000074b000007
+DATA constant53<>+8(SB)/8, $0x4b0000074b000007
+DATA constant53<>+16(SB)/8, $0x4b0000074b000007
+DATA constant53<>+24(SB)/8, $0x4b0000074b000007
+DATA constant53<>+32(SB)/8, $0x4b0000074b000007
+DATA constant53<>+40(SB)/8, $0x4b0000074b000007
+DATA constant53<>+48(SB)/8, $0x4b0000074b000007
+DATA constant53<>+56(SB)/8, $0x4b0000074b000007
+GLOBL constant53<>(SB), RODATA|NOPTR, $64
 
-DATA constant42<>+0(SB)/8, $0x4b0000074b000007
-DATA constant42<>+8(SB)/8, $0x4b0000074b000007
-DATA constant42<>+16(SB)/8, $0x4b0000074b000007
-DATA constant42<>+24(SB)/8, $0x4b0000074b000007
-DATA constant42<>+32(SB)/8, $0x4b0000074b000007
-DATA constant42<>+40(SB)/8, $0x4b0000074b000007
-DATA constant42<>+48(SB)/8, $0x4b0000074b000007
-DATA constant42<>+56(SB)/8, $0x4b0000074b000007
-GLOBL constant42<>(SB), RODATA|NOPTR, $64
-
-DATA constant43<>+0(SB)/8, $0x0000000700000007
-DATA constant43<>+8(SB)/8, $0x0000000700000007
-DATA constant43<>+16(SB)/8, $0x0000000700000007
-DATA constant43<>+24(SB)/8, $0x0000000700000007
-DATA constant43<>+32(SB)/8, $0x0000000700000007
-DATA constant43<>+40(SB)/8, $0x0000000700000007
-DATA constant43<>+48(SB)/8, $0x0000000700000007
-DATA constant43<>+56(SB)/8, $0x0000000700000007
-GLOBL constant43<>(SB), RODATA|NOPTR, $64
+DATA constant54<>+0(SB)/8, $0x0000000700000007
+DATA constant54<>+8(SB)/8, $0x0000000700000007
+DATA constant54<>+16(SB)/8, $0x0000000700000007
+DATA constant54<>+24(SB)/8, $0x0000000700000007
+DATA constant54<>+32(SB)/8, $0x0000000700000007
+DATA constant54<>+40(SB)/8, $0x0000000700000007
+DATA constant54<>+48(SB)/8, $0x0000000700000007
+DATA constant54<>+56(SB)/8, $0x0000000700000007
+GLOBL constant54<>(SB), RODATA|NOPTR, $64
 
 // func expandMXAVX512(dst []float32, codes []byte, pieceStride int, scales []float32, global float32, pieces int)
 // Requires: AVX, AVX512F
@@ -6265,10 +6432,10 @@ TEXT ·expandMXAVX512(SB), NOSPLIT, $0-96
 	MOVQ         dst_base+0(FP), AX
 	MOVQ         codes_base+24(FP), CX
 	MOVQ         scales_base+56(FP), DX
-	VMOVUPS      constant44<>+0(SB), Z0
+	VMOVUPS      constant55<>+0(SB), Z0
 	VBROADCASTSS global+80(FP), Z1
-	VMOVUPS      constant45<>+0(SB), Z2
-	VMOVUPS      constant31<>+0(SB), Z3
+	VMOVUPS      constant56<>+0(SB), Z2
+	VMOVUPS      constant44<>+0(SB), Z3
 	MOVQ         pieces+88(FP), BX
 	SUBQ         $0x00000001, BX
 	JL           done1
@@ -6301,31 +6468,31 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant44<>+0(SB)/8, $0x3f00000000000000
-DATA constant44<>+8(SB)/8, $0x3fc000003f800000
-DATA constant44<>+16(SB)/8, $0x4040000040000000
-DATA constant44<>+24(SB)/8, $0x40c0000040800000
-DATA constant44<>+32(SB)/8, $0xbf00000080000000
-DATA constant44<>+40(SB)/8, $0xbfc00000bf800000
-DATA constant44<>+48(SB)/8, $0xc0400000c0000000
-DATA constant44<>+56(SB)/8, $0xc0c00000c0800000
-GLOBL constant44<>(SB), RODATA|NOPTR, $64
+DATA constant55<>+0(SB)/8, $0x3f00000000000000
+DATA constant55<>+8(SB)/8, $0x3fc000003f800000
+DATA constant55<>+16(SB)/8, $0x4040000040000000
+DATA constant55<>+24(SB)/8, $0x40c0000040800000
+DATA constant55<>+32(SB)/8, $0xbf00000080000000
+DATA constant55<>+40(SB)/8, $0xbfc00000bf800000
+DATA constant55<>+48(SB)/8, $0xc0400000c0000000
+DATA constant55<>+56(SB)/8, $0xc0c00000c0800000
+GLOBL constant55<>(SB), RODATA|NOPTR, $64
 
-DATA constant45<>+0(SB)/8, $0x0000000400000000
-DATA constant45<>+8(SB)/8, $0x0000000c00000008
-DATA constant45<>+16(SB)/8, $0x0000001400000010
-DATA constant45<>+24(SB)/8, $0x0000001c00000018
-DATA constant45<>+32(SB)/8, $0x0000000400000000
-DATA constant45<>+40(SB)/8, $0x0000000c00000008
-DATA constant45<>+48(SB)/8, $0x0000001400000010
-DATA constant45<>+56(SB)/8, $0x0000001c00000018
-GLOBL constant45<>(SB), RODATA|NOPTR, $64
+DATA constant56<>+0(SB)/8, $0x0000000400000000
+DATA constant56<>+8(SB)/8, $0x0000000c00000008
+DATA constant56<>+16(SB)/8, $0x0000001400000010
+DATA constant56<>+24(SB)/8, $0x0000001c00000018
+DATA constant56<>+32(SB)/8, $0x0000000400000000
+DATA constant56<>+40(SB)/8, $0x0000000c00000008
+DATA constant56<>+48(SB)/8, $0x0000001400000010
+DATA constant56<>+56(SB)/8, $0x0000001c00000018
+GLOBL constant56<>(SB), RODATA|NOPTR, $64
 
 // func correctBlocksMXAVX512(x []byte, blocks int)
 // Requires: AVX, AVX2, AVX512BW, AVX512DQ, AVX512F
 TEXT ·correctBlocksMXAVX512(SB), NOSPLIT, $0-32
 	MOVQ    x_base+0(FP), AX
-	VMOVUPS constant34<>+0(SB), Z0
+	VMOVUPS constant47<>+0(SB), Z0
 	VXORPS  Z1, Z1, Z1
 	MOVQ    blocks+24(FP), CX
 	SUBQ    $0x00000001, CX
@@ -6336,7 +6503,7 @@ loop1:
 	VMOVUPS       (AX), Y2
 	VPMADDUBSW    Z2, Z0, Z2
 	VPSUBW        Z2, Z1, Z2
-	VPMADDWD      constant46<>+0(SB), Z2, Z2
+	VPMADDWD      constant57<>+0(SB), Z2, Z2
 	VEXTRACTI64X4 $0x01, Z2, Y3
 	VPADDD        Y3, Y2, Y2
 	VEXTRACTI128  $0x01, Y2, X3
@@ -6355,25 +6522,25 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant46<>+0(SB)/8, $0x0001000100010001
-DATA constant46<>+8(SB)/8, $0x0001000100010001
-DATA constant46<>+16(SB)/8, $0x0001000100010001
-DATA constant46<>+24(SB)/8, $0x0001000100010001
-DATA constant46<>+32(SB)/8, $0x0001000100010001
-DATA constant46<>+40(SB)/8, $0x0001000100010001
-DATA constant46<>+48(SB)/8, $0x0001000100010001
-DATA constant46<>+56(SB)/8, $0x0001000100010001
-GLOBL constant46<>(SB), RODATA|NOPTR, $64
+DATA constant57<>+0(SB)/8, $0x0001000100010001
+DATA constant57<>+8(SB)/8, $0x0001000100010001
+DATA constant57<>+16(SB)/8, $0x0001000100010001
+DATA constant57<>+24(SB)/8, $0x0001000100010001
+DATA constant57<>+32(SB)/8, $0x0001000100010001
+DATA constant57<>+40(SB)/8, $0x0001000100010001
+DATA constant57<>+48(SB)/8, $0x0001000100010001
+DATA constant57<>+56(SB)/8, $0x0001000100010001
+GLOBL constant57<>(SB), RODATA|NOPTR, $64
 
 // func decodeFloatsMXAVX512(tile []float32, scales []float32, codes []byte, rowStride int, pieceStride int, pieces int, ahead uintptr)
 // Requires: AVX, AVX512F, MMX+
 TEXT ·decodeFloatsMXAVX512(SB), $1088-104
 	MOVQ    tile_base+0(FP), AX
 	MOVQ    scales_base+24(FP), CX
-	VMOVUPS constant44<>+0(SB), Z0
+	VMOVUPS constant55<>+0(SB), Z0
 	MOVQ    ahead+96(FP), DX
-	VMOVUPS constant28<>+0(SB), Z1
-	VMOVUPS constant29<>+0(SB), Z2
+	VMOVUPS constant41<>+0(SB), Z1
+	VMOVUPS constant42<>+0(SB), Z2
 	LEAQ    63(SP), BX
 	ANDQ    $-64, BX
 	MOVQ    codes_base+48(FP), SI
@@ -6640,11 +6807,11 @@ TEXT ·intDirectMXAVX512(SB), $4352-152
 	MOVQ    scales_base+72(FP), CX
 	MOVQ    sums_base+0(FP), DX
 	VMOVUPS (DX), Z0
-	VMOVUPS constant26<>+0(SB), Z1
-	VMOVUPS constant27<>+0(SB), Z2
+	VMOVUPS constant39<>+0(SB), Z1
+	VMOVUPS constant40<>+0(SB), Z2
 	MOVQ    ahead+144(FP), DX
-	VMOVUPS constant28<>+0(SB), Z3
-	VMOVUPS constant29<>+0(SB), Z4
+	VMOVUPS constant41<>+0(SB), Z3
+	VMOVUPS constant42<>+0(SB), Z4
 	LEAQ    63(SP), BX
 	ANDQ    $-64, BX
 	MOVQ    codes_base+96(FP), SI
@@ -6825,11 +6992,11 @@ skip1:
 	MOVQ    sumStride+24(FP), SI
 	LEAQ    (BX)(SI*4), BX
 	VMOVUPS (BX), Z1
-	VMOVUPS constant26<>+0(SB), Z2
-	VMOVUPS constant27<>+0(SB), Z3
+	VMOVUPS constant39<>+0(SB), Z2
+	VMOVUPS constant40<>+0(SB), Z3
 	MOVQ    ahead+144(FP), BX
-	VMOVUPS constant28<>+0(SB), Z4
-	VMOVUPS constant29<>+0(SB), Z5
+	VMOVUPS constant41<>+0(SB), Z4
+	VMOVUPS constant42<>+0(SB), Z5
 	LEAQ    1151(SP), SI
 	ANDQ    $-64, SI
 	MOVQ    codes_base+96(FP), DI
@@ -7040,11 +7207,11 @@ skip5:
 	VMOVUPS (SI), Z1
 	LEAQ    (SI)(DI*4), SI
 	VMOVUPS (SI), Z2
-	VMOVUPS constant26<>+0(SB), Z3
-	VMOVUPS constant27<>+0(SB), Z4
+	VMOVUPS constant39<>+0(SB), Z3
+	VMOVUPS constant40<>+0(SB), Z4
 	MOVQ    ahead+144(FP), SI
-	VMOVUPS constant28<>+0(SB), Z5
-	VMOVUPS constant29<>+0(SB), Z6
+	VMOVUPS constant41<>+0(SB), Z5
+	VMOVUPS constant42<>+0(SB), Z6
 	LEAQ    2239(SP), DI
 	ANDQ    $-64, DI
 	MOVQ    codes_base+96(FP), R8
@@ -7283,11 +7450,11 @@ skip9:
 	VMOVUPS (DI), Z2
 	LEAQ    (DI)(R8*4), DI
 	VMOVUPS (DI), Z3
-	VMOVUPS constant26<>+0(SB), Z4
-	VMOVUPS constant27<>+0(SB), Z5
+	VMOVUPS constant39<>+0(SB), Z4
+	VMOVUPS constant40<>+0(SB), Z5
 	MOVQ    ahead+144(FP), DI
-	VMOVUPS constant28<>+0(SB), Z6
-	VMOVUPS constant29<>+0(SB), Z7
+	VMOVUPS constant41<>+0(SB), Z6
+	VMOVUPS constant42<>+0(SB), Z7
 	LEAQ    3327(SP), R8
 	ANDQ    $-64, R8
 	MOVQ    codes_base+96(FP), R9
@@ -7542,10 +7709,10 @@ TEXT ·floatDirectMXAVX512(SB), $4352-152
 	MOVQ    scales_base+72(FP), CX
 	MOVQ    sums_base+0(FP), DX
 	VMOVUPS (DX), Z0
-	VMOVUPS constant44<>+0(SB), Z1
+	VMOVUPS constant55<>+0(SB), Z1
 	MOVQ    ahead+144(FP), DX
-	VMOVUPS constant28<>+0(SB), Z2
-	VMOVUPS constant29<>+0(SB), Z3
+	VMOVUPS constant41<>+0(SB), Z2
+	VMOVUPS constant42<>+0(SB), Z3
 	LEAQ    63(SP), BX
 	ANDQ    $-64, BX
 	MOVQ    codes_base+96(FP), SI
@@ -7783,10 +7950,10 @@ skip1:
 	MOVQ    sumStride+24(FP), SI
 	LEAQ    (BX)(SI*4), BX
 	VMOVUPS (BX), Z1
-	VMOVUPS constant44<>+0(SB), Z2
+	VMOVUPS constant55<>+0(SB), Z2
 	MOVQ    ahead+144(FP), BX
-	VMOVUPS constant28<>+0(SB), Z3
-	VMOVUPS constant29<>+0(SB), Z4
+	VMOVUPS constant41<>+0(SB), Z3
+	VMOVUPS constant42<>+0(SB), Z4
 	LEAQ    1151(SP), SI
 	ANDQ    $-64, SI
 	MOVQ    codes_base+96(FP), DI
@@ -8069,10 +8236,10 @@ skip5:
 	VMOVUPS (SI), Z1
 	LEAQ    (SI)(DI*4), SI
 	VMOVUPS (SI), Z2
-	VMOVUPS constant44<>+0(SB), Z3
+	VMOVUPS constant55<>+0(SB), Z3
 	MOVQ    ahead+144(FP), SI
-	VMOVUPS constant28<>+0(SB), Z4
-	VMOVUPS constant29<>+0(SB), Z5
+	VMOVUPS constant41<>+0(SB), Z4
+	VMOVUPS constant42<>+0(SB), Z5
 	LEAQ    2239(SP), DI
 	ANDQ    $-64, DI
 	MOVQ    codes_base+96(FP), R8
@@ -8398,10 +8565,10 @@ skip9:
 	VMOVUPS (DI), Z2
 	LEAQ    (DI)(R8*4), DI
 	VMOVUPS (DI), Z3
-	VMOVUPS constant44<>+0(SB), Z4
+	VMOVUPS constant55<>+0(SB), Z4
 	MOVQ    ahead+144(FP), DI
-	VMOVUPS constant28<>+0(SB), Z5
-	VMOVUPS constant29<>+0(SB), Z6
+	VMOVUPS constant41<>+0(SB), Z5
+	VMOVUPS constant42<>+0(SB), Z6
 	LEAQ    3327(SP), R8
 	ANDQ    $-64, R8
 	MOVQ    codes_base+96(FP), R9
@@ -9999,7 +10166,7 @@ done11:
 TEXT ·maximaNVAVX512(SB), NOSPLIT, $0-56
 	MOVQ    dst_base+0(FP), AX
 	MOVQ    values_base+24(FP), CX
-	VMOVUPS constant36<>+0(SB), Z0
+	VMOVUPS constant48<>+0(SB), Z0
 	MOVQ    blocks+48(FP), DX
 	SUBQ    $0x00000001, DX
 	JL      done1
@@ -10032,8 +10199,8 @@ TEXT ·encodeNVAVX512(SB), NOSPLIT, $0-88
 	MOVQ    values_base+24(FP), CX
 	MOVQ    factors_base+48(FP), DX
 	MOVQ    ahead+80(FP), BX
-	VMOVUPS constant37<>+0(SB), Z0
-	VMOVUPS constant38<>+0(SB), Z1
+	VMOVUPS constant49<>+0(SB), Z0
+	VMOVUPS constant24<>+0(SB), Z1
 	MOVQ    pieces+72(FP), SI
 	SUBQ    $0x00000001, SI
 	JL      done1
@@ -10041,35 +10208,35 @@ TEXT ·encodeNVAVX512(SB), NOSPLIT, $0-88
 loop1:
 	VBROADCASTSS (DX), Z2
 	VMOVUPS      (CX), Z3
-	VADDPS       constant16<>+0(SB), Z3, Z3
-	VANDPS       constant36<>+0(SB), Z3, Z4
+	VADDPS       constant30<>+0(SB), Z3, Z3
+	VANDPS       constant48<>+0(SB), Z3, Z4
 	VDIVPS       Z2, Z4, Z2
 	VMOVUPS      Z2, Z4
-	VADDPS       constant39<>+0(SB), Z2, Z5
-	VFMADD213PS  constant40<>+0(SB), Z0, Z4
-	VFMADD213PS  constant41<>+0(SB), Z1, Z2
+	VADDPS       constant50<>+0(SB), Z2, Z5
+	VFMADD213PS  constant51<>+0(SB), Z0, Z4
+	VFMADD213PS  constant52<>+0(SB), Z1, Z2
 	VPMINSD      Z4, Z2, Z2
-	VPMINSD      constant42<>+0(SB), Z5, Z4
+	VPMINSD      constant53<>+0(SB), Z5, Z4
 	VPMINSD      Z2, Z4, Z5
 	VPSRLD       $0x1c, Z3, Z2
-	VANDPS       constant15<>+0(SB), Z2, Z2
-	VANDPS       constant43<>+0(SB), Z5, Z3
+	VANDPS       constant29<>+0(SB), Z2, Z2
+	VANDPS       constant54<>+0(SB), Z5, Z3
 	VORPS        Z2, Z3, Z2
 	VBROADCASTSS 4(DX), Z3
 	VMOVUPS      64(CX), Z4
-	VADDPS       constant16<>+0(SB), Z4, Z4
-	VANDPS       constant36<>+0(SB), Z4, Z5
+	VADDPS       constant30<>+0(SB), Z4, Z4
+	VANDPS       constant48<>+0(SB), Z4, Z5
 	VDIVPS       Z3, Z5, Z3
 	VMOVUPS      Z3, Z5
-	VADDPS       constant39<>+0(SB), Z3, Z6
-	VFMADD213PS  constant40<>+0(SB), Z0, Z5
-	VFMADD213PS  constant41<>+0(SB), Z1, Z3
+	VADDPS       constant50<>+0(SB), Z3, Z6
+	VFMADD213PS  constant51<>+0(SB), Z0, Z5
+	VFMADD213PS  constant52<>+0(SB), Z1, Z3
 	VPMINSD      Z5, Z3, Z3
-	VPMINSD      constant42<>+0(SB), Z6, Z5
+	VPMINSD      constant53<>+0(SB), Z6, Z5
 	VPMINSD      Z3, Z5, Z6
 	VPSRLD       $0x1c, Z4, Z3
-	VANDPS       constant15<>+0(SB), Z3, Z3
-	VANDPS       constant43<>+0(SB), Z6, Z4
+	VANDPS       constant29<>+0(SB), Z3, Z3
+	VANDPS       constant54<>+0(SB), Z6, Z4
 	VORPS        Z3, Z4, Z3
 	VPSRLQ       $0x1c, Z2, Z4
 	VORPS        Z2, Z4, Z2
@@ -10096,10 +10263,10 @@ TEXT ·expandNVAVX512(SB), NOSPLIT, $0-96
 	MOVQ         dst_base+0(FP), AX
 	MOVQ         codes_base+24(FP), CX
 	MOVQ         scales_base+56(FP), DX
-	VMOVUPS      constant44<>+0(SB), Z0
+	VMOVUPS      constant55<>+0(SB), Z0
 	VBROADCASTSS global+80(FP), Z1
-	VMOVUPS      constant45<>+0(SB), Z2
-	VMOVUPS      constant31<>+0(SB), Z3
+	VMOVUPS      constant56<>+0(SB), Z2
+	VMOVUPS      constant44<>+0(SB), Z3
 	MOVQ         pieces+88(FP), BX
 	SUBQ         $0x00000001, BX
 	JL           done1
@@ -10136,7 +10303,7 @@ done1:
 // Requires: AVX, AVX2, AVX512BW, AVX512DQ, AVX512F
 TEXT ·correctBlocksNVAVX512(SB), NOSPLIT, $0-32
 	MOVQ    x_base+0(FP), AX
-	VMOVUPS constant34<>+0(SB), Z0
+	VMOVUPS constant47<>+0(SB), Z0
 	VXORPS  Z1, Z1, Z1
 	MOVQ    blocks+24(FP), CX
 	SUBQ    $0x00000001, CX
@@ -10147,7 +10314,7 @@ loop1:
 	VMOVUPS       (AX), X2
 	VPMADDUBSW    Z2, Z0, Z2
 	VPSUBW        Z2, Z1, Z2
-	VPMADDWD      constant46<>+0(SB), Z2, Z2
+	VPMADDWD      constant57<>+0(SB), Z2, Z2
 	VEXTRACTI64X4 $0x01, Z2, Y3
 	VPADDD        Y3, Y2, Y2
 	VEXTRACTI128  $0x01, Y2, X3
@@ -10171,10 +10338,10 @@ done1:
 TEXT ·decodeFloatsNVAVX512(SB), $1088-104
 	MOVQ    tile_base+0(FP), AX
 	MOVQ    scales_base+24(FP), CX
-	VMOVUPS constant44<>+0(SB), Z0
+	VMOVUPS constant55<>+0(SB), Z0
 	MOVQ    ahead+96(FP), DX
-	VMOVUPS constant28<>+0(SB), Z1
-	VMOVUPS constant29<>+0(SB), Z2
+	VMOVUPS constant41<>+0(SB), Z1
+	VMOVUPS constant42<>+0(SB), Z2
 	LEAQ    63(SP), BX
 	ANDQ    $-64, BX
 	MOVQ    codes_base+48(FP), SI
@@ -10441,11 +10608,11 @@ TEXT ·intDirectNVAVX512(SB), $4352-152
 	MOVQ    scales_base+72(FP), CX
 	MOVQ    sums_base+0(FP), DX
 	VMOVUPS (DX), Z0
-	VMOVUPS constant26<>+0(SB), Z1
-	VMOVUPS constant27<>+0(SB), Z2
+	VMOVUPS constant39<>+0(SB), Z1
+	VMOVUPS constant40<>+0(SB), Z2
 	MOVQ    ahead+144(FP), DX
-	VMOVUPS constant28<>+0(SB), Z3
-	VMOVUPS constant29<>+0(SB), Z4
+	VMOVUPS constant41<>+0(SB), Z3
+	VMOVUPS constant42<>+0(SB), Z4
 	LEAQ    63(SP), BX
 	ANDQ    $-64, BX
 	MOVQ    codes_base+96(FP), SI
@@ -10631,11 +10798,11 @@ skip1:
 	MOVQ    sumStride+24(FP), SI
 	LEAQ    (BX)(SI*4), BX
 	VMOVUPS (BX), Z1
-	VMOVUPS constant26<>+0(SB), Z2
-	VMOVUPS constant27<>+0(SB), Z3
+	VMOVUPS constant39<>+0(SB), Z2
+	VMOVUPS constant40<>+0(SB), Z3
 	MOVQ    ahead+144(FP), BX
-	VMOVUPS constant28<>+0(SB), Z4
-	VMOVUPS constant29<>+0(SB), Z5
+	VMOVUPS constant41<>+0(SB), Z4
+	VMOVUPS constant42<>+0(SB), Z5
 	LEAQ    1151(SP), SI
 	ANDQ    $-64, SI
 	MOVQ    codes_base+96(FP), DI
@@ -10856,11 +11023,11 @@ skip5:
 	VMOVUPS (SI), Z1
 	LEAQ    (SI)(DI*4), SI
 	VMOVUPS (SI), Z2
-	VMOVUPS constant26<>+0(SB), Z3
-	VMOVUPS constant27<>+0(SB), Z4
+	VMOVUPS constant39<>+0(SB), Z3
+	VMOVUPS constant40<>+0(SB), Z4
 	MOVQ    ahead+144(FP), SI
-	VMOVUPS constant28<>+0(SB), Z5
-	VMOVUPS constant29<>+0(SB), Z6
+	VMOVUPS constant41<>+0(SB), Z5
+	VMOVUPS constant42<>+0(SB), Z6
 	LEAQ    2239(SP), DI
 	ANDQ    $-64, DI
 	MOVQ    codes_base+96(FP), R8
@@ -11114,11 +11281,11 @@ skip9:
 	VMOVUPS (DI), Z2
 	LEAQ    (DI)(R8*4), DI
 	VMOVUPS (DI), Z3
-	VMOVUPS constant26<>+0(SB), Z4
-	VMOVUPS constant27<>+0(SB), Z5
+	VMOVUPS constant39<>+0(SB), Z4
+	VMOVUPS constant40<>+0(SB), Z5
 	MOVQ    ahead+144(FP), DI
-	VMOVUPS constant28<>+0(SB), Z6
-	VMOVUPS constant29<>+0(SB), Z7
+	VMOVUPS constant41<>+0(SB), Z6
+	VMOVUPS constant42<>+0(SB), Z7
 	LEAQ    3327(SP), R8
 	ANDQ    $-64, R8
 	MOVQ    codes_base+96(FP), R9
@@ -11393,10 +11560,10 @@ TEXT ·floatDirectNVAVX512(SB), $4352-152
 	MOVQ    scales_base+72(FP), CX
 	MOVQ    sums_base+0(FP), DX
 	VMOVUPS (DX), Z0
-	VMOVUPS constant44<>+0(SB), Z1
+	VMOVUPS constant55<>+0(SB), Z1
 	MOVQ    ahead+144(FP), DX
-	VMOVUPS constant28<>+0(SB), Z2
-	VMOVUPS constant29<>+0(SB), Z3
+	VMOVUPS constant41<>+0(SB), Z2
+	VMOVUPS constant42<>+0(SB), Z3
 	LEAQ    63(SP), BX
 	ANDQ    $-64, BX
 	MOVQ    codes_base+96(FP), SI
@@ -11634,10 +11801,10 @@ skip1:
 	MOVQ    sumStride+24(FP), SI
 	LEAQ    (BX)(SI*4), BX
 	VMOVUPS (BX), Z1
-	VMOVUPS constant44<>+0(SB), Z2
+	VMOVUPS constant55<>+0(SB), Z2
 	MOVQ    ahead+144(FP), BX
-	VMOVUPS constant28<>+0(SB), Z3
-	VMOVUPS constant29<>+0(SB), Z4
+	VMOVUPS constant41<>+0(SB), Z3
+	VMOVUPS constant42<>+0(SB), Z4
 	LEAQ    1151(SP), SI
 	ANDQ    $-64, SI
 	MOVQ    codes_base+96(FP), DI
@@ -11920,10 +12087,10 @@ skip5:
 	VMOVUPS (SI), Z1
 	LEAQ    (SI)(DI*4), SI
 	VMOVUPS (SI), Z2
-	VMOVUPS constant44<>+0(SB), Z3
+	VMOVUPS constant55<>+0(SB), Z3
 	MOVQ    ahead+144(FP), SI
-	VMOVUPS constant28<>+0(SB), Z4
-	VMOVUPS constant29<>+0(SB), Z5
+	VMOVUPS constant41<>+0(SB), Z4
+	VMOVUPS constant42<>+0(SB), Z5
 	LEAQ    2239(SP), DI
 	ANDQ    $-64, DI
 	MOVQ    codes_base+96(FP), R8
@@ -12249,10 +12416,10 @@ skip9:
 	VMOVUPS (DI), Z2
 	LEAQ    (DI)(R8*4), DI
 	VMOVUPS (DI), Z3
-	VMOVUPS constant44<>+0(SB), Z4
+	VMOVUPS constant55<>+0(SB), Z4
 	MOVQ    ahead+144(FP), DI
-	VMOVUPS constant28<>+0(SB), Z5
-	VMOVUPS constant29<>+0(SB), Z6
+	VMOVUPS constant41<>+0(SB), Z5
+	VMOVUPS constant42<>+0(SB), Z6
 	LEAQ    3327(SP), R8
 	ANDQ    $-64, R8
 	MOVQ    codes_base+96(FP), R9

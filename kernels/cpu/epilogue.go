@@ -1,6 +1,11 @@
 package cpu
 
-import "aiter_go/quant"
+import (
+	"math"
+	"slices"
+
+	"aiter_go/quant"
+)
 
 // xRow returns the row of X that goes with a row of a whole product.
 func (t *tile) xRow(m int) int {
@@ -50,22 +55,44 @@ func (w *worker) scale(t *tile, sums []float32, first, count int) {
 	}
 }
 
-// activate fills dst, which may be either of the other two.
-func activate(gate *quant.Gate, dst, gates, ups []float32) {
-	for i := range dst {
-		dst[i] = float32(gate.Apply(float64(gates[i]), float64(ups[i])))
+// activate fills dst, which may be either of the other two. All three have room up to a multiple of vectorFloats.
+func (w *worker) activate(gate *quant.Gate, dst, gates, ups []float32) {
+	limit, padded := gate.Limit, quant.RoundUp(len(dst), vectorFloats)
+	if limit == 0 {
+		limit = math.Float32frombits(infinityBits)
+	}
+	switch gate.Activation {
+	case quant.SiLU:
+		w.sigmoidGate(dst[:padded], gates[:padded], ups[:padded], limit, 1, 0, 0, padded)
+	case quant.ClampedSwiGLU:
+		w.sigmoidGate(dst[:padded], gates[:padded], ups[:padded], limit, gate.Alpha, 0, 1, padded)
+	case quant.GELUTanh:
+		const linear = 2 * math.Sqrt2 / math.SqrtPi
+		w.sigmoidGate(dst[:padded], gates[:padded], ups[:padded], limit, linear, linear*0.044715, 0, padded)
+	default:
+		for i := range dst {
+			dst[i] = float32(gate.Apply(float64(gates[i]), float64(ups[i])))
+		}
 	}
 }
 
 // activateInPlace leaves the results of values, which hold whole pairs, at their start.
-func activateInPlace(gate *quant.Gate, values []float32) {
+func (w *worker) activateInPlace(gate *quant.Gate, values []float32) {
 	switch {
+	case gate.Paired() && gate.Pairing == quant.Alternate:
+		for pairs := range slices.Chunk(view[[2]float32](values), segment) {
+			for i, pair := range pairs {
+				w.values[i], w.others[i] = pair[0], pair[1]
+			}
+			w.activate(gate, w.values[:len(pairs)], w.values[:], w.others[:])
+			values = values[copy(values, w.values[:len(pairs)]):]
+		}
 	case gate.Paired():
 		run := gate.Pairing.Run(len(values))
 		for i := 0; 2*i < len(values); i += run {
-			activate(gate, values[i:i+run], values[2*i:], values[2*i+run:])
+			w.activate(gate, values[i:i+run], values[2*i:], values[2*i+run:])
 		}
 	case gate.Activation != quant.NoActivation:
-		activate(gate, values, values, values)
+		w.activate(gate, values, values, values)
 	}
 }

@@ -90,9 +90,9 @@ func (w *worker) compute(t *tile, index int) {
 	for m := 0; m < t.rows && w.proceed(0); m++ {
 		values := sums[m*t.sumStride:][:count]
 		if t.twoPasses() {
-			activate(&t.job.Gate, values, w.gates[m*count:], values)
+			w.activate(&t.job.Gate, values, w.gates[m*count:], values)
 		} else {
-			activateInPlace(&t.job.Gate, values)
+			w.activateInPlace(&t.job.Gate, values)
 		}
 		w.store(&t.job.Out, t.outRow(m), column, values[:width])
 	}

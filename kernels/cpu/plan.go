@@ -227,7 +227,7 @@ func (p *plan) nanos(depth int) int {
 func (p *plan) prepareNanos() int {
 	switch p.method {
 	case split:
-		return 8 * segmentNanos
+		return 3 * segmentNanos
 	case paired:
 		return min(p.rows, sheetRows) * segmentNanos
 	default:

@@ -16,7 +16,7 @@ var portable = instructionSet{
 	bf16: portableHalf(quant.BF16).kernels(),
 	f16:  portableHalf(quant.F16).kernels(),
 
-	combine: combine, addSquares: addSquares, weigh: weigh,
+	combine: combine, sigmoidGate: sigmoidGate, addSquares: addSquares, weigh: weigh,
 	gather: gather, scalesShuffled: scalesShuffled, decodeBytes: decodeBytes, floatTiled: floatTiled,
 	tryGrids: tryGrids,
 	awq:      awqKernels{awqExpand, awqDecodeBytes, awqDecodeFloats, awqIntDirect, awqFloatDirect},
@@ -27,8 +27,8 @@ type portableFormat int
 
 func (f portableFormat) kernels() blockKernels {
 	return blockKernels{
-		int(f), f.maxima, f.encode, f.expand, f.roundBlocks, f.correctBlocks, f.scalesGathered, f.decodeFloats,
-		f.intDirect, f.floatDirect, f.intTiled,
+		int(f), f.maxima, f.encode, f.expand, f.roundBlocks, f.splitBlocks, f.correctBlocks, f.scalesGathered,
+		f.decodeFloats, f.intDirect, f.floatDirect, f.intTiled,
 	}
 }
 
@@ -81,6 +81,24 @@ func (f portableFormat) roundBlocks(dst []byte, values, factors []float32, piece
 	}
 }
 
+// splitBlocks fills the bytes of four rows of intBlocks with the digits of values times their block's factor, the
+// leading one first. It sets seen[0] to the OR of those whole numbers, and seen[1] to 0 only if all are exact.
+func (f portableFormat) splitBlocks(dst []byte, digitStride int, values, factors []float32, blocks int, seen []uint32) {
+	const halves = 0x808080 // make the lesser digits unsigned
+	clear(seen[:2])
+	for k, v := range values[:blocks*int(f)] {
+		scaled := v * factors[k/int(f)]
+		whole := int32(scaled)
+		if seen[0] |= uint32(whole); float32(whole) != scaled {
+			seen[1] = math.MaxUint32
+		}
+		for digit := range maxDigits {
+			to := intBlockAt(dst[digit*digitStride:], k/int(f), int(f))
+			to[intOrder(k%int(f))] = byte(((whole + halves) ^ halves) >> (digitBits * (maxDigits - 1 - digit)))
+		}
+	}
+}
+
 // correctBlocks sets the corrections of intBlocks.
 func (f portableFormat) correctBlocks(x []byte, blocks int) {
 	for block := range blocks {
@@ -123,6 +141,15 @@ func scalesShuffled(dst []float32, src []byte, blocks int, skip uint32, _ uintpt
 func combine(sums, bias []float32, global, alpha, beta float32, count int) {
 	for i, sum := range sums[:count] {
 		sums[i] = float32(float64(sum*global*alpha) + float64(beta)*float64(bias[i]))
+	}
+}
+
+// sigmoidGate is g * sigmoid(linear * g + cubic * g^3) * (u + upOffset), after clamping as a quant.Gate does.
+// The vector kernels are within a few units of float32's last place. dst may be either input.
+func sigmoidGate(dst, gates, ups []float32, limit, linear, cubic, upOffset float32, count int) {
+	for i := range count {
+		g, u := float64(min(gates[i], limit)), float64(min(max(ups[i], -limit), limit))
+		dst[i] = float32(g / (1 + math.Exp(-g*(float64(cubic)*g*g+float64(linear)))) * (u + float64(upOffset)))
 	}
 }
 

@@ -23,6 +23,7 @@ type instructionSet struct {
 	floatDirectRows int
 
 	combine        func(sums, bias []float32, global, alpha, beta float32, count int)
+	sigmoidGate    func(dst, gates, ups []float32, limit, linear, cubic, upOffset float32, count int)
 	addSquares     func(sums []float64, values []float32, count int)
 	weigh          func(values, weights []float32, factor float32, count int)
 	gather         func(dst []byte, dstStride, dstStep int, src []byte, rowStride, pieceStride, pieces int)
@@ -45,6 +46,7 @@ type blockKernels struct {
 	expand func(dst []float32,
 		codes []byte, pieceStride int, scales []float32, global float32, pieces int)
 	roundBlocks    func(dst []byte, values, factors []float32, pieces int)
+	splitBlocks    func(dst []byte, digitStride int, values, factors []float32, blocks int, seen []uint32)
 	correctBlocks  func(x []byte, blocks int)
 	scalesGathered scaleKernel
 	decodeFloats   func(tile, scales []float32, codes []byte, rowStride, pieceStride, pieces int, ahead uintptr)

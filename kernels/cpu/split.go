@@ -39,48 +39,32 @@ func (d *digitRows) rowsNeeded(k int) int {
 
 // split fills one row's segment of d from values, which are padded to whole pieces.
 func (w *worker) split(format *blockKernels, d *digitRows, values []float32, row, first int) {
-	blocks := quant.CeilDiv(len(values), d.block)
+	blocks, needed := len(values)/d.block, &d.needed[first/segment*d.rows+row]
+	dst, digitStride := d.data[row*d.stride+d.offset(first):], d.rows*d.stride
+	*needed = maxDigits + 1
 	format.maxima(w.largest[:], values, blocks)
-	needed := byte(1)
 	for i, largest := range w.largest[:blocks] {
-		var to [maxDigits]intBlock
-		for digit := range to {
-			to[digit] = intBlockAt(d.row(digit*d.rows+row), first/d.block+i, d.block)
+		exponent := int(largest>>23) - 127
+		if largest == 0 {
+			exponent = 0
 		}
-		needed = max(needed, splitBlock(&to, values[i*d.block:][:d.block], largest))
+		if exponent < leastSplitExponent || exponent > splitBits {
+			return
+		}
+		w.factors[i] = e8m0Values[quant.E8M0One+splitBits-exponent]
+		for digit := range maxDigits {
+			unit := exponent - splitBits + digitBits*(maxDigits-1-digit)
+			intBlockAt(dst[digit*digitStride:], i, d.block).setHalfUnit(e8m0Values[quant.E8M0One+unit-1])
+		}
 	}
-	d.needed[first/segment*d.rows+row] = needed
+	seen := w.largest[:2]
+	if format.splitBlocks(dst, digitStride, values, w.factors[:], blocks, seen); seen[1] != 0 {
+		return
+	}
 	for digit := range maxDigits {
-		format.correctBlocks(d.row(digit*d.rows + row)[d.offset(first):], blocks)
+		format.correctBlocks(dst[digit*digitStride:], blocks)
 	}
-}
-
-// splitBlock returns the number of digits that the values need.
-func splitBlock(to *[maxDigits]intBlock, values []float32, largest uint32) byte {
-	const halves = 0x808080 // make the lesser digits unsigned
-	exponent := int(largest>>23) - 127
-	if largest == 0 {
-		exponent = 0
-	}
-	if exponent < leastSplitExponent || exponent > splitBits {
-		return maxDigits + 1
-	}
-	factor := e8m0Values[quant.E8M0One+splitBits-exponent]
-	var seen int32
-	for k, v := range values {
-		scaled := v * factor
-		whole := int32(scaled)
-		if float32(whole) != scaled {
-			return maxDigits + 1
-		}
-		seen |= whole
-		digits, at := (whole+halves)^halves, intOrder(k)
-		to[0][at], to[1][at], to[2][at], to[3][at] = byte(digits>>24), byte(digits>>16), byte(digits>>8), byte(digits)
-	}
-	for digit, unit := maxDigits-1, 1/factor; digit >= 0; digit, unit = digit-1, unit*(1<<digitBits) {
-		to[digit].setHalfUnit(unit / 2)
-	}
-	return byte(max(maxDigits-bits.TrailingZeros32(uint32(seen))/digitBits, 1))
+	*needed = byte(max(maxDigits-bits.TrailingZeros32(seen[0])/digitBits, 1))
 }
 
 // addDigits folds the sums of the lesser digits into those of the leading ones.

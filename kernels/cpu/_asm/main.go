@@ -40,10 +40,12 @@ func main() {
 		floatControl()
 		for _, f := range formats {
 			m.roundBlocks(f)
+			m.splitBlocks(f)
 		}
 	}
 	m.conversions()
 	m.combine()
+	m.sigmoidGate()
 	m.norms()
 	m.scaleDecoders()
 	m.decodeBytes()
