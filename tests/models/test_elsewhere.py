@@ -80,6 +80,11 @@ def test_mixtures(kind, format, skip, note, tmp_path):
     assert note in notes if note else not notes
 
 
+@pytest.mark.parametrize(("layout", "is_read"), [("quark", True), ("compressed-tensors", False)])
+def test_gpt_oss_for_vllm(layout, is_read, tmp_path):
+    assert ("vLLM needs our plug-in" not in save("gpt_oss", tmp_path, "mxfp4", layout)[2]) == is_read
+
+
 def test_experts_in_a_format_of_their_own(tmp_path):
     model, _, _ = save("mixtral", tmp_path, skip="experts")
     aiter_go.save_pretrained(aiter_go.quantize_model(model, "mxfp4", verbose=False), tmp_path)

@@ -27,6 +27,9 @@ def obstacles(model: Any, settings: Settings) -> Iterator[str]:
         yield f"transformers {fault}"
     if settings["quant_method"] == "quark" and isinstance(model.get_output_embeddings(), QuantizedLinear):
         yield "vLLM reads no packed output layer in Quark's layout"
+    has_experts = any(isinstance(module, Mixture) for module in model.modules())
+    if has_experts and model.config.model_type == "gpt_oss" and settings["quant_method"] not in ("mxfp4", "quark"):
+        yield 'vLLM needs our plug-in for it: its own loader reads MXFP4 in the layouts "gpt-oss" and "quark"'
 
 
 def _experts_fault(model: Any, settings: Settings) -> str | None:
