@@ -77,7 +77,8 @@ class Ggml:
             graph = self.call("new_graph_custom", work, 8, c_bool(False))
             self.call("build_forward_expand", graph, result)
             calls.append(partial(self.call, "backend_graph_compute", self.backend, graph, returns=c_int))
-            calls[-1]()  # touches the result's memory
+            self.call("backend_tensor_memset", result, 0, 0, 4 * len(x) * n)  # so that no call meets new pages
+        calls[0]()
         got, want = torch.empty(len(x), n), x[:1] @ dense.T
         self.call("backend_tensor_get", results[0], got.data_ptr(), 0, got.nbytes)
         if not (got[:1] - want).norm() < 0.2 * want.norm():

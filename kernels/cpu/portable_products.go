@@ -92,14 +92,17 @@ func floatTiled(sums []float32, sumStride int, x []byte, xStride, rows int, tile
 // intDirect has the bits of decodeBytes and intTiled, for a vector of rows.
 func (f portableFormat) intDirect(sums []float32, sumStride int, x []byte, xStride, rows int,
 	scales []float32, codes []byte, rowStride, pieceStride, pieces int, _ uintptr) {
-	var tile [pieceDepth * portablePanel]byte
-	for piece := range pieces {
-		decodeBytes(tile[:], codes[piece*pieceStride:], rowStride, pieceStride, 1, 0)
-		for m := range rows {
-			for k := 0; k < pieceDepth; k += int(f) {
-				block := (piece*pieceDepth + k) / int(f)
-				addBlock(sums[m*sumStride:][:portableLanes], intBlockAt(x[m*xStride:], block, int(f)),
-					tile[k*portablePanel:], scales[block*portablePanel:])
+	for m := range rows {
+		for block := range pieces * pieceDepth / int(f) {
+			xs, k := intBlockAt(x[m*xStride:], block, int(f)), block*int(f)
+			for n, scale := range scales[block*portablePanel:][:portableLanes] {
+				var dot int32
+				for i, w := range view[uint32](codes[n*rowStride+k/pieceDepth*pieceStride+k%pieceDepth/2:][:f/2]) {
+					v := (*[8]byte)(xs[8*i:])
+					term := func(k int) int32 { return int32(doubledE2M1[w>>(4*k)&15]) * int32(int8(v[intOrder(k)])) }
+					dot += term(0) + term(1) + term(2) + term(3) + term(4) + term(5) + term(6) + term(7)
+				}
+				sums[m*sumStride+n] += float32(dot) * (scale * xs.halfUnit())
 			}
 		}
 	}
@@ -108,13 +111,18 @@ func (f portableFormat) intDirect(sums []float32, sumStride int, x []byte, xStri
 // floatDirect has the bits of decodeFloats without scales and floatTiled in short runs, for a vector of rows.
 func (f portableFormat) floatDirect(sums []float32, sumStride int, x []byte, xStride, rows int,
 	scales []float32, codes []byte, rowStride, pieceStride, pieces int, _ uintptr) {
-	var tile [pieceDepth * portablePanel]float32
-	for piece := range pieces {
-		f.decodeFloats(tile[:], allOnes, codes[piece*pieceStride:], rowStride, pieceStride, 1, 0)
-		for m := range rows {
-			for k := piece * pieceDepth; k < (piece+1)*pieceDepth; k += shortRun {
-				addRun(sums[m*sumStride:][:portableLanes], view[float32](x[m*xStride:])[k:][:shortRun],
-					tile[k%pieceDepth*portablePanel:], scales[k/int(f)*portablePanel:])
+	for m := range rows {
+		for k := 0; k < pieces*pieceDepth; k += shortRun {
+			xs, run := (*[shortRun]float32)(view[float32](x[m*xStride:])[k:]), codes[k/pieceDepth*pieceStride+k%pieceDepth/2:]
+			for n := 0; n < portableLanes; n += 2 {
+				first, second := binary.LittleEndian.Uint64(run[n*rowStride:]), binary.LittleEndian.Uint64(run[(n+1)*rowStride:])
+				var a, b float32
+				for _, v := range xs {
+					a, b = a+v*e2m1Values[first&15], b+v*e2m1Values[second&15]
+					first, second = first>>4, second>>4
+				}
+				to, by := (*[2]float32)(sums[m*sumStride+n:]), (*[2]float32)(scales[k/int(f)*portablePanel+n:])
+				to[0], to[1] = to[0]+a*by[0], to[1]+b*by[1]
 			}
 		}
 	}
