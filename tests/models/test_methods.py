@@ -153,6 +153,12 @@ def test_experts_of_a_checkpoint(device, tmp_path):
     assert_same_state(loaded, quantized(floats, device=device))
 
 
+def test_mxfp4_gets_no_channel_scales():
+    floats = uneven()
+    kept, before = dict(quantized(floats, "mxfp4", data=ids(4)).named_parameters()), floats.state_dict()
+    torch.testing.assert_close(kept, {name: before[name] for name in kept}, rtol=0, atol=0)
+
+
 def test_a_skipped_reader_keeps_its_norm():
     floats = uneven()
     layer = quantized(floats, skip="k_proj").model.layers[0]

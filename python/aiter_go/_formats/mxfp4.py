@@ -12,6 +12,7 @@ class MXFP4(FP4):
     name = "mxfp4"
     block = 32
     scale_dtype = torch.uint8
+    scale_powers = ()  # channel scales lower its layers' errors, but raise the model's: see docs/quantizing.md
     number = 1
     activation_kinds = ("quantize", "float", "packed")
     k_multiple = 2

@@ -68,7 +68,7 @@ class Calibration:
         with torch.no_grad(), _evaluating(model):
             batches = batches or samples.own_text(model, plan, self.device, verbose)
             results, inputs = self._solve(model, plan, batches, verbose)
-        folds = f", with {results.folds} sets of channel scales folded" if self.method == "gptq" else ""
+        folds = f", with {results.folds} sets of channel scales folded" if results.folds else ""
         notes.append(f"Method {self.method!r} saw up to {inputs:,} inputs a layer, from {source}{folds}")
         for what, names in results.fallbacks.items():
             notes.append(f"These layers {what}: {', '.join(names)}")
@@ -94,12 +94,13 @@ class Calibration:
             with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
                 Solver(named, plan.scheme, self.method, self.device, results).solve(moments, folds)
 
+        folding = self.method == "gptq" and plan.scheme.spec.scale_powers
         head = getattr(model, "get_output_embeddings", lambda: None)()
         with observer.attached(), Lockstep(model, batches, blocks, self.device, head) as runs:
             for block in progress(iter(runs.next_block, None), "Quantizing", verbose, len(blocks), "block"):
                 layers = take(block)
                 with runs.opened(block) as call, observer.paused():
-                    folds = find_folds(block, call, layers, shared) if self.method == "gptq" else {}
+                    folds = find_folds(block, call, layers, shared) if folding else {}
                 solve(layers, folds)
         solve(take(model), {})
         return results, max(counts)
