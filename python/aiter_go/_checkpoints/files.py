@@ -2,6 +2,7 @@
 
 import glob
 import json
+import math
 import os
 import warnings
 from collections.abc import Callable
@@ -162,7 +163,7 @@ class Folder:
         try:
             self._readers[file] = safe_open(file, "pt", backend="pread")
             with safe_open(file, "pt") as mapping:
-                return {name: mapping.get_tensor(name) for name in mapping.keys()}  # noqa: SIM118
+                return _mapped(file, mapping)
         except (SafetensorError, RuntimeError) as error:
             raise ValueError(f"{file} {_diagnosis(file)} ({error})") from None
 
@@ -178,6 +179,27 @@ class Folder:
             stored = mapping.get_tensor(entry.name)[entry.expert]
             part = entry.view(stored) if entry.view else stored
             return part.clone(memory_format=torch.contiguous_format).view(entry.mapped.shape)
+
+
+def _mapped(file: Path, mapping: Any) -> dict[str, Tensor]:
+    """`get_tensor` touches a tensor's first page, which can make megabytes resident. So it only shows each dtype.
+
+    safetensors has checked that the tensors follow each other up to the end of the file.
+    """
+    end = file.stat().st_size
+    whole = torch.from_file(str(file), size=end, dtype=torch.uint8, device="cpu")
+    dtypes: dict[str, torch.dtype] = {}
+    tensors = {}
+    for name in reversed(mapping.offset_keys()):
+        header = mapping.get_slice(name)
+        dtype, shape = dtypes.get(header.get_dtype()), header.get_shape()
+        if dtype is None or dtype == torch.float4_e2m1fn_x2 or end % dtype.itemsize:
+            tensor = mapping.get_tensor(name)
+            dtypes[header.get_dtype()] = tensor.dtype
+        else:
+            tensor = whole[end - math.prod(shape) * dtype.itemsize : end].view(dtype).view(shape)
+        tensors[name], end = tensor, end - tensor.nbytes
+    return dict(sorted(tensors.items()))
 
 
 def _diagnosis(file: Path) -> str:

@@ -163,9 +163,10 @@ class Loader:
         names = sorted(self.layers)
         last = {name.rsplit(".", 2)[0]: name for name in names}
         completes = {last[mixture]: mixture for mixture in mixtures.names_of(model, Experts) if mixture in last}
+        devices = {name: _vacate(model.get_submodule(name)) for name in names}
         for name in progress(names, "Packing", self.verbose):
             layer: Any = model.get_submodule(name)
-            packed = self.layers[name][1](layer.codes.device)
+            packed = self.layers[name][1](devices[name])
             if name in self.widened:
                 packed = Packed(packed.scheme, packed.scheme.spec.widened(packed.tensors))
             layer._store(packed)
@@ -180,6 +181,13 @@ class Loader:
                 model.to(self.calibration.device)
             if self.verbose:
                 print(self.plan.summary(model), *notes, sep="\n", file=sys.stderr)
+
+
+def _vacate(layer: Any) -> torch.device:
+    """Frees the blank tensors that transformers has placed: one by one, they would leave holes that no stack fits."""
+    device = layer.codes.device
+    layer._buffers.update(dict.fromkeys(layer._tensors()))
+    return device
 
 
 def _widen(model: Any, dtype: torch.dtype) -> set[str]:
