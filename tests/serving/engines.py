@@ -1,6 +1,7 @@
 """Starts real vLLM engines on tiny models, and compares their log-probabilities with those of transformers."""
 
 import contextlib
+import gc
 
 import torch
 import vllm
@@ -42,6 +43,11 @@ def model(kind="llama", **changes):
     """Large enough for shuffled weights and for two ranks."""
     sizes = {"hidden_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
     inner = {"intermediate_size": 256, **({"moe_intermediate_size": 128} if kind == "qwen3_moe" else {})}
+    if kind in ("qwen3_moe", "mixtral", "gpt_oss"):
+        # Each token uses all, or a near tie in the first router would change every later token.
+        inner |= dict.fromkeys(
+            ["num_experts" if kind == "qwen3_moe" else "num_local_experts", "num_experts_per_tok"], 8
+        )
     common = {"num_hidden_layers": 2, "vocab_size": 96, "initializer_range": 0.04}
     return tiny.model(kind, **common | sizes | inner | changes)
 
@@ -55,6 +61,7 @@ def save(folder, format, kind="llama", layout=None, options=None, **changes):
 @contextlib.contextmanager
 def engine(folder, quantization="aiter_go", **options):
     options = OPTIONS | options
+    gc.freeze()  # vLLM collects garbage five times as it starts, and undoes this as it stops
     # vLLM compiles some functions even in an eager engine, which takes longer than the test.
     torch.compiler.set_stance("force_eager" if options["enforce_eager"] else "default")
     try:
@@ -71,13 +78,13 @@ def engine(folder, quantization="aiter_go", **options):
 
 def methods(llm):
     """For each rank, the class of each quantized layer's method, by the last part of the layer's name."""
+    return llm.apply_model(_methods)
 
-    def collect(model):
-        found = {name.rpartition(".")[2]: getattr(m, "quant_method", None) for name, m in model.named_modules()}
-        names = {name: type(method).__name__ for name, method in found.items() if method is not None}
-        return {name: kind for name, kind in names.items() if not kind.startswith("Unquantized")}
 
-    return llm.apply_model(collect)
+def _methods(model):
+    found = {name.rpartition(".")[2]: getattr(each, "quant_method", None) for name, each in model.named_modules()}
+    names = {name: type(method).__name__ for name, method in found.items() if method is not None}
+    return {name: kind for name, kind in names.items() if not kind.startswith("Unquantized")}
 
 
 def sample(llm):

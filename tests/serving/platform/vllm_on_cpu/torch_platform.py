@@ -25,11 +25,13 @@ class TorchPlatform(CpuPlatform):
 
     @classmethod
     def get_attn_backend_cls(cls, *args, **kwargs):
+        from vllm.model_executor.layers import utils
         from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend, ops
         from vllm.v1.sample.ops import topk_topp_sampler
 
         for name in ("apply_top_k_top_p_cpu", "apply_top_k_top_p_triton"):
             setattr(topk_topp_sampler, name, topk_topp_sampler.apply_top_k_top_p_pytorch)
+        utils.check_cpu_sgl_kernel = lambda *_, **__: False  # float layers would use it on CPUs with AMX
         CPUAttentionBackend.supports_batch_invariance = classmethod(lambda _: True)  # ours takes one request at a time
         ops.cpu_attn_get_scheduler_metadata = lambda **_: None
         ops.cpu_attn_reshape_and_cache = operators.write_cache
