@@ -21,10 +21,10 @@ func decodePairsShuffledAVX512(sheets []byte, tables []uint16, scales []byte, sc
 func awqDecodePairsAVX512(sheets []byte, columnBytes int, codes []byte, codeStride int, zeros []byte, ahead int, scales []float32, pieces int)
 
 //go:noescape
-func takeTilesAVX512()
+func takeTilesAVX512(saved []byte)
 
 //go:noescape
-func releaseTilesAVX512()
+func releaseTilesAVX512(saved []byte)
 
 //go:noescape
 func tileProductAVX512(sums []float32, sumStride int, a []byte, aStride int, aCount int, b []byte, bStride int, bCount int, pieces int, ahead uintptr)

@@ -1662,9 +1662,18 @@ DATA constant7<>+48(SB)/8, $0x41f8000041f80000
 DATA constant7<>+56(SB)/8, $0x41f8000041f80000
 GLOBL constant7<>(SB), RODATA|NOPTR, $64
 
-// func takeTilesAVX512()
+// func takeTilesAVX512(saved []byte)
 // Requires: AVX
-TEXT ·takeTilesAVX512(SB), NOSPLIT, $0
+TEXT ·takeTilesAVX512(SB), NOSPLIT, $0-24
+	MOVQ saved_base+0(FP), AX
+	LEAQ (AX), AX
+
+	// STTILECFG (AX)
+	BYTE $0xc4
+	BYTE $0xe2
+	BYTE $0x79
+	BYTE $0x49
+	BYTE $0x00
 	LEAQ constant8<>+0(SB), AX
 
 	// LDTILECFG (AX)
@@ -1686,15 +1695,18 @@ DATA constant8<>+48(SB)/8, $0x1010101010101010
 DATA constant8<>+56(SB)/8, $0x0000000000000000
 GLOBL constant8<>(SB), RODATA|NOPTR, $64
 
-// func releaseTilesAVX512()
+// func releaseTilesAVX512(saved []byte)
 // Requires: AVX
-TEXT ·releaseTilesAVX512(SB), NOSPLIT, $0
-	// TILERELEASE
+TEXT ·releaseTilesAVX512(SB), NOSPLIT, $0-24
+	MOVQ saved_base+0(FP), AX
+	LEAQ (AX), AX
+
+	// LDTILECFG (AX)
 	BYTE $0xc4
 	BYTE $0xe2
 	BYTE $0x78
 	BYTE $0x49
-	BYTE $0xc0
+	BYTE $0x00
 	VZEROUPPER
 	RET
 

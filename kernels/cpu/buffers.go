@@ -29,6 +29,7 @@ type buffers struct {
 	largest        [segmentBlocks]uint32
 	factors        [segmentBlocks]float32
 	codeBytes      [segment / 2]byte
+	tileShapes     [64]byte
 	scaleBytes     [segmentBlocks]byte
 
 	staged         [maxPanel * segment / 2]byte

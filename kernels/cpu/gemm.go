@@ -104,8 +104,8 @@ func (w *worker) sum(t *tile, first, count int) []float32 {
 	t.n, t.columns = t.origin+first-lead, lead+count
 	clear(w.sums[:max(t.rows, maxDigits*t.digits.rows)*t.sumStride])
 	if t.method == paired && w.pairs.take != nil {
-		w.pairs.take()
-		defer w.pairs.release()
+		w.pairs.take(w.tileShapes[:])
+		defer w.pairs.release(w.tileShapes[:])
 	}
 	switch {
 	case t.weights.Format.Traits().Transposed:

@@ -29,7 +29,7 @@ type pairKernels struct {
 	// invariant says that they are not much slower even for one row, and so serve all in the batch-invariant mode.
 	invariant bool
 	// take and release, if there are such, surround a thread's products.
-	take, release func()
+	take, release func(saved []byte)
 
 	prefetch                           func(ahead uintptr, bytes int)
 	order                              func(dst []byte, dstStride int, src []byte, pieces int)

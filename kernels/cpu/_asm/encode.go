@@ -39,9 +39,10 @@ func ldtilecfg(from Mem) {
 	raw([]Op{reg.RAX}, nil, vex(noPrefix, 0, 0x49, 0)...)
 }
 
-func tilerelease() {
-	Comment("TILERELEASE")
-	raw(nil, nil, vex(noPrefix, 0, 0x49, 0xC0)...)
+func sttilecfg(to Mem) {
+	LEAQ(to, reg.RAX)
+	Comment("STTILECFG (AX)")
+	raw([]Op{reg.RAX}, nil, vex(prefix66, 0, 0x49, 0)...)
 }
 
 // moveTile loads or stores a tile. The stride must be one of the first eight registers.

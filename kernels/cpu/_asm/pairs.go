@@ -144,15 +144,17 @@ func (m *machine) awqDecodePairs() {
 	})
 }
 
-// tileControl writes what makes all eight tile registers as large as a sheet, and what frees them.
+// tileControl writes what makes all eight tile registers as large as a sheet, and what restores their shapes:
+// other libraries set those once for each thread. Restoring none frees the registers.
 func (m *machine) tileControl() {
-	m.kernel("takeTiles", "()", func() {
+	m.kernel("takeTiles", "(saved []byte)", func() {
+		sttilecfg(pointer("saved"))
 		const palette, rowBytes, rows = 1, 64 * 0x10001, 16 * 0x01010101
 		ldtilecfg(m.table(func(lane int) uint32 {
 			return map[int]uint32{0: palette, 4: rowBytes, 5: rowBytes, 6: rowBytes, 7: rowBytes, 12: rows, 13: rows}[lane]
 		}))
 	})
-	m.kernel("releaseTiles", "()", tilerelease)
+	m.kernel("releaseTiles", "(saved []byte)", func() { ldtilecfg(pointer("saved")) })
 }
 
 // pairProduct emits a body for two sheets by two, and for one of them on either side.
