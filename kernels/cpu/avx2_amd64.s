@@ -779,6 +779,7 @@ TEXT ·scalesE8M0AVX2(SB), NOSPLIT, $0-72
 	JL           done1
 
 loop1:
+	PREFETCHT1 (DX)
 	VMOVUPS    (CX), Y4
 	VPSLLVD    Y1, Y4, Y4
 	VPSRLD     $0x01, Y4, Y4
@@ -827,6 +828,7 @@ loop1:
 	VANDPS     constant28<>+0(SB), Y4, Y4
 	VPMAXSD    constant27<>+0(SB), Y4, Y4
 	VMOVUPS    Y4, 224(AX)
+	PREFETCHT1 64(DX)
 	VMOVUPS    64(CX), Y4
 	VPSLLVD    Y1, Y4, Y4
 	VPSRLD     $0x01, Y4, Y4
@@ -875,8 +877,6 @@ loop1:
 	VANDPS     constant28<>+0(SB), Y4, Y4
 	VPMAXSD    constant27<>+0(SB), Y4, Y4
 	VMOVUPS    Y4, 480(AX)
-	PREFETCHT1 (DX)
-	PREFETCHT1 64(DX)
 	ADDQ       $0x00000080, DX
 	ADDQ       $0x00000080, CX
 	ADDQ       $0x00000200, AX
@@ -945,6 +945,7 @@ TEXT ·scalesShuffledAVX2(SB), NOSPLIT, $0-72
 	JL           done1
 
 loop1:
+	PREFETCHT1 (DX)
 	VMOVUPS    (CX), Y0
 	VPSLLVD    Y1, Y0, Y0
 	VPSRLD     $0x01, Y0, Y0
@@ -993,6 +994,7 @@ loop1:
 	VANDPS     constant28<>+0(SB), Y0, Y0
 	VPMAXSD    constant27<>+0(SB), Y0, Y0
 	VMOVUPS    Y0, 224(AX)
+	PREFETCHT1 64(DX)
 	VMOVUPS    (CX), Y0
 	VPSLLVD    Y2, Y0, Y0
 	VPSRLD     $0x01, Y0, Y0
@@ -1041,8 +1043,6 @@ loop1:
 	VANDPS     constant28<>+0(SB), Y0, Y0
 	VPMAXSD    constant27<>+0(SB), Y0, Y0
 	VMOVUPS    Y0, 480(AX)
-	PREFETCHT1 (DX)
-	PREFETCHT1 64(DX)
 	ADDQ       $0x00000080, DX
 	ADDQ       $0x00000100, CX
 	ADDQ       $0x00000200, AX
@@ -1075,366 +1075,368 @@ TEXT ·scalesE4M3AVX2(SB), NOSPLIT, $0-72
 	JL           done1
 
 loop1:
-	VMOVUPS   constant29<>+0(SB), Y4
-	VPADDB    (CX), Y4, Y5
-	VPADDB    32(CX), Y4, Y6
-	VPMINSB   Y6, Y5, Y5
-	VPADDB    64(CX), Y4, Y6
-	VPMINSB   Y6, Y5, Y5
-	VPADDB    96(CX), Y4, Y4
-	VPMINSB   Y4, Y5, Y5
-	VPSUBSB   constant30<>+0(SB), Y5, Y5
-	VPMOVMSKB Y5, SI
-	TESTQ     SI, SI
-	JNE       skip3
-	VMOVUPS   (CX), Y4
-	VPSLLVD   Y1, Y4, Y4
-	VPSRLD    $0x04, Y4, Y4
-	VANDPS    constant32<>+0(SB), Y4, Y4
-	VPADDD    constant31<>+0(SB), Y4, Y4
-	VMOVUPS   Y4, (AX)
-	VMOVUPS   32(CX), Y4
-	VPSLLVD   Y1, Y4, Y4
-	VPSRLD    $0x04, Y4, Y4
-	VANDPS    constant32<>+0(SB), Y4, Y4
-	VPADDD    constant31<>+0(SB), Y4, Y4
-	VMOVUPS   Y4, 32(AX)
-	VMOVUPS   (CX), Y4
-	VPSLLVD   Y2, Y4, Y4
-	VPSRLD    $0x04, Y4, Y4
-	VANDPS    constant32<>+0(SB), Y4, Y4
-	VPADDD    constant31<>+0(SB), Y4, Y4
-	VMOVUPS   Y4, 64(AX)
-	VMOVUPS   32(CX), Y4
-	VPSLLVD   Y2, Y4, Y4
-	VPSRLD    $0x04, Y4, Y4
-	VANDPS    constant32<>+0(SB), Y4, Y4
-	VPADDD    constant31<>+0(SB), Y4, Y4
-	VMOVUPS   Y4, 96(AX)
-	VMOVUPS   (CX), Y4
-	VPSLLVD   Y3, Y4, Y4
-	VPSRLD    $0x04, Y4, Y4
-	VANDPS    constant32<>+0(SB), Y4, Y4
-	VPADDD    constant31<>+0(SB), Y4, Y4
-	VMOVUPS   Y4, 128(AX)
-	VMOVUPS   32(CX), Y4
-	VPSLLVD   Y3, Y4, Y4
-	VPSRLD    $0x04, Y4, Y4
-	VANDPS    constant32<>+0(SB), Y4, Y4
-	VPADDD    constant31<>+0(SB), Y4, Y4
-	VMOVUPS   Y4, 160(AX)
-	VMOVUPS   (CX), Y4
-	VPSLLVD   Y0, Y4, Y4
-	VPSRLD    $0x04, Y4, Y4
-	VANDPS    constant32<>+0(SB), Y4, Y4
-	VPADDD    constant31<>+0(SB), Y4, Y4
-	VMOVUPS   Y4, 192(AX)
-	VMOVUPS   32(CX), Y4
-	VPSLLVD   Y0, Y4, Y4
-	VPSRLD    $0x04, Y4, Y4
-	VANDPS    constant32<>+0(SB), Y4, Y4
-	VPADDD    constant31<>+0(SB), Y4, Y4
-	VMOVUPS   Y4, 224(AX)
-	VMOVUPS   64(CX), Y4
-	VPSLLVD   Y1, Y4, Y4
-	VPSRLD    $0x04, Y4, Y4
-	VANDPS    constant32<>+0(SB), Y4, Y4
-	VPADDD    constant31<>+0(SB), Y4, Y4
-	VMOVUPS   Y4, 256(AX)
-	VMOVUPS   96(CX), Y4
-	VPSLLVD   Y1, Y4, Y4
-	VPSRLD    $0x04, Y4, Y4
-	VANDPS    constant32<>+0(SB), Y4, Y4
-	VPADDD    constant31<>+0(SB), Y4, Y4
-	VMOVUPS   Y4, 288(AX)
-	VMOVUPS   64(CX), Y4
-	VPSLLVD   Y2, Y4, Y4
-	VPSRLD    $0x04, Y4, Y4
-	VANDPS    constant32<>+0(SB), Y4, Y4
-	VPADDD    constant31<>+0(SB), Y4, Y4
-	VMOVUPS   Y4, 320(AX)
-	VMOVUPS   96(CX), Y4
-	VPSLLVD   Y2, Y4, Y4
-	VPSRLD    $0x04, Y4, Y4
-	VANDPS    constant32<>+0(SB), Y4, Y4
-	VPADDD    constant31<>+0(SB), Y4, Y4
-	VMOVUPS   Y4, 352(AX)
-	VMOVUPS   64(CX), Y4
-	VPSLLVD   Y3, Y4, Y4
-	VPSRLD    $0x04, Y4, Y4
-	VANDPS    constant32<>+0(SB), Y4, Y4
-	VPADDD    constant31<>+0(SB), Y4, Y4
-	VMOVUPS   Y4, 384(AX)
-	VMOVUPS   96(CX), Y4
-	VPSLLVD   Y3, Y4, Y4
-	VPSRLD    $0x04, Y4, Y4
-	VANDPS    constant32<>+0(SB), Y4, Y4
-	VPADDD    constant31<>+0(SB), Y4, Y4
-	VMOVUPS   Y4, 416(AX)
-	VMOVUPS   64(CX), Y4
-	VPSLLVD   Y0, Y4, Y4
-	VPSRLD    $0x04, Y4, Y4
-	VANDPS    constant32<>+0(SB), Y4, Y4
-	VPADDD    constant31<>+0(SB), Y4, Y4
-	VMOVUPS   Y4, 448(AX)
-	VMOVUPS   96(CX), Y4
-	VPSLLVD   Y0, Y4, Y4
-	VPSRLD    $0x04, Y4, Y4
-	VANDPS    constant32<>+0(SB), Y4, Y4
-	VPADDD    constant31<>+0(SB), Y4, Y4
-	VMOVUPS   Y4, 480(AX)
-	JMP       done2
+	VMOVUPS    constant29<>+0(SB), Y4
+	VPADDB     (CX), Y4, Y5
+	VPADDB     32(CX), Y4, Y6
+	VPMINSB    Y6, Y5, Y5
+	VPADDB     64(CX), Y4, Y6
+	VPMINSB    Y6, Y5, Y5
+	VPADDB     96(CX), Y4, Y4
+	VPMINSB    Y4, Y5, Y5
+	VPSUBSB    constant30<>+0(SB), Y5, Y5
+	VPMOVMSKB  Y5, SI
+	TESTQ      SI, SI
+	JNE        skip3
+	PREFETCHT1 (DX)
+	VMOVUPS    (CX), Y4
+	VPSLLVD    Y1, Y4, Y4
+	VPSRLD     $0x04, Y4, Y4
+	VANDPS     constant32<>+0(SB), Y4, Y4
+	VPADDD     constant31<>+0(SB), Y4, Y4
+	VMOVUPS    Y4, (AX)
+	VMOVUPS    32(CX), Y4
+	VPSLLVD    Y1, Y4, Y4
+	VPSRLD     $0x04, Y4, Y4
+	VANDPS     constant32<>+0(SB), Y4, Y4
+	VPADDD     constant31<>+0(SB), Y4, Y4
+	VMOVUPS    Y4, 32(AX)
+	VMOVUPS    (CX), Y4
+	VPSLLVD    Y2, Y4, Y4
+	VPSRLD     $0x04, Y4, Y4
+	VANDPS     constant32<>+0(SB), Y4, Y4
+	VPADDD     constant31<>+0(SB), Y4, Y4
+	VMOVUPS    Y4, 64(AX)
+	VMOVUPS    32(CX), Y4
+	VPSLLVD    Y2, Y4, Y4
+	VPSRLD     $0x04, Y4, Y4
+	VANDPS     constant32<>+0(SB), Y4, Y4
+	VPADDD     constant31<>+0(SB), Y4, Y4
+	VMOVUPS    Y4, 96(AX)
+	VMOVUPS    (CX), Y4
+	VPSLLVD    Y3, Y4, Y4
+	VPSRLD     $0x04, Y4, Y4
+	VANDPS     constant32<>+0(SB), Y4, Y4
+	VPADDD     constant31<>+0(SB), Y4, Y4
+	VMOVUPS    Y4, 128(AX)
+	VMOVUPS    32(CX), Y4
+	VPSLLVD    Y3, Y4, Y4
+	VPSRLD     $0x04, Y4, Y4
+	VANDPS     constant32<>+0(SB), Y4, Y4
+	VPADDD     constant31<>+0(SB), Y4, Y4
+	VMOVUPS    Y4, 160(AX)
+	VMOVUPS    (CX), Y4
+	VPSLLVD    Y0, Y4, Y4
+	VPSRLD     $0x04, Y4, Y4
+	VANDPS     constant32<>+0(SB), Y4, Y4
+	VPADDD     constant31<>+0(SB), Y4, Y4
+	VMOVUPS    Y4, 192(AX)
+	VMOVUPS    32(CX), Y4
+	VPSLLVD    Y0, Y4, Y4
+	VPSRLD     $0x04, Y4, Y4
+	VANDPS     constant32<>+0(SB), Y4, Y4
+	VPADDD     constant31<>+0(SB), Y4, Y4
+	VMOVUPS    Y4, 224(AX)
+	PREFETCHT1 64(DX)
+	VMOVUPS    64(CX), Y4
+	VPSLLVD    Y1, Y4, Y4
+	VPSRLD     $0x04, Y4, Y4
+	VANDPS     constant32<>+0(SB), Y4, Y4
+	VPADDD     constant31<>+0(SB), Y4, Y4
+	VMOVUPS    Y4, 256(AX)
+	VMOVUPS    96(CX), Y4
+	VPSLLVD    Y1, Y4, Y4
+	VPSRLD     $0x04, Y4, Y4
+	VANDPS     constant32<>+0(SB), Y4, Y4
+	VPADDD     constant31<>+0(SB), Y4, Y4
+	VMOVUPS    Y4, 288(AX)
+	VMOVUPS    64(CX), Y4
+	VPSLLVD    Y2, Y4, Y4
+	VPSRLD     $0x04, Y4, Y4
+	VANDPS     constant32<>+0(SB), Y4, Y4
+	VPADDD     constant31<>+0(SB), Y4, Y4
+	VMOVUPS    Y4, 320(AX)
+	VMOVUPS    96(CX), Y4
+	VPSLLVD    Y2, Y4, Y4
+	VPSRLD     $0x04, Y4, Y4
+	VANDPS     constant32<>+0(SB), Y4, Y4
+	VPADDD     constant31<>+0(SB), Y4, Y4
+	VMOVUPS    Y4, 352(AX)
+	VMOVUPS    64(CX), Y4
+	VPSLLVD    Y3, Y4, Y4
+	VPSRLD     $0x04, Y4, Y4
+	VANDPS     constant32<>+0(SB), Y4, Y4
+	VPADDD     constant31<>+0(SB), Y4, Y4
+	VMOVUPS    Y4, 384(AX)
+	VMOVUPS    96(CX), Y4
+	VPSLLVD    Y3, Y4, Y4
+	VPSRLD     $0x04, Y4, Y4
+	VANDPS     constant32<>+0(SB), Y4, Y4
+	VPADDD     constant31<>+0(SB), Y4, Y4
+	VMOVUPS    Y4, 416(AX)
+	VMOVUPS    64(CX), Y4
+	VPSLLVD    Y0, Y4, Y4
+	VPSRLD     $0x04, Y4, Y4
+	VANDPS     constant32<>+0(SB), Y4, Y4
+	VPADDD     constant31<>+0(SB), Y4, Y4
+	VMOVUPS    Y4, 448(AX)
+	VMOVUPS    96(CX), Y4
+	VPSLLVD    Y0, Y4, Y4
+	VPSRLD     $0x04, Y4, Y4
+	VANDPS     constant32<>+0(SB), Y4, Y4
+	VPADDD     constant31<>+0(SB), Y4, Y4
+	VMOVUPS    Y4, 480(AX)
+	JMP        done2
 
 skip3:
-	VMOVUPS (CX), Y4
-	VPSLLVD Y1, Y4, Y4
-	VPSRLD  $0x04, Y4, Y5
-	VANDPS  constant32<>+0(SB), Y5, Y5
-	VPADDD  constant31<>+0(SB), Y5, Y5
-	VADDPS  Y5, Y5, Y6
-	VSUBPS  constant33<>+0(SB), Y6, Y6
-	VMINPS  Y5, Y6, Y5
-	VANDPS  constant35<>+0(SB), Y4, Y6
-	VPADDD  constant34<>+0(SB), Y6, Y6
-	VPSRAD  $0x1f, Y6, Y6
-	VANDPS  constant9<>+0(SB), Y4, Y4
-	VORPS   Y5, Y4, Y4
-	VORPS   Y6, Y4, Y4
-	VMOVUPS Y4, (AX)
-	VMOVUPS 32(CX), Y4
-	VPSLLVD Y1, Y4, Y4
-	VPSRLD  $0x04, Y4, Y5
-	VANDPS  constant32<>+0(SB), Y5, Y5
-	VPADDD  constant31<>+0(SB), Y5, Y5
-	VADDPS  Y5, Y5, Y6
-	VSUBPS  constant33<>+0(SB), Y6, Y6
-	VMINPS  Y5, Y6, Y5
-	VANDPS  constant35<>+0(SB), Y4, Y6
-	VPADDD  constant34<>+0(SB), Y6, Y6
-	VPSRAD  $0x1f, Y6, Y6
-	VANDPS  constant9<>+0(SB), Y4, Y4
-	VORPS   Y5, Y4, Y4
-	VORPS   Y6, Y4, Y4
-	VMOVUPS Y4, 32(AX)
-	VMOVUPS (CX), Y4
-	VPSLLVD Y2, Y4, Y4
-	VPSRLD  $0x04, Y4, Y5
-	VANDPS  constant32<>+0(SB), Y5, Y5
-	VPADDD  constant31<>+0(SB), Y5, Y5
-	VADDPS  Y5, Y5, Y6
-	VSUBPS  constant33<>+0(SB), Y6, Y6
-	VMINPS  Y5, Y6, Y5
-	VANDPS  constant35<>+0(SB), Y4, Y6
-	VPADDD  constant34<>+0(SB), Y6, Y6
-	VPSRAD  $0x1f, Y6, Y6
-	VANDPS  constant9<>+0(SB), Y4, Y4
-	VORPS   Y5, Y4, Y4
-	VORPS   Y6, Y4, Y4
-	VMOVUPS Y4, 64(AX)
-	VMOVUPS 32(CX), Y4
-	VPSLLVD Y2, Y4, Y4
-	VPSRLD  $0x04, Y4, Y5
-	VANDPS  constant32<>+0(SB), Y5, Y5
-	VPADDD  constant31<>+0(SB), Y5, Y5
-	VADDPS  Y5, Y5, Y6
-	VSUBPS  constant33<>+0(SB), Y6, Y6
-	VMINPS  Y5, Y6, Y5
-	VANDPS  constant35<>+0(SB), Y4, Y6
-	VPADDD  constant34<>+0(SB), Y6, Y6
-	VPSRAD  $0x1f, Y6, Y6
-	VANDPS  constant9<>+0(SB), Y4, Y4
-	VORPS   Y5, Y4, Y4
-	VORPS   Y6, Y4, Y4
-	VMOVUPS Y4, 96(AX)
-	VMOVUPS (CX), Y4
-	VPSLLVD Y3, Y4, Y4
-	VPSRLD  $0x04, Y4, Y5
-	VANDPS  constant32<>+0(SB), Y5, Y5
-	VPADDD  constant31<>+0(SB), Y5, Y5
-	VADDPS  Y5, Y5, Y6
-	VSUBPS  constant33<>+0(SB), Y6, Y6
-	VMINPS  Y5, Y6, Y5
-	VANDPS  constant35<>+0(SB), Y4, Y6
-	VPADDD  constant34<>+0(SB), Y6, Y6
-	VPSRAD  $0x1f, Y6, Y6
-	VANDPS  constant9<>+0(SB), Y4, Y4
-	VORPS   Y5, Y4, Y4
-	VORPS   Y6, Y4, Y4
-	VMOVUPS Y4, 128(AX)
-	VMOVUPS 32(CX), Y4
-	VPSLLVD Y3, Y4, Y4
-	VPSRLD  $0x04, Y4, Y5
-	VANDPS  constant32<>+0(SB), Y5, Y5
-	VPADDD  constant31<>+0(SB), Y5, Y5
-	VADDPS  Y5, Y5, Y6
-	VSUBPS  constant33<>+0(SB), Y6, Y6
-	VMINPS  Y5, Y6, Y5
-	VANDPS  constant35<>+0(SB), Y4, Y6
-	VPADDD  constant34<>+0(SB), Y6, Y6
-	VPSRAD  $0x1f, Y6, Y6
-	VANDPS  constant9<>+0(SB), Y4, Y4
-	VORPS   Y5, Y4, Y4
-	VORPS   Y6, Y4, Y4
-	VMOVUPS Y4, 160(AX)
-	VMOVUPS (CX), Y4
-	VPSLLVD Y0, Y4, Y4
-	VPSRLD  $0x04, Y4, Y5
-	VANDPS  constant32<>+0(SB), Y5, Y5
-	VPADDD  constant31<>+0(SB), Y5, Y5
-	VADDPS  Y5, Y5, Y6
-	VSUBPS  constant33<>+0(SB), Y6, Y6
-	VMINPS  Y5, Y6, Y5
-	VANDPS  constant35<>+0(SB), Y4, Y6
-	VPADDD  constant34<>+0(SB), Y6, Y6
-	VPSRAD  $0x1f, Y6, Y6
-	VANDPS  constant9<>+0(SB), Y4, Y4
-	VORPS   Y5, Y4, Y4
-	VORPS   Y6, Y4, Y4
-	VMOVUPS Y4, 192(AX)
-	VMOVUPS 32(CX), Y4
-	VPSLLVD Y0, Y4, Y4
-	VPSRLD  $0x04, Y4, Y5
-	VANDPS  constant32<>+0(SB), Y5, Y5
-	VPADDD  constant31<>+0(SB), Y5, Y5
-	VADDPS  Y5, Y5, Y6
-	VSUBPS  constant33<>+0(SB), Y6, Y6
-	VMINPS  Y5, Y6, Y5
-	VANDPS  constant35<>+0(SB), Y4, Y6
-	VPADDD  constant34<>+0(SB), Y6, Y6
-	VPSRAD  $0x1f, Y6, Y6
-	VANDPS  constant9<>+0(SB), Y4, Y4
-	VORPS   Y5, Y4, Y4
-	VORPS   Y6, Y4, Y4
-	VMOVUPS Y4, 224(AX)
-	VMOVUPS 64(CX), Y4
-	VPSLLVD Y1, Y4, Y4
-	VPSRLD  $0x04, Y4, Y5
-	VANDPS  constant32<>+0(SB), Y5, Y5
-	VPADDD  constant31<>+0(SB), Y5, Y5
-	VADDPS  Y5, Y5, Y6
-	VSUBPS  constant33<>+0(SB), Y6, Y6
-	VMINPS  Y5, Y6, Y5
-	VANDPS  constant35<>+0(SB), Y4, Y6
-	VPADDD  constant34<>+0(SB), Y6, Y6
-	VPSRAD  $0x1f, Y6, Y6
-	VANDPS  constant9<>+0(SB), Y4, Y4
-	VORPS   Y5, Y4, Y4
-	VORPS   Y6, Y4, Y4
-	VMOVUPS Y4, 256(AX)
-	VMOVUPS 96(CX), Y4
-	VPSLLVD Y1, Y4, Y4
-	VPSRLD  $0x04, Y4, Y5
-	VANDPS  constant32<>+0(SB), Y5, Y5
-	VPADDD  constant31<>+0(SB), Y5, Y5
-	VADDPS  Y5, Y5, Y6
-	VSUBPS  constant33<>+0(SB), Y6, Y6
-	VMINPS  Y5, Y6, Y5
-	VANDPS  constant35<>+0(SB), Y4, Y6
-	VPADDD  constant34<>+0(SB), Y6, Y6
-	VPSRAD  $0x1f, Y6, Y6
-	VANDPS  constant9<>+0(SB), Y4, Y4
-	VORPS   Y5, Y4, Y4
-	VORPS   Y6, Y4, Y4
-	VMOVUPS Y4, 288(AX)
-	VMOVUPS 64(CX), Y4
-	VPSLLVD Y2, Y4, Y4
-	VPSRLD  $0x04, Y4, Y5
-	VANDPS  constant32<>+0(SB), Y5, Y5
-	VPADDD  constant31<>+0(SB), Y5, Y5
-	VADDPS  Y5, Y5, Y6
-	VSUBPS  constant33<>+0(SB), Y6, Y6
-	VMINPS  Y5, Y6, Y5
-	VANDPS  constant35<>+0(SB), Y4, Y6
-	VPADDD  constant34<>+0(SB), Y6, Y6
-	VPSRAD  $0x1f, Y6, Y6
-	VANDPS  constant9<>+0(SB), Y4, Y4
-	VORPS   Y5, Y4, Y4
-	VORPS   Y6, Y4, Y4
-	VMOVUPS Y4, 320(AX)
-	VMOVUPS 96(CX), Y4
-	VPSLLVD Y2, Y4, Y4
-	VPSRLD  $0x04, Y4, Y5
-	VANDPS  constant32<>+0(SB), Y5, Y5
-	VPADDD  constant31<>+0(SB), Y5, Y5
-	VADDPS  Y5, Y5, Y6
-	VSUBPS  constant33<>+0(SB), Y6, Y6
-	VMINPS  Y5, Y6, Y5
-	VANDPS  constant35<>+0(SB), Y4, Y6
-	VPADDD  constant34<>+0(SB), Y6, Y6
-	VPSRAD  $0x1f, Y6, Y6
-	VANDPS  constant9<>+0(SB), Y4, Y4
-	VORPS   Y5, Y4, Y4
-	VORPS   Y6, Y4, Y4
-	VMOVUPS Y4, 352(AX)
-	VMOVUPS 64(CX), Y4
-	VPSLLVD Y3, Y4, Y4
-	VPSRLD  $0x04, Y4, Y5
-	VANDPS  constant32<>+0(SB), Y5, Y5
-	VPADDD  constant31<>+0(SB), Y5, Y5
-	VADDPS  Y5, Y5, Y6
-	VSUBPS  constant33<>+0(SB), Y6, Y6
-	VMINPS  Y5, Y6, Y5
-	VANDPS  constant35<>+0(SB), Y4, Y6
-	VPADDD  constant34<>+0(SB), Y6, Y6
-	VPSRAD  $0x1f, Y6, Y6
-	VANDPS  constant9<>+0(SB), Y4, Y4
-	VORPS   Y5, Y4, Y4
-	VORPS   Y6, Y4, Y4
-	VMOVUPS Y4, 384(AX)
-	VMOVUPS 96(CX), Y4
-	VPSLLVD Y3, Y4, Y4
-	VPSRLD  $0x04, Y4, Y5
-	VANDPS  constant32<>+0(SB), Y5, Y5
-	VPADDD  constant31<>+0(SB), Y5, Y5
-	VADDPS  Y5, Y5, Y6
-	VSUBPS  constant33<>+0(SB), Y6, Y6
-	VMINPS  Y5, Y6, Y5
-	VANDPS  constant35<>+0(SB), Y4, Y6
-	VPADDD  constant34<>+0(SB), Y6, Y6
-	VPSRAD  $0x1f, Y6, Y6
-	VANDPS  constant9<>+0(SB), Y4, Y4
-	VORPS   Y5, Y4, Y4
-	VORPS   Y6, Y4, Y4
-	VMOVUPS Y4, 416(AX)
-	VMOVUPS 64(CX), Y4
-	VPSLLVD Y0, Y4, Y4
-	VPSRLD  $0x04, Y4, Y5
-	VANDPS  constant32<>+0(SB), Y5, Y5
-	VPADDD  constant31<>+0(SB), Y5, Y5
-	VADDPS  Y5, Y5, Y6
-	VSUBPS  constant33<>+0(SB), Y6, Y6
-	VMINPS  Y5, Y6, Y5
-	VANDPS  constant35<>+0(SB), Y4, Y6
-	VPADDD  constant34<>+0(SB), Y6, Y6
-	VPSRAD  $0x1f, Y6, Y6
-	VANDPS  constant9<>+0(SB), Y4, Y4
-	VORPS   Y5, Y4, Y4
-	VORPS   Y6, Y4, Y4
-	VMOVUPS Y4, 448(AX)
-	VMOVUPS 96(CX), Y4
-	VPSLLVD Y0, Y4, Y4
-	VPSRLD  $0x04, Y4, Y5
-	VANDPS  constant32<>+0(SB), Y5, Y5
-	VPADDD  constant31<>+0(SB), Y5, Y5
-	VADDPS  Y5, Y5, Y6
-	VSUBPS  constant33<>+0(SB), Y6, Y6
-	VMINPS  Y5, Y6, Y5
-	VANDPS  constant35<>+0(SB), Y4, Y6
-	VPADDD  constant34<>+0(SB), Y6, Y6
-	VPSRAD  $0x1f, Y6, Y6
-	VANDPS  constant9<>+0(SB), Y4, Y4
-	VORPS   Y5, Y4, Y4
-	VORPS   Y6, Y4, Y4
-	VMOVUPS Y4, 480(AX)
+	PREFETCHT1 (DX)
+	VMOVUPS    (CX), Y4
+	VPSLLVD    Y1, Y4, Y4
+	VPSRLD     $0x04, Y4, Y5
+	VANDPS     constant32<>+0(SB), Y5, Y5
+	VPADDD     constant31<>+0(SB), Y5, Y5
+	VADDPS     Y5, Y5, Y6
+	VSUBPS     constant33<>+0(SB), Y6, Y6
+	VMINPS     Y5, Y6, Y5
+	VANDPS     constant35<>+0(SB), Y4, Y6
+	VPADDD     constant34<>+0(SB), Y6, Y6
+	VPSRAD     $0x1f, Y6, Y6
+	VANDPS     constant9<>+0(SB), Y4, Y4
+	VORPS      Y5, Y4, Y4
+	VORPS      Y6, Y4, Y4
+	VMOVUPS    Y4, (AX)
+	VMOVUPS    32(CX), Y4
+	VPSLLVD    Y1, Y4, Y4
+	VPSRLD     $0x04, Y4, Y5
+	VANDPS     constant32<>+0(SB), Y5, Y5
+	VPADDD     constant31<>+0(SB), Y5, Y5
+	VADDPS     Y5, Y5, Y6
+	VSUBPS     constant33<>+0(SB), Y6, Y6
+	VMINPS     Y5, Y6, Y5
+	VANDPS     constant35<>+0(SB), Y4, Y6
+	VPADDD     constant34<>+0(SB), Y6, Y6
+	VPSRAD     $0x1f, Y6, Y6
+	VANDPS     constant9<>+0(SB), Y4, Y4
+	VORPS      Y5, Y4, Y4
+	VORPS      Y6, Y4, Y4
+	VMOVUPS    Y4, 32(AX)
+	VMOVUPS    (CX), Y4
+	VPSLLVD    Y2, Y4, Y4
+	VPSRLD     $0x04, Y4, Y5
+	VANDPS     constant32<>+0(SB), Y5, Y5
+	VPADDD     constant31<>+0(SB), Y5, Y5
+	VADDPS     Y5, Y5, Y6
+	VSUBPS     constant33<>+0(SB), Y6, Y6
+	VMINPS     Y5, Y6, Y5
+	VANDPS     constant35<>+0(SB), Y4, Y6
+	VPADDD     constant34<>+0(SB), Y6, Y6
+	VPSRAD     $0x1f, Y6, Y6
+	VANDPS     constant9<>+0(SB), Y4, Y4
+	VORPS      Y5, Y4, Y4
+	VORPS      Y6, Y4, Y4
+	VMOVUPS    Y4, 64(AX)
+	VMOVUPS    32(CX), Y4
+	VPSLLVD    Y2, Y4, Y4
+	VPSRLD     $0x04, Y4, Y5
+	VANDPS     constant32<>+0(SB), Y5, Y5
+	VPADDD     constant31<>+0(SB), Y5, Y5
+	VADDPS     Y5, Y5, Y6
+	VSUBPS     constant33<>+0(SB), Y6, Y6
+	VMINPS     Y5, Y6, Y5
+	VANDPS     constant35<>+0(SB), Y4, Y6
+	VPADDD     constant34<>+0(SB), Y6, Y6
+	VPSRAD     $0x1f, Y6, Y6
+	VANDPS     constant9<>+0(SB), Y4, Y4
+	VORPS      Y5, Y4, Y4
+	VORPS      Y6, Y4, Y4
+	VMOVUPS    Y4, 96(AX)
+	VMOVUPS    (CX), Y4
+	VPSLLVD    Y3, Y4, Y4
+	VPSRLD     $0x04, Y4, Y5
+	VANDPS     constant32<>+0(SB), Y5, Y5
+	VPADDD     constant31<>+0(SB), Y5, Y5
+	VADDPS     Y5, Y5, Y6
+	VSUBPS     constant33<>+0(SB), Y6, Y6
+	VMINPS     Y5, Y6, Y5
+	VANDPS     constant35<>+0(SB), Y4, Y6
+	VPADDD     constant34<>+0(SB), Y6, Y6
+	VPSRAD     $0x1f, Y6, Y6
+	VANDPS     constant9<>+0(SB), Y4, Y4
+	VORPS      Y5, Y4, Y4
+	VORPS      Y6, Y4, Y4
+	VMOVUPS    Y4, 128(AX)
+	VMOVUPS    32(CX), Y4
+	VPSLLVD    Y3, Y4, Y4
+	VPSRLD     $0x04, Y4, Y5
+	VANDPS     constant32<>+0(SB), Y5, Y5
+	VPADDD     constant31<>+0(SB), Y5, Y5
+	VADDPS     Y5, Y5, Y6
+	VSUBPS     constant33<>+0(SB), Y6, Y6
+	VMINPS     Y5, Y6, Y5
+	VANDPS     constant35<>+0(SB), Y4, Y6
+	VPADDD     constant34<>+0(SB), Y6, Y6
+	VPSRAD     $0x1f, Y6, Y6
+	VANDPS     constant9<>+0(SB), Y4, Y4
+	VORPS      Y5, Y4, Y4
+	VORPS      Y6, Y4, Y4
+	VMOVUPS    Y4, 160(AX)
+	VMOVUPS    (CX), Y4
+	VPSLLVD    Y0, Y4, Y4
+	VPSRLD     $0x04, Y4, Y5
+	VANDPS     constant32<>+0(SB), Y5, Y5
+	VPADDD     constant31<>+0(SB), Y5, Y5
+	VADDPS     Y5, Y5, Y6
+	VSUBPS     constant33<>+0(SB), Y6, Y6
+	VMINPS     Y5, Y6, Y5
+	VANDPS     constant35<>+0(SB), Y4, Y6
+	VPADDD     constant34<>+0(SB), Y6, Y6
+	VPSRAD     $0x1f, Y6, Y6
+	VANDPS     constant9<>+0(SB), Y4, Y4
+	VORPS      Y5, Y4, Y4
+	VORPS      Y6, Y4, Y4
+	VMOVUPS    Y4, 192(AX)
+	VMOVUPS    32(CX), Y4
+	VPSLLVD    Y0, Y4, Y4
+	VPSRLD     $0x04, Y4, Y5
+	VANDPS     constant32<>+0(SB), Y5, Y5
+	VPADDD     constant31<>+0(SB), Y5, Y5
+	VADDPS     Y5, Y5, Y6
+	VSUBPS     constant33<>+0(SB), Y6, Y6
+	VMINPS     Y5, Y6, Y5
+	VANDPS     constant35<>+0(SB), Y4, Y6
+	VPADDD     constant34<>+0(SB), Y6, Y6
+	VPSRAD     $0x1f, Y6, Y6
+	VANDPS     constant9<>+0(SB), Y4, Y4
+	VORPS      Y5, Y4, Y4
+	VORPS      Y6, Y4, Y4
+	VMOVUPS    Y4, 224(AX)
+	PREFETCHT1 64(DX)
+	VMOVUPS    64(CX), Y4
+	VPSLLVD    Y1, Y4, Y4
+	VPSRLD     $0x04, Y4, Y5
+	VANDPS     constant32<>+0(SB), Y5, Y5
+	VPADDD     constant31<>+0(SB), Y5, Y5
+	VADDPS     Y5, Y5, Y6
+	VSUBPS     constant33<>+0(SB), Y6, Y6
+	VMINPS     Y5, Y6, Y5
+	VANDPS     constant35<>+0(SB), Y4, Y6
+	VPADDD     constant34<>+0(SB), Y6, Y6
+	VPSRAD     $0x1f, Y6, Y6
+	VANDPS     constant9<>+0(SB), Y4, Y4
+	VORPS      Y5, Y4, Y4
+	VORPS      Y6, Y4, Y4
+	VMOVUPS    Y4, 256(AX)
+	VMOVUPS    96(CX), Y4
+	VPSLLVD    Y1, Y4, Y4
+	VPSRLD     $0x04, Y4, Y5
+	VANDPS     constant32<>+0(SB), Y5, Y5
+	VPADDD     constant31<>+0(SB), Y5, Y5
+	VADDPS     Y5, Y5, Y6
+	VSUBPS     constant33<>+0(SB), Y6, Y6
+	VMINPS     Y5, Y6, Y5
+	VANDPS     constant35<>+0(SB), Y4, Y6
+	VPADDD     constant34<>+0(SB), Y6, Y6
+	VPSRAD     $0x1f, Y6, Y6
+	VANDPS     constant9<>+0(SB), Y4, Y4
+	VORPS      Y5, Y4, Y4
+	VORPS      Y6, Y4, Y4
+	VMOVUPS    Y4, 288(AX)
+	VMOVUPS    64(CX), Y4
+	VPSLLVD    Y2, Y4, Y4
+	VPSRLD     $0x04, Y4, Y5
+	VANDPS     constant32<>+0(SB), Y5, Y5
+	VPADDD     constant31<>+0(SB), Y5, Y5
+	VADDPS     Y5, Y5, Y6
+	VSUBPS     constant33<>+0(SB), Y6, Y6
+	VMINPS     Y5, Y6, Y5
+	VANDPS     constant35<>+0(SB), Y4, Y6
+	VPADDD     constant34<>+0(SB), Y6, Y6
+	VPSRAD     $0x1f, Y6, Y6
+	VANDPS     constant9<>+0(SB), Y4, Y4
+	VORPS      Y5, Y4, Y4
+	VORPS      Y6, Y4, Y4
+	VMOVUPS    Y4, 320(AX)
+	VMOVUPS    96(CX), Y4
+	VPSLLVD    Y2, Y4, Y4
+	VPSRLD     $0x04, Y4, Y5
+	VANDPS     constant32<>+0(SB), Y5, Y5
+	VPADDD     constant31<>+0(SB), Y5, Y5
+	VADDPS     Y5, Y5, Y6
+	VSUBPS     constant33<>+0(SB), Y6, Y6
+	VMINPS     Y5, Y6, Y5
+	VANDPS     constant35<>+0(SB), Y4, Y6
+	VPADDD     constant34<>+0(SB), Y6, Y6
+	VPSRAD     $0x1f, Y6, Y6
+	VANDPS     constant9<>+0(SB), Y4, Y4
+	VORPS      Y5, Y4, Y4
+	VORPS      Y6, Y4, Y4
+	VMOVUPS    Y4, 352(AX)
+	VMOVUPS    64(CX), Y4
+	VPSLLVD    Y3, Y4, Y4
+	VPSRLD     $0x04, Y4, Y5
+	VANDPS     constant32<>+0(SB), Y5, Y5
+	VPADDD     constant31<>+0(SB), Y5, Y5
+	VADDPS     Y5, Y5, Y6
+	VSUBPS     constant33<>+0(SB), Y6, Y6
+	VMINPS     Y5, Y6, Y5
+	VANDPS     constant35<>+0(SB), Y4, Y6
+	VPADDD     constant34<>+0(SB), Y6, Y6
+	VPSRAD     $0x1f, Y6, Y6
+	VANDPS     constant9<>+0(SB), Y4, Y4
+	VORPS      Y5, Y4, Y4
+	VORPS      Y6, Y4, Y4
+	VMOVUPS    Y4, 384(AX)
+	VMOVUPS    96(CX), Y4
+	VPSLLVD    Y3, Y4, Y4
+	VPSRLD     $0x04, Y4, Y5
+	VANDPS     constant32<>+0(SB), Y5, Y5
+	VPADDD     constant31<>+0(SB), Y5, Y5
+	VADDPS     Y5, Y5, Y6
+	VSUBPS     constant33<>+0(SB), Y6, Y6
+	VMINPS     Y5, Y6, Y5
+	VANDPS     constant35<>+0(SB), Y4, Y6
+	VPADDD     constant34<>+0(SB), Y6, Y6
+	VPSRAD     $0x1f, Y6, Y6
+	VANDPS     constant9<>+0(SB), Y4, Y4
+	VORPS      Y5, Y4, Y4
+	VORPS      Y6, Y4, Y4
+	VMOVUPS    Y4, 416(AX)
+	VMOVUPS    64(CX), Y4
+	VPSLLVD    Y0, Y4, Y4
+	VPSRLD     $0x04, Y4, Y5
+	VANDPS     constant32<>+0(SB), Y5, Y5
+	VPADDD     constant31<>+0(SB), Y5, Y5
+	VADDPS     Y5, Y5, Y6
+	VSUBPS     constant33<>+0(SB), Y6, Y6
+	VMINPS     Y5, Y6, Y5
+	VANDPS     constant35<>+0(SB), Y4, Y6
+	VPADDD     constant34<>+0(SB), Y6, Y6
+	VPSRAD     $0x1f, Y6, Y6
+	VANDPS     constant9<>+0(SB), Y4, Y4
+	VORPS      Y5, Y4, Y4
+	VORPS      Y6, Y4, Y4
+	VMOVUPS    Y4, 448(AX)
+	VMOVUPS    96(CX), Y4
+	VPSLLVD    Y0, Y4, Y4
+	VPSRLD     $0x04, Y4, Y5
+	VANDPS     constant32<>+0(SB), Y5, Y5
+	VPADDD     constant31<>+0(SB), Y5, Y5
+	VADDPS     Y5, Y5, Y6
+	VSUBPS     constant33<>+0(SB), Y6, Y6
+	VMINPS     Y5, Y6, Y5
+	VANDPS     constant35<>+0(SB), Y4, Y6
+	VPADDD     constant34<>+0(SB), Y6, Y6
+	VPSRAD     $0x1f, Y6, Y6
+	VANDPS     constant9<>+0(SB), Y4, Y4
+	VORPS      Y5, Y4, Y4
+	VORPS      Y6, Y4, Y4
+	VMOVUPS    Y4, 480(AX)
 
 done2:
-	PREFETCHT1 (DX)
-	PREFETCHT1 64(DX)
-	ADDQ       $0x00000080, DX
-	ADDQ       $0x00000080, CX
-	ADDQ       $0x00000200, AX
-	SUBQ       $0x00000008, BX
-	JGE        loop1
+	ADDQ $0x00000080, DX
+	ADDQ $0x00000080, CX
+	ADDQ $0x00000200, AX
+	SUBQ $0x00000008, BX
+	JGE  loop1
 
 done1:
 	ADDQ $0x00000008, BX
@@ -1502,9 +1504,6 @@ TEXT ·decodeBytesAVX2(SB), NOSPLIT, $0-80
 	JL      done1
 
 loop1:
-	PREFETCHT1     (CX)
-	PREFETCHT1     64(CX)
-	ADDQ           $0x00000080, CX
 	VBROADCASTF128 (DX), Y2
 	VINSERTF128    $0x01, (SI)(BX*1), Y2, Y2
 	VBROADCASTF128 (DX)(BX*1), Y3
@@ -1521,6 +1520,7 @@ loop1:
 	VPUNPCKHDQ     Y5, Y4, Y3
 	VPUNPCKLQDQ    Y3, Y2, Y4
 	VPUNPCKHQDQ    Y3, Y2, Y2
+	PREFETCHT1     (CX)
 	VANDPS         Y1, Y8, Y3
 	VPSHUFB        Y3, Y0, Y3
 	VMOVUPS        Y3, (AX)
@@ -1535,6 +1535,7 @@ loop1:
 	VANDPS         Y1, Y3, Y3
 	VPSHUFB        Y3, Y0, Y3
 	VMOVUPS        Y3, 192(AX)
+	PREFETCHT1     64(CX)
 	VANDPS         Y1, Y4, Y3
 	VPSHUFB        Y3, Y0, Y3
 	VMOVUPS        Y3, 256(AX)
@@ -1550,6 +1551,7 @@ loop1:
 	VPSHUFB        Y2, Y0, Y2
 	VMOVUPS        Y2, 448(AX)
 	ADDQ           $0x00000200, AX
+	ADDQ           $0x00000080, CX
 	ADDQ           pieceStride+56(FP), DX
 	ADDQ           pieceStride+56(FP), SI
 	ADDQ           pieceStride+56(FP), DI
@@ -2356,13 +2358,6 @@ loop1:
 loop2:
 	LEAQ         (R10)(R12*4), R13
 	LEAQ         (R10)(R11*1), R14
-	PREFETCHT1   (R14)
-	LEAQ         (R14)(R12*2), R14
-	PREFETCHT1   (R14)
-	LEAQ         (R14)(R12*2), R14
-	PREFETCHT1   (R14)
-	LEAQ         (R14)(R12*2), R14
-	PREFETCHT1   (R14)
 	VMOVUPS      (R10), Y8
 	VPSHUFB      constant43<>+0(SB), Y8, Y8
 	VMOVUPS      (R10)(R12*2), Y9
@@ -2377,6 +2372,8 @@ loop2:
 	VPUNPCKHBW   Y11, Y9, Y9
 	VPUNPCKLWD   Y12, Y10, Y11
 	VANDPS       constant37<>+0(SB), Y11, Y13
+	PREFETCHT1   (R14)
+	LEAQ         (R14)(R12*2), R14
 	VPADDB       (AX), Y13, Y13
 	VBROADCASTSS (R8), Y14
 	VPMADDUBSW   Y14, Y13, Y13
@@ -2389,6 +2386,8 @@ loop2:
 	VPADDW       Y11, Y2, Y2
 	VPUNPCKHWD   Y12, Y10, Y10
 	VANDPS       constant37<>+0(SB), Y10, Y11
+	PREFETCHT1   (R14)
+	LEAQ         (R14)(R12*2), R14
 	VPADDB       128(AX), Y11, Y11
 	VBROADCASTSS (R8), Y12
 	VPMADDUBSW   Y12, Y11, Y11
@@ -2401,6 +2400,8 @@ loop2:
 	VPADDW       Y10, Y6, Y6
 	VPUNPCKLWD   Y9, Y8, Y10
 	VANDPS       constant37<>+0(SB), Y10, Y11
+	PREFETCHT1   (R14)
+	LEAQ         (R14)(R12*2), R14
 	VPADDB       32(AX), Y11, Y11
 	VBROADCASTSS (R8), Y12
 	VPMADDUBSW   Y12, Y11, Y11
@@ -2413,6 +2414,8 @@ loop2:
 	VPADDW       Y10, Y3, Y3
 	VPUNPCKHWD   Y9, Y8, Y8
 	VANDPS       constant37<>+0(SB), Y8, Y9
+	PREFETCHT1   (R14)
+	LEAQ         (R14)(R12*2), R14
 	VPADDB       160(AX), Y9, Y9
 	VBROADCASTSS (R8), Y10
 	VPMADDUBSW   Y10, Y9, Y9
@@ -2427,13 +2430,6 @@ loop2:
 	ADDQ         R12, R10
 	LEAQ         (R10)(R12*4), R13
 	LEAQ         (R10)(R11*1), R14
-	PREFETCHT1   (R14)
-	LEAQ         (R14)(R12*2), R14
-	PREFETCHT1   (R14)
-	LEAQ         (R14)(R12*2), R14
-	PREFETCHT1   (R14)
-	LEAQ         (R14)(R12*2), R14
-	PREFETCHT1   (R14)
 	VMOVUPS      (R10), Y8
 	VPSHUFB      constant43<>+0(SB), Y8, Y8
 	VMOVUPS      (R10)(R12*2), Y9
@@ -2448,6 +2444,8 @@ loop2:
 	VPUNPCKHBW   Y11, Y9, Y9
 	VPUNPCKLWD   Y12, Y10, Y11
 	VANDPS       constant37<>+0(SB), Y11, Y13
+	PREFETCHT1   (R14)
+	LEAQ         (R14)(R12*2), R14
 	VPADDB       (AX), Y13, Y13
 	VBROADCASTSS (R8), Y14
 	VPMADDUBSW   Y14, Y13, Y13
@@ -2460,6 +2458,8 @@ loop2:
 	VPADDW       Y11, Y2, Y2
 	VPUNPCKHWD   Y12, Y10, Y10
 	VANDPS       constant37<>+0(SB), Y10, Y11
+	PREFETCHT1   (R14)
+	LEAQ         (R14)(R12*2), R14
 	VPADDB       128(AX), Y11, Y11
 	VBROADCASTSS (R8), Y12
 	VPMADDUBSW   Y12, Y11, Y11
@@ -2472,6 +2472,8 @@ loop2:
 	VPADDW       Y10, Y6, Y6
 	VPUNPCKLWD   Y9, Y8, Y10
 	VANDPS       constant37<>+0(SB), Y10, Y11
+	PREFETCHT1   (R14)
+	LEAQ         (R14)(R12*2), R14
 	VPADDB       32(AX), Y11, Y11
 	VBROADCASTSS (R8), Y12
 	VPMADDUBSW   Y12, Y11, Y11
@@ -2484,6 +2486,8 @@ loop2:
 	VPADDW       Y10, Y3, Y3
 	VPUNPCKHWD   Y9, Y8, Y8
 	VANDPS       constant37<>+0(SB), Y8, Y9
+	PREFETCHT1   (R14)
+	LEAQ         (R14)(R12*2), R14
 	VPADDB       160(AX), Y9, Y9
 	VBROADCASTSS (R8), Y10
 	VPMADDUBSW   Y10, Y9, Y9
@@ -2652,13 +2656,6 @@ TEXT ·awqDecodeBytesAVX2(SB), $320-104
 loop1:
 	LEAQ       (DI)(R10*4), R11
 	LEAQ       (DI)(R8*1), R12
-	PREFETCHT1 (R12)
-	LEAQ       (R12)(R10*2), R12
-	PREFETCHT1 (R12)
-	LEAQ       (R12)(R10*2), R12
-	PREFETCHT1 (R12)
-	LEAQ       (R12)(R10*2), R12
-	PREFETCHT1 (R12)
 	VMOVUPS    (DI), Y0
 	VPSHUFB    constant43<>+0(SB), Y0, Y0
 	VMOVUPS    (DI)(R10*2), Y1
@@ -2673,6 +2670,8 @@ loop1:
 	VPUNPCKHBW Y3, Y1, Y1
 	VPUNPCKLWD Y4, Y2, Y3
 	VANDPS     constant37<>+0(SB), Y3, Y5
+	PREFETCHT1 (R12)
+	LEAQ       (R12)(R10*2), R12
 	VPADDB     (CX), Y5, Y5
 	VMOVUPS    Y5, (AX)
 	VPSRLD     $0x04, Y3, Y3
@@ -2681,6 +2680,8 @@ loop1:
 	VMOVUPS    Y3, (DX)
 	VPUNPCKHWD Y4, Y2, Y2
 	VANDPS     constant37<>+0(SB), Y2, Y3
+	PREFETCHT1 (R12)
+	LEAQ       (R12)(R10*2), R12
 	VPADDB     128(CX), Y3, Y3
 	VMOVUPS    Y3, (BX)
 	VPSRLD     $0x04, Y2, Y2
@@ -2689,6 +2690,8 @@ loop1:
 	VMOVUPS    Y2, (SI)
 	VPUNPCKLWD Y1, Y0, Y2
 	VANDPS     constant37<>+0(SB), Y2, Y3
+	PREFETCHT1 (R12)
+	LEAQ       (R12)(R10*2), R12
 	VPADDB     32(CX), Y3, Y3
 	VMOVUPS    Y3, 32(AX)
 	VPSRLD     $0x04, Y2, Y2
@@ -2697,6 +2700,8 @@ loop1:
 	VMOVUPS    Y2, 32(DX)
 	VPUNPCKHWD Y1, Y0, Y0
 	VANDPS     constant37<>+0(SB), Y0, Y1
+	PREFETCHT1 (R12)
+	LEAQ       (R12)(R10*2), R12
 	VPADDB     160(CX), Y1, Y1
 	VMOVUPS    Y1, 32(BX)
 	VPSRLD     $0x04, Y0, Y0
@@ -2710,13 +2715,6 @@ loop1:
 	ADDQ       R10, DI
 	LEAQ       (DI)(R10*4), R11
 	LEAQ       (DI)(R8*1), R12
-	PREFETCHT1 (R12)
-	LEAQ       (R12)(R10*2), R12
-	PREFETCHT1 (R12)
-	LEAQ       (R12)(R10*2), R12
-	PREFETCHT1 (R12)
-	LEAQ       (R12)(R10*2), R12
-	PREFETCHT1 (R12)
 	VMOVUPS    (DI), Y0
 	VPSHUFB    constant43<>+0(SB), Y0, Y0
 	VMOVUPS    (DI)(R10*2), Y1
@@ -2731,6 +2729,8 @@ loop1:
 	VPUNPCKHBW Y3, Y1, Y1
 	VPUNPCKLWD Y4, Y2, Y3
 	VANDPS     constant37<>+0(SB), Y3, Y5
+	PREFETCHT1 (R12)
+	LEAQ       (R12)(R10*2), R12
 	VPADDB     (CX), Y5, Y5
 	VMOVUPS    Y5, (AX)
 	VPSRLD     $0x04, Y3, Y3
@@ -2739,6 +2739,8 @@ loop1:
 	VMOVUPS    Y3, (DX)
 	VPUNPCKHWD Y4, Y2, Y2
 	VANDPS     constant37<>+0(SB), Y2, Y3
+	PREFETCHT1 (R12)
+	LEAQ       (R12)(R10*2), R12
 	VPADDB     128(CX), Y3, Y3
 	VMOVUPS    Y3, (BX)
 	VPSRLD     $0x04, Y2, Y2
@@ -2747,6 +2749,8 @@ loop1:
 	VMOVUPS    Y2, (SI)
 	VPUNPCKLWD Y1, Y0, Y2
 	VANDPS     constant37<>+0(SB), Y2, Y3
+	PREFETCHT1 (R12)
+	LEAQ       (R12)(R10*2), R12
 	VPADDB     32(CX), Y3, Y3
 	VMOVUPS    Y3, 32(AX)
 	VPSRLD     $0x04, Y2, Y2
@@ -2755,6 +2759,8 @@ loop1:
 	VMOVUPS    Y2, 32(DX)
 	VPUNPCKHWD Y1, Y0, Y0
 	VANDPS     constant37<>+0(SB), Y0, Y1
+	PREFETCHT1 (R12)
+	LEAQ       (R12)(R10*2), R12
 	VPADDB     160(CX), Y1, Y1
 	VMOVUPS    Y1, 32(BX)
 	VPSRLD     $0x04, Y0, Y0
@@ -3365,9 +3371,6 @@ TEXT ·decodeFloatsMXAVX2(SB), NOSPLIT, $0-104
 	JL   done1
 
 loop1:
-	PREFETCHT1     (DX)
-	PREFETCHT1     64(DX)
-	ADDQ           $0x00000080, DX
 	VBROADCASTF128 (BX), Y0
 	VINSERTF128    $0x01, (DI)(SI*1), Y0, Y0
 	VBROADCASTF128 (BX)(SI*1), Y1
@@ -3385,6 +3388,7 @@ loop1:
 	VPUNPCKLQDQ    Y1, Y0, Y2
 	VPUNPCKHQDQ    Y1, Y0, Y0
 	VMOVUPS        (CX), Y1
+	PREFETCHT1     (DX)
 	VPSHUFB        constant58<>+0(SB), Y6, Y3
 	VANDPS         constant37<>+0(SB), Y3, Y5
 	VMOVUPS        constant56<>+0(SB), Y6
@@ -3469,6 +3473,7 @@ loop1:
 	VMOVUPS        Y1, 448(AX)
 	ADDQ           $0x00000200, AX
 	VMOVUPS        (CX), Y1
+	PREFETCHT1     64(DX)
 	VPSHUFB        constant58<>+0(SB), Y2, Y2
 	VANDPS         constant37<>+0(SB), Y2, Y3
 	VMOVUPS        constant56<>+0(SB), Y4
@@ -3553,6 +3558,7 @@ loop1:
 	VMOVUPS        Y0, 448(AX)
 	ADDQ           $0x00000200, AX
 	ADDQ           $0x00000040, CX
+	ADDQ           $0x00000080, DX
 	ADDQ           pieceStride+80(FP), BX
 	ADDQ           pieceStride+80(FP), DI
 	ADDQ           pieceStride+80(FP), R8
@@ -3614,9 +3620,6 @@ TEXT ·intDirectMXAVX2(SB), NOSPLIT, $0-152
 	JL      done2
 
 loop2:
-	PREFETCHT1     (DX)
-	PREFETCHT1     64(DX)
-	ADDQ           $0x00000080, DX
 	VBROADCASTF128 (BX), Y3
 	VINSERTF128    $0x01, (DI)(SI*1), Y3, Y3
 	VBROADCASTF128 (BX)(SI*1), Y4
@@ -3634,6 +3637,7 @@ loop2:
 	VPUNPCKLQDQ    Y4, Y3, Y5
 	VPUNPCKHQDQ    Y4, Y3, Y3
 	VBROADCASTSS   32(AX), Y4
+	PREFETCHT1     (DX)
 	VANDPS         Y2, Y9, Y6
 	VPSHUFB        Y6, Y1, Y6
 	VBROADCASTSS   (AX), Y8
@@ -3656,6 +3660,7 @@ loop2:
 	VBROADCASTSS   12(AX), Y7
 	VPMADDUBSW     Y7, Y6, Y6
 	VPADDW         Y6, Y4, Y4
+	PREFETCHT1     64(DX)
 	VANDPS         Y2, Y5, Y6
 	VPSHUFB        Y6, Y1, Y6
 	VBROADCASTSS   16(AX), Y7
@@ -3685,6 +3690,7 @@ loop2:
 	VFMADD231PS    Y4, Y3, Y0
 	ADDQ           $0x00000040, CX
 	ADDQ           $0x00000028, AX
+	ADDQ           $0x00000080, DX
 	ADDQ           pieceStride+128(FP), BX
 	ADDQ           pieceStride+128(FP), DI
 	ADDQ           pieceStride+128(FP), R8
@@ -3726,9 +3732,6 @@ skip1:
 	JL      done4
 
 loop4:
-	PREFETCHT1     (BX)
-	PREFETCHT1     64(BX)
-	ADDQ           $0x00000080, BX
 	VBROADCASTF128 (SI), Y4
 	VINSERTF128    $0x01, (R8)(DI*1), Y4, Y4
 	VBROADCASTF128 (SI)(DI*1), Y5
@@ -3747,6 +3750,7 @@ loop4:
 	VPUNPCKHQDQ    Y5, Y4, Y4
 	VBROADCASTSS   32(AX), Y5
 	VBROADCASTSS   32(DX), Y7
+	PREFETCHT1     (BX)
 	VANDPS         Y3, Y10, Y9
 	VPSHUFB        Y9, Y2, Y9
 	VBROADCASTSS   (AX), Y11
@@ -3781,6 +3785,7 @@ loop4:
 	VBROADCASTSS   12(DX), Y9
 	VPMADDUBSW     Y9, Y8, Y8
 	VPADDW         Y8, Y7, Y7
+	PREFETCHT1     64(BX)
 	VANDPS         Y3, Y6, Y8
 	VPSHUFB        Y8, Y2, Y8
 	VBROADCASTSS   16(AX), Y9
@@ -3828,6 +3833,7 @@ loop4:
 	ADDQ           $0x00000040, CX
 	ADDQ           $0x00000028, AX
 	ADDQ           $0x00000028, DX
+	ADDQ           $0x00000080, BX
 	ADDQ           pieceStride+128(FP), SI
 	ADDQ           pieceStride+128(FP), R8
 	ADDQ           pieceStride+128(FP), R9
@@ -3869,9 +3875,6 @@ skip3:
 	JL      done6
 
 loop6:
-	PREFETCHT1     (SI)
-	PREFETCHT1     64(SI)
-	ADDQ           $0x00000080, SI
 	VBROADCASTF128 (DI), Y2
 	VINSERTF128    $0x01, (R9)(R8*1), Y2, Y2
 	VBROADCASTF128 (DI)(R8*1), Y3
@@ -3891,6 +3894,7 @@ loop6:
 	VBROADCASTSS   32(AX), Y3
 	VBROADCASTSS   32(DX), Y5
 	VBROADCASTSS   32(BX), Y7
+	PREFETCHT1     (SI)
 	VANDPS         Y1, Y8, Y9
 	VPSHUFB        Y9, Y0, Y9
 	VBROADCASTSS   (AX), Y10
@@ -3937,6 +3941,7 @@ loop6:
 	VBROADCASTSS   12(BX), Y8
 	VPMADDUBSW     Y8, Y6, Y6
 	VPADDW         Y6, Y7, Y7
+	PREFETCHT1     64(SI)
 	VANDPS         Y1, Y4, Y6
 	VPSHUFB        Y6, Y0, Y6
 	VBROADCASTSS   16(AX), Y8
@@ -4010,6 +4015,7 @@ loop6:
 	ADDQ           $0x00000028, AX
 	ADDQ           $0x00000028, DX
 	ADDQ           $0x00000028, BX
+	ADDQ           $0x00000080, SI
 	ADDQ           pieceStride+128(FP), DI
 	ADDQ           pieceStride+128(FP), R9
 	ADDQ           pieceStride+128(FP), R10
@@ -4047,9 +4053,6 @@ skip5:
 	JL      done8
 
 loop8:
-	PREFETCHT1     (DI)
-	PREFETCHT1     64(DI)
-	ADDQ           $0x00000080, DI
 	VBROADCASTF128 (R8), Y2
 	VINSERTF128    $0x01, (R10)(R9*1), Y2, Y2
 	VBROADCASTF128 (R8)(R9*1), Y3
@@ -4070,6 +4073,7 @@ loop8:
 	VBROADCASTSS   32(DX), Y5
 	VBROADCASTSS   32(BX), Y7
 	VBROADCASTSS   32(SI), Y9
+	PREFETCHT1     (DI)
 	VANDPS         Y1, Y8, Y10
 	VPSHUFB        Y10, Y0, Y10
 	VBROADCASTSS   (AX), Y11
@@ -4128,6 +4132,7 @@ loop8:
 	VBROADCASTSS   12(SI), Y8
 	VPMADDUBSW     Y8, Y6, Y6
 	VPADDW         Y6, Y9, Y9
+	PREFETCHT1     64(DI)
 	VANDPS         Y1, Y4, Y6
 	VPSHUFB        Y6, Y0, Y6
 	VBROADCASTSS   16(AX), Y8
@@ -4221,6 +4226,7 @@ loop8:
 	ADDQ           $0x00000028, DX
 	ADDQ           $0x00000028, BX
 	ADDQ           $0x00000028, SI
+	ADDQ           $0x00000080, DI
 	ADDQ           pieceStride+128(FP), R8
 	ADDQ           pieceStride+128(FP), R10
 	ADDQ           pieceStride+128(FP), R11
@@ -4256,9 +4262,6 @@ TEXT ·floatDirectMXAVX2(SB), NOSPLIT, $0-152
 	JL   done2
 
 loop2:
-	PREFETCHT1     (DX)
-	PREFETCHT1     64(DX)
-	ADDQ           $0x00000080, DX
 	VBROADCASTF128 (BX), Y0
 	VINSERTF128    $0x01, (DI)(SI*1), Y0, Y0
 	VBROADCASTF128 (BX)(SI*1), Y1
@@ -4275,6 +4278,7 @@ loop2:
 	VPUNPCKHDQ     Y3, Y2, Y1
 	VPUNPCKLQDQ    Y1, Y0, Y2
 	VPUNPCKHQDQ    Y1, Y0, Y0
+	PREFETCHT1     (DX)
 	VPSHUFB        constant58<>+0(SB), Y6, Y1
 	VANDPS         constant37<>+0(SB), Y1, Y3
 	VMOVUPS        constant56<>+0(SB), Y5
@@ -4359,6 +4363,7 @@ loop2:
 	MOVQ           sums_base+0(FP), R10
 	VFMADD213PS    (R10), Y1, Y9
 	VMOVUPS        Y9, (R10)
+	PREFETCHT1     64(DX)
 	VPSHUFB        constant58<>+0(SB), Y2, Y1
 	VANDPS         constant37<>+0(SB), Y1, Y2
 	VMOVUPS        constant56<>+0(SB), Y3
@@ -4445,6 +4450,7 @@ loop2:
 	VMOVUPS        Y7, (R10)
 	ADDQ           $0x00000040, CX
 	ADDQ           $0x00000080, AX
+	ADDQ           $0x00000080, DX
 	ADDQ           pieceStride+128(FP), BX
 	ADDQ           pieceStride+128(FP), DI
 	ADDQ           pieceStride+128(FP), R8
@@ -4476,9 +4482,6 @@ skip1:
 	JL   done4
 
 loop4:
-	PREFETCHT1     (BX)
-	PREFETCHT1     64(BX)
-	ADDQ           $0x00000080, BX
 	VBROADCASTF128 (SI), Y0
 	VINSERTF128    $0x01, (R8)(DI*1), Y0, Y0
 	VBROADCASTF128 (SI)(DI*1), Y1
@@ -4495,6 +4498,7 @@ loop4:
 	VPUNPCKHDQ     Y3, Y2, Y1
 	VPUNPCKLQDQ    Y1, Y0, Y2
 	VPUNPCKHQDQ    Y1, Y0, Y0
+	PREFETCHT1     (BX)
 	VPSHUFB        constant58<>+0(SB), Y6, Y1
 	VANDPS         constant37<>+0(SB), Y1, Y3
 	VMOVUPS        constant56<>+0(SB), Y5
@@ -4616,6 +4620,7 @@ loop4:
 	LEAQ           (R11)(R12*4), R11
 	VFMADD213PS    (R11), Y1, Y9
 	VMOVUPS        Y9, (R11)
+	PREFETCHT1     64(BX)
 	VPSHUFB        constant58<>+0(SB), Y2, Y1
 	VANDPS         constant37<>+0(SB), Y1, Y2
 	VMOVUPS        constant56<>+0(SB), Y3
@@ -4740,6 +4745,7 @@ loop4:
 	ADDQ           $0x00000040, CX
 	ADDQ           $0x00000080, AX
 	ADDQ           $0x00000080, DX
+	ADDQ           $0x00000080, BX
 	ADDQ           pieceStride+128(FP), SI
 	ADDQ           pieceStride+128(FP), R8
 	ADDQ           pieceStride+128(FP), R9
@@ -5777,9 +5783,6 @@ TEXT ·decodeFloatsNVAVX2(SB), NOSPLIT, $0-104
 	JL   done1
 
 loop1:
-	PREFETCHT1     (DX)
-	PREFETCHT1     64(DX)
-	ADDQ           $0x00000080, DX
 	VBROADCASTF128 (BX), Y0
 	VINSERTF128    $0x01, (DI)(SI*1), Y0, Y0
 	VBROADCASTF128 (BX)(SI*1), Y1
@@ -5797,6 +5800,7 @@ loop1:
 	VPUNPCKLQDQ    Y1, Y0, Y2
 	VPUNPCKHQDQ    Y1, Y0, Y0
 	VMOVUPS        (CX), Y1
+	PREFETCHT1     (DX)
 	VPSHUFB        constant58<>+0(SB), Y6, Y3
 	VANDPS         constant37<>+0(SB), Y3, Y5
 	VMOVUPS        constant56<>+0(SB), Y6
@@ -5881,6 +5885,7 @@ loop1:
 	VMOVUPS        Y1, 448(AX)
 	ADDQ           $0x00000200, AX
 	VMOVUPS        64(CX), Y1
+	PREFETCHT1     64(DX)
 	VPSHUFB        constant58<>+0(SB), Y2, Y2
 	VANDPS         constant37<>+0(SB), Y2, Y3
 	VMOVUPS        constant56<>+0(SB), Y4
@@ -5965,6 +5970,7 @@ loop1:
 	VMOVUPS        Y0, 448(AX)
 	ADDQ           $0x00000200, AX
 	ADDQ           $0x00000080, CX
+	ADDQ           $0x00000080, DX
 	ADDQ           pieceStride+80(FP), BX
 	ADDQ           pieceStride+80(FP), DI
 	ADDQ           pieceStride+80(FP), R8
@@ -6002,9 +6008,6 @@ TEXT ·intDirectNVAVX2(SB), NOSPLIT, $0-152
 	JL      done2
 
 loop2:
-	PREFETCHT1     (DX)
-	PREFETCHT1     64(DX)
-	ADDQ           $0x00000080, DX
 	VBROADCASTF128 (BX), Y3
 	VINSERTF128    $0x01, (DI)(SI*1), Y3, Y3
 	VBROADCASTF128 (BX)(SI*1), Y4
@@ -6022,6 +6025,7 @@ loop2:
 	VPUNPCKLQDQ    Y4, Y3, Y5
 	VPUNPCKHQDQ    Y4, Y3, Y3
 	VBROADCASTSS   16(AX), Y4
+	PREFETCHT1     (DX)
 	VANDPS         Y2, Y9, Y6
 	VPSHUFB        Y6, Y1, Y6
 	VBROADCASTSS   (AX), Y8
@@ -6050,6 +6054,7 @@ loop2:
 	VMULPS         (CX), Y6, Y6
 	VFMADD231PS    Y4, Y6, Y0
 	VBROADCASTSS   40(AX), Y4
+	PREFETCHT1     64(DX)
 	VANDPS         Y2, Y5, Y6
 	VPSHUFB        Y6, Y1, Y6
 	VBROADCASTSS   24(AX), Y7
@@ -6079,6 +6084,7 @@ loop2:
 	VFMADD231PS    Y4, Y3, Y0
 	ADDQ           $0x00000080, CX
 	ADDQ           $0x00000030, AX
+	ADDQ           $0x00000080, DX
 	ADDQ           pieceStride+128(FP), BX
 	ADDQ           pieceStride+128(FP), DI
 	ADDQ           pieceStride+128(FP), R8
@@ -6120,9 +6126,6 @@ skip1:
 	JL      done4
 
 loop4:
-	PREFETCHT1     (BX)
-	PREFETCHT1     64(BX)
-	ADDQ           $0x00000080, BX
 	VBROADCASTF128 (SI), Y4
 	VINSERTF128    $0x01, (R8)(DI*1), Y4, Y4
 	VBROADCASTF128 (SI)(DI*1), Y5
@@ -6141,6 +6144,7 @@ loop4:
 	VPUNPCKHQDQ    Y5, Y4, Y4
 	VBROADCASTSS   16(AX), Y5
 	VBROADCASTSS   16(DX), Y7
+	PREFETCHT1     (BX)
 	VANDPS         Y3, Y10, Y9
 	VPSHUFB        Y9, Y2, Y9
 	VBROADCASTSS   (AX), Y11
@@ -6187,6 +6191,7 @@ loop4:
 	VFMADD231PS    Y7, Y5, Y1
 	VBROADCASTSS   40(AX), Y5
 	VBROADCASTSS   40(DX), Y7
+	PREFETCHT1     64(BX)
 	VANDPS         Y3, Y6, Y8
 	VPSHUFB        Y8, Y2, Y8
 	VBROADCASTSS   24(AX), Y9
@@ -6234,6 +6239,7 @@ loop4:
 	ADDQ           $0x00000080, CX
 	ADDQ           $0x00000030, AX
 	ADDQ           $0x00000030, DX
+	ADDQ           $0x00000080, BX
 	ADDQ           pieceStride+128(FP), SI
 	ADDQ           pieceStride+128(FP), R8
 	ADDQ           pieceStride+128(FP), R9
@@ -6275,9 +6281,6 @@ skip3:
 	JL      done6
 
 loop6:
-	PREFETCHT1     (SI)
-	PREFETCHT1     64(SI)
-	ADDQ           $0x00000080, SI
 	VBROADCASTF128 (DI), Y2
 	VINSERTF128    $0x01, (R9)(R8*1), Y2, Y2
 	VBROADCASTF128 (DI)(R8*1), Y3
@@ -6297,6 +6300,7 @@ loop6:
 	VBROADCASTSS   16(AX), Y3
 	VBROADCASTSS   16(DX), Y5
 	VBROADCASTSS   16(BX), Y7
+	PREFETCHT1     (SI)
 	VANDPS         Y1, Y8, Y9
 	VPSHUFB        Y9, Y0, Y9
 	VBROADCASTSS   (AX), Y10
@@ -6369,6 +6373,7 @@ loop6:
 	VBROADCASTSS   40(AX), Y3
 	VBROADCASTSS   40(DX), Y5
 	VBROADCASTSS   40(BX), Y6
+	PREFETCHT1     64(SI)
 	VANDPS         Y1, Y4, Y7
 	VPSHUFB        Y7, Y0, Y7
 	VBROADCASTSS   24(AX), Y8
@@ -6442,6 +6447,7 @@ loop6:
 	ADDQ           $0x00000030, AX
 	ADDQ           $0x00000030, DX
 	ADDQ           $0x00000030, BX
+	ADDQ           $0x00000080, SI
 	ADDQ           pieceStride+128(FP), DI
 	ADDQ           pieceStride+128(FP), R9
 	ADDQ           pieceStride+128(FP), R10
@@ -6479,9 +6485,6 @@ skip5:
 	JL      done8
 
 loop8:
-	PREFETCHT1     (DI)
-	PREFETCHT1     64(DI)
-	ADDQ           $0x00000080, DI
 	VBROADCASTF128 (R8), Y2
 	VINSERTF128    $0x01, (R10)(R9*1), Y2, Y2
 	VBROADCASTF128 (R8)(R9*1), Y3
@@ -6502,6 +6505,7 @@ loop8:
 	VBROADCASTSS   16(DX), Y5
 	VBROADCASTSS   16(BX), Y7
 	VBROADCASTSS   16(SI), Y9
+	PREFETCHT1     (DI)
 	VANDPS         Y1, Y8, Y10
 	VPSHUFB        Y10, Y0, Y10
 	VBROADCASTSS   (AX), Y11
@@ -6594,6 +6598,7 @@ loop8:
 	VBROADCASTSS   40(DX), Y5
 	VBROADCASTSS   40(BX), Y6
 	VBROADCASTSS   40(SI), Y7
+	PREFETCHT1     64(DI)
 	VANDPS         Y1, Y4, Y8
 	VPSHUFB        Y8, Y0, Y8
 	VBROADCASTSS   24(AX), Y9
@@ -6687,6 +6692,7 @@ loop8:
 	ADDQ           $0x00000030, DX
 	ADDQ           $0x00000030, BX
 	ADDQ           $0x00000030, SI
+	ADDQ           $0x00000080, DI
 	ADDQ           pieceStride+128(FP), R8
 	ADDQ           pieceStride+128(FP), R10
 	ADDQ           pieceStride+128(FP), R11
@@ -6722,9 +6728,6 @@ TEXT ·floatDirectNVAVX2(SB), NOSPLIT, $0-152
 	JL   done2
 
 loop2:
-	PREFETCHT1     (DX)
-	PREFETCHT1     64(DX)
-	ADDQ           $0x00000080, DX
 	VBROADCASTF128 (BX), Y0
 	VINSERTF128    $0x01, (DI)(SI*1), Y0, Y0
 	VBROADCASTF128 (BX)(SI*1), Y1
@@ -6741,6 +6744,7 @@ loop2:
 	VPUNPCKHDQ     Y3, Y2, Y1
 	VPUNPCKLQDQ    Y1, Y0, Y2
 	VPUNPCKHQDQ    Y1, Y0, Y0
+	PREFETCHT1     (DX)
 	VPSHUFB        constant58<>+0(SB), Y6, Y1
 	VANDPS         constant37<>+0(SB), Y1, Y3
 	VMOVUPS        constant56<>+0(SB), Y5
@@ -6825,6 +6829,7 @@ loop2:
 	MOVQ           sums_base+0(FP), R10
 	VFMADD213PS    (R10), Y1, Y9
 	VMOVUPS        Y9, (R10)
+	PREFETCHT1     64(DX)
 	VPSHUFB        constant58<>+0(SB), Y2, Y1
 	VANDPS         constant37<>+0(SB), Y1, Y2
 	VMOVUPS        constant56<>+0(SB), Y3
@@ -6911,6 +6916,7 @@ loop2:
 	VMOVUPS        Y7, (R10)
 	ADDQ           $0x00000080, CX
 	ADDQ           $0x00000080, AX
+	ADDQ           $0x00000080, DX
 	ADDQ           pieceStride+128(FP), BX
 	ADDQ           pieceStride+128(FP), DI
 	ADDQ           pieceStride+128(FP), R8
@@ -6942,9 +6948,6 @@ skip1:
 	JL   done4
 
 loop4:
-	PREFETCHT1     (BX)
-	PREFETCHT1     64(BX)
-	ADDQ           $0x00000080, BX
 	VBROADCASTF128 (SI), Y0
 	VINSERTF128    $0x01, (R8)(DI*1), Y0, Y0
 	VBROADCASTF128 (SI)(DI*1), Y1
@@ -6961,6 +6964,7 @@ loop4:
 	VPUNPCKHDQ     Y3, Y2, Y1
 	VPUNPCKLQDQ    Y1, Y0, Y2
 	VPUNPCKHQDQ    Y1, Y0, Y0
+	PREFETCHT1     (BX)
 	VPSHUFB        constant58<>+0(SB), Y6, Y1
 	VANDPS         constant37<>+0(SB), Y1, Y3
 	VMOVUPS        constant56<>+0(SB), Y5
@@ -7082,6 +7086,7 @@ loop4:
 	LEAQ           (R11)(R12*4), R11
 	VFMADD213PS    (R11), Y1, Y9
 	VMOVUPS        Y9, (R11)
+	PREFETCHT1     64(BX)
 	VPSHUFB        constant58<>+0(SB), Y2, Y1
 	VANDPS         constant37<>+0(SB), Y1, Y2
 	VMOVUPS        constant56<>+0(SB), Y3
@@ -7206,6 +7211,7 @@ loop4:
 	ADDQ           $0x00000080, CX
 	ADDQ           $0x00000080, AX
 	ADDQ           $0x00000080, DX
+	ADDQ           $0x00000080, BX
 	ADDQ           pieceStride+128(FP), SI
 	ADDQ           pieceStride+128(FP), R8
 	ADDQ           pieceStride+128(FP), R9

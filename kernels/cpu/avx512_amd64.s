@@ -1392,205 +1392,197 @@ TEXT ·awqDecodePairsAVX512(SB), $576-128
 	VMOVUPS constant3<>+0(SB), Z1
 	MOVQ    zeros_base+64(FP), R10
 	MOVQ    scales_base+96(FP), R11
-	VMOVUPS (R10), Z2
-	VPSLLD  $0x0b, Z2, Z2
-	VORPS   constant4<>+0(SB), Z2, Z2
-	VANDPS  constant5<>+0(SB), Z2, Z3
-	VMULPS  (R11), Z3, Z3
-	VMOVUPS Z3, (SI)
-	VANDPS  constant6<>+0(SB), Z2, Z3
-	VMULPS  128(R11), Z3, Z3
-	VMOVUPS Z3, 128(SI)
-	VANDPS  constant7<>+0(SB), Z2, Z2
-	VMULPS  256(R11), Z2, Z2
-	VMOVUPS Z2, 256(SI)
-	VMOVUPS (R10), Z2
-	VPSRLD  $0x01, Z2, Z2
-	VORPS   constant4<>+0(SB), Z2, Z2
-	VANDPS  constant5<>+0(SB), Z2, Z3
-	VMULPS  384(R11), Z3, Z3
-	VMOVUPS Z3, 384(SI)
-	VANDPS  constant6<>+0(SB), Z2, Z3
-	VMULPS  64(R11), Z3, Z3
-	VMOVUPS Z3, 64(SI)
-	VANDPS  constant7<>+0(SB), Z2, Z2
-	VMULPS  192(R11), Z2, Z2
-	VMOVUPS Z2, 192(SI)
-	VMOVUPS (R10), Z2
-	VPSRLD  $0x0d, Z2, Z2
-	VORPS   constant4<>+0(SB), Z2, Z2
-	VANDPS  constant5<>+0(SB), Z2, Z3
-	VMULPS  320(R11), Z3, Z3
-	VMOVUPS Z3, 320(SI)
-	VANDPS  constant6<>+0(SB), Z2, Z2
-	VMULPS  448(R11), Z2, Z2
-	VMOVUPS Z2, 448(SI)
+	VMOVUPS (R11), Z2
+	VMOVUPS 64(R11), Z3
+	VMOVUPS 128(R11), Z4
+	VMOVUPS 192(R11), Z5
+	VMOVUPS 256(R11), Z6
+	VMOVUPS 320(R11), Z7
+	VMOVUPS 384(R11), Z8
+	VMOVUPS 448(R11), Z9
+	VMOVUPS (R10), Z10
+	VPSLLD  $0x0b, Z10, Z10
+	VORPS   constant4<>+0(SB), Z10, Z10
+	VANDPS  constant5<>+0(SB), Z10, Z11
+	VMULPS  (R11), Z11, Z11
+	VMOVUPS Z11, (SI)
+	VANDPS  constant6<>+0(SB), Z10, Z11
+	VMULPS  128(R11), Z11, Z11
+	VMOVUPS Z11, 128(SI)
+	VANDPS  constant7<>+0(SB), Z10, Z10
+	VMULPS  256(R11), Z10, Z10
+	VMOVUPS Z10, 256(SI)
+	VMOVUPS (R10), Z10
+	VPSRLD  $0x01, Z10, Z10
+	VORPS   constant4<>+0(SB), Z10, Z10
+	VANDPS  constant5<>+0(SB), Z10, Z11
+	VMULPS  384(R11), Z11, Z11
+	VMOVUPS Z11, 384(SI)
+	VANDPS  constant6<>+0(SB), Z10, Z11
+	VMULPS  64(R11), Z11, Z11
+	VMOVUPS Z11, 64(SI)
+	VANDPS  constant7<>+0(SB), Z10, Z10
+	VMULPS  192(R11), Z10, Z10
+	VMOVUPS Z10, 192(SI)
+	VMOVUPS (R10), Z10
+	VPSRLD  $0x0d, Z10, Z10
+	VORPS   constant4<>+0(SB), Z10, Z10
+	VANDPS  constant5<>+0(SB), Z10, Z11
+	VMULPS  320(R11), Z11, Z11
+	VMOVUPS Z11, 320(SI)
+	VANDPS  constant6<>+0(SB), Z10, Z10
+	VMULPS  448(R11), Z10, Z10
+	VMOVUPS Z10, 448(SI)
 	MOVQ    pieces+120(FP), R10
 	SUBQ    $0x00000001, R10
 	JL      done1
 
 loop1:
-	MOVQ $0x00000004, R12
-	SUBQ $0x00000001, R12
+	MOVQ $0x00000004, R11
+	SUBQ $0x00000001, R11
 	JL   done2
 
 loop2:
-	MOVQ $0x00000004, R13
-	SUBQ $0x00000001, R13
+	MOVQ $0x00000004, R12
+	SUBQ $0x00000001, R12
 	JL   done3
 
 loop3:
-	LEAQ         (DI)(R8*4), R14
+	LEAQ         (DI)(R8*4), R13
 	PREFETCHT1   (DI)(R9*1)
-	VMOVUPS      (DI), Z2
-	VPSLLD       $0x0b, Z2, Z2
-	VORPS        constant4<>+0(SB), Z2, Z2
-	VANDPS       constant5<>+0(SB), Z2, Z3
-	VMOVUPS      (R11), Z4
-	VFMSUB213PS  (SI), Z4, Z3
-	VMOVUPS      Z3, Z4
-	VFMADD231PS  Z0, Z3, Z4
-	VFNMADD231PS Z0, Z3, Z4
-	VANDPS       constant6<>+0(SB), Z2, Z3
-	VMOVUPS      128(R11), Z5
-	VFMSUB213PS  128(SI), Z5, Z3
-	VMOVUPS      Z3, Z5
-	VFMADD231PS  Z0, Z3, Z5
-	VFNMADD231PS Z0, Z3, Z5
-	VANDPS       constant7<>+0(SB), Z2, Z2
-	VMOVUPS      256(R11), Z3
-	VFMSUB213PS  256(SI), Z3, Z2
-	VMOVUPS      Z2, Z3
-	VFMADD231PS  Z0, Z2, Z3
-	VFNMADD231PS Z0, Z2, Z3
-	VMOVUPS      (DI), Z2
-	VPSRLD       $0x01, Z2, Z2
-	VORPS        constant4<>+0(SB), Z2, Z2
-	VANDPS       constant5<>+0(SB), Z2, Z6
-	VMOVUPS      384(R11), Z7
-	VFMSUB213PS  384(SI), Z7, Z6
-	VMOVUPS      Z6, Z7
-	VFMADD231PS  Z0, Z6, Z7
-	VFNMADD231PS Z0, Z6, Z7
-	VANDPS       constant6<>+0(SB), Z2, Z6
-	VMOVUPS      64(R11), Z8
-	VFMSUB213PS  64(SI), Z8, Z6
-	VMOVUPS      Z6, Z8
-	VFMADD231PS  Z0, Z6, Z8
-	VFNMADD231PS Z0, Z6, Z8
-	VANDPS       constant7<>+0(SB), Z2, Z2
-	VMOVUPS      192(R11), Z6
-	VFMSUB213PS  192(SI), Z6, Z2
-	VMOVUPS      Z2, Z6
-	VFMADD231PS  Z0, Z2, Z6
-	VFNMADD231PS Z0, Z2, Z6
-	VMOVUPS      (DI), Z2
-	VPSRLD       $0x0d, Z2, Z2
-	VORPS        constant4<>+0(SB), Z2, Z2
-	VANDPS       constant5<>+0(SB), Z2, Z9
-	VMOVUPS      320(R11), Z10
-	VFMSUB213PS  320(SI), Z10, Z9
-	VMOVUPS      Z9, Z10
-	VFMADD231PS  Z0, Z9, Z10
-	VFNMADD231PS Z0, Z9, Z10
-	VANDPS       constant6<>+0(SB), Z2, Z2
-	VMOVUPS      448(R11), Z9
-	VFMSUB213PS  448(SI), Z9, Z2
-	VMOVUPS      Z2, Z9
-	VFMADD231PS  Z0, Z2, Z9
-	VFNMADD231PS Z0, Z2, Z9
-	PREFETCHT1   (R14)(R9*1)
-	VMOVUPS      (R14), Z2
-	VPSLLD       $0x0b, Z2, Z2
-	VORPS        constant4<>+0(SB), Z2, Z2
-	VANDPS       constant5<>+0(SB), Z2, Z11
-	VMOVUPS      (R11), Z12
-	VFMSUB213PS  (SI), Z12, Z11
+	VMOVUPS      (DI), Z10
+	VPSLLD       $0x0b, Z10, Z10
+	VORPS        constant4<>+0(SB), Z10, Z10
+	VANDPS       constant5<>+0(SB), Z10, Z11
+	VFMSUB213PS  (SI), Z2, Z11
 	VMOVUPS      Z11, Z12
 	VFMADD231PS  Z0, Z11, Z12
 	VFNMADD231PS Z0, Z11, Z12
-	VPSHUFB      Z1, Z4, K1, Z12
-	VMOVUPS      Z12, (AX)
-	VANDPS       constant6<>+0(SB), Z2, Z4
-	VMOVUPS      128(R11), Z11
-	VFMSUB213PS  128(SI), Z11, Z4
-	VMOVUPS      Z4, Z11
-	VFMADD231PS  Z0, Z4, Z11
-	VFNMADD231PS Z0, Z4, Z11
-	VPSHUFB      Z1, Z5, K1, Z11
-	VMOVUPS      Z11, (AX)(CX*2)
-	VANDPS       constant7<>+0(SB), Z2, Z2
-	VMOVUPS      256(R11), Z4
-	VFMSUB213PS  256(SI), Z4, Z2
-	VMOVUPS      Z2, Z4
-	VFMADD231PS  Z0, Z2, Z4
-	VFNMADD231PS Z0, Z2, Z4
-	VPSHUFB      Z1, Z3, K1, Z4
-	VMOVUPS      Z4, (DX)(CX*1)
-	VMOVUPS      (R14), Z2
-	VPSRLD       $0x01, Z2, Z2
-	VORPS        constant4<>+0(SB), Z2, Z2
-	VANDPS       constant5<>+0(SB), Z2, Z3
-	VMOVUPS      384(R11), Z4
-	VFMSUB213PS  384(SI), Z4, Z3
-	VMOVUPS      Z3, Z4
-	VFMADD231PS  Z0, Z3, Z4
-	VFNMADD231PS Z0, Z3, Z4
-	VPSHUFB      Z1, Z7, K1, Z4
-	VMOVUPS      Z4, (BX)
-	VANDPS       constant6<>+0(SB), Z2, Z3
-	VMOVUPS      64(R11), Z4
-	VFMSUB213PS  64(SI), Z4, Z3
-	VMOVUPS      Z3, Z4
-	VFMADD231PS  Z0, Z3, Z4
-	VFNMADD231PS Z0, Z3, Z4
-	VPSHUFB      Z1, Z8, K1, Z4
-	VMOVUPS      Z4, (AX)(CX*1)
-	VANDPS       constant7<>+0(SB), Z2, Z2
-	VMOVUPS      192(R11), Z3
-	VFMSUB213PS  192(SI), Z3, Z2
-	VMOVUPS      Z2, Z3
-	VFMADD231PS  Z0, Z2, Z3
-	VFNMADD231PS Z0, Z2, Z3
-	VPSHUFB      Z1, Z6, K1, Z3
-	VMOVUPS      Z3, (DX)
-	VMOVUPS      (R14), Z2
-	VPSRLD       $0x0d, Z2, Z2
-	VORPS        constant4<>+0(SB), Z2, Z2
-	VANDPS       constant5<>+0(SB), Z2, Z3
-	VMOVUPS      320(R11), Z4
-	VFMSUB213PS  320(SI), Z4, Z3
-	VMOVUPS      Z3, Z4
-	VFMADD231PS  Z0, Z3, Z4
-	VFNMADD231PS Z0, Z3, Z4
-	VPSHUFB      Z1, Z10, K1, Z4
-	VMOVUPS      Z4, (DX)(CX*2)
-	VANDPS       constant6<>+0(SB), Z2, Z2
-	VMOVUPS      448(R11), Z3
-	VFMSUB213PS  448(SI), Z3, Z2
-	VMOVUPS      Z2, Z3
-	VFMADD231PS  Z0, Z2, Z3
-	VFNMADD231PS Z0, Z2, Z3
-	VPSHUFB      Z1, Z9, K1, Z3
-	VMOVUPS      Z3, (BX)(CX*1)
+	VANDPS       constant6<>+0(SB), Z10, Z11
+	VFMSUB213PS  128(SI), Z4, Z11
+	VMOVUPS      Z11, Z13
+	VFMADD231PS  Z0, Z11, Z13
+	VFNMADD231PS Z0, Z11, Z13
+	VANDPS       constant7<>+0(SB), Z10, Z10
+	VFMSUB213PS  256(SI), Z6, Z10
+	VMOVUPS      Z10, Z11
+	VFMADD231PS  Z0, Z10, Z11
+	VFNMADD231PS Z0, Z10, Z11
+	VMOVUPS      (DI), Z10
+	VPSRLD       $0x01, Z10, Z10
+	VORPS        constant4<>+0(SB), Z10, Z10
+	VANDPS       constant5<>+0(SB), Z10, Z14
+	VFMSUB213PS  384(SI), Z8, Z14
+	VMOVUPS      Z14, Z15
+	VFMADD231PS  Z0, Z14, Z15
+	VFNMADD231PS Z0, Z14, Z15
+	VANDPS       constant6<>+0(SB), Z10, Z14
+	VFMSUB213PS  64(SI), Z3, Z14
+	VMOVUPS      Z14, Z16
+	VFMADD231PS  Z0, Z14, Z16
+	VFNMADD231PS Z0, Z14, Z16
+	VANDPS       constant7<>+0(SB), Z10, Z10
+	VFMSUB213PS  192(SI), Z5, Z10
+	VMOVUPS      Z10, Z14
+	VFMADD231PS  Z0, Z10, Z14
+	VFNMADD231PS Z0, Z10, Z14
+	VMOVUPS      (DI), Z10
+	VPSRLD       $0x0d, Z10, Z10
+	VORPS        constant4<>+0(SB), Z10, Z10
+	VANDPS       constant5<>+0(SB), Z10, Z17
+	VFMSUB213PS  320(SI), Z7, Z17
+	VMOVUPS      Z17, Z18
+	VFMADD231PS  Z0, Z17, Z18
+	VFNMADD231PS Z0, Z17, Z18
+	VANDPS       constant6<>+0(SB), Z10, Z10
+	VFMSUB213PS  448(SI), Z9, Z10
+	VMOVUPS      Z10, Z17
+	VFMADD231PS  Z0, Z10, Z17
+	VFNMADD231PS Z0, Z10, Z17
+	PREFETCHT1   (R13)(R9*1)
+	VMOVUPS      (R13), Z10
+	VPSLLD       $0x0b, Z10, Z10
+	VORPS        constant4<>+0(SB), Z10, Z10
+	VANDPS       constant5<>+0(SB), Z10, Z19
+	VFMSUB213PS  (SI), Z2, Z19
+	VMOVUPS      Z19, Z20
+	VFMADD231PS  Z0, Z19, Z20
+	VFNMADD231PS Z0, Z19, Z20
+	VPSHUFB      Z1, Z12, K1, Z20
+	VMOVUPS      Z20, (AX)
+	VANDPS       constant6<>+0(SB), Z10, Z12
+	VFMSUB213PS  128(SI), Z4, Z12
+	VMOVUPS      Z12, Z19
+	VFMADD231PS  Z0, Z12, Z19
+	VFNMADD231PS Z0, Z12, Z19
+	VPSHUFB      Z1, Z13, K1, Z19
+	VMOVUPS      Z19, (AX)(CX*2)
+	VANDPS       constant7<>+0(SB), Z10, Z10
+	VFMSUB213PS  256(SI), Z6, Z10
+	VMOVUPS      Z10, Z12
+	VFMADD231PS  Z0, Z10, Z12
+	VFNMADD231PS Z0, Z10, Z12
+	VPSHUFB      Z1, Z11, K1, Z12
+	VMOVUPS      Z12, (DX)(CX*1)
+	VMOVUPS      (R13), Z10
+	VPSRLD       $0x01, Z10, Z10
+	VORPS        constant4<>+0(SB), Z10, Z10
+	VANDPS       constant5<>+0(SB), Z10, Z11
+	VFMSUB213PS  384(SI), Z8, Z11
+	VMOVUPS      Z11, Z12
+	VFMADD231PS  Z0, Z11, Z12
+	VFNMADD231PS Z0, Z11, Z12
+	VPSHUFB      Z1, Z15, K1, Z12
+	VMOVUPS      Z12, (BX)
+	VANDPS       constant6<>+0(SB), Z10, Z11
+	VFMSUB213PS  64(SI), Z3, Z11
+	VMOVUPS      Z11, Z12
+	VFMADD231PS  Z0, Z11, Z12
+	VFNMADD231PS Z0, Z11, Z12
+	VPSHUFB      Z1, Z16, K1, Z12
+	VMOVUPS      Z12, (AX)(CX*1)
+	VANDPS       constant7<>+0(SB), Z10, Z10
+	VFMSUB213PS  192(SI), Z5, Z10
+	VMOVUPS      Z10, Z11
+	VFMADD231PS  Z0, Z10, Z11
+	VFNMADD231PS Z0, Z10, Z11
+	VPSHUFB      Z1, Z14, K1, Z11
+	VMOVUPS      Z11, (DX)
+	VMOVUPS      (R13), Z10
+	VPSRLD       $0x0d, Z10, Z10
+	VORPS        constant4<>+0(SB), Z10, Z10
+	VANDPS       constant5<>+0(SB), Z10, Z11
+	VFMSUB213PS  320(SI), Z7, Z11
+	VMOVUPS      Z11, Z12
+	VFMADD231PS  Z0, Z11, Z12
+	VFNMADD231PS Z0, Z11, Z12
+	VPSHUFB      Z1, Z18, K1, Z12
+	VMOVUPS      Z12, (DX)(CX*2)
+	VANDPS       constant6<>+0(SB), Z10, Z10
+	VFMSUB213PS  448(SI), Z9, Z10
+	VMOVUPS      Z10, Z11
+	VFMADD231PS  Z0, Z10, Z11
+	VFNMADD231PS Z0, Z10, Z11
+	VPSHUFB      Z1, Z17, K1, Z11
+	VMOVUPS      Z11, (BX)(CX*1)
 	ADDQ         R8, DI
 	ADDQ         $0x00000100, AX
 	ADDQ         $0x00000100, DX
 	ADDQ         $0x00000100, BX
-	SUBQ         $0x00000001, R13
+	SUBQ         $0x00000001, R12
 	JGE          loop3
 
 done3:
-	ADDQ $0x00000001, R13
+	ADDQ $0x00000001, R12
 	LEAQ (DI)(R8*4), DI
 	ADDQ $-960, AX
 	ADDQ $-960, DX
 	ADDQ $-960, BX
-	SUBQ $0x00000001, R12
+	SUBQ $0x00000001, R11
 	JGE  loop2
 
 done2:
-	ADDQ $0x00000001, R12
+	ADDQ $0x00000001, R11
 	ADDQ $0x00000300, AX
 	ADDQ $0x00000300, DX
 	ADDQ $0x00000300, BX
@@ -3791,6 +3783,7 @@ TEXT ·scalesE8M0AVX512(SB), NOSPLIT, $0-72
 	JL           done1
 
 loop1:
+	PREFETCHT1 (DX)
 	VMOVUPS    (CX), Z4
 	VPSLLVD    Z1, Z4, Z4
 	VPSRLD     $0x01, Z4, Z4
@@ -3815,6 +3808,7 @@ loop1:
 	VANDPS     constant4<>+0(SB), Z4, Z4
 	VPMAXSD    constant31<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 192(AX)
+	PREFETCHT1 64(DX)
 	VMOVUPS    (CX), Z4
 	VPSLLVD    Z3, Z4, Z4
 	VPSRLD     $0x01, Z4, Z4
@@ -3839,6 +3833,7 @@ loop1:
 	VANDPS     constant4<>+0(SB), Z4, Z4
 	VPMAXSD    constant31<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 448(AX)
+	PREFETCHT1 128(DX)
 	VMOVUPS    128(CX), Z4
 	VPSLLVD    Z1, Z4, Z4
 	VPSRLD     $0x01, Z4, Z4
@@ -3863,6 +3858,7 @@ loop1:
 	VANDPS     constant4<>+0(SB), Z4, Z4
 	VPMAXSD    constant31<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 704(AX)
+	PREFETCHT1 192(DX)
 	VMOVUPS    128(CX), Z4
 	VPSLLVD    Z3, Z4, Z4
 	VPSRLD     $0x01, Z4, Z4
@@ -3887,10 +3883,6 @@ loop1:
 	VANDPS     constant4<>+0(SB), Z4, Z4
 	VPMAXSD    constant31<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 960(AX)
-	PREFETCHT1 (DX)
-	PREFETCHT1 64(DX)
-	PREFETCHT1 128(DX)
-	PREFETCHT1 192(DX)
 	ADDQ       $0x00000100, DX
 	ADDQ       $0x00000100, CX
 	ADDQ       $0x00000400, AX
@@ -3973,6 +3965,7 @@ TEXT ·scalesShuffledAVX512(SB), NOSPLIT, $0-72
 	JL           done1
 
 loop1:
+	PREFETCHT1 (DX)
 	VMOVUPS    (CX), Z4
 	VPSLLVD    Z1, Z4, Z4
 	VPSRLD     $0x01, Z4, Z4
@@ -3997,6 +3990,7 @@ loop1:
 	VANDPS     constant4<>+0(SB), Z4, Z4
 	VPMAXSD    constant31<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 192(AX)
+	PREFETCHT1 64(DX)
 	VMOVUPS    128(CX), Z4
 	VPSLLVD    Z1, Z4, Z4
 	VPSRLD     $0x01, Z4, Z4
@@ -4021,6 +4015,7 @@ loop1:
 	VANDPS     constant4<>+0(SB), Z4, Z4
 	VPMAXSD    constant31<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 448(AX)
+	PREFETCHT1 128(DX)
 	VMOVUPS    (CX), Z4
 	VPSLLVD    Z3, Z4, Z4
 	VPSRLD     $0x01, Z4, Z4
@@ -4045,6 +4040,7 @@ loop1:
 	VANDPS     constant4<>+0(SB), Z4, Z4
 	VPMAXSD    constant31<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 704(AX)
+	PREFETCHT1 192(DX)
 	VMOVUPS    128(CX), Z4
 	VPSLLVD    Z3, Z4, Z4
 	VPSRLD     $0x01, Z4, Z4
@@ -4069,10 +4065,6 @@ loop1:
 	VANDPS     constant4<>+0(SB), Z4, Z4
 	VPMAXSD    constant31<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 960(AX)
-	PREFETCHT1 (DX)
-	PREFETCHT1 64(DX)
-	PREFETCHT1 128(DX)
-	PREFETCHT1 192(DX)
 	ADDQ       $0x00000100, DX
 	ADDQ       $0x00000100, CX
 	ADDQ       $0x00000400, AX
@@ -4105,369 +4097,373 @@ TEXT ·scalesE4M3AVX512(SB), NOSPLIT, $0-72
 	JL           done1
 
 loop1:
-	VMOVUPS  constant32<>+0(SB), Z4
-	VPADDB   (CX), Z4, Z5
-	VPADDB   64(CX), Z4, Z6
-	VPMINSB  Z6, Z5, Z5
-	VPADDB   128(CX), Z4, Z6
-	VPMINSB  Z6, Z5, Z5
-	VPADDB   192(CX), Z4, Z4
-	VPMINSB  Z4, Z5, Z5
-	VPSUBSB  constant33<>+0(SB), Z5, Z5
-	VPMOVB2M Z5, K1
-	KMOVQ    K1, SI
-	TESTQ    SI, SI
-	JNE      skip3
-	VMOVUPS  (CX), Z4
-	VPSLLVD  Z1, Z4, Z4
-	VPSRLD   $0x04, Z4, Z4
-	VANDPS   constant35<>+0(SB), Z4, Z4
-	VPADDD   constant34<>+0(SB), Z4, Z4
-	VMOVUPS  Z4, (AX)
-	VMOVUPS  64(CX), Z4
-	VPSLLVD  Z1, Z4, Z4
-	VPSRLD   $0x04, Z4, Z4
-	VANDPS   constant35<>+0(SB), Z4, Z4
-	VPADDD   constant34<>+0(SB), Z4, Z4
-	VMOVUPS  Z4, 64(AX)
-	VMOVUPS  (CX), Z4
-	VPSLLVD  Z2, Z4, Z4
-	VPSRLD   $0x04, Z4, Z4
-	VANDPS   constant35<>+0(SB), Z4, Z4
-	VPADDD   constant34<>+0(SB), Z4, Z4
-	VMOVUPS  Z4, 128(AX)
-	VMOVUPS  64(CX), Z4
-	VPSLLVD  Z2, Z4, Z4
-	VPSRLD   $0x04, Z4, Z4
-	VANDPS   constant35<>+0(SB), Z4, Z4
-	VPADDD   constant34<>+0(SB), Z4, Z4
-	VMOVUPS  Z4, 192(AX)
-	VMOVUPS  (CX), Z4
-	VPSLLVD  Z3, Z4, Z4
-	VPSRLD   $0x04, Z4, Z4
-	VANDPS   constant35<>+0(SB), Z4, Z4
-	VPADDD   constant34<>+0(SB), Z4, Z4
-	VMOVUPS  Z4, 256(AX)
-	VMOVUPS  64(CX), Z4
-	VPSLLVD  Z3, Z4, Z4
-	VPSRLD   $0x04, Z4, Z4
-	VANDPS   constant35<>+0(SB), Z4, Z4
-	VPADDD   constant34<>+0(SB), Z4, Z4
-	VMOVUPS  Z4, 320(AX)
-	VMOVUPS  (CX), Z4
-	VPSLLVD  Z0, Z4, Z4
-	VPSRLD   $0x04, Z4, Z4
-	VANDPS   constant35<>+0(SB), Z4, Z4
-	VPADDD   constant34<>+0(SB), Z4, Z4
-	VMOVUPS  Z4, 384(AX)
-	VMOVUPS  64(CX), Z4
-	VPSLLVD  Z0, Z4, Z4
-	VPSRLD   $0x04, Z4, Z4
-	VANDPS   constant35<>+0(SB), Z4, Z4
-	VPADDD   constant34<>+0(SB), Z4, Z4
-	VMOVUPS  Z4, 448(AX)
-	VMOVUPS  128(CX), Z4
-	VPSLLVD  Z1, Z4, Z4
-	VPSRLD   $0x04, Z4, Z4
-	VANDPS   constant35<>+0(SB), Z4, Z4
-	VPADDD   constant34<>+0(SB), Z4, Z4
-	VMOVUPS  Z4, 512(AX)
-	VMOVUPS  192(CX), Z4
-	VPSLLVD  Z1, Z4, Z4
-	VPSRLD   $0x04, Z4, Z4
-	VANDPS   constant35<>+0(SB), Z4, Z4
-	VPADDD   constant34<>+0(SB), Z4, Z4
-	VMOVUPS  Z4, 576(AX)
-	VMOVUPS  128(CX), Z4
-	VPSLLVD  Z2, Z4, Z4
-	VPSRLD   $0x04, Z4, Z4
-	VANDPS   constant35<>+0(SB), Z4, Z4
-	VPADDD   constant34<>+0(SB), Z4, Z4
-	VMOVUPS  Z4, 640(AX)
-	VMOVUPS  192(CX), Z4
-	VPSLLVD  Z2, Z4, Z4
-	VPSRLD   $0x04, Z4, Z4
-	VANDPS   constant35<>+0(SB), Z4, Z4
-	VPADDD   constant34<>+0(SB), Z4, Z4
-	VMOVUPS  Z4, 704(AX)
-	VMOVUPS  128(CX), Z4
-	VPSLLVD  Z3, Z4, Z4
-	VPSRLD   $0x04, Z4, Z4
-	VANDPS   constant35<>+0(SB), Z4, Z4
-	VPADDD   constant34<>+0(SB), Z4, Z4
-	VMOVUPS  Z4, 768(AX)
-	VMOVUPS  192(CX), Z4
-	VPSLLVD  Z3, Z4, Z4
-	VPSRLD   $0x04, Z4, Z4
-	VANDPS   constant35<>+0(SB), Z4, Z4
-	VPADDD   constant34<>+0(SB), Z4, Z4
-	VMOVUPS  Z4, 832(AX)
-	VMOVUPS  128(CX), Z4
-	VPSLLVD  Z0, Z4, Z4
-	VPSRLD   $0x04, Z4, Z4
-	VANDPS   constant35<>+0(SB), Z4, Z4
-	VPADDD   constant34<>+0(SB), Z4, Z4
-	VMOVUPS  Z4, 896(AX)
-	VMOVUPS  192(CX), Z4
-	VPSLLVD  Z0, Z4, Z4
-	VPSRLD   $0x04, Z4, Z4
-	VANDPS   constant35<>+0(SB), Z4, Z4
-	VPADDD   constant34<>+0(SB), Z4, Z4
-	VMOVUPS  Z4, 960(AX)
-	JMP      done2
+	VMOVUPS    constant32<>+0(SB), Z4
+	VPADDB     (CX), Z4, Z5
+	VPADDB     64(CX), Z4, Z6
+	VPMINSB    Z6, Z5, Z5
+	VPADDB     128(CX), Z4, Z6
+	VPMINSB    Z6, Z5, Z5
+	VPADDB     192(CX), Z4, Z4
+	VPMINSB    Z4, Z5, Z5
+	VPSUBSB    constant33<>+0(SB), Z5, Z5
+	VPMOVB2M   Z5, K1
+	KMOVQ      K1, SI
+	TESTQ      SI, SI
+	JNE        skip3
+	PREFETCHT1 (DX)
+	VMOVUPS    (CX), Z4
+	VPSLLVD    Z1, Z4, Z4
+	VPSRLD     $0x04, Z4, Z4
+	VANDPS     constant35<>+0(SB), Z4, Z4
+	VPADDD     constant34<>+0(SB), Z4, Z4
+	VMOVUPS    Z4, (AX)
+	VMOVUPS    64(CX), Z4
+	VPSLLVD    Z1, Z4, Z4
+	VPSRLD     $0x04, Z4, Z4
+	VANDPS     constant35<>+0(SB), Z4, Z4
+	VPADDD     constant34<>+0(SB), Z4, Z4
+	VMOVUPS    Z4, 64(AX)
+	VMOVUPS    (CX), Z4
+	VPSLLVD    Z2, Z4, Z4
+	VPSRLD     $0x04, Z4, Z4
+	VANDPS     constant35<>+0(SB), Z4, Z4
+	VPADDD     constant34<>+0(SB), Z4, Z4
+	VMOVUPS    Z4, 128(AX)
+	VMOVUPS    64(CX), Z4
+	VPSLLVD    Z2, Z4, Z4
+	VPSRLD     $0x04, Z4, Z4
+	VANDPS     constant35<>+0(SB), Z4, Z4
+	VPADDD     constant34<>+0(SB), Z4, Z4
+	VMOVUPS    Z4, 192(AX)
+	PREFETCHT1 64(DX)
+	VMOVUPS    (CX), Z4
+	VPSLLVD    Z3, Z4, Z4
+	VPSRLD     $0x04, Z4, Z4
+	VANDPS     constant35<>+0(SB), Z4, Z4
+	VPADDD     constant34<>+0(SB), Z4, Z4
+	VMOVUPS    Z4, 256(AX)
+	VMOVUPS    64(CX), Z4
+	VPSLLVD    Z3, Z4, Z4
+	VPSRLD     $0x04, Z4, Z4
+	VANDPS     constant35<>+0(SB), Z4, Z4
+	VPADDD     constant34<>+0(SB), Z4, Z4
+	VMOVUPS    Z4, 320(AX)
+	VMOVUPS    (CX), Z4
+	VPSLLVD    Z0, Z4, Z4
+	VPSRLD     $0x04, Z4, Z4
+	VANDPS     constant35<>+0(SB), Z4, Z4
+	VPADDD     constant34<>+0(SB), Z4, Z4
+	VMOVUPS    Z4, 384(AX)
+	VMOVUPS    64(CX), Z4
+	VPSLLVD    Z0, Z4, Z4
+	VPSRLD     $0x04, Z4, Z4
+	VANDPS     constant35<>+0(SB), Z4, Z4
+	VPADDD     constant34<>+0(SB), Z4, Z4
+	VMOVUPS    Z4, 448(AX)
+	PREFETCHT1 128(DX)
+	VMOVUPS    128(CX), Z4
+	VPSLLVD    Z1, Z4, Z4
+	VPSRLD     $0x04, Z4, Z4
+	VANDPS     constant35<>+0(SB), Z4, Z4
+	VPADDD     constant34<>+0(SB), Z4, Z4
+	VMOVUPS    Z4, 512(AX)
+	VMOVUPS    192(CX), Z4
+	VPSLLVD    Z1, Z4, Z4
+	VPSRLD     $0x04, Z4, Z4
+	VANDPS     constant35<>+0(SB), Z4, Z4
+	VPADDD     constant34<>+0(SB), Z4, Z4
+	VMOVUPS    Z4, 576(AX)
+	VMOVUPS    128(CX), Z4
+	VPSLLVD    Z2, Z4, Z4
+	VPSRLD     $0x04, Z4, Z4
+	VANDPS     constant35<>+0(SB), Z4, Z4
+	VPADDD     constant34<>+0(SB), Z4, Z4
+	VMOVUPS    Z4, 640(AX)
+	VMOVUPS    192(CX), Z4
+	VPSLLVD    Z2, Z4, Z4
+	VPSRLD     $0x04, Z4, Z4
+	VANDPS     constant35<>+0(SB), Z4, Z4
+	VPADDD     constant34<>+0(SB), Z4, Z4
+	VMOVUPS    Z4, 704(AX)
+	PREFETCHT1 192(DX)
+	VMOVUPS    128(CX), Z4
+	VPSLLVD    Z3, Z4, Z4
+	VPSRLD     $0x04, Z4, Z4
+	VANDPS     constant35<>+0(SB), Z4, Z4
+	VPADDD     constant34<>+0(SB), Z4, Z4
+	VMOVUPS    Z4, 768(AX)
+	VMOVUPS    192(CX), Z4
+	VPSLLVD    Z3, Z4, Z4
+	VPSRLD     $0x04, Z4, Z4
+	VANDPS     constant35<>+0(SB), Z4, Z4
+	VPADDD     constant34<>+0(SB), Z4, Z4
+	VMOVUPS    Z4, 832(AX)
+	VMOVUPS    128(CX), Z4
+	VPSLLVD    Z0, Z4, Z4
+	VPSRLD     $0x04, Z4, Z4
+	VANDPS     constant35<>+0(SB), Z4, Z4
+	VPADDD     constant34<>+0(SB), Z4, Z4
+	VMOVUPS    Z4, 896(AX)
+	VMOVUPS    192(CX), Z4
+	VPSLLVD    Z0, Z4, Z4
+	VPSRLD     $0x04, Z4, Z4
+	VANDPS     constant35<>+0(SB), Z4, Z4
+	VPADDD     constant34<>+0(SB), Z4, Z4
+	VMOVUPS    Z4, 960(AX)
+	JMP        done2
 
 skip3:
-	VMOVUPS (CX), Z4
-	VPSLLVD Z1, Z4, Z4
-	VPSRLD  $0x04, Z4, Z5
-	VANDPS  constant35<>+0(SB), Z5, Z5
-	VPADDD  constant34<>+0(SB), Z5, Z5
-	VADDPS  Z5, Z5, Z6
-	VSUBPS  constant36<>+0(SB), Z6, Z6
-	VMINPS  Z5, Z6, Z5
-	VANDPS  constant38<>+0(SB), Z4, Z6
-	VPADDD  constant37<>+0(SB), Z6, Z6
-	VPSRAD  $0x1f, Z6, Z6
-	VANDPS  constant13<>+0(SB), Z4, Z4
-	VORPS   Z5, Z4, Z4
-	VORPS   Z6, Z4, Z4
-	VMOVUPS Z4, (AX)
-	VMOVUPS 64(CX), Z4
-	VPSLLVD Z1, Z4, Z4
-	VPSRLD  $0x04, Z4, Z5
-	VANDPS  constant35<>+0(SB), Z5, Z5
-	VPADDD  constant34<>+0(SB), Z5, Z5
-	VADDPS  Z5, Z5, Z6
-	VSUBPS  constant36<>+0(SB), Z6, Z6
-	VMINPS  Z5, Z6, Z5
-	VANDPS  constant38<>+0(SB), Z4, Z6
-	VPADDD  constant37<>+0(SB), Z6, Z6
-	VPSRAD  $0x1f, Z6, Z6
-	VANDPS  constant13<>+0(SB), Z4, Z4
-	VORPS   Z5, Z4, Z4
-	VORPS   Z6, Z4, Z4
-	VMOVUPS Z4, 64(AX)
-	VMOVUPS (CX), Z4
-	VPSLLVD Z2, Z4, Z4
-	VPSRLD  $0x04, Z4, Z5
-	VANDPS  constant35<>+0(SB), Z5, Z5
-	VPADDD  constant34<>+0(SB), Z5, Z5
-	VADDPS  Z5, Z5, Z6
-	VSUBPS  constant36<>+0(SB), Z6, Z6
-	VMINPS  Z5, Z6, Z5
-	VANDPS  constant38<>+0(SB), Z4, Z6
-	VPADDD  constant37<>+0(SB), Z6, Z6
-	VPSRAD  $0x1f, Z6, Z6
-	VANDPS  constant13<>+0(SB), Z4, Z4
-	VORPS   Z5, Z4, Z4
-	VORPS   Z6, Z4, Z4
-	VMOVUPS Z4, 128(AX)
-	VMOVUPS 64(CX), Z4
-	VPSLLVD Z2, Z4, Z4
-	VPSRLD  $0x04, Z4, Z5
-	VANDPS  constant35<>+0(SB), Z5, Z5
-	VPADDD  constant34<>+0(SB), Z5, Z5
-	VADDPS  Z5, Z5, Z6
-	VSUBPS  constant36<>+0(SB), Z6, Z6
-	VMINPS  Z5, Z6, Z5
-	VANDPS  constant38<>+0(SB), Z4, Z6
-	VPADDD  constant37<>+0(SB), Z6, Z6
-	VPSRAD  $0x1f, Z6, Z6
-	VANDPS  constant13<>+0(SB), Z4, Z4
-	VORPS   Z5, Z4, Z4
-	VORPS   Z6, Z4, Z4
-	VMOVUPS Z4, 192(AX)
-	VMOVUPS (CX), Z4
-	VPSLLVD Z3, Z4, Z4
-	VPSRLD  $0x04, Z4, Z5
-	VANDPS  constant35<>+0(SB), Z5, Z5
-	VPADDD  constant34<>+0(SB), Z5, Z5
-	VADDPS  Z5, Z5, Z6
-	VSUBPS  constant36<>+0(SB), Z6, Z6
-	VMINPS  Z5, Z6, Z5
-	VANDPS  constant38<>+0(SB), Z4, Z6
-	VPADDD  constant37<>+0(SB), Z6, Z6
-	VPSRAD  $0x1f, Z6, Z6
-	VANDPS  constant13<>+0(SB), Z4, Z4
-	VORPS   Z5, Z4, Z4
-	VORPS   Z6, Z4, Z4
-	VMOVUPS Z4, 256(AX)
-	VMOVUPS 64(CX), Z4
-	VPSLLVD Z3, Z4, Z4
-	VPSRLD  $0x04, Z4, Z5
-	VANDPS  constant35<>+0(SB), Z5, Z5
-	VPADDD  constant34<>+0(SB), Z5, Z5
-	VADDPS  Z5, Z5, Z6
-	VSUBPS  constant36<>+0(SB), Z6, Z6
-	VMINPS  Z5, Z6, Z5
-	VANDPS  constant38<>+0(SB), Z4, Z6
-	VPADDD  constant37<>+0(SB), Z6, Z6
-	VPSRAD  $0x1f, Z6, Z6
-	VANDPS  constant13<>+0(SB), Z4, Z4
-	VORPS   Z5, Z4, Z4
-	VORPS   Z6, Z4, Z4
-	VMOVUPS Z4, 320(AX)
-	VMOVUPS (CX), Z4
-	VPSLLVD Z0, Z4, Z4
-	VPSRLD  $0x04, Z4, Z5
-	VANDPS  constant35<>+0(SB), Z5, Z5
-	VPADDD  constant34<>+0(SB), Z5, Z5
-	VADDPS  Z5, Z5, Z6
-	VSUBPS  constant36<>+0(SB), Z6, Z6
-	VMINPS  Z5, Z6, Z5
-	VANDPS  constant38<>+0(SB), Z4, Z6
-	VPADDD  constant37<>+0(SB), Z6, Z6
-	VPSRAD  $0x1f, Z6, Z6
-	VANDPS  constant13<>+0(SB), Z4, Z4
-	VORPS   Z5, Z4, Z4
-	VORPS   Z6, Z4, Z4
-	VMOVUPS Z4, 384(AX)
-	VMOVUPS 64(CX), Z4
-	VPSLLVD Z0, Z4, Z4
-	VPSRLD  $0x04, Z4, Z5
-	VANDPS  constant35<>+0(SB), Z5, Z5
-	VPADDD  constant34<>+0(SB), Z5, Z5
-	VADDPS  Z5, Z5, Z6
-	VSUBPS  constant36<>+0(SB), Z6, Z6
-	VMINPS  Z5, Z6, Z5
-	VANDPS  constant38<>+0(SB), Z4, Z6
-	VPADDD  constant37<>+0(SB), Z6, Z6
-	VPSRAD  $0x1f, Z6, Z6
-	VANDPS  constant13<>+0(SB), Z4, Z4
-	VORPS   Z5, Z4, Z4
-	VORPS   Z6, Z4, Z4
-	VMOVUPS Z4, 448(AX)
-	VMOVUPS 128(CX), Z4
-	VPSLLVD Z1, Z4, Z4
-	VPSRLD  $0x04, Z4, Z5
-	VANDPS  constant35<>+0(SB), Z5, Z5
-	VPADDD  constant34<>+0(SB), Z5, Z5
-	VADDPS  Z5, Z5, Z6
-	VSUBPS  constant36<>+0(SB), Z6, Z6
-	VMINPS  Z5, Z6, Z5
-	VANDPS  constant38<>+0(SB), Z4, Z6
-	VPADDD  constant37<>+0(SB), Z6, Z6
-	VPSRAD  $0x1f, Z6, Z6
-	VANDPS  constant13<>+0(SB), Z4, Z4
-	VORPS   Z5, Z4, Z4
-	VORPS   Z6, Z4, Z4
-	VMOVUPS Z4, 512(AX)
-	VMOVUPS 192(CX), Z4
-	VPSLLVD Z1, Z4, Z4
-	VPSRLD  $0x04, Z4, Z5
-	VANDPS  constant35<>+0(SB), Z5, Z5
-	VPADDD  constant34<>+0(SB), Z5, Z5
-	VADDPS  Z5, Z5, Z6
-	VSUBPS  constant36<>+0(SB), Z6, Z6
-	VMINPS  Z5, Z6, Z5
-	VANDPS  constant38<>+0(SB), Z4, Z6
-	VPADDD  constant37<>+0(SB), Z6, Z6
-	VPSRAD  $0x1f, Z6, Z6
-	VANDPS  constant13<>+0(SB), Z4, Z4
-	VORPS   Z5, Z4, Z4
-	VORPS   Z6, Z4, Z4
-	VMOVUPS Z4, 576(AX)
-	VMOVUPS 128(CX), Z4
-	VPSLLVD Z2, Z4, Z4
-	VPSRLD  $0x04, Z4, Z5
-	VANDPS  constant35<>+0(SB), Z5, Z5
-	VPADDD  constant34<>+0(SB), Z5, Z5
-	VADDPS  Z5, Z5, Z6
-	VSUBPS  constant36<>+0(SB), Z6, Z6
-	VMINPS  Z5, Z6, Z5
-	VANDPS  constant38<>+0(SB), Z4, Z6
-	VPADDD  constant37<>+0(SB), Z6, Z6
-	VPSRAD  $0x1f, Z6, Z6
-	VANDPS  constant13<>+0(SB), Z4, Z4
-	VORPS   Z5, Z4, Z4
-	VORPS   Z6, Z4, Z4
-	VMOVUPS Z4, 640(AX)
-	VMOVUPS 192(CX), Z4
-	VPSLLVD Z2, Z4, Z4
-	VPSRLD  $0x04, Z4, Z5
-	VANDPS  constant35<>+0(SB), Z5, Z5
-	VPADDD  constant34<>+0(SB), Z5, Z5
-	VADDPS  Z5, Z5, Z6
-	VSUBPS  constant36<>+0(SB), Z6, Z6
-	VMINPS  Z5, Z6, Z5
-	VANDPS  constant38<>+0(SB), Z4, Z6
-	VPADDD  constant37<>+0(SB), Z6, Z6
-	VPSRAD  $0x1f, Z6, Z6
-	VANDPS  constant13<>+0(SB), Z4, Z4
-	VORPS   Z5, Z4, Z4
-	VORPS   Z6, Z4, Z4
-	VMOVUPS Z4, 704(AX)
-	VMOVUPS 128(CX), Z4
-	VPSLLVD Z3, Z4, Z4
-	VPSRLD  $0x04, Z4, Z5
-	VANDPS  constant35<>+0(SB), Z5, Z5
-	VPADDD  constant34<>+0(SB), Z5, Z5
-	VADDPS  Z5, Z5, Z6
-	VSUBPS  constant36<>+0(SB), Z6, Z6
-	VMINPS  Z5, Z6, Z5
-	VANDPS  constant38<>+0(SB), Z4, Z6
-	VPADDD  constant37<>+0(SB), Z6, Z6
-	VPSRAD  $0x1f, Z6, Z6
-	VANDPS  constant13<>+0(SB), Z4, Z4
-	VORPS   Z5, Z4, Z4
-	VORPS   Z6, Z4, Z4
-	VMOVUPS Z4, 768(AX)
-	VMOVUPS 192(CX), Z4
-	VPSLLVD Z3, Z4, Z4
-	VPSRLD  $0x04, Z4, Z5
-	VANDPS  constant35<>+0(SB), Z5, Z5
-	VPADDD  constant34<>+0(SB), Z5, Z5
-	VADDPS  Z5, Z5, Z6
-	VSUBPS  constant36<>+0(SB), Z6, Z6
-	VMINPS  Z5, Z6, Z5
-	VANDPS  constant38<>+0(SB), Z4, Z6
-	VPADDD  constant37<>+0(SB), Z6, Z6
-	VPSRAD  $0x1f, Z6, Z6
-	VANDPS  constant13<>+0(SB), Z4, Z4
-	VORPS   Z5, Z4, Z4
-	VORPS   Z6, Z4, Z4
-	VMOVUPS Z4, 832(AX)
-	VMOVUPS 128(CX), Z4
-	VPSLLVD Z0, Z4, Z4
-	VPSRLD  $0x04, Z4, Z5
-	VANDPS  constant35<>+0(SB), Z5, Z5
-	VPADDD  constant34<>+0(SB), Z5, Z5
-	VADDPS  Z5, Z5, Z6
-	VSUBPS  constant36<>+0(SB), Z6, Z6
-	VMINPS  Z5, Z6, Z5
-	VANDPS  constant38<>+0(SB), Z4, Z6
-	VPADDD  constant37<>+0(SB), Z6, Z6
-	VPSRAD  $0x1f, Z6, Z6
-	VANDPS  constant13<>+0(SB), Z4, Z4
-	VORPS   Z5, Z4, Z4
-	VORPS   Z6, Z4, Z4
-	VMOVUPS Z4, 896(AX)
-	VMOVUPS 192(CX), Z4
-	VPSLLVD Z0, Z4, Z4
-	VPSRLD  $0x04, Z4, Z5
-	VANDPS  constant35<>+0(SB), Z5, Z5
-	VPADDD  constant34<>+0(SB), Z5, Z5
-	VADDPS  Z5, Z5, Z6
-	VSUBPS  constant36<>+0(SB), Z6, Z6
-	VMINPS  Z5, Z6, Z5
-	VANDPS  constant38<>+0(SB), Z4, Z6
-	VPADDD  constant37<>+0(SB), Z6, Z6
-	VPSRAD  $0x1f, Z6, Z6
-	VANDPS  constant13<>+0(SB), Z4, Z4
-	VORPS   Z5, Z4, Z4
-	VORPS   Z6, Z4, Z4
-	VMOVUPS Z4, 960(AX)
+	PREFETCHT1 (DX)
+	VMOVUPS    (CX), Z4
+	VPSLLVD    Z1, Z4, Z4
+	VPSRLD     $0x04, Z4, Z5
+	VANDPS     constant35<>+0(SB), Z5, Z5
+	VPADDD     constant34<>+0(SB), Z5, Z5
+	VADDPS     Z5, Z5, Z6
+	VSUBPS     constant36<>+0(SB), Z6, Z6
+	VMINPS     Z5, Z6, Z5
+	VANDPS     constant38<>+0(SB), Z4, Z6
+	VPADDD     constant37<>+0(SB), Z6, Z6
+	VPSRAD     $0x1f, Z6, Z6
+	VANDPS     constant13<>+0(SB), Z4, Z4
+	VORPS      Z5, Z4, Z4
+	VORPS      Z6, Z4, Z4
+	VMOVUPS    Z4, (AX)
+	VMOVUPS    64(CX), Z4
+	VPSLLVD    Z1, Z4, Z4
+	VPSRLD     $0x04, Z4, Z5
+	VANDPS     constant35<>+0(SB), Z5, Z5
+	VPADDD     constant34<>+0(SB), Z5, Z5
+	VADDPS     Z5, Z5, Z6
+	VSUBPS     constant36<>+0(SB), Z6, Z6
+	VMINPS     Z5, Z6, Z5
+	VANDPS     constant38<>+0(SB), Z4, Z6
+	VPADDD     constant37<>+0(SB), Z6, Z6
+	VPSRAD     $0x1f, Z6, Z6
+	VANDPS     constant13<>+0(SB), Z4, Z4
+	VORPS      Z5, Z4, Z4
+	VORPS      Z6, Z4, Z4
+	VMOVUPS    Z4, 64(AX)
+	VMOVUPS    (CX), Z4
+	VPSLLVD    Z2, Z4, Z4
+	VPSRLD     $0x04, Z4, Z5
+	VANDPS     constant35<>+0(SB), Z5, Z5
+	VPADDD     constant34<>+0(SB), Z5, Z5
+	VADDPS     Z5, Z5, Z6
+	VSUBPS     constant36<>+0(SB), Z6, Z6
+	VMINPS     Z5, Z6, Z5
+	VANDPS     constant38<>+0(SB), Z4, Z6
+	VPADDD     constant37<>+0(SB), Z6, Z6
+	VPSRAD     $0x1f, Z6, Z6
+	VANDPS     constant13<>+0(SB), Z4, Z4
+	VORPS      Z5, Z4, Z4
+	VORPS      Z6, Z4, Z4
+	VMOVUPS    Z4, 128(AX)
+	VMOVUPS    64(CX), Z4
+	VPSLLVD    Z2, Z4, Z4
+	VPSRLD     $0x04, Z4, Z5
+	VANDPS     constant35<>+0(SB), Z5, Z5
+	VPADDD     constant34<>+0(SB), Z5, Z5
+	VADDPS     Z5, Z5, Z6
+	VSUBPS     constant36<>+0(SB), Z6, Z6
+	VMINPS     Z5, Z6, Z5
+	VANDPS     constant38<>+0(SB), Z4, Z6
+	VPADDD     constant37<>+0(SB), Z6, Z6
+	VPSRAD     $0x1f, Z6, Z6
+	VANDPS     constant13<>+0(SB), Z4, Z4
+	VORPS      Z5, Z4, Z4
+	VORPS      Z6, Z4, Z4
+	VMOVUPS    Z4, 192(AX)
+	PREFETCHT1 64(DX)
+	VMOVUPS    (CX), Z4
+	VPSLLVD    Z3, Z4, Z4
+	VPSRLD     $0x04, Z4, Z5
+	VANDPS     constant35<>+0(SB), Z5, Z5
+	VPADDD     constant34<>+0(SB), Z5, Z5
+	VADDPS     Z5, Z5, Z6
+	VSUBPS     constant36<>+0(SB), Z6, Z6
+	VMINPS     Z5, Z6, Z5
+	VANDPS     constant38<>+0(SB), Z4, Z6
+	VPADDD     constant37<>+0(SB), Z6, Z6
+	VPSRAD     $0x1f, Z6, Z6
+	VANDPS     constant13<>+0(SB), Z4, Z4
+	VORPS      Z5, Z4, Z4
+	VORPS      Z6, Z4, Z4
+	VMOVUPS    Z4, 256(AX)
+	VMOVUPS    64(CX), Z4
+	VPSLLVD    Z3, Z4, Z4
+	VPSRLD     $0x04, Z4, Z5
+	VANDPS     constant35<>+0(SB), Z5, Z5
+	VPADDD     constant34<>+0(SB), Z5, Z5
+	VADDPS     Z5, Z5, Z6
+	VSUBPS     constant36<>+0(SB), Z6, Z6
+	VMINPS     Z5, Z6, Z5
+	VANDPS     constant38<>+0(SB), Z4, Z6
+	VPADDD     constant37<>+0(SB), Z6, Z6
+	VPSRAD     $0x1f, Z6, Z6
+	VANDPS     constant13<>+0(SB), Z4, Z4
+	VORPS      Z5, Z4, Z4
+	VORPS      Z6, Z4, Z4
+	VMOVUPS    Z4, 320(AX)
+	VMOVUPS    (CX), Z4
+	VPSLLVD    Z0, Z4, Z4
+	VPSRLD     $0x04, Z4, Z5
+	VANDPS     constant35<>+0(SB), Z5, Z5
+	VPADDD     constant34<>+0(SB), Z5, Z5
+	VADDPS     Z5, Z5, Z6
+	VSUBPS     constant36<>+0(SB), Z6, Z6
+	VMINPS     Z5, Z6, Z5
+	VANDPS     constant38<>+0(SB), Z4, Z6
+	VPADDD     constant37<>+0(SB), Z6, Z6
+	VPSRAD     $0x1f, Z6, Z6
+	VANDPS     constant13<>+0(SB), Z4, Z4
+	VORPS      Z5, Z4, Z4
+	VORPS      Z6, Z4, Z4
+	VMOVUPS    Z4, 384(AX)
+	VMOVUPS    64(CX), Z4
+	VPSLLVD    Z0, Z4, Z4
+	VPSRLD     $0x04, Z4, Z5
+	VANDPS     constant35<>+0(SB), Z5, Z5
+	VPADDD     constant34<>+0(SB), Z5, Z5
+	VADDPS     Z5, Z5, Z6
+	VSUBPS     constant36<>+0(SB), Z6, Z6
+	VMINPS     Z5, Z6, Z5
+	VANDPS     constant38<>+0(SB), Z4, Z6
+	VPADDD     constant37<>+0(SB), Z6, Z6
+	VPSRAD     $0x1f, Z6, Z6
+	VANDPS     constant13<>+0(SB), Z4, Z4
+	VORPS      Z5, Z4, Z4
+	VORPS      Z6, Z4, Z4
+	VMOVUPS    Z4, 448(AX)
+	PREFETCHT1 128(DX)
+	VMOVUPS    128(CX), Z4
+	VPSLLVD    Z1, Z4, Z4
+	VPSRLD     $0x04, Z4, Z5
+	VANDPS     constant35<>+0(SB), Z5, Z5
+	VPADDD     constant34<>+0(SB), Z5, Z5
+	VADDPS     Z5, Z5, Z6
+	VSUBPS     constant36<>+0(SB), Z6, Z6
+	VMINPS     Z5, Z6, Z5
+	VANDPS     constant38<>+0(SB), Z4, Z6
+	VPADDD     constant37<>+0(SB), Z6, Z6
+	VPSRAD     $0x1f, Z6, Z6
+	VANDPS     constant13<>+0(SB), Z4, Z4
+	VORPS      Z5, Z4, Z4
+	VORPS      Z6, Z4, Z4
+	VMOVUPS    Z4, 512(AX)
+	VMOVUPS    192(CX), Z4
+	VPSLLVD    Z1, Z4, Z4
+	VPSRLD     $0x04, Z4, Z5
+	VANDPS     constant35<>+0(SB), Z5, Z5
+	VPADDD     constant34<>+0(SB), Z5, Z5
+	VADDPS     Z5, Z5, Z6
+	VSUBPS     constant36<>+0(SB), Z6, Z6
+	VMINPS     Z5, Z6, Z5
+	VANDPS     constant38<>+0(SB), Z4, Z6
+	VPADDD     constant37<>+0(SB), Z6, Z6
+	VPSRAD     $0x1f, Z6, Z6
+	VANDPS     constant13<>+0(SB), Z4, Z4
+	VORPS      Z5, Z4, Z4
+	VORPS      Z6, Z4, Z4
+	VMOVUPS    Z4, 576(AX)
+	VMOVUPS    128(CX), Z4
+	VPSLLVD    Z2, Z4, Z4
+	VPSRLD     $0x04, Z4, Z5
+	VANDPS     constant35<>+0(SB), Z5, Z5
+	VPADDD     constant34<>+0(SB), Z5, Z5
+	VADDPS     Z5, Z5, Z6
+	VSUBPS     constant36<>+0(SB), Z6, Z6
+	VMINPS     Z5, Z6, Z5
+	VANDPS     constant38<>+0(SB), Z4, Z6
+	VPADDD     constant37<>+0(SB), Z6, Z6
+	VPSRAD     $0x1f, Z6, Z6
+	VANDPS     constant13<>+0(SB), Z4, Z4
+	VORPS      Z5, Z4, Z4
+	VORPS      Z6, Z4, Z4
+	VMOVUPS    Z4, 640(AX)
+	VMOVUPS    192(CX), Z4
+	VPSLLVD    Z2, Z4, Z4
+	VPSRLD     $0x04, Z4, Z5
+	VANDPS     constant35<>+0(SB), Z5, Z5
+	VPADDD     constant34<>+0(SB), Z5, Z5
+	VADDPS     Z5, Z5, Z6
+	VSUBPS     constant36<>+0(SB), Z6, Z6
+	VMINPS     Z5, Z6, Z5
+	VANDPS     constant38<>+0(SB), Z4, Z6
+	VPADDD     constant37<>+0(SB), Z6, Z6
+	VPSRAD     $0x1f, Z6, Z6
+	VANDPS     constant13<>+0(SB), Z4, Z4
+	VORPS      Z5, Z4, Z4
+	VORPS      Z6, Z4, Z4
+	VMOVUPS    Z4, 704(AX)
+	PREFETCHT1 192(DX)
+	VMOVUPS    128(CX), Z4
+	VPSLLVD    Z3, Z4, Z4
+	VPSRLD     $0x04, Z4, Z5
+	VANDPS     constant35<>+0(SB), Z5, Z5
+	VPADDD     constant34<>+0(SB), Z5, Z5
+	VADDPS     Z5, Z5, Z6
+	VSUBPS     constant36<>+0(SB), Z6, Z6
+	VMINPS     Z5, Z6, Z5
+	VANDPS     constant38<>+0(SB), Z4, Z6
+	VPADDD     constant37<>+0(SB), Z6, Z6
+	VPSRAD     $0x1f, Z6, Z6
+	VANDPS     constant13<>+0(SB), Z4, Z4
+	VORPS      Z5, Z4, Z4
+	VORPS      Z6, Z4, Z4
+	VMOVUPS    Z4, 768(AX)
+	VMOVUPS    192(CX), Z4
+	VPSLLVD    Z3, Z4, Z4
+	VPSRLD     $0x04, Z4, Z5
+	VANDPS     constant35<>+0(SB), Z5, Z5
+	VPADDD     constant34<>+0(SB), Z5, Z5
+	VADDPS     Z5, Z5, Z6
+	VSUBPS     constant36<>+0(SB), Z6, Z6
+	VMINPS     Z5, Z6, Z5
+	VANDPS     constant38<>+0(SB), Z4, Z6
+	VPADDD     constant37<>+0(SB), Z6, Z6
+	VPSRAD     $0x1f, Z6, Z6
+	VANDPS     constant13<>+0(SB), Z4, Z4
+	VORPS      Z5, Z4, Z4
+	VORPS      Z6, Z4, Z4
+	VMOVUPS    Z4, 832(AX)
+	VMOVUPS    128(CX), Z4
+	VPSLLVD    Z0, Z4, Z4
+	VPSRLD     $0x04, Z4, Z5
+	VANDPS     constant35<>+0(SB), Z5, Z5
+	VPADDD     constant34<>+0(SB), Z5, Z5
+	VADDPS     Z5, Z5, Z6
+	VSUBPS     constant36<>+0(SB), Z6, Z6
+	VMINPS     Z5, Z6, Z5
+	VANDPS     constant38<>+0(SB), Z4, Z6
+	VPADDD     constant37<>+0(SB), Z6, Z6
+	VPSRAD     $0x1f, Z6, Z6
+	VANDPS     constant13<>+0(SB), Z4, Z4
+	VORPS      Z5, Z4, Z4
+	VORPS      Z6, Z4, Z4
+	VMOVUPS    Z4, 896(AX)
+	VMOVUPS    192(CX), Z4
+	VPSLLVD    Z0, Z4, Z4
+	VPSRLD     $0x04, Z4, Z5
+	VANDPS     constant35<>+0(SB), Z5, Z5
+	VPADDD     constant34<>+0(SB), Z5, Z5
+	VADDPS     Z5, Z5, Z6
+	VSUBPS     constant36<>+0(SB), Z6, Z6
+	VMINPS     Z5, Z6, Z5
+	VANDPS     constant38<>+0(SB), Z4, Z6
+	VPADDD     constant37<>+0(SB), Z6, Z6
+	VPSRAD     $0x1f, Z6, Z6
+	VANDPS     constant13<>+0(SB), Z4, Z4
+	VORPS      Z5, Z4, Z4
+	VORPS      Z6, Z4, Z4
+	VMOVUPS    Z4, 960(AX)
 
 done2:
-	PREFETCHT1 (DX)
-	PREFETCHT1 64(DX)
-	PREFETCHT1 128(DX)
-	PREFETCHT1 192(DX)
-	ADDQ       $0x00000100, DX
-	ADDQ       $0x00000100, CX
-	ADDQ       $0x00000400, AX
-	SUBQ       $0x00000008, BX
-	JGE        loop1
+	ADDQ $0x00000100, DX
+	ADDQ $0x00000100, CX
+	ADDQ $0x00000400, AX
+	SUBQ $0x00000008, BX
+	JGE  loop1
 
 done1:
 	ADDQ $0x00000008, BX
@@ -4649,11 +4645,6 @@ loop2:
 	LEAQ            1024(DI), SI
 
 skip3:
-	PREFETCHT1 (CX)
-	PREFETCHT1 64(CX)
-	PREFETCHT1 128(CX)
-	PREFETCHT1 192(CX)
-	ADDQ       $0x00000100, CX
 	VMOVUPS    (DI), Z4
 	VPERMT2D   64(DI), Z2, Z4
 	VMOVUPS    128(DI), Z5
@@ -4667,6 +4658,7 @@ skip3:
 	VSHUFI64X2 $0x44, Z7, Z5, Z8
 	VSHUFI64X2 $0xee, Z7, Z5, Z5
 	ADDQ       $0x00000100, DI
+	PREFETCHT1 (CX)
 	VANDPS     Z1, Z6, Z7
 	VPSHUFB    Z7, Z0, Z7
 	VMOVUPS    Z7, (AX)
@@ -4674,6 +4666,7 @@ skip3:
 	VANDPS     Z1, Z6, Z6
 	VPSHUFB    Z6, Z0, Z6
 	VMOVUPS    Z6, 128(AX)
+	PREFETCHT1 64(CX)
 	VANDPS     Z1, Z4, Z6
 	VPSHUFB    Z6, Z0, Z6
 	VMOVUPS    Z6, 256(AX)
@@ -4681,6 +4674,7 @@ skip3:
 	VANDPS     Z1, Z4, Z4
 	VPSHUFB    Z4, Z0, Z4
 	VMOVUPS    Z4, 384(AX)
+	PREFETCHT1 128(CX)
 	VANDPS     Z1, Z8, Z4
 	VPSHUFB    Z4, Z0, Z4
 	VMOVUPS    Z4, 512(AX)
@@ -4688,6 +4682,7 @@ skip3:
 	VANDPS     Z1, Z4, Z4
 	VPSHUFB    Z4, Z0, Z4
 	VMOVUPS    Z4, 640(AX)
+	PREFETCHT1 192(CX)
 	VANDPS     Z1, Z5, Z4
 	VPSHUFB    Z4, Z0, Z4
 	VMOVUPS    Z4, 768(AX)
@@ -4696,6 +4691,7 @@ skip3:
 	VPSHUFB    Z4, Z0, Z4
 	VMOVUPS    Z4, 896(AX)
 	ADDQ       $0x00000400, AX
+	ADDQ       $0x00000100, CX
 	SUBQ       $0x00000001, R8
 	JGE        loop2
 
@@ -5364,111 +5360,111 @@ loop1:
 	LEAQ         (DX), R9
 	MOVQ         ahead+104(FP), R10
 	VBROADCASTSS rounder+136(FP), Z8
-	VMOVUPS      (BX), Z9
-	VPSLLD       $0x0b, Z9, Z9
-	VORPS        constant4<>+0(SB), Z9, Z9
-	VANDPS       constant5<>+0(SB), Z9, Z10
-	VMULPS       (SI), Z10, Z10
-	VMOVUPS      Z10, (AX)
-	VANDPS       constant6<>+0(SB), Z9, Z10
-	VMULPS       128(SI), Z10, Z10
-	VMOVUPS      Z10, 128(AX)
-	VANDPS       constant7<>+0(SB), Z9, Z9
-	VMULPS       256(SI), Z9, Z9
-	VMOVUPS      Z9, 256(AX)
-	VMOVUPS      (BX), Z9
-	VPSRLD       $0x01, Z9, Z9
-	VORPS        constant4<>+0(SB), Z9, Z9
-	VANDPS       constant5<>+0(SB), Z9, Z10
-	VMULPS       384(SI), Z10, Z10
-	VMOVUPS      Z10, 384(AX)
-	VANDPS       constant6<>+0(SB), Z9, Z10
-	VMULPS       64(SI), Z10, Z10
-	VMOVUPS      Z10, 64(AX)
-	VANDPS       constant7<>+0(SB), Z9, Z9
-	VMULPS       192(SI), Z9, Z9
-	VMOVUPS      Z9, 192(AX)
-	VMOVUPS      (BX), Z9
-	VPSRLD       $0x0d, Z9, Z9
-	VORPS        constant4<>+0(SB), Z9, Z9
-	VANDPS       constant5<>+0(SB), Z9, Z10
-	VMULPS       320(SI), Z10, Z10
-	VMOVUPS      Z10, 320(AX)
-	VANDPS       constant6<>+0(SB), Z9, Z9
-	VMULPS       448(SI), Z9, Z9
-	VMOVUPS      Z9, 448(AX)
+	VMOVUPS      (SI), Z9
+	VMOVUPS      64(SI), Z10
+	VMOVUPS      128(SI), Z11
+	VMOVUPS      192(SI), Z12
+	VMOVUPS      256(SI), Z13
+	VMOVUPS      320(SI), Z14
+	VMOVUPS      384(SI), Z15
+	VMOVUPS      448(SI), Z16
+	VMOVUPS      (BX), Z17
+	VPSLLD       $0x0b, Z17, Z17
+	VORPS        constant4<>+0(SB), Z17, Z17
+	VANDPS       constant5<>+0(SB), Z17, Z18
+	VMULPS       (SI), Z18, Z18
+	VMOVUPS      Z18, (AX)
+	VANDPS       constant6<>+0(SB), Z17, Z18
+	VMULPS       128(SI), Z18, Z18
+	VMOVUPS      Z18, 128(AX)
+	VANDPS       constant7<>+0(SB), Z17, Z17
+	VMULPS       256(SI), Z17, Z17
+	VMOVUPS      Z17, 256(AX)
+	VMOVUPS      (BX), Z17
+	VPSRLD       $0x01, Z17, Z17
+	VORPS        constant4<>+0(SB), Z17, Z17
+	VANDPS       constant5<>+0(SB), Z17, Z18
+	VMULPS       384(SI), Z18, Z18
+	VMOVUPS      Z18, 384(AX)
+	VANDPS       constant6<>+0(SB), Z17, Z18
+	VMULPS       64(SI), Z18, Z18
+	VMOVUPS      Z18, 64(AX)
+	VANDPS       constant7<>+0(SB), Z17, Z17
+	VMULPS       192(SI), Z17, Z17
+	VMOVUPS      Z17, 192(AX)
+	VMOVUPS      (BX), Z17
+	VPSRLD       $0x0d, Z17, Z17
+	VORPS        constant4<>+0(SB), Z17, Z17
+	VANDPS       constant5<>+0(SB), Z17, Z18
+	VMULPS       320(SI), Z18, Z18
+	VMOVUPS      Z18, 320(AX)
+	VANDPS       constant6<>+0(SB), Z17, Z17
+	VMULPS       448(SI), Z17, Z17
+	VMOVUPS      Z17, 448(AX)
 	MOVQ         depth+144(FP), R11
 	SUBQ         $0x00000001, R11
 	JL           done2
 
 loop2:
 	PREFETCHT1   (R9)(R10*1)
-	VBROADCASTSS (R8), Z9
-	VMOVUPS      (R9), Z10
-	VPSLLD       $0x0b, Z10, Z10
-	VORPS        constant4<>+0(SB), Z10, Z10
-	VANDPS       constant5<>+0(SB), Z10, Z11
-	VMOVUPS      (SI), Z12
-	VFMSUB213PS  (AX), Z12, Z11
-	VMOVUPS      Z11, Z12
-	VFMADD231PS  Z8, Z11, Z12
-	VFNMADD231PS Z8, Z11, Z12
-	VFMADD231PS  Z9, Z12, Z0
-	VANDPS       constant6<>+0(SB), Z10, Z11
-	VMOVUPS      128(SI), Z12
-	VFMSUB213PS  128(AX), Z12, Z11
-	VMOVUPS      Z11, Z12
-	VFMADD231PS  Z8, Z11, Z12
-	VFNMADD231PS Z8, Z11, Z12
-	VFMADD231PS  Z9, Z12, Z2
-	VANDPS       constant7<>+0(SB), Z10, Z10
-	VMOVUPS      256(SI), Z11
-	VFMSUB213PS  256(AX), Z11, Z10
-	VMOVUPS      Z10, Z11
-	VFMADD231PS  Z8, Z10, Z11
-	VFNMADD231PS Z8, Z10, Z11
-	VFMADD231PS  Z9, Z11, Z4
-	VMOVUPS      (R9), Z10
-	VPSRLD       $0x01, Z10, Z10
-	VORPS        constant4<>+0(SB), Z10, Z10
-	VANDPS       constant5<>+0(SB), Z10, Z11
-	VMOVUPS      384(SI), Z12
-	VFMSUB213PS  384(AX), Z12, Z11
-	VMOVUPS      Z11, Z12
-	VFMADD231PS  Z8, Z11, Z12
-	VFNMADD231PS Z8, Z11, Z12
-	VFMADD231PS  Z9, Z12, Z6
-	VANDPS       constant6<>+0(SB), Z10, Z11
-	VMOVUPS      64(SI), Z12
-	VFMSUB213PS  64(AX), Z12, Z11
-	VMOVUPS      Z11, Z12
-	VFMADD231PS  Z8, Z11, Z12
-	VFNMADD231PS Z8, Z11, Z12
-	VFMADD231PS  Z9, Z12, Z1
-	VANDPS       constant7<>+0(SB), Z10, Z10
-	VMOVUPS      192(SI), Z11
-	VFMSUB213PS  192(AX), Z11, Z10
-	VMOVUPS      Z10, Z11
-	VFMADD231PS  Z8, Z10, Z11
-	VFNMADD231PS Z8, Z10, Z11
-	VFMADD231PS  Z9, Z11, Z3
-	VMOVUPS      (R9), Z10
-	VPSRLD       $0x0d, Z10, Z10
-	VORPS        constant4<>+0(SB), Z10, Z10
-	VANDPS       constant5<>+0(SB), Z10, Z11
-	VMOVUPS      320(SI), Z12
-	VFMSUB213PS  320(AX), Z12, Z11
-	VMOVUPS      Z11, Z12
-	VFMADD231PS  Z8, Z11, Z12
-	VFNMADD231PS Z8, Z11, Z12
-	VFMADD231PS  Z9, Z12, Z5
-	VANDPS       constant6<>+0(SB), Z10, Z10
-	VMOVUPS      448(SI), Z11
-	VFMSUB213PS  448(AX), Z11, Z10
-	VMOVUPS      Z10, Z11
-	VFMADD231PS  Z8, Z10, Z11
-	VFNMADD231PS Z8, Z10, Z11
-	VFMADD231PS  Z9, Z11, Z7
+	VBROADCASTSS (R8), Z17
+	VMOVUPS      (R9), Z18
+	VPSLLD       $0x0b, Z18, Z18
+	VORPS        constant4<>+0(SB), Z18, Z18
+	VANDPS       constant5<>+0(SB), Z18, Z19
+	VFMSUB213PS  (AX), Z9, Z19
+	VMOVUPS      Z19, Z20
+	VFMADD231PS  Z8, Z19, Z20
+	VFNMADD231PS Z8, Z19, Z20
+	VFMADD231PS  Z17, Z20, Z0
+	VANDPS       constant6<>+0(SB), Z18, Z19
+	VFMSUB213PS  128(AX), Z11, Z19
+	VMOVUPS      Z19, Z20
+	VFMADD231PS  Z8, Z19, Z20
+	VFNMADD231PS Z8, Z19, Z20
+	VFMADD231PS  Z17, Z20, Z2
+	VANDPS       constant7<>+0(SB), Z18, Z18
+	VFMSUB213PS  256(AX), Z13, Z18
+	VMOVUPS      Z18, Z19
+	VFMADD231PS  Z8, Z18, Z19
+	VFNMADD231PS Z8, Z18, Z19
+	VFMADD231PS  Z17, Z19, Z4
+	VMOVUPS      (R9), Z18
+	VPSRLD       $0x01, Z18, Z18
+	VORPS        constant4<>+0(SB), Z18, Z18
+	VANDPS       constant5<>+0(SB), Z18, Z19
+	VFMSUB213PS  384(AX), Z15, Z19
+	VMOVUPS      Z19, Z20
+	VFMADD231PS  Z8, Z19, Z20
+	VFNMADD231PS Z8, Z19, Z20
+	VFMADD231PS  Z17, Z20, Z6
+	VANDPS       constant6<>+0(SB), Z18, Z19
+	VFMSUB213PS  64(AX), Z10, Z19
+	VMOVUPS      Z19, Z20
+	VFMADD231PS  Z8, Z19, Z20
+	VFNMADD231PS Z8, Z19, Z20
+	VFMADD231PS  Z17, Z20, Z1
+	VANDPS       constant7<>+0(SB), Z18, Z18
+	VFMSUB213PS  192(AX), Z12, Z18
+	VMOVUPS      Z18, Z19
+	VFMADD231PS  Z8, Z18, Z19
+	VFNMADD231PS Z8, Z18, Z19
+	VFMADD231PS  Z17, Z19, Z3
+	VMOVUPS      (R9), Z18
+	VPSRLD       $0x0d, Z18, Z18
+	VORPS        constant4<>+0(SB), Z18, Z18
+	VANDPS       constant5<>+0(SB), Z18, Z19
+	VFMSUB213PS  320(AX), Z14, Z19
+	VMOVUPS      Z19, Z20
+	VFMADD231PS  Z8, Z19, Z20
+	VFNMADD231PS Z8, Z19, Z20
+	VFMADD231PS  Z17, Z20, Z5
+	VANDPS       constant6<>+0(SB), Z18, Z18
+	VFMSUB213PS  448(AX), Z16, Z18
+	VMOVUPS      Z18, Z19
+	VFMADD231PS  Z8, Z18, Z19
+	VFNMADD231PS Z8, Z18, Z19
+	VFMADD231PS  Z17, Z19, Z7
 	ADDQ         $0x00000004, R8
 	ADDQ         codeStride+72(FP), R9
 	SUBQ         $0x00000001, R11
@@ -5524,110 +5520,110 @@ TEXT ·awqDecodeFloatsAVX512(SB), $576-136
 	LEAQ         (DI), DI
 	MOVQ         ahead+88(FP), R10
 	VBROADCASTSS rounder+120(FP), Z0
-	VMOVUPS      (R8), Z1
-	VPSLLD       $0x0b, Z1, Z1
-	VORPS        constant4<>+0(SB), Z1, Z1
-	VANDPS       constant5<>+0(SB), Z1, Z2
-	VMULPS       (R9), Z2, Z2
-	VMOVUPS      Z2, (CX)
-	VANDPS       constant6<>+0(SB), Z1, Z2
-	VMULPS       128(R9), Z2, Z2
-	VMOVUPS      Z2, 128(CX)
-	VANDPS       constant7<>+0(SB), Z1, Z1
-	VMULPS       256(R9), Z1, Z1
-	VMOVUPS      Z1, 256(CX)
-	VMOVUPS      (R8), Z1
-	VPSRLD       $0x01, Z1, Z1
-	VORPS        constant4<>+0(SB), Z1, Z1
-	VANDPS       constant5<>+0(SB), Z1, Z2
-	VMULPS       384(R9), Z2, Z2
-	VMOVUPS      Z2, 384(CX)
-	VANDPS       constant6<>+0(SB), Z1, Z2
-	VMULPS       64(R9), Z2, Z2
-	VMOVUPS      Z2, 64(CX)
-	VANDPS       constant7<>+0(SB), Z1, Z1
-	VMULPS       192(R9), Z1, Z1
-	VMOVUPS      Z1, 192(CX)
-	VMOVUPS      (R8), Z1
-	VPSRLD       $0x0d, Z1, Z1
-	VORPS        constant4<>+0(SB), Z1, Z1
-	VANDPS       constant5<>+0(SB), Z1, Z2
-	VMULPS       320(R9), Z2, Z2
-	VMOVUPS      Z2, 320(CX)
-	VANDPS       constant6<>+0(SB), Z1, Z1
-	VMULPS       448(R9), Z1, Z1
-	VMOVUPS      Z1, 448(CX)
+	VMOVUPS      (R9), Z1
+	VMOVUPS      64(R9), Z2
+	VMOVUPS      128(R9), Z3
+	VMOVUPS      192(R9), Z4
+	VMOVUPS      256(R9), Z5
+	VMOVUPS      320(R9), Z6
+	VMOVUPS      384(R9), Z7
+	VMOVUPS      448(R9), Z8
+	VMOVUPS      (R8), Z9
+	VPSLLD       $0x0b, Z9, Z9
+	VORPS        constant4<>+0(SB), Z9, Z9
+	VANDPS       constant5<>+0(SB), Z9, Z10
+	VMULPS       (R9), Z10, Z10
+	VMOVUPS      Z10, (CX)
+	VANDPS       constant6<>+0(SB), Z9, Z10
+	VMULPS       128(R9), Z10, Z10
+	VMOVUPS      Z10, 128(CX)
+	VANDPS       constant7<>+0(SB), Z9, Z9
+	VMULPS       256(R9), Z9, Z9
+	VMOVUPS      Z9, 256(CX)
+	VMOVUPS      (R8), Z9
+	VPSRLD       $0x01, Z9, Z9
+	VORPS        constant4<>+0(SB), Z9, Z9
+	VANDPS       constant5<>+0(SB), Z9, Z10
+	VMULPS       384(R9), Z10, Z10
+	VMOVUPS      Z10, 384(CX)
+	VANDPS       constant6<>+0(SB), Z9, Z10
+	VMULPS       64(R9), Z10, Z10
+	VMOVUPS      Z10, 64(CX)
+	VANDPS       constant7<>+0(SB), Z9, Z9
+	VMULPS       192(R9), Z9, Z9
+	VMOVUPS      Z9, 192(CX)
+	VMOVUPS      (R8), Z9
+	VPSRLD       $0x0d, Z9, Z9
+	VORPS        constant4<>+0(SB), Z9, Z9
+	VANDPS       constant5<>+0(SB), Z9, Z10
+	VMULPS       320(R9), Z10, Z10
+	VMOVUPS      Z10, 320(CX)
+	VANDPS       constant6<>+0(SB), Z9, Z9
+	VMULPS       448(R9), Z9, Z9
+	VMOVUPS      Z9, 448(CX)
 	MOVQ         depth+128(FP), R8
 	SUBQ         $0x00000001, R8
 	JL           done1
 
 loop1:
 	PREFETCHT1   (DI)(R10*1)
-	VMOVUPS      (DI), Z1
-	VPSLLD       $0x0b, Z1, Z1
-	VORPS        constant4<>+0(SB), Z1, Z1
-	VANDPS       constant5<>+0(SB), Z1, Z2
-	VMOVUPS      (R9), Z3
-	VFMSUB213PS  (CX), Z3, Z2
-	VMOVUPS      Z2, Z3
-	VFMADD231PS  Z0, Z2, Z3
-	VFNMADD231PS Z0, Z2, Z3
-	VMOVUPS      Z3, (AX)
-	VANDPS       constant6<>+0(SB), Z1, Z2
-	VMOVUPS      128(R9), Z3
-	VFMSUB213PS  128(CX), Z3, Z2
-	VMOVUPS      Z2, Z3
-	VFMADD231PS  Z0, Z2, Z3
-	VFNMADD231PS Z0, Z2, Z3
-	VMOVUPS      Z3, (DX)
-	VANDPS       constant7<>+0(SB), Z1, Z1
-	VMOVUPS      256(R9), Z2
-	VFMSUB213PS  256(CX), Z2, Z1
-	VMOVUPS      Z1, Z2
-	VFMADD231PS  Z0, Z1, Z2
-	VFNMADD231PS Z0, Z1, Z2
-	VMOVUPS      Z2, (BX)
-	VMOVUPS      (DI), Z1
-	VPSRLD       $0x01, Z1, Z1
-	VORPS        constant4<>+0(SB), Z1, Z1
-	VANDPS       constant5<>+0(SB), Z1, Z2
-	VMOVUPS      384(R9), Z3
-	VFMSUB213PS  384(CX), Z3, Z2
-	VMOVUPS      Z2, Z3
-	VFMADD231PS  Z0, Z2, Z3
-	VFNMADD231PS Z0, Z2, Z3
-	VMOVUPS      Z3, (SI)
-	VANDPS       constant6<>+0(SB), Z1, Z2
-	VMOVUPS      64(R9), Z3
-	VFMSUB213PS  64(CX), Z3, Z2
-	VMOVUPS      Z2, Z3
-	VFMADD231PS  Z0, Z2, Z3
-	VFNMADD231PS Z0, Z2, Z3
-	VMOVUPS      Z3, 64(AX)
-	VANDPS       constant7<>+0(SB), Z1, Z1
-	VMOVUPS      192(R9), Z2
-	VFMSUB213PS  192(CX), Z2, Z1
-	VMOVUPS      Z1, Z2
-	VFMADD231PS  Z0, Z1, Z2
-	VFNMADD231PS Z0, Z1, Z2
-	VMOVUPS      Z2, 64(DX)
-	VMOVUPS      (DI), Z1
-	VPSRLD       $0x0d, Z1, Z1
-	VORPS        constant4<>+0(SB), Z1, Z1
-	VANDPS       constant5<>+0(SB), Z1, Z2
-	VMOVUPS      320(R9), Z3
-	VFMSUB213PS  320(CX), Z3, Z2
-	VMOVUPS      Z2, Z3
-	VFMADD231PS  Z0, Z2, Z3
-	VFNMADD231PS Z0, Z2, Z3
-	VMOVUPS      Z3, 64(BX)
-	VANDPS       constant6<>+0(SB), Z1, Z1
-	VMOVUPS      448(R9), Z2
-	VFMSUB213PS  448(CX), Z2, Z1
-	VMOVUPS      Z1, Z2
-	VFMADD231PS  Z0, Z1, Z2
-	VFNMADD231PS Z0, Z1, Z2
-	VMOVUPS      Z2, 64(SI)
+	VMOVUPS      (DI), Z9
+	VPSLLD       $0x0b, Z9, Z9
+	VORPS        constant4<>+0(SB), Z9, Z9
+	VANDPS       constant5<>+0(SB), Z9, Z10
+	VFMSUB213PS  (CX), Z1, Z10
+	VMOVUPS      Z10, Z11
+	VFMADD231PS  Z0, Z10, Z11
+	VFNMADD231PS Z0, Z10, Z11
+	VMOVUPS      Z11, (AX)
+	VANDPS       constant6<>+0(SB), Z9, Z10
+	VFMSUB213PS  128(CX), Z3, Z10
+	VMOVUPS      Z10, Z11
+	VFMADD231PS  Z0, Z10, Z11
+	VFNMADD231PS Z0, Z10, Z11
+	VMOVUPS      Z11, (DX)
+	VANDPS       constant7<>+0(SB), Z9, Z9
+	VFMSUB213PS  256(CX), Z5, Z9
+	VMOVUPS      Z9, Z10
+	VFMADD231PS  Z0, Z9, Z10
+	VFNMADD231PS Z0, Z9, Z10
+	VMOVUPS      Z10, (BX)
+	VMOVUPS      (DI), Z9
+	VPSRLD       $0x01, Z9, Z9
+	VORPS        constant4<>+0(SB), Z9, Z9
+	VANDPS       constant5<>+0(SB), Z9, Z10
+	VFMSUB213PS  384(CX), Z7, Z10
+	VMOVUPS      Z10, Z11
+	VFMADD231PS  Z0, Z10, Z11
+	VFNMADD231PS Z0, Z10, Z11
+	VMOVUPS      Z11, (SI)
+	VANDPS       constant6<>+0(SB), Z9, Z10
+	VFMSUB213PS  64(CX), Z2, Z10
+	VMOVUPS      Z10, Z11
+	VFMADD231PS  Z0, Z10, Z11
+	VFNMADD231PS Z0, Z10, Z11
+	VMOVUPS      Z11, 64(AX)
+	VANDPS       constant7<>+0(SB), Z9, Z9
+	VFMSUB213PS  192(CX), Z4, Z9
+	VMOVUPS      Z9, Z10
+	VFMADD231PS  Z0, Z9, Z10
+	VFNMADD231PS Z0, Z9, Z10
+	VMOVUPS      Z10, 64(DX)
+	VMOVUPS      (DI), Z9
+	VPSRLD       $0x0d, Z9, Z9
+	VORPS        constant4<>+0(SB), Z9, Z9
+	VANDPS       constant5<>+0(SB), Z9, Z10
+	VFMSUB213PS  320(CX), Z6, Z10
+	VMOVUPS      Z10, Z11
+	VFMADD231PS  Z0, Z10, Z11
+	VFNMADD231PS Z0, Z10, Z11
+	VMOVUPS      Z11, 64(BX)
+	VANDPS       constant6<>+0(SB), Z9, Z9
+	VFMSUB213PS  448(CX), Z8, Z9
+	VMOVUPS      Z9, Z10
+	VFMADD231PS  Z0, Z9, Z10
+	VFNMADD231PS Z0, Z9, Z10
+	VMOVUPS      Z10, 64(SI)
 	ADDQ         $0x00000080, AX
 	ADDQ         $0x00000080, DX
 	ADDQ         $0x00000080, BX
@@ -5724,136 +5720,122 @@ loop1:
 	JL           done2
 
 loop2:
-	LEAQ         (R10)(R12*4), R13
-	LEAQ         (R10)(R11*1), R14
-	PREFETCHT1   (R14)
-	LEAQ         (R14)(R12*2), R14
-	PREFETCHT1   (R14)
-	LEAQ         (R14)(R12*2), R14
-	PREFETCHT1   (R14)
-	LEAQ         (R14)(R12*2), R14
-	PREFETCHT1   (R14)
-	VMOVUPS      (R10), Z8
-	VPSHUFB      constant46<>+0(SB), Z8, Z8
-	VMOVUPS      (R10)(R12*2), Z9
-	VPSHUFB      constant46<>+0(SB), Z9, Z9
-	VPUNPCKLBW   Z9, Z8, Z10
-	VPUNPCKHBW   Z9, Z8, Z8
-	VMOVUPS      (R13), Z9
-	VPSHUFB      constant46<>+0(SB), Z9, Z9
-	VMOVUPS      (R13)(R12*2), Z11
-	VPSHUFB      constant46<>+0(SB), Z11, Z11
-	VPUNPCKLBW   Z11, Z9, Z12
-	VPUNPCKHBW   Z11, Z9, Z9
-	VPUNPCKLWD   Z12, Z10, Z11
-	VANDPS       constant40<>+0(SB), Z11, Z13
-	VPADDB       (AX), Z13, Z13
-	VBROADCASTSS (R8), Z14
-	VPDPBUSD     Z14, Z13, Z0
-	VPSRLD       $0x04, Z11, Z11
-	VANDPS       constant40<>+0(SB), Z11, Z11
-	VPADDB       128(AX), Z11, Z11
-	VBROADCASTSS (R8), Z13
-	VPDPBUSD     Z13, Z11, Z2
-	VPUNPCKHWD   Z12, Z10, Z10
-	VANDPS       constant40<>+0(SB), Z10, Z11
-	VPADDB       256(AX), Z11, Z11
-	VBROADCASTSS (R8), Z12
-	VPDPBUSD     Z12, Z11, Z4
-	VPSRLD       $0x04, Z10, Z10
-	VANDPS       constant40<>+0(SB), Z10, Z10
-	VPADDB       384(AX), Z10, Z10
-	VBROADCASTSS (R8), Z11
-	VPDPBUSD     Z11, Z10, Z6
-	VPUNPCKLWD   Z9, Z8, Z10
-	VANDPS       constant40<>+0(SB), Z10, Z11
-	VPADDB       64(AX), Z11, Z11
-	VBROADCASTSS (R8), Z12
-	VPDPBUSD     Z12, Z11, Z1
-	VPSRLD       $0x04, Z10, Z10
-	VANDPS       constant40<>+0(SB), Z10, Z10
-	VPADDB       192(AX), Z10, Z10
-	VBROADCASTSS (R8), Z11
-	VPDPBUSD     Z11, Z10, Z3
-	VPUNPCKHWD   Z9, Z8, Z8
-	VANDPS       constant40<>+0(SB), Z8, Z9
-	VPADDB       320(AX), Z9, Z9
-	VBROADCASTSS (R8), Z10
-	VPDPBUSD     Z10, Z9, Z5
-	VPSRLD       $0x04, Z8, Z8
-	VANDPS       constant40<>+0(SB), Z8, Z8
-	VPADDB       448(AX), Z8, Z8
-	VBROADCASTSS (R8), Z9
-	VPDPBUSD     Z9, Z8, Z7
-	ADDQ         $0x00000004, R8
-	ADDQ         R12, R10
-	LEAQ         (R10)(R12*4), R13
-	LEAQ         (R10)(R11*1), R14
-	PREFETCHT1   (R14)
-	LEAQ         (R14)(R12*2), R14
-	PREFETCHT1   (R14)
-	LEAQ         (R14)(R12*2), R14
-	PREFETCHT1   (R14)
-	LEAQ         (R14)(R12*2), R14
-	PREFETCHT1   (R14)
-	VMOVUPS      (R10), Z8
-	VPSHUFB      constant46<>+0(SB), Z8, Z8
-	VMOVUPS      (R10)(R12*2), Z9
-	VPSHUFB      constant46<>+0(SB), Z9, Z9
-	VPUNPCKLBW   Z9, Z8, Z10
-	VPUNPCKHBW   Z9, Z8, Z8
-	VMOVUPS      (R13), Z9
-	VPSHUFB      constant46<>+0(SB), Z9, Z9
-	VMOVUPS      (R13)(R12*2), Z11
-	VPSHUFB      constant46<>+0(SB), Z11, Z11
-	VPUNPCKLBW   Z11, Z9, Z12
-	VPUNPCKHBW   Z11, Z9, Z9
-	VPUNPCKLWD   Z12, Z10, Z11
-	VANDPS       constant40<>+0(SB), Z11, Z13
-	VPADDB       (AX), Z13, Z13
-	VBROADCASTSS (R8), Z14
-	VPDPBUSD     Z14, Z13, Z0
-	VPSRLD       $0x04, Z11, Z11
-	VANDPS       constant40<>+0(SB), Z11, Z11
-	VPADDB       128(AX), Z11, Z11
-	VBROADCASTSS (R8), Z13
-	VPDPBUSD     Z13, Z11, Z2
-	VPUNPCKHWD   Z12, Z10, Z10
-	VANDPS       constant40<>+0(SB), Z10, Z11
-	VPADDB       256(AX), Z11, Z11
-	VBROADCASTSS (R8), Z12
-	VPDPBUSD     Z12, Z11, Z4
-	VPSRLD       $0x04, Z10, Z10
-	VANDPS       constant40<>+0(SB), Z10, Z10
-	VPADDB       384(AX), Z10, Z10
-	VBROADCASTSS (R8), Z11
-	VPDPBUSD     Z11, Z10, Z6
-	VPUNPCKLWD   Z9, Z8, Z10
-	VANDPS       constant40<>+0(SB), Z10, Z11
-	VPADDB       64(AX), Z11, Z11
-	VBROADCASTSS (R8), Z12
-	VPDPBUSD     Z12, Z11, Z1
-	VPSRLD       $0x04, Z10, Z10
-	VANDPS       constant40<>+0(SB), Z10, Z10
-	VPADDB       192(AX), Z10, Z10
-	VBROADCASTSS (R8), Z11
-	VPDPBUSD     Z11, Z10, Z3
-	VPUNPCKHWD   Z9, Z8, Z8
-	VANDPS       constant40<>+0(SB), Z8, Z9
-	VPADDB       320(AX), Z9, Z9
-	VBROADCASTSS (R8), Z10
-	VPDPBUSD     Z10, Z9, Z5
-	VPSRLD       $0x04, Z8, Z8
-	VANDPS       constant40<>+0(SB), Z8, Z8
-	VPADDB       448(AX), Z8, Z8
-	VBROADCASTSS (R8), Z9
-	VPDPBUSD     Z9, Z8, Z7
-	ADDQ         $0x00000004, R8
-	ADDQ         R12, R10
-	LEAQ         (R10)(R12*2), R10
-	LEAQ         (R10)(R12*4), R10
-	SUBQ         $0x00000008, R9
-	JGE          loop2
+	LEAQ          (R10)(R12*4), R13
+	LEAQ          (R10)(R11*1), R14
+	VMOVUPS       (R10), Z8
+	VPSHUFB       constant46<>+0(SB), Z8, Z8
+	VMOVUPS       (R10)(R12*2), Z9
+	VPSHUFB       constant46<>+0(SB), Z9, Z9
+	VPUNPCKLBW    Z9, Z8, Z10
+	VPUNPCKHBW    Z9, Z8, Z8
+	VMOVUPS       (R13), Z9
+	VPSHUFB       constant46<>+0(SB), Z9, Z9
+	VMOVUPS       (R13)(R12*2), Z11
+	VPSHUFB       constant46<>+0(SB), Z11, Z11
+	VPUNPCKLBW    Z11, Z9, Z12
+	VPUNPCKHBW    Z11, Z9, Z9
+	VPUNPCKLWD    Z12, Z10, Z11
+	VANDPS        constant40<>+0(SB), Z11, Z13
+	PREFETCHT1    (R14)
+	LEAQ          (R14)(R12*2), R14
+	VPADDB        (AX), Z13, Z13
+	VPDPBUSD.BCST (R8), Z13, Z0
+	VPSRLD        $0x04, Z11, Z11
+	VANDPS        constant40<>+0(SB), Z11, Z11
+	VPADDB        128(AX), Z11, Z11
+	VPDPBUSD.BCST (R8), Z11, Z2
+	VPUNPCKHWD    Z12, Z10, Z10
+	VANDPS        constant40<>+0(SB), Z10, Z11
+	PREFETCHT1    (R14)
+	LEAQ          (R14)(R12*2), R14
+	VPADDB        256(AX), Z11, Z11
+	VPDPBUSD.BCST (R8), Z11, Z4
+	VPSRLD        $0x04, Z10, Z10
+	VANDPS        constant40<>+0(SB), Z10, Z10
+	VPADDB        384(AX), Z10, Z10
+	VPDPBUSD.BCST (R8), Z10, Z6
+	VPUNPCKLWD    Z9, Z8, Z10
+	VANDPS        constant40<>+0(SB), Z10, Z11
+	PREFETCHT1    (R14)
+	LEAQ          (R14)(R12*2), R14
+	VPADDB        64(AX), Z11, Z11
+	VPDPBUSD.BCST (R8), Z11, Z1
+	VPSRLD        $0x04, Z10, Z10
+	VANDPS        constant40<>+0(SB), Z10, Z10
+	VPADDB        192(AX), Z10, Z10
+	VPDPBUSD.BCST (R8), Z10, Z3
+	VPUNPCKHWD    Z9, Z8, Z8
+	VANDPS        constant40<>+0(SB), Z8, Z9
+	PREFETCHT1    (R14)
+	LEAQ          (R14)(R12*2), R14
+	VPADDB        320(AX), Z9, Z9
+	VPDPBUSD.BCST (R8), Z9, Z5
+	VPSRLD        $0x04, Z8, Z8
+	VANDPS        constant40<>+0(SB), Z8, Z8
+	VPADDB        448(AX), Z8, Z8
+	VPDPBUSD.BCST (R8), Z8, Z7
+	ADDQ          $0x00000004, R8
+	ADDQ          R12, R10
+	LEAQ          (R10)(R12*4), R13
+	LEAQ          (R10)(R11*1), R14
+	VMOVUPS       (R10), Z8
+	VPSHUFB       constant46<>+0(SB), Z8, Z8
+	VMOVUPS       (R10)(R12*2), Z9
+	VPSHUFB       constant46<>+0(SB), Z9, Z9
+	VPUNPCKLBW    Z9, Z8, Z10
+	VPUNPCKHBW    Z9, Z8, Z8
+	VMOVUPS       (R13), Z9
+	VPSHUFB       constant46<>+0(SB), Z9, Z9
+	VMOVUPS       (R13)(R12*2), Z11
+	VPSHUFB       constant46<>+0(SB), Z11, Z11
+	VPUNPCKLBW    Z11, Z9, Z12
+	VPUNPCKHBW    Z11, Z9, Z9
+	VPUNPCKLWD    Z12, Z10, Z11
+	VANDPS        constant40<>+0(SB), Z11, Z13
+	PREFETCHT1    (R14)
+	LEAQ          (R14)(R12*2), R14
+	VPADDB        (AX), Z13, Z13
+	VPDPBUSD.BCST (R8), Z13, Z0
+	VPSRLD        $0x04, Z11, Z11
+	VANDPS        constant40<>+0(SB), Z11, Z11
+	VPADDB        128(AX), Z11, Z11
+	VPDPBUSD.BCST (R8), Z11, Z2
+	VPUNPCKHWD    Z12, Z10, Z10
+	VANDPS        constant40<>+0(SB), Z10, Z11
+	PREFETCHT1    (R14)
+	LEAQ          (R14)(R12*2), R14
+	VPADDB        256(AX), Z11, Z11
+	VPDPBUSD.BCST (R8), Z11, Z4
+	VPSRLD        $0x04, Z10, Z10
+	VANDPS        constant40<>+0(SB), Z10, Z10
+	VPADDB        384(AX), Z10, Z10
+	VPDPBUSD.BCST (R8), Z10, Z6
+	VPUNPCKLWD    Z9, Z8, Z10
+	VANDPS        constant40<>+0(SB), Z10, Z11
+	PREFETCHT1    (R14)
+	LEAQ          (R14)(R12*2), R14
+	VPADDB        64(AX), Z11, Z11
+	VPDPBUSD.BCST (R8), Z11, Z1
+	VPSRLD        $0x04, Z10, Z10
+	VANDPS        constant40<>+0(SB), Z10, Z10
+	VPADDB        192(AX), Z10, Z10
+	VPDPBUSD.BCST (R8), Z10, Z3
+	VPUNPCKHWD    Z9, Z8, Z8
+	VANDPS        constant40<>+0(SB), Z8, Z9
+	PREFETCHT1    (R14)
+	LEAQ          (R14)(R12*2), R14
+	VPADDB        320(AX), Z9, Z9
+	VPDPBUSD.BCST (R8), Z9, Z5
+	VPSRLD        $0x04, Z8, Z8
+	VANDPS        constant40<>+0(SB), Z8, Z8
+	VPADDB        448(AX), Z8, Z8
+	VPDPBUSD.BCST (R8), Z8, Z7
+	ADDQ          $0x00000004, R8
+	ADDQ          R12, R10
+	LEAQ          (R10)(R12*2), R10
+	LEAQ          (R10)(R12*4), R10
+	SUBQ          $0x00000008, R9
+	JGE           loop2
 
 done2:
 	ADDQ         $0x00000008, R9
@@ -6000,13 +5982,6 @@ TEXT ·awqDecodeBytesAVX512(SB), $576-104
 loop1:
 	LEAQ       (DI)(R10*4), R11
 	LEAQ       (DI)(R8*1), R12
-	PREFETCHT1 (R12)
-	LEAQ       (R12)(R10*2), R12
-	PREFETCHT1 (R12)
-	LEAQ       (R12)(R10*2), R12
-	PREFETCHT1 (R12)
-	LEAQ       (R12)(R10*2), R12
-	PREFETCHT1 (R12)
 	VMOVUPS    (DI), Z0
 	VPSHUFB    constant46<>+0(SB), Z0, Z0
 	VMOVUPS    (DI)(R10*2), Z1
@@ -6021,6 +5996,8 @@ loop1:
 	VPUNPCKHBW Z3, Z1, Z1
 	VPUNPCKLWD Z4, Z2, Z3
 	VANDPS     constant40<>+0(SB), Z3, Z5
+	PREFETCHT1 (R12)
+	LEAQ       (R12)(R10*2), R12
 	VPADDB     (CX), Z5, Z5
 	VMOVUPS    Z5, (AX)
 	VPSRLD     $0x04, Z3, Z3
@@ -6029,6 +6006,8 @@ loop1:
 	VMOVUPS    Z3, (DX)
 	VPUNPCKHWD Z4, Z2, Z2
 	VANDPS     constant40<>+0(SB), Z2, Z3
+	PREFETCHT1 (R12)
+	LEAQ       (R12)(R10*2), R12
 	VPADDB     256(CX), Z3, Z3
 	VMOVUPS    Z3, (BX)
 	VPSRLD     $0x04, Z2, Z2
@@ -6037,6 +6016,8 @@ loop1:
 	VMOVUPS    Z2, (SI)
 	VPUNPCKLWD Z1, Z0, Z2
 	VANDPS     constant40<>+0(SB), Z2, Z3
+	PREFETCHT1 (R12)
+	LEAQ       (R12)(R10*2), R12
 	VPADDB     64(CX), Z3, Z3
 	VMOVUPS    Z3, 64(AX)
 	VPSRLD     $0x04, Z2, Z2
@@ -6045,6 +6026,8 @@ loop1:
 	VMOVUPS    Z2, 64(DX)
 	VPUNPCKHWD Z1, Z0, Z0
 	VANDPS     constant40<>+0(SB), Z0, Z1
+	PREFETCHT1 (R12)
+	LEAQ       (R12)(R10*2), R12
 	VPADDB     320(CX), Z1, Z1
 	VMOVUPS    Z1, 64(BX)
 	VPSRLD     $0x04, Z0, Z0
@@ -6058,13 +6041,6 @@ loop1:
 	ADDQ       R10, DI
 	LEAQ       (DI)(R10*4), R11
 	LEAQ       (DI)(R8*1), R12
-	PREFETCHT1 (R12)
-	LEAQ       (R12)(R10*2), R12
-	PREFETCHT1 (R12)
-	LEAQ       (R12)(R10*2), R12
-	PREFETCHT1 (R12)
-	LEAQ       (R12)(R10*2), R12
-	PREFETCHT1 (R12)
 	VMOVUPS    (DI), Z0
 	VPSHUFB    constant46<>+0(SB), Z0, Z0
 	VMOVUPS    (DI)(R10*2), Z1
@@ -6079,6 +6055,8 @@ loop1:
 	VPUNPCKHBW Z3, Z1, Z1
 	VPUNPCKLWD Z4, Z2, Z3
 	VANDPS     constant40<>+0(SB), Z3, Z5
+	PREFETCHT1 (R12)
+	LEAQ       (R12)(R10*2), R12
 	VPADDB     (CX), Z5, Z5
 	VMOVUPS    Z5, (AX)
 	VPSRLD     $0x04, Z3, Z3
@@ -6087,6 +6065,8 @@ loop1:
 	VMOVUPS    Z3, (DX)
 	VPUNPCKHWD Z4, Z2, Z2
 	VANDPS     constant40<>+0(SB), Z2, Z3
+	PREFETCHT1 (R12)
+	LEAQ       (R12)(R10*2), R12
 	VPADDB     256(CX), Z3, Z3
 	VMOVUPS    Z3, (BX)
 	VPSRLD     $0x04, Z2, Z2
@@ -6095,6 +6075,8 @@ loop1:
 	VMOVUPS    Z2, (SI)
 	VPUNPCKLWD Z1, Z0, Z2
 	VANDPS     constant40<>+0(SB), Z2, Z3
+	PREFETCHT1 (R12)
+	LEAQ       (R12)(R10*2), R12
 	VPADDB     64(CX), Z3, Z3
 	VMOVUPS    Z3, 64(AX)
 	VPSRLD     $0x04, Z2, Z2
@@ -6103,6 +6085,8 @@ loop1:
 	VMOVUPS    Z2, 64(DX)
 	VPUNPCKHWD Z1, Z0, Z0
 	VANDPS     constant40<>+0(SB), Z0, Z1
+	PREFETCHT1 (R12)
+	LEAQ       (R12)(R10*2), R12
 	VPADDB     320(CX), Z1, Z1
 	VMOVUPS    Z1, 64(BX)
 	VPSRLD     $0x04, Z0, Z0
@@ -6649,11 +6633,6 @@ loop2:
 	LEAQ            1024(R8), DI
 
 skip3:
-	PREFETCHT1 (DX)
-	PREFETCHT1 64(DX)
-	PREFETCHT1 128(DX)
-	PREFETCHT1 192(DX)
-	ADDQ       $0x00000100, DX
 	VMOVUPS    (R8), Z3
 	VPERMT2D   64(R8), Z1, Z3
 	VMOVUPS    128(R8), Z4
@@ -6668,6 +6647,7 @@ skip3:
 	VSHUFI64X2 $0xee, Z6, Z4, Z4
 	ADDQ       $0x00000100, R8
 	VMOVUPS    (CX), Z6
+	PREFETCHT1 (DX)
 	VPERMPS    Z0, Z5, Z8
 	VMULPS     Z6, Z8, Z8
 	VMOVUPS    Z8, (AX)
@@ -6701,6 +6681,7 @@ skip3:
 	VMOVUPS    Z5, 896(AX)
 	ADDQ       $0x00000400, AX
 	VMOVUPS    (CX), Z5
+	PREFETCHT1 64(DX)
 	VPERMPS    Z0, Z3, Z6
 	VMULPS     Z5, Z6, Z6
 	VMOVUPS    Z6, (AX)
@@ -6734,6 +6715,7 @@ skip3:
 	VMOVUPS    Z3, 896(AX)
 	ADDQ       $0x00000400, AX
 	VMOVUPS    (CX), Z3
+	PREFETCHT1 128(DX)
 	VPERMPS    Z0, Z7, Z5
 	VMULPS     Z3, Z5, Z5
 	VMOVUPS    Z5, (AX)
@@ -6767,6 +6749,7 @@ skip3:
 	VMOVUPS    Z3, 896(AX)
 	ADDQ       $0x00000400, AX
 	VMOVUPS    (CX), Z3
+	PREFETCHT1 192(DX)
 	VPERMPS    Z0, Z4, Z5
 	VMULPS     Z3, Z5, Z5
 	VMOVUPS    Z5, (AX)
@@ -6800,6 +6783,7 @@ skip3:
 	VMOVUPS    Z3, 896(AX)
 	ADDQ       $0x00000400, AX
 	ADDQ       $0x00000080, CX
+	ADDQ       $0x00000100, DX
 	SUBQ       $0x00000001, R9
 	JGE        loop2
 
@@ -6920,69 +6904,61 @@ loop3:
 	LEAQ            1024(R8), DI
 
 skip4:
-	PREFETCHT1   (DX)
-	PREFETCHT1   64(DX)
-	PREFETCHT1   128(DX)
-	PREFETCHT1   192(DX)
-	ADDQ         $0x00000100, DX
-	VMOVUPS      (R8), Z5
-	VPERMT2D     64(R8), Z3, Z5
-	VMOVUPS      128(R8), Z6
-	VPERMT2D     192(R8), Z3, Z6
-	VSHUFI64X2   $0x44, Z6, Z5, Z7
-	VSHUFI64X2   $0xee, Z6, Z5, Z5
-	VMOVUPS      (R8), Z6
-	VPERMT2D     64(R8), Z4, Z6
-	VMOVUPS      128(R8), Z8
-	VPERMT2D     192(R8), Z4, Z8
-	VSHUFI64X2   $0x44, Z8, Z6, Z9
-	VSHUFI64X2   $0xee, Z8, Z6, Z6
-	ADDQ         $0x00000100, R8
-	VBROADCASTSS 32(AX), Z8
-	VANDPS       Z2, Z7, Z10
-	VPSHUFB      Z10, Z1, Z10
-	VBROADCASTSS (AX), Z11
-	VPDPBUSD     Z11, Z10, Z8
-	VPSRLD       $0x04, Z7, Z7
-	VANDPS       Z2, Z7, Z7
-	VPSHUFB      Z7, Z1, Z7
-	VBROADCASTSS 4(AX), Z10
-	VPDPBUSD     Z10, Z7, Z8
-	VANDPS       Z2, Z5, Z7
-	VPSHUFB      Z7, Z1, Z7
-	VBROADCASTSS 8(AX), Z10
-	VPDPBUSD     Z10, Z7, Z8
-	VPSRLD       $0x04, Z5, Z5
-	VANDPS       Z2, Z5, Z5
-	VPSHUFB      Z5, Z1, Z5
-	VBROADCASTSS 12(AX), Z7
-	VPDPBUSD     Z7, Z5, Z8
-	VANDPS       Z2, Z9, Z5
-	VPSHUFB      Z5, Z1, Z5
-	VBROADCASTSS 16(AX), Z7
-	VPDPBUSD     Z7, Z5, Z8
-	VPSRLD       $0x04, Z9, Z5
-	VANDPS       Z2, Z5, Z5
-	VPSHUFB      Z5, Z1, Z5
-	VBROADCASTSS 20(AX), Z7
-	VPDPBUSD     Z7, Z5, Z8
-	VANDPS       Z2, Z6, Z5
-	VPSHUFB      Z5, Z1, Z5
-	VBROADCASTSS 24(AX), Z7
-	VPDPBUSD     Z7, Z5, Z8
-	VPSRLD       $0x04, Z6, Z5
-	VANDPS       Z2, Z5, Z5
-	VPSHUFB      Z5, Z1, Z5
-	VBROADCASTSS 28(AX), Z6
-	VPDPBUSD     Z6, Z5, Z8
-	VBROADCASTSS 36(AX), Z5
-	VCVTDQ2PS    Z8, Z6
-	VMULPS       (CX), Z5, Z5
-	VFMADD231PS  Z6, Z5, Z0
-	ADDQ         $0x00000080, CX
-	ADDQ         $0x00000028, AX
-	SUBQ         $0x00000001, R9
-	JGE          loop3
+	VMOVUPS       (R8), Z5
+	VPERMT2D      64(R8), Z3, Z5
+	VMOVUPS       128(R8), Z6
+	VPERMT2D      192(R8), Z3, Z6
+	VSHUFI64X2    $0x44, Z6, Z5, Z7
+	VSHUFI64X2    $0xee, Z6, Z5, Z5
+	VMOVUPS       (R8), Z6
+	VPERMT2D      64(R8), Z4, Z6
+	VMOVUPS       128(R8), Z8
+	VPERMT2D      192(R8), Z4, Z8
+	VSHUFI64X2    $0x44, Z8, Z6, Z9
+	VSHUFI64X2    $0xee, Z8, Z6, Z6
+	ADDQ          $0x00000100, R8
+	VBROADCASTSS  32(AX), Z8
+	PREFETCHT1    (DX)
+	VANDPS        Z2, Z7, Z10
+	VPSHUFB       Z10, Z1, Z10
+	VPDPBUSD.BCST (AX), Z10, Z8
+	VPSRLD        $0x04, Z7, Z7
+	VANDPS        Z2, Z7, Z7
+	VPSHUFB       Z7, Z1, Z7
+	VPDPBUSD.BCST 4(AX), Z7, Z8
+	PREFETCHT1    64(DX)
+	VANDPS        Z2, Z5, Z7
+	VPSHUFB       Z7, Z1, Z7
+	VPDPBUSD.BCST 8(AX), Z7, Z8
+	VPSRLD        $0x04, Z5, Z5
+	VANDPS        Z2, Z5, Z5
+	VPSHUFB       Z5, Z1, Z5
+	VPDPBUSD.BCST 12(AX), Z5, Z8
+	PREFETCHT1    128(DX)
+	VANDPS        Z2, Z9, Z5
+	VPSHUFB       Z5, Z1, Z5
+	VPDPBUSD.BCST 16(AX), Z5, Z8
+	VPSRLD        $0x04, Z9, Z5
+	VANDPS        Z2, Z5, Z5
+	VPSHUFB       Z5, Z1, Z5
+	VPDPBUSD.BCST 20(AX), Z5, Z8
+	PREFETCHT1    192(DX)
+	VANDPS        Z2, Z6, Z5
+	VPSHUFB       Z5, Z1, Z5
+	VPDPBUSD.BCST 24(AX), Z5, Z8
+	VPSRLD        $0x04, Z6, Z5
+	VANDPS        Z2, Z5, Z5
+	VPSHUFB       Z5, Z1, Z5
+	VPDPBUSD.BCST 28(AX), Z5, Z8
+	VBROADCASTSS  36(AX), Z5
+	VCVTDQ2PS     Z8, Z6
+	VMULPS        (CX), Z5, Z5
+	VFMADD231PS   Z6, Z5, Z0
+	ADDQ          $0x00000080, CX
+	ADDQ          $0x00000028, AX
+	ADDQ          $0x00000100, DX
+	SUBQ          $0x00000001, R9
+	JGE           loop3
 
 done3:
 	ADDQ    $0x00000001, R9
@@ -7105,91 +7081,75 @@ loop7:
 	LEAQ            1024(R9), R8
 
 skip8:
-	PREFETCHT1   (BX)
-	PREFETCHT1   64(BX)
-	PREFETCHT1   128(BX)
-	PREFETCHT1   192(BX)
-	ADDQ         $0x00000100, BX
-	VMOVUPS      (R9), Z6
-	VPERMT2D     64(R9), Z4, Z6
-	VMOVUPS      128(R9), Z7
-	VPERMT2D     192(R9), Z4, Z7
-	VSHUFI64X2   $0x44, Z7, Z6, Z8
-	VSHUFI64X2   $0xee, Z7, Z6, Z6
-	VMOVUPS      (R9), Z7
-	VPERMT2D     64(R9), Z5, Z7
-	VMOVUPS      128(R9), Z9
-	VPERMT2D     192(R9), Z5, Z9
-	VSHUFI64X2   $0x44, Z9, Z7, Z10
-	VSHUFI64X2   $0xee, Z9, Z7, Z7
-	ADDQ         $0x00000100, R9
-	VBROADCASTSS 32(AX), Z9
-	VBROADCASTSS 32(DX), Z11
-	VANDPS       Z3, Z8, Z12
-	VPSHUFB      Z12, Z2, Z12
-	VBROADCASTSS (AX), Z13
-	VPDPBUSD     Z13, Z12, Z9
-	VBROADCASTSS (DX), Z13
-	VPDPBUSD     Z13, Z12, Z11
-	VPSRLD       $0x04, Z8, Z8
-	VANDPS       Z3, Z8, Z8
-	VPSHUFB      Z8, Z2, Z8
-	VBROADCASTSS 4(AX), Z12
-	VPDPBUSD     Z12, Z8, Z9
-	VBROADCASTSS 4(DX), Z12
-	VPDPBUSD     Z12, Z8, Z11
-	VANDPS       Z3, Z6, Z8
-	VPSHUFB      Z8, Z2, Z8
-	VBROADCASTSS 8(AX), Z12
-	VPDPBUSD     Z12, Z8, Z9
-	VBROADCASTSS 8(DX), Z12
-	VPDPBUSD     Z12, Z8, Z11
-	VPSRLD       $0x04, Z6, Z6
-	VANDPS       Z3, Z6, Z6
-	VPSHUFB      Z6, Z2, Z6
-	VBROADCASTSS 12(AX), Z8
-	VPDPBUSD     Z8, Z6, Z9
-	VBROADCASTSS 12(DX), Z8
-	VPDPBUSD     Z8, Z6, Z11
-	VANDPS       Z3, Z10, Z6
-	VPSHUFB      Z6, Z2, Z6
-	VBROADCASTSS 16(AX), Z8
-	VPDPBUSD     Z8, Z6, Z9
-	VBROADCASTSS 16(DX), Z8
-	VPDPBUSD     Z8, Z6, Z11
-	VPSRLD       $0x04, Z10, Z6
-	VANDPS       Z3, Z6, Z6
-	VPSHUFB      Z6, Z2, Z6
-	VBROADCASTSS 20(AX), Z8
-	VPDPBUSD     Z8, Z6, Z9
-	VBROADCASTSS 20(DX), Z8
-	VPDPBUSD     Z8, Z6, Z11
-	VANDPS       Z3, Z7, Z6
-	VPSHUFB      Z6, Z2, Z6
-	VBROADCASTSS 24(AX), Z8
-	VPDPBUSD     Z8, Z6, Z9
-	VBROADCASTSS 24(DX), Z8
-	VPDPBUSD     Z8, Z6, Z11
-	VPSRLD       $0x04, Z7, Z6
-	VANDPS       Z3, Z6, Z6
-	VPSHUFB      Z6, Z2, Z6
-	VBROADCASTSS 28(AX), Z7
-	VPDPBUSD     Z7, Z6, Z9
-	VBROADCASTSS 28(DX), Z7
-	VPDPBUSD     Z7, Z6, Z11
-	VBROADCASTSS 36(AX), Z6
-	VCVTDQ2PS    Z9, Z7
-	VMULPS       (CX), Z6, Z6
-	VFMADD231PS  Z7, Z6, Z0
-	VBROADCASTSS 36(DX), Z6
-	VCVTDQ2PS    Z11, Z7
-	VMULPS       (CX), Z6, Z6
-	VFMADD231PS  Z7, Z6, Z1
-	ADDQ         $0x00000080, CX
-	ADDQ         $0x00000028, AX
-	ADDQ         $0x00000028, DX
-	SUBQ         $0x00000001, R10
-	JGE          loop7
+	VMOVUPS       (R9), Z6
+	VPERMT2D      64(R9), Z4, Z6
+	VMOVUPS       128(R9), Z7
+	VPERMT2D      192(R9), Z4, Z7
+	VSHUFI64X2    $0x44, Z7, Z6, Z8
+	VSHUFI64X2    $0xee, Z7, Z6, Z6
+	VMOVUPS       (R9), Z7
+	VPERMT2D      64(R9), Z5, Z7
+	VMOVUPS       128(R9), Z9
+	VPERMT2D      192(R9), Z5, Z9
+	VSHUFI64X2    $0x44, Z9, Z7, Z10
+	VSHUFI64X2    $0xee, Z9, Z7, Z7
+	ADDQ          $0x00000100, R9
+	VBROADCASTSS  32(AX), Z9
+	VBROADCASTSS  32(DX), Z11
+	PREFETCHT1    (BX)
+	VANDPS        Z3, Z8, Z12
+	VPSHUFB       Z12, Z2, Z12
+	VPDPBUSD.BCST (AX), Z12, Z9
+	VPDPBUSD.BCST (DX), Z12, Z11
+	VPSRLD        $0x04, Z8, Z8
+	VANDPS        Z3, Z8, Z8
+	VPSHUFB       Z8, Z2, Z8
+	VPDPBUSD.BCST 4(AX), Z8, Z9
+	VPDPBUSD.BCST 4(DX), Z8, Z11
+	PREFETCHT1    64(BX)
+	VANDPS        Z3, Z6, Z8
+	VPSHUFB       Z8, Z2, Z8
+	VPDPBUSD.BCST 8(AX), Z8, Z9
+	VPDPBUSD.BCST 8(DX), Z8, Z11
+	VPSRLD        $0x04, Z6, Z6
+	VANDPS        Z3, Z6, Z6
+	VPSHUFB       Z6, Z2, Z6
+	VPDPBUSD.BCST 12(AX), Z6, Z9
+	VPDPBUSD.BCST 12(DX), Z6, Z11
+	PREFETCHT1    128(BX)
+	VANDPS        Z3, Z10, Z6
+	VPSHUFB       Z6, Z2, Z6
+	VPDPBUSD.BCST 16(AX), Z6, Z9
+	VPDPBUSD.BCST 16(DX), Z6, Z11
+	VPSRLD        $0x04, Z10, Z6
+	VANDPS        Z3, Z6, Z6
+	VPSHUFB       Z6, Z2, Z6
+	VPDPBUSD.BCST 20(AX), Z6, Z9
+	VPDPBUSD.BCST 20(DX), Z6, Z11
+	PREFETCHT1    192(BX)
+	VANDPS        Z3, Z7, Z6
+	VPSHUFB       Z6, Z2, Z6
+	VPDPBUSD.BCST 24(AX), Z6, Z9
+	VPDPBUSD.BCST 24(DX), Z6, Z11
+	VPSRLD        $0x04, Z7, Z6
+	VANDPS        Z3, Z6, Z6
+	VPSHUFB       Z6, Z2, Z6
+	VPDPBUSD.BCST 28(AX), Z6, Z9
+	VPDPBUSD.BCST 28(DX), Z6, Z11
+	VBROADCASTSS  36(AX), Z6
+	VCVTDQ2PS     Z9, Z7
+	VMULPS        (CX), Z6, Z6
+	VFMADD231PS   Z7, Z6, Z0
+	VBROADCASTSS  36(DX), Z6
+	VCVTDQ2PS     Z11, Z7
+	VMULPS        (CX), Z6, Z6
+	VFMADD231PS   Z7, Z6, Z1
+	ADDQ          $0x00000080, CX
+	ADDQ          $0x00000028, AX
+	ADDQ          $0x00000028, DX
+	ADDQ          $0x00000100, BX
+	SUBQ          $0x00000001, R10
+	JGE           loop7
 
 done7:
 	ADDQ    $0x00000001, R10
@@ -7320,113 +7280,89 @@ loop11:
 	LEAQ            1024(R10), R9
 
 skip12:
-	PREFETCHT1   (SI)
-	PREFETCHT1   64(SI)
-	PREFETCHT1   128(SI)
-	PREFETCHT1   192(SI)
-	ADDQ         $0x00000100, SI
-	VMOVUPS      (R10), Z7
-	VPERMT2D     64(R10), Z5, Z7
-	VMOVUPS      128(R10), Z8
-	VPERMT2D     192(R10), Z5, Z8
-	VSHUFI64X2   $0x44, Z8, Z7, Z9
-	VSHUFI64X2   $0xee, Z8, Z7, Z7
-	VMOVUPS      (R10), Z8
-	VPERMT2D     64(R10), Z6, Z8
-	VMOVUPS      128(R10), Z10
-	VPERMT2D     192(R10), Z6, Z10
-	VSHUFI64X2   $0x44, Z10, Z8, Z11
-	VSHUFI64X2   $0xee, Z10, Z8, Z8
-	ADDQ         $0x00000100, R10
-	VBROADCASTSS 32(AX), Z10
-	VBROADCASTSS 32(DX), Z12
-	VBROADCASTSS 32(BX), Z13
-	VANDPS       Z4, Z9, Z14
-	VPSHUFB      Z14, Z3, Z14
-	VBROADCASTSS (AX), Z15
-	VPDPBUSD     Z15, Z14, Z10
-	VBROADCASTSS (DX), Z15
-	VPDPBUSD     Z15, Z14, Z12
-	VBROADCASTSS (BX), Z15
-	VPDPBUSD     Z15, Z14, Z13
-	VPSRLD       $0x04, Z9, Z9
-	VANDPS       Z4, Z9, Z9
-	VPSHUFB      Z9, Z3, Z9
-	VBROADCASTSS 4(AX), Z14
-	VPDPBUSD     Z14, Z9, Z10
-	VBROADCASTSS 4(DX), Z14
-	VPDPBUSD     Z14, Z9, Z12
-	VBROADCASTSS 4(BX), Z14
-	VPDPBUSD     Z14, Z9, Z13
-	VANDPS       Z4, Z7, Z9
-	VPSHUFB      Z9, Z3, Z9
-	VBROADCASTSS 8(AX), Z14
-	VPDPBUSD     Z14, Z9, Z10
-	VBROADCASTSS 8(DX), Z14
-	VPDPBUSD     Z14, Z9, Z12
-	VBROADCASTSS 8(BX), Z14
-	VPDPBUSD     Z14, Z9, Z13
-	VPSRLD       $0x04, Z7, Z7
-	VANDPS       Z4, Z7, Z7
-	VPSHUFB      Z7, Z3, Z7
-	VBROADCASTSS 12(AX), Z9
-	VPDPBUSD     Z9, Z7, Z10
-	VBROADCASTSS 12(DX), Z9
-	VPDPBUSD     Z9, Z7, Z12
-	VBROADCASTSS 12(BX), Z9
-	VPDPBUSD     Z9, Z7, Z13
-	VANDPS       Z4, Z11, Z7
-	VPSHUFB      Z7, Z3, Z7
-	VBROADCASTSS 16(AX), Z9
-	VPDPBUSD     Z9, Z7, Z10
-	VBROADCASTSS 16(DX), Z9
-	VPDPBUSD     Z9, Z7, Z12
-	VBROADCASTSS 16(BX), Z9
-	VPDPBUSD     Z9, Z7, Z13
-	VPSRLD       $0x04, Z11, Z7
-	VANDPS       Z4, Z7, Z7
-	VPSHUFB      Z7, Z3, Z7
-	VBROADCASTSS 20(AX), Z9
-	VPDPBUSD     Z9, Z7, Z10
-	VBROADCASTSS 20(DX), Z9
-	VPDPBUSD     Z9, Z7, Z12
-	VBROADCASTSS 20(BX), Z9
-	VPDPBUSD     Z9, Z7, Z13
-	VANDPS       Z4, Z8, Z7
-	VPSHUFB      Z7, Z3, Z7
-	VBROADCASTSS 24(AX), Z9
-	VPDPBUSD     Z9, Z7, Z10
-	VBROADCASTSS 24(DX), Z9
-	VPDPBUSD     Z9, Z7, Z12
-	VBROADCASTSS 24(BX), Z9
-	VPDPBUSD     Z9, Z7, Z13
-	VPSRLD       $0x04, Z8, Z7
-	VANDPS       Z4, Z7, Z7
-	VPSHUFB      Z7, Z3, Z7
-	VBROADCASTSS 28(AX), Z8
-	VPDPBUSD     Z8, Z7, Z10
-	VBROADCASTSS 28(DX), Z8
-	VPDPBUSD     Z8, Z7, Z12
-	VBROADCASTSS 28(BX), Z8
-	VPDPBUSD     Z8, Z7, Z13
-	VBROADCASTSS 36(AX), Z7
-	VCVTDQ2PS    Z10, Z8
-	VMULPS       (CX), Z7, Z7
-	VFMADD231PS  Z8, Z7, Z0
-	VBROADCASTSS 36(DX), Z7
-	VCVTDQ2PS    Z12, Z8
-	VMULPS       (CX), Z7, Z7
-	VFMADD231PS  Z8, Z7, Z1
-	VBROADCASTSS 36(BX), Z7
-	VCVTDQ2PS    Z13, Z8
-	VMULPS       (CX), Z7, Z7
-	VFMADD231PS  Z8, Z7, Z2
-	ADDQ         $0x00000080, CX
-	ADDQ         $0x00000028, AX
-	ADDQ         $0x00000028, DX
-	ADDQ         $0x00000028, BX
-	SUBQ         $0x00000001, R11
-	JGE          loop11
+	VMOVUPS       (R10), Z7
+	VPERMT2D      64(R10), Z5, Z7
+	VMOVUPS       128(R10), Z8
+	VPERMT2D      192(R10), Z5, Z8
+	VSHUFI64X2    $0x44, Z8, Z7, Z9
+	VSHUFI64X2    $0xee, Z8, Z7, Z7
+	VMOVUPS       (R10), Z8
+	VPERMT2D      64(R10), Z6, Z8
+	VMOVUPS       128(R10), Z10
+	VPERMT2D      192(R10), Z6, Z10
+	VSHUFI64X2    $0x44, Z10, Z8, Z11
+	VSHUFI64X2    $0xee, Z10, Z8, Z8
+	ADDQ          $0x00000100, R10
+	VBROADCASTSS  32(AX), Z10
+	VBROADCASTSS  32(DX), Z12
+	VBROADCASTSS  32(BX), Z13
+	PREFETCHT1    (SI)
+	VANDPS        Z4, Z9, Z14
+	VPSHUFB       Z14, Z3, Z14
+	VPDPBUSD.BCST (AX), Z14, Z10
+	VPDPBUSD.BCST (DX), Z14, Z12
+	VPDPBUSD.BCST (BX), Z14, Z13
+	VPSRLD        $0x04, Z9, Z9
+	VANDPS        Z4, Z9, Z9
+	VPSHUFB       Z9, Z3, Z9
+	VPDPBUSD.BCST 4(AX), Z9, Z10
+	VPDPBUSD.BCST 4(DX), Z9, Z12
+	VPDPBUSD.BCST 4(BX), Z9, Z13
+	PREFETCHT1    64(SI)
+	VANDPS        Z4, Z7, Z9
+	VPSHUFB       Z9, Z3, Z9
+	VPDPBUSD.BCST 8(AX), Z9, Z10
+	VPDPBUSD.BCST 8(DX), Z9, Z12
+	VPDPBUSD.BCST 8(BX), Z9, Z13
+	VPSRLD        $0x04, Z7, Z7
+	VANDPS        Z4, Z7, Z7
+	VPSHUFB       Z7, Z3, Z7
+	VPDPBUSD.BCST 12(AX), Z7, Z10
+	VPDPBUSD.BCST 12(DX), Z7, Z12
+	VPDPBUSD.BCST 12(BX), Z7, Z13
+	PREFETCHT1    128(SI)
+	VANDPS        Z4, Z11, Z7
+	VPSHUFB       Z7, Z3, Z7
+	VPDPBUSD.BCST 16(AX), Z7, Z10
+	VPDPBUSD.BCST 16(DX), Z7, Z12
+	VPDPBUSD.BCST 16(BX), Z7, Z13
+	VPSRLD        $0x04, Z11, Z7
+	VANDPS        Z4, Z7, Z7
+	VPSHUFB       Z7, Z3, Z7
+	VPDPBUSD.BCST 20(AX), Z7, Z10
+	VPDPBUSD.BCST 20(DX), Z7, Z12
+	VPDPBUSD.BCST 20(BX), Z7, Z13
+	PREFETCHT1    192(SI)
+	VANDPS        Z4, Z8, Z7
+	VPSHUFB       Z7, Z3, Z7
+	VPDPBUSD.BCST 24(AX), Z7, Z10
+	VPDPBUSD.BCST 24(DX), Z7, Z12
+	VPDPBUSD.BCST 24(BX), Z7, Z13
+	VPSRLD        $0x04, Z8, Z7
+	VANDPS        Z4, Z7, Z7
+	VPSHUFB       Z7, Z3, Z7
+	VPDPBUSD.BCST 28(AX), Z7, Z10
+	VPDPBUSD.BCST 28(DX), Z7, Z12
+	VPDPBUSD.BCST 28(BX), Z7, Z13
+	VBROADCASTSS  36(AX), Z7
+	VCVTDQ2PS     Z10, Z8
+	VMULPS        (CX), Z7, Z7
+	VFMADD231PS   Z8, Z7, Z0
+	VBROADCASTSS  36(DX), Z7
+	VCVTDQ2PS     Z12, Z8
+	VMULPS        (CX), Z7, Z7
+	VFMADD231PS   Z8, Z7, Z1
+	VBROADCASTSS  36(BX), Z7
+	VCVTDQ2PS     Z13, Z8
+	VMULPS        (CX), Z7, Z7
+	VFMADD231PS   Z8, Z7, Z2
+	ADDQ          $0x00000080, CX
+	ADDQ          $0x00000028, AX
+	ADDQ          $0x00000028, DX
+	ADDQ          $0x00000028, BX
+	ADDQ          $0x00000100, SI
+	SUBQ          $0x00000001, R11
+	JGE           loop11
 
 done11:
 	ADDQ    $0x00000001, R11
@@ -7563,135 +7499,103 @@ loop15:
 	LEAQ            1024(R11), R10
 
 skip16:
-	PREFETCHT1   (DI)
-	PREFETCHT1   64(DI)
-	PREFETCHT1   128(DI)
-	PREFETCHT1   192(DI)
-	ADDQ         $0x00000100, DI
-	VMOVUPS      (R11), Z8
-	VPERMT2D     64(R11), Z6, Z8
-	VMOVUPS      128(R11), Z9
-	VPERMT2D     192(R11), Z6, Z9
-	VSHUFI64X2   $0x44, Z9, Z8, Z10
-	VSHUFI64X2   $0xee, Z9, Z8, Z8
-	VMOVUPS      (R11), Z9
-	VPERMT2D     64(R11), Z7, Z9
-	VMOVUPS      128(R11), Z11
-	VPERMT2D     192(R11), Z7, Z11
-	VSHUFI64X2   $0x44, Z11, Z9, Z12
-	VSHUFI64X2   $0xee, Z11, Z9, Z9
-	ADDQ         $0x00000100, R11
-	VBROADCASTSS 32(AX), Z11
-	VBROADCASTSS 32(DX), Z13
-	VBROADCASTSS 32(BX), Z14
-	VBROADCASTSS 32(SI), Z15
-	VANDPS       Z5, Z10, Z16
-	VPSHUFB      Z16, Z4, Z16
-	VBROADCASTSS (AX), Z17
-	VPDPBUSD     Z17, Z16, Z11
-	VBROADCASTSS (DX), Z17
-	VPDPBUSD     Z17, Z16, Z13
-	VBROADCASTSS (BX), Z17
-	VPDPBUSD     Z17, Z16, Z14
-	VBROADCASTSS (SI), Z17
-	VPDPBUSD     Z17, Z16, Z15
-	VPSRLD       $0x04, Z10, Z10
-	VANDPS       Z5, Z10, Z10
-	VPSHUFB      Z10, Z4, Z10
-	VBROADCASTSS 4(AX), Z16
-	VPDPBUSD     Z16, Z10, Z11
-	VBROADCASTSS 4(DX), Z16
-	VPDPBUSD     Z16, Z10, Z13
-	VBROADCASTSS 4(BX), Z16
-	VPDPBUSD     Z16, Z10, Z14
-	VBROADCASTSS 4(SI), Z16
-	VPDPBUSD     Z16, Z10, Z15
-	VANDPS       Z5, Z8, Z10
-	VPSHUFB      Z10, Z4, Z10
-	VBROADCASTSS 8(AX), Z16
-	VPDPBUSD     Z16, Z10, Z11
-	VBROADCASTSS 8(DX), Z16
-	VPDPBUSD     Z16, Z10, Z13
-	VBROADCASTSS 8(BX), Z16
-	VPDPBUSD     Z16, Z10, Z14
-	VBROADCASTSS 8(SI), Z16
-	VPDPBUSD     Z16, Z10, Z15
-	VPSRLD       $0x04, Z8, Z8
-	VANDPS       Z5, Z8, Z8
-	VPSHUFB      Z8, Z4, Z8
-	VBROADCASTSS 12(AX), Z10
-	VPDPBUSD     Z10, Z8, Z11
-	VBROADCASTSS 12(DX), Z10
-	VPDPBUSD     Z10, Z8, Z13
-	VBROADCASTSS 12(BX), Z10
-	VPDPBUSD     Z10, Z8, Z14
-	VBROADCASTSS 12(SI), Z10
-	VPDPBUSD     Z10, Z8, Z15
-	VANDPS       Z5, Z12, Z8
-	VPSHUFB      Z8, Z4, Z8
-	VBROADCASTSS 16(AX), Z10
-	VPDPBUSD     Z10, Z8, Z11
-	VBROADCASTSS 16(DX), Z10
-	VPDPBUSD     Z10, Z8, Z13
-	VBROADCASTSS 16(BX), Z10
-	VPDPBUSD     Z10, Z8, Z14
-	VBROADCASTSS 16(SI), Z10
-	VPDPBUSD     Z10, Z8, Z15
-	VPSRLD       $0x04, Z12, Z8
-	VANDPS       Z5, Z8, Z8
-	VPSHUFB      Z8, Z4, Z8
-	VBROADCASTSS 20(AX), Z10
-	VPDPBUSD     Z10, Z8, Z11
-	VBROADCASTSS 20(DX), Z10
-	VPDPBUSD     Z10, Z8, Z13
-	VBROADCASTSS 20(BX), Z10
-	VPDPBUSD     Z10, Z8, Z14
-	VBROADCASTSS 20(SI), Z10
-	VPDPBUSD     Z10, Z8, Z15
-	VANDPS       Z5, Z9, Z8
-	VPSHUFB      Z8, Z4, Z8
-	VBROADCASTSS 24(AX), Z10
-	VPDPBUSD     Z10, Z8, Z11
-	VBROADCASTSS 24(DX), Z10
-	VPDPBUSD     Z10, Z8, Z13
-	VBROADCASTSS 24(BX), Z10
-	VPDPBUSD     Z10, Z8, Z14
-	VBROADCASTSS 24(SI), Z10
-	VPDPBUSD     Z10, Z8, Z15
-	VPSRLD       $0x04, Z9, Z8
-	VANDPS       Z5, Z8, Z8
-	VPSHUFB      Z8, Z4, Z8
-	VBROADCASTSS 28(AX), Z9
-	VPDPBUSD     Z9, Z8, Z11
-	VBROADCASTSS 28(DX), Z9
-	VPDPBUSD     Z9, Z8, Z13
-	VBROADCASTSS 28(BX), Z9
-	VPDPBUSD     Z9, Z8, Z14
-	VBROADCASTSS 28(SI), Z9
-	VPDPBUSD     Z9, Z8, Z15
-	VBROADCASTSS 36(AX), Z8
-	VCVTDQ2PS    Z11, Z9
-	VMULPS       (CX), Z8, Z8
-	VFMADD231PS  Z9, Z8, Z0
-	VBROADCASTSS 36(DX), Z8
-	VCVTDQ2PS    Z13, Z9
-	VMULPS       (CX), Z8, Z8
-	VFMADD231PS  Z9, Z8, Z1
-	VBROADCASTSS 36(BX), Z8
-	VCVTDQ2PS    Z14, Z9
-	VMULPS       (CX), Z8, Z8
-	VFMADD231PS  Z9, Z8, Z2
-	VBROADCASTSS 36(SI), Z8
-	VCVTDQ2PS    Z15, Z9
-	VMULPS       (CX), Z8, Z8
-	VFMADD231PS  Z9, Z8, Z3
-	ADDQ         $0x00000080, CX
-	ADDQ         $0x00000028, AX
-	ADDQ         $0x00000028, DX
-	ADDQ         $0x00000028, BX
-	ADDQ         $0x00000028, SI
-	SUBQ         $0x00000001, R12
-	JGE          loop15
+	VMOVUPS       (R11), Z8
+	VPERMT2D      64(R11), Z6, Z8
+	VMOVUPS       128(R11), Z9
+	VPERMT2D      192(R11), Z6, Z9
+	VSHUFI64X2    $0x44, Z9, Z8, Z10
+	VSHUFI64X2    $0xee, Z9, Z8, Z8
+	VMOVUPS       (R11), Z9
+	VPERMT2D      64(R11), Z7, Z9
+	VMOVUPS       128(R11), Z11
+	VPERMT2D      192(R11), Z7, Z11
+	VSHUFI64X2    $0x44, Z11, Z9, Z12
+	VSHUFI64X2    $0xee, Z11, Z9, Z9
+	ADDQ          $0x00000100, R11
+	VBROADCASTSS  32(AX), Z11
+	VBROADCASTSS  32(DX), Z13
+	VBROADCASTSS  32(BX), Z14
+	VBROADCASTSS  32(SI), Z15
+	PREFETCHT1    (DI)
+	VANDPS        Z5, Z10, Z16
+	VPSHUFB       Z16, Z4, Z16
+	VPDPBUSD.BCST (AX), Z16, Z11
+	VPDPBUSD.BCST (DX), Z16, Z13
+	VPDPBUSD.BCST (BX), Z16, Z14
+	VPDPBUSD.BCST (SI), Z16, Z15
+	VPSRLD        $0x04, Z10, Z10
+	VANDPS        Z5, Z10, Z10
+	VPSHUFB       Z10, Z4, Z10
+	VPDPBUSD.BCST 4(AX), Z10, Z11
+	VPDPBUSD.BCST 4(DX), Z10, Z13
+	VPDPBUSD.BCST 4(BX), Z10, Z14
+	VPDPBUSD.BCST 4(SI), Z10, Z15
+	PREFETCHT1    64(DI)
+	VANDPS        Z5, Z8, Z10
+	VPSHUFB       Z10, Z4, Z10
+	VPDPBUSD.BCST 8(AX), Z10, Z11
+	VPDPBUSD.BCST 8(DX), Z10, Z13
+	VPDPBUSD.BCST 8(BX), Z10, Z14
+	VPDPBUSD.BCST 8(SI), Z10, Z15
+	VPSRLD        $0x04, Z8, Z8
+	VANDPS        Z5, Z8, Z8
+	VPSHUFB       Z8, Z4, Z8
+	VPDPBUSD.BCST 12(AX), Z8, Z11
+	VPDPBUSD.BCST 12(DX), Z8, Z13
+	VPDPBUSD.BCST 12(BX), Z8, Z14
+	VPDPBUSD.BCST 12(SI), Z8, Z15
+	PREFETCHT1    128(DI)
+	VANDPS        Z5, Z12, Z8
+	VPSHUFB       Z8, Z4, Z8
+	VPDPBUSD.BCST 16(AX), Z8, Z11
+	VPDPBUSD.BCST 16(DX), Z8, Z13
+	VPDPBUSD.BCST 16(BX), Z8, Z14
+	VPDPBUSD.BCST 16(SI), Z8, Z15
+	VPSRLD        $0x04, Z12, Z8
+	VANDPS        Z5, Z8, Z8
+	VPSHUFB       Z8, Z4, Z8
+	VPDPBUSD.BCST 20(AX), Z8, Z11
+	VPDPBUSD.BCST 20(DX), Z8, Z13
+	VPDPBUSD.BCST 20(BX), Z8, Z14
+	VPDPBUSD.BCST 20(SI), Z8, Z15
+	PREFETCHT1    192(DI)
+	VANDPS        Z5, Z9, Z8
+	VPSHUFB       Z8, Z4, Z8
+	VPDPBUSD.BCST 24(AX), Z8, Z11
+	VPDPBUSD.BCST 24(DX), Z8, Z13
+	VPDPBUSD.BCST 24(BX), Z8, Z14
+	VPDPBUSD.BCST 24(SI), Z8, Z15
+	VPSRLD        $0x04, Z9, Z8
+	VANDPS        Z5, Z8, Z8
+	VPSHUFB       Z8, Z4, Z8
+	VPDPBUSD.BCST 28(AX), Z8, Z11
+	VPDPBUSD.BCST 28(DX), Z8, Z13
+	VPDPBUSD.BCST 28(BX), Z8, Z14
+	VPDPBUSD.BCST 28(SI), Z8, Z15
+	VBROADCASTSS  36(AX), Z8
+	VCVTDQ2PS     Z11, Z9
+	VMULPS        (CX), Z8, Z8
+	VFMADD231PS   Z9, Z8, Z0
+	VBROADCASTSS  36(DX), Z8
+	VCVTDQ2PS     Z13, Z9
+	VMULPS        (CX), Z8, Z8
+	VFMADD231PS   Z9, Z8, Z1
+	VBROADCASTSS  36(BX), Z8
+	VCVTDQ2PS     Z14, Z9
+	VMULPS        (CX), Z8, Z8
+	VFMADD231PS   Z9, Z8, Z2
+	VBROADCASTSS  36(SI), Z8
+	VCVTDQ2PS     Z15, Z9
+	VMULPS        (CX), Z8, Z8
+	VFMADD231PS   Z9, Z8, Z3
+	ADDQ          $0x00000080, CX
+	ADDQ          $0x00000028, AX
+	ADDQ          $0x00000028, DX
+	ADDQ          $0x00000028, BX
+	ADDQ          $0x00000028, SI
+	ADDQ          $0x00000100, DI
+	SUBQ          $0x00000001, R12
+	JGE           loop15
 
 done15:
 	ADDQ    $0x00000001, R12
@@ -7821,11 +7725,6 @@ loop3:
 	LEAQ            1024(R8), DI
 
 skip4:
-	PREFETCHT1       (DX)
-	PREFETCHT1       64(DX)
-	PREFETCHT1       128(DX)
-	PREFETCHT1       192(DX)
-	ADDQ             $0x00000100, DX
 	VMOVUPS          (R8), Z4
 	VPERMT2D         64(R8), Z2, Z4
 	VMOVUPS          128(R8), Z5
@@ -7839,6 +7738,7 @@ skip4:
 	VSHUFI64X2       $0x44, Z7, Z5, Z8
 	VSHUFI64X2       $0xee, Z7, Z5, Z5
 	ADDQ             $0x00000100, R8
+	PREFETCHT1       (DX)
 	VPERMPS          Z1, Z6, Z7
 	VBROADCASTSS     (AX), Z9
 	VMULPS           Z9, Z7, Z7
@@ -7863,6 +7763,7 @@ skip4:
 	VPSRLD           $0x1c, Z6, Z6
 	VPERMPS          Z1, Z6, Z6
 	VFMADD231PS.BCST 28(AX), Z6, Z7
+	PREFETCHT1       64(DX)
 	VPERMPS          Z1, Z4, Z6
 	VFMADD231PS.BCST 32(AX), Z6, Z7
 	VPSRLD           $0x04, Z4, Z6
@@ -7888,6 +7789,7 @@ skip4:
 	VFMADD231PS.BCST 60(AX), Z4, Z7
 	VMOVUPS          (CX), Z4
 	VFMADD231PS      Z7, Z4, Z0
+	PREFETCHT1       128(DX)
 	VPERMPS          Z1, Z8, Z4
 	VBROADCASTSS     64(AX), Z6
 	VMULPS           Z6, Z4, Z4
@@ -7912,6 +7814,7 @@ skip4:
 	VPSRLD           $0x1c, Z8, Z6
 	VPERMPS          Z1, Z6, Z6
 	VFMADD231PS.BCST 92(AX), Z6, Z4
+	PREFETCHT1       192(DX)
 	VPERMPS          Z1, Z5, Z6
 	VFMADD231PS.BCST 96(AX), Z6, Z4
 	VPSRLD           $0x04, Z5, Z6
@@ -7939,6 +7842,7 @@ skip4:
 	VFMADD231PS      Z4, Z5, Z0
 	ADDQ             $0x00000080, CX
 	ADDQ             $0x00000080, AX
+	ADDQ             $0x00000100, DX
 	SUBQ             $0x00000001, R9
 	JGE              loop3
 
@@ -8062,11 +7966,6 @@ loop7:
 	LEAQ            1024(R9), R8
 
 skip8:
-	PREFETCHT1       (BX)
-	PREFETCHT1       64(BX)
-	PREFETCHT1       128(BX)
-	PREFETCHT1       192(BX)
-	ADDQ             $0x00000100, BX
 	VMOVUPS          (R9), Z5
 	VPERMT2D         64(R9), Z3, Z5
 	VMOVUPS          128(R9), Z6
@@ -8080,6 +7979,7 @@ skip8:
 	VSHUFI64X2       $0x44, Z8, Z6, Z9
 	VSHUFI64X2       $0xee, Z8, Z6, Z6
 	ADDQ             $0x00000100, R9
+	PREFETCHT1       (BX)
 	VPERMPS          Z2, Z7, Z8
 	VBROADCASTSS     (AX), Z10
 	VMULPS           Z10, Z8, Z10
@@ -8113,6 +8013,7 @@ skip8:
 	VPERMPS          Z2, Z7, Z7
 	VFMADD231PS.BCST 28(AX), Z7, Z10
 	VFMADD231PS.BCST 28(DX), Z7, Z8
+	PREFETCHT1       64(BX)
 	VPERMPS          Z2, Z5, Z7
 	VFMADD231PS.BCST 32(AX), Z7, Z10
 	VFMADD231PS.BCST 32(DX), Z7, Z8
@@ -8147,6 +8048,7 @@ skip8:
 	VMOVUPS          (CX), Z5
 	VFMADD231PS      Z10, Z5, Z0
 	VFMADD231PS      Z8, Z5, Z1
+	PREFETCHT1       128(BX)
 	VPERMPS          Z2, Z9, Z5
 	VBROADCASTSS     64(AX), Z7
 	VMULPS           Z7, Z5, Z7
@@ -8180,6 +8082,7 @@ skip8:
 	VPERMPS          Z2, Z8, Z8
 	VFMADD231PS.BCST 92(AX), Z8, Z7
 	VFMADD231PS.BCST 92(DX), Z8, Z5
+	PREFETCHT1       192(BX)
 	VPERMPS          Z2, Z6, Z8
 	VFMADD231PS.BCST 96(AX), Z8, Z7
 	VFMADD231PS.BCST 96(DX), Z8, Z5
@@ -8217,6 +8120,7 @@ skip8:
 	ADDQ             $0x00000080, CX
 	ADDQ             $0x00000080, AX
 	ADDQ             $0x00000080, DX
+	ADDQ             $0x00000100, BX
 	SUBQ             $0x00000001, R10
 	JGE              loop7
 
@@ -8348,11 +8252,6 @@ loop11:
 	LEAQ            1024(R10), R9
 
 skip12:
-	PREFETCHT1       (SI)
-	PREFETCHT1       64(SI)
-	PREFETCHT1       128(SI)
-	PREFETCHT1       192(SI)
-	ADDQ             $0x00000100, SI
 	VMOVUPS          (R10), Z6
 	VPERMT2D         64(R10), Z4, Z6
 	VMOVUPS          128(R10), Z7
@@ -8366,6 +8265,7 @@ skip12:
 	VSHUFI64X2       $0x44, Z9, Z7, Z10
 	VSHUFI64X2       $0xee, Z9, Z7, Z7
 	ADDQ             $0x00000100, R10
+	PREFETCHT1       (SI)
 	VPERMPS          Z3, Z8, Z9
 	VBROADCASTSS     (AX), Z11
 	VMULPS           Z11, Z9, Z11
@@ -8408,6 +8308,7 @@ skip12:
 	VFMADD231PS.BCST 28(AX), Z8, Z11
 	VFMADD231PS.BCST 28(DX), Z8, Z12
 	VFMADD231PS.BCST 28(BX), Z8, Z9
+	PREFETCHT1       64(SI)
 	VPERMPS          Z3, Z6, Z8
 	VFMADD231PS.BCST 32(AX), Z8, Z11
 	VFMADD231PS.BCST 32(DX), Z8, Z12
@@ -8451,6 +8352,7 @@ skip12:
 	VFMADD231PS      Z11, Z6, Z0
 	VFMADD231PS      Z12, Z6, Z1
 	VFMADD231PS      Z9, Z6, Z2
+	PREFETCHT1       128(SI)
 	VPERMPS          Z3, Z10, Z6
 	VBROADCASTSS     64(AX), Z8
 	VMULPS           Z8, Z6, Z8
@@ -8493,6 +8395,7 @@ skip12:
 	VFMADD231PS.BCST 92(AX), Z10, Z8
 	VFMADD231PS.BCST 92(DX), Z10, Z9
 	VFMADD231PS.BCST 92(BX), Z10, Z6
+	PREFETCHT1       192(SI)
 	VPERMPS          Z3, Z7, Z10
 	VFMADD231PS.BCST 96(AX), Z10, Z8
 	VFMADD231PS.BCST 96(DX), Z10, Z9
@@ -8540,6 +8443,7 @@ skip12:
 	ADDQ             $0x00000080, AX
 	ADDQ             $0x00000080, DX
 	ADDQ             $0x00000080, BX
+	ADDQ             $0x00000100, SI
 	SUBQ             $0x00000001, R11
 	JGE              loop11
 
@@ -8677,11 +8581,6 @@ loop15:
 	LEAQ            1024(R11), R10
 
 skip16:
-	PREFETCHT1       (DI)
-	PREFETCHT1       64(DI)
-	PREFETCHT1       128(DI)
-	PREFETCHT1       192(DI)
-	ADDQ             $0x00000100, DI
 	VMOVUPS          (R11), Z7
 	VPERMT2D         64(R11), Z5, Z7
 	VMOVUPS          128(R11), Z8
@@ -8695,6 +8594,7 @@ skip16:
 	VSHUFI64X2       $0x44, Z10, Z8, Z11
 	VSHUFI64X2       $0xee, Z10, Z8, Z8
 	ADDQ             $0x00000100, R11
+	PREFETCHT1       (DI)
 	VPERMPS          Z4, Z9, Z10
 	VBROADCASTSS     (AX), Z12
 	VMULPS           Z12, Z10, Z12
@@ -8746,6 +8646,7 @@ skip16:
 	VFMADD231PS.BCST 28(DX), Z9, Z13
 	VFMADD231PS.BCST 28(BX), Z9, Z14
 	VFMADD231PS.BCST 28(SI), Z9, Z10
+	PREFETCHT1       64(DI)
 	VPERMPS          Z4, Z7, Z9
 	VFMADD231PS.BCST 32(AX), Z9, Z12
 	VFMADD231PS.BCST 32(DX), Z9, Z13
@@ -8798,6 +8699,7 @@ skip16:
 	VFMADD231PS      Z13, Z7, Z1
 	VFMADD231PS      Z14, Z7, Z2
 	VFMADD231PS      Z10, Z7, Z3
+	PREFETCHT1       128(DI)
 	VPERMPS          Z4, Z11, Z7
 	VBROADCASTSS     64(AX), Z9
 	VMULPS           Z9, Z7, Z9
@@ -8849,6 +8751,7 @@ skip16:
 	VFMADD231PS.BCST 92(DX), Z11, Z10
 	VFMADD231PS.BCST 92(BX), Z11, Z12
 	VFMADD231PS.BCST 92(SI), Z11, Z7
+	PREFETCHT1       192(DI)
 	VPERMPS          Z4, Z8, Z11
 	VFMADD231PS.BCST 96(AX), Z11, Z9
 	VFMADD231PS.BCST 96(DX), Z11, Z10
@@ -8906,6 +8809,7 @@ skip16:
 	ADDQ             $0x00000080, DX
 	ADDQ             $0x00000080, BX
 	ADDQ             $0x00000080, SI
+	ADDQ             $0x00000100, DI
 	SUBQ             $0x00000001, R12
 	JGE              loop15
 
@@ -10450,11 +10354,6 @@ loop2:
 	LEAQ            1024(R8), DI
 
 skip3:
-	PREFETCHT1 (DX)
-	PREFETCHT1 64(DX)
-	PREFETCHT1 128(DX)
-	PREFETCHT1 192(DX)
-	ADDQ       $0x00000100, DX
 	VMOVUPS    (R8), Z3
 	VPERMT2D   64(R8), Z1, Z3
 	VMOVUPS    128(R8), Z4
@@ -10469,6 +10368,7 @@ skip3:
 	VSHUFI64X2 $0xee, Z6, Z4, Z4
 	ADDQ       $0x00000100, R8
 	VMOVUPS    (CX), Z6
+	PREFETCHT1 (DX)
 	VPERMPS    Z0, Z5, Z8
 	VMULPS     Z6, Z8, Z8
 	VMOVUPS    Z8, (AX)
@@ -10502,6 +10402,7 @@ skip3:
 	VMOVUPS    Z5, 896(AX)
 	ADDQ       $0x00000400, AX
 	VMOVUPS    (CX), Z5
+	PREFETCHT1 64(DX)
 	VPERMPS    Z0, Z3, Z6
 	VMULPS     Z5, Z6, Z6
 	VMOVUPS    Z6, (AX)
@@ -10535,6 +10436,7 @@ skip3:
 	VMOVUPS    Z3, 896(AX)
 	ADDQ       $0x00000400, AX
 	VMOVUPS    128(CX), Z3
+	PREFETCHT1 128(DX)
 	VPERMPS    Z0, Z7, Z5
 	VMULPS     Z3, Z5, Z5
 	VMOVUPS    Z5, (AX)
@@ -10568,6 +10470,7 @@ skip3:
 	VMOVUPS    Z3, 896(AX)
 	ADDQ       $0x00000400, AX
 	VMOVUPS    128(CX), Z3
+	PREFETCHT1 192(DX)
 	VPERMPS    Z0, Z4, Z5
 	VMULPS     Z3, Z5, Z5
 	VMOVUPS    Z5, (AX)
@@ -10601,6 +10504,7 @@ skip3:
 	VMOVUPS    Z3, 896(AX)
 	ADDQ       $0x00000400, AX
 	ADDQ       $0x00000100, CX
+	ADDQ       $0x00000100, DX
 	SUBQ       $0x00000001, R9
 	JGE        loop2
 
@@ -10721,74 +10625,66 @@ loop3:
 	LEAQ            1024(R8), DI
 
 skip4:
-	PREFETCHT1   (DX)
-	PREFETCHT1   64(DX)
-	PREFETCHT1   128(DX)
-	PREFETCHT1   192(DX)
-	ADDQ         $0x00000100, DX
-	VMOVUPS      (R8), Z5
-	VPERMT2D     64(R8), Z3, Z5
-	VMOVUPS      128(R8), Z6
-	VPERMT2D     192(R8), Z3, Z6
-	VSHUFI64X2   $0x44, Z6, Z5, Z7
-	VSHUFI64X2   $0xee, Z6, Z5, Z5
-	VMOVUPS      (R8), Z6
-	VPERMT2D     64(R8), Z4, Z6
-	VMOVUPS      128(R8), Z8
-	VPERMT2D     192(R8), Z4, Z8
-	VSHUFI64X2   $0x44, Z8, Z6, Z9
-	VSHUFI64X2   $0xee, Z8, Z6, Z6
-	ADDQ         $0x00000100, R8
-	VBROADCASTSS 16(AX), Z8
-	VANDPS       Z2, Z7, Z10
-	VPSHUFB      Z10, Z1, Z10
-	VBROADCASTSS (AX), Z11
-	VPDPBUSD     Z11, Z10, Z8
-	VPSRLD       $0x04, Z7, Z7
-	VANDPS       Z2, Z7, Z7
-	VPSHUFB      Z7, Z1, Z7
-	VBROADCASTSS 4(AX), Z10
-	VPDPBUSD     Z10, Z7, Z8
-	VANDPS       Z2, Z5, Z7
-	VPSHUFB      Z7, Z1, Z7
-	VBROADCASTSS 8(AX), Z10
-	VPDPBUSD     Z10, Z7, Z8
-	VPSRLD       $0x04, Z5, Z5
-	VANDPS       Z2, Z5, Z5
-	VPSHUFB      Z5, Z1, Z5
-	VBROADCASTSS 12(AX), Z7
-	VPDPBUSD     Z7, Z5, Z8
-	VBROADCASTSS 20(AX), Z5
-	VCVTDQ2PS    Z8, Z7
-	VMULPS       (CX), Z5, Z5
-	VFMADD231PS  Z7, Z5, Z0
-	VBROADCASTSS 40(AX), Z5
-	VANDPS       Z2, Z9, Z7
-	VPSHUFB      Z7, Z1, Z7
-	VBROADCASTSS 24(AX), Z8
-	VPDPBUSD     Z8, Z7, Z5
-	VPSRLD       $0x04, Z9, Z7
-	VANDPS       Z2, Z7, Z7
-	VPSHUFB      Z7, Z1, Z7
-	VBROADCASTSS 28(AX), Z8
-	VPDPBUSD     Z8, Z7, Z5
-	VANDPS       Z2, Z6, Z7
-	VPSHUFB      Z7, Z1, Z7
-	VBROADCASTSS 32(AX), Z8
-	VPDPBUSD     Z8, Z7, Z5
-	VPSRLD       $0x04, Z6, Z6
-	VANDPS       Z2, Z6, Z6
-	VPSHUFB      Z6, Z1, Z6
-	VBROADCASTSS 36(AX), Z7
-	VPDPBUSD     Z7, Z6, Z5
-	VBROADCASTSS 44(AX), Z6
-	VCVTDQ2PS    Z5, Z5
-	VMULPS       128(CX), Z6, Z6
-	VFMADD231PS  Z5, Z6, Z0
-	ADDQ         $0x00000100, CX
-	ADDQ         $0x00000030, AX
-	SUBQ         $0x00000001, R9
-	JGE          loop3
+	VMOVUPS       (R8), Z5
+	VPERMT2D      64(R8), Z3, Z5
+	VMOVUPS       128(R8), Z6
+	VPERMT2D      192(R8), Z3, Z6
+	VSHUFI64X2    $0x44, Z6, Z5, Z7
+	VSHUFI64X2    $0xee, Z6, Z5, Z5
+	VMOVUPS       (R8), Z6
+	VPERMT2D      64(R8), Z4, Z6
+	VMOVUPS       128(R8), Z8
+	VPERMT2D      192(R8), Z4, Z8
+	VSHUFI64X2    $0x44, Z8, Z6, Z9
+	VSHUFI64X2    $0xee, Z8, Z6, Z6
+	ADDQ          $0x00000100, R8
+	VBROADCASTSS  16(AX), Z8
+	PREFETCHT1    (DX)
+	VANDPS        Z2, Z7, Z10
+	VPSHUFB       Z10, Z1, Z10
+	VPDPBUSD.BCST (AX), Z10, Z8
+	VPSRLD        $0x04, Z7, Z7
+	VANDPS        Z2, Z7, Z7
+	VPSHUFB       Z7, Z1, Z7
+	VPDPBUSD.BCST 4(AX), Z7, Z8
+	PREFETCHT1    64(DX)
+	VANDPS        Z2, Z5, Z7
+	VPSHUFB       Z7, Z1, Z7
+	VPDPBUSD.BCST 8(AX), Z7, Z8
+	VPSRLD        $0x04, Z5, Z5
+	VANDPS        Z2, Z5, Z5
+	VPSHUFB       Z5, Z1, Z5
+	VPDPBUSD.BCST 12(AX), Z5, Z8
+	VBROADCASTSS  20(AX), Z5
+	VCVTDQ2PS     Z8, Z7
+	VMULPS        (CX), Z5, Z5
+	VFMADD231PS   Z7, Z5, Z0
+	VBROADCASTSS  40(AX), Z5
+	PREFETCHT1    128(DX)
+	VANDPS        Z2, Z9, Z7
+	VPSHUFB       Z7, Z1, Z7
+	VPDPBUSD.BCST 24(AX), Z7, Z5
+	VPSRLD        $0x04, Z9, Z7
+	VANDPS        Z2, Z7, Z7
+	VPSHUFB       Z7, Z1, Z7
+	VPDPBUSD.BCST 28(AX), Z7, Z5
+	PREFETCHT1    192(DX)
+	VANDPS        Z2, Z6, Z7
+	VPSHUFB       Z7, Z1, Z7
+	VPDPBUSD.BCST 32(AX), Z7, Z5
+	VPSRLD        $0x04, Z6, Z6
+	VANDPS        Z2, Z6, Z6
+	VPSHUFB       Z6, Z1, Z6
+	VPDPBUSD.BCST 36(AX), Z6, Z5
+	VBROADCASTSS  44(AX), Z6
+	VCVTDQ2PS     Z5, Z5
+	VMULPS        128(CX), Z6, Z6
+	VFMADD231PS   Z5, Z6, Z0
+	ADDQ          $0x00000100, CX
+	ADDQ          $0x00000030, AX
+	ADDQ          $0x00000100, DX
+	SUBQ          $0x00000001, R9
+	JGE           loop3
 
 done3:
 	ADDQ    $0x00000001, R9
@@ -10911,101 +10807,85 @@ loop7:
 	LEAQ            1024(R9), R8
 
 skip8:
-	PREFETCHT1   (BX)
-	PREFETCHT1   64(BX)
-	PREFETCHT1   128(BX)
-	PREFETCHT1   192(BX)
-	ADDQ         $0x00000100, BX
-	VMOVUPS      (R9), Z6
-	VPERMT2D     64(R9), Z4, Z6
-	VMOVUPS      128(R9), Z7
-	VPERMT2D     192(R9), Z4, Z7
-	VSHUFI64X2   $0x44, Z7, Z6, Z8
-	VSHUFI64X2   $0xee, Z7, Z6, Z6
-	VMOVUPS      (R9), Z7
-	VPERMT2D     64(R9), Z5, Z7
-	VMOVUPS      128(R9), Z9
-	VPERMT2D     192(R9), Z5, Z9
-	VSHUFI64X2   $0x44, Z9, Z7, Z10
-	VSHUFI64X2   $0xee, Z9, Z7, Z7
-	ADDQ         $0x00000100, R9
-	VBROADCASTSS 16(AX), Z9
-	VBROADCASTSS 16(DX), Z11
-	VANDPS       Z3, Z8, Z12
-	VPSHUFB      Z12, Z2, Z12
-	VBROADCASTSS (AX), Z13
-	VPDPBUSD     Z13, Z12, Z9
-	VBROADCASTSS (DX), Z13
-	VPDPBUSD     Z13, Z12, Z11
-	VPSRLD       $0x04, Z8, Z8
-	VANDPS       Z3, Z8, Z8
-	VPSHUFB      Z8, Z2, Z8
-	VBROADCASTSS 4(AX), Z12
-	VPDPBUSD     Z12, Z8, Z9
-	VBROADCASTSS 4(DX), Z12
-	VPDPBUSD     Z12, Z8, Z11
-	VANDPS       Z3, Z6, Z8
-	VPSHUFB      Z8, Z2, Z8
-	VBROADCASTSS 8(AX), Z12
-	VPDPBUSD     Z12, Z8, Z9
-	VBROADCASTSS 8(DX), Z12
-	VPDPBUSD     Z12, Z8, Z11
-	VPSRLD       $0x04, Z6, Z6
-	VANDPS       Z3, Z6, Z6
-	VPSHUFB      Z6, Z2, Z6
-	VBROADCASTSS 12(AX), Z8
-	VPDPBUSD     Z8, Z6, Z9
-	VBROADCASTSS 12(DX), Z8
-	VPDPBUSD     Z8, Z6, Z11
-	VBROADCASTSS 20(AX), Z6
-	VCVTDQ2PS    Z9, Z8
-	VMULPS       (CX), Z6, Z6
-	VFMADD231PS  Z8, Z6, Z0
-	VBROADCASTSS 20(DX), Z6
-	VCVTDQ2PS    Z11, Z8
-	VMULPS       (CX), Z6, Z6
-	VFMADD231PS  Z8, Z6, Z1
-	VBROADCASTSS 40(AX), Z6
-	VBROADCASTSS 40(DX), Z8
-	VANDPS       Z3, Z10, Z9
-	VPSHUFB      Z9, Z2, Z9
-	VBROADCASTSS 24(AX), Z11
-	VPDPBUSD     Z11, Z9, Z6
-	VBROADCASTSS 24(DX), Z11
-	VPDPBUSD     Z11, Z9, Z8
-	VPSRLD       $0x04, Z10, Z9
-	VANDPS       Z3, Z9, Z9
-	VPSHUFB      Z9, Z2, Z9
-	VBROADCASTSS 28(AX), Z10
-	VPDPBUSD     Z10, Z9, Z6
-	VBROADCASTSS 28(DX), Z10
-	VPDPBUSD     Z10, Z9, Z8
-	VANDPS       Z3, Z7, Z9
-	VPSHUFB      Z9, Z2, Z9
-	VBROADCASTSS 32(AX), Z10
-	VPDPBUSD     Z10, Z9, Z6
-	VBROADCASTSS 32(DX), Z10
-	VPDPBUSD     Z10, Z9, Z8
-	VPSRLD       $0x04, Z7, Z7
-	VANDPS       Z3, Z7, Z7
-	VPSHUFB      Z7, Z2, Z7
-	VBROADCASTSS 36(AX), Z9
-	VPDPBUSD     Z9, Z7, Z6
-	VBROADCASTSS 36(DX), Z9
-	VPDPBUSD     Z9, Z7, Z8
-	VBROADCASTSS 44(AX), Z7
-	VCVTDQ2PS    Z6, Z6
-	VMULPS       128(CX), Z7, Z7
-	VFMADD231PS  Z6, Z7, Z0
-	VBROADCASTSS 44(DX), Z6
-	VCVTDQ2PS    Z8, Z7
-	VMULPS       128(CX), Z6, Z6
-	VFMADD231PS  Z7, Z6, Z1
-	ADDQ         $0x00000100, CX
-	ADDQ         $0x00000030, AX
-	ADDQ         $0x00000030, DX
-	SUBQ         $0x00000001, R10
-	JGE          loop7
+	VMOVUPS       (R9), Z6
+	VPERMT2D      64(R9), Z4, Z6
+	VMOVUPS       128(R9), Z7
+	VPERMT2D      192(R9), Z4, Z7
+	VSHUFI64X2    $0x44, Z7, Z6, Z8
+	VSHUFI64X2    $0xee, Z7, Z6, Z6
+	VMOVUPS       (R9), Z7
+	VPERMT2D      64(R9), Z5, Z7
+	VMOVUPS       128(R9), Z9
+	VPERMT2D      192(R9), Z5, Z9
+	VSHUFI64X2    $0x44, Z9, Z7, Z10
+	VSHUFI64X2    $0xee, Z9, Z7, Z7
+	ADDQ          $0x00000100, R9
+	VBROADCASTSS  16(AX), Z9
+	VBROADCASTSS  16(DX), Z11
+	PREFETCHT1    (BX)
+	VANDPS        Z3, Z8, Z12
+	VPSHUFB       Z12, Z2, Z12
+	VPDPBUSD.BCST (AX), Z12, Z9
+	VPDPBUSD.BCST (DX), Z12, Z11
+	VPSRLD        $0x04, Z8, Z8
+	VANDPS        Z3, Z8, Z8
+	VPSHUFB       Z8, Z2, Z8
+	VPDPBUSD.BCST 4(AX), Z8, Z9
+	VPDPBUSD.BCST 4(DX), Z8, Z11
+	PREFETCHT1    64(BX)
+	VANDPS        Z3, Z6, Z8
+	VPSHUFB       Z8, Z2, Z8
+	VPDPBUSD.BCST 8(AX), Z8, Z9
+	VPDPBUSD.BCST 8(DX), Z8, Z11
+	VPSRLD        $0x04, Z6, Z6
+	VANDPS        Z3, Z6, Z6
+	VPSHUFB       Z6, Z2, Z6
+	VPDPBUSD.BCST 12(AX), Z6, Z9
+	VPDPBUSD.BCST 12(DX), Z6, Z11
+	VBROADCASTSS  20(AX), Z6
+	VCVTDQ2PS     Z9, Z8
+	VMULPS        (CX), Z6, Z6
+	VFMADD231PS   Z8, Z6, Z0
+	VBROADCASTSS  20(DX), Z6
+	VCVTDQ2PS     Z11, Z8
+	VMULPS        (CX), Z6, Z6
+	VFMADD231PS   Z8, Z6, Z1
+	VBROADCASTSS  40(AX), Z6
+	VBROADCASTSS  40(DX), Z8
+	PREFETCHT1    128(BX)
+	VANDPS        Z3, Z10, Z9
+	VPSHUFB       Z9, Z2, Z9
+	VPDPBUSD.BCST 24(AX), Z9, Z6
+	VPDPBUSD.BCST 24(DX), Z9, Z8
+	VPSRLD        $0x04, Z10, Z9
+	VANDPS        Z3, Z9, Z9
+	VPSHUFB       Z9, Z2, Z9
+	VPDPBUSD.BCST 28(AX), Z9, Z6
+	VPDPBUSD.BCST 28(DX), Z9, Z8
+	PREFETCHT1    192(BX)
+	VANDPS        Z3, Z7, Z9
+	VPSHUFB       Z9, Z2, Z9
+	VPDPBUSD.BCST 32(AX), Z9, Z6
+	VPDPBUSD.BCST 32(DX), Z9, Z8
+	VPSRLD        $0x04, Z7, Z7
+	VANDPS        Z3, Z7, Z7
+	VPSHUFB       Z7, Z2, Z7
+	VPDPBUSD.BCST 36(AX), Z7, Z6
+	VPDPBUSD.BCST 36(DX), Z7, Z8
+	VBROADCASTSS  44(AX), Z7
+	VCVTDQ2PS     Z6, Z6
+	VMULPS        128(CX), Z7, Z7
+	VFMADD231PS   Z6, Z7, Z0
+	VBROADCASTSS  44(DX), Z6
+	VCVTDQ2PS     Z8, Z7
+	VMULPS        128(CX), Z6, Z6
+	VFMADD231PS   Z7, Z6, Z1
+	ADDQ          $0x00000100, CX
+	ADDQ          $0x00000030, AX
+	ADDQ          $0x00000030, DX
+	ADDQ          $0x00000100, BX
+	SUBQ          $0x00000001, R10
+	JGE           loop7
 
 done7:
 	ADDQ    $0x00000001, R10
@@ -11136,128 +11016,104 @@ loop11:
 	LEAQ            1024(R10), R9
 
 skip12:
-	PREFETCHT1   (SI)
-	PREFETCHT1   64(SI)
-	PREFETCHT1   128(SI)
-	PREFETCHT1   192(SI)
-	ADDQ         $0x00000100, SI
-	VMOVUPS      (R10), Z7
-	VPERMT2D     64(R10), Z5, Z7
-	VMOVUPS      128(R10), Z8
-	VPERMT2D     192(R10), Z5, Z8
-	VSHUFI64X2   $0x44, Z8, Z7, Z9
-	VSHUFI64X2   $0xee, Z8, Z7, Z7
-	VMOVUPS      (R10), Z8
-	VPERMT2D     64(R10), Z6, Z8
-	VMOVUPS      128(R10), Z10
-	VPERMT2D     192(R10), Z6, Z10
-	VSHUFI64X2   $0x44, Z10, Z8, Z11
-	VSHUFI64X2   $0xee, Z10, Z8, Z8
-	ADDQ         $0x00000100, R10
-	VBROADCASTSS 16(AX), Z10
-	VBROADCASTSS 16(DX), Z12
-	VBROADCASTSS 16(BX), Z13
-	VANDPS       Z4, Z9, Z14
-	VPSHUFB      Z14, Z3, Z14
-	VBROADCASTSS (AX), Z15
-	VPDPBUSD     Z15, Z14, Z10
-	VBROADCASTSS (DX), Z15
-	VPDPBUSD     Z15, Z14, Z12
-	VBROADCASTSS (BX), Z15
-	VPDPBUSD     Z15, Z14, Z13
-	VPSRLD       $0x04, Z9, Z9
-	VANDPS       Z4, Z9, Z9
-	VPSHUFB      Z9, Z3, Z9
-	VBROADCASTSS 4(AX), Z14
-	VPDPBUSD     Z14, Z9, Z10
-	VBROADCASTSS 4(DX), Z14
-	VPDPBUSD     Z14, Z9, Z12
-	VBROADCASTSS 4(BX), Z14
-	VPDPBUSD     Z14, Z9, Z13
-	VANDPS       Z4, Z7, Z9
-	VPSHUFB      Z9, Z3, Z9
-	VBROADCASTSS 8(AX), Z14
-	VPDPBUSD     Z14, Z9, Z10
-	VBROADCASTSS 8(DX), Z14
-	VPDPBUSD     Z14, Z9, Z12
-	VBROADCASTSS 8(BX), Z14
-	VPDPBUSD     Z14, Z9, Z13
-	VPSRLD       $0x04, Z7, Z7
-	VANDPS       Z4, Z7, Z7
-	VPSHUFB      Z7, Z3, Z7
-	VBROADCASTSS 12(AX), Z9
-	VPDPBUSD     Z9, Z7, Z10
-	VBROADCASTSS 12(DX), Z9
-	VPDPBUSD     Z9, Z7, Z12
-	VBROADCASTSS 12(BX), Z9
-	VPDPBUSD     Z9, Z7, Z13
-	VBROADCASTSS 20(AX), Z7
-	VCVTDQ2PS    Z10, Z9
-	VMULPS       (CX), Z7, Z7
-	VFMADD231PS  Z9, Z7, Z0
-	VBROADCASTSS 20(DX), Z7
-	VCVTDQ2PS    Z12, Z9
-	VMULPS       (CX), Z7, Z7
-	VFMADD231PS  Z9, Z7, Z1
-	VBROADCASTSS 20(BX), Z7
-	VCVTDQ2PS    Z13, Z9
-	VMULPS       (CX), Z7, Z7
-	VFMADD231PS  Z9, Z7, Z2
-	VBROADCASTSS 40(AX), Z7
-	VBROADCASTSS 40(DX), Z9
-	VBROADCASTSS 40(BX), Z10
-	VANDPS       Z4, Z11, Z12
-	VPSHUFB      Z12, Z3, Z12
-	VBROADCASTSS 24(AX), Z13
-	VPDPBUSD     Z13, Z12, Z7
-	VBROADCASTSS 24(DX), Z13
-	VPDPBUSD     Z13, Z12, Z9
-	VBROADCASTSS 24(BX), Z13
-	VPDPBUSD     Z13, Z12, Z10
-	VPSRLD       $0x04, Z11, Z11
-	VANDPS       Z4, Z11, Z11
-	VPSHUFB      Z11, Z3, Z11
-	VBROADCASTSS 28(AX), Z12
-	VPDPBUSD     Z12, Z11, Z7
-	VBROADCASTSS 28(DX), Z12
-	VPDPBUSD     Z12, Z11, Z9
-	VBROADCASTSS 28(BX), Z12
-	VPDPBUSD     Z12, Z11, Z10
-	VANDPS       Z4, Z8, Z11
-	VPSHUFB      Z11, Z3, Z11
-	VBROADCASTSS 32(AX), Z12
-	VPDPBUSD     Z12, Z11, Z7
-	VBROADCASTSS 32(DX), Z12
-	VPDPBUSD     Z12, Z11, Z9
-	VBROADCASTSS 32(BX), Z12
-	VPDPBUSD     Z12, Z11, Z10
-	VPSRLD       $0x04, Z8, Z8
-	VANDPS       Z4, Z8, Z8
-	VPSHUFB      Z8, Z3, Z8
-	VBROADCASTSS 36(AX), Z11
-	VPDPBUSD     Z11, Z8, Z7
-	VBROADCASTSS 36(DX), Z11
-	VPDPBUSD     Z11, Z8, Z9
-	VBROADCASTSS 36(BX), Z11
-	VPDPBUSD     Z11, Z8, Z10
-	VBROADCASTSS 44(AX), Z8
-	VCVTDQ2PS    Z7, Z7
-	VMULPS       128(CX), Z8, Z8
-	VFMADD231PS  Z7, Z8, Z0
-	VBROADCASTSS 44(DX), Z7
-	VCVTDQ2PS    Z9, Z8
-	VMULPS       128(CX), Z7, Z7
-	VFMADD231PS  Z8, Z7, Z1
-	VBROADCASTSS 44(BX), Z7
-	VCVTDQ2PS    Z10, Z8
-	VMULPS       128(CX), Z7, Z7
-	VFMADD231PS  Z8, Z7, Z2
-	ADDQ         $0x00000100, CX
-	ADDQ         $0x00000030, AX
-	ADDQ         $0x00000030, DX
-	ADDQ         $0x00000030, BX
-	SUBQ         $0x00000001, R11
-	JGE          loop11
+	VMOVUPS       (R10), Z7
+	VPERMT2D      64(R10), Z5, Z7
+	VMOVUPS       128(R10), Z8
+	VPERMT2D      192(R10), Z5, Z8
+	VSHUFI64X2    $0x44, Z8, Z7, Z9
+	VSHUFI64X2    $0xee, Z8, Z7, Z7
+	VMOVUPS       (R10), Z8
+	VPERMT2D      64(R10), Z6, Z8
+	VMOVUPS       128(R10), Z10
+	VPERMT2D      192(R10), Z6, Z10
+	VSHUFI64X2    $0x44, Z10, Z8, Z11
+	VSHUFI64X2    $0xee, Z10, Z8, Z8
+	ADDQ          $0x00000100, R10
+	VBROADCASTSS  16(AX), Z10
+	VBROADCASTSS  16(DX), Z12
+	VBROADCASTSS  16(BX), Z13
+	PREFETCHT1    (SI)
+	VANDPS        Z4, Z9, Z14
+	VPSHUFB       Z14, Z3, Z14
+	VPDPBUSD.BCST (AX), Z14, Z10
+	VPDPBUSD.BCST (DX), Z14, Z12
+	VPDPBUSD.BCST (BX), Z14, Z13
+	VPSRLD        $0x04, Z9, Z9
+	VANDPS        Z4, Z9, Z9
+	VPSHUFB       Z9, Z3, Z9
+	VPDPBUSD.BCST 4(AX), Z9, Z10
+	VPDPBUSD.BCST 4(DX), Z9, Z12
+	VPDPBUSD.BCST 4(BX), Z9, Z13
+	PREFETCHT1    64(SI)
+	VANDPS        Z4, Z7, Z9
+	VPSHUFB       Z9, Z3, Z9
+	VPDPBUSD.BCST 8(AX), Z9, Z10
+	VPDPBUSD.BCST 8(DX), Z9, Z12
+	VPDPBUSD.BCST 8(BX), Z9, Z13
+	VPSRLD        $0x04, Z7, Z7
+	VANDPS        Z4, Z7, Z7
+	VPSHUFB       Z7, Z3, Z7
+	VPDPBUSD.BCST 12(AX), Z7, Z10
+	VPDPBUSD.BCST 12(DX), Z7, Z12
+	VPDPBUSD.BCST 12(BX), Z7, Z13
+	VBROADCASTSS  20(AX), Z7
+	VCVTDQ2PS     Z10, Z9
+	VMULPS        (CX), Z7, Z7
+	VFMADD231PS   Z9, Z7, Z0
+	VBROADCASTSS  20(DX), Z7
+	VCVTDQ2PS     Z12, Z9
+	VMULPS        (CX), Z7, Z7
+	VFMADD231PS   Z9, Z7, Z1
+	VBROADCASTSS  20(BX), Z7
+	VCVTDQ2PS     Z13, Z9
+	VMULPS        (CX), Z7, Z7
+	VFMADD231PS   Z9, Z7, Z2
+	VBROADCASTSS  40(AX), Z7
+	VBROADCASTSS  40(DX), Z9
+	VBROADCASTSS  40(BX), Z10
+	PREFETCHT1    128(SI)
+	VANDPS        Z4, Z11, Z12
+	VPSHUFB       Z12, Z3, Z12
+	VPDPBUSD.BCST 24(AX), Z12, Z7
+	VPDPBUSD.BCST 24(DX), Z12, Z9
+	VPDPBUSD.BCST 24(BX), Z12, Z10
+	VPSRLD        $0x04, Z11, Z11
+	VANDPS        Z4, Z11, Z11
+	VPSHUFB       Z11, Z3, Z11
+	VPDPBUSD.BCST 28(AX), Z11, Z7
+	VPDPBUSD.BCST 28(DX), Z11, Z9
+	VPDPBUSD.BCST 28(BX), Z11, Z10
+	PREFETCHT1    192(SI)
+	VANDPS        Z4, Z8, Z11
+	VPSHUFB       Z11, Z3, Z11
+	VPDPBUSD.BCST 32(AX), Z11, Z7
+	VPDPBUSD.BCST 32(DX), Z11, Z9
+	VPDPBUSD.BCST 32(BX), Z11, Z10
+	VPSRLD        $0x04, Z8, Z8
+	VANDPS        Z4, Z8, Z8
+	VPSHUFB       Z8, Z3, Z8
+	VPDPBUSD.BCST 36(AX), Z8, Z7
+	VPDPBUSD.BCST 36(DX), Z8, Z9
+	VPDPBUSD.BCST 36(BX), Z8, Z10
+	VBROADCASTSS  44(AX), Z8
+	VCVTDQ2PS     Z7, Z7
+	VMULPS        128(CX), Z8, Z8
+	VFMADD231PS   Z7, Z8, Z0
+	VBROADCASTSS  44(DX), Z7
+	VCVTDQ2PS     Z9, Z8
+	VMULPS        128(CX), Z7, Z7
+	VFMADD231PS   Z8, Z7, Z1
+	VBROADCASTSS  44(BX), Z7
+	VCVTDQ2PS     Z10, Z8
+	VMULPS        128(CX), Z7, Z7
+	VFMADD231PS   Z8, Z7, Z2
+	ADDQ          $0x00000100, CX
+	ADDQ          $0x00000030, AX
+	ADDQ          $0x00000030, DX
+	ADDQ          $0x00000030, BX
+	ADDQ          $0x00000100, SI
+	SUBQ          $0x00000001, R11
+	JGE           loop11
 
 done11:
 	ADDQ    $0x00000001, R11
@@ -11394,155 +11250,123 @@ loop15:
 	LEAQ            1024(R11), R10
 
 skip16:
-	PREFETCHT1   (DI)
-	PREFETCHT1   64(DI)
-	PREFETCHT1   128(DI)
-	PREFETCHT1   192(DI)
-	ADDQ         $0x00000100, DI
-	VMOVUPS      (R11), Z8
-	VPERMT2D     64(R11), Z6, Z8
-	VMOVUPS      128(R11), Z9
-	VPERMT2D     192(R11), Z6, Z9
-	VSHUFI64X2   $0x44, Z9, Z8, Z10
-	VSHUFI64X2   $0xee, Z9, Z8, Z8
-	VMOVUPS      (R11), Z9
-	VPERMT2D     64(R11), Z7, Z9
-	VMOVUPS      128(R11), Z11
-	VPERMT2D     192(R11), Z7, Z11
-	VSHUFI64X2   $0x44, Z11, Z9, Z12
-	VSHUFI64X2   $0xee, Z11, Z9, Z9
-	ADDQ         $0x00000100, R11
-	VBROADCASTSS 16(AX), Z11
-	VBROADCASTSS 16(DX), Z13
-	VBROADCASTSS 16(BX), Z14
-	VBROADCASTSS 16(SI), Z15
-	VANDPS       Z5, Z10, Z16
-	VPSHUFB      Z16, Z4, Z16
-	VBROADCASTSS (AX), Z17
-	VPDPBUSD     Z17, Z16, Z11
-	VBROADCASTSS (DX), Z17
-	VPDPBUSD     Z17, Z16, Z13
-	VBROADCASTSS (BX), Z17
-	VPDPBUSD     Z17, Z16, Z14
-	VBROADCASTSS (SI), Z17
-	VPDPBUSD     Z17, Z16, Z15
-	VPSRLD       $0x04, Z10, Z10
-	VANDPS       Z5, Z10, Z10
-	VPSHUFB      Z10, Z4, Z10
-	VBROADCASTSS 4(AX), Z16
-	VPDPBUSD     Z16, Z10, Z11
-	VBROADCASTSS 4(DX), Z16
-	VPDPBUSD     Z16, Z10, Z13
-	VBROADCASTSS 4(BX), Z16
-	VPDPBUSD     Z16, Z10, Z14
-	VBROADCASTSS 4(SI), Z16
-	VPDPBUSD     Z16, Z10, Z15
-	VANDPS       Z5, Z8, Z10
-	VPSHUFB      Z10, Z4, Z10
-	VBROADCASTSS 8(AX), Z16
-	VPDPBUSD     Z16, Z10, Z11
-	VBROADCASTSS 8(DX), Z16
-	VPDPBUSD     Z16, Z10, Z13
-	VBROADCASTSS 8(BX), Z16
-	VPDPBUSD     Z16, Z10, Z14
-	VBROADCASTSS 8(SI), Z16
-	VPDPBUSD     Z16, Z10, Z15
-	VPSRLD       $0x04, Z8, Z8
-	VANDPS       Z5, Z8, Z8
-	VPSHUFB      Z8, Z4, Z8
-	VBROADCASTSS 12(AX), Z10
-	VPDPBUSD     Z10, Z8, Z11
-	VBROADCASTSS 12(DX), Z10
-	VPDPBUSD     Z10, Z8, Z13
-	VBROADCASTSS 12(BX), Z10
-	VPDPBUSD     Z10, Z8, Z14
-	VBROADCASTSS 12(SI), Z10
-	VPDPBUSD     Z10, Z8, Z15
-	VBROADCASTSS 20(AX), Z8
-	VCVTDQ2PS    Z11, Z10
-	VMULPS       (CX), Z8, Z8
-	VFMADD231PS  Z10, Z8, Z0
-	VBROADCASTSS 20(DX), Z8
-	VCVTDQ2PS    Z13, Z10
-	VMULPS       (CX), Z8, Z8
-	VFMADD231PS  Z10, Z8, Z1
-	VBROADCASTSS 20(BX), Z8
-	VCVTDQ2PS    Z14, Z10
-	VMULPS       (CX), Z8, Z8
-	VFMADD231PS  Z10, Z8, Z2
-	VBROADCASTSS 20(SI), Z8
-	VCVTDQ2PS    Z15, Z10
-	VMULPS       (CX), Z8, Z8
-	VFMADD231PS  Z10, Z8, Z3
-	VBROADCASTSS 40(AX), Z8
-	VBROADCASTSS 40(DX), Z10
-	VBROADCASTSS 40(BX), Z11
-	VBROADCASTSS 40(SI), Z13
-	VANDPS       Z5, Z12, Z14
-	VPSHUFB      Z14, Z4, Z14
-	VBROADCASTSS 24(AX), Z15
-	VPDPBUSD     Z15, Z14, Z8
-	VBROADCASTSS 24(DX), Z15
-	VPDPBUSD     Z15, Z14, Z10
-	VBROADCASTSS 24(BX), Z15
-	VPDPBUSD     Z15, Z14, Z11
-	VBROADCASTSS 24(SI), Z15
-	VPDPBUSD     Z15, Z14, Z13
-	VPSRLD       $0x04, Z12, Z12
-	VANDPS       Z5, Z12, Z12
-	VPSHUFB      Z12, Z4, Z12
-	VBROADCASTSS 28(AX), Z14
-	VPDPBUSD     Z14, Z12, Z8
-	VBROADCASTSS 28(DX), Z14
-	VPDPBUSD     Z14, Z12, Z10
-	VBROADCASTSS 28(BX), Z14
-	VPDPBUSD     Z14, Z12, Z11
-	VBROADCASTSS 28(SI), Z14
-	VPDPBUSD     Z14, Z12, Z13
-	VANDPS       Z5, Z9, Z12
-	VPSHUFB      Z12, Z4, Z12
-	VBROADCASTSS 32(AX), Z14
-	VPDPBUSD     Z14, Z12, Z8
-	VBROADCASTSS 32(DX), Z14
-	VPDPBUSD     Z14, Z12, Z10
-	VBROADCASTSS 32(BX), Z14
-	VPDPBUSD     Z14, Z12, Z11
-	VBROADCASTSS 32(SI), Z14
-	VPDPBUSD     Z14, Z12, Z13
-	VPSRLD       $0x04, Z9, Z9
-	VANDPS       Z5, Z9, Z9
-	VPSHUFB      Z9, Z4, Z9
-	VBROADCASTSS 36(AX), Z12
-	VPDPBUSD     Z12, Z9, Z8
-	VBROADCASTSS 36(DX), Z12
-	VPDPBUSD     Z12, Z9, Z10
-	VBROADCASTSS 36(BX), Z12
-	VPDPBUSD     Z12, Z9, Z11
-	VBROADCASTSS 36(SI), Z12
-	VPDPBUSD     Z12, Z9, Z13
-	VBROADCASTSS 44(AX), Z9
-	VCVTDQ2PS    Z8, Z8
-	VMULPS       128(CX), Z9, Z9
-	VFMADD231PS  Z8, Z9, Z0
-	VBROADCASTSS 44(DX), Z8
-	VCVTDQ2PS    Z10, Z9
-	VMULPS       128(CX), Z8, Z8
-	VFMADD231PS  Z9, Z8, Z1
-	VBROADCASTSS 44(BX), Z8
-	VCVTDQ2PS    Z11, Z9
-	VMULPS       128(CX), Z8, Z8
-	VFMADD231PS  Z9, Z8, Z2
-	VBROADCASTSS 44(SI), Z8
-	VCVTDQ2PS    Z13, Z9
-	VMULPS       128(CX), Z8, Z8
-	VFMADD231PS  Z9, Z8, Z3
-	ADDQ         $0x00000100, CX
-	ADDQ         $0x00000030, AX
-	ADDQ         $0x00000030, DX
-	ADDQ         $0x00000030, BX
-	ADDQ         $0x00000030, SI
-	SUBQ         $0x00000001, R12
-	JGE          loop15
+	VMOVUPS       (R11), Z8
+	VPERMT2D      64(R11), Z6, Z8
+	VMOVUPS       128(R11), Z9
+	VPERMT2D      192(R11), Z6, Z9
+	VSHUFI64X2    $0x44, Z9, Z8, Z10
+	VSHUFI64X2    $0xee, Z9, Z8, Z8
+	VMOVUPS       (R11), Z9
+	VPERMT2D      64(R11), Z7, Z9
+	VMOVUPS       128(R11), Z11
+	VPERMT2D      192(R11), Z7, Z11
+	VSHUFI64X2    $0x44, Z11, Z9, Z12
+	VSHUFI64X2    $0xee, Z11, Z9, Z9
+	ADDQ          $0x00000100, R11
+	VBROADCASTSS  16(AX), Z11
+	VBROADCASTSS  16(DX), Z13
+	VBROADCASTSS  16(BX), Z14
+	VBROADCASTSS  16(SI), Z15
+	PREFETCHT1    (DI)
+	VANDPS        Z5, Z10, Z16
+	VPSHUFB       Z16, Z4, Z16
+	VPDPBUSD.BCST (AX), Z16, Z11
+	VPDPBUSD.BCST (DX), Z16, Z13
+	VPDPBUSD.BCST (BX), Z16, Z14
+	VPDPBUSD.BCST (SI), Z16, Z15
+	VPSRLD        $0x04, Z10, Z10
+	VANDPS        Z5, Z10, Z10
+	VPSHUFB       Z10, Z4, Z10
+	VPDPBUSD.BCST 4(AX), Z10, Z11
+	VPDPBUSD.BCST 4(DX), Z10, Z13
+	VPDPBUSD.BCST 4(BX), Z10, Z14
+	VPDPBUSD.BCST 4(SI), Z10, Z15
+	PREFETCHT1    64(DI)
+	VANDPS        Z5, Z8, Z10
+	VPSHUFB       Z10, Z4, Z10
+	VPDPBUSD.BCST 8(AX), Z10, Z11
+	VPDPBUSD.BCST 8(DX), Z10, Z13
+	VPDPBUSD.BCST 8(BX), Z10, Z14
+	VPDPBUSD.BCST 8(SI), Z10, Z15
+	VPSRLD        $0x04, Z8, Z8
+	VANDPS        Z5, Z8, Z8
+	VPSHUFB       Z8, Z4, Z8
+	VPDPBUSD.BCST 12(AX), Z8, Z11
+	VPDPBUSD.BCST 12(DX), Z8, Z13
+	VPDPBUSD.BCST 12(BX), Z8, Z14
+	VPDPBUSD.BCST 12(SI), Z8, Z15
+	VBROADCASTSS  20(AX), Z8
+	VCVTDQ2PS     Z11, Z10
+	VMULPS        (CX), Z8, Z8
+	VFMADD231PS   Z10, Z8, Z0
+	VBROADCASTSS  20(DX), Z8
+	VCVTDQ2PS     Z13, Z10
+	VMULPS        (CX), Z8, Z8
+	VFMADD231PS   Z10, Z8, Z1
+	VBROADCASTSS  20(BX), Z8
+	VCVTDQ2PS     Z14, Z10
+	VMULPS        (CX), Z8, Z8
+	VFMADD231PS   Z10, Z8, Z2
+	VBROADCASTSS  20(SI), Z8
+	VCVTDQ2PS     Z15, Z10
+	VMULPS        (CX), Z8, Z8
+	VFMADD231PS   Z10, Z8, Z3
+	VBROADCASTSS  40(AX), Z8
+	VBROADCASTSS  40(DX), Z10
+	VBROADCASTSS  40(BX), Z11
+	VBROADCASTSS  40(SI), Z13
+	PREFETCHT1    128(DI)
+	VANDPS        Z5, Z12, Z14
+	VPSHUFB       Z14, Z4, Z14
+	VPDPBUSD.BCST 24(AX), Z14, Z8
+	VPDPBUSD.BCST 24(DX), Z14, Z10
+	VPDPBUSD.BCST 24(BX), Z14, Z11
+	VPDPBUSD.BCST 24(SI), Z14, Z13
+	VPSRLD        $0x04, Z12, Z12
+	VANDPS        Z5, Z12, Z12
+	VPSHUFB       Z12, Z4, Z12
+	VPDPBUSD.BCST 28(AX), Z12, Z8
+	VPDPBUSD.BCST 28(DX), Z12, Z10
+	VPDPBUSD.BCST 28(BX), Z12, Z11
+	VPDPBUSD.BCST 28(SI), Z12, Z13
+	PREFETCHT1    192(DI)
+	VANDPS        Z5, Z9, Z12
+	VPSHUFB       Z12, Z4, Z12
+	VPDPBUSD.BCST 32(AX), Z12, Z8
+	VPDPBUSD.BCST 32(DX), Z12, Z10
+	VPDPBUSD.BCST 32(BX), Z12, Z11
+	VPDPBUSD.BCST 32(SI), Z12, Z13
+	VPSRLD        $0x04, Z9, Z9
+	VANDPS        Z5, Z9, Z9
+	VPSHUFB       Z9, Z4, Z9
+	VPDPBUSD.BCST 36(AX), Z9, Z8
+	VPDPBUSD.BCST 36(DX), Z9, Z10
+	VPDPBUSD.BCST 36(BX), Z9, Z11
+	VPDPBUSD.BCST 36(SI), Z9, Z13
+	VBROADCASTSS  44(AX), Z9
+	VCVTDQ2PS     Z8, Z8
+	VMULPS        128(CX), Z9, Z9
+	VFMADD231PS   Z8, Z9, Z0
+	VBROADCASTSS  44(DX), Z8
+	VCVTDQ2PS     Z10, Z9
+	VMULPS        128(CX), Z8, Z8
+	VFMADD231PS   Z9, Z8, Z1
+	VBROADCASTSS  44(BX), Z8
+	VCVTDQ2PS     Z11, Z9
+	VMULPS        128(CX), Z8, Z8
+	VFMADD231PS   Z9, Z8, Z2
+	VBROADCASTSS  44(SI), Z8
+	VCVTDQ2PS     Z13, Z9
+	VMULPS        128(CX), Z8, Z8
+	VFMADD231PS   Z9, Z8, Z3
+	ADDQ          $0x00000100, CX
+	ADDQ          $0x00000030, AX
+	ADDQ          $0x00000030, DX
+	ADDQ          $0x00000030, BX
+	ADDQ          $0x00000030, SI
+	ADDQ          $0x00000100, DI
+	SUBQ          $0x00000001, R12
+	JGE           loop15
 
 done15:
 	ADDQ    $0x00000001, R12
@@ -11672,11 +11496,6 @@ loop3:
 	LEAQ            1024(R8), DI
 
 skip4:
-	PREFETCHT1       (DX)
-	PREFETCHT1       64(DX)
-	PREFETCHT1       128(DX)
-	PREFETCHT1       192(DX)
-	ADDQ             $0x00000100, DX
 	VMOVUPS          (R8), Z4
 	VPERMT2D         64(R8), Z2, Z4
 	VMOVUPS          128(R8), Z5
@@ -11690,6 +11509,7 @@ skip4:
 	VSHUFI64X2       $0x44, Z7, Z5, Z8
 	VSHUFI64X2       $0xee, Z7, Z5, Z5
 	ADDQ             $0x00000100, R8
+	PREFETCHT1       (DX)
 	VPERMPS          Z1, Z6, Z7
 	VBROADCASTSS     (AX), Z9
 	VMULPS           Z9, Z7, Z7
@@ -11714,6 +11534,7 @@ skip4:
 	VPSRLD           $0x1c, Z6, Z6
 	VPERMPS          Z1, Z6, Z6
 	VFMADD231PS.BCST 28(AX), Z6, Z7
+	PREFETCHT1       64(DX)
 	VPERMPS          Z1, Z4, Z6
 	VFMADD231PS.BCST 32(AX), Z6, Z7
 	VPSRLD           $0x04, Z4, Z6
@@ -11739,6 +11560,7 @@ skip4:
 	VFMADD231PS.BCST 60(AX), Z4, Z7
 	VMOVUPS          (CX), Z4
 	VFMADD231PS      Z7, Z4, Z0
+	PREFETCHT1       128(DX)
 	VPERMPS          Z1, Z8, Z4
 	VBROADCASTSS     64(AX), Z6
 	VMULPS           Z6, Z4, Z4
@@ -11763,6 +11585,7 @@ skip4:
 	VPSRLD           $0x1c, Z8, Z6
 	VPERMPS          Z1, Z6, Z6
 	VFMADD231PS.BCST 92(AX), Z6, Z4
+	PREFETCHT1       192(DX)
 	VPERMPS          Z1, Z5, Z6
 	VFMADD231PS.BCST 96(AX), Z6, Z4
 	VPSRLD           $0x04, Z5, Z6
@@ -11790,6 +11613,7 @@ skip4:
 	VFMADD231PS      Z4, Z5, Z0
 	ADDQ             $0x00000100, CX
 	ADDQ             $0x00000080, AX
+	ADDQ             $0x00000100, DX
 	SUBQ             $0x00000001, R9
 	JGE              loop3
 
@@ -11913,11 +11737,6 @@ loop7:
 	LEAQ            1024(R9), R8
 
 skip8:
-	PREFETCHT1       (BX)
-	PREFETCHT1       64(BX)
-	PREFETCHT1       128(BX)
-	PREFETCHT1       192(BX)
-	ADDQ             $0x00000100, BX
 	VMOVUPS          (R9), Z5
 	VPERMT2D         64(R9), Z3, Z5
 	VMOVUPS          128(R9), Z6
@@ -11931,6 +11750,7 @@ skip8:
 	VSHUFI64X2       $0x44, Z8, Z6, Z9
 	VSHUFI64X2       $0xee, Z8, Z6, Z6
 	ADDQ             $0x00000100, R9
+	PREFETCHT1       (BX)
 	VPERMPS          Z2, Z7, Z8
 	VBROADCASTSS     (AX), Z10
 	VMULPS           Z10, Z8, Z10
@@ -11964,6 +11784,7 @@ skip8:
 	VPERMPS          Z2, Z7, Z7
 	VFMADD231PS.BCST 28(AX), Z7, Z10
 	VFMADD231PS.BCST 28(DX), Z7, Z8
+	PREFETCHT1       64(BX)
 	VPERMPS          Z2, Z5, Z7
 	VFMADD231PS.BCST 32(AX), Z7, Z10
 	VFMADD231PS.BCST 32(DX), Z7, Z8
@@ -11998,6 +11819,7 @@ skip8:
 	VMOVUPS          (CX), Z5
 	VFMADD231PS      Z10, Z5, Z0
 	VFMADD231PS      Z8, Z5, Z1
+	PREFETCHT1       128(BX)
 	VPERMPS          Z2, Z9, Z5
 	VBROADCASTSS     64(AX), Z7
 	VMULPS           Z7, Z5, Z7
@@ -12031,6 +11853,7 @@ skip8:
 	VPERMPS          Z2, Z8, Z8
 	VFMADD231PS.BCST 92(AX), Z8, Z7
 	VFMADD231PS.BCST 92(DX), Z8, Z5
+	PREFETCHT1       192(BX)
 	VPERMPS          Z2, Z6, Z8
 	VFMADD231PS.BCST 96(AX), Z8, Z7
 	VFMADD231PS.BCST 96(DX), Z8, Z5
@@ -12068,6 +11891,7 @@ skip8:
 	ADDQ             $0x00000100, CX
 	ADDQ             $0x00000080, AX
 	ADDQ             $0x00000080, DX
+	ADDQ             $0x00000100, BX
 	SUBQ             $0x00000001, R10
 	JGE              loop7
 
@@ -12199,11 +12023,6 @@ loop11:
 	LEAQ            1024(R10), R9
 
 skip12:
-	PREFETCHT1       (SI)
-	PREFETCHT1       64(SI)
-	PREFETCHT1       128(SI)
-	PREFETCHT1       192(SI)
-	ADDQ             $0x00000100, SI
 	VMOVUPS          (R10), Z6
 	VPERMT2D         64(R10), Z4, Z6
 	VMOVUPS          128(R10), Z7
@@ -12217,6 +12036,7 @@ skip12:
 	VSHUFI64X2       $0x44, Z9, Z7, Z10
 	VSHUFI64X2       $0xee, Z9, Z7, Z7
 	ADDQ             $0x00000100, R10
+	PREFETCHT1       (SI)
 	VPERMPS          Z3, Z8, Z9
 	VBROADCASTSS     (AX), Z11
 	VMULPS           Z11, Z9, Z11
@@ -12259,6 +12079,7 @@ skip12:
 	VFMADD231PS.BCST 28(AX), Z8, Z11
 	VFMADD231PS.BCST 28(DX), Z8, Z12
 	VFMADD231PS.BCST 28(BX), Z8, Z9
+	PREFETCHT1       64(SI)
 	VPERMPS          Z3, Z6, Z8
 	VFMADD231PS.BCST 32(AX), Z8, Z11
 	VFMADD231PS.BCST 32(DX), Z8, Z12
@@ -12302,6 +12123,7 @@ skip12:
 	VFMADD231PS      Z11, Z6, Z0
 	VFMADD231PS      Z12, Z6, Z1
 	VFMADD231PS      Z9, Z6, Z2
+	PREFETCHT1       128(SI)
 	VPERMPS          Z3, Z10, Z6
 	VBROADCASTSS     64(AX), Z8
 	VMULPS           Z8, Z6, Z8
@@ -12344,6 +12166,7 @@ skip12:
 	VFMADD231PS.BCST 92(AX), Z10, Z8
 	VFMADD231PS.BCST 92(DX), Z10, Z9
 	VFMADD231PS.BCST 92(BX), Z10, Z6
+	PREFETCHT1       192(SI)
 	VPERMPS          Z3, Z7, Z10
 	VFMADD231PS.BCST 96(AX), Z10, Z8
 	VFMADD231PS.BCST 96(DX), Z10, Z9
@@ -12391,6 +12214,7 @@ skip12:
 	ADDQ             $0x00000080, AX
 	ADDQ             $0x00000080, DX
 	ADDQ             $0x00000080, BX
+	ADDQ             $0x00000100, SI
 	SUBQ             $0x00000001, R11
 	JGE              loop11
 
@@ -12528,11 +12352,6 @@ loop15:
 	LEAQ            1024(R11), R10
 
 skip16:
-	PREFETCHT1       (DI)
-	PREFETCHT1       64(DI)
-	PREFETCHT1       128(DI)
-	PREFETCHT1       192(DI)
-	ADDQ             $0x00000100, DI
 	VMOVUPS          (R11), Z7
 	VPERMT2D         64(R11), Z5, Z7
 	VMOVUPS          128(R11), Z8
@@ -12546,6 +12365,7 @@ skip16:
 	VSHUFI64X2       $0x44, Z10, Z8, Z11
 	VSHUFI64X2       $0xee, Z10, Z8, Z8
 	ADDQ             $0x00000100, R11
+	PREFETCHT1       (DI)
 	VPERMPS          Z4, Z9, Z10
 	VBROADCASTSS     (AX), Z12
 	VMULPS           Z12, Z10, Z12
@@ -12597,6 +12417,7 @@ skip16:
 	VFMADD231PS.BCST 28(DX), Z9, Z13
 	VFMADD231PS.BCST 28(BX), Z9, Z14
 	VFMADD231PS.BCST 28(SI), Z9, Z10
+	PREFETCHT1       64(DI)
 	VPERMPS          Z4, Z7, Z9
 	VFMADD231PS.BCST 32(AX), Z9, Z12
 	VFMADD231PS.BCST 32(DX), Z9, Z13
@@ -12649,6 +12470,7 @@ skip16:
 	VFMADD231PS      Z13, Z7, Z1
 	VFMADD231PS      Z14, Z7, Z2
 	VFMADD231PS      Z10, Z7, Z3
+	PREFETCHT1       128(DI)
 	VPERMPS          Z4, Z11, Z7
 	VBROADCASTSS     64(AX), Z9
 	VMULPS           Z9, Z7, Z9
@@ -12700,6 +12522,7 @@ skip16:
 	VFMADD231PS.BCST 92(DX), Z11, Z10
 	VFMADD231PS.BCST 92(BX), Z11, Z12
 	VFMADD231PS.BCST 92(SI), Z11, Z7
+	PREFETCHT1       192(DI)
 	VPERMPS          Z4, Z8, Z11
 	VFMADD231PS.BCST 96(AX), Z11, Z9
 	VFMADD231PS.BCST 96(DX), Z11, Z10
@@ -12757,6 +12580,7 @@ skip16:
 	ADDQ             $0x00000080, DX
 	ADDQ             $0x00000080, BX
 	ADDQ             $0x00000080, SI
+	ADDQ             $0x00000100, DI
 	SUBQ             $0x00000001, R12
 	JGE              loop15
 

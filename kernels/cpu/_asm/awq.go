@@ -57,12 +57,20 @@ func (m *machine) biasedNibbles(from Mem, use func(column int, v vector)) {
 
 // awqWeights prepares a chunk's zero points in biases, and returns what emits the rounded weights of one of its rows.
 func (m *machine) awqWeights(zeros, scales, biases Mem, rounder vector) func(row Mem, use func(column int, w vector)) {
+	scale := func(column int) vector { return m.load(scales.Offset(column * m.bytes())) }
+	if m.wide { // has the registers to hold them
+		var held [8]vector
+		for column := range held {
+			held[column] = scale(column)
+		}
+		scale = func(column int) vector { return held[column] }
+	}
 	m.biasedNibbles(zeros, func(column int, zero vector) {
 		VMOVUPS(m.do(VMULPS, scales.Offset(column*m.bytes()), zero), biases.Offset(column*m.bytes()))
 	})
 	return func(row Mem, use func(int, vector)) {
 		m.biasedNibbles(row, func(column int, w vector) {
-			VFMSUB213PS(biases.Offset(column*m.bytes()), m.load(scales.Offset(column*m.bytes())), w)
+			VFMSUB213PS(biases.Offset(column*m.bytes()), scale(column), w)
 			sum := m.load(w) // w * rounder + w has no room for the low bits of w
 			VFMADD231PS(rounder, w, sum)
 			VFNMADD231PS(rounder, w, sum)
@@ -155,13 +163,12 @@ func (m *machine) eachAWQStep(first, zeros, offsets Mem, depth reg.Register,
 	m.while(depth, 8, func() {
 		for range 2 {
 			third, next := clone(codes.Idx(stride, 4)), clone(codes.Idx(ahead, 1))
-			for i := range 4 {
-				if PREFETCHT1(next); i < 3 {
-					LEAQ(next.Idx(stride, 2), next.Base)
-				}
-			}
 			body(func(use func(int, vector)) {
 				m.nibbleQuads([4]Mem{codes, codes.Idx(stride, 2), third, third.Idx(stride, 2)}, func(column int, v vector) {
+					if column%4 < 2 { // every other one that comes
+						PREFETCHT1(next)
+						LEAQ(next.Idx(stride, 2), next.Base)
+					}
 					use(column, m.do(VPADDB, offsets.Offset(column*m.bytes()), v))
 				})
 			})
@@ -184,7 +191,7 @@ func (m *machine) awqIntKernels() {
 			}
 			MOVQ(U32(block), depth)
 			m.eachAWQStep(codes, zeros, offsets, depth, func(weights func(func(int, vector))) {
-				weights(func(column int, w vector) { m.addDot(dots[column], w, m.broadcast(x)) })
+				weights(func(column int, w vector) { m.addDotOf(dots[column], w, x) })
 				advance(x, 4)
 			})
 			unit := m.broadcast(x.Offset(4))

@@ -84,14 +84,23 @@ func (m *machine) gather() {
 	})
 }
 
-// eachPiece emits body for every piece of fp4Source. Lane i of each of its four words belongs to row i.
-func (m *machine) eachPiece(body func(words []vector)) {
+// eachPiece emits body for every piece of fp4Source. The body takes each of its four words once; lane i of a word
+// belongs to row i. Prefetches go with the words: spread out, they read a tenth faster than in bursts of four.
+func (m *machine) eachPiece(body func(word func(i int) vector)) {
 	ahead := Mem{Base: integer("ahead")}
+	use := func(words []vector) {
+		body(func(i int) vector {
+			if offset := i * m.bytes(); offset%64 == 0 {
+				PREFETCHT1(ahead.Offset(offset))
+			}
+			return words[i]
+		})
+		advance(ahead, 4*m.bytes())
+	}
 	if !m.wide {
 		src := newRowCursor(pointer("codes"), integer("rowStride"), 8)
 		m.while(integer("pieces"), 1, func() {
-			prefetch(ahead, 4*m.bytes())
-			body(m.transposeEight(src))
+			use(m.transposeEight(src))
 			src.advanceBy(argument("pieceStride"))
 		})
 		return
@@ -103,7 +112,6 @@ func (m *machine) eachPiece(body func(words []vector)) {
 	src, refill := m.shuffledPieces()
 	m.while(integer("pieces"), 1, func() {
 		refill()
-		prefetch(ahead, 4*m.bytes())
 		var words []vector
 		for _, pair := range pairs {
 			var halves [2]vector
@@ -115,7 +123,7 @@ func (m *machine) eachPiece(body func(words []vector)) {
 				m.do(VSHUFI64X2, U8(0x44), halves[1], halves[0]), m.do(VSHUFI64X2, U8(0xEE), halves[1], halves[0]))
 		}
 		advance(src, 4*m.bytes())
-		body(words)
+		use(words)
 	})
 }
 
@@ -208,9 +216,12 @@ func (m *machine) floatDecoder() func(words vector, use func(k int, v vector)) {
 func (m *machine) decodeBytes() {
 	m.kernel("decodeBytes", "(tile []byte, "+fp4Source, func() {
 		tile, decode := pointer("tile"), m.byteDecoder()
-		m.eachPiece(func(words []vector) {
-			for step := range 8 {
-				VMOVUPS(decode(words[step/2], step%2), tile.Offset(2*step*m.bytes()))
+		m.eachPiece(func(word func(int) vector) {
+			for i := range 4 {
+				words := word(i)
+				for odd := range 2 {
+					VMOVUPS(decode(words, odd), tile.Offset(2*(2*i+odd)*m.bytes()))
+				}
 			}
 			advance(tile, 16*m.bytes())
 		})
@@ -220,10 +231,10 @@ func (m *machine) decodeBytes() {
 func (m *machine) decodeFloats(f format) {
 	m.kernel("decodeFloats"+f.name, "(tile, scales []float32, "+fp4Source, func() {
 		tile, scales, decode := pointer("tile"), pointer("scales"), m.floatDecoder()
-		m.eachPiece(func(words []vector) {
-			for i, word := range words {
+		m.eachPiece(func(word func(int) vector) {
+			for i := range 4 {
 				scale := m.load(scales.Offset(8 * i / f.block * 2 * m.bytes()))
-				decode(word, func(k int, v vector) { VMOVUPS(m.do(VMULPS, scale, v), tile.Offset(2*k*m.bytes())) })
+				decode(word(i), func(k int, v vector) { VMOVUPS(m.do(VMULPS, scale, v), tile.Offset(2*k*m.bytes())) })
 				advance(tile, 16*m.bytes())
 			}
 			advance(scales, 32/f.block*2*m.bytes())

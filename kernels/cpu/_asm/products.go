@@ -90,6 +90,15 @@ func (m *machine) addDot(dot, unsigned, signed vector) {
 	}
 }
 
+// addDotOf takes the four signed bytes from memory.
+func (m *machine) addDotOf(dot, unsigned vector, signed Mem) {
+	if m.wide {
+		VPDPBUSD_BCST(signed, unsigned, dot)
+	} else {
+		m.addDot(dot, unsigned, m.broadcast(signed))
+	}
+}
+
 func (m *machine) dotToFloat(dot vector) vector {
 	if !m.wide {
 		dot = m.do(VPMADDWD, m.bits(0x10001), dot)
@@ -100,17 +109,20 @@ func (m *machine) dotToFloat(dot vector) vector {
 func (m *machine) intDirect(f format) {
 	m.direct("intDirect"+f.name, 4, pick(m, 2, 4), func(height int, x rowCursor, scales Mem, add adder) {
 		decode := m.byteDecoder()
-		m.eachPiece(func(words []vector) {
+		m.eachPiece(func(word func(int) vector) {
 			for block := range 32 / f.block {
 				at := func(row, offset int) Mem { return x.row(row).Offset(block*(f.block+8) + offset) }
 				dots := make([]vector, height)
 				for row := range dots {
 					dots[row] = m.broadcast(at(row, f.block))
 				}
-				for step := range f.block / 4 {
-					w := decode(words[block*f.block/8+step/2], step%2)
-					for row, dot := range dots {
-						m.addDot(dot, w, m.broadcast(at(row, 4*step)))
+				for i := range f.block / 8 {
+					words := word(block*f.block/8 + i)
+					for odd := range 2 {
+						w := decode(words, odd)
+						for row, dot := range dots {
+							m.addDotOf(dot, w, at(row, 8*i+4*odd))
+						}
 					}
 				}
 				add(func(row int) (vector, vector) {
@@ -127,13 +139,13 @@ func (m *machine) intDirect(f format) {
 func (m *machine) floatDirect(f format) {
 	m.direct("floatDirect"+f.name, pick(m, 2, 4), pick(m, 0, 4), func(height int, x rowCursor, scales Mem, add adder) {
 		decode := m.floatDecoder()
-		m.eachPiece(func(words []vector) {
+		m.eachPiece(func(word func(int) vector) {
 			for first := 0; first < 32; first += shortRun {
 				chains := make([]vector, height)
-				for word := first / 8; word < (first+shortRun)/8; word++ {
-					decode(words[word], func(k int, w vector) {
+				for i := first / 8; i < (first+shortRun)/8; i++ {
+					decode(word(i), func(k int, w vector) {
 						for row := range chains {
-							m.addScaled(&chains[row], w, x.row(row).Offset(4*(8*word+k)))
+							m.addScaled(&chains[row], w, x.row(row).Offset(4*(8*i+k)))
 						}
 					})
 				}

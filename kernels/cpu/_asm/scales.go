@@ -21,12 +21,15 @@ func (m *machine) scaleDecoders() {
 			m.while(integer("blocks"), 8, func() {
 				body(src, func(decode func(vector) vector) {
 					for i := range 16 {
+						if i*m.lanes%64 == 0 {
+							PREFETCHT1(ahead.Offset(i * m.lanes))
+						}
 						offset, index := locate(i/2, i%2*m.lanes)
 						top := m.do(VPSLLVD, toTop[index], m.load(src.Offset(offset)))
 						VMOVUPS(decode(top), dst.Offset(i*m.bytes()))
 					}
 				})
-				prefetch(ahead, 16*m.lanes)
+				advance(ahead, 16*m.lanes)
 				advance(src, step)
 				advance(dst, 16*m.bytes())
 			})
