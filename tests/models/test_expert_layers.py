@@ -95,6 +95,8 @@ def test_loading_floats_and_saving(kind, format, tmp_path, monkeypatch):
     aiter_go.quantize_model(model, format, verbose=False)
     assert loaded.state_dict().keys() == model.state_dict().keys()
     for name, tensor in loaded.state_dict().items():
+        if "correction_bias" in name:  # transformers 5.17 widens it only when it loads
+            tensor = tensor.to(model.state_dict()[name].dtype)
         ref.assert_same(tensor, model.state_dict()[name])
 
     addresses = [tensor.data_ptr() for tensor in model.buffers()]

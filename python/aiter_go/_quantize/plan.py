@@ -136,7 +136,9 @@ def choose(
             widths.append(float_weight(module).shape[1])
     if group_size is None:
         group_size = math.gcd(128, *(width for width in widths if width % 32 == 0))
-    heads = {aliases[module][0]: module for module in outputs if aliases[module][0] in layers and is_tied_head(module)}
+    heads: dict[str, Any] = {
+        aliases[module][0]: module for module in outputs if aliases[module][0] in layers and is_tied_head(module)
+    }
     freed = sum(weight.nbytes for weight in weights) - sum(module.weight.nbytes for module in heads.values())
     sizes = sum(weight.numel() for weight in weights), freed, list(heads)
     return Plan(Scheme(format, activations, group_size), layers, skipped, mixtures, *sizes)
