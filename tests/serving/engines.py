@@ -87,12 +87,13 @@ def _methods(model):
     return {name: kind for name, kind in names.items() if not kind.startswith("Unquantized")}
 
 
-def sample(llm):
+def sample(llm, **request):
     """For each prompt, its tokens with the generated ones, and the log-probabilities that follow all but the last."""
     vocabulary = range(llm.llm_engine.model_config.get_vocab_size())
     options = {"logprobs": len(vocabulary), "prompt_logprobs": len(vocabulary), "ignore_eos": True, "detokenize": False}
     greedy = vllm.SamplingParams(max_tokens=GENERATED, temperature=0, **options)
-    for result in llm.generate([{"prompt_token_ids": prompt} for prompt in PROMPTS], greedy, use_tqdm=False):
+    prompts = [{"prompt_token_ids": prompt} for prompt in PROMPTS]
+    for result in llm.generate(prompts, greedy, use_tqdm=False, **request):
         steps = [*result.prompt_logprobs[1:], *result.outputs[0].logprobs]
         tokens = [*result.prompt_token_ids, *result.outputs[0].token_ids]
         yield tokens, torch.tensor([[step[token].logprob for token in vocabulary] for step in steps])

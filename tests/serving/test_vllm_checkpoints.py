@@ -1,5 +1,6 @@
 """One engine for each kind of checkpoint. On a GPU they run with vLLM's defaults: compiled, in CUDA graphs."""
 
+import shutil
 from functools import partial
 
 import engines
@@ -62,6 +63,27 @@ def test_gptq_in_act_order(tmp_path):
     packers = {pattern: partial(published.gptq, act_order=seed) for pattern, seed in orders.items()}
     floats = published.publish(engines.model(), tmp_path / "gptq", published.gptq_config(act_order=1), packers)
     serves(tmp_path / "gptq", DENSE, floats.float())
+
+
+def test_scales_of_the_kv_cache_reach_vllm(tmp_path):
+    """As in ModelOpt's older checkpoints, whose config.json does not say that they are quantized."""
+    shutil.copytree(tiny.CHECKPOINTS / "modelopt-nvfp4", tmp_path, dirs_exist_ok=True)
+    with tiny.editing(tmp_path / "config.json") as config:
+        del config["quantization_config"]
+    with tiny.editing(tmp_path / "hf_quant_config.json") as config:
+        config["quantization"]["kv_cache_quant_algo"] = "FP8"
+    with tiny.editing(tmp_path / "model.safetensors") as tensors:
+        tensors["model.layers.0.self_attn.k_proj.k_scale"] = torch.tensor(0.5)
+        tensors["model.layers.0.self_attn.v_proj.v_scale"] = torch.tensor(0.25)
+    with engine(tmp_path, kv_cache_dtype="fp8", enforce_eager=True) as llm:
+        assert methods(llm)[0].items() >= DENSE.items()
+        (attention,) = llm.llm_engine.vllm_config.compilation_config.static_forward_context.values()
+        assert (attention._k_scale.item(), attention._v_scale.item()) == (0.5, 0.25)
+
+
+def test_an_output_layer_that_was_tied(tmp_path):
+    save(tmp_path, "mxfp4", options={"head": True}, tie_word_embeddings=True)
+    serves(tmp_path, DENSE | {"lm_head": LINEAR})
 
 
 @pytest.mark.cuda  # vLLM's wheel has its FP8 kernels for no CPU

@@ -1,10 +1,14 @@
 """The plug-in under vLLM's options, and what it refuses."""
 
+import json
+
 import engines
 import pytest
 import torch
 import vllm
 from engines import check, engine, reference, sample, save
+from safetensors.torch import save_file
+from vllm.lora.request import LoRARequest
 
 import tiny
 from aiter_go import _invariance
@@ -48,6 +52,28 @@ def test_a_gate_is_not_moved_past_other_work():
     assert not _is_a_chain(scaled := Scaled(), "act") and scaled(torch.ones(())) == 2
 
 
+def test_an_adapter(folder, tmp_path):
+    """On the gate, so that the activation must wait for it."""
+    name, a, b = "model.layers.0.mlp.gate_proj", torch.randn(8, 256) / 8, torch.randn(256, 8) / 8
+    tensors = {f"base_model.model.{name}.lora_{side}.weight": x for side, x in (("A", a), ("B", b))}
+    save_file(tensors, tmp_path / "adapter_model.safetensors")
+    (tmp_path / "adapter_config.json").write_text(
+        json.dumps({"r": 8, "lora_alpha": 8, "target_modules": ["gate_proj"]})
+    )
+    expected = reference(folder)
+    expected.get_submodule(name).register_forward_hook(lambda _, inputs, y: y + inputs[0] @ a.T @ b.T)
+    with engine(folder, enable_lora=True, max_lora_rank=8) as llm:
+        check(sample(llm, lora_request=LoRARequest("adapter", 1, str(tmp_path))), expected)
+
+
+def test_adapters_over_experts_stop_the_start(tmp_path):
+    with (
+        pytest.raises(ValueError, match="--enable-lora"),
+        engine(save(tmp_path, "mxfp4", "qwen3_moe"), enable_lora=True),
+    ):
+        pass
+
+
 def test_batch_invariance(folder, monkeypatch, request):
     def rows_differ(mlp):
         x = torch.randn(32, 256).to(mlp.down_proj.weight)
@@ -79,6 +105,7 @@ def test_no_request_waits_for_a_kernel(kind, format, tmp_path, monkeypatch):
         ({"additional_config": {"aiter_go": {"precision": "fp6"}}}, "precision is 'fp6'"),
         ({"additional_config": {"aiter_go": {"format": "awq"}}}, "quantized already: expected no format"),
         ({"load_format": "dummy"}, "--load-format is dummy"),
+        ({"cpu_offload_gb": 1}, "cannot offload"),
     ],
 )
 def test_a_bad_option_stops_the_start(folder, options, message):

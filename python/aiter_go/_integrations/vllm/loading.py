@@ -37,11 +37,7 @@ class Loading:
         engine = get_current_vllm_config()
         draft = getattr(engine.speculative_config, "draft_model_config", None)
         model = engine.model_config if model_name == engine.model_config.model or draft is None else draft
-        if not isinstance(get_model_loader(engine.load_config), DefaultModelLoader):
-            raise ValueError(
-                f"--load-format is {engine.load_config.load_format}, and --quantization {NAME} reads "
-                "safetensors files from a folder or the model hub: expected auto"
-            )
+        _check_engine(engine)
         hub = {"revision": model.revision, "token": model.hf_token, "cache_dir": engine.load_config.download_dir}
         precision, quantizing = options.read(engine.additional_config)
         self.checkpoint = sources.read(Folder(model.model, **hub), quantizing, model.dtype)
@@ -70,6 +66,8 @@ class Loading:
         if isinstance(layer, RoutedExperts):
             names = [self.names.get(prefix) or self._mixture_in_block(prefix)]
             if (experts := checkpoint.mixtures.get(names[0])) and can_fuse(experts):
+                if self.has_adapters:  # vLLM would put its own kernels in place of ours
+                    raise ValueError(f"{names[0]} are packed experts, which {NAME} cannot run with --enable-lora")
                 return AiterGoMoEMethod(layer.moe_config, names[0], experts, self.demands)
         elif isinstance(layer, (LinearBase, ParallelLMHead)):
             stem, dot, leaf = prefix.rpartition(".")
@@ -113,6 +111,16 @@ class Loading:
             logger.warning("%s cannot run %s in 4 bits in this model: vLLM gets floats", NAME, some(others))
         for name in others:
             yield from checkpoint.floats(name, self.dtype)
+
+
+def _check_engine(engine: Any) -> None:
+    if not isinstance(get_model_loader(engine.load_config), DefaultModelLoader):
+        raise ValueError(
+            f"--load-format is {engine.load_config.load_format}, and --quantization {NAME} reads "
+            "safetensors files from a folder or the model hub: expected auto"
+        )
+    if engine.offload_config.uva.cpu_offload_gb or engine.offload_config.prefetch.offload_group_size:
+        raise ValueError(f"--quantization {NAME} cannot offload: expected no --cpu-offload-gb or --offload-group-size")
 
 
 def _block(name: str) -> str:
