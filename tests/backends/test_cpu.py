@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -87,6 +88,22 @@ def test_threads_change_no_bit(set_threads, name, m, n, k):
     for threads in (2, 3, 8):
         set_threads(threads)
         ref.assert_same(product.function(*arguments), want)
+
+
+def test_many_callers_share_torchs_workers(set_threads):
+    """Each caller gets a team of its own from OpenMP, and alternates between torch's operators and ours."""
+    set_threads(2)
+    product = products.BY_NAME["mxfp4_shuffled"]
+    (x, *weights), _, _ = product.random(20, 1024, 1024, "cpu")
+
+    def serve(rows):
+        torch.ones(2**17).neg_()
+        return product.function(x[:rows], *weights)
+
+    wanted = {rows: serve(rows) for rows in (1, 20)}
+    with ThreadPoolExecutor(4) as pool:
+        for got in pool.map(serve, [1, 20] * 6):
+            ref.assert_same(got, wanted[len(got)])
 
 
 def test_flushing_subnormals_in_torch_changes_nothing():
