@@ -132,7 +132,7 @@ func (t *Tiling) outdone() bool {
 	paired := t.CTAsInSM > 1
 	if t.WGMMA {
 		return t.LaneRows == 4 && (t.Rows()*t.KWarps == 128 && !paired || t.Resident && (t.Tokens == 16 || t.RowWarps != 8) ||
-			t.KWarps > 1 && (t.Tokens == 16 || t.Tokens == 128 || t.Resident))
+			t.KWarps > 2 || t.KWarps > 1 && (t.Tokens == 128 || t.Resident))
 	}
 	return t.Tokens == 48 && (paired || t.RowWarps == 12) || t.Tokens == 32 && t.RowWarps == 1 && (paired || t.Resident) ||
 		t.Tokens == 16 && t.Resident && (paired || t.consumers() == 512 && t.RowWarps < 8)
