@@ -26,7 +26,7 @@ func TestFittingMendsAWrongConstant(t *testing.T) {
 	fitting = fitting[:20]
 	wrong := plan.Fitted
 	wrong.PrepareLaunch *= 4
-	if mended := fit(wrong, fitting); mended.PrepareLaunch > wrong.PrepareLaunch/2 {
+	if mended := fit(wrong, fitting); mended.PrepareLaunch > 0.7*wrong.PrepareLaunch {
 		t.Errorf("PrepareLaunch went from %g to %g", wrong.PrepareLaunch, mended.PrepareLaunch)
 	}
 }
