@@ -37,7 +37,7 @@ type buffers struct {
 	scales         [max(maxPanel*segmentBlocks, maxStrip)]float32
 	tile           [maxChunk * (awqDepth + 1)]float32
 	sums, gates    [tileFloats]float32
-	transposed     [(pairedColumns + maxPanel) * (pairedRows + sheetRows)]float32
+	transposed     [(tileColumns + maxPanel) * (pairedRows + sheetRows)]float32
 }
 
 func tabulate[T any](count int, entry func(byte) T) []T {

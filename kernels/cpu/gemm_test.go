@@ -168,7 +168,7 @@ func TestGemmOfOneRow(t *testing.T) {
 
 func TestGemmOfSeveralTiles(t *testing.T) {
 	eachProduct(t, 1, func(m *maker, p product) {
-		m.checkGemm(m.gemm(p, 2*tileRows-1, tileColumns+16, 2176))
+		m.checkGemm(m.gemm(p, tileRows+7, 144, 1600))
 		m.checkGemm(m.gemm(p, 1, 3*segment+16, 96))
 	})
 }
@@ -369,7 +369,7 @@ func TestInt8RoundsEachBlockTo127Steps(t *testing.T) {
 // Float32 results of long, heavy-tailed sums hide no change in the order of additions.
 func TestBatchInvariantRowsHaveTheBitsOfAnyBatch(t *testing.T) {
 	eachProduct(t, 2, func(m *maker, p product) {
-		job := oneOf(m, m.gemm, m.pairedGemm)(p, tileRows+3, 16, oneOf(m, 200, 2100, 6176))
+		job := oneOf(m, m.gemm, m.pairedGemm)(p, 99, 16, oneOf(m, 200, 2100, 6176))
 		if job.Out = m.contiguous(quant.F32, job.X.Rows, job.W.Rows); p.x == quant.Dense {
 			job.X.Data = m.floats(job.X.Data.DType, job.X.Rows, job.X.K, m.heavyTailed)
 		} else {

@@ -15,8 +15,8 @@ import (
 const (
 	sheetRows  = 16
 	sheetBytes = sheetRows * 2 * pieceDepth
-	// pairedRows and pairedColumns are the largest shape of a tile.
-	pairedRows, pairedColumns = 256, 256
+	// pairedRows takes the place of tileRows.
+	pairedRows = 256
 	// pairedDepth is how many k of a panel are decoded at once, and awqPairedDepth how many of a chunk.
 	pairedDepth, awqPairedDepth = 512, 128
 )

@@ -45,3 +45,18 @@ func TestPairs(t *testing.T) {
 		m.checkGemm(m.pairedGemm(p, shape[0], shape[1], shape[2]))
 	})
 }
+
+// One thread and many columns make the largest tiles, here with the lead of up rows that start within a panel.
+func TestLargestTilesFitTheBuffers(t *testing.T) {
+	eachCaseOn(t, append(pairSets, "avx512", "avx2"), 1, func(m *maker) {
+		for _, p := range []product{products[3], products[5], products[6]} {
+			job := m.pairedGemm(p, pairedRows, 2*(4*tileColumns+16), 1056)
+			job.Gate, job.Out = quant.Gate{Activation: quant.SiLU}, m.contiguous(quant.BF16, pairedRows, job.W.Rows/2)
+			if p.w != quant.AWQ {
+				job.W = m.packed(p.w, job.W.Rows, job.W.K, true, true, m.ordinaryScale(p.w))
+			}
+			m.matchReference(func() { m.must(Backend{}.Gemm(testHost{threads: 8}, job)) },
+				func() error { return Backend{}.Gemm(oneThread, job) }, &job.Out)
+		}
+	})
+}

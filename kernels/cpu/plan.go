@@ -4,10 +4,11 @@ import "aiter_go/quant"
 
 const (
 	// tileRows and tileColumns are the shape of the part of Out that a thread sums at once.
-	// A segment of that many rows of X stays in the L2 cache while the panels of W pass.
-	tileRows, tileColumns = 96, 128
+	// A segment of that many rows of X stays in the L2 cache while the panels of W pass. AVX2, with which that cache
+	// may be small, takes half the rows.
+	tileRows, tileColumns = 192, 256
 	// tileFloats is the room for its sums. Tiles of AWQ weights are as wide as that allows.
-	tileFloats = pairedRows * (pairedColumns + maxPanel + vectorFloats)
+	tileFloats = pairedRows * (tileColumns + maxPanel + vectorFloats)
 	// cachedBytes is how much of X we expect to stay there.
 	cachedBytes = 256 << 10
 	// directRows is the most rows of X for which weights are decoded in registers, not into the L1 cache.
@@ -116,7 +117,7 @@ func (c *call) newPlan(job *quant.Gemm, weights *quant.Operand, origin int) *pla
 		p.x.stride = 0
 	}
 	// Equal heights avoid a last tile that decodes all its weights for a few rows. The tallest kernels divide 24.
-	most, unit, threads := tileRows, 24, max(c.host.Threads(), 1)
+	most, unit, threads := tileRows*c.panel/maxPanel, 24, max(c.host.Threads(), 1)
 	if p.method == paired {
 		most, unit = pairedRows, 2*sheetRows
 		p.pairs = pairedX{stride: 2 * quant.RoundUp(k, pieceDepth), first: weights.Format.Traits().Transposed}
@@ -130,11 +131,9 @@ func (c *call) newPlan(job *quant.Gemm, weights *quant.Operand, origin int) *pla
 		across := quant.RoundUp(quant.CeilDiv(p.passRows(), widest), quant.CeilDiv(threads, down))
 		p.columns = quant.RoundUp(quant.CeilDiv(p.passRows(), across), maxChunk)
 	case p.cached():
-		p.columns = tileColumns / 2
-	case p.method == paired: // X passes once for each tile
-		p.columns = min(quant.RoundUp(quant.CeilDiv(p.passRows()*down, 4*threads), tileColumns/2), pairedColumns)
-	default:
-		p.columns = tileColumns
+		p.columns = 2 * maxPanel
+	default: // X passes once for each tile
+		p.columns = min(quant.RoundUp(quant.CeilDiv(p.passRows()*down, 4*threads), 2*maxPanel), tileColumns)
 	}
 	p.sumStride = p.columns + lead + vectorFloats
 	return p

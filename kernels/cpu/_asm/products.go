@@ -217,17 +217,22 @@ func (m *machine) floatTiled() {
 				for row := range partial {
 					partial[row] = [2]vector{m.zero(), m.zero()}
 				}
-				m.while(integer("run"), 1, func() {
-					w := [2]vector{m.load(tile), m.load(tile.Offset(m.bytes()))}
-					for row := range partial {
-						value := m.broadcast(x.row(row))
-						for side := range w {
-							VFMADD231PS(value, w[side], partial[row][side])
+				left := integer("run")
+				for _, steps := range []int{4, 1} {
+					m.while(left, steps, func() {
+						for k := range steps {
+							w := [2]vector{m.load(tile.Offset(2 * k * m.bytes())), m.load(tile.Offset((2*k + 1) * m.bytes()))}
+							for row := range partial {
+								value := m.broadcast(x.row(row).Offset(4 * k))
+								for side := range w {
+									VFMADD231PS(value, w[side], partial[row][side])
+								}
+							}
 						}
-					}
-					advance(tile, 2*m.bytes())
-					x.advance(4)
-				})
+						advance(tile, 2*steps*m.bytes())
+						x.advance(4 * steps)
+					})
+				}
 				scale := [2]vector{m.load(scales), m.load(scales.Offset(m.bytes()))}
 				eachSumRow(sums, height, func(row int, at Mem) {
 					for side, sum := range partial[row] {
