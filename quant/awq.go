@@ -82,3 +82,19 @@ func nearestNibble(steps, zero float32) float32 {
 	}
 	return min(max(float32(math.RoundToEven(float64(steps)))+zero, 0), 15)
 }
+
+func (r *RoundBlocks) awqGrids(grids []Grid, low, high float32) []Grid {
+	usual, zero := (&QuantizeAWQ{Scales: r.Scales}).Grid(low, high)
+	first := Grid{usual, usual, zero}
+	grids = append(grids, first)
+	for i := range awqSteps {
+		step := r.Scales.DType.Round(float64(usual * (float32(awqFirstStep-i) / awqStepParts)))
+		if !(step >= 0x1p-126 && finite(r.Scales.DType.Round(float64(15*step)))) {
+			grids = append(grids, first, first)
+			continue
+		}
+		below := float32(math.Floor(float64(7.5 - float32((low+high)/(2*step)))))
+		grids = append(grids, Grid{step, step, min(max(below, 0), 15)}, Grid{step, step, min(max(below+1, 0), 15)})
+	}
+	return grids
+}

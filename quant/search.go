@@ -66,26 +66,17 @@ func (r *RoundBlocks) Grids(grids []Grid, low, high, global float32) []Grid {
 			}
 			grids = append(grids, Grid{Scale: scale, Step: scale * global})
 		}
+	case AWQ:
+		return r.awqGrids(grids, low, high)
 	default:
-		usual, zero := (&QuantizeAWQ{Scales: r.Scales}).Grid(low, high)
-		first := Grid{usual, usual, zero}
-		grids = append(grids, first)
-		for i := range awqSteps {
-			step := r.Scales.DType.Round(float64(usual * (float32(awqFirstStep-i) / awqStepParts)))
-			if !(step >= 0x1p-126 && finite(r.Scales.DType.Round(float64(15*step)))) {
-				grids = append(grids, first, first)
-				continue
-			}
-			below := float32(math.Floor(float64(7.5 - float32((low+high)/(2*step)))))
-			grids = append(grids, Grid{step, step, min(max(below, 0), 15)}, Grid{step, step, min(max(below+1, 0), 15)})
-		}
+		panic("quant: no grids for " + r.Format.String())
 	}
 	return grids
 }
 
 // Span returns the lowest and the highest level of a grid.
 func (r *RoundBlocks) Span(grid Grid) (lowest, highest float32) {
-	if r.Format == AWQ {
+	if r.Format.Traits().HasZeros {
 		return 0 - grid.Zero, 15 - grid.Zero
 	}
 	return -6, 6
@@ -97,7 +88,7 @@ func (r *RoundBlocks) level(steps float32, grid Grid) float32 {
 	if !(steps < highest) {
 		return highest
 	}
-	if steps = max(steps, lowest); r.Format == AWQ {
+	if steps = max(steps, lowest); !r.Format.Traits().FP4 {
 		return float32(math.RoundToEven(float64(steps))) + 0
 	}
 	return DecodeE2M1(EncodeE2M1(steps)) + 0 // adding 0 drops the sign of -0

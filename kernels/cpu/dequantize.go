@@ -8,7 +8,7 @@ import (
 // Dequantize turns packed values back into numbers.
 func (Backend) Dequantize(host backend.Host, job *quant.Dequantize) error {
 	c, source, out := newCall(host), &job.Source, &job.Out
-	if source.Format == quant.AWQ {
+	if source.Format.Traits().Transposed {
 		return c.dequantizeAWQ(job)
 	}
 	return c.eachSegment(out.Rows, out.Cols, segmentNanos, func(w *worker, row, first, count int) {

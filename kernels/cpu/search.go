@@ -116,7 +116,7 @@ func (t *trial) try(grids []quant.Grid) []float32 {
 	}
 	// Adding the rounder, times the power of two in the mask, leaves the distance between levels in the last place.
 	mask, rounder := uint32(infinityBits), float32(3<<21)
-	if t.job.Format == quant.AWQ {
+	if !t.job.Format.Traits().FP4 {
 		mask, rounder = 0, 3<<22
 	}
 	t.tryGrids(view[float32](t.levels), view[float32](t.errors), view[float32](rows), view[float32](t.weights),
