@@ -5,6 +5,7 @@ import gc
 
 import torch
 import vllm
+from vllm.compilation import monitor
 from vllm.model_executor.models import registry
 
 import aiter_go
@@ -61,6 +62,7 @@ def save(folder, format, kind="llama", layout=None, options=None, **changes):
 @contextlib.contextmanager
 def engine(folder, quantization="aiter_go", **options):
     options = OPTIONS | options
+    monitor.cudagraph_capturing_enabled = True  # 0.26 leaves it off for the next engine
     gc.freeze()  # vLLM collects garbage five times as it starts, and undoes this as it stops
     # vLLM compiles some functions even in an eager engine, which takes longer than the test.
     torch.compiler.set_stance("force_eager" if options["enforce_eager"] else "default")
@@ -107,7 +109,7 @@ def reference(folder, format=None, **options):
 def check(samples, reference, tolerance=TOLERANCE):
     errors = []
     for tokens, got in samples:
-        want = reference(torch.tensor([tokens[:-1]])).logits[0].log_softmax(-1)
+        want = reference(torch.tensor([tokens[:-1]]), use_cache=False).logits[0].log_softmax(-1)
         errors += ((got - want).std(-1) / want.std(-1)).tolist()
     assert all(error < 1 for error in errors), errors
     # A near tie in a router sends a token to another expert.
