@@ -8,6 +8,8 @@ import torch
 from transformers import PreTrainedModel
 
 from aiter_go._checkpoints.makers import Settings
+from aiter_go._checkpoints.makers.gpt_oss import GptOss
+from aiter_go._checkpoints.makers.quark import Quark
 from aiter_go._integrations.transformers.names import Names
 from aiter_go._nn import float_experts
 from aiter_go._nn.experts import Mixture
@@ -28,7 +30,8 @@ def obstacles(model: Any, settings: Settings) -> Iterator[str]:
     if settings["quant_method"] == "quark" and isinstance(model.get_output_embeddings(), QuantizedLinear):
         yield "vLLM reads no packed output layer in Quark's layout"
     has_experts = any(isinstance(module, Mixture) for module in model.modules())
-    if has_experts and model.config.model_type == "gpt_oss" and settings["quant_method"] not in ("mxfp4", "quark"):
+    read_by_vllm = GptOss.quant_method, Quark.quant_method
+    if has_experts and model.config.model_type == "gpt_oss" and settings["quant_method"] not in read_by_vllm:
         yield 'vLLM needs our plug-in for it: its own loader reads MXFP4 in the layouts "gpt-oss" and "quark"'
 
 
