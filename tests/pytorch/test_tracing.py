@@ -12,6 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import aiter_go
 import calls
 import reference as ref
+import stacks
+from aiter_go import _ops
 from aiter_go.ops.triton.gemm.basic.gemm_a16wfp4 import gemm_a16wfp4
 from calls import BY_NAME, CALLS, N
 
@@ -48,8 +50,18 @@ def test_make_fx_keeps_the_operator(device, call):
     calls.assert_same(traced(tensors), want)
 
 
+def call_the_other_operators(device):
+    """Those that are not in CALLS: a layer of experts, its gradient, and the search for scales."""
+    up, down = (stacks.random_stack("mxfp4", 2, n, 64, device).weights for n in (128, 64))
+    x, routing = calls.integers(5, 64).to(device), stacks.random_routing(5, 2, 2, device)
+    aiter_go.fused_experts(x.clone().requires_grad_(), up, down, *routing).sum().backward()
+    aiter_go.fused_experts(x, up, down, *routing)
+    _ops.round_blocks(x.T.float().contiguous(), torch.ones(64, device=device), None, None, "mxfp4", 32, torch.float32)
+
+
 def test_opcheck_of_every_operator(device):
     with Recorder() as recorder:
+        call_the_other_operators(device)
         for call in CALLS:
             call(call.tensors(device))
     examples = dict(recorder.calls)
