@@ -128,6 +128,9 @@ func (c *call) newPlan(job *quant.Gemm, weights *quant.Operand, origin int) *pla
 	case weights.Format.Traits().Transposed:
 		lead = quant.RoundUp(lead, maxChunk)
 		widest := min((tileFloats/p.sumRows()-vectorFloats)/maxChunk*maxChunk, maxStrip) - lead
+		if p.method == paired { // always sums 16 rows, which so stay near the core
+			widest = min(widest, segment)
+		}
 		across := quant.RoundUp(quant.CeilDiv(p.passRows(), widest), quant.CeilDiv(threads, down))
 		p.columns = quant.RoundUp(quant.CeilDiv(p.passRows(), across), maxChunk)
 	case p.cached():
