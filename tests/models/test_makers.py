@@ -1,5 +1,6 @@
 """Against the makers' own code, in both directions. A test skips where its package is not installed."""
 
+import copy
 from functools import partial
 
 import pytest
@@ -12,6 +13,7 @@ import makers  # noqa: E402
 import published  # noqa: E402
 import tiny  # noqa: E402
 from aiter_go._nn import mixtures  # noqa: E402
+from aiter_go._nn.stacked import StackedExperts  # noqa: E402
 
 
 def assert_same_weights(got, want):
@@ -97,6 +99,38 @@ def test_modelopt_decodes_what_we_write(tmp_path):
     makers.import_modelopt()
     want = makers.ours("nvfp4", True, "modelopt", tmp_path)
     assert_same_weights({name: makers.modelopt_decode(makers.stored(tmp_path, name)) for name in want}, want)
+
+
+def test_gptqmodels_embedding(tmp_path):
+    """Only its layer: the quantizer of version 7.7.0 fails to pack one."""
+    packers, folder = {"embed": published.gptq_embedding}, tmp_path / "model"
+    published.publish(tiny.model(dtype=torch.float16, vocab_size=96), folder, published.gptq_config(version=2), packers)
+    with makers.running_gptqmodel():
+        from gptqmodel.nn_modules.qlinear.torch import TorchQuantEmbeddings
+
+        theirs = TorchQuantEmbeddings(4, 32, sym=True, desc_act=False, in_features=96, out_features=64, bias=False)
+        theirs.load_state_dict(makers.stored(folder, "model.embed_tokens"))
+        assert aiter_go.from_pretrained(folder).get_input_embeddings()(tiny.TOKENS).equal(theirs(tiny.TOKENS))
+
+
+@pytest.mark.parametrize(
+    ("maker", "kind"),
+    [
+        ("modelopt", "qwen3_moe"),
+        ("modelopt", "gpt_oss"),
+        ("modelopt", "llama4_text"),
+        ("quark", "qwen3_moe"),
+        ("quark", "gpt_oss"),
+    ],
+)
+def test_their_experts(maker, kind, tmp_path):
+    """Any mistake in the layout costs far more than rounding does."""
+    floats = tiny.model(kind)
+    getattr(makers, f"{maker}_experts")(copy.deepcopy(floats), tmp_path)
+    model = aiter_go.from_pretrained(tmp_path)
+    assert mixtures.names_of(model, StackedExperts)
+    got = model.dequantize().state_dict()
+    assert max(tiny.distance(got[key].float(), want.float()) for key, want in floats.state_dict().items()) < 0.15
 
 
 def test_autoawqs_activation_scales(tmp_path):

@@ -13,9 +13,11 @@ from safetensors.torch import load_file, save_file
 transformers = pytest.importorskip("transformers")
 
 import aiter_go  # noqa: E402
+import decoders  # noqa: E402
 import published  # noqa: E402
 import reference as ref  # noqa: E402
 import tiny  # noqa: E402
+from aiter_go._checkpoints.files import Folder  # noqa: E402
 from aiter_go._nn.stacked import StackedExperts  # noqa: E402
 
 LAYERS, DOWN, EXPERTS = "_proj$", "model.layers.0.mlp.down_proj", "model.layers.0.mlp.experts"
@@ -115,6 +117,14 @@ def test_int4_experts(orders, folder, device):
     blank = aiter_go.quantize_model(copy.deepcopy(want).to(device), "awq", group_size=32)
     blank.load_state_dict(model.state_dict())
     ref.assert_same(tiny.logits(blank), tiny.logits(model))
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
+def test_optimize_keeps_act_order(kind, folder, device):
+    int4("gptq-act-order", folder, floats(kind, moe_intermediate_size=64))
+    fast, plain = decoders.pair(load(folder, device_map=device, dtype=torch.float16))
+    inputs = {"input_ids": tiny.TOKENS.to(device), "attention_mask": torch.ones_like(tiny.TOKENS, device=device)}
+    assert decoders.errors(fast, plain, inputs, 4).max() < 0.02
 
 
 def test_act_order_needs_its_own_layout(folder, tmp_path):
@@ -284,6 +294,13 @@ def test_packed_embeddings(settings, packer, packed, head, folder, device):
     assert_copies(model, folder, layout=settings["quant_method"])
 
 
+def test_gptqs_embedding_is_transposed(folder):
+    packers = {"embed": published.gptq_embedding, LAYERS: partial(published.gptq, version=2)}
+    model = floats(vocab_size=64, tie_word_embeddings=True)
+    want = published.publish(model, folder, published.gptq_config(version=2), packers)
+    assert_same_weights(load(folder), want)
+
+
 def test_packed_head_under_a_tied_config(folder):
     want = published.publish(
         floats(), folder, published.MODELOPT, {"lm_head": published.modelopt}, tie_word_embeddings=True
@@ -313,6 +330,24 @@ def test_the_index_says_which_shard_counts(folder):
     shards = dict.fromkeys(tensors, "b.safetensors") | {newer: "a.safetensors"}
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
     assert_same_weights(load(folder), want)
+
+
+def test_tensors_at_any_offset(tmp_path):
+    """Other writers than safetensors' own neither sort nor align them."""
+    tensors = {"a": torch.randn(2, 3), "b": torch.arange(3).byte(), "c": torch.randn(5), "d": torch.ones(0, 2)}
+    tensors |= {"e": torch.tensor(7).byte(), "f": torch.tensor(0.5), "g": torch.randn(2)}
+    header, data = {}, b""
+    for name, tensor in tensors.items():
+        dtype, offsets = "F32" if tensor.is_floating_point() else "U8", [len(data), len(data) + tensor.nbytes]
+        header[name] = {"dtype": dtype, "shape": tensor.shape, "data_offsets": offsets}
+        data += tensor.numpy().tobytes()
+    (tmp_path / "config.json").write_text("{}")
+    for size in (1000, 1001):
+        (tmp_path / "model.safetensors").write_bytes(
+            size.to_bytes(8, "little") + json.dumps(header).ljust(size).encode() + data
+        )
+        got = {name: entry.mapped.clone() for name, entry in Folder(tmp_path).entries().items()}
+        torch.testing.assert_close(got, tensors, rtol=0, atol=0)
 
 
 def test_extras_are_dropped_and_the_class_is_found(folder):

@@ -8,6 +8,7 @@ import multiprocessing
 import re
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -72,8 +73,8 @@ def measure(folder, warm_up):
 
 
 def in_new_process(function, *arguments):
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        return pool.apply(function, arguments)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
 
 
 if __name__ == "__main__":
@@ -81,7 +82,7 @@ if __name__ == "__main__":
         for blocks, experts in ((4, 16), (40, 16), (4, 160), (40, 160)):
             with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as warm_up:
                 write(warm_up, layout, 1, 8)
-                write(folder, layout, blocks, experts)
+                in_new_process(write, folder, layout, blocks, experts)
                 seconds, size, extra = in_new_process(measure, folder, warm_up)
             memory = f"{size / 1e6:.0f} MB + {extra / 1e6:.0f} MB"
             print(

@@ -115,6 +115,12 @@ def modelopt(preset, folder, attention=None, sizes=None, smooth=False):
     return {name: modelopt_decode(stored(folder, name)) * factors[name] for name in names}
 
 
+def modelopt_experts(model, folder):
+    quantization, export = import_modelopt()
+    quantization.quantize(model, quantization.NVFP4_EXPERTS_ONLY_CFG, tiny.logits)
+    export.export_hf_checkpoint(model, export_dir=folder)
+
+
 def modelopt_decode(tensors):
     from modelopt.torch.quantization import qtensor
 
@@ -144,6 +150,20 @@ def quark(preset, folder, attention=None, sizes=None):
     weights = {name: layer.weight.detach().clone() for name, layer in linears(model).items()}
     quark.export_safetensors(model, folder)
     return weights
+
+
+def quark_experts(model, folder):
+    quark = pytest.importorskip("quark.torch")
+    from quark.torch.utils.llm.model_preparation import preprocess_for_quantization
+
+    preprocess_for_quantization(model)
+    kept = ["lm_head", "*attn*", "*router*", "*.gate", "*.gate.*"]
+    quantizer = quark.ModelQuantizer(
+        quark.LLMTemplate.get(model.config.model_type).get_config("mxfp4_fp8", exclude_layers=kept)
+    )
+    quark.export_safetensors(
+        quantizer.freeze(quantizer.quantize_model(model, torch.utils.data.DataLoader(tiny.TOKENS))), folder
+    )
 
 
 @contextlib.contextmanager

@@ -38,6 +38,11 @@ def gptq(weight, group=32, symmetric=True, version=1, act_order=None):
     return {"qweight": words(levels).T, "qzeros": stored, "scales": scales.T.half(), "g_idx": groups}, decoded
 
 
+def gptq_embedding(weight):
+    tensors, decoded = gptq(weight.T, version=2)
+    return tensors, decoded.T
+
+
 def gptq_config(group=32, symmetric=True, version=1, act_order=None):
     fixed = {"quant_method": "gptq", "bits": 4, "checkpoint_format": "gptq" if version == 1 else "gptq_v2"}
     return fixed | {"group_size": group, "sym": symmetric, "desc_act": act_order is not None}

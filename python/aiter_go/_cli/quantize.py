@@ -19,7 +19,8 @@ def main(parser: argparse.ArgumentParser, argv: list[str]) -> int:
     models.add_arguments(parser, "a float model's folder, or its name on the hub")
     add = parser.add_argument
     add("out", type=Path, metavar="OUT", help="the folder to write; a checkpoint in it is replaced")
-    add("--layout", choices=makers.MAKERS, help="whose checkpoint to write (default: compressed-tensors or awq)")
+    layouts = [name for name, maker in makers.MAKERS.items() if maker.formats]
+    add("--layout", choices=layouts, help="whose checkpoint to write (default: compressed-tensors or awq)")
     add("--calibration", type=Path, metavar="FILE", help="typical UTF-8 text (default: the model writes its own)")
     args = parser.parse_args(argv)
     args.format = args.format or models.DEFAULT_FORMAT

@@ -31,7 +31,7 @@ def from_pretrained(
     verbose: bool = True,
     **kwargs: Any,
 ) -> Any:
-    """Loads a Quark, compressed-tensors, ModelOpt, AutoAWQ or gpt-oss checkpoint from a folder or the model hub.
+    """Loads a 4-bit checkpoint, of any kind that docs/checkpoints.md lists, from a folder or the model hub.
 
     The result is a transformers model whose weights stay in 4 bits. Its layers are W4A4 where the config says so,
     unless `activations` is False. With `format`, `path` is a float checkpoint instead, which is quantized layer by

@@ -24,8 +24,9 @@ def save_pretrained(
 ) -> None:
     """Saves a transformers model with packed layers, and `tokenizer` or a processor if given, in the folder `path`.
 
-    `layout` is "compressed-tensors" (MXFP4 and NVFP4; their default), "quark" (MXFP4), "modelopt" (NVFP4), "awq", or
-    "gpt-oss" (the default for that model's experts). A checkpoint in `path` is replaced once the new one is complete.
+    `layout` is "compressed-tensors" (any format; the default for FP4), "quark" (MXFP4), "modelopt" (NVFP4), "awq"
+    (int4, its default), "gptq" (int4), or "gpt-oss" (the default for that model's experts). A checkpoint in `path` is
+    replaced once the new one is complete.
     """
     save(model, contents.resolve_target(path), layout, tokenizer, max_shard_size)
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from aiter_go._checkpoints.fp8 import FP8Layer
+from aiter_go._checkpoints.makers.gptq import GPTQ
 from aiter_go._checkpoints.tensors import Contents, PackedLayer
 from aiter_go._integrations.transformers.names import Names
 from aiter_go._messages import some
@@ -76,13 +77,19 @@ class Placing:
             if bias is not None and module.bias is None and self.contents.is_zero(bias):  # AutoGPTQ writes one anyway
                 del self.contents.entries[f"{name}.bias"]
         elif target is not None and is_plain_embedding(module):
-            if "embeddings" not in self.contents.recipe.maker.extras and module.num_embeddings == module.embedding_dim:
-                raise ValueError(
-                    f"{self.contents.packed[name]} is a square packed embedding, whose rows could lie either way"
-                )
-            self.packed[target] = self.contents.take(name, tuple(module.weight.shape), "Embedding", activations=False)
+            self._place_embedding(name, target, module)
         elif self._is_used(name):
             self.decoded[f"{name}.weight"] = Decoded(self.contents.take(name, activations=False), self.dtype)
+
+    def _place_embedding(self, name: str, target: str, module: Any) -> None:
+        """GPTQModel packs the table's transpose, whose groups run over tokens: no head could share that."""
+        rows, width = module.weight.shape
+        scales = self.contents.entries.get(f"{name}.{self.contents.recipe.maker.suffixes['scales']}")
+        if isinstance(self.contents.recipe.maker, GPTQ) and scales and scales.mapped.shape[-1:] == (width,):
+            layer = self.contents.take(name, (width, rows), "Embedding", activations=False)
+            self.decoded[f"{name}.weight"] = Decoded(layer, self.dtype, transposed=True)
+        else:
+            self.packed[target] = self.contents.take(name, (rows, width), "Embedding", activations=False)
 
     def _expert(self, name: str) -> str | None:
         """The model's name for one layer of one expert. The first of a mixture has it taken apart."""
@@ -162,7 +169,7 @@ class Placing:
                 stored = sum(entry.mapped.nbytes for layer in layers.values() for entry in layer.entries.values())
                 floats = sum(layer.shape[0] * layer.shape[1] for layer in layers.values()) * self.dtype.itemsize
                 dtype, cost = str(self.dtype).removeprefix("torch."), f"{floats / 1e6:.1f} MB for {stored / 1e6:.1f} MB"
-                why = "" if kind is FP8Layer else ", which the model does not use as plain linear layers"
+                why = "" if kind is FP8Layer else ", which the model cannot use packed"
                 count = f"{len(layers)} {what}{'s' * (len(layers) != 1)}"
                 lines.append(f"Decoded {count} to {dtype}, {cost} in the files{why}: {some(layers)}")
         return "\n".join(lines) or None
