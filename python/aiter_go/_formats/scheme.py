@@ -8,7 +8,7 @@ from aiter_go._formats.mxfp4 import MXFP4
 from aiter_go._formats.nvfp4 import NVFP4
 
 FORMATS: dict[str, Format] = {format.name: format for format in (MXFP4(), NVFP4(), AWQ())}
-DEFAULT_FORMAT = "nvfp4"  # the closest to the float model: see the perplexities in docs/models.md
+DEFAULT_FORMAT = "nvfp4"  # the closest to the float model: see docs/quantizing.md
 
 
 def find_format(name: str) -> Format:
