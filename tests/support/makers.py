@@ -291,7 +291,7 @@ MAKERS = {
     "gptqmodel-conv1d": (partial(gptqmodel, kind="gpt2"), "awq", False),
     "gptqmodel-head": (partial(gptqmodel, lm_head=True, dynamic={"lm_head": {"bits": 4}}), "awq", False),
     "gptqmodel-dynamic": (partial(gptqmodel, dynamic=_DYNAMIC), "awq", False),
-    "gptqmodel-experts": (partial(gptqmodel, kind="qwen3_moe", desc_act=True, group_size=16), "awq", False),
+    "gptqmodel-experts": (partial(gptqmodel, kind="mixtral", desc_act=True, group_size=16), "awq", False),
 }
 # Their attention is in FP8.
 MIXED = {
