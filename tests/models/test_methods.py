@@ -44,6 +44,11 @@ def error(model, floats):
     return tiny.distance(model(tokens).logits.float().cpu(), floats(tokens.to(floats.device)).logits.float().cpu())
 
 
+def running_threads():
+    """But for the one that tqdm starts with its first bar, and keeps."""
+    return {thread for thread in threading.enumerate() if not type(thread).__module__.startswith("tqdm")}
+
+
 def assert_same_state(got, want):
     torch.testing.assert_close(got.state_dict(), want.state_dict(), rtol=0, atol=0, check_device=False)
 
@@ -171,9 +176,9 @@ def test_a_skipped_reader_keeps_its_norm():
 def test_own_text_is_seeded_and_leaves_no_trace(device):
     floats = uneven(dtype=torch.float16, attention_dropout=0.5).to(device).train()
     floats.generation_config.repetition_penalty = 2.0
-    state, threads = torch.get_rng_state(), threading.active_count()
+    state, threads = torch.get_rng_state(), running_threads()
     model = quantized(floats, head=True)
-    assert torch.equal(torch.get_rng_state(), state) and threading.active_count() == threads
+    assert torch.equal(torch.get_rng_state(), state) and running_threads() == threads
     assert all(module.training for module in model.modules()) and model.config.use_cache
     assert not any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
     assert model.generation_config.repetition_penalty == 2.0
@@ -254,7 +259,7 @@ def test_a_hessian_that_will_not_factor_is_named(failures, words, monkeypatch, c
 @pytest.mark.parametrize("failure", [KeyboardInterrupt, ValueError])
 def test_a_failure_in_a_late_block_changes_nothing(device, failure):
     model = uneven(dtype=torch.bfloat16, num_hidden_layers=2).to(device)
-    before, threads = copy.deepcopy(model), threading.active_count()
+    before, threads = copy.deepcopy(model), running_threads()
 
     def spoil(module, args, output):
         if failure is KeyboardInterrupt and threading.current_thread() is not threading.main_thread():
@@ -265,7 +270,7 @@ def test_a_failure_in_a_late_block_changes_nothing(device, failure):
     with pytest.raises(failure, match="input of model.layers.1.mlp.down_proj" if failure is ValueError else None):
         aiter_go.quantize_model(model, "nvfp4", method="gptq", data=[ids(2), ids(2)])
     assert_same_state(model, before)
-    assert threading.active_count() == threads
+    assert running_threads() == threads
 
 
 @pytest.mark.parametrize(

@@ -16,9 +16,9 @@ from aiter_go._quantize.moments import Group, Moments
 from aiter_go._quantize.placement import Members
 from aiter_go._quantize.rounding import Factors, Rounder
 
-# The constants were chosen by the KL divergence of SmolLM2: see docs/quantizing.md.
+# The constants were chosen by the KL divergence of SmolLM2 and GPT-2: see docs/quantizing.md.
 _FLOOR = 0.01  # added to each input's second moment, in parts of their mean
-_DAMPING = 0.1  # added to the Hessian's diagonal, in parts of itself
+_DAMPING = 0.03  # added to the Hessian's diagonal, in parts of itself
 _RETRIES = (10, 100)  # times the damping
 _SCALE_LIMIT = 32  # of a channel scale, and of its reciprocal
 _SAMPLED_OUTPUTS = 128  # by which the powers are compared
