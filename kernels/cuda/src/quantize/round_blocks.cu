@@ -38,7 +38,7 @@ extern "C" __global__ void __launch_bounds__(256) round_blocks(const __grid_cons
   beginKernel();
   for (i64 item = threadInGrid(); item < p.items; item += threadsInGrid()) {
     i64 n = item % p.w.cols, block = item / p.w.cols, first = block * p.block;
-    float low = 0, high = 0, global = p.global.data ? p.global.at<float>(0, n) : 0, least = 0;
+    float low = 0, high = 0, global = Grids::HAS_GLOBAL ? p.global.at<float>(0, n) : 0, least = 0;
     bool number = true;
     for (i64 k = first; k < first + p.block; k++) {
       float v = p.w.at<float>(k, n);

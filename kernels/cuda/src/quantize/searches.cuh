@@ -24,6 +24,7 @@ struct FP4Search {
 
 template <int SCALE_TYPE> struct Search<MXFP4, SCALE_TYPE> : FP4Search {
   static constexpr int COUNT = 3;
+  static constexpr bool HAS_GLOBAL = false;
 
   static INLINE Grid at(int index, float low, float high, bool number, float) {
     int usual = Rounding{0x200000, 0}.scale(__float_as_uint(largest(low, high, number)));
@@ -35,6 +36,7 @@ template <int SCALE_TYPE> struct Search<MXFP4, SCALE_TYPE> : FP4Search {
 
 template <int SCALE_TYPE> struct Search<NVFP4, SCALE_TYPE> : FP4Search {
   static constexpr int BELOW = 2, ABOVE = 7, COUNT = BELOW + 1 + ABOVE;
+  static constexpr bool HAS_GLOBAL = true;
 
   static INLINE Grid at(int index, float low, float high, bool number, float global) {
     int usual = nvScale(largest(low, high, number), global);
@@ -46,6 +48,7 @@ template <int SCALE_TYPE> struct Search<NVFP4, SCALE_TYPE> : FP4Search {
 
 template <int SCALE_TYPE> struct Search<AWQ, SCALE_TYPE> {
   static constexpr int STEPS = 16, FIRST_STEP = 68, STEP_PARTS = 64, COUNT = 1 + 2 * STEPS;
+  static constexpr bool HAS_GLOBAL = false;
 
   static INLINE Grid at(int index, float low, float high, bool number, float) {
     AWQGrid<SCALE_TYPE> usual(low, high, number);
