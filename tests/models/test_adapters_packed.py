@@ -14,6 +14,7 @@ peft = pytest.importorskip("peft")
 import aiter_go  # noqa: E402
 import reference as ref  # noqa: E402
 import tiny  # noqa: E402
+from aiter_go._imports import Watcher  # noqa: E402
 from aiter_go._integrations import peft as integration  # noqa: E402
 from aiter_go._nn import mixtures  # noqa: E402
 from aiter_go._nn.stacked import StackedExperts  # noqa: E402
@@ -199,10 +200,8 @@ def test_preparing_for_training_turns_checkpointing_on():
 @pytest.mark.parametrize("peft_first", [True, False])
 def test_either_may_be_imported_first(peft_first, monkeypatch):
     seen = []
-    monkeypatch.setattr(integration, "_extend", lambda: seen.append(hasattr(sys.modules["peft"], "LoraConfig")))
-    monkeypatch.setattr(
-        sys, "meta_path", [each for each in sys.meta_path if not isinstance(each, integration._Watcher)]
-    )
+    monkeypatch.setattr(integration, "_extend", lambda _: seen.append(hasattr(sys.modules["peft"], "LoraConfig")))
+    monkeypatch.setattr(sys, "meta_path", [each for each in sys.meta_path if not isinstance(each, Watcher)])
     if not peft_first:
         monkeypatch.delitem(sys.modules, "peft")
     integration.extend_when_imported()

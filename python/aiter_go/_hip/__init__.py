@@ -7,15 +7,14 @@ import os
 import re
 import shlex
 import shutil
-import sys
 import warnings
-from collections.abc import Iterator, Sequence
-from importlib.machinery import ModuleSpec, PathFinder
+from collections.abc import Iterator
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import torch
+
+from aiter_go._imports import when_imported
 
 _BUILDER = "torch.utils.cpp_extension"
 _INCLUDE = Path(__file__).with_name("include")
@@ -40,29 +39,8 @@ _CLANG_PREFIXES = ("-mllvm", "-Xclang", "-Xarch_device", "--offload-arch")
 
 def install() -> None:
     """Adapts torch's builder once it is imported: that is slow, and reads variables which a script may yet set."""
-    if torch.version.hip:
-        return
-    if _BUILDER in sys.modules:
-        _adapt(sys.modules[_BUILDER])
-    elif _WATCHER not in sys.meta_path:
-        sys.meta_path.insert(0, _WATCHER)
-
-
-class _Watcher:
-    def find_spec(self, name: str, path: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:
-        if name != _BUILDER or (spec := PathFinder.find_spec(name, path)) is None or spec.loader is None:
-            return None
-        execute = spec.loader.exec_module
-
-        def execute_and_adapt(module: ModuleType) -> None:
-            execute(module)
-            _adapt(module)
-
-        spec.loader.exec_module = execute_and_adapt  # type: ignore[method-assign]
-        return spec
-
-
-_WATCHER = _Watcher()
+    if not torch.version.hip:
+        when_imported(_BUILDER, _adapt)
 
 
 def _adapt(builder: Any) -> None:
