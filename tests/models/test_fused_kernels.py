@@ -83,7 +83,7 @@ def test_kernel_cache_write(kernels, where):
     torch.testing.assert_close(caches, want, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("function", fused.FUNCTIONS)
+@pytest.mark.parametrize("function", fused.GATE_FUNCTIONS)
 def test_kernel_gate(kernels, where, function):
     x = 3 * torch.randn(2, 1, 2 * 1100, device=where)
     x[0, 0, :2] = torch.tensor([-300.0, 300.0])

@@ -1,19 +1,14 @@
 """Finds the kernels' activation that a model's own code computes. Models override it in too many ways to go by name."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import gelu, silu
 
 from aiter_go._experts import Activation
-
-_FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "silu": silu,
-    "gelu": gelu,
-    "gelu_tanh": lambda x: gelu(x, approximate="tanh"),
-}
+from aiter_go._ops.gated import GATE_FUNCTIONS, activate, in_pairs
 
 
 def recognize(function: Callable[[Tensor], Tensor], width: int, pairing: str, owner: nn.Module) -> Activation | None:
@@ -39,7 +34,7 @@ def _candidates(pairing: str, owner: nn.Module) -> Iterator[Activation]:
         return [float(value) for value in values if isinstance(value, (int, float)) and 0 < value < float("inf")]
 
     yield Activation("relu2")
-    for name, limit in itertools.product(_FUNCTIONS, [None, *numbers("limit")]):
+    for name, limit in itertools.product(GATE_FUNCTIONS, [None, *numbers("limit")]):
         yield Activation(name, pairing, limit)
     for limit, alpha in itertools.product([*numbers("limit"), 7.0], [*numbers("alpha"), 1.702]):
         yield Activation("clamped_swiglu", pairing, limit, alpha)
@@ -47,11 +42,8 @@ def _candidates(pairing: str, owner: nn.Module) -> Iterator[Activation]:
 
 def _evaluate(activation: Activation, x: Tensor) -> tuple[Tensor, Tensor | float]:
     """Also what an error in the function of the gate is multiplied by."""
-    if activation.function == "relu2":
-        return x.relu().square(), 0.0
-    gate, up = (x[:, ::2], x[:, 1::2]) if activation.pairing == "alternate" else x.chunk(2, -1)
-    if activation.limit is not None:
-        gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
-    if activation.function == "clamped_swiglu":
-        return gate * torch.sigmoid(activation.alpha * gate) * (up + 1), up.abs()
-    return _FUNCTIONS[activation.function](gate) * up, up.abs()
+    function, pairing, limit, alpha = activation
+    result = activate(x, function, pairing, limit, alpha)
+    if function == "relu2":
+        return result, 0.0
+    return result, in_pairs(x, pairing)[..., 1, :].flatten(-2).abs().clamp(max=limit or math.inf)

@@ -12,7 +12,7 @@ from aiter_go._ops.products import bias_gradient, times_weights
 from aiter_go._ops.registry import operator
 
 _SWIGLU_LIMIT = 7.0
-_GATE_FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
+GATE_FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
@@ -31,7 +31,8 @@ def in_pairs(joined: Tensor, pairing: str) -> Tensor:
     return joined.unflatten(-1, (-1, 2, run))
 
 
-def _activate(joined: Tensor, activation: str, pairing: str, limit: float | None, alpha: float) -> Tensor:
+def activate(joined: Tensor, activation: str, pairing: str, limit: float | None, alpha: float) -> Tensor:
+    """What the kernels compute, by torch's operators."""
     if activation in ("none", "relu2"):
         return joined if activation == "none" else joined.relu().square()
     gate, up = (half.flatten(-2) for half in in_pairs(joined, pairing).unbind(-2))
@@ -41,14 +42,14 @@ def _activate(joined: Tensor, activation: str, pairing: str, limit: float | None
         gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
     if activation == "clamped_swiglu":
         return gate * torch.sigmoid(alpha * gate) * (up + 1)
-    return _GATE_FUNCTIONS[activation](gate) * up
+    return GATE_FUNCTIONS[activation](gate) * up
 
 
 def activation_gradient(
     grad: Tensor, joined: Tensor, activation: str, pairing: str, limit: float | None, alpha: float
 ) -> Tensor:
     """Takes a gradient back through the activation of `joined`, in fp32."""
-    pull_back = torch.func.vjp(lambda values: _activate(values, activation, pairing, limit, alpha), joined.float())[1]
+    pull_back = torch.func.vjp(lambda values: activate(values, activation, pairing, limit, alpha), joined.float())[1]
     return pull_back(grad.float())[0]
 
 

@@ -16,12 +16,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from aiter_go._integrations.optimize.residual import Residual
+from aiter_go._ops.gated import GATE_FUNCTIONS
 
-FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "silu": F.silu,
-    "gelu": F.gelu,
-    "gelu_tanh": partial(F.gelu, approximate="tanh"),
-}
 _ROTATION = "apply_rotary_pos_emb"
 
 
@@ -156,7 +152,7 @@ def gate_function(mlp: Any, inputs: tuple[str, ...]) -> str | None:
     for name, output in zip(inputs, outputs, strict=True):
         vars(probe)[name] = lambda given, output=output: output + (given - x).sum()
     vars(probe)["down_proj"] = lambda inner: inner.roll(2, -1)
-    for name, function in FUNCTIONS.items():
+    for name, function in GATE_FUNCTIONS.items():
         if _gives(partial(probe.forward, x), (function(gate) * up).roll(2, -1), 2e-5):
             return name
     return None
@@ -174,7 +170,7 @@ class GatedMLP(nn.Module):
 def gate(x: Tensor, function: str) -> Tensor:
     """What `kernels.gate` computes."""
     first, second = x.chunk(2, -1)
-    return FUNCTIONS[function](first) * second
+    return GATE_FUNCTIONS[function](first) * second
 
 
 def router_formula(router: Any, dtype: torch.dtype) -> tuple[int, bool, torch.dtype] | None:
