@@ -103,17 +103,15 @@ func (c *Model) stage(p *Plan, problem *Problem) float64 {
 	// A scheduler with few warps cannot hide their waits.
 	warpsInScheduler := float64(p.RowWarps*p.KWarps*p.CTAsInSM) / 4
 	waiting := c.StageWait + c.StageWaitPerLaneRow*float64(p.LaneRows)
-	usesTMA := p.MayUseTMA() && (problem.Batches == 1 || problem.M > 1) // batches of vectors are not fitted with it
-	if problem.Format.Traits().HasZeros && problem.GroupBlocks == 1 {
-		usesTMA = false
-	}
-	if usesTMA {
-		waiting -= c.StageWaitSavedByTMA
-	}
 	traits, loads := problem.Format.Traits(), c.LoadPerKB*stageKB(p)
-	if traits.Transposed && problem.Routed() && !usesTMA {
+	// Batches of vectors are not fitted with TMA, and short groups with zero points cannot use it.
+	usesTMA := p.MayUseTMA() && (problem.Batches == 1 || problem.M > 1) && (!traits.HasZeros || problem.GroupBlocks > 1)
+	switch {
+	case usesTMA:
+		waiting -= c.StageWaitSavedByTMA
+	case traits.Transposed && problem.Routed():
 		waiting += c.TransposedWait
-	} else if traits.Scales == quant.E4M3Scales && !usesTMA {
+	case traits.Scales == quant.E4M3Scales:
 		loads += c.LoadPerScaleRow * float64(p.Rows())
 	}
 	instructions := warpsInScheduler*c.span(p, problem) + waiting/warpsInScheduler
