@@ -12,6 +12,7 @@ import (
 type delivery struct {
 	usesTMA    bool // see tma_producer.cuh
 	overlapped bool // see overlap.cuh
+	directX    bool // see tma_producer.cuh
 	boxTokens  int  // see tma_store.cuh
 }
 
@@ -27,6 +28,8 @@ func (d delivery) String() string {
 	}
 	if d.overlapped {
 		text += " overlapped"
+	} else if d.directX {
+		text += " direct"
 	}
 	return text
 }
@@ -34,17 +37,26 @@ func (d delivery) String() string {
 // Tiles of experts with fewer tokens are mostly padding, which a tensor map would store too.
 const leastBoxedSortedTokens = 48
 
+func (t *task) weightsSuitTMA(o *operands) bool {
+	all, ok := t.allWeights()
+	return ok && formats[o.wFormat].suitsTMA(all, o.weights)
+}
+
+// dropNeedlessPrePass takes it out of the plan, with its scratch, if X can be loaded directly.
+func dropNeedlessPrePass(p *plan.Plan, problem *plan.Problem, t *task, o *operands) {
+	if p.MayLoadDirectly(problem) && suitsTMA(&t.X.Data) && t.weightsSuitTMA(o) {
+		p.PreparedBytes = 0
+	}
+}
+
 func deliveryOf(p *plan.Plan, t *task, o *operands) (d delivery) {
-	if !p.MayUseTMA() {
+	if !p.MayUseTMA() || !t.weightsSuitTMA(o) {
 		return d
 	}
-	if all, ok := t.allWeights(); !ok || !formats[o.wFormat].suitsTMA(all, o.weights) {
-		return d
-	}
-	d.usesTMA = true
+	d.usesTMA, d.directX = true, !p.HasPrePass()
 	// Other activations need more registers than a producer has.
 	xIsLight := o.xAccess >= vector && o.xAccess != access(quant.F32)+vector && o.xScaleLayout != shuffledStrided
-	d.overlapped = p.MayOverlap() && xIsLight && t.Batches <= 1
+	d.overlapped = p.MayOverlap() && p.HasPrePass() && xIsLight && t.Batches <= 1
 	tokenBytes := t.Gate.Columns(p.Rows()) * o.outType.Bytes()
 	out := t.Out
 	oneMap := t.joinBatches(&out, t.strides.out) && (t.Batches <= 1 || t.X.Rows%p.Tokens == 0) // no tile spans two batches
@@ -78,11 +90,11 @@ func boxed(m *quant.Matrix, rows, bytes int) gpu.Tensor {
 
 // tensorMaps is Maps of tma_producer.cuh.
 type tensorMaps struct {
-	w   struct{ codes, scales, zeros gpu.TensorMap }
-	out gpu.TensorMap
+	w      struct{ codes, scales, zeros gpu.TensorMap }
+	x, out gpu.TensorMap
 }
 
-func (maps *tensorMaps) fill(host backend.Host, t *task, rows, boxTokens int) error {
+func (maps *tensorMaps) fill(host backend.Host, t *task, p *plan.Plan, d delivery) error {
 	if _, ok := host.(*rehearsal); ok {
 		return nil
 	}
@@ -90,20 +102,25 @@ func (maps *tensorMaps) fill(host backend.Host, t *task, rows, boxTokens int) er
 	if err != nil {
 		return err
 	}
+	rows := p.Rows()
 	if t.inHalves() {
 		rows /= 2
 	}
 	all, _ := t.allWeights()
 	codes, scales, zeros := formats[t.W.Format].tensors(all, rows)
-	var out gpu.Tensor
-	if boxTokens > 0 {
+	var x, out gpu.Tensor
+	if d.directX {
+		x = boxed(&t.X.Data, p.Tokens, 128)
+		x.Swizzled = true
+	}
+	if d.boxTokens > 0 {
 		results := t.Out
 		t.joinBatches(&results, t.strides.out)
-		out = boxed(&results, boxTokens, 128)
+		out = boxed(&results, d.boxTokens, 128)
 		out.Swizzled = true
 	}
-	targets := [...]*gpu.TensorMap{&maps.w.codes, &maps.w.scales, &maps.w.zeros, &maps.out}
-	for i, tensor := range [...]gpu.Tensor{codes, scales, zeros, out} {
+	targets := [...]*gpu.TensorMap{&maps.w.codes, &maps.w.scales, &maps.w.zeros, &maps.x, &maps.out}
+	for i, tensor := range [...]gpu.Tensor{codes, scales, zeros, x, out} {
 		if tensor.Address == 0 {
 			continue
 		}

@@ -17,7 +17,7 @@ func TestDeliveryFollowsTheLayouts(t *testing.T) {
 	wide, _ := plan.Named("wgmma prepared tile=256x128 warps=8x1 split=1 persm=1")
 	shuffled, nvfp4 := fused(4096, 4096), Layer{N: 4096, K: 4096, Format: quant.NVFP4, DType: quant.BF16}
 	awq := Layer{N: 4096, K: 4096, Format: quant.AWQ, Group: 128, DType: quant.F16}
-	all, direct := delivery{true, true, 256}, delivery{true, true, 0}
+	all, threadsStore := delivery{true, true, false, 256}, delivery{true, true, false, 0}
 	for name, c := range map[string]struct {
 		layer  Layer
 		change func(job *quant.Gemm)
@@ -25,18 +25,19 @@ func TestDeliveryFollowsTheLayouts(t *testing.T) {
 	}{
 		"shuffled":          {shuffled, func(*quant.Gemm) {}, all},
 		"plain":             {nvfp4, func(*quant.Gemm) {}, all},
-		"AWQ":               {awq, func(*quant.Gemm) {}, all},
+		"AWQ":               {awq, func(*quant.Gemm) {}, delivery{true, false, true, 256}},
+		"AWQ, misaligned x": {awq, func(job *quant.Gemm) { job.X.Data.RowStride++ }, delivery{true, false, false, 256}},
 		"wider out":         {shuffled, func(job *quant.Gemm) { job.Out.RowStride += 8 }, all},
-		"fp32 results":      {shuffled, func(job *quant.Gemm) { job.Out.DType = quant.F32 }, delivery{true, true, 128}},
-		"misaligned out":    {shuffled, func(job *quant.Gemm) { job.Out.RowStride += 4 }, direct},
-		"a bias for each":   {shuffled, func(job *quant.Gemm) { job.Bias = job.Out }, direct},
-		"fp32 activations":  {shuffled, func(job *quant.Gemm) { job.X.Data.DType = quant.F32 }, delivery{true, false, 256}},
-		"misaligned x":      {shuffled, func(job *quant.Gemm) { job.X.Data.RowStride++ }, delivery{true, false, 256}},
+		"fp32 results":      {shuffled, func(job *quant.Gemm) { job.Out.DType = quant.F32 }, delivery{true, true, false, 128}},
+		"misaligned out":    {shuffled, func(job *quant.Gemm) { job.Out.RowStride += 4 }, threadsStore},
+		"a bias for each":   {shuffled, func(job *quant.Gemm) { job.Bias = job.Out }, threadsStore},
+		"fp32 activations":  {shuffled, func(job *quant.Gemm) { job.X.Data.DType = quant.F32 }, delivery{true, false, false, 256}},
+		"misaligned x":      {shuffled, func(job *quant.Gemm) { job.X.Data.RowStride++ }, delivery{true, false, false, 256}},
 		"misaligned scales": {nvfp4, func(job *quant.Gemm) { job.W.Scales.RowStride += 8 }, delivery{}},
 		"expanded weights":  {nvfp4, func(job *quant.Gemm) { job.W.Data.RowStride = 0 }, delivery{}},
 		"repeated batches":  {nvfp4, func(job *quant.Gemm) { job.Batches = 2 }, delivery{}},
-		"stacked batches":   {nvfp4, stackTwice, delivery{true, false, 256}},
-		"ragged batches":    {nvfp4, func(job *quant.Gemm) { job.X.Rows, job.Out.Rows = 2000, 2000; stackTwice(job) }, delivery{true, false, 0}},
+		"stacked batches":   {nvfp4, stackTwice, delivery{true, false, false, 256}},
+		"ragged batches":    {nvfp4, func(job *quant.Gemm) { job.X.Rows, job.Out.Rows = 2000, 2000; stackTwice(job) }, delivery{true, false, false, 0}},
 		"small AWQ groups":  {awq, func(job *quant.Gemm) { job.W.Group = 64 }, delivery{}},
 	} {
 		job := c.layer.gemm(2048)
@@ -45,6 +46,7 @@ func TestDeliveryFollowsTheLayouts(t *testing.T) {
 		o, fast := task.operands()
 		problem := task.problem(&o)
 		p, fits := plan.LayOut(wide, &problem, plan.Cards["H100"])
+		dropNeedlessPrePass(&p, &problem, &task, &o)
 		if got := deliveryOf(&p, &task, &o); !fast || !fits || got != c.want {
 			t.Errorf("%s: got %#v, want %#v", name, got, c.want)
 		}

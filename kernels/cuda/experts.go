@@ -45,6 +45,7 @@ func multiplyRouted(host backend.Host, jobs []quant.GroupedGemm, out *quant.Matr
 	for i := range jobs {
 		var suits bool
 		tasks[i] = routedTask(&jobs[i])
+		tasks[i].isSecond = i > 0
 		described[i], suits = tasks[i].operands()
 		problems[i], fast = tasks[i].problem(&described[i]), fast && suits
 	}
@@ -52,6 +53,9 @@ func multiplyRouted(host backend.Host, jobs []quant.GroupedGemm, out *quant.Matr
 		if fast, err = choosePlans(host, plans[:last+1], problems[:last+1]); err != nil {
 			return err
 		}
+	}
+	if fast {
+		dropNeedlessPrePass(&plans[last], &problems[last], &tasks[last], &described[last])
 	}
 
 	var params productWithMaps
@@ -79,7 +83,7 @@ func multiplyRouted(host backend.Host, jobs []quant.GroupedGemm, out *quant.Matr
 			params.slotsInXRow = uint32(jobs[i].Routing.IDs.Cols)
 		}
 		if fast {
-			err = multiply(host, &tasks[i], &described[i], &plans[i], prepared[i], &params, i > 0)
+			err = multiply(host, &tasks[i], &described[i], &plans[i], prepared[i], &params)
 		} else {
 			err = multiplyPlainly(host, tasks[i], &params.product)
 		}

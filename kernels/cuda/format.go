@@ -33,6 +33,7 @@ type weights struct {
 	scaleWindows          bool // see ScaleWindowTile
 	groupBlocks           int  // see plan.Problem
 	splitScales           bool // see formats/awq.cuh
+	kInOrder              bool // see activations/layout.cuh
 }
 
 // Dequantize implements backend.Backend.

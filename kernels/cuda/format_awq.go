@@ -16,7 +16,7 @@ func describeAWQ(t *task) (described weights, fast bool) {
 	described = weights{wFormat: w.Format, mmaType: t.valueType(), scaleUnit: 16, groupBlocks: 1}
 	described.splitScales = w.Scales.DType != described.mmaType
 	if w.Group%plan.Span == 0 {
-		described.groupBlocks = 4
+		described.groupBlocks, described.kInOrder = 4, true
 	}
 	return described, w.Group%32 == 0 && w.Rows%32 == 0 && (!described.splitScales || w.Scales.DType == quant.F16) &&
 		!(t.Gate.Paired() && t.Gate.Pairing == quant.Runs16) &&
@@ -29,10 +29,7 @@ func awqSuitsTMA(w quant.Operand, described weights) bool {
 
 func awqTensors(w quant.Operand, rows int) (codes, scales, zeros gpu.Tensor) {
 	codes = boxed(&w.Data, plan.Span, rows/2)
-	along := func(step, size, box int) gpu.Axis {
-		return gpu.Axis{Size: size, StrideBytes: step * 4 * w.Data.RowStride, Box: box}
-	}
-	codes.Axes, codes.Swizzled = [4]gpu.Axis{along(32, w.K/32, 4), along(4, 2, 2), along(1, 4, 4), along(8, 4, 4)}, true
+	codes.Swizzled = true
 	return codes, boxed(&w.Scales, 1, 2*rows), boxed(&w.Zeros, 1, rows/2)
 }
 

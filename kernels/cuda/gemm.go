@@ -31,6 +31,7 @@ type prepareVariant struct {
 	Schedule plan.Schedule
 	Tokens   int
 	FP8      bool
+	kInOrder bool
 	// For FP8 alone.
 	wScaleLayout layout
 	lines
@@ -107,35 +108,37 @@ func (Backend) Gemm(host backend.Host, job *quant.Gemm) error {
 		return multiplyPlainly(host, t, &params.product)
 	}
 	var plans [1]plan.Plan
-	if _, err := choosePlans(host, plans[:], []plan.Problem{t.problem(&o)}); err != nil {
+	problems := []plan.Problem{t.problem(&o)}
+	if _, err := choosePlans(host, plans[:], problems); err != nil {
 		return err
 	}
+	dropNeedlessPrePass(&plans[0], &problems[0], &t, &o)
 	var scratch []byte
-	if !plans[0].Resident {
+	if bytes := plans[0].Scratch().Bytes; bytes > 0 {
 		var err error
-		if scratch, err = host.Scratch(plans[0].Scratch().Bytes); err != nil {
+		if scratch, err = host.Scratch(bytes); err != nil {
 			return err
 		}
 	}
-	return multiply(host, &t, &o, &plans[0], scratch, &params, false)
+	return multiply(host, &t, &o, &plans[0], scratch, &params)
 }
 
 // multiply launches the pre-pass, if any, and gemm.cu. For experts, params comes with the routing.
-func multiply(host backend.Host, t *task, o *operands, p *plan.Plan, scratch []byte, params *productWithMaps, isSecond bool) error {
+func multiply(host backend.Host, t *task, o *operands, p *plan.Plan, scratch []byte, params *productWithMaps) error {
 	variant := variantOf(p, t, o)
-	variant.routingIsSettled = p.Schedule != plan.Batched && (isSecond || !p.Resident)
+	variant.routingIsSettled = p.Schedule != plan.Batched && (t.isSecond || !p.Resident)
 	if r, ok := host.(*rehearsal); ok {
 		r.plans = append(r.plans, fmt.Sprint(p.String(), " ", variant.delivery))
 	}
 	params.describe(t)
 	params.follow(p, variant.delivery)
 	if variant.usesTMA {
-		if err := params.maps.fill(host, t, p.Rows(), variant.boxTokens); err != nil {
+		if err := params.maps.fill(host, t, p, variant.delivery); err != nil {
 			return err
 		}
 	}
-	if !p.Resident {
-		params.useScratch(p.Scratch(), address(scratch))
+	params.useScratch(p.Scratch(), address(scratch))
+	if p.HasPrePass() {
 		if err := prepare(host, p, o, &params.product); err != nil {
 			return err
 		}
@@ -148,7 +151,7 @@ func multiply(host backend.Host, t *task, o *operands, p *plan.Plan, scratch []b
 }
 
 func prepare(host backend.Host, p *plan.Plan, o *operands, params *product) error {
-	variant := prepareVariant{activations: o.activations, Schedule: p.Schedule, Tokens: p.Tokens}
+	variant := prepareVariant{activations: o.activations, Schedule: p.Schedule, Tokens: p.Tokens, kInOrder: o.kInOrder}
 	if p.FP8 {
 		variant.FP8, variant.wScaleLayout, variant.lines = true, o.wScaleLayout, o.lines
 		threads := min(max(quant.RoundUp(4*int(params.spans), 32), 128), ctaThreads)

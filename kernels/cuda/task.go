@@ -18,6 +18,7 @@ type task struct {
 	routing  plan.Routing
 	tokens   int
 	weighted bool
+	isSecond bool // its activations are the results of a layer's first product
 }
 
 // groupStrides are the bytes from one batch or expert to the next.
@@ -138,5 +139,6 @@ func (t *task) problem(o *operands) plan.Problem {
 		M: t.tokens, N: t.W.Rows, K: t.W.K, Batches: max(t.Batches, 1),
 		Format: o.wFormat, GroupBlocks: o.groupBlocks, Halves: t.inHalves(), Routing: t.routing,
 		MayUseFP8: t.Precision == quant.FP8 && t.W.Format == quant.MXFP4,
+		DirectX:   o.kInOrder && t.Batches <= 1 && (t.stack == nil || t.isSecond),
 	}
 }

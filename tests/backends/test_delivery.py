@@ -68,7 +68,21 @@ def test_awq_through_tensor_maps(tiling):
         with _plans.forced(tiling):
             assert "loads=tma" in _plans.describe(M, N, k, format="awq", group_size=group, dtype=x.dtype)
             y = aiter_go.awq_gemm(x, *awq, bias=bias)
+            ref.assert_same(aiter_go.awq_gemm(misaligned(x), *awq, bias=bias), y)  # through the pre-pass
         ref.assert_product(y, x.double(), ref.decode_awq(*awq).T, addend=bias)
+
+
+@pytest.mark.parametrize("tiling", [WIDE, FOUR_ROWS, NARROW, SPLIT])
+@pytest.mark.parametrize("m", [1, 77, 300])
+def test_awq_loads_a_view_as_it_lies(tiling, m):
+    n, k = 352, 640
+    around = torch.full((m + 2, k + 16), torch.nan, dtype=torch.float16, device="cuda")
+    x, awq = around[1:-1, 8:-8].normal_(), ref.random_awq(n, k, 128, "cuda")
+    with _plans.forced(tiling):
+        plan = _plans.describe(m, n, k, format="awq", dtype=x.dtype)
+        y = aiter_go.awq_gemm(x, *awq)
+    assert " scratch=0 " in plan and plan.endswith(" direct")
+    ref.assert_product(y, x.double(), ref.decode_awq(*awq).T)
 
 
 @pytest.mark.parametrize("tiling", [WIDE, FOUR_ROWS, NARROW, FP8])

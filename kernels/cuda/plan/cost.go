@@ -151,6 +151,8 @@ func (c *Model) start(p *Plan, problem *Problem, rounds, bytesPerMicrosecond flo
 		fallthrough
 	case p.Resident:
 		return total + c.ResidentPerTokenSpan*rounds*float64(p.CTAsInSM)*spans*float64(p.Tokens)
+	case p.MayLoadDirectly(problem):
+		return total
 	case p.FP8:
 		total += c.FP8Scales
 	}

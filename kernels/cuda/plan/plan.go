@@ -60,6 +60,14 @@ func (p *Plan) Spans() int { return p.Stages * p.KWarps }
 // ownStages is the most stages of a tile that one CTA has.
 func (p *Plan) ownStages() int { return quant.CeilDiv(p.Stages, p.Split) }
 
+// MayLoadDirectly says that a tensor map may copy X as it lies. Stream-K needs the pre-pass to clear its flags.
+func (p *Plan) MayLoadDirectly(problem *Problem) bool {
+	return problem.DirectX && p.MayUseTMA() && !p.StreamK
+}
+
+// HasPrePass is false if the activations are resident, or if they are loaded directly and PreparedBytes was cleared.
+func (p *Plan) HasPrePass() bool { return p.PreparedBytes > 0 }
+
 // MayOverlap says that the activations may be prepared during the product: see overlap.cuh. Other tilings have no
 // registers or issue slots to spare.
 func (p *Plan) MayOverlap() bool {
@@ -101,7 +109,7 @@ func (p *Plan) Scratch() (s Scratch) {
 		s.TokenFactors = s.PartialFlags + 4*p.CTAs*p.RowWarps
 	}
 	s.OverlapCounts = s.TokenFactors
-	if p.MayOverlap() {
+	if p.MayOverlap() && p.HasPrePass() {
 		s.TokenFactors += 4 * (1 + p.TokenTiles*quant.CeilDiv(p.Stages, PanelSpans))
 	}
 	s.RowScales, s.Bytes = s.TokenFactors, s.TokenFactors

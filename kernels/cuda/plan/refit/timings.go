@@ -45,7 +45,7 @@ func (j job) problems() []plan.Problem {
 	}
 	for i := range products {
 		if p.Format.Traits().Block == 0 && products[i].K%plan.Span == 0 {
-			products[i].GroupBlocks = 4
+			products[i].GroupBlocks, products[i].DirectX = 4, i == len(products)-1
 		}
 	}
 	return products

@@ -20,8 +20,7 @@ struct alignas(64) TensorMap {
   // The barrier counts the whole box's bytes.
   template <int RANK = 2> INLINE void load(u32 address, Barrier barrier, u32 word, u32 i, u32 j = 0) const {
     if constexpr (RANK == 2) LOAD_BOX("2d", "%3, %4");
-    else if constexpr (RANK == 3) LOAD_BOX("3d", "%3, %4, %5");
-    else LOAD_BOX("5d", "%3, %4, %5, 0, 0");
+    else LOAD_BOX("3d", "%3, %4, %5");
   }
 
   INLINE void store(u32 address, u32 word, u32 row) const {

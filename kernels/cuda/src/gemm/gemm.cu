@@ -12,9 +12,9 @@
 //              +---------+---------+
 //
 // A cluster of SPLIT CTAs shares out a tile's stages. The activations are either RESIDENT, converted by the consumers
-// for the CTA's whole part of K while the first weights are on their way, or prepared by a pre-pass and sent through
-// the ring. In the second case, if nothing splits K, a CTA goes on to further tiles and its producers run ahead.
-// Its results may then leave through the ring too (tma_store.cuh), and preparing may overlap with it (overlap.cuh).
+// for the CTA's whole part of K while the first weights are on their way, or sent through the ring: prepared by a
+// pre-pass, or DIRECT_X, as they lie. Then, if nothing splits K, a CTA goes on to further tiles and its producers run
+// ahead. Its results may leave through the ring too (tma_store.cuh), and preparing may overlap with it (overlap.cuh).
 //
 // Variant is gemmVariant of gemm.go. WEIGHTS_HEADER holds all that depends on the format.
 #include "gemm/activations/resident.cuh"

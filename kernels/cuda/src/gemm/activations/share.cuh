@@ -5,6 +5,7 @@
 constexpr int X_FORMAT = Variant::xFormat, X_ACCESS = Variant::xAccess, X_SCALE_LAYOUT = Variant::xScaleLayout;
 constexpr int X_ROUNDING = Variant::xRounding;  // to MXFP4; 0 for none
 constexpr bool QUANTIZE_X = X_ROUNDING != 0;
+static_assert(!K_IN_ORDER || X_FORMAT == DENSE && !QUANTIZE_X && !FP8);
 
 // Makes lane 2j hold the `first` of both lanes and lane 2j + 1 their `second`; each gets the even lane's in `first`.
 // If first and second are neighbouring chunks, each store of the two lanes then fills a whole sector of 32 bytes.
@@ -46,6 +47,8 @@ struct ActivationShare {
     else return floats.narrowed();
   }
 
+  template <class Raw> static INLINE uint4 bitsOf(const Raw& raw) { return raw.vectors[0]; }
+
   // The whole warp calls it.
   INLINE void convert(Octet (&v)[4]) const {
     for_unrolled (int t = 0; t < 4; t++) {
@@ -58,6 +61,12 @@ struct ActivationShare {
 
   // Calls write(offset in the span's tile, chunk) for each chunk of a 16-bit share. The whole warp calls it.
   template <bool WHOLE_SECTORS, class Write> INLINE void store(u32 token, bool wanted, Write write) const {
+    if constexpr (!K_IN_ORDER) storeReordered<WHOLE_SECTORS>(token, wanted, write);
+    else if (wanted)
+      for_unrolled (int t = 0; t < 4; t++) write(chunkOffset(token, 4 * t + octet()), bitsOf(floats[t]));
+  }
+
+  template <bool WHOLE_SECTORS, class Write> INLINE void storeReordered(u32 token, bool wanted, Write write) const {
     Octet v[4];
     convert(v);
     uint4 chunks[4];

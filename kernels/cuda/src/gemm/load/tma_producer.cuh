@@ -4,13 +4,16 @@
 #include "gemm/epilogue/tma_store.cuh"
 #include "gemm/activations/overlap.cuh"
 
+constexpr bool DIRECT_X = Variant::directX;  // no pre-pass has run
+
 struct Maps {
   WeightMaps w;
-  TensorMap out;
+  TensorMap x, out;
 
   INLINE void prefetch() const {
     w.codes.prefetch(), w.scales.prefetch();
     if constexpr (Weights::HAS_ZEROS) w.zeros.prefetch();
+    if constexpr (DIRECT_X) x.prefetch();
     if constexpr (BOX_TOKENS > 0) out.prefetch();
   }
 };
@@ -41,7 +44,11 @@ INLINE void requestTiles(const Product& p, const Maps& maps, const Shared& share
                          p.w.group);
       });
       if constexpr (BOX_TOKENS > 0) awaitOwnBoxes();
-      full.copyBulk(shared.x + at.buffer * X_STAGE_BYTES, x, X_STAGE_BYTES);
+      u32 xPlace = shared.x + at.buffer * X_STAGE_BYTES;
+      if constexpr (!DIRECT_X) full.copyBulk(xPlace, x, X_STAGE_BYTES);
+      else
+        for_unrolled (u32 half = 0; half < 2; half++)
+          maps.x.load(xPlace + half * X_HALF_BYTES, full, 32 * (2 * stage + half), coord.firstToken());
     }
     if (tile.endStage < p.stages) return;
     if constexpr (BOX_TOKENS > 0)

@@ -3,13 +3,15 @@
 // AWQ's words run along the rows, but an MMA wants pairs along k. A transposing ldmatrix gives lane 4g + t halfword g
 // of two k, which holds rows 8(g / 2) + g % 2 + {0, 2, 4, 6} of a strip of 32. If a lane takes fewer than those four,
 // several warps read each strip. With two PARTS, a lane takes the same rows of a gate strip and of its up strip.
+//
+// ldmatrix takes any eight k. Where a span has one scale, they are consecutive. Otherwise lane t gets those of block t.
 #pragma once
 #include "formats/awq.cuh"
 #include "gemm/tiling.cuh"
 
 constexpr int GROUP_BLOCKS = Variant::groupBlocks;
 constexpr bool SPLIT_SCALES = Variant::splitScales;  // they are fp16, and MMA_TYPE is bf16
-static_assert(!PAIRED || PAIRING != RUNS_16);
+static_assert((!PAIRED || PAIRING != RUNS_16) && K_IN_ORDER == (GROUP_BLOCKS == 4) && (K_IN_ORDER || !USES_TMA));
 
 struct Weights : WeightsBase {
   static constexpr bool CONSECUTIVE_LINES = false, HAS_ZEROS = true;
@@ -22,10 +24,9 @@ struct Weights : WeightsBase {
   static constexpr int SCALES = PARTS * CODE_PITCH, ZEROS = SCALES + PARTS * SCALE_PITCH,
                        STAGE_BYTES = ZEROS + PARTS * ZERO_PITCH, COPIED_BYTES = SCALES + RUNS * ROWS * 5 / 2;
 
-  // The XOR spreads the eight k of one matrix over all banks. A tensor map makes them neighbours instead.
+  // The XOR spreads the eight k of one matrix over all banks.
   static INLINE u32 offsetOf(u32 k, u32 strip) {
-    if constexpr (USES_TMA)
-      return swizzled<16 * STRIPS>(16 * ((k / 32 + (k & 4) + k % 4 * 8 + k % 32 / 8 * 32) * STRIPS + strip));
+    if constexpr (K_IN_ORDER) return swizzled<16 * STRIPS>(16 * (k * STRIPS + strip));
     return 16 * (k * STRIPS + strip ^ k / 32 % 4 ^ (STRIPS > 1 ? k & 4 : 0));
   }
 
@@ -54,7 +55,7 @@ struct Weights : WeightsBase {
 
   static INLINE void request(u32 place, int part, Barrier full, const WeightMaps& maps, u32 firstRow, u32 span,
                              u32 group) {
-    maps.codes.load<5>(place + part * CODE_PITCH, full, firstRow / 8, 4 * span);
+    maps.codes.load(place + part * CODE_PITCH, full, firstRow / 8, span * SPAN);
     maps.scales.load(place + SCALES + part * SCALE_PITCH, full, firstRow / 2, span * SPAN / group);
     maps.zeros.load(place + ZEROS + part * ZERO_PITCH, full, firstRow / 8, span * SPAN / group);
   }
@@ -73,7 +74,8 @@ struct Weights : WeightsBase {
 
   INLINE Weights(const Operand&, const Consumer& me) : firstNibble(me.rowWarp % WARPS_IN_STRIP * NIBBLES) {
     u32 strip = me.rowWarp / WARPS_IN_STRIP, row = (4 * me.kWarp + me.t) / GROUP_BLOCKS * PART_ROWS + 32 * strip;
-    codeOffset = kept(offsetOf(me.kWarp * SPAN + me.lane % 8 / 2 * 32 + me.lane % 2 * 4 + me.lane / 8, strip));
+    u32 k = K_IN_ORDER ? me.lane : me.lane % 8 / 2 * 32 + me.lane % 2 * 4 + me.lane / 8;
+    codeOffset = kept(offsetOf(me.kWarp * SPAN + k, strip));
     scaleOffset = kept(SCALES + 2 * (row + me.g / 2 * 8 + me.g % 2 + 2 * firstNibble));
     zeroOffset = kept(ZEROS + row / 2 + 2 * me.g);
   }
@@ -90,10 +92,11 @@ struct Weights : WeightsBase {
     for_unrolled (int r = 0; r < LANE_ROWS; r++)
       scales[r] = loadShared<2>(place + scaleOffset + r % PARTS * SCALE_PITCH + r / PARTS * 4);
     for_unrolled (int octet = 0; octet < 4; octet++) {
-      loadMatrices<true>(codes[octet], place + codeOffset + offsetOf(8 * octet, 0));
+      u32 matrices = place + codeOffset + offsetOf((K_IN_ORDER ? 32 : 8) * octet, 0);
+      loadMatrices<true>(codes[octet], matrices);
       if constexpr (PARTS > 1) {
         u32 up[4];
-        loadMatrices<true>(up, place + codeOffset + CODE_PITCH + offsetOf(8 * octet, 0));
+        loadMatrices<true>(up, matrices + CODE_PITCH);
         for_unrolled (int p = 0; p < 4; p++) codes[octet][p] = merged(codes[octet][p], up[p]);
       }
     }
