@@ -87,6 +87,12 @@ def test_batch_invariance(folder, monkeypatch, request):
 
 
 @pytest.mark.cuda
+def test_a_router_that_inductor_would_pad(tmp_path):
+    engines.save(tmp_path, "awq", "mixtral", num_local_experts=4, num_experts_per_tok=4)
+    engines.serves(tmp_path, engines.MIXTURE, compilation_config={"inductor_compile_config": {"force_shape_pad": True}})
+
+
+@pytest.mark.cuda
 @pytest.mark.parametrize(("kind", "format"), [("llama", "awq"), ("qwen3_moe", "mxfp4")])
 def test_no_request_waits_for_a_kernel(kind, format, tmp_path, monkeypatch):
     sizes = {"max_model_len": 1024, "max_num_batched_tokens": 1024, "kv_cache_memory_bytes": 64 << 20}

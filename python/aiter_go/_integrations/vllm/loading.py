@@ -64,6 +64,7 @@ class Loading:
     def method(self, layer: nn.Module, prefix: str, joined: dict[str, list[str]]) -> Any:
         checkpoint, floats = self.checkpoint, UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None
         if isinstance(layer, RoutedExperts):
+            _keep_router_logits_contiguous()
             names = [self.names.get(prefix) or self._mixture_in_block(prefix)]
             if (experts := checkpoint.mixtures.get(names[0])) and can_fuse(experts):
                 if self.has_adapters:  # vLLM would put its own kernels in place of ours
@@ -121,6 +122,11 @@ def _check_engine(engine: Any) -> None:
         )
     if engine.offload_config.uva.cpu_offload_gb or engine.offload_config.prefetch.offload_group_size:
         raise ValueError(f"--quantization {NAME} cannot offload: expected no --cpu-offload-gb or --offload-group-size")
+
+
+def _keep_router_logits_contiguous() -> None:
+    """Inductor may pad a product's columns to a multiple of 8, and vLLM's top-k kernels disregard the rows' stride."""
+    get_current_vllm_config().compilation_config.inductor_compile_config["shape_padding"] = False
 
 
 def _block(name: str) -> str:
