@@ -42,16 +42,20 @@ func Gemm(host backend.Host, p *Product) (err error) {
 	out := c.resultOf(p.Names, 4, &p.Out)
 
 	var left operand
-	weightScales := mxScales
 	if xScale.present() || p.Flags&XScaleShuffled != 0 || lacksScale(x, xScale, p.Flags) {
-		left = activationsOf(x, xScale, p.Flags)
-	} else if left = dense(x, floats); p.Flags&QuantizeX == 0 {
-		weightScales = anyScales
+		left = fp4(x, 0)
+		left.scaledByPadded(xScale, p.Flags&XScaleShuffled != 0)
+	} else {
+		left = dense(x, floats)
 	}
 	w.needRank(codes, 2, "[N, K/2]")
 	right := fp4(w, p.Flags)
 	needSameK(&left, &right)
-	right.scaledBy(wScale, weightScales, p.Flags&WScaleShuffled != 0)
+	if left.format == quant.Dense && p.Flags&QuantizeX == 0 {
+		right.scaledBy(wScale, anyScales, p.Flags&WScaleShuffled != 0)
+	} else {
+		right.scaledByPadded(wScale, p.Flags&WScaleShuffled != 0)
+	}
 	global.needRowGlobals(right.rows)
 	if p.Flags&Accumulate != 0 && bias.present() {
 		refuse("bias is given with beta = %g, expected none when adding into %v", p.Beta, out.name)
@@ -98,19 +102,6 @@ func lacksScale(x, scale *Tensor, flags Flags) bool {
 	return slices.Contains(codes, x.DType) && flags&QuantizeX == 0 && scale.name.String() != "-"
 }
 
-// activationsOf checks an MXFP4 x. Its plain scales may be padded, as the fused quantizers pad them.
-func activationsOf(x, scale *Tensor, flags Flags) operand {
-	o := fp4(x, 0)
-	blocks := quant.CeilDiv(o.k, quant.MXBlock)
-	if scale.needType(mxScales); flags&XScaleShuffled == 0 && len(scale.Shape) == 2 && scale.Shape[0] >= o.rows &&
-		(scale.Shape[1] == blocks || scale.Shape[1] == quant.RoundUp(blocks, quant.ScaleTileCols)) {
-		o.scales = scale
-	} else {
-		o.scaledBy(scale, mxScales, flags&XScaleShuffled != 0)
-	}
-	return o
-}
-
 func needSameK(left, right *operand) {
 	if left.k != right.k {
 		refuse("%v of shape %v has K = %d, expected K = %d as in %v of shape %v", right.data.name,
@@ -143,9 +134,6 @@ func (c *call) multiply(left, right *operand, global, bias, out *Tensor, accumul
 	job := &c.gemm
 	c.operand(left, &job.X)
 	c.operand(right, &job.W)
-	if left.format == quant.MXFP4 && !left.scalesShuffled {
-		job.X.Scales.Rows, job.X.Scales.Cols = m, job.X.Blocks()
-	}
 	if left.factors != nil {
 		job.X.Data.DType = quant.E4M3
 		if c.viewIn(&job.XFactors, left.factors); job.XFactors.Rows < m {

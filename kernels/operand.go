@@ -27,6 +27,7 @@ type operand struct {
 	data, scales, zeros      *Tensor
 	factors                  *Tensor // of the rows of E4M3 activations; nil for all else
 	shuffled, scalesShuffled bool
+	scalesPadded             bool
 	valueType                quant.DType
 }
 
@@ -37,7 +38,9 @@ func (c *call) operand(o *operand, into *quant.Operand) {
 	into.Format, into.Rows, into.K, into.Group = o.format, o.rows, o.k, o.group
 	into.Shuffled, into.ScalesShuffled, into.ValueType = o.shuffled, o.scalesShuffled, o.valueType
 	c.viewIn(&into.Data, o.data)
-	c.viewIn(&into.Scales, o.scales)
+	if c.viewIn(&into.Scales, o.scales); o.scalesPadded {
+		into.Scales.Rows, into.Scales.Cols = o.rows, into.Blocks()
+	}
 	c.viewIn(&into.Zeros, o.zeros)
 }
 
@@ -83,6 +86,20 @@ func (o *operand) scaledBy(scale *Tensor, dtypes []*DType, shuffled bool) {
 		scale.needShape(o.data, []int{o.rows}, blocks)
 	}
 	scale.needShape(o.data, o.data.leading(), blocks)
+}
+
+// scaledByPadded is scaledBy for aiter's W4A4 products. Their plain scales may be padded, as the fused quantizers pad
+// them, and as scripts leave them that undo a shuffle.
+func (o *operand) scaledByPadded(scale *Tensor, shuffled bool) {
+	blocks := quant.CeilDiv(o.k, quant.MXBlock)
+	scale.needType(mxScales)
+	o.scalesPadded = !shuffled && len(scale.Shape) == 2 && scale.Shape[0] >= o.rows &&
+		(scale.Shape[1] == blocks || scale.Shape[1] == quant.RoundUp(blocks, quant.ScaleTileCols))
+	if o.scalesPadded {
+		o.scales = scale
+	} else {
+		o.scaledBy(scale, mxScales, shuffled)
+	}
 }
 
 // activations checks the floats that multiply these weights. Under 16-bit scales, they decide the type of the weights.

@@ -261,3 +261,12 @@ def test_fp8_precision_stays_close_on_normal_data(device, product):
     arguments, x64, w64 = product.random(150, N, K, device)
     want = x64 @ w64.T
     assert (product.function(*arguments, precision="fp8") - want).norm() < 0.01 * want.norm()
+
+
+@pytest.mark.parametrize("kind", ["a16wfp4", "afp4wfp4"])
+@pytest.mark.parametrize("k", [96, 512])
+def test_plain_scales_of_weights_may_keep_the_padding_of_a_shuffle(kind, k, device):
+    product = BY_NAME[kind]
+    (*others, scale), x64, w64 = product.random(5, 48, k, device)
+    padded = torch.nn.functional.pad(scale, (0, -scale.shape[1] % 8, 0, 256 - len(scale)), value=255)
+    ref.assert_product(product.function(*others, padded), x64, w64)
