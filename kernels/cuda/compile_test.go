@@ -164,6 +164,14 @@ func TestHopperPlansCompile(t *testing.T) {
 	compilePlans(t, "sm_90a", []Layer{fused(2880, 512), fused(2112, 7168), fused(28672, 8192)}, 8, 32, 48, 96, 256)
 }
 
+func TestInOrderPlansCompile(t *testing.T) {
+	mxfp4, nvfp4 := Layer{N: 1024, K: 4096, Format: quant.MXFP4, DType: quant.BF16}, everyKind[3]
+	mxfp4.Override, nvfp4.Override = "wgmma in-order tile=256x128 warps=8x1 split=1 persm=1", "wgmma in-order tile=256x128 warps=8x1 split=2 persm=1"
+	threadsLoad := mxfp4
+	threadsLoad.K = 2880
+	compilePlans(t, "sm_90a", []Layer{mxfp4, nvfp4, threadsLoad}, 512)
+}
+
 func TestFP8ActivationsCompile(t *testing.T) {
 	r := &rehearsal{card: plan.Cards["H100"], kernels: map[kernel]bool{}}
 	for _, c := range []struct{ m, k, gap int }{{4, 4096, 0}, {16, 4096, 1}, {4096, 4096, 0}, {3, 48, 0}} {

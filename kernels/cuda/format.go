@@ -11,6 +11,8 @@ import (
 type format struct {
 	// describe reports false if gemm.cu cannot read the weights.
 	describe func(t *task) (described weights, fast bool)
+	// takesKInOrder reports whether the decoder can: see activations/layout.cuh.
+	takesKInOrder func(t *task, described weights) bool
 	// suitsTMA reports whether tensor maps can describe them.
 	suitsTMA func(w quant.Operand, described weights) bool
 	// tensors have boxes of one span of `rows` rows, laid out as the decoder reads them.
@@ -33,7 +35,6 @@ type weights struct {
 	scaleWindows          bool // see ScaleWindowTile
 	groupBlocks           int  // see plan.Problem
 	splitScales           bool // see formats/awq.cuh
-	kInOrder              bool // see activations/layout.cuh
 }
 
 // Dequantize implements backend.Backend.

@@ -9,19 +9,21 @@ import (
 	"aiter_go/quant"
 )
 
-var awqFormat = format{describeAWQ, awqSuitsTMA, awqTensors, awqExpertStrides, awqPlaceholder, dequantizeAWQ}
+var awqFormat = format{describeAWQ, awqTakesKInOrder, awqSuitsTMA, awqTensors, awqExpertStrides, awqPlaceholder, dequantizeAWQ}
 
 func describeAWQ(t *task) (described weights, fast bool) {
 	w := &t.W
 	described = weights{wFormat: w.Format, mmaType: t.valueType(), scaleUnit: 16, groupBlocks: 1}
 	described.splitScales = w.Scales.DType != described.mmaType
 	if w.Group%plan.Span == 0 {
-		described.groupBlocks, described.kInOrder = 4, true
+		described.groupBlocks = 4
 	}
 	return described, w.Group%32 == 0 && w.Rows%32 == 0 && (!described.splitScales || w.Scales.DType == quant.F16) &&
 		!(t.Gate.Paired() && t.Gate.Pairing == quant.Runs16) &&
 		rowsAligned(&w.Data, 16) && rowsAligned(&w.Scales, 16) && rowsAligned(&w.Zeros, 16)
 }
+
+func awqTakesKInOrder(_ *task, described weights) bool { return described.groupBlocks == 4 }
 
 func awqSuitsTMA(w quant.Operand, described weights) bool {
 	return described.groupBlocks == 4 && suitsTMA(&w.Data) && suitsTMA(&w.Scales) && suitsTMA(&w.Zeros)

@@ -7,7 +7,7 @@ import (
 	"aiter_go/quant"
 )
 
-var fp4Format = format{describeFP4, fp4SuitsTMA, fp4Tensors, fp4ExpertStrides, fp4Placeholder, dequantizeFP4}
+var fp4Format = format{describeFP4, fp4TakesKInOrder, fp4SuitsTMA, fp4Tensors, fp4ExpertStrides, fp4Placeholder, dequantizeFP4}
 
 func describeFP4(t *task) (described weights, fast bool) {
 	w := &t.W
@@ -44,6 +44,14 @@ func fp4ScaleUnit(t *task) (unit int, windows bool) {
 		return 4, true
 	}
 	return 1, false
+}
+
+// fp4TakesKInOrder leaves out gate and up rows, which share their place in a stage with another warp's; the decoder of
+// MXFP4 to fp16; experts, where it gained nothing; and rows of scales that no layout offers to a tensor map.
+func fp4TakesKInOrder(t *task, described weights) bool {
+	traits := t.W.Format.Traits()
+	return !t.Gate.Paired() && t.stack == nil && (traits.Scales != quant.E8M0Scales || described.mmaType != quant.F16) &&
+		(traits.ShufflesScales || t.W.Blocks()%16 == 0)
 }
 
 func fp4SuitsTMA(w quant.Operand, described weights) bool {

@@ -31,7 +31,7 @@ type prepareVariant struct {
 	Schedule plan.Schedule
 	Tokens   int
 	FP8      bool
-	kInOrder bool
+	KInOrder bool
 	// For FP8 alone.
 	wScaleLayout layout
 	lines
@@ -151,7 +151,7 @@ func multiply(host backend.Host, t *task, o *operands, p *plan.Plan, scratch []b
 }
 
 func prepare(host backend.Host, p *plan.Plan, o *operands, params *product) error {
-	variant := prepareVariant{activations: o.activations, Schedule: p.Schedule, Tokens: p.Tokens, kInOrder: o.kInOrder}
+	variant := prepareVariant{activations: o.activations, Schedule: p.Schedule, Tokens: p.Tokens, KInOrder: p.KInOrder}
 	if p.FP8 {
 		variant.FP8, variant.wScaleLayout, variant.lines = true, o.wScaleLayout, o.lines
 		threads := min(max(quant.RoundUp(4*int(params.spans), 32), 128), ctaThreads)

@@ -44,6 +44,12 @@ func (t *task) valueType() quant.DType {
 	return quant.BF16
 }
 
+// multipliesXAsItIs reports whether tiles of X are runs of rows of one matrix, and need no converting.
+func (t *task) multipliesXAsItIs() bool {
+	return t.X.Format == quant.Dense && !t.QuantizeX && t.X.Data.DType == t.valueType() &&
+		t.Batches <= 1 && (t.stack == nil || t.isSecond)
+}
+
 // allWeights are those of every expert or batch. It reports false if batches do not lie as the rows of one matrix.
 func (t *task) allWeights() (all quant.Operand, ok bool) {
 	if t.stack != nil {
@@ -139,6 +145,6 @@ func (t *task) problem(o *operands) plan.Problem {
 		M: t.tokens, N: t.W.Rows, K: t.W.K, Batches: max(t.Batches, 1),
 		Format: o.wFormat, GroupBlocks: o.groupBlocks, Halves: t.inHalves(), Routing: t.routing,
 		MayUseFP8: t.Precision == quant.FP8 && t.W.Format == quant.MXFP4,
-		DirectX:   o.kInOrder && t.Batches <= 1 && (t.stack == nil || t.isSecond),
+		DirectX:   t.multipliesXAsItIs() && formats[o.wFormat].takesKInOrder(t, o.weights),
 	}
 }

@@ -21,6 +21,9 @@ FOUR_ROWS = "wgmma prepared tile=96x256 warps=8x1 split=1 persm=1"
 NARROW = "wgmma prepared tile=80x64 warps=4x1 split=1 persm=1"
 SPLIT = "wgmma prepared tile=64x128 warps=4x1 split=2 persm=2"
 FP8 = "wgmma-fp8 prepared tile=256x128 warps=8x1 split=1 persm=1"
+IN_ORDER = [
+    f"wgmma in-order tile={tokens}x128 warps=8x1 split={split} persm=1" for tokens, split in [(256, 1), (176, 3)]
+]
 EXACT = [WIDE, STREAM_K, FOUR_ROWS, NARROW, SPLIT]
 
 # More than three waves of tiles, ragged on both sides.
@@ -83,6 +86,24 @@ def test_awq_loads_a_view_as_it_lies(tiling, m):
         y = aiter_go.awq_gemm(x, *awq)
     assert " scratch=0 " in plan and plan.endswith(" direct")
     ref.assert_product(y, x.double(), ref.decode_awq(*awq).T)
+
+
+@pytest.mark.parametrize("tiling", IN_ORDER)
+@pytest.mark.parametrize(
+    ("kind", "dtype", "k"),
+    [("mxfp4_shuffled", torch.bfloat16, 1184), ("mxfp4", torch.bfloat16, 1536), ("nvfp4", torch.float16, 1280)],
+)
+def test_fp4_in_order_gives_the_same_bits_with_and_without_a_pre_pass(tiling, kind, dtype, k):
+    product, w = BY_NAME[kind], randn(N, k)
+    w[::50, 200:232] *= 100  # scales that take the second multiply
+    (x, q, scale, *rest), x64, w64 = product.operands(randn(M, k, dtype=dtype), w)
+    options = {"format": product.format, "activations": "float", "shuffled": product.shuffles_weights, "dtype": dtype}
+    with _plans.forced(tiling):
+        assert _plans.describe(M, N, k, **options).endswith(" direct")
+        y = product.function(x, q, scale, *rest)
+        ref.assert_product(y, x64, w64)
+        ref.assert_same(product.function(misaligned(x), q, scale, *rest), y)
+        ref.assert_same(product.function(x, q, misaligned(scale), *rest), y)
 
 
 @pytest.mark.parametrize("tiling", [WIDE, FOUR_ROWS, NARROW, FP8])

@@ -38,6 +38,8 @@ def suits(tiling, kind):
     f = fields(tiling)
     if "fp8" in f["instruction"]:
         return kind in W4A4
+    if f["source"] == "in-order":
+        return kind.startswith("nvfp4")  # test_delivery.py has MXFP4, in bf16
     return kind != "awq" or f["rowwarps"] != 12
 
 

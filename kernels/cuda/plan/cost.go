@@ -14,6 +14,8 @@ type Model struct {
 	MMAToken, WGMMAToken, FP8Token    float64
 	// What decoding takes longer with E4M3 scales, and with transposed codes that two warps read.
 	E4M3Decode, TransposedDecode float64
+	// What it takes longer to bring FP4 codes into the order of k.
+	InOrderDecode float64
 	// The waits of a scheduler's only warp in a stage: in any case, for each row of a lane, and what TMA saves.
 	StageWait, StageWaitPerLaneRow, StageWaitSavedByTMA float64
 	// What a warp of experts waits longer for transposed codes that threads load.
@@ -132,6 +134,9 @@ func (c *Model) span(p *Plan, problem *Problem) float64 {
 		decoding, token = c.FP8Decode, c.FP8Token
 	} else if p.WGMMA {
 		decoding, token = c.WGMMADecode, c.WGMMAToken
+	}
+	if p.InOrder {
+		decoding += c.InOrderDecode
 	}
 	if traits := problem.Format.Traits(); traits.Scales == quant.E4M3Scales {
 		decoding += c.E4M3Decode

@@ -12,6 +12,7 @@ var Fitted = Model{
 	FP8Token:              0.00184,
 	E4M3Decode:            0.0334,
 	TransposedDecode:      0.0344,
+	InOrderDecode:         0.11,
 	StageWait:             0.107,
 	StageWaitPerLaneRow:   0.012,
 	StageWaitSavedByTMA:   0.036,

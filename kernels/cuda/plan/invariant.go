@@ -10,7 +10,7 @@ import (
 // admits reports whether a tiling can add in this partition's order. A persistent CTA can take the parts of a cluster
 // one after another: see mainloop.cuh. The zero Partition admits all.
 func (p Partition) admits(t *Tiling) bool {
-	return p == Partition{} || !t.FP8 && (t.Partition == p || p.KWarps == 1 && t.Persistent() && !t.StreamK)
+	return p == Partition{} || !t.FP8 && !t.InOrder && (t.Partition == p || p.KWarps == 1 && t.Persistent() && !t.StreamK)
 }
 
 // weighedM are the sizes of batch that an invariant partition is to suit, all alike.

@@ -32,6 +32,7 @@ type Resources struct {
 	Schedule                             Schedule
 	WeightStageBytes, SplitKBytes        int
 	OwnSplitKSpace, OrderedSplitK        bool
+	KInOrder                             bool // see activations/layout.cuh
 	PromotedInRegisters, SerialParts     int
 	ProducerRegisters, ConsumerRegisters int // 0: all threads have the same number
 }
@@ -62,7 +63,7 @@ func (p *Plan) ownStages() int { return quant.CeilDiv(p.Stages, p.Split) }
 
 // MayLoadDirectly says that a tensor map may copy X as it lies. Stream-K needs the pre-pass to clear its flags.
 func (p *Plan) MayLoadDirectly(problem *Problem) bool {
-	return problem.DirectX && p.MayUseTMA() && !p.StreamK
+	return problem.DirectX && p.KInOrder && p.MayUseTMA() && !p.StreamK
 }
 
 // HasPrePass is false if the activations are resident, or if they are loaded directly and PreparedBytes was cleared.
@@ -71,7 +72,8 @@ func (p *Plan) HasPrePass() bool { return p.PreparedBytes > 0 }
 // MayOverlap says that the activations may be prepared during the product: see overlap.cuh. Other tilings have no
 // registers or issue slots to spare.
 func (p *Plan) MayOverlap() bool {
-	return p.Schedule == Batched && p.Persistent() && !p.FP8 && p.Tokens >= 128 && p.RowWarps == 8 && p.LaneRows == 2
+	return p.Schedule == Batched && p.Persistent() && !p.FP8 && !p.InOrder &&
+		p.Tokens >= 128 && p.RowWarps == 8 && p.LaneRows == 2
 }
 
 // PrefetchSpans is how much of its weights a CTA asks L2 for before the kernel ahead of it has ended. More than this
@@ -136,6 +138,7 @@ func LayOut(t Tiling, p *Problem, card *Card) (Plan, bool) {
 	case (t.WGMMA || t.Split > 1 || out.ConsumerRegisters > 0) && !card.Hopper,
 		p.Format.Traits().Transposed && t.RowWarps&(t.RowWarps-1) != 0, // its swizzle needs a power of two
 		t.FP8 && !p.MayUseFP8,
+		t.InOrder && !(p.DirectX && p.Format.Traits().FP4),
 		p.Halves && t.Rows() < 64,
 		p.Routed() && (t.StreamK || t.FP8),
 		out.Schedule == Sorted && p.Experts > MostSortedExperts,
@@ -182,6 +185,7 @@ func resourcesOf(t *Tiling, p *Problem) (r Resources) {
 		r.Schedule = Sorted
 	}
 	r.WeightStageBytes = quant.RoundUp(t.Rows()*t.KWarps*Span/2+scaleBytes(t, p), 128)
+	r.KInOrder = t.InOrder || p.GroupBlocks == 4
 	r.PromotedInRegisters = t.promotedInRegisters()
 	turns := t.RowWarps * min(t.Tokens, t.sums()/4) // see split_k.cuh
 	r.SplitKBytes = (turns*(t.KWarps-1) + quant.CeilDiv(turns, t.Split)*(t.Split-1)) * 32 * 16

@@ -31,7 +31,7 @@ func randomProblem(r *rand.Rand) Problem {
 	case 2:
 		p.Format, p.GroupBlocks = quant.AWQ, 1+3*r.IntN(2)
 	case 3:
-		p.MayUseFP8 = true
+		p.MayUseFP8, p.DirectX = true, true
 	}
 	return p
 }
@@ -51,6 +51,7 @@ func TestEveryProblemGetsAPlanThatFitsItsCard(t *testing.T) {
 				p.Buffers < 1 || p.CTAs < 1,
 				p.StreamK && (p.StreamedTiles*p.Stages < p.CTAs || (p.Tiles-p.StreamedTiles)%p.CTAs != 0),
 				p.FP8 && !problem.MayUseFP8,
+				p.InOrder && !problem.DirectX,
 				!card.Hopper && (p.WGMMA || p.Split > 1 || p.ConsumerRegisters > 0):
 				t.Fatalf("%s: %+v got %v", name, problem, &p)
 			}
@@ -72,12 +73,14 @@ var layers = [][2]int{{4096, 4096}, {6144, 4096}, {14336, 4096}, {4096, 14336}, 
 
 func TestALayerHasFewVariants(t *testing.T) {
 	for _, layer := range layers {
-		seen := map[Tiling]bool{}
-		for m := 1; m <= 8192; m++ {
-			seen[planOn(h100, mxfp4(m, layer[0], layer[1])).Tiling] = true
-		}
-		if len(seen) > 36 {
-			t.Errorf("%v has %d tilings", layer, len(seen))
+		for _, direct := range []bool{false, true} {
+			p, seen := mxfp4(1, layer[0], layer[1]), map[Tiling]bool{}
+			for p.DirectX = direct; p.M <= 8192; p.M++ {
+				seen[planOn(h100, p).Tiling] = true
+			}
+			if len(seen) > 36 {
+				t.Errorf("%v has %d tilings", layer, len(seen))
+			}
 		}
 	}
 }

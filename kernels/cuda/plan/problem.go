@@ -16,7 +16,8 @@ type Problem struct {
 	// GroupBlocks is how many consecutive blocks of 32 k are sure to share their scale, 1 or 4.
 	GroupBlocks int
 	MayUseFP8   bool
-	// DirectX says that a tile of X needs no pre-pass: the decoder takes k in order, and no rows are gathered.
+	// DirectX says that a tile of X needs no pre-pass: the decoder can take k in order, X has the type of the
+	// tensor cores, and no rows are gathered.
 	DirectX bool
 	// Halves says that a tile's rows come from two runs, of gate rows and of up rows.
 	Halves bool

@@ -24,6 +24,7 @@ const (
 // Tiling holds the free choices of a plan: see gemm.cu.
 type Tiling struct {
 	WGMMA, FP8, Resident bool
+	InOrder              bool // the consumers bring FP4 codes into X's order of k, so that X needs no pre-pass
 	Tokens, RowWarps     int
 	LaneRows, CTAsInSM   int
 	Partition
@@ -73,6 +74,8 @@ func (t Tiling) String() string {
 		source = "resident"
 	} else if t.StreamK {
 		source = "stream-k"
+	} else if t.InOrder {
+		source = "in-order"
 	}
 	return fmt.Sprintf("%s %s tile=%dx%d warps=%dx%d split=%d persm=%d",
 		instruction, source, t.Tokens, t.Rows(), t.RowWarps, t.KWarps, t.Split, t.CTAsInSM)
@@ -121,7 +124,9 @@ func (t *Tiling) sensible() bool {
 		t.Resident && (t.Tokens > 32 || t.StreamK),
 		t.Tokens == 1 && !t.Resident,
 		t.StreamK && (t.Tokens < 48 || t.WGMMA && (t.Tokens < 128 || t.Rows() != 128) || !t.Persistent()),
-		t.FP8 && (t.CTAsInSM > 1 || t.KWarps > 1):
+		t.FP8 && (t.CTAsInSM > 1 || t.KWarps > 1),
+		// Only wide tiles of tokens leave the issue slots that reordering takes.
+		t.InOrder && (t.Tokens < 144 || t.RowWarps != 8 || t.FP8 || t.StreamK):
 		return false
 	}
 	return true
@@ -155,9 +160,9 @@ var Tilings = sync.OnceValue(func() (all []Tiling) {
 		for _, tokens := range instruction.tokens {
 			for _, w := range warps {
 				for _, split := range []int{1, 2, 3, 4, 6, MaxSplit} {
-					for options := range 8 {
+					for options := range 16 {
 						t := Tiling{
-							WGMMA: instruction.wgmma, FP8: instruction.fp8, Resident: options&2 != 0,
+							WGMMA: instruction.wgmma, FP8: instruction.fp8, Resident: options&2 != 0, InOrder: options&8 != 0,
 							Tokens: tokens, RowWarps: w[0], LaneRows: instruction.laneRows, CTAsInSM: 1 + options&1,
 							Partition: Partition{KWarps: w[1], Split: split, StreamK: options&4 != 0},
 						}

@@ -12,7 +12,7 @@ import (
 
 var (
 	denseOps    = []string{"mxfp4", "fused", "nvfp4", "awq", "fused-fp8"}
-	denseLayers = [][2]int{{4096, 4096}, {14336, 4096}, {4096, 14336}, {1024, 4096}, {2880, 512}, {7168, 2048}, {2112, 7168}, {10240, 8192}, {28672, 4096}}
+	denseLayers = [][2]int{{4096, 4096}, {14336, 4096}, {4096, 14336}, {1024, 4096}, {2048, 3072}, {2880, 512}, {7168, 2048}, {2112, 7168}, {10240, 8192}, {28672, 4096}}
 	denseM      = []int{1, 8, 16, 32, 64, 128, 192, 256, 512, 1024, 4096}
 
 	expertOps = []string{"mxfp4", "nvfp4", "awq"}
@@ -101,5 +101,6 @@ func propose(out io.Writer, experts bool, count, turn int) {
 }
 
 func sameKind(a, b plan.Tiling) bool {
-	return a.WGMMA == b.WGMMA && a.Resident == b.Resident && a.Tokens == b.Tokens && a.Persistent() == b.Persistent()
+	return a.WGMMA == b.WGMMA && a.Resident == b.Resident && a.InOrder == b.InOrder &&
+		a.Tokens == b.Tokens && a.Persistent() == b.Persistent()
 }

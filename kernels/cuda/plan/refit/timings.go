@@ -38,6 +38,7 @@ func (j job) problems() []plan.Problem {
 			p.Format = format
 		}
 	}
+	p.DirectX = !p.Routed() && p.Format.String() == j.op && (p.Format != quant.NVFP4 || p.K%256 == 0)
 	products := []plan.Problem{p}
 	if p.Routed() {
 		products = append(products, p)

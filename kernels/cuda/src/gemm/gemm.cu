@@ -109,8 +109,8 @@ INLINE void consume(const Product& p, const Shared& shared, const Consumer& me) 
 extern "C" __global__ void __launch_bounds__(PRODUCERS + CONSUMERS, CTAS_IN_SM) gemm(const __grid_constant__ Params p) {
   if constexpr (ROUTED && !ROUTING_IS_SETTLED) awaitEarlierKernels();
   // Beside the prepared wgmma plans there is seldom room for a CTA of the next kernel. Admitted early, its CTAs would
-  // crowd into the few idle SMs: a pre-pass took 2 to 3 us longer on an H200.
-  if constexpr (!BULK_X) admitNextKernel();
+  // crowd into the few idle SMs: a pre-pass took 2 to 3 us longer on an H200. Direct plans gain up to 1 us by it.
+  if constexpr (!BULK_X || DIRECT_X) admitNextKernel();
   // A kernel that ended without waiting would let later ones overtake the one before it.
   if (Scheduler{p}.idle()) return awaitEarlierKernels();
   Shared shared(p);

@@ -12,7 +12,7 @@
 #include "gemm/schedule/token_tile.cuh"
 
 constexpr int SPAN = 128;
-constexpr bool FP8 = Variant::FP8, K_IN_ORDER = Variant::kInOrder;
+constexpr bool FP8 = Variant::FP8, K_IN_ORDER = Variant::KInOrder;
 constexpr int X_HALF_BYTES = TOKENS * 128, X_SPAN_BYTES = (FP8 ? 1 : 2) * X_HALF_BYTES;
 
 INLINE u32 chunkOffset(u32 token, u32 chunk) {

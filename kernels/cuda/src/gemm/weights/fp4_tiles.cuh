@@ -1,7 +1,7 @@
 // A stage of MXFP4 or NVFP4 weights: how the producers copy it, and how a lane reads its blocks.
 // Here a block is 32 k, or 16 bytes, in both formats. A lane's lines are consecutive.
 #pragma once
-#include "gemm/tiling.cuh"
+#include "gemm/weights/fp4_order.cuh"
 
 constexpr int W_FORMAT = Variant::wFormat, W_LAYOUT = Variant::wLayout, W_SCALE_LAYOUT = Variant::wScaleLayout;
 constexpr int SCALES_IN_BLOCK = 32 / BLOCK<W_FORMAT>;
@@ -178,8 +178,9 @@ struct FP4Reader : WeightsBase {
   u32 codeOffsets[LANE_ROWS], scaleOffsets[LANE_ROWS];
   u32 codes[LANE_ROWS][4];  // [line][octet]
   u32 scales[LANE_ROWS];
+  CodeOrder order;
 
-  INLINE FP4Reader(const Operand& w, const Consumer& me) {
+  INLINE FP4Reader(const Operand& w, const Consumer& me) : order(me) {
     auto row = [&](int r) { return rowOfLine(WARP_ROWS * me.rowWarp + LANE_ROWS * me.g, ROWS) + rowOfLine(r, ROWS); };
     for_unrolled (int r = 0; r < LANE_ROWS; r++) codeOffsets[r] = kept(CodeTile::offset(row(r), 4 * me.kWarp + me.t));
     for_unrolled (int r = 0; r < (SCALE_WINDOWS ? LANE_ROWS : 1); r++)
@@ -194,5 +195,6 @@ struct FP4Reader : WeightsBase {
                                                             : place + skipped + scaleOffsets[0] +
                                                                   ScaleTile::offset(rowOfLine(r, ROWS), 0, 0));
     for_unrolled (int r = 0; r < LANE_ROWS; r++) loadShared(codes[r], place + codeOffsets[r]);
+    if constexpr (K_IN_ORDER) order.apply(codes, place);
   }
 };

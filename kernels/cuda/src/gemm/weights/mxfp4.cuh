@@ -17,6 +17,7 @@ struct Weights : MXFP4Reader<0x80, 0> {
   }
 
   template <bool UNUSUAL> INLINE Octet decode(int row, int octet) const {
-    return scaled<BF16>(UNUSUAL ? decodeCodes(codes[row][octet]) : unpackCodes<BF16>(codes[row][octet]), factors[row]);
+    Octet values = UNUSUAL ? decodeCodes(codes[row][octet]) : unpackCodes<BF16>(codes[row][octet]);
+    return scaled<BF16>(values, CodeOrder::scalesOf(octet, factors[row]));
   }
 };

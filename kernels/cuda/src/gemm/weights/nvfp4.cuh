@@ -12,6 +12,10 @@ struct Weights : FP4Reader {
   }
 
   template <bool> INLINE Octet decode(int row, int octet) const {
-    return scaled<MMA_TYPE>(unpackCodes<MMA_TYPE>(codes[row][octet]), spread(scales[row], octet / 2));
+    Octet v = unpackCodes<MMA_TYPE>(codes[row][octet]);
+    u32 both = CodeOrder::scalesOf(octet, scales[row]);
+    for_unrolled (int p = 0; p < 4; p++)
+      v.pair[p] = mul2<MMA_TYPE>(v.pair[p], spread(both, (K_IN_ORDER ? p : octet) / 2));
+    return v;
   }
 };
