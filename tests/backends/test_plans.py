@@ -1,5 +1,6 @@
 """The CUDA GEMM with its plan forced: each choice of the planner, on ragged shapes and extreme scales."""
 
+import dataclasses
 import functools
 import random
 import re
@@ -23,7 +24,9 @@ KINDS = {
     "nvfp4": (torch.float16, {"format": "nvfp4"}),
     "nvfp4_shuffled": (torch.bfloat16, {"format": "nvfp4", "shuffled": True}),
     "awq": (torch.bfloat16, {"format": "awq", "group_size": 32}),
+    "awq_128": (torch.float16, {"format": "awq"}),  # which takes k in order
 }
+PRODUCTS = BY_NAME | {"awq_128": dataclasses.replace(BY_NAME["awq"], group=128)}
 W4A4 = ("a16wfp4_preshuffle", "a4w4", "afp4wfp4")
 
 
@@ -40,7 +43,7 @@ def suits(tiling, kind):
         return kind in W4A4
     if f["source"] == "in-order":
         return kind.startswith("nvfp4")  # test_delivery.py has MXFP4, in bf16
-    return kind != "awq" or f["rowwarps"] != 12
+    return "awq" not in kind or f["rowwarps"] != 12
 
 
 @functools.cache
@@ -86,13 +89,14 @@ def fits_on_paper(tiling):
 def shape_for(tiling, kind):
     """(M, N, K) that end within a tile and a stage, and where possible go round the ring and through the tiles."""
     f = fields(tiling)
-    m, n = 2 * f["tokens"] + 3, 2 * f["rows"] + (32 if kind == "awq" else 16)
+    m, n = 2 * f["tokens"] + 3, 2 * f["rows"] + (32 if "awq" in kind else 16)
     if f["source"] != "resident" and f["kwarps"] * f["split"] == 1:
         m, n = m + 7 * f["tokens"], n + 30 * f["rows"]
     dtype, options = KINDS[kind]
+    any_k = kind != "awq_128" and f["source"] != "in-order"
     for stages in (19, 9, 3, 1):
         # 64 more leaves plain scales unaligned; 256 more lets them be copied.
-        k = min(stages * f["split"], 40) * f["kwarps"] * 128 + (64 if f["split"] % 2 else 256)
+        k = min(stages * f["split"], 40) * f["kwarps"] * 128 + (64 if f["split"] % 2 and any_k else 256)
         try:
             _plans.describe(m, n, k, dtype=dtype, precision="fp8", **options)
         except RuntimeError:
@@ -110,7 +114,7 @@ def weights_at_every_scale(n, k, x_scale):
 
 
 def check(tiling, kind):
-    product, dtype = BY_NAME[kind], KINDS[kind][0]
+    product, dtype = PRODUCTS[kind], KINDS[kind][0]
     fp8 = "fp8" in tiling
     run = functools.partial(product.function, precision="fp8") if fp8 else product.function
     with _plans.forced(tiling):

@@ -21,6 +21,7 @@ class Product:
     activations: str  # "packed" by the caller, "quantized" by the function, or "dense"
     format: str = "mxfp4"
     out: str | None = None  # the keyword for an output tensor
+    group: int = 32  # of AWQ
 
     @property
     def n_multiple(self):
@@ -44,7 +45,7 @@ class Product:
             x = tensors["x"] = ref.decode_mxfp4(*x).bfloat16() if isinstance(x, tuple) else x
             x64 = x.double() if self.activations == "dense" else ref.decode_mxfp4(*ref.quantize_mxfp4(x))
         if self.format == "awq":
-            tensors["w"], tensors["ws"], tensors["wz"] = packed = ref.quantize_awq(w, 32, x.dtype)
+            tensors["w"], tensors["ws"], tensors["wz"] = packed = ref.quantize_awq(w, self.group, x.dtype)
             w64 = ref.decode_awq(*packed).T
         elif self.format == "nvfp4":
             q, scale, tensors["global"] = ref.quantize_nvfp4(w)
