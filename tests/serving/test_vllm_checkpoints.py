@@ -86,6 +86,12 @@ def test_an_output_layer_that_was_tied(tmp_path):
     serves(tmp_path, DENSE | {"lm_head": LINEAR})
 
 
+def test_a_tied_output_layer_is_not_left_in_floats_in_silence(tmp_path):
+    engines.model(tie_word_embeddings=True).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="quantize --head"):
+        serves(tmp_path, DENSE, additional_config={"aiter_go": {"head": True}})
+
+
 @pytest.mark.cuda  # vLLM's wheel has its FP8 kernels for no CPU
 def test_layers_in_fp8_are_left_to_vllm(tmp_path):
     def fp8(weight):

@@ -140,6 +140,11 @@ def _quantized(folder: Folder, dtype: torch.dtype, **options: Any) -> Checkpoint
         model = model_class(config).to(dtype)
     with torch.device("cpu"):
         loader.prepare(model)
+    if loader.plan and loader.plan.tied_heads:
+        raise ValueError(
+            f"{folder.name} ties its output layer to its embedding, so head cannot pack it as it loads: "
+            "serve what `python -m aiter_go quantize --head` writes"
+        )
     sizes = {
         name: (layer.out_features, layer.in_features) for name, layer in model.named_modules() if name in loader.layers
     }
