@@ -86,6 +86,14 @@ def test_the_benchmarks_models_run(tmp_path):
         engines.check(engines.sample(llm), engines.reference(tmp_path))
 
 
+def test_the_benchmarks_float_models_get_weights_in_the_engine(tmp_path):
+    random_models.write(random_models.SHAPES["toy"], "bf16", tmp_path)
+    with engines.engine(tmp_path, quantization=None, load_format="dummy") as llm:
+        llm.apply_model(random_models.randomize)
+        (deviations,) = llm.apply_model(lambda model: {round(p.float().std().item(), 2) for p in model.parameters()})
+        assert sorted(deviations) == pytest.approx([0, 0.02, 100], rel=0.05)
+
+
 @pytest.mark.cuda
 def test_bench_vllm():
     command = [sys.executable, "-m", "aiter_go", "bench-vllm", "toy", "--together", "--repeats=1"]

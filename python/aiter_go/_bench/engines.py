@@ -9,6 +9,9 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from aiter_go._bench.random_models import randomize
+from aiter_go._checkpoints.files import INDEX
+
 BATCHES = (1, 16, 64)
 COLUMNS = (*(f"batch {batch}" for batch in BATCHES), "prefill")
 
@@ -79,7 +82,11 @@ def _serve(
         "kv_cache_memory_bytes": 5 << 28,
         "gpu_memory_utilization": 0.02,
     }
-    llm = LLM(str(folder), quantization=quantization, **defaults | options)
+    if (folder / INDEX).exists():
+        llm = LLM(str(folder), quantization=quantization, **defaults | options)
+    else:
+        llm = LLM(str(folder), load_format="dummy", **defaults | options)
+        llm.apply_model(randomize)
     _speeds(llm, load._replace(generated=4, repeats=1))
     pipe.send(llm.apply_model(_methods)[0])
     pipe.recv()

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 import aiter_go
-from aiter_go._bench import check, timing
+from aiter_go._bench import check, random_models, timing
 from aiter_go._bench.cases import DTYPES, Case, Measurement
 
 Shape = tuple[int, ...]  # texts in the batch, tokens of each prompt, new tokens of each
@@ -19,26 +19,7 @@ OPS = ("mxfp4", "nvfp4", "awq", "fused")
 # In W4A4, it moves some activations by a whole code. Unrelated logits would have an error of 1.4.
 TOLERANCE, TOLERANCE_W4A4 = 0.2, 1.0
 JUDGED_TOKENS = 4
-
-
-def _config(kind: str, blocks: int, hidden: int, heads: tuple[int, int, int], vocabulary: int, **more: int) -> Any:
-    names = "num_attention_heads", "num_key_value_heads", "head_dim"
-    sizes = {"num_hidden_layers": blocks, "hidden_size": hidden, "vocab_size": vocabulary}
-    return {
-        "model_type": kind,
-        "max_position_embeddings": 131072,
-        **sizes,
-        **dict(zip(names, heads, strict=True)),
-        **more,
-    }
-
-
-CONFIGS = {
-    "model": _config("llama", 32, 4096, (32, 8, 128), 128256, intermediate_size=14336),
-    "model-gpt-oss": _config("gpt_oss", 24, 2880, (64, 8, 64), 201088, intermediate_size=2880, num_local_experts=32),
-    "model-qwen3-moe": _config("qwen3_moe", 48, 2048, (32, 4, 128), 151936, moe_intermediate_size=768, num_experts=128),
-    "model-toy": _config("llama", 3, 256, (4, 2, 64), 128, intermediate_size=512),
-}
+SETS = {"model": "llama-3-8b", "model-gpt-oss": "gpt-oss-20b", "model-qwen3-moe": "qwen3-30b-a3b", "model-toy": "toy"}
 
 
 def shapes(name: str, tokens: tuple[int, ...]) -> tuple[Shape, ...]:
@@ -53,8 +34,7 @@ def build(name: str, device: torch.device, dtype: str) -> Any:
     """With random weights, and no token that ends a text."""
     import transformers
 
-    special: dict[str, Any] = {"bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
-    config = transformers.AutoConfig.for_model(**CONFIGS[name], **special)
+    config = random_models.SHAPES[SETS[name]].config(bos_token_id=None, eos_token_id=None, pad_token_id=None)
     with device:
         return transformers.AutoModelForCausalLM.from_config(config, dtype=DTYPES[dtype]).eval()
 

@@ -11,13 +11,21 @@ import aiter_go
 from aiter_go._checkpoints.files import CONFIG, INDEX, WEIGHTS
 
 FLOAT = "bf16"
+# Random blocks make all tokens alike, which would then choose the same experts. Large embeddings outweigh them.
+EMBEDDING_DEVIATION = 100
 
 
 class Shape(NamedTuple):
     model_type: str
-    config: dict[str, Any]
+    sizes: dict[str, Any]
     format: str  # the default
     skip: tuple[str, ...] = ()  # what its published checkpoint leaves in floats
+
+    def config(self, **changes: Any) -> Any:
+        from transformers import AutoConfig
+
+        common = {"max_position_embeddings": 131072, "tie_word_embeddings": False}
+        return AutoConfig.for_model(self.model_type, **self.sizes | common | changes)
 
 
 def _sizes(blocks: int, hidden: int, heads: int, kv_heads: int, head: int, vocabulary: int) -> dict[str, Any]:
@@ -50,10 +58,15 @@ _FIRST_BLOCK = ".layers.0."
 
 
 def write(shape: Shape, format: str, folder: Path) -> None:
-    """Quantizes one block, and stores it under the name of each."""
+    """Quantizes one block, and stores it under the name of each. Floats get only a config: see `randomize`."""
     from safetensors.torch import load_file, save_file
 
-    blocks = range(shape.config["num_hidden_layers"])
+    if format == FLOAT:
+        from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CLASSES
+
+        shape.config(architectures=[CLASSES[shape.model_type]], dtype="bfloat16").save_pretrained(folder)
+        return
+    blocks = range(shape.sizes["num_hidden_layers"])
     with tempfile.TemporaryDirectory(dir=folder) as short:
         _save_one_block(shape, format, short)
         config = json.loads(Path(short, CONFIG).read_bytes())
@@ -66,7 +79,7 @@ def write(shape: Shape, format: str, folder: Path) -> None:
     index = {name: file for file, shard in zip(files, shards, strict=True) for name in shard}
     (folder / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": index}))
 
-    whole = _config(shape, len(blocks)).to_dict()
+    whole = shape.config().to_dict()
     config |= {key: whole[key] for key in ("num_hidden_layers", "layer_types") if key in config}
     settings = config.get("quantization_config", {})
     for key in [key for key, value in settings.items() if isinstance(value, list)]:
@@ -74,15 +87,17 @@ def write(shape: Shape, format: str, folder: Path) -> None:
     (folder / CONFIG).write_text(json.dumps(config))
 
 
+def randomize(model: torch.nn.Module) -> None:
+    """Gives an engine's float model weights like the checkpoints', which spares writing and reading up to 61 GB."""
+    for name, parameter in model.named_parameters():
+        if "norm" in name:
+            torch.nn.init.ones_(parameter)
+        else:
+            torch.nn.init.normal_(parameter, std=EMBEDDING_DEVIATION if "embed" in name else 0.02)
+
+
 def _in_block(name: str, block: int) -> str:
     return name.replace(_FIRST_BLOCK, f".layers.{block}.")
-
-
-def _config(shape: Shape, blocks: int) -> Any:
-    from transformers import AutoConfig
-
-    options = {"num_hidden_layers": blocks, "max_position_embeddings": 131072, "tie_word_embeddings": False}
-    return AutoConfig.for_model(shape.model_type, **shape.config | options)
 
 
 def _save_one_block(shape: Shape, format: str, folder: str) -> None:
@@ -91,10 +106,6 @@ def _save_one_block(shape: Shape, format: str, folder: str) -> None:
     transformers.logging.disable_progress_bar()
     torch.manual_seed(0)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
-        model = transformers.AutoModelForCausalLM.from_config(_config(shape, 1), dtype=torch.bfloat16)
-    # Random blocks make all tokens alike, which would then choose the same experts. Large embeddings outweigh them.
-    torch.nn.init.normal_(model.get_input_embeddings().weight, std=100)
-    if format == FLOAT:
-        model.save_pretrained(folder)
-    else:
-        aiter_go.save_pretrained(aiter_go.quantize_model(model, format, skip=shape.skip, verbose=False), folder)
+        model = transformers.AutoModelForCausalLM.from_config(shape.config(num_hidden_layers=1), dtype=torch.bfloat16)
+    torch.nn.init.normal_(model.get_input_embeddings().weight, std=EMBEDDING_DEVIATION)
+    aiter_go.save_pretrained(aiter_go.quantize_model(model, format, skip=shape.skip, verbose=False), folder)

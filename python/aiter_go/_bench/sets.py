@@ -68,7 +68,7 @@ SETS = {
 }
 _OWN_OPS = {"quantize": QUANTIZERS, "gemv": ("nvfp4_gemv",), "awq-dequantize": ("awq_dequantize",)}
 _DEFAULT_OPS = {**_OWN_OPS, "demo": ("fused", "a4w4"), "cpu": ("fused", "mxfp4", "nvfp4", "awq")}
-_DEFAULT_OPS |= dict.fromkeys(model.CONFIGS, ("mxfp4",))
+_DEFAULT_OPS |= dict.fromkeys(model.SETS, ("mxfp4",))
 _ROUTINGS = {"experts": "uniform", "experts-skewed": "skewed", "experts-contest": "shared"}
 _DEFAULT_OPS |= dict.fromkeys(("experts", "experts-skewed"), ("mxfp4", "nvfp4", "awq"))
 
@@ -91,7 +91,7 @@ class Selection:
             raise ValueError(f"{name!r} is neither M,N,K (three positive integers) nor a set: {', '.join(SETS)}")
         default = _DEFAULT_OPS.get(name, ("fused",))
         ops = listed.split(",") if listed else default if name in _OWN_OPS else self.ops or default
-        known = model.OPS if name in model.CONFIGS else _OWN_OPS.get(name, operations.NAMES)
+        known = model.OPS if name in model.SETS else _OWN_OPS.get(name, operations.NAMES)
         if name in _ROUTINGS:
             known = tuple(mixtures.OPERATIONS)
         for op in ops:
@@ -129,7 +129,7 @@ class Selection:
                 yield from (OneColdCall(op, shape, *where) for shape in CONTEST)
             case "first-call":
                 yield from (FirstCall(op, shape, *where, FIRST_CALL) for shape in FIRST_CALL)
-            case _ if name in model.CONFIGS:
+            case _ if name in model.SETS:
                 texts = model.shapes(name, tuple(self.ms))
                 yield from (model.Generation(op, shape, *where, name, texts) for shape in texts)
             case "cpu":
