@@ -7,13 +7,15 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from torch import nn
+from torch.nn.functional import pad
 
 import aiter_go
 from aiter_go._cli import main
-from aiter_go._formats import FORMATS
+from aiter_go._formats import FORMATS, Scheme
 from aiter_go._nn import mixtures
 from aiter_go._nn.stacked import StackedExperts
 from aiter_go._quantize import solver
+from aiter_go._quantize.rounding import Rounder
 
 transformers = pytest.importorskip("transformers")
 import tiny  # noqa: E402
@@ -79,6 +81,38 @@ def test_each_method_loses_less_than_the_one_before(device, format):
     nearest, search, gptq = (tiny.distance(model(x[512:]), floats(x[512:])) for model in models)
     assert gptq < 0.8 * search
     assert search < nearest * (1.02 if format == "mxfp4" else 0.95)  # its scales are too coarse to gain much
+
+
+@pytest.mark.parametrize(("inputs", "group_size"), [(128, 128), (96, 32), (40, 32)])
+def test_the_search_of_int4_counts_the_error_in_the_mean_output(device, inputs, group_size):
+    weights, means, variances = torch.randn(inputs, 72), torch.randn(inputs), torch.rand(inputs)
+    rounder = Rounder(Scheme("awq", group_size=group_size), torch.float16, None)
+    operands = [x.to(device) for x in (weights, variances + means.square(), means)]
+
+    def blocks(x):
+        return pad(x.double().view(inputs, -1), (0, 0, 0, -inputs % group_size)).unflatten(0, (-1, group_size))
+
+    def losses(rounded):
+        levels, steps, zeros = (x.cpu().double() for x in rounded[:3])
+        levels, steps, zeros = levels.unflatten(0, (-1, group_size)), steps[:, None], zeros[:, None]
+        errors = blocks(weights) - levels * steps
+        least = blocks(weights) - (blocks(weights) / steps).round().clamp(-zeros, 15 - zeros) * steps
+        torch.testing.assert_close(errors.abs(), least.abs(), rtol=0, atol=1e-5)  # no error is fed back
+        return (blocks(variances) * errors.square()).sum(1) + (blocks(means) * errors).sum(1).square()
+
+    rounded = rounder.search_with_means(*operands)
+    torch.testing.assert_close(rounded.losses.cpu().double(), losses(rounded), rtol=1e-4, atol=0)
+    assert (losses(rounded) <= 1.0001 * losses(rounder.search(*operands[:2]))).all()
+
+
+@torch.no_grad()
+def test_the_search_of_int4_keeps_the_mean_output(device):
+    """By the inputs' squares alone, its error is as large as that of rounding to nearest."""
+    floats = nn.Sequential(nn.Linear(256, 256, bias=False)).to(device)
+    x = (torch.randn(1024, 256) + torch.randn(256).sign()).to(device)
+    models = quantized(floats, "awq", method="nearest"), quantized(floats, "awq", method="search", data=x.split(200))
+    nearest, search = (tiny.distance(model(x).mean(0), floats(x).mean(0)) for model in models)
+    assert search < 0.3 * nearest
 
 
 @pytest.mark.parametrize(

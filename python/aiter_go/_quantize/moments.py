@@ -13,9 +13,10 @@ Group = tuple[str, ...]  # layers that read the same inputs
 
 @dataclass
 class Moments:
-    """Of rows of K inputs: each channel's largest magnitude and sum of squares, and if asked for, the Hessian."""
+    """Of rows of K inputs: each channel's largest magnitude, sum and sum of squares, and if asked for, the Hessian."""
 
     largest: Tensor
+    sums: Tensor
     squares: Tensor
     count: int = 0
     _products: Tensor | None = None
@@ -24,6 +25,7 @@ class Moments:
     def add(self, rows: Tensor, with_hessian: bool) -> None:
         self.count += len(rows)
         self.largest = torch.maximum(self.largest, rows.abs().amax(0))
+        self.sums = self.sums + rows.sum(0, dtype=torch.float32)
         self.squares = self.squares + torch.linalg.vector_norm(rows, dim=0, dtype=torch.float32).square()
         if with_hessian:
             self._rows.append(rows)
@@ -46,7 +48,7 @@ class Moments:
     def __add__(self, other: "Moments") -> "Moments":
         products = self.hessian() + other.hessian() if self._rows or self._products is not None else None
         largest, count = torch.maximum(self.largest, other.largest), self.count + other.count
-        return Moments(largest, self.squares + other.squares, count, products)
+        return Moments(largest, self.sums + other.sums, self.squares + other.squares, count, products)
 
 
 class Observer:
@@ -107,7 +109,7 @@ class Observer:
             (_, _, names, rows), self.latest = self.latest, None
             zeros = rows.new_zeros(rows.shape[1], dtype=torch.float32)
             with torch.autocast(rows.device.type, enabled=False):
-                self.moments.setdefault(tuple(names), Moments(zeros, zeros)).add(rows, self.with_hessians)
+                self.moments.setdefault(tuple(names), Moments(zeros, zeros, zeros)).add(rows, self.with_hessians)
 
 
 def first_input(args: Any, kwargs: Any) -> Tensor:

@@ -1,6 +1,6 @@
 """The matrix algebra around the operator `round_blocks`. Weights are transposed here, [K, N], and in fp32."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -11,6 +11,7 @@ from aiter_go import _ops
 from aiter_go._formats import Scheme
 
 _PANEL = 512  # inputs whose targets are brought up to date by one product
+_FAINT = 2.0**-20  # times a block's error in the mean output is far less than half a step
 
 
 class Rounded(NamedTuple):
@@ -65,6 +66,33 @@ class Rounder:
     def search(self, weights: Tensor, importance: Tensor) -> Rounded:
         """Rounds to nearest, under the scale that gives each block the least weighted error."""
         return self._round(self._padded(weights), pad(importance, (0, -len(weights) % self.scheme.block)), None)
+
+    def search_with_means(self, weights: Tensor, importance: Tensor, means: Tensor) -> Rounded:
+        """As `search`, for inputs with these `means`, whose squares are a part of `importance`.
+
+        What the means make of a block's errors e adds up before it is squared, so the loss is
+
+            (importance - means^2) @ e^2 + (means @ e)^2
+
+        For the last term each block gets one more weight, a zero, which every grid holds. It alone has feedback, and
+        so little that it stays at level 0: it misses its target by `_FAINT * means @ e`. That needs a format whose
+        blocks may have any size; the others get `search`.
+        """
+        if self.scheme.spec.block is not None:
+            return self.search(weights, importance)
+        block = self.scheme.block
+
+        def in_blocks(x: Tensor) -> Tensor:
+            return self._padded(x.reshape(len(x), -1)).unflatten(0, (-1, block))
+
+        def lengthened(x: Tensor, last: float) -> Tensor:
+            return pad(in_blocks(x), (0, 0, 0, 1), value=last).flatten(0, 1)
+
+        variances = lengthened((importance - means.square()).clamp(min=0), _FAINT**-2).flatten()
+        feedback = pad(_FAINT * in_blocks(means).mT, (0, 1, block, 0)).flatten(0, 1).contiguous()
+        longer = replace(self, scheme=replace(self.scheme, group_size=block + 1))
+        rounded = longer._round(lengthened(weights, 0), variances, feedback)
+        return rounded._replace(levels=rounded.levels.unflatten(0, (-1, block + 1))[:, :block].flatten(0, 1))
 
     def gptq(self, weights: Tensor, factors: Factors) -> Rounded:
         block, shifts = self.scheme.block, factors.shifts

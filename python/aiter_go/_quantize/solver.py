@@ -113,7 +113,8 @@ class Solver:
         if factors is not None:
             rounded = rounder.gptq(weights, factors)
         elif seen is not None:
-            rounded = rounder.search(weights, _importance(seen) / self.input_scales.get(group[0], 1) ** 2)
+            scales = self.input_scales.get(group[0], 1)
+            rounded = rounder.search_with_means(weights, _importance(seen) / scales**2, _means(seen) / scales)
         else:
             rounded = rounder.search(weights, weights.new_ones(len(weights)))
         for name, *parts in zip(group, *(part.split(outputs, 1) for part in rounded[:3]), strict=True):
@@ -153,3 +154,8 @@ class Solver:
 
 def _importance(seen: Moments) -> Tensor:
     return seen.squares / seen.squares.mean() + (_FLOOR + 1 / seen.count)
+
+
+def _means(seen: Moments) -> Tensor:
+    """In the unit whose square is that of `_importance`."""
+    return seen.sums / seen.squares.mean().sqrt() / seen.count**0.5
