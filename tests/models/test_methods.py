@@ -14,7 +14,7 @@ from aiter_go._cli import main
 from aiter_go._formats import FORMATS, Scheme
 from aiter_go._nn import mixtures
 from aiter_go._nn.stacked import StackedExperts
-from aiter_go._quantize import solver
+from aiter_go._quantize import samples, solver
 from aiter_go._quantize.rounding import Rounder
 
 transformers = pytest.importorskip("transformers")
@@ -219,6 +219,20 @@ def test_own_text_is_seeded_and_leaves_no_trace(device):
     assert {parameter.dtype for parameter in model.parameters()} == {torch.float16}
     torch.manual_seed(5)
     assert_same_state(quantized(floats, head=True), model)
+
+
+@pytest.mark.parametrize("head", [False, True])
+@torch.no_grad()
+def test_own_text_follows_the_float_head(device, head, monkeypatch):
+    """As in GPT-2, the head reads a large constant, on which small differences of its weights decide the token."""
+    floats, written, original = uneven("gpt2", tie_word_embeddings=False).to(device), [], samples._of_tokens
+    floats.transformer.ln_f.weight.zero_()
+    floats.transformer.ln_f.bias.fill_(100)
+    floats.lm_head.weight.fill_(1)[7, 0] = 1.25
+    floats.lm_head.weight[:, 1] = 16  # in 4 bits, no difference is left beside this
+    monkeypatch.setattr(samples, "_of_tokens", lambda rows: written.append(rows) or original(rows))
+    quantized(floats, method="search", head=head)
+    assert (written[0][:, 2:] == 7).all()
 
 
 class Tangle(nn.Module):

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from aiter_go._formats import Packed, Scheme
 from aiter_go._messages import progress
 from aiter_go._nn.experts import Experts
-from aiter_go._nn.linear import QuantizedLinear, float_weight, is_plain_linear
+from aiter_go._nn.linear import QuantizedLinear, float_weight
 from aiter_go._nn.stacked import StackedExperts, can_stack
 from aiter_go._quantize import text
 from aiter_go._quantize.placement import Call, Members, substituted, tensors_of
@@ -78,7 +78,8 @@ def _of_tokens(rows: Tensor) -> list[Call]:
 def own_text(model: Any, plan: Plan, device: torch.device | None, verbose: bool) -> list[Call]:
     """Samples at temperature 1 from random first tokens, with a fixed seed.
 
-    The model writes with its layers rounded to nearest, so that all of it fits on `device`.
+    The model writes with its layers rounded to nearest, so that all of it fits on `device`. The head stays as it is:
+    with a rounded one, GPT-2 repeats a few rare words.
     """
     generates = getattr(model, "can_generate", lambda: False)() and model.main_input_name == "input_ids"
     if not generates or model.config.is_encoder_decoder:
@@ -101,8 +102,7 @@ def _tokens_wanted(model: nn.Module, plan: Plan) -> int:
 
 
 def _rounded(model: Any, plan: Plan, device: torch.device | None) -> Members:
-    head = model.get_output_embeddings()
-    layers = {model.get_submodule(name) for name in plan.layers} | ({head} if is_plain_linear(head) else set())
+    layers = {model.get_submodule(name) for name in plan.layers} - {model.get_output_embeddings()}
 
     def within(parent: Any) -> Members:
         members: Members = {}
