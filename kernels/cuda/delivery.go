@@ -56,7 +56,7 @@ func deliveryOf(p *plan.Plan, t *task, o *operands) (d delivery) {
 	d.usesTMA, d.directX = true, !p.HasPrePass()
 	// Other activations need more registers than a producer has.
 	xIsLight := o.xAccess >= vector && o.xAccess != access(quant.F32)+vector && o.xScaleLayout != shuffledStrided
-	d.overlapped = p.MayOverlap() && p.HasPrePass() && xIsLight && t.Batches <= 1
+	d.overlapped = p.MayOverlap() && p.HasPrePass() && xIsLight
 	tokenBytes := t.Gate.Columns(p.Rows()) * o.outType.Bytes()
 	out := t.Out
 	oneMap := t.joinBatches(&out, t.strides.out) && (t.Batches <= 1 || t.X.Rows%p.Tokens == 0) // no tile spans two batches

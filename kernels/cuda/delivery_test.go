@@ -36,8 +36,8 @@ func TestDeliveryFollowsTheLayouts(t *testing.T) {
 		"misaligned scales": {nvfp4, func(job *quant.Gemm) { job.W.Scales.RowStride += 8 }, delivery{}},
 		"expanded weights":  {nvfp4, func(job *quant.Gemm) { job.W.Data.RowStride = 0 }, delivery{}},
 		"repeated batches":  {nvfp4, func(job *quant.Gemm) { job.Batches = 2 }, delivery{}},
-		"stacked batches":   {nvfp4, stackTwice, delivery{true, false, false, 256}},
-		"ragged batches":    {nvfp4, func(job *quant.Gemm) { job.X.Rows, job.Out.Rows = 2000, 2000; stackTwice(job) }, delivery{true, false, false, 0}},
+		"stacked batches":   {nvfp4, stackTwice, all},
+		"ragged batches":    {nvfp4, func(job *quant.Gemm) { job.X.Rows, job.Out.Rows = 2000, 2000; stackTwice(job) }, threadsStore},
 		"small AWQ groups":  {awq, func(job *quant.Gemm) { job.W.Group = 64 }, delivery{}},
 	} {
 		job := c.layer.gemm(2048)

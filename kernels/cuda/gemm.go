@@ -159,5 +159,5 @@ func prepare(host backend.Host, p *plan.Plan, o *operands, params *product) erro
 		return run(host, prepareFP8Kernel, variant, launch, params)
 	}
 	ctasInTile := quant.CeilDiv(int(params.headSpans)*p.Tokens*4, 128)
-	return run(host, prepareKernel, variant, ctas(int(params.batches*params.headTiles)*ctasInTile, 128), params)
+	return run(host, prepareKernel, variant, ctas(int(params.headTiles)*ctasInTile, 128), params)
 }

@@ -57,7 +57,7 @@ func (params *product) follow(p *plan.Plan, d delivery) {
 	params.stages, params.spans = uint32(p.Stages), uint32(p.Spans())
 	params.buffers, params.prefetchSpans = uint32(p.Buffers), uint32(p.PrefetchSpans())
 	params.firstRasterGroup, params.rasterGroup = uint32(p.FirstRasterGroup), uint32(p.RasterGroup)
-	params.headTiles, params.headSpans = params.tokenTiles, params.spans
+	params.headTiles, params.headSpans = uint32(p.AllTokenTiles()), params.spans
 	if d.overlapped {
 		params.headTiles, params.headSpans = uint32(p.HeadTiles), uint32(p.HeadSpans)
 	}

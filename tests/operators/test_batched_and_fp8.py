@@ -11,8 +11,8 @@ from aiter_go.ops.triton.gemm.batched.batched_gemm_afp4wfp4 import batched_gemm_
 E4M3 = torch.float8_e4m3fn
 BATCHES = [(1, 1, 1, 32), (3, 1, 130, 1024), (5, 7, 33, 70), (16, 20, 512, 128), (2, 3, 5, 6)]
 FP8_SHAPES = [(1, 256, 2048), (4, 130, 128), (33, 64, 2880), (300, 1024, 512), (3, 5, 14)]
-# These are large enough for tensor maps, with whole and with ragged tiles.
-LARGE_BATCHES = [(8, 1024, 1024, 1024), (7, 1000, 1064, 512)]
+# Large enough for tensor maps, with whole and with ragged tiles. The last two are prepared during the product.
+LARGE_BATCHES = [(8, 1024, 1024, 1024), (7, 1000, 1064, 512), (5, 1000, 2304, 5632), (24, 250, 2048, 512)]
 LARGE_FP8_SHAPES = [(4096, 4096, 1024), (2001, 4104, 512)]
 
 

@@ -161,8 +161,9 @@ func (c *Model) start(p *Plan, problem *Problem, rounds, bytesPerMicrosecond flo
 	case p.FP8:
 		total += c.FP8Scales
 	}
-	head := float64(min(problem.M, p.HeadTiles*p.Tokens)*p.HeadSpans) / float64(p.Spans())
-	rows := head + c.OverlappedShare*(float64(problem.M)-head)
+	allRows := problem.Batches * problem.M
+	head := float64(min(allRows, p.HeadTiles*p.Tokens)*p.HeadSpans) / float64(p.Spans())
+	rows := head + c.OverlappedShare*(float64(allRows)-head)
 	if problem.Routed() {
 		rows = problem.expectedSlots()
 	}

@@ -24,14 +24,14 @@ type Order struct {
 }
 
 func orderOf(p *Plan, n int) Order {
-	first, later := min(p.TokenTiles, quant.CeilDiv(p.CTAs, p.RowTiles)), groupTokens/max(p.Tokens, 128)
+	first, later := min(p.AllTokenTiles(), quant.CeilDiv(p.CTAs, p.RowTiles)), groupTokens/max(p.Tokens, 128)
 	if p.Schedule != Batched {
 		if p.Tokens <= smallTileTokens {
 			later = 1
 		}
 		first = later
 	}
-	o := Order{first, max(first, later), p.TokenTiles, p.Spans()}
+	o := Order{first, max(first, later), p.AllTokenTiles(), p.Spans()}
 	// If all tiles are streamed, the first wave begins anywhere.
 	if !p.MayOverlap() || p.StreamedTiles == p.Tiles || n < leastOverlappedRows {
 		return o

@@ -58,6 +58,9 @@ func (p *Plan) String() string {
 // Spans along K, as padded to whole stages.
 func (p *Plan) Spans() int { return p.Stages * p.KWarps }
 
+// AllTokenTiles are those of all batches.
+func (p *Plan) AllTokenTiles() int { return p.Tiles / p.RowTiles }
+
 // ownStages is the most stages of a tile that one CTA has.
 func (p *Plan) ownStages() int { return quant.CeilDiv(p.Stages, p.Split) }
 
@@ -112,7 +115,7 @@ func (p *Plan) Scratch() (s Scratch) {
 	}
 	s.OverlapCounts = s.TokenFactors
 	if p.MayOverlap() && p.HasPrePass() {
-		s.TokenFactors += 4 * (1 + p.TokenTiles*quant.CeilDiv(p.Stages, PanelSpans))
+		s.TokenFactors += 4 * (1 + p.AllTokenTiles()*quant.CeilDiv(p.Stages, PanelSpans))
 	}
 	s.RowScales, s.Bytes = s.TokenFactors, s.TokenFactors
 	if p.FP8 {
@@ -208,7 +211,7 @@ func (p *Plan) fitMemory(problem *Problem, card *Card) bool {
 		fixedBytes += p.ownStages() * p.XStageBytes
 	} else {
 		bufferBytes += p.XStageBytes
-		p.PreparedBytes = problem.Batches * p.TokenTiles * p.Stages * p.XStageBytes
+		p.PreparedBytes = p.AllTokenTiles() * p.Stages * p.XStageBytes
 	}
 	if p.OwnSplitKSpace {
 		fixedBytes += p.SplitKBytes

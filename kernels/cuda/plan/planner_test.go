@@ -95,6 +95,19 @@ func TestScratchIsSmallBesideTheWeightsUpToM64(t *testing.T) {
 	}
 }
 
+func TestThePrePassOfBatchesCostsWhatAllTheirRowsDo(t *testing.T) {
+	tiling, _ := Named("wgmma prepared tile=128x128 warps=8x1 split=1 persm=1")
+	start := func(batches, m int) float64 {
+		problem := mxfp4(m, 2048, 4096)
+		problem.Batches = batches
+		p, _ := LayOut(tiling, &problem, h100)
+		return Fitted.start(&p, &problem, 1, 1e6)
+	}
+	if batched, tall := start(16, 256), start(1, 16*256); batched != tall {
+		t.Errorf("16 batches take %g us, and their rows in one %g", batched, tall)
+	}
+}
+
 func TestOverridesRefuseWhatTheyDoNotKnow(t *testing.T) {
 	for _, text := range []string{"mma prepared tile=7x7", Tilings()[0].String() + " | " + Tilings()[len(Tilings())-1].String()} {
 		if _, err := ParseOverride(text); err == nil || !strings.Contains(err.Error(), text) {

@@ -22,7 +22,7 @@ struct Product {
   u32 rowTiles, tokenTiles, stages, spans;  // of the whole product, the last as padded to whole stages
   u32 streamedTiles, runStages, longRuns;
   u32 counters;                       // the flags and counts together
-  u32 headTiles, headSpans;           // what the pre-pass prepares
+  u32 headTiles, headSpans;           // what the pre-pass prepares, of allTokenTiles
   u32 firstRasterGroup, rasterGroup;  // in tiles of tokens
   u32 buffers, prefetchSpans;         // of the ring, and of the weights that a CTA asks L2 for at once
   u32 globalRun, globals;             // runs of rows of W take turns among this many global scales
@@ -34,6 +34,8 @@ struct Product {
   u32 slotsInXRow;          // that read the same row of X; 0 if its rows are sorted already
   u32 expertRows, expertK;  // from one group to the next in the stack
 
+  // Batch after batch, as they lie in `prepared`.
+  INLINE u32 allTokenTiles() const { return batches * tokenTiles; }
   INLINE Operand xOf(u32 batch) const {
     return x.advanced(batch * groupStrideBytes.x, batch * groupStrideBytes.xScales, 0);
   }

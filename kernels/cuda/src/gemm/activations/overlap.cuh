@@ -13,7 +13,7 @@ constexpr u32 PANEL_SPANS = 4, JOBS_IN_PANEL = ceilDiv(TOKENS, 8);
 
 INLINE u32 panelsInTile(const Product& p) { return ceilDiv(p.spans, PANEL_SPANS); }
 INLINE u32 panelsInHead(const Product& p) { return p.headTiles * ceilDiv(p.headSpans, PANEL_SPANS); }
-INLINE u32 allPanels(const Product& p) { return p.tokenTiles * panelsInTile(p); }
+INLINE u32 allPanels(const Product& p) { return p.allTokenTiles() * panelsInTile(p); }
 INLINE u32* jobsClaimed(const Product& p) { return p.overlapCounts; }
 INLINE u32* jobsDone(const Product& p, u32 panel) { return p.overlapCounts + 1 + panel; }
 
@@ -23,14 +23,15 @@ INLINE void prepareTheRest(const Product& p) {
   for_rolled (;;) {
     u32 job = uniform(lane == 0 ? atomicAdd(jobsClaimed(p), 1) : 0), panel = panelsInHead(p) + job / JOBS_IN_PANEL;
     if (panel >= allPanels(p)) return;
-    Raster place(p, p.tokenTiles, panel, panelsInTile(p));
-    u32 token = job % JOBS_IN_PANEL * 8 + lane / 4, row = place.tokenTile * TOKENS + token;
+    Raster place(p, p.allTokenTiles(), panel, panelsInTile(p));
+    u32 token = job % JOBS_IN_PANEL * 8 + lane / 4, row = place.tokenTile % p.tokenTiles * TOKENS + token;
     u32 first = place.step * PANEL_SPANS, end = min(first + PANEL_SPANS, p.spans);
     bool wanted = row < p.x.rows;
+    Operand x = p.xOf(place.tokenTile / p.tokenTiles);
     u8* prepared = p.prepared + (u64(place.tokenTile) * p.spans + first) * X_SPAN_BYTES;
     for_rolled (u32 span = first; span < end; span++, prepared += X_SPAN_BYTES) {
       ActivationShare share;
-      share.load(p.x, row, span, wanted);
+      share.load(x, row, span, wanted);
       share.store<true>(token, wanted, [&](u32 offset, uint4 chunk) { *(uint4*)(prepared + offset) = chunk; });
     }
     __syncwarp();

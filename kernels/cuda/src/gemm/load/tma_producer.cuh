@@ -30,7 +30,7 @@ INLINE void requestTiles(const Product& p, const Maps& maps, const Shared& share
   };
   scheduler.forEachFrom(first, [&](const Tile& tile) {
     TileCoord coord(p, tile);
-    Raster place(p, p.tokenTiles, tile.index, p.rowTiles);
+    Raster place(p, p.allTokenTiles(), tile.index, p.rowTiles);
     const u8* x = coord.prepared(p, tile.firstStage);
     for_rolled (u32 stage = tile.firstStage; stage < tile.endStage; stage++, x += X_STAGE_BYTES, at.advance(p)) {
       if constexpr (OVERLAPPED) prepared.await(p, place, stage);

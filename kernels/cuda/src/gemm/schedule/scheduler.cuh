@@ -42,9 +42,8 @@ struct TileCoord : TokenTile {
     if constexpr (PERSISTENT && ROUTED) {
       firstLine = index % p.rowTiles * ROWS, tokenTile = index / p.rowTiles;
     } else if constexpr (PERSISTENT) {
-      batch = index / (p.rowTiles * p.tokenTiles);
-      Raster place(p, p.tokenTiles, index % (p.rowTiles * p.tokenTiles), p.rowTiles);
-      firstLine = place.step * ROWS, tokenTile = place.tokenTile;
+      Raster place(p, p.allTokenTiles(), index, p.rowTiles);
+      firstLine = place.step * ROWS, batch = place.tokenTile / p.tokenTiles, tokenTile = place.tokenTile % p.tokenTiles;
     }
   }
 
@@ -58,11 +57,11 @@ struct TileCoord : TokenTile {
 // Yields a CTA's whole tiles, then its stream-K run, in which CTAs drift too far apart to share operands in L2.
 struct Scheduler {
   const Product& p;
-  u32 tokenTiles = PERSISTENT && ROUTED ? *p.sorted.tileCount : p.tokenTiles;
+  u32 tokenTiles = PERSISTENT && ROUTED ? *p.sorted.tileCount : p.allTokenTiles();
   u32 whole = blockIdx.x, runFirst = STREAM_K ? runStart(p, blockIdx.x) : 0,
       runEnd = STREAM_K ? runStart(p, blockIdx.x + 1) : 0;
 
-  INLINE u32 wholeTiles() const { return p.batches * p.rowTiles * tokenTiles - (STREAM_K ? p.streamedTiles : 0); }
+  INLINE u32 wholeTiles() const { return p.rowTiles * tokenTiles - (STREAM_K ? p.streamedTiles : 0); }
   INLINE bool done() const { return !PERSISTENT || (runEnd == runFirst && whole >= wholeTiles()); }
 
   // Whether the CTA, and so its whole cluster, has no tile at all.
