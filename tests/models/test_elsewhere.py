@@ -80,6 +80,16 @@ def test_mixtures(kind, format, skip, note, tmp_path):
     assert note in notes if note else not notes
 
 
+def test_a_model_of_sentence_transformers(tmp_path):
+    pytest.importorskip("compressed_tensors")
+    model, _, _ = save("bert", tmp_path)
+    with pytest.raises(AttributeError, match="weight"):
+        type(model).from_pretrained(tmp_path).forward(tiny.TOKENS)  # which is how that library calls it
+    (tmp_path / "modules.json").write_text("[]")
+    with pytest.warns(UserWarning, match="sentence-transformers runs it only after"):
+        aiter_go.save_pretrained(aiter_go.from_pretrained(tmp_path), tmp_path / "again")
+
+
 @pytest.mark.parametrize(("layout", "is_read"), [("quark", True), ("compressed-tensors", False)])
 def test_gpt_oss_for_vllm(layout, is_read, tmp_path):
     assert ("vLLM needs our plug-in" not in save("gpt_oss", tmp_path, "mxfp4", layout)[2]) == is_read

@@ -22,10 +22,10 @@ _TOKENIZER = (
     *("tokenizer.model", "spiece.model", "spm.model", "sentencepiece.model", "sentencepiece.bpe.model"),
     *("chat_template.jinja", "additional_chat_templates"),
 )
-_MODULES = "modules.json"  # sentence-transformers' list of what runs after the model, each in a folder
+MODULES = "modules.json"  # sentence-transformers' list of what runs after the model, each in a folder
 _COMPANIONS = (
     *("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json", "chat_template.json"),
-    *("audio_tokenizer_config.json", _MODULES, "sentence_*_config.json", "config_sentence_transformers.json"),
+    *("audio_tokenizer_config.json", MODULES, "sentence_*_config.json", "config_sentence_transformers.json"),
 )
 _ADAPTER = "adapter_config.json"
 _MODULE_FOLDER = "[0-9]*_*"
@@ -39,8 +39,8 @@ def _named(folder: Path, patterns: Iterable[str]) -> set[str]:
 def _companions(folder: Path) -> set[str]:
     """What the model needs beside its tokenizer: processors, and sentence-transformers' modules."""
     names = _named(folder, _COMPANIONS)
-    if _MODULES in names:
-        listed = [module.get("path") for module in read_json(folder / _MODULES, kind=list) if isinstance(module, dict)]
+    if MODULES in names:
+        listed = [module.get("path") for module in read_json(folder / MODULES, kind=list) if isinstance(module, dict)]
         names |= {name for name in _named(folder, [_MODULE_FOLDER]) if name in listed}
     return names
 

@@ -38,6 +38,7 @@ def save(
     require_libraries()
     from transformers import PreTrainedModel
 
+    from aiter_go._integrations.transformers import portability
     from aiter_go._integrations.transformers.quantizer import Quantizer, attach
 
     if not isinstance(model, PreTrainedModel):
@@ -62,6 +63,7 @@ def save(
             tokenizer.save_pretrained(stage)
         if (source := _source(model)) and (whole or not contents.has_own_companions(folder, stage)):
             contents.copy_companions(source, stage)
+    portability.warn_of(portability.obstacles_in(folder, written))
 
 
 def _source(model: Any) -> Path | None:

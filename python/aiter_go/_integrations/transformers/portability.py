@@ -1,12 +1,15 @@
 """Foresees where a checkpoint that aiter_go loads will fail in other programs."""
 
 import copy
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import PreTrainedModel
 
+from aiter_go._checkpoints.contents import MODULES
 from aiter_go._checkpoints.makers import Settings
 from aiter_go._checkpoints.makers.gpt_oss import GptOss
 from aiter_go._checkpoints.makers.quark import Quark
@@ -14,6 +17,18 @@ from aiter_go._integrations.transformers.names import Names
 from aiter_go._nn import float_experts
 from aiter_go._nn.experts import Mixture
 from aiter_go._nn.linear import QuantizedLinear
+
+
+def warn_of(found: Iterable[str]) -> None:
+    for obstacle in found:
+        warnings.warn(f"aiter_go loads this checkpoint, but {obstacle}", stacklevel=3)
+
+
+def obstacles_in(folder: Path, settings: Settings) -> Iterator[str]:
+    """Those that the files beside the model cause."""
+    # compressed-tensors decodes the weights in a hook, which a direct call of `forward` skips.
+    if settings["quant_method"] == "compressed-tensors" and (folder / MODULES).exists():
+        yield "sentence-transformers runs it only after aiter_go.install_in_transformers()"
 
 
 def obstacles(model: Any, settings: Settings) -> Iterator[str]:

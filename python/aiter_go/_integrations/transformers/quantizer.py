@@ -6,7 +6,6 @@ The makers' `quant_method` names are taken there, and stay so: our quantizer has
 
 import dataclasses
 import functools
-import warnings
 from typing import Any
 
 import torch
@@ -85,8 +84,7 @@ class Quantizer(HfQuantizer):
         with mixtures.apart(model, functools.partial(stored_projections, model, Names(model))):
             floats = rearranged.exempt(model, mixtures.names_of(model, PackedModule))
             tensors, config = export(model, self.layout, functools.partial(revert_weight_conversion, model), floats)
-        for obstacle in portability.obstacles(model, config):
-            warnings.warn(f"aiter_go loads this checkpoint, but {obstacle}", stacklevel=2)
+        portability.warn_of(portability.obstacles(model, config))
         model.config.quantization_config = config
         return tensors, {}
 
