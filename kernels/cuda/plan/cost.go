@@ -22,8 +22,9 @@ type Model struct {
 	TransposedWait float64
 	// The tensor cores' time for a span: for each sum of a thread, and for each row of a lane.
 	TensorCoresPerSum, TensorCoresPerLaneRow float64
-	// The time to load a kilobyte into one SM, and what each short row of E4M3 scales adds if threads load it.
-	LoadPerKB, LoadPerScaleRow float64
+	// The time to load a kilobyte into one SM, and what a short row adds if threads load it: one of E4M3 scales, and
+	// one of transposed codes.
+	LoadPerKB, LoadPerScaleRow, LoadPerCodeRow float64
 
 	// The time to read weights, in bytes at the card's peak rate for each weight.
 	BytesPerWeight float64
@@ -113,6 +114,8 @@ func (c *Model) stage(p *Plan, problem *Problem) float64 {
 		waiting -= c.StageWaitSavedByTMA
 	case traits.Transposed && problem.Routed():
 		waiting += c.TransposedWait
+	case traits.Transposed:
+		loads += c.LoadPerCodeRow * float64(p.KWarps*Span)
 	case traits.Scales == quant.E4M3Scales:
 		loads += c.LoadPerScaleRow * float64(p.Rows())
 	}
