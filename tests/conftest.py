@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 pytest.register_assert_rewrite("reference")
+torch.compiler.config.force_cudagraph_gc = True  # an earlier test's graph, freed during a capture, would spoil it
 
 
 @functools.cache

@@ -19,6 +19,7 @@ import aiter_go
 transformers = pytest.importorskip("transformers")
 
 import decoders  # noqa: E402
+import tiny  # noqa: E402
 from aiter_go._integrations.optimize import attention, decoder  # noqa: E402
 from decoders import errors, generate, pair, prompts  # noqa: E402
 
@@ -365,3 +366,22 @@ def test_other_things_than_decoders():
     with pytest.warns(UserWarning, match="ordinary way"):
         fast, plain = pair(transformers.T5ForConditionalGeneration(config).eval())
     assert torch.equal(*(model.generate(torch.tensor([[3, 4]]), max_new_tokens=2) for model in (fast, plain)))
+
+
+@pytest.mark.cuda
+@pytest.mark.filterwarnings("error:aiter_go.optimize")
+def test_an_old_graph_is_not_freed_during_a_capture(monkeypatch):
+    model, begin, old = tiny.model("llama").cuda(), torch.cuda.CUDAGraph.capture_begin, [torch.cuda.CUDAGraph()]
+    with torch.cuda.graph(old[0]):
+        torch.ones(4, device="cuda")
+
+    def begin_amid_garbage(*args, **kwargs):
+        begin(*args, **kwargs)
+        cycle = [*old]
+        cycle.append(cycle)
+        del cycle, old[:]
+        return [[] for _ in range(100_000)]  # enough to start the collector
+
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "capture_begin", begin_amid_garbage)
+    tokens = aiter_go.optimize(model).generate(tiny.TOKENS[:1].cuda(), min_new_tokens=8, max_new_tokens=8)
+    assert not old and tokens.shape[1] == tiny.TOKENS.shape[1] + 8

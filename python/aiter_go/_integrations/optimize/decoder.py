@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 import math
 import warnings
 from collections.abc import Callable, Iterator
@@ -18,6 +19,18 @@ from aiter_go._integrations.optimize import Unsupported, attention, cache, fused
 SHORTEST = 256  # tokens of a cache; attention reads all of it, so it grows only as the text does
 HEADROOM = 64  # new tokens that the first cache of a call has room for
 MAX_GRAPHS = 32
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """To free an old graph, such as a deleted model's, would spoil a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def cache_length(tokens: int) -> int:
@@ -83,7 +96,7 @@ class Step:
 
     def capture(self, pool: Any) -> None:
         graph = torch.cuda.CUDAGraph()
-        with self._aside():  # `torch.cuda.graph` would also collect garbage and empty the allocator's cache
+        with self._aside(), _no_collection():  # `torch.cuda.graph` would also empty the allocator's cache
             graph.capture_begin(pool, capture_error_mode="thread_local")
             try:
                 self.logits = self._forward()
