@@ -18,6 +18,8 @@ OPS = ("mxfp4", "nvfp4", "awq", "fused")
 # Fused kernels round less often than eager code, and a model of random weights magnifies that from block to block.
 # In W4A4, it moves some activations by a whole code. Unrelated logits would have an error of 1.4.
 TOLERANCE, TOLERANCE_W4A4 = 0.2, 1.0
+# Random routers magnify it more. There the error may be this many times that of rounding the embeddings otherwise.
+NOISE_TIMES = 1.5
 JUDGED_TOKENS = 4
 SETS = {"model": "llama-3-8b", "model-gpt-oss": "gpt-oss-20b", "model-qwen3-moe": "qwen3-30b-a3b", "model-toy": "toy"}
 
@@ -107,6 +109,9 @@ class Generation(Case):
         """The logits of the first new tokens against the model's ordinary forward. Other sets judge the products."""
         count = min(self.shape[2], JUDGED_TOKENS)
         result = generate(model, (*self.shape[:2], count), return_dict_in_generate=True, output_logits=True)
-        want = model(result.sequences[:, :-1], logits_to_keep=count).logits
-        error = check.judge_equal(torch.stack(result.logits, 1), want.double()).error
-        return check.Verdict(error < (TOLERANCE_W4A4 if self.op == "fused" else TOLERANCE), error)
+        embedded = model.get_input_embeddings()(result.sequences[:, :-1])
+        nudged = embedded * (1 + torch.finfo(embedded.dtype).eps * torch.randn_like(embedded))
+        want, near = (model(inputs_embeds=x, logits_to_keep=count).logits for x in (embedded, nudged))
+        error, noise = (check.judge_equal(y, want.double()).error for y in (torch.stack(result.logits, 1), near))
+        tolerance = TOLERANCE_W4A4 if self.op == "fused" else TOLERANCE
+        return check.Verdict(error < min(max(tolerance, NOISE_TIMES * noise), TOLERANCE_W4A4), error)
