@@ -34,4 +34,6 @@ def test_architectures(kind, tmp_path):
     aiter_go.save_pretrained(aiter_go.quantize_model(model, "nvfp4", verbose=False), tmp_path)
     with engine(tmp_path, dtype="bfloat16") as llm:
         assert methods(llm)[0][layer] in (LINEAR, EXPERTS)
-        check(sample(llm), reference(tmp_path), tolerance=0.03)
+        expected = reference(tmp_path)
+        expected.config.attention_chunk_size = 64  # the whole text; transformers 5.17 wants one for Llama 4
+        check(sample(llm), expected, tolerance=0.03)

@@ -120,9 +120,9 @@ def test_layers_in_fp8_are_left_to_vllm(tmp_path):
     ],
 )
 def test_stock_vllm_runs_what_we_save(kind, format, tmp_path):
-    save(tmp_path, format, kind, options={"skip": "self_attn"} if kind == "gpt_oss" else {})
-    dtype = "float16" if format == "awq" else "bfloat16"  # in bf16, stock AWQ mixtures are off by up to 5%
-    with engine(tmp_path, quantization=None, enforce_eager=True, dtype=dtype) as llm:
+    sizes = {"moe_intermediate_size": 256} if kind == "qwen3_moe" else {}  # more than one group: see docs/serving.md
+    save(tmp_path, format, kind, options={"skip": "self_attn"} if kind == "gpt_oss" else {}, **sizes)
+    with engine(tmp_path, quantization=None, enforce_eager=True) as llm:
         (found,) = methods(llm)
         assert found and not {LINEAR, EXPERTS} & set(found.values())
         check(sample(llm), reference(tmp_path))
