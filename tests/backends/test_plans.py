@@ -97,6 +97,7 @@ def shape_for(tiling, kind):
     for stages in (19, 9, 3, 1):
         # 64 more leaves plain scales unaligned; 256 more lets them be copied.
         k = min(stages * f["split"], 40) * f["kwarps"] * 128 + (64 if f["split"] % 2 and any_k else 256)
+        k += k % 256 * (f["source"] == "in-order")  # for NVFP4's rows of scales
         try:
             _plans.describe(m, n, k, dtype=dtype, precision="fp8", **options)
         except RuntimeError:
