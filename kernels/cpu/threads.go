@@ -89,7 +89,11 @@ func (c *call) each(count, itemNanos int, do func(w *worker, index int)) error {
 		team, leastNanos = nil, threadNanos
 	}
 	threads := max(min(c.host.Threads(), count/max(leastNanos/itemNanos, 1)), 1)
-	l := &loop{call: c, count: count, itemNanos: itemNanos, threads: threads, do: do, done: make(chan struct{})}
+	l := &loop{call: c, itemNanos: itemNanos, do: do, shares: make([]share, threads), done: make(chan struct{})}
+	for i := range l.shares {
+		l.shares[i].next.Store(int64(i * count / threads))
+		l.shares[i].end = (i + 1) * count / threads
+	}
 	l.unfinished.Store(int64(count))
 	switch {
 	case threads == 1:
@@ -110,19 +114,33 @@ func (l *loop) join(member int) {
 	}
 }
 
-// A loop hands out ranges that shrink towards its end: long ones stream well, and short ones balance the threads.
+// A loop has a share of its indices for each thread, which so uses what it has prefetched. A thread that is done with
+// its own helps with the others.
 type loop struct {
 	*call
-	count, itemNanos, threads int
-	do                        func(w *worker, index int)
-	next, unfinished          atomic.Int64
-	done                      chan struct{}
+	itemNanos          int
+	do                 func(w *worker, index int)
+	shares             []share
+	joined, unfinished atomic.Int64
+	done               chan struct{}
 }
 
-func (l *loop) take() (first, end int) {
-	size := max((l.count-int(l.next.Load()))/(3*l.threads), rangeNanos/l.itemNanos, 1)
-	end = int(l.next.Add(int64(size)))
-	return end - size, min(end, l.count)
+// A share fills a cache line.
+type share struct {
+	next atomic.Int64
+	end  int
+	_    [48]byte
+}
+
+// take hands out ranges that shrink towards the end, where short ones balance the threads.
+func (s *share) take(least int) (first, end int) {
+	left := s.end - int(s.next.Load())
+	if left <= 0 {
+		return 0, 0
+	}
+	size := max(left/4, least)
+	end = int(s.next.Add(int64(size)))
+	return end - size, min(end, s.end)
 }
 
 // wait waits for the items, not for the helpers: one that is slow to wake finds nothing left to do.
@@ -142,10 +160,14 @@ func (l *loop) work(caller bool) {
 	defer restoreFloats(standardFloats())
 	w := &worker{call: l.call, buffers: idleBuffers.Get().(*buffers), caller: caller}
 	defer idleBuffers.Put(w.buffers)
-	for first, end := l.take(); first < end; first, end = l.take() {
-		l.run(w, first, end)
-		if l.unfinished.Add(int64(first-end)) == 0 {
-			close(l.done)
+	own, least := int(l.joined.Add(1)-1), max(rangeNanos/l.itemNanos, 1)
+	for i := range l.shares {
+		s := &l.shares[(own+i)%len(l.shares)]
+		for first, end := s.take(least); first < end; first, end = s.take(least) {
+			l.run(w, first, end)
+			if l.unfinished.Add(int64(first-end)) == 0 {
+				close(l.done)
+			}
 		}
 	}
 }
