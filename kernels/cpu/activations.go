@@ -86,9 +86,12 @@ func (x *activations) value(m, k int) float64 {
 
 // prepare fills a segment of the activations of a whole product, for one of its preparedUnits.
 func (w *worker) prepare(t *tile, unit, first, count int) {
-	if t.method == paired {
+	switch t.method {
+	case paired:
 		w.preparePairs(t, unit*sheetRows, first, count)
-	} else {
+	case split:
+		w.prepareSplit(t, unit, first, count)
+	default:
 		w.prepareRow(t, unit, first, count)
 	}
 }
@@ -100,9 +103,6 @@ func (w *worker) prepareRow(t *tile, index, first, count int) {
 	switch {
 	case p.x.block == 0:
 		w.load(view[float32](dst), &x.Data, row, first, count)
-		if p.method == split {
-			w.split(format, &p.digits, view[float32](dst)[:padded], index, first)
-		}
 		return
 	case x.Format == quant.Dense && !p.job.QuantizeX:
 		w.load(w.values[:], &x.Data, row, first, count)

@@ -13,13 +13,19 @@ func setFloatControl(control uint32)
 func roundBlocksMXAVX2(dst []byte, values []float32, factors []float32, pieces int)
 
 //go:noescape
-func splitBlocksMXAVX2(dst []byte, digitStride int, values []float32, factors []float32, blocks int, seen []uint32)
+func splitDigitsMXAVX2(dst []byte, digitStride int, strayBits []byte, values []float32, factors []float32, limit float32, blocks int)
+
+//go:noescape
+func splitInt16MXAVX2(dst []byte, strayBits []byte, values []float32, factors []float32, limit float32, blocks int)
 
 //go:noescape
 func roundBlocksNVAVX2(dst []byte, values []float32, factors []float32, pieces int)
 
 //go:noescape
-func splitBlocksNVAVX2(dst []byte, digitStride int, values []float32, factors []float32, blocks int, seen []uint32)
+func splitDigitsNVAVX2(dst []byte, digitStride int, strayBits []byte, values []float32, factors []float32, limit float32, blocks int)
+
+//go:noescape
+func splitInt16NVAVX2(dst []byte, strayBits []byte, values []float32, factors []float32, limit float32, blocks int)
 
 //go:noescape
 func widenBF16AVX2(dst []float32, src []byte, count int)
@@ -58,7 +64,16 @@ func scalesE4M3AVX2(dst []float32, src []byte, blocks int, skip uint32, ahead ui
 func decodeBytesAVX2(tile []byte, codes []byte, rowStride int, pieceStride int, pieces int, ahead uintptr)
 
 //go:noescape
+func decodeInt16AVX2(tile []byte, codes []byte, rowStride int, pieceStride int, pieces int, ahead uintptr)
+
+//go:noescape
 func floatTiledAVX2(sums []float32, sumStride int, x []byte, xStride int, rows int, tile []float32, scales []float32, run int, runs int)
+
+//go:noescape
+func addCodeStraysAVX2(sums []float32, words []uint32, scales []float32, strays []byte, count int)
+
+//go:noescape
+func addInt16StraysAVX2(sums []float32, sumStride int, tile []byte, scales []float32, strays []byte, count int)
 
 //go:noescape
 func awqExpandAVX2(dst []float32, codes []byte, zeros []float32, scales []float32, count int)
@@ -74,6 +89,9 @@ func awqIntDirectAVX2(sums []float32, x []byte, codes []byte, codeStride int, ze
 
 //go:noescape
 func awqDecodeBytesAVX2(tile []byte, panelBytes int, codes []byte, codeStride int, zeros []byte, ahead int, depth int)
+
+//go:noescape
+func awqDecodeInt16AVX2(tile []byte, panelBytes int, powers []float32, codes []byte, codeStride int, zeros []byte, ahead int, scales []float32, depth int)
 
 //go:noescape
 func tryGridsAVX2(levels []float32, errors []float32, grids []float32, weights []float32, importance []float32, feedback []float32, mask uint32, rounder float32)
@@ -100,7 +118,13 @@ func intDirectMXAVX2(sums []float32, sumStride int, x []byte, xStride int, rows 
 func floatDirectMXAVX2(sums []float32, sumStride int, x []byte, xStride int, rows int, scales []float32, codes []byte, rowStride int, pieceStride int, pieces int, ahead uintptr)
 
 //go:noescape
+func digitDirectMXAVX2(sums []float32, words []uint32, x []byte, xStride int, digits int, scales []float32, codes []byte, rowStride int, pieceStride int, pieces int, ahead uintptr)
+
+//go:noescape
 func intTiledMXAVX2(sums []float32, sumStride int, x []byte, xStride int, rows int, tile []byte, scales []float32, scaleStride int, blocks int, ahead uintptr)
+
+//go:noescape
+func int16TiledMXAVX2(sums []float32, sumStride int, x []byte, xStride int, rows int, tile []byte, scales []float32, scaleStride int, blocks int, ahead uintptr)
 
 //go:noescape
 func maximaNVAVX2(dst []uint32, values []float32, blocks int)
@@ -124,4 +148,10 @@ func intDirectNVAVX2(sums []float32, sumStride int, x []byte, xStride int, rows 
 func floatDirectNVAVX2(sums []float32, sumStride int, x []byte, xStride int, rows int, scales []float32, codes []byte, rowStride int, pieceStride int, pieces int, ahead uintptr)
 
 //go:noescape
+func digitDirectNVAVX2(sums []float32, words []uint32, x []byte, xStride int, digits int, scales []float32, codes []byte, rowStride int, pieceStride int, pieces int, ahead uintptr)
+
+//go:noescape
 func intTiledNVAVX2(sums []float32, sumStride int, x []byte, xStride int, rows int, tile []byte, scales []float32, scaleStride int, blocks int, ahead uintptr)
+
+//go:noescape
+func int16TiledNVAVX2(sums []float32, sumStride int, x []byte, xStride int, rows int, tile []byte, scales []float32, scaleStride int, blocks int, ahead uintptr)

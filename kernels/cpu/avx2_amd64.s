@@ -127,39 +127,42 @@ DATA constant1<>+16(SB)/8, $0x0705030106040200
 DATA constant1<>+24(SB)/8, $0x0f0d0b090e0c0a08
 GLOBL constant1<>(SB), RODATA|NOPTR, $32
 
-// func splitBlocksMXAVX2(dst []byte, digitStride int, values []float32, factors []float32, blocks int, seen []uint32)
+// func splitDigitsMXAVX2(dst []byte, digitStride int, strayBits []byte, values []float32, factors []float32, limit float32, blocks int)
 // Requires: AVX, AVX2
-TEXT ·splitBlocksMXAVX2(SB), NOSPLIT, $0-112
-	MOVQ    dst_base+0(FP), AX
-	MOVQ    digitStride+24(FP), CX
-	LEAQ    (AX), AX
-	LEAQ    (AX), DX
-	ADDQ    CX, DX
-	LEAQ    (DX), BX
-	ADDQ    CX, BX
-	LEAQ    (BX), SI
-	ADDQ    CX, SI
-	MOVQ    values_base+32(FP), CX
-	MOVQ    factors_base+56(FP), DI
-	VMOVUPS constant2<>+0(SB), Y0
-	VMOVUPS constant0<>+0(SB), Y1
-	VMOVUPS constant4<>+0(SB), Y2
-	VXORPS  Y3, Y3, Y3
-	VXORPS  Y4, Y4, Y4
-	MOVQ    blocks+80(FP), R8
-	SUBQ    $0x00000001, R8
-	JL      done1
+TEXT ·splitDigitsMXAVX2(SB), NOSPLIT, $0-120
+	MOVQ         dst_base+0(FP), AX
+	MOVQ         digitStride+24(FP), CX
+	LEAQ         (AX), AX
+	LEAQ         (AX), DX
+	ADDQ         CX, DX
+	LEAQ         (DX), BX
+	ADDQ         CX, BX
+	VMOVUPS      constant2<>+0(SB), Y0
+	VMOVUPS      constant0<>+0(SB), Y1
+	VMOVUPS      constant4<>+0(SB), Y2
+	MOVQ         strayBits_base+32(FP), CX
+	MOVQ         values_base+56(FP), SI
+	MOVQ         factors_base+80(FP), DI
+	VBROADCASTSS limit+104(FP), Y3
+	VXORPS       Y4, Y4, Y4
+	VSUBPS       Y3, Y4, Y4
+	MOVQ         blocks+112(FP), R8
+	SUBQ         $0x00000001, R8
+	JL           done1
 
 loop1:
 	VBROADCASTSS (DI), Y5
-	VPERMPS      (CX), Y0, Y6
-	VMULPS       Y5, Y6, Y6
-	VCVTTPS2DQ   Y6, Y7
-	VORPS        Y7, Y3, Y3
+	VMULPS       (SI), Y5, Y6
+	VMINPS       Y3, Y6, Y7
+	VMAXPS       Y4, Y7, Y7
+	VCVTTPS2DQ   Y7, Y7
 	VCVTDQ2PS    Y7, Y8
 	VCMPPS       $0x04, Y8, Y6, Y6
-	VORPS        Y6, Y4, Y4
-	VPADDD       Y2, Y7, Y6
+	VMOVMSKPS    Y6, R9
+	MOVB         R9, (CX)
+	VANDNPS      Y7, Y6, Y6
+	VPERMD       Y6, Y0, Y6
+	VPADDD       Y2, Y6, Y6
 	VXORPS       Y2, Y6, Y6
 	VPSHUFB      constant3<>+0(SB), Y6, Y6
 	VPERMD       Y6, Y1, Y6
@@ -167,15 +170,17 @@ loop1:
 	VMOVQ        X6, (AX)
 	VMOVHPS      X6, (DX)
 	VMOVQ        X7, (BX)
-	VMOVHPS      X7, (SI)
-	VPERMPS      32(CX), Y0, Y6
-	VMULPS       Y5, Y6, Y6
-	VCVTTPS2DQ   Y6, Y7
-	VORPS        Y7, Y3, Y3
+	VMULPS       32(SI), Y5, Y6
+	VMINPS       Y3, Y6, Y7
+	VMAXPS       Y4, Y7, Y7
+	VCVTTPS2DQ   Y7, Y7
 	VCVTDQ2PS    Y7, Y8
 	VCMPPS       $0x04, Y8, Y6, Y6
-	VORPS        Y6, Y4, Y4
-	VPADDD       Y2, Y7, Y6
+	VMOVMSKPS    Y6, R9
+	MOVB         R9, 1(CX)
+	VANDNPS      Y7, Y6, Y6
+	VPERMD       Y6, Y0, Y6
+	VPADDD       Y2, Y6, Y6
 	VXORPS       Y2, Y6, Y6
 	VPSHUFB      constant3<>+0(SB), Y6, Y6
 	VPERMD       Y6, Y1, Y6
@@ -183,15 +188,17 @@ loop1:
 	VMOVQ        X6, 8(AX)
 	VMOVHPS      X6, 8(DX)
 	VMOVQ        X7, 8(BX)
-	VMOVHPS      X7, 8(SI)
-	VPERMPS      64(CX), Y0, Y6
-	VMULPS       Y5, Y6, Y6
-	VCVTTPS2DQ   Y6, Y7
-	VORPS        Y7, Y3, Y3
+	VMULPS       64(SI), Y5, Y6
+	VMINPS       Y3, Y6, Y7
+	VMAXPS       Y4, Y7, Y7
+	VCVTTPS2DQ   Y7, Y7
 	VCVTDQ2PS    Y7, Y8
 	VCMPPS       $0x04, Y8, Y6, Y6
-	VORPS        Y6, Y4, Y4
-	VPADDD       Y2, Y7, Y6
+	VMOVMSKPS    Y6, R9
+	MOVB         R9, 2(CX)
+	VANDNPS      Y7, Y6, Y6
+	VPERMD       Y6, Y0, Y6
+	VPADDD       Y2, Y6, Y6
 	VXORPS       Y2, Y6, Y6
 	VPSHUFB      constant3<>+0(SB), Y6, Y6
 	VPERMD       Y6, Y1, Y6
@@ -199,15 +206,17 @@ loop1:
 	VMOVQ        X6, 16(AX)
 	VMOVHPS      X6, 16(DX)
 	VMOVQ        X7, 16(BX)
-	VMOVHPS      X7, 16(SI)
-	VPERMPS      96(CX), Y0, Y6
-	VMULPS       Y5, Y6, Y5
-	VCVTTPS2DQ   Y5, Y6
-	VORPS        Y6, Y3, Y3
+	VMULPS       96(SI), Y5, Y5
+	VMINPS       Y3, Y5, Y6
+	VMAXPS       Y4, Y6, Y6
+	VCVTTPS2DQ   Y6, Y6
 	VCVTDQ2PS    Y6, Y7
 	VCMPPS       $0x04, Y7, Y5, Y5
-	VORPS        Y5, Y4, Y4
-	VPADDD       Y2, Y6, Y5
+	VMOVMSKPS    Y5, R9
+	MOVB         R9, 3(CX)
+	VANDNPS      Y6, Y5, Y5
+	VPERMD       Y5, Y0, Y5
+	VPADDD       Y2, Y5, Y5
 	VXORPS       Y2, Y5, Y5
 	VPSHUFB      constant3<>+0(SB), Y5, Y5
 	VPERMD       Y5, Y1, Y5
@@ -215,33 +224,17 @@ loop1:
 	VMOVQ        X5, 24(AX)
 	VMOVHPS      X5, 24(DX)
 	VMOVQ        X6, 24(BX)
-	VMOVHPS      X6, 24(SI)
 	ADDQ         $0x00000028, AX
 	ADDQ         $0x00000028, DX
 	ADDQ         $0x00000028, BX
-	ADDQ         $0x00000028, SI
-	ADDQ         $0x00000080, CX
+	ADDQ         $0x00000004, CX
+	ADDQ         $0x00000080, SI
 	ADDQ         $0x00000004, DI
 	SUBQ         $0x00000001, R8
 	JGE          loop1
 
 done1:
-	ADDQ         $0x00000001, R8
-	MOVQ         seen_base+88(FP), AX
-	VEXTRACTI128 $0x01, Y3, X0
-	VORPS        X0, X3, X3
-	VPSHUFD      $0x4e, X3, X0
-	VORPS        X0, X3, X3
-	VPSHUFD      $0xb1, X3, X0
-	VORPS        X0, X3, X3
-	VMOVD        X3, (AX)
-	VEXTRACTI128 $0x01, Y4, X0
-	VORPS        X0, X4, X4
-	VPSHUFD      $0x4e, X4, X0
-	VORPS        X0, X4, X4
-	VPSHUFD      $0xb1, X4, X0
-	VORPS        X0, X4, X4
-	VMOVD        X4, 4(AX)
+	ADDQ $0x00000001, R8
 	VZEROUPPER
 	RET
 
@@ -251,17 +244,97 @@ DATA constant2<>+16(SB)/8, $0x0000000300000001
 DATA constant2<>+24(SB)/8, $0x0000000700000005
 GLOBL constant2<>(SB), RODATA|NOPTR, $32
 
-DATA constant3<>+0(SB)/8, $0x0e0a06020f0b0703
-DATA constant3<>+8(SB)/8, $0x0c0804000d090501
-DATA constant3<>+16(SB)/8, $0x0e0a06020f0b0703
-DATA constant3<>+24(SB)/8, $0x0c0804000d090501
+DATA constant3<>+0(SB)/8, $0x0d0905010c080400
+DATA constant3<>+8(SB)/8, $0x0f0b07030e0a0602
+DATA constant3<>+16(SB)/8, $0x0d0905010c080400
+DATA constant3<>+24(SB)/8, $0x0f0b07030e0a0602
 GLOBL constant3<>(SB), RODATA|NOPTR, $32
 
-DATA constant4<>+0(SB)/8, $0x0080808000808080
-DATA constant4<>+8(SB)/8, $0x0080808000808080
-DATA constant4<>+16(SB)/8, $0x0080808000808080
-DATA constant4<>+24(SB)/8, $0x0080808000808080
+DATA constant4<>+0(SB)/8, $0x0000808000008080
+DATA constant4<>+8(SB)/8, $0x0000808000008080
+DATA constant4<>+16(SB)/8, $0x0000808000008080
+DATA constant4<>+24(SB)/8, $0x0000808000008080
 GLOBL constant4<>(SB), RODATA|NOPTR, $32
+
+// func splitInt16MXAVX2(dst []byte, strayBits []byte, values []float32, factors []float32, limit float32, blocks int)
+// Requires: AVX, AVX2
+TEXT ·splitInt16MXAVX2(SB), NOSPLIT, $0-112
+	MOVQ         dst_base+0(FP), AX
+	MOVQ         strayBits_base+24(FP), CX
+	MOVQ         values_base+48(FP), DX
+	MOVQ         factors_base+72(FP), BX
+	VBROADCASTSS limit+96(FP), Y0
+	VXORPS       Y1, Y1, Y1
+	VSUBPS       Y0, Y1, Y1
+	MOVQ         blocks+104(FP), SI
+	SUBQ         $0x00000001, SI
+	JL           done1
+
+loop1:
+	VBROADCASTSS (BX), Y2
+	VMULPS       (DX), Y2, Y3
+	VMINPS       Y0, Y3, Y4
+	VMAXPS       Y1, Y4, Y4
+	VCVTTPS2DQ   Y4, Y4
+	VCVTDQ2PS    Y4, Y5
+	VCMPPS       $0x04, Y5, Y3, Y3
+	VMOVMSKPS    Y3, DI
+	MOVB         DI, (CX)
+	VANDNPS      Y4, Y3, Y3
+	VPSLLD       $0x10, Y3, Y4
+	VEXTRACTI128 $0x01, Y4, X4
+	VPBLENDW     $0x55, X3, X4, X4
+	VMOVUPS      X4, (AX)
+	VMULPS       32(DX), Y2, Y3
+	VMINPS       Y0, Y3, Y4
+	VMAXPS       Y1, Y4, Y4
+	VCVTTPS2DQ   Y4, Y4
+	VCVTDQ2PS    Y4, Y5
+	VCMPPS       $0x04, Y5, Y3, Y3
+	VMOVMSKPS    Y3, DI
+	MOVB         DI, 1(CX)
+	VANDNPS      Y4, Y3, Y3
+	VPSLLD       $0x10, Y3, Y4
+	VEXTRACTI128 $0x01, Y4, X4
+	VPBLENDW     $0x55, X3, X4, X4
+	VMOVUPS      X4, 16(AX)
+	VMULPS       64(DX), Y2, Y3
+	VMINPS       Y0, Y3, Y4
+	VMAXPS       Y1, Y4, Y4
+	VCVTTPS2DQ   Y4, Y4
+	VCVTDQ2PS    Y4, Y5
+	VCMPPS       $0x04, Y5, Y3, Y3
+	VMOVMSKPS    Y3, DI
+	MOVB         DI, 2(CX)
+	VANDNPS      Y4, Y3, Y3
+	VPSLLD       $0x10, Y3, Y4
+	VEXTRACTI128 $0x01, Y4, X4
+	VPBLENDW     $0x55, X3, X4, X4
+	VMOVUPS      X4, 32(AX)
+	VMULPS       96(DX), Y2, Y2
+	VMINPS       Y0, Y2, Y3
+	VMAXPS       Y1, Y3, Y3
+	VCVTTPS2DQ   Y3, Y3
+	VCVTDQ2PS    Y3, Y4
+	VCMPPS       $0x04, Y4, Y2, Y2
+	VMOVMSKPS    Y2, DI
+	MOVB         DI, 3(CX)
+	VANDNPS      Y3, Y2, Y2
+	VPSLLD       $0x10, Y2, Y3
+	VEXTRACTI128 $0x01, Y3, X3
+	VPBLENDW     $0x55, X2, X3, X3
+	VMOVUPS      X3, 48(AX)
+	ADDQ         $0x00000044, AX
+	ADDQ         $0x00000004, CX
+	ADDQ         $0x00000080, DX
+	ADDQ         $0x00000004, BX
+	SUBQ         $0x00000001, SI
+	JGE          loop1
+
+done1:
+	ADDQ $0x00000001, SI
+	VZEROUPPER
+	RET
 
 // func roundBlocksNVAVX2(dst []byte, values []float32, factors []float32, pieces int)
 // Requires: AVX, AVX2
@@ -305,39 +378,42 @@ done1:
 	VZEROUPPER
 	RET
 
-// func splitBlocksNVAVX2(dst []byte, digitStride int, values []float32, factors []float32, blocks int, seen []uint32)
+// func splitDigitsNVAVX2(dst []byte, digitStride int, strayBits []byte, values []float32, factors []float32, limit float32, blocks int)
 // Requires: AVX, AVX2
-TEXT ·splitBlocksNVAVX2(SB), NOSPLIT, $0-112
-	MOVQ    dst_base+0(FP), AX
-	MOVQ    digitStride+24(FP), CX
-	LEAQ    (AX), AX
-	LEAQ    (AX), DX
-	ADDQ    CX, DX
-	LEAQ    (DX), BX
-	ADDQ    CX, BX
-	LEAQ    (BX), SI
-	ADDQ    CX, SI
-	MOVQ    values_base+32(FP), CX
-	MOVQ    factors_base+56(FP), DI
-	VMOVUPS constant2<>+0(SB), Y0
-	VMOVUPS constant0<>+0(SB), Y1
-	VMOVUPS constant4<>+0(SB), Y2
-	VXORPS  Y3, Y3, Y3
-	VXORPS  Y4, Y4, Y4
-	MOVQ    blocks+80(FP), R8
-	SUBQ    $0x00000001, R8
-	JL      done1
+TEXT ·splitDigitsNVAVX2(SB), NOSPLIT, $0-120
+	MOVQ         dst_base+0(FP), AX
+	MOVQ         digitStride+24(FP), CX
+	LEAQ         (AX), AX
+	LEAQ         (AX), DX
+	ADDQ         CX, DX
+	LEAQ         (DX), BX
+	ADDQ         CX, BX
+	VMOVUPS      constant2<>+0(SB), Y0
+	VMOVUPS      constant0<>+0(SB), Y1
+	VMOVUPS      constant4<>+0(SB), Y2
+	MOVQ         strayBits_base+32(FP), CX
+	MOVQ         values_base+56(FP), SI
+	MOVQ         factors_base+80(FP), DI
+	VBROADCASTSS limit+104(FP), Y3
+	VXORPS       Y4, Y4, Y4
+	VSUBPS       Y3, Y4, Y4
+	MOVQ         blocks+112(FP), R8
+	SUBQ         $0x00000001, R8
+	JL           done1
 
 loop1:
 	VBROADCASTSS (DI), Y5
-	VPERMPS      (CX), Y0, Y6
-	VMULPS       Y5, Y6, Y6
-	VCVTTPS2DQ   Y6, Y7
-	VORPS        Y7, Y3, Y3
+	VMULPS       (SI), Y5, Y6
+	VMINPS       Y3, Y6, Y7
+	VMAXPS       Y4, Y7, Y7
+	VCVTTPS2DQ   Y7, Y7
 	VCVTDQ2PS    Y7, Y8
 	VCMPPS       $0x04, Y8, Y6, Y6
-	VORPS        Y6, Y4, Y4
-	VPADDD       Y2, Y7, Y6
+	VMOVMSKPS    Y6, R9
+	MOVB         R9, (CX)
+	VANDNPS      Y7, Y6, Y6
+	VPERMD       Y6, Y0, Y6
+	VPADDD       Y2, Y6, Y6
 	VXORPS       Y2, Y6, Y6
 	VPSHUFB      constant3<>+0(SB), Y6, Y6
 	VPERMD       Y6, Y1, Y6
@@ -345,15 +421,17 @@ loop1:
 	VMOVQ        X6, (AX)
 	VMOVHPS      X6, (DX)
 	VMOVQ        X7, (BX)
-	VMOVHPS      X7, (SI)
-	VPERMPS      32(CX), Y0, Y6
-	VMULPS       Y5, Y6, Y5
-	VCVTTPS2DQ   Y5, Y6
-	VORPS        Y6, Y3, Y3
+	VMULPS       32(SI), Y5, Y5
+	VMINPS       Y3, Y5, Y6
+	VMAXPS       Y4, Y6, Y6
+	VCVTTPS2DQ   Y6, Y6
 	VCVTDQ2PS    Y6, Y7
 	VCMPPS       $0x04, Y7, Y5, Y5
-	VORPS        Y5, Y4, Y4
-	VPADDD       Y2, Y6, Y5
+	VMOVMSKPS    Y5, R9
+	MOVB         R9, 1(CX)
+	VANDNPS      Y6, Y5, Y5
+	VPERMD       Y5, Y0, Y5
+	VPADDD       Y2, Y5, Y5
 	VXORPS       Y2, Y5, Y5
 	VPSHUFB      constant3<>+0(SB), Y5, Y5
 	VPERMD       Y5, Y1, Y5
@@ -361,33 +439,71 @@ loop1:
 	VMOVQ        X5, 8(AX)
 	VMOVHPS      X5, 8(DX)
 	VMOVQ        X6, 8(BX)
-	VMOVHPS      X6, 8(SI)
 	ADDQ         $0x00000018, AX
 	ADDQ         $0x00000018, DX
 	ADDQ         $0x00000018, BX
-	ADDQ         $0x00000018, SI
-	ADDQ         $0x00000040, CX
+	ADDQ         $0x00000002, CX
+	ADDQ         $0x00000040, SI
 	ADDQ         $0x00000004, DI
 	SUBQ         $0x00000001, R8
 	JGE          loop1
 
 done1:
-	ADDQ         $0x00000001, R8
-	MOVQ         seen_base+88(FP), AX
-	VEXTRACTI128 $0x01, Y3, X0
-	VORPS        X0, X3, X3
-	VPSHUFD      $0x4e, X3, X0
-	VORPS        X0, X3, X3
-	VPSHUFD      $0xb1, X3, X0
-	VORPS        X0, X3, X3
-	VMOVD        X3, (AX)
-	VEXTRACTI128 $0x01, Y4, X0
-	VORPS        X0, X4, X4
-	VPSHUFD      $0x4e, X4, X0
-	VORPS        X0, X4, X4
-	VPSHUFD      $0xb1, X4, X0
-	VORPS        X0, X4, X4
-	VMOVD        X4, 4(AX)
+	ADDQ $0x00000001, R8
+	VZEROUPPER
+	RET
+
+// func splitInt16NVAVX2(dst []byte, strayBits []byte, values []float32, factors []float32, limit float32, blocks int)
+// Requires: AVX, AVX2
+TEXT ·splitInt16NVAVX2(SB), NOSPLIT, $0-112
+	MOVQ         dst_base+0(FP), AX
+	MOVQ         strayBits_base+24(FP), CX
+	MOVQ         values_base+48(FP), DX
+	MOVQ         factors_base+72(FP), BX
+	VBROADCASTSS limit+96(FP), Y0
+	VXORPS       Y1, Y1, Y1
+	VSUBPS       Y0, Y1, Y1
+	MOVQ         blocks+104(FP), SI
+	SUBQ         $0x00000001, SI
+	JL           done1
+
+loop1:
+	VBROADCASTSS (BX), Y2
+	VMULPS       (DX), Y2, Y3
+	VMINPS       Y0, Y3, Y4
+	VMAXPS       Y1, Y4, Y4
+	VCVTTPS2DQ   Y4, Y4
+	VCVTDQ2PS    Y4, Y5
+	VCMPPS       $0x04, Y5, Y3, Y3
+	VMOVMSKPS    Y3, DI
+	MOVB         DI, (CX)
+	VANDNPS      Y4, Y3, Y3
+	VPSLLD       $0x10, Y3, Y4
+	VEXTRACTI128 $0x01, Y4, X4
+	VPBLENDW     $0x55, X3, X4, X4
+	VMOVUPS      X4, (AX)
+	VMULPS       32(DX), Y2, Y2
+	VMINPS       Y0, Y2, Y3
+	VMAXPS       Y1, Y3, Y3
+	VCVTTPS2DQ   Y3, Y3
+	VCVTDQ2PS    Y3, Y4
+	VCMPPS       $0x04, Y4, Y2, Y2
+	VMOVMSKPS    Y2, DI
+	MOVB         DI, 1(CX)
+	VANDNPS      Y3, Y2, Y2
+	VPSLLD       $0x10, Y2, Y3
+	VEXTRACTI128 $0x01, Y3, X3
+	VPBLENDW     $0x55, X2, X3, X3
+	VMOVUPS      X3, 16(AX)
+	ADDQ         $0x00000024, AX
+	ADDQ         $0x00000002, CX
+	ADDQ         $0x00000040, DX
+	ADDQ         $0x00000004, BX
+	SUBQ         $0x00000001, SI
+	JGE          loop1
+
+done1:
+	ADDQ $0x00000001, SI
 	VZEROUPPER
 	RET
 
@@ -765,15 +881,11 @@ TEXT ·scalesE8M0AVX2(SB), NOSPLIT, $0-72
 	MOVQ         src_base+24(FP), CX
 	MOVQ         ahead+64(FP), DX
 	VBROADCASTSS skip+56(FP), Y0
-	VPSLLD       $0x03, Y0, Y0
-	VMOVUPS      constant23<>+0(SB), Y1
-	VPSUBD       Y0, Y1, Y1
-	VMOVUPS      constant24<>+0(SB), Y2
-	VPSUBD       Y0, Y2, Y2
-	VMOVUPS      constant25<>+0(SB), Y3
-	VPSUBD       Y0, Y3, Y3
-	VMOVUPS      constant26<>+0(SB), Y4
-	VPSUBD       Y0, Y4, Y0
+	VPSLLD       $0x18, Y0, Y0
+	VPADDD       constant23<>+0(SB), Y0, Y1
+	VPADDD       constant24<>+0(SB), Y0, Y2
+	VPADDD       constant25<>+0(SB), Y0, Y3
+	VPADDD       constant26<>+0(SB), Y0, Y0
 	MOVQ         blocks+48(FP), BX
 	SUBQ         $0x00000008, BX
 	JL           done1
@@ -781,100 +893,72 @@ TEXT ·scalesE8M0AVX2(SB), NOSPLIT, $0-72
 loop1:
 	PREFETCHT1 (DX)
 	VMOVUPS    (CX), Y4
-	VPSLLVD    Y1, Y4, Y4
+	VPSHUFB    Y1, Y4, Y5
+	VPSRLD     $0x01, Y5, Y5
+	VPMAXSD    constant27<>+0(SB), Y5, Y5
+	VMOVUPS    Y5, (AX)
+	VMOVUPS    32(CX), Y5
+	VPSHUFB    Y1, Y5, Y6
+	VPSRLD     $0x01, Y6, Y6
+	VPMAXSD    constant27<>+0(SB), Y6, Y6
+	VMOVUPS    Y6, 32(AX)
+	VPSHUFB    Y2, Y4, Y6
+	VPSRLD     $0x01, Y6, Y6
+	VPMAXSD    constant27<>+0(SB), Y6, Y6
+	VMOVUPS    Y6, 64(AX)
+	VPSHUFB    Y2, Y5, Y6
+	VPSRLD     $0x01, Y6, Y6
+	VPMAXSD    constant27<>+0(SB), Y6, Y6
+	VMOVUPS    Y6, 96(AX)
+	VPSHUFB    Y3, Y4, Y6
+	VPSRLD     $0x01, Y6, Y6
+	VPMAXSD    constant27<>+0(SB), Y6, Y6
+	VMOVUPS    Y6, 128(AX)
+	VPSHUFB    Y3, Y5, Y6
+	VPSRLD     $0x01, Y6, Y6
+	VPMAXSD    constant27<>+0(SB), Y6, Y6
+	VMOVUPS    Y6, 160(AX)
+	VPSHUFB    Y0, Y4, Y4
 	VPSRLD     $0x01, Y4, Y4
-	VANDPS     constant28<>+0(SB), Y4, Y4
-	VPMAXSD    constant27<>+0(SB), Y4, Y4
-	VMOVUPS    Y4, (AX)
-	VMOVUPS    32(CX), Y4
-	VPSLLVD    Y1, Y4, Y4
-	VPSRLD     $0x01, Y4, Y4
-	VANDPS     constant28<>+0(SB), Y4, Y4
-	VPMAXSD    constant27<>+0(SB), Y4, Y4
-	VMOVUPS    Y4, 32(AX)
-	VMOVUPS    (CX), Y4
-	VPSLLVD    Y2, Y4, Y4
-	VPSRLD     $0x01, Y4, Y4
-	VANDPS     constant28<>+0(SB), Y4, Y4
-	VPMAXSD    constant27<>+0(SB), Y4, Y4
-	VMOVUPS    Y4, 64(AX)
-	VMOVUPS    32(CX), Y4
-	VPSLLVD    Y2, Y4, Y4
-	VPSRLD     $0x01, Y4, Y4
-	VANDPS     constant28<>+0(SB), Y4, Y4
-	VPMAXSD    constant27<>+0(SB), Y4, Y4
-	VMOVUPS    Y4, 96(AX)
-	VMOVUPS    (CX), Y4
-	VPSLLVD    Y3, Y4, Y4
-	VPSRLD     $0x01, Y4, Y4
-	VANDPS     constant28<>+0(SB), Y4, Y4
-	VPMAXSD    constant27<>+0(SB), Y4, Y4
-	VMOVUPS    Y4, 128(AX)
-	VMOVUPS    32(CX), Y4
-	VPSLLVD    Y3, Y4, Y4
-	VPSRLD     $0x01, Y4, Y4
-	VANDPS     constant28<>+0(SB), Y4, Y4
-	VPMAXSD    constant27<>+0(SB), Y4, Y4
-	VMOVUPS    Y4, 160(AX)
-	VMOVUPS    (CX), Y4
-	VPSLLVD    Y0, Y4, Y4
-	VPSRLD     $0x01, Y4, Y4
-	VANDPS     constant28<>+0(SB), Y4, Y4
 	VPMAXSD    constant27<>+0(SB), Y4, Y4
 	VMOVUPS    Y4, 192(AX)
-	VMOVUPS    32(CX), Y4
-	VPSLLVD    Y0, Y4, Y4
+	VPSHUFB    Y0, Y5, Y4
 	VPSRLD     $0x01, Y4, Y4
-	VANDPS     constant28<>+0(SB), Y4, Y4
 	VPMAXSD    constant27<>+0(SB), Y4, Y4
 	VMOVUPS    Y4, 224(AX)
 	PREFETCHT1 64(DX)
 	VMOVUPS    64(CX), Y4
-	VPSLLVD    Y1, Y4, Y4
+	VPSHUFB    Y1, Y4, Y5
+	VPSRLD     $0x01, Y5, Y5
+	VPMAXSD    constant27<>+0(SB), Y5, Y5
+	VMOVUPS    Y5, 256(AX)
+	VMOVUPS    96(CX), Y5
+	VPSHUFB    Y1, Y5, Y6
+	VPSRLD     $0x01, Y6, Y6
+	VPMAXSD    constant27<>+0(SB), Y6, Y6
+	VMOVUPS    Y6, 288(AX)
+	VPSHUFB    Y2, Y4, Y6
+	VPSRLD     $0x01, Y6, Y6
+	VPMAXSD    constant27<>+0(SB), Y6, Y6
+	VMOVUPS    Y6, 320(AX)
+	VPSHUFB    Y2, Y5, Y6
+	VPSRLD     $0x01, Y6, Y6
+	VPMAXSD    constant27<>+0(SB), Y6, Y6
+	VMOVUPS    Y6, 352(AX)
+	VPSHUFB    Y3, Y4, Y6
+	VPSRLD     $0x01, Y6, Y6
+	VPMAXSD    constant27<>+0(SB), Y6, Y6
+	VMOVUPS    Y6, 384(AX)
+	VPSHUFB    Y3, Y5, Y6
+	VPSRLD     $0x01, Y6, Y6
+	VPMAXSD    constant27<>+0(SB), Y6, Y6
+	VMOVUPS    Y6, 416(AX)
+	VPSHUFB    Y0, Y4, Y4
 	VPSRLD     $0x01, Y4, Y4
-	VANDPS     constant28<>+0(SB), Y4, Y4
-	VPMAXSD    constant27<>+0(SB), Y4, Y4
-	VMOVUPS    Y4, 256(AX)
-	VMOVUPS    96(CX), Y4
-	VPSLLVD    Y1, Y4, Y4
-	VPSRLD     $0x01, Y4, Y4
-	VANDPS     constant28<>+0(SB), Y4, Y4
-	VPMAXSD    constant27<>+0(SB), Y4, Y4
-	VMOVUPS    Y4, 288(AX)
-	VMOVUPS    64(CX), Y4
-	VPSLLVD    Y2, Y4, Y4
-	VPSRLD     $0x01, Y4, Y4
-	VANDPS     constant28<>+0(SB), Y4, Y4
-	VPMAXSD    constant27<>+0(SB), Y4, Y4
-	VMOVUPS    Y4, 320(AX)
-	VMOVUPS    96(CX), Y4
-	VPSLLVD    Y2, Y4, Y4
-	VPSRLD     $0x01, Y4, Y4
-	VANDPS     constant28<>+0(SB), Y4, Y4
-	VPMAXSD    constant27<>+0(SB), Y4, Y4
-	VMOVUPS    Y4, 352(AX)
-	VMOVUPS    64(CX), Y4
-	VPSLLVD    Y3, Y4, Y4
-	VPSRLD     $0x01, Y4, Y4
-	VANDPS     constant28<>+0(SB), Y4, Y4
-	VPMAXSD    constant27<>+0(SB), Y4, Y4
-	VMOVUPS    Y4, 384(AX)
-	VMOVUPS    96(CX), Y4
-	VPSLLVD    Y3, Y4, Y4
-	VPSRLD     $0x01, Y4, Y4
-	VANDPS     constant28<>+0(SB), Y4, Y4
-	VPMAXSD    constant27<>+0(SB), Y4, Y4
-	VMOVUPS    Y4, 416(AX)
-	VMOVUPS    64(CX), Y4
-	VPSLLVD    Y0, Y4, Y4
-	VPSRLD     $0x01, Y4, Y4
-	VANDPS     constant28<>+0(SB), Y4, Y4
 	VPMAXSD    constant27<>+0(SB), Y4, Y4
 	VMOVUPS    Y4, 448(AX)
-	VMOVUPS    96(CX), Y4
-	VPSLLVD    Y0, Y4, Y4
+	VPSHUFB    Y0, Y5, Y4
 	VPSRLD     $0x01, Y4, Y4
-	VANDPS     constant28<>+0(SB), Y4, Y4
 	VPMAXSD    constant27<>+0(SB), Y4, Y4
 	VMOVUPS    Y4, 480(AX)
 	ADDQ       $0x00000080, DX
@@ -888,28 +972,28 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant23<>+0(SB)/8, $0x0000001800000018
-DATA constant23<>+8(SB)/8, $0x0000001800000018
-DATA constant23<>+16(SB)/8, $0x0000001800000018
-DATA constant23<>+24(SB)/8, $0x0000001800000018
+DATA constant23<>+0(SB)/8, $0x0480808000808080
+DATA constant23<>+8(SB)/8, $0x0c80808008808080
+DATA constant23<>+16(SB)/8, $0x0480808000808080
+DATA constant23<>+24(SB)/8, $0x0c80808008808080
 GLOBL constant23<>(SB), RODATA|NOPTR, $32
 
-DATA constant24<>+0(SB)/8, $0x0000001000000010
-DATA constant24<>+8(SB)/8, $0x0000001000000010
-DATA constant24<>+16(SB)/8, $0x0000001000000010
-DATA constant24<>+24(SB)/8, $0x0000001000000010
+DATA constant24<>+0(SB)/8, $0x0580808001808080
+DATA constant24<>+8(SB)/8, $0x0d80808009808080
+DATA constant24<>+16(SB)/8, $0x0580808001808080
+DATA constant24<>+24(SB)/8, $0x0d80808009808080
 GLOBL constant24<>(SB), RODATA|NOPTR, $32
 
-DATA constant25<>+0(SB)/8, $0x0000000800000008
-DATA constant25<>+8(SB)/8, $0x0000000800000008
-DATA constant25<>+16(SB)/8, $0x0000000800000008
-DATA constant25<>+24(SB)/8, $0x0000000800000008
+DATA constant25<>+0(SB)/8, $0x0680808002808080
+DATA constant25<>+8(SB)/8, $0x0e8080800a808080
+DATA constant25<>+16(SB)/8, $0x0680808002808080
+DATA constant25<>+24(SB)/8, $0x0e8080800a808080
 GLOBL constant25<>(SB), RODATA|NOPTR, $32
 
-DATA constant26<>+0(SB)/8, $0x0000000000000000
-DATA constant26<>+8(SB)/8, $0x0000000000000000
-DATA constant26<>+16(SB)/8, $0x0000000000000000
-DATA constant26<>+24(SB)/8, $0x0000000000000000
+DATA constant26<>+0(SB)/8, $0x0780808003808080
+DATA constant26<>+8(SB)/8, $0x0f8080800b808080
+DATA constant26<>+16(SB)/8, $0x0780808003808080
+DATA constant26<>+24(SB)/8, $0x0f8080800b808080
 GLOBL constant26<>(SB), RODATA|NOPTR, $32
 
 DATA constant27<>+0(SB)/8, $0x0040000000400000
@@ -918,12 +1002,6 @@ DATA constant27<>+16(SB)/8, $0x0040000000400000
 DATA constant27<>+24(SB)/8, $0x0040000000400000
 GLOBL constant27<>(SB), RODATA|NOPTR, $32
 
-DATA constant28<>+0(SB)/8, $0x7f8000007f800000
-DATA constant28<>+8(SB)/8, $0x7f8000007f800000
-DATA constant28<>+16(SB)/8, $0x7f8000007f800000
-DATA constant28<>+24(SB)/8, $0x7f8000007f800000
-GLOBL constant28<>(SB), RODATA|NOPTR, $32
-
 // func scalesShuffledAVX2(dst []float32, src []byte, blocks int, skip uint32, ahead uintptr)
 // Requires: AVX, AVX2, MMX+
 TEXT ·scalesShuffledAVX2(SB), NOSPLIT, $0-72
@@ -931,15 +1009,11 @@ TEXT ·scalesShuffledAVX2(SB), NOSPLIT, $0-72
 	MOVQ         src_base+24(FP), CX
 	MOVQ         ahead+64(FP), DX
 	VBROADCASTSS skip+56(FP), Y0
-	VPSLLD       $0x03, Y0, Y0
-	VMOVUPS      constant23<>+0(SB), Y1
-	VPSUBD       Y0, Y1, Y1
-	VMOVUPS      constant24<>+0(SB), Y2
-	VPSUBD       Y0, Y2, Y2
-	VMOVUPS      constant25<>+0(SB), Y2
-	VPSUBD       Y0, Y2, Y2
-	VMOVUPS      constant26<>+0(SB), Y3
-	VPSUBD       Y0, Y3, Y0
+	VPSLLD       $0x18, Y0, Y0
+	VPADDD       constant23<>+0(SB), Y0, Y1
+	VPADDD       constant24<>+0(SB), Y0, Y2
+	VPADDD       constant25<>+0(SB), Y0, Y2
+	VPADDD       constant26<>+0(SB), Y0, Y0
 	MOVQ         blocks+48(FP), BX
 	SUBQ         $0x00000008, BX
 	JL           done1
@@ -947,100 +1021,76 @@ TEXT ·scalesShuffledAVX2(SB), NOSPLIT, $0-72
 loop1:
 	PREFETCHT1 (DX)
 	VMOVUPS    (CX), Y0
-	VPSLLVD    Y1, Y0, Y0
-	VPSRLD     $0x01, Y0, Y0
-	VANDPS     constant28<>+0(SB), Y0, Y0
-	VPMAXSD    constant27<>+0(SB), Y0, Y0
-	VMOVUPS    Y0, (AX)
-	VMOVUPS    32(CX), Y0
-	VPSLLVD    Y1, Y0, Y0
-	VPSRLD     $0x01, Y0, Y0
-	VANDPS     constant28<>+0(SB), Y0, Y0
-	VPMAXSD    constant27<>+0(SB), Y0, Y0
-	VMOVUPS    Y0, 32(AX)
-	VMOVUPS    64(CX), Y0
-	VPSLLVD    Y1, Y0, Y0
-	VPSRLD     $0x01, Y0, Y0
-	VANDPS     constant28<>+0(SB), Y0, Y0
-	VPMAXSD    constant27<>+0(SB), Y0, Y0
-	VMOVUPS    Y0, 64(AX)
-	VMOVUPS    96(CX), Y0
-	VPSLLVD    Y1, Y0, Y0
-	VPSRLD     $0x01, Y0, Y0
-	VANDPS     constant28<>+0(SB), Y0, Y0
-	VPMAXSD    constant27<>+0(SB), Y0, Y0
-	VMOVUPS    Y0, 96(AX)
-	VMOVUPS    128(CX), Y0
-	VPSLLVD    Y1, Y0, Y0
-	VPSRLD     $0x01, Y0, Y0
-	VANDPS     constant28<>+0(SB), Y0, Y0
-	VPMAXSD    constant27<>+0(SB), Y0, Y0
-	VMOVUPS    Y0, 128(AX)
-	VMOVUPS    160(CX), Y0
-	VPSLLVD    Y1, Y0, Y0
-	VPSRLD     $0x01, Y0, Y0
-	VANDPS     constant28<>+0(SB), Y0, Y0
-	VPMAXSD    constant27<>+0(SB), Y0, Y0
-	VMOVUPS    Y0, 160(AX)
-	VMOVUPS    192(CX), Y0
-	VPSLLVD    Y1, Y0, Y0
-	VPSRLD     $0x01, Y0, Y0
-	VANDPS     constant28<>+0(SB), Y0, Y0
-	VPMAXSD    constant27<>+0(SB), Y0, Y0
-	VMOVUPS    Y0, 192(AX)
-	VMOVUPS    224(CX), Y0
-	VPSLLVD    Y1, Y0, Y0
-	VPSRLD     $0x01, Y0, Y0
-	VANDPS     constant28<>+0(SB), Y0, Y0
-	VPMAXSD    constant27<>+0(SB), Y0, Y0
-	VMOVUPS    Y0, 224(AX)
+	VPSHUFB    Y1, Y0, Y3
+	VPSRLD     $0x01, Y3, Y3
+	VPMAXSD    constant27<>+0(SB), Y3, Y3
+	VMOVUPS    Y3, (AX)
+	VMOVUPS    32(CX), Y3
+	VPSHUFB    Y1, Y3, Y4
+	VPSRLD     $0x01, Y4, Y4
+	VPMAXSD    constant27<>+0(SB), Y4, Y4
+	VMOVUPS    Y4, 32(AX)
+	VMOVUPS    64(CX), Y4
+	VPSHUFB    Y1, Y4, Y5
+	VPSRLD     $0x01, Y5, Y5
+	VPMAXSD    constant27<>+0(SB), Y5, Y5
+	VMOVUPS    Y5, 64(AX)
+	VMOVUPS    96(CX), Y5
+	VPSHUFB    Y1, Y5, Y6
+	VPSRLD     $0x01, Y6, Y6
+	VPMAXSD    constant27<>+0(SB), Y6, Y6
+	VMOVUPS    Y6, 96(AX)
+	VMOVUPS    128(CX), Y6
+	VPSHUFB    Y1, Y6, Y7
+	VPSRLD     $0x01, Y7, Y7
+	VPMAXSD    constant27<>+0(SB), Y7, Y7
+	VMOVUPS    Y7, 128(AX)
+	VMOVUPS    160(CX), Y7
+	VPSHUFB    Y1, Y7, Y8
+	VPSRLD     $0x01, Y8, Y8
+	VPMAXSD    constant27<>+0(SB), Y8, Y8
+	VMOVUPS    Y8, 160(AX)
+	VMOVUPS    192(CX), Y8
+	VPSHUFB    Y1, Y8, Y9
+	VPSRLD     $0x01, Y9, Y9
+	VPMAXSD    constant27<>+0(SB), Y9, Y9
+	VMOVUPS    Y9, 192(AX)
+	VMOVUPS    224(CX), Y9
+	VPSHUFB    Y1, Y9, Y10
+	VPSRLD     $0x01, Y10, Y10
+	VPMAXSD    constant27<>+0(SB), Y10, Y10
+	VMOVUPS    Y10, 224(AX)
 	PREFETCHT1 64(DX)
-	VMOVUPS    (CX), Y0
-	VPSLLVD    Y2, Y0, Y0
+	VPSHUFB    Y2, Y0, Y0
 	VPSRLD     $0x01, Y0, Y0
-	VANDPS     constant28<>+0(SB), Y0, Y0
 	VPMAXSD    constant27<>+0(SB), Y0, Y0
 	VMOVUPS    Y0, 256(AX)
-	VMOVUPS    32(CX), Y0
-	VPSLLVD    Y2, Y0, Y0
+	VPSHUFB    Y2, Y3, Y0
 	VPSRLD     $0x01, Y0, Y0
-	VANDPS     constant28<>+0(SB), Y0, Y0
 	VPMAXSD    constant27<>+0(SB), Y0, Y0
 	VMOVUPS    Y0, 288(AX)
-	VMOVUPS    64(CX), Y0
-	VPSLLVD    Y2, Y0, Y0
+	VPSHUFB    Y2, Y4, Y0
 	VPSRLD     $0x01, Y0, Y0
-	VANDPS     constant28<>+0(SB), Y0, Y0
 	VPMAXSD    constant27<>+0(SB), Y0, Y0
 	VMOVUPS    Y0, 320(AX)
-	VMOVUPS    96(CX), Y0
-	VPSLLVD    Y2, Y0, Y0
+	VPSHUFB    Y2, Y5, Y0
 	VPSRLD     $0x01, Y0, Y0
-	VANDPS     constant28<>+0(SB), Y0, Y0
 	VPMAXSD    constant27<>+0(SB), Y0, Y0
 	VMOVUPS    Y0, 352(AX)
-	VMOVUPS    128(CX), Y0
-	VPSLLVD    Y2, Y0, Y0
+	VPSHUFB    Y2, Y6, Y0
 	VPSRLD     $0x01, Y0, Y0
-	VANDPS     constant28<>+0(SB), Y0, Y0
 	VPMAXSD    constant27<>+0(SB), Y0, Y0
 	VMOVUPS    Y0, 384(AX)
-	VMOVUPS    160(CX), Y0
-	VPSLLVD    Y2, Y0, Y0
+	VPSHUFB    Y2, Y7, Y0
 	VPSRLD     $0x01, Y0, Y0
-	VANDPS     constant28<>+0(SB), Y0, Y0
 	VPMAXSD    constant27<>+0(SB), Y0, Y0
 	VMOVUPS    Y0, 416(AX)
-	VMOVUPS    192(CX), Y0
-	VPSLLVD    Y2, Y0, Y0
+	VPSHUFB    Y2, Y8, Y0
 	VPSRLD     $0x01, Y0, Y0
-	VANDPS     constant28<>+0(SB), Y0, Y0
 	VPMAXSD    constant27<>+0(SB), Y0, Y0
 	VMOVUPS    Y0, 448(AX)
-	VMOVUPS    224(CX), Y0
-	VPSLLVD    Y2, Y0, Y0
+	VPSHUFB    Y2, Y9, Y0
 	VPSRLD     $0x01, Y0, Y0
-	VANDPS     constant28<>+0(SB), Y0, Y0
 	VPMAXSD    constant27<>+0(SB), Y0, Y0
 	VMOVUPS    Y0, 480(AX)
 	ADDQ       $0x00000080, DX
@@ -1061,21 +1111,17 @@ TEXT ·scalesE4M3AVX2(SB), NOSPLIT, $0-72
 	MOVQ         src_base+24(FP), CX
 	MOVQ         ahead+64(FP), DX
 	VBROADCASTSS skip+56(FP), Y0
-	VPSLLD       $0x03, Y0, Y0
-	VMOVUPS      constant23<>+0(SB), Y1
-	VPSUBD       Y0, Y1, Y1
-	VMOVUPS      constant24<>+0(SB), Y2
-	VPSUBD       Y0, Y2, Y2
-	VMOVUPS      constant25<>+0(SB), Y3
-	VPSUBD       Y0, Y3, Y3
-	VMOVUPS      constant26<>+0(SB), Y4
-	VPSUBD       Y0, Y4, Y0
+	VPSLLD       $0x18, Y0, Y0
+	VPADDD       constant23<>+0(SB), Y0, Y1
+	VPADDD       constant24<>+0(SB), Y0, Y2
+	VPADDD       constant25<>+0(SB), Y0, Y3
+	VPADDD       constant26<>+0(SB), Y0, Y0
 	MOVQ         blocks+48(FP), BX
 	SUBQ         $0x00000008, BX
 	JL           done1
 
 loop1:
-	VMOVUPS    constant29<>+0(SB), Y4
+	VMOVUPS    constant28<>+0(SB), Y4
 	VPADDB     (CX), Y4, Y5
 	VPADDB     32(CX), Y4, Y6
 	VPMINSB    Y6, Y5, Y5
@@ -1083,352 +1129,296 @@ loop1:
 	VPMINSB    Y6, Y5, Y5
 	VPADDB     96(CX), Y4, Y4
 	VPMINSB    Y4, Y5, Y5
-	VPSUBSB    constant30<>+0(SB), Y5, Y5
+	VPSUBSB    constant29<>+0(SB), Y5, Y5
 	VPMOVMSKB  Y5, SI
 	TESTQ      SI, SI
 	JNE        skip3
 	PREFETCHT1 (DX)
 	VMOVUPS    (CX), Y4
-	VPSLLVD    Y1, Y4, Y4
+	VPSHUFB    Y1, Y4, Y5
+	VPSRLD     $0x04, Y5, Y5
+	VPADDD     constant30<>+0(SB), Y5, Y5
+	VMOVUPS    Y5, (AX)
+	VMOVUPS    32(CX), Y5
+	VPSHUFB    Y1, Y5, Y6
+	VPSRLD     $0x04, Y6, Y6
+	VPADDD     constant30<>+0(SB), Y6, Y6
+	VMOVUPS    Y6, 32(AX)
+	VPSHUFB    Y2, Y4, Y6
+	VPSRLD     $0x04, Y6, Y6
+	VPADDD     constant30<>+0(SB), Y6, Y6
+	VMOVUPS    Y6, 64(AX)
+	VPSHUFB    Y2, Y5, Y6
+	VPSRLD     $0x04, Y6, Y6
+	VPADDD     constant30<>+0(SB), Y6, Y6
+	VMOVUPS    Y6, 96(AX)
+	VPSHUFB    Y3, Y4, Y6
+	VPSRLD     $0x04, Y6, Y6
+	VPADDD     constant30<>+0(SB), Y6, Y6
+	VMOVUPS    Y6, 128(AX)
+	VPSHUFB    Y3, Y5, Y6
+	VPSRLD     $0x04, Y6, Y6
+	VPADDD     constant30<>+0(SB), Y6, Y6
+	VMOVUPS    Y6, 160(AX)
+	VPSHUFB    Y0, Y4, Y4
 	VPSRLD     $0x04, Y4, Y4
-	VANDPS     constant32<>+0(SB), Y4, Y4
-	VPADDD     constant31<>+0(SB), Y4, Y4
-	VMOVUPS    Y4, (AX)
-	VMOVUPS    32(CX), Y4
-	VPSLLVD    Y1, Y4, Y4
-	VPSRLD     $0x04, Y4, Y4
-	VANDPS     constant32<>+0(SB), Y4, Y4
-	VPADDD     constant31<>+0(SB), Y4, Y4
-	VMOVUPS    Y4, 32(AX)
-	VMOVUPS    (CX), Y4
-	VPSLLVD    Y2, Y4, Y4
-	VPSRLD     $0x04, Y4, Y4
-	VANDPS     constant32<>+0(SB), Y4, Y4
-	VPADDD     constant31<>+0(SB), Y4, Y4
-	VMOVUPS    Y4, 64(AX)
-	VMOVUPS    32(CX), Y4
-	VPSLLVD    Y2, Y4, Y4
-	VPSRLD     $0x04, Y4, Y4
-	VANDPS     constant32<>+0(SB), Y4, Y4
-	VPADDD     constant31<>+0(SB), Y4, Y4
-	VMOVUPS    Y4, 96(AX)
-	VMOVUPS    (CX), Y4
-	VPSLLVD    Y3, Y4, Y4
-	VPSRLD     $0x04, Y4, Y4
-	VANDPS     constant32<>+0(SB), Y4, Y4
-	VPADDD     constant31<>+0(SB), Y4, Y4
-	VMOVUPS    Y4, 128(AX)
-	VMOVUPS    32(CX), Y4
-	VPSLLVD    Y3, Y4, Y4
-	VPSRLD     $0x04, Y4, Y4
-	VANDPS     constant32<>+0(SB), Y4, Y4
-	VPADDD     constant31<>+0(SB), Y4, Y4
-	VMOVUPS    Y4, 160(AX)
-	VMOVUPS    (CX), Y4
-	VPSLLVD    Y0, Y4, Y4
-	VPSRLD     $0x04, Y4, Y4
-	VANDPS     constant32<>+0(SB), Y4, Y4
-	VPADDD     constant31<>+0(SB), Y4, Y4
+	VPADDD     constant30<>+0(SB), Y4, Y4
 	VMOVUPS    Y4, 192(AX)
-	VMOVUPS    32(CX), Y4
-	VPSLLVD    Y0, Y4, Y4
+	VPSHUFB    Y0, Y5, Y4
 	VPSRLD     $0x04, Y4, Y4
-	VANDPS     constant32<>+0(SB), Y4, Y4
-	VPADDD     constant31<>+0(SB), Y4, Y4
+	VPADDD     constant30<>+0(SB), Y4, Y4
 	VMOVUPS    Y4, 224(AX)
 	PREFETCHT1 64(DX)
 	VMOVUPS    64(CX), Y4
-	VPSLLVD    Y1, Y4, Y4
+	VPSHUFB    Y1, Y4, Y5
+	VPSRLD     $0x04, Y5, Y5
+	VPADDD     constant30<>+0(SB), Y5, Y5
+	VMOVUPS    Y5, 256(AX)
+	VMOVUPS    96(CX), Y5
+	VPSHUFB    Y1, Y5, Y6
+	VPSRLD     $0x04, Y6, Y6
+	VPADDD     constant30<>+0(SB), Y6, Y6
+	VMOVUPS    Y6, 288(AX)
+	VPSHUFB    Y2, Y4, Y6
+	VPSRLD     $0x04, Y6, Y6
+	VPADDD     constant30<>+0(SB), Y6, Y6
+	VMOVUPS    Y6, 320(AX)
+	VPSHUFB    Y2, Y5, Y6
+	VPSRLD     $0x04, Y6, Y6
+	VPADDD     constant30<>+0(SB), Y6, Y6
+	VMOVUPS    Y6, 352(AX)
+	VPSHUFB    Y3, Y4, Y6
+	VPSRLD     $0x04, Y6, Y6
+	VPADDD     constant30<>+0(SB), Y6, Y6
+	VMOVUPS    Y6, 384(AX)
+	VPSHUFB    Y3, Y5, Y6
+	VPSRLD     $0x04, Y6, Y6
+	VPADDD     constant30<>+0(SB), Y6, Y6
+	VMOVUPS    Y6, 416(AX)
+	VPSHUFB    Y0, Y4, Y4
 	VPSRLD     $0x04, Y4, Y4
-	VANDPS     constant32<>+0(SB), Y4, Y4
-	VPADDD     constant31<>+0(SB), Y4, Y4
-	VMOVUPS    Y4, 256(AX)
-	VMOVUPS    96(CX), Y4
-	VPSLLVD    Y1, Y4, Y4
-	VPSRLD     $0x04, Y4, Y4
-	VANDPS     constant32<>+0(SB), Y4, Y4
-	VPADDD     constant31<>+0(SB), Y4, Y4
-	VMOVUPS    Y4, 288(AX)
-	VMOVUPS    64(CX), Y4
-	VPSLLVD    Y2, Y4, Y4
-	VPSRLD     $0x04, Y4, Y4
-	VANDPS     constant32<>+0(SB), Y4, Y4
-	VPADDD     constant31<>+0(SB), Y4, Y4
-	VMOVUPS    Y4, 320(AX)
-	VMOVUPS    96(CX), Y4
-	VPSLLVD    Y2, Y4, Y4
-	VPSRLD     $0x04, Y4, Y4
-	VANDPS     constant32<>+0(SB), Y4, Y4
-	VPADDD     constant31<>+0(SB), Y4, Y4
-	VMOVUPS    Y4, 352(AX)
-	VMOVUPS    64(CX), Y4
-	VPSLLVD    Y3, Y4, Y4
-	VPSRLD     $0x04, Y4, Y4
-	VANDPS     constant32<>+0(SB), Y4, Y4
-	VPADDD     constant31<>+0(SB), Y4, Y4
-	VMOVUPS    Y4, 384(AX)
-	VMOVUPS    96(CX), Y4
-	VPSLLVD    Y3, Y4, Y4
-	VPSRLD     $0x04, Y4, Y4
-	VANDPS     constant32<>+0(SB), Y4, Y4
-	VPADDD     constant31<>+0(SB), Y4, Y4
-	VMOVUPS    Y4, 416(AX)
-	VMOVUPS    64(CX), Y4
-	VPSLLVD    Y0, Y4, Y4
-	VPSRLD     $0x04, Y4, Y4
-	VANDPS     constant32<>+0(SB), Y4, Y4
-	VPADDD     constant31<>+0(SB), Y4, Y4
+	VPADDD     constant30<>+0(SB), Y4, Y4
 	VMOVUPS    Y4, 448(AX)
-	VMOVUPS    96(CX), Y4
-	VPSLLVD    Y0, Y4, Y4
+	VPSHUFB    Y0, Y5, Y4
 	VPSRLD     $0x04, Y4, Y4
-	VANDPS     constant32<>+0(SB), Y4, Y4
-	VPADDD     constant31<>+0(SB), Y4, Y4
+	VPADDD     constant30<>+0(SB), Y4, Y4
 	VMOVUPS    Y4, 480(AX)
 	JMP        done2
 
 skip3:
 	PREFETCHT1 (DX)
 	VMOVUPS    (CX), Y4
-	VPSLLVD    Y1, Y4, Y4
-	VPSRLD     $0x04, Y4, Y5
-	VANDPS     constant32<>+0(SB), Y5, Y5
-	VPADDD     constant31<>+0(SB), Y5, Y5
-	VADDPS     Y5, Y5, Y6
-	VSUBPS     constant33<>+0(SB), Y6, Y6
-	VMINPS     Y5, Y6, Y5
-	VANDPS     constant35<>+0(SB), Y4, Y6
-	VPADDD     constant34<>+0(SB), Y6, Y6
+	VPSHUFB    Y1, Y4, Y5
+	VANDPS     constant31<>+0(SB), Y5, Y6
+	VPSRLD     $0x04, Y6, Y7
+	VPADDD     constant30<>+0(SB), Y7, Y7
+	VADDPS     Y7, Y7, Y8
+	VSUBPS     constant32<>+0(SB), Y8, Y8
+	VMINPS     Y7, Y8, Y7
+	VPADDD     constant33<>+0(SB), Y6, Y6
+	VPSRAD     $0x1f, Y6, Y6
+	VANDPS     constant9<>+0(SB), Y5, Y5
+	VORPS      Y7, Y5, Y5
+	VORPS      Y6, Y5, Y5
+	VMOVUPS    Y5, (AX)
+	VMOVUPS    32(CX), Y5
+	VPSHUFB    Y1, Y5, Y6
+	VANDPS     constant31<>+0(SB), Y6, Y7
+	VPSRLD     $0x04, Y7, Y8
+	VPADDD     constant30<>+0(SB), Y8, Y8
+	VADDPS     Y8, Y8, Y9
+	VSUBPS     constant32<>+0(SB), Y9, Y9
+	VMINPS     Y8, Y9, Y8
+	VPADDD     constant33<>+0(SB), Y7, Y7
+	VPSRAD     $0x1f, Y7, Y7
+	VANDPS     constant9<>+0(SB), Y6, Y6
+	VORPS      Y8, Y6, Y6
+	VORPS      Y7, Y6, Y6
+	VMOVUPS    Y6, 32(AX)
+	VPSHUFB    Y2, Y4, Y6
+	VANDPS     constant31<>+0(SB), Y6, Y7
+	VPSRLD     $0x04, Y7, Y8
+	VPADDD     constant30<>+0(SB), Y8, Y8
+	VADDPS     Y8, Y8, Y9
+	VSUBPS     constant32<>+0(SB), Y9, Y9
+	VMINPS     Y8, Y9, Y8
+	VPADDD     constant33<>+0(SB), Y7, Y7
+	VPSRAD     $0x1f, Y7, Y7
+	VANDPS     constant9<>+0(SB), Y6, Y6
+	VORPS      Y8, Y6, Y6
+	VORPS      Y7, Y6, Y6
+	VMOVUPS    Y6, 64(AX)
+	VPSHUFB    Y2, Y5, Y6
+	VANDPS     constant31<>+0(SB), Y6, Y7
+	VPSRLD     $0x04, Y7, Y8
+	VPADDD     constant30<>+0(SB), Y8, Y8
+	VADDPS     Y8, Y8, Y9
+	VSUBPS     constant32<>+0(SB), Y9, Y9
+	VMINPS     Y8, Y9, Y8
+	VPADDD     constant33<>+0(SB), Y7, Y7
+	VPSRAD     $0x1f, Y7, Y7
+	VANDPS     constant9<>+0(SB), Y6, Y6
+	VORPS      Y8, Y6, Y6
+	VORPS      Y7, Y6, Y6
+	VMOVUPS    Y6, 96(AX)
+	VPSHUFB    Y3, Y4, Y6
+	VANDPS     constant31<>+0(SB), Y6, Y7
+	VPSRLD     $0x04, Y7, Y8
+	VPADDD     constant30<>+0(SB), Y8, Y8
+	VADDPS     Y8, Y8, Y9
+	VSUBPS     constant32<>+0(SB), Y9, Y9
+	VMINPS     Y8, Y9, Y8
+	VPADDD     constant33<>+0(SB), Y7, Y7
+	VPSRAD     $0x1f, Y7, Y7
+	VANDPS     constant9<>+0(SB), Y6, Y6
+	VORPS      Y8, Y6, Y6
+	VORPS      Y7, Y6, Y6
+	VMOVUPS    Y6, 128(AX)
+	VPSHUFB    Y3, Y5, Y6
+	VANDPS     constant31<>+0(SB), Y6, Y7
+	VPSRLD     $0x04, Y7, Y8
+	VPADDD     constant30<>+0(SB), Y8, Y8
+	VADDPS     Y8, Y8, Y9
+	VSUBPS     constant32<>+0(SB), Y9, Y9
+	VMINPS     Y8, Y9, Y8
+	VPADDD     constant33<>+0(SB), Y7, Y7
+	VPSRAD     $0x1f, Y7, Y7
+	VANDPS     constant9<>+0(SB), Y6, Y6
+	VORPS      Y8, Y6, Y6
+	VORPS      Y7, Y6, Y6
+	VMOVUPS    Y6, 160(AX)
+	VPSHUFB    Y0, Y4, Y4
+	VANDPS     constant31<>+0(SB), Y4, Y6
+	VPSRLD     $0x04, Y6, Y7
+	VPADDD     constant30<>+0(SB), Y7, Y7
+	VADDPS     Y7, Y7, Y8
+	VSUBPS     constant32<>+0(SB), Y8, Y8
+	VMINPS     Y7, Y8, Y7
+	VPADDD     constant33<>+0(SB), Y6, Y6
 	VPSRAD     $0x1f, Y6, Y6
 	VANDPS     constant9<>+0(SB), Y4, Y4
-	VORPS      Y5, Y4, Y4
-	VORPS      Y6, Y4, Y4
-	VMOVUPS    Y4, (AX)
-	VMOVUPS    32(CX), Y4
-	VPSLLVD    Y1, Y4, Y4
-	VPSRLD     $0x04, Y4, Y5
-	VANDPS     constant32<>+0(SB), Y5, Y5
-	VPADDD     constant31<>+0(SB), Y5, Y5
-	VADDPS     Y5, Y5, Y6
-	VSUBPS     constant33<>+0(SB), Y6, Y6
-	VMINPS     Y5, Y6, Y5
-	VANDPS     constant35<>+0(SB), Y4, Y6
-	VPADDD     constant34<>+0(SB), Y6, Y6
-	VPSRAD     $0x1f, Y6, Y6
-	VANDPS     constant9<>+0(SB), Y4, Y4
-	VORPS      Y5, Y4, Y4
-	VORPS      Y6, Y4, Y4
-	VMOVUPS    Y4, 32(AX)
-	VMOVUPS    (CX), Y4
-	VPSLLVD    Y2, Y4, Y4
-	VPSRLD     $0x04, Y4, Y5
-	VANDPS     constant32<>+0(SB), Y5, Y5
-	VPADDD     constant31<>+0(SB), Y5, Y5
-	VADDPS     Y5, Y5, Y6
-	VSUBPS     constant33<>+0(SB), Y6, Y6
-	VMINPS     Y5, Y6, Y5
-	VANDPS     constant35<>+0(SB), Y4, Y6
-	VPADDD     constant34<>+0(SB), Y6, Y6
-	VPSRAD     $0x1f, Y6, Y6
-	VANDPS     constant9<>+0(SB), Y4, Y4
-	VORPS      Y5, Y4, Y4
-	VORPS      Y6, Y4, Y4
-	VMOVUPS    Y4, 64(AX)
-	VMOVUPS    32(CX), Y4
-	VPSLLVD    Y2, Y4, Y4
-	VPSRLD     $0x04, Y4, Y5
-	VANDPS     constant32<>+0(SB), Y5, Y5
-	VPADDD     constant31<>+0(SB), Y5, Y5
-	VADDPS     Y5, Y5, Y6
-	VSUBPS     constant33<>+0(SB), Y6, Y6
-	VMINPS     Y5, Y6, Y5
-	VANDPS     constant35<>+0(SB), Y4, Y6
-	VPADDD     constant34<>+0(SB), Y6, Y6
-	VPSRAD     $0x1f, Y6, Y6
-	VANDPS     constant9<>+0(SB), Y4, Y4
-	VORPS      Y5, Y4, Y4
-	VORPS      Y6, Y4, Y4
-	VMOVUPS    Y4, 96(AX)
-	VMOVUPS    (CX), Y4
-	VPSLLVD    Y3, Y4, Y4
-	VPSRLD     $0x04, Y4, Y5
-	VANDPS     constant32<>+0(SB), Y5, Y5
-	VPADDD     constant31<>+0(SB), Y5, Y5
-	VADDPS     Y5, Y5, Y6
-	VSUBPS     constant33<>+0(SB), Y6, Y6
-	VMINPS     Y5, Y6, Y5
-	VANDPS     constant35<>+0(SB), Y4, Y6
-	VPADDD     constant34<>+0(SB), Y6, Y6
-	VPSRAD     $0x1f, Y6, Y6
-	VANDPS     constant9<>+0(SB), Y4, Y4
-	VORPS      Y5, Y4, Y4
-	VORPS      Y6, Y4, Y4
-	VMOVUPS    Y4, 128(AX)
-	VMOVUPS    32(CX), Y4
-	VPSLLVD    Y3, Y4, Y4
-	VPSRLD     $0x04, Y4, Y5
-	VANDPS     constant32<>+0(SB), Y5, Y5
-	VPADDD     constant31<>+0(SB), Y5, Y5
-	VADDPS     Y5, Y5, Y6
-	VSUBPS     constant33<>+0(SB), Y6, Y6
-	VMINPS     Y5, Y6, Y5
-	VANDPS     constant35<>+0(SB), Y4, Y6
-	VPADDD     constant34<>+0(SB), Y6, Y6
-	VPSRAD     $0x1f, Y6, Y6
-	VANDPS     constant9<>+0(SB), Y4, Y4
-	VORPS      Y5, Y4, Y4
-	VORPS      Y6, Y4, Y4
-	VMOVUPS    Y4, 160(AX)
-	VMOVUPS    (CX), Y4
-	VPSLLVD    Y0, Y4, Y4
-	VPSRLD     $0x04, Y4, Y5
-	VANDPS     constant32<>+0(SB), Y5, Y5
-	VPADDD     constant31<>+0(SB), Y5, Y5
-	VADDPS     Y5, Y5, Y6
-	VSUBPS     constant33<>+0(SB), Y6, Y6
-	VMINPS     Y5, Y6, Y5
-	VANDPS     constant35<>+0(SB), Y4, Y6
-	VPADDD     constant34<>+0(SB), Y6, Y6
-	VPSRAD     $0x1f, Y6, Y6
-	VANDPS     constant9<>+0(SB), Y4, Y4
-	VORPS      Y5, Y4, Y4
+	VORPS      Y7, Y4, Y4
 	VORPS      Y6, Y4, Y4
 	VMOVUPS    Y4, 192(AX)
-	VMOVUPS    32(CX), Y4
-	VPSLLVD    Y0, Y4, Y4
-	VPSRLD     $0x04, Y4, Y5
-	VANDPS     constant32<>+0(SB), Y5, Y5
-	VPADDD     constant31<>+0(SB), Y5, Y5
-	VADDPS     Y5, Y5, Y6
-	VSUBPS     constant33<>+0(SB), Y6, Y6
-	VMINPS     Y5, Y6, Y5
-	VANDPS     constant35<>+0(SB), Y4, Y6
-	VPADDD     constant34<>+0(SB), Y6, Y6
-	VPSRAD     $0x1f, Y6, Y6
+	VPSHUFB    Y0, Y5, Y4
+	VANDPS     constant31<>+0(SB), Y4, Y5
+	VPSRLD     $0x04, Y5, Y6
+	VPADDD     constant30<>+0(SB), Y6, Y6
+	VADDPS     Y6, Y6, Y7
+	VSUBPS     constant32<>+0(SB), Y7, Y7
+	VMINPS     Y6, Y7, Y6
+	VPADDD     constant33<>+0(SB), Y5, Y5
+	VPSRAD     $0x1f, Y5, Y5
 	VANDPS     constant9<>+0(SB), Y4, Y4
-	VORPS      Y5, Y4, Y4
 	VORPS      Y6, Y4, Y4
+	VORPS      Y5, Y4, Y4
 	VMOVUPS    Y4, 224(AX)
 	PREFETCHT1 64(DX)
 	VMOVUPS    64(CX), Y4
-	VPSLLVD    Y1, Y4, Y4
-	VPSRLD     $0x04, Y4, Y5
-	VANDPS     constant32<>+0(SB), Y5, Y5
-	VPADDD     constant31<>+0(SB), Y5, Y5
-	VADDPS     Y5, Y5, Y6
-	VSUBPS     constant33<>+0(SB), Y6, Y6
-	VMINPS     Y5, Y6, Y5
-	VANDPS     constant35<>+0(SB), Y4, Y6
-	VPADDD     constant34<>+0(SB), Y6, Y6
+	VPSHUFB    Y1, Y4, Y5
+	VANDPS     constant31<>+0(SB), Y5, Y6
+	VPSRLD     $0x04, Y6, Y7
+	VPADDD     constant30<>+0(SB), Y7, Y7
+	VADDPS     Y7, Y7, Y8
+	VSUBPS     constant32<>+0(SB), Y8, Y8
+	VMINPS     Y7, Y8, Y7
+	VPADDD     constant33<>+0(SB), Y6, Y6
+	VPSRAD     $0x1f, Y6, Y6
+	VANDPS     constant9<>+0(SB), Y5, Y5
+	VORPS      Y7, Y5, Y5
+	VORPS      Y6, Y5, Y5
+	VMOVUPS    Y5, 256(AX)
+	VMOVUPS    96(CX), Y5
+	VPSHUFB    Y1, Y5, Y6
+	VANDPS     constant31<>+0(SB), Y6, Y7
+	VPSRLD     $0x04, Y7, Y8
+	VPADDD     constant30<>+0(SB), Y8, Y8
+	VADDPS     Y8, Y8, Y9
+	VSUBPS     constant32<>+0(SB), Y9, Y9
+	VMINPS     Y8, Y9, Y8
+	VPADDD     constant33<>+0(SB), Y7, Y7
+	VPSRAD     $0x1f, Y7, Y7
+	VANDPS     constant9<>+0(SB), Y6, Y6
+	VORPS      Y8, Y6, Y6
+	VORPS      Y7, Y6, Y6
+	VMOVUPS    Y6, 288(AX)
+	VPSHUFB    Y2, Y4, Y6
+	VANDPS     constant31<>+0(SB), Y6, Y7
+	VPSRLD     $0x04, Y7, Y8
+	VPADDD     constant30<>+0(SB), Y8, Y8
+	VADDPS     Y8, Y8, Y9
+	VSUBPS     constant32<>+0(SB), Y9, Y9
+	VMINPS     Y8, Y9, Y8
+	VPADDD     constant33<>+0(SB), Y7, Y7
+	VPSRAD     $0x1f, Y7, Y7
+	VANDPS     constant9<>+0(SB), Y6, Y6
+	VORPS      Y8, Y6, Y6
+	VORPS      Y7, Y6, Y6
+	VMOVUPS    Y6, 320(AX)
+	VPSHUFB    Y2, Y5, Y6
+	VANDPS     constant31<>+0(SB), Y6, Y7
+	VPSRLD     $0x04, Y7, Y8
+	VPADDD     constant30<>+0(SB), Y8, Y8
+	VADDPS     Y8, Y8, Y9
+	VSUBPS     constant32<>+0(SB), Y9, Y9
+	VMINPS     Y8, Y9, Y8
+	VPADDD     constant33<>+0(SB), Y7, Y7
+	VPSRAD     $0x1f, Y7, Y7
+	VANDPS     constant9<>+0(SB), Y6, Y6
+	VORPS      Y8, Y6, Y6
+	VORPS      Y7, Y6, Y6
+	VMOVUPS    Y6, 352(AX)
+	VPSHUFB    Y3, Y4, Y6
+	VANDPS     constant31<>+0(SB), Y6, Y7
+	VPSRLD     $0x04, Y7, Y8
+	VPADDD     constant30<>+0(SB), Y8, Y8
+	VADDPS     Y8, Y8, Y9
+	VSUBPS     constant32<>+0(SB), Y9, Y9
+	VMINPS     Y8, Y9, Y8
+	VPADDD     constant33<>+0(SB), Y7, Y7
+	VPSRAD     $0x1f, Y7, Y7
+	VANDPS     constant9<>+0(SB), Y6, Y6
+	VORPS      Y8, Y6, Y6
+	VORPS      Y7, Y6, Y6
+	VMOVUPS    Y6, 384(AX)
+	VPSHUFB    Y3, Y5, Y6
+	VANDPS     constant31<>+0(SB), Y6, Y7
+	VPSRLD     $0x04, Y7, Y8
+	VPADDD     constant30<>+0(SB), Y8, Y8
+	VADDPS     Y8, Y8, Y9
+	VSUBPS     constant32<>+0(SB), Y9, Y9
+	VMINPS     Y8, Y9, Y8
+	VPADDD     constant33<>+0(SB), Y7, Y7
+	VPSRAD     $0x1f, Y7, Y7
+	VANDPS     constant9<>+0(SB), Y6, Y6
+	VORPS      Y8, Y6, Y6
+	VORPS      Y7, Y6, Y6
+	VMOVUPS    Y6, 416(AX)
+	VPSHUFB    Y0, Y4, Y4
+	VANDPS     constant31<>+0(SB), Y4, Y6
+	VPSRLD     $0x04, Y6, Y7
+	VPADDD     constant30<>+0(SB), Y7, Y7
+	VADDPS     Y7, Y7, Y8
+	VSUBPS     constant32<>+0(SB), Y8, Y8
+	VMINPS     Y7, Y8, Y7
+	VPADDD     constant33<>+0(SB), Y6, Y6
 	VPSRAD     $0x1f, Y6, Y6
 	VANDPS     constant9<>+0(SB), Y4, Y4
-	VORPS      Y5, Y4, Y4
-	VORPS      Y6, Y4, Y4
-	VMOVUPS    Y4, 256(AX)
-	VMOVUPS    96(CX), Y4
-	VPSLLVD    Y1, Y4, Y4
-	VPSRLD     $0x04, Y4, Y5
-	VANDPS     constant32<>+0(SB), Y5, Y5
-	VPADDD     constant31<>+0(SB), Y5, Y5
-	VADDPS     Y5, Y5, Y6
-	VSUBPS     constant33<>+0(SB), Y6, Y6
-	VMINPS     Y5, Y6, Y5
-	VANDPS     constant35<>+0(SB), Y4, Y6
-	VPADDD     constant34<>+0(SB), Y6, Y6
-	VPSRAD     $0x1f, Y6, Y6
-	VANDPS     constant9<>+0(SB), Y4, Y4
-	VORPS      Y5, Y4, Y4
-	VORPS      Y6, Y4, Y4
-	VMOVUPS    Y4, 288(AX)
-	VMOVUPS    64(CX), Y4
-	VPSLLVD    Y2, Y4, Y4
-	VPSRLD     $0x04, Y4, Y5
-	VANDPS     constant32<>+0(SB), Y5, Y5
-	VPADDD     constant31<>+0(SB), Y5, Y5
-	VADDPS     Y5, Y5, Y6
-	VSUBPS     constant33<>+0(SB), Y6, Y6
-	VMINPS     Y5, Y6, Y5
-	VANDPS     constant35<>+0(SB), Y4, Y6
-	VPADDD     constant34<>+0(SB), Y6, Y6
-	VPSRAD     $0x1f, Y6, Y6
-	VANDPS     constant9<>+0(SB), Y4, Y4
-	VORPS      Y5, Y4, Y4
-	VORPS      Y6, Y4, Y4
-	VMOVUPS    Y4, 320(AX)
-	VMOVUPS    96(CX), Y4
-	VPSLLVD    Y2, Y4, Y4
-	VPSRLD     $0x04, Y4, Y5
-	VANDPS     constant32<>+0(SB), Y5, Y5
-	VPADDD     constant31<>+0(SB), Y5, Y5
-	VADDPS     Y5, Y5, Y6
-	VSUBPS     constant33<>+0(SB), Y6, Y6
-	VMINPS     Y5, Y6, Y5
-	VANDPS     constant35<>+0(SB), Y4, Y6
-	VPADDD     constant34<>+0(SB), Y6, Y6
-	VPSRAD     $0x1f, Y6, Y6
-	VANDPS     constant9<>+0(SB), Y4, Y4
-	VORPS      Y5, Y4, Y4
-	VORPS      Y6, Y4, Y4
-	VMOVUPS    Y4, 352(AX)
-	VMOVUPS    64(CX), Y4
-	VPSLLVD    Y3, Y4, Y4
-	VPSRLD     $0x04, Y4, Y5
-	VANDPS     constant32<>+0(SB), Y5, Y5
-	VPADDD     constant31<>+0(SB), Y5, Y5
-	VADDPS     Y5, Y5, Y6
-	VSUBPS     constant33<>+0(SB), Y6, Y6
-	VMINPS     Y5, Y6, Y5
-	VANDPS     constant35<>+0(SB), Y4, Y6
-	VPADDD     constant34<>+0(SB), Y6, Y6
-	VPSRAD     $0x1f, Y6, Y6
-	VANDPS     constant9<>+0(SB), Y4, Y4
-	VORPS      Y5, Y4, Y4
-	VORPS      Y6, Y4, Y4
-	VMOVUPS    Y4, 384(AX)
-	VMOVUPS    96(CX), Y4
-	VPSLLVD    Y3, Y4, Y4
-	VPSRLD     $0x04, Y4, Y5
-	VANDPS     constant32<>+0(SB), Y5, Y5
-	VPADDD     constant31<>+0(SB), Y5, Y5
-	VADDPS     Y5, Y5, Y6
-	VSUBPS     constant33<>+0(SB), Y6, Y6
-	VMINPS     Y5, Y6, Y5
-	VANDPS     constant35<>+0(SB), Y4, Y6
-	VPADDD     constant34<>+0(SB), Y6, Y6
-	VPSRAD     $0x1f, Y6, Y6
-	VANDPS     constant9<>+0(SB), Y4, Y4
-	VORPS      Y5, Y4, Y4
-	VORPS      Y6, Y4, Y4
-	VMOVUPS    Y4, 416(AX)
-	VMOVUPS    64(CX), Y4
-	VPSLLVD    Y0, Y4, Y4
-	VPSRLD     $0x04, Y4, Y5
-	VANDPS     constant32<>+0(SB), Y5, Y5
-	VPADDD     constant31<>+0(SB), Y5, Y5
-	VADDPS     Y5, Y5, Y6
-	VSUBPS     constant33<>+0(SB), Y6, Y6
-	VMINPS     Y5, Y6, Y5
-	VANDPS     constant35<>+0(SB), Y4, Y6
-	VPADDD     constant34<>+0(SB), Y6, Y6
-	VPSRAD     $0x1f, Y6, Y6
-	VANDPS     constant9<>+0(SB), Y4, Y4
-	VORPS      Y5, Y4, Y4
+	VORPS      Y7, Y4, Y4
 	VORPS      Y6, Y4, Y4
 	VMOVUPS    Y4, 448(AX)
-	VMOVUPS    96(CX), Y4
-	VPSLLVD    Y0, Y4, Y4
-	VPSRLD     $0x04, Y4, Y5
-	VANDPS     constant32<>+0(SB), Y5, Y5
-	VPADDD     constant31<>+0(SB), Y5, Y5
-	VADDPS     Y5, Y5, Y6
-	VSUBPS     constant33<>+0(SB), Y6, Y6
-	VMINPS     Y5, Y6, Y5
-	VANDPS     constant35<>+0(SB), Y4, Y6
-	VPADDD     constant34<>+0(SB), Y6, Y6
-	VPSRAD     $0x1f, Y6, Y6
+	VPSHUFB    Y0, Y5, Y4
+	VANDPS     constant31<>+0(SB), Y4, Y5
+	VPSRLD     $0x04, Y5, Y6
+	VPADDD     constant30<>+0(SB), Y6, Y6
+	VADDPS     Y6, Y6, Y7
+	VSUBPS     constant32<>+0(SB), Y7, Y7
+	VMINPS     Y6, Y7, Y6
+	VPADDD     constant33<>+0(SB), Y5, Y5
+	VPSRAD     $0x1f, Y5, Y5
 	VANDPS     constant9<>+0(SB), Y4, Y4
-	VORPS      Y5, Y4, Y4
 	VORPS      Y6, Y4, Y4
+	VORPS      Y5, Y4, Y4
 	VMOVUPS    Y4, 480(AX)
 
 done2:
@@ -1443,54 +1433,48 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant29<>+0(SB)/8, $0x0101010101010101
-DATA constant29<>+8(SB)/8, $0x0101010101010101
-DATA constant29<>+16(SB)/8, $0x0101010101010101
-DATA constant29<>+24(SB)/8, $0x0101010101010101
+DATA constant28<>+0(SB)/8, $0x0101010101010101
+DATA constant28<>+8(SB)/8, $0x0101010101010101
+DATA constant28<>+16(SB)/8, $0x0101010101010101
+DATA constant28<>+24(SB)/8, $0x0101010101010101
+GLOBL constant28<>(SB), RODATA|NOPTR, $32
+
+DATA constant29<>+0(SB)/8, $0x0909090909090909
+DATA constant29<>+8(SB)/8, $0x0909090909090909
+DATA constant29<>+16(SB)/8, $0x0909090909090909
+DATA constant29<>+24(SB)/8, $0x0909090909090909
 GLOBL constant29<>(SB), RODATA|NOPTR, $32
 
-DATA constant30<>+0(SB)/8, $0x0909090909090909
-DATA constant30<>+8(SB)/8, $0x0909090909090909
-DATA constant30<>+16(SB)/8, $0x0909090909090909
-DATA constant30<>+24(SB)/8, $0x0909090909090909
+DATA constant30<>+0(SB)/8, $0x3c0000003c000000
+DATA constant30<>+8(SB)/8, $0x3c0000003c000000
+DATA constant30<>+16(SB)/8, $0x3c0000003c000000
+DATA constant30<>+24(SB)/8, $0x3c0000003c000000
 GLOBL constant30<>(SB), RODATA|NOPTR, $32
 
-DATA constant31<>+0(SB)/8, $0x3c0000003c000000
-DATA constant31<>+8(SB)/8, $0x3c0000003c000000
-DATA constant31<>+16(SB)/8, $0x3c0000003c000000
-DATA constant31<>+24(SB)/8, $0x3c0000003c000000
+DATA constant31<>+0(SB)/8, $0x7f0000007f000000
+DATA constant31<>+8(SB)/8, $0x7f0000007f000000
+DATA constant31<>+16(SB)/8, $0x7f0000007f000000
+DATA constant31<>+24(SB)/8, $0x7f0000007f000000
 GLOBL constant31<>(SB), RODATA|NOPTR, $32
 
-DATA constant32<>+0(SB)/8, $0x07f0000007f00000
-DATA constant32<>+8(SB)/8, $0x07f0000007f00000
-DATA constant32<>+16(SB)/8, $0x07f0000007f00000
-DATA constant32<>+24(SB)/8, $0x07f0000007f00000
+DATA constant32<>+0(SB)/8, $0x3c8000003c800000
+DATA constant32<>+8(SB)/8, $0x3c8000003c800000
+DATA constant32<>+16(SB)/8, $0x3c8000003c800000
+DATA constant32<>+24(SB)/8, $0x3c8000003c800000
 GLOBL constant32<>(SB), RODATA|NOPTR, $32
 
-DATA constant33<>+0(SB)/8, $0x3c8000003c800000
-DATA constant33<>+8(SB)/8, $0x3c8000003c800000
-DATA constant33<>+16(SB)/8, $0x3c8000003c800000
-DATA constant33<>+24(SB)/8, $0x3c8000003c800000
+DATA constant33<>+0(SB)/8, $0x0100000001000000
+DATA constant33<>+8(SB)/8, $0x0100000001000000
+DATA constant33<>+16(SB)/8, $0x0100000001000000
+DATA constant33<>+24(SB)/8, $0x0100000001000000
 GLOBL constant33<>(SB), RODATA|NOPTR, $32
-
-DATA constant34<>+0(SB)/8, $0x0100000001000000
-DATA constant34<>+8(SB)/8, $0x0100000001000000
-DATA constant34<>+16(SB)/8, $0x0100000001000000
-DATA constant34<>+24(SB)/8, $0x0100000001000000
-GLOBL constant34<>(SB), RODATA|NOPTR, $32
-
-DATA constant35<>+0(SB)/8, $0x7f0000007f000000
-DATA constant35<>+8(SB)/8, $0x7f0000007f000000
-DATA constant35<>+16(SB)/8, $0x7f0000007f000000
-DATA constant35<>+24(SB)/8, $0x7f0000007f000000
-GLOBL constant35<>(SB), RODATA|NOPTR, $32
 
 // func decodeBytesAVX2(tile []byte, codes []byte, rowStride int, pieceStride int, pieces int, ahead uintptr)
 // Requires: AVX, AVX2, MMX+
 TEXT ·decodeBytesAVX2(SB), NOSPLIT, $0-80
 	MOVQ    tile_base+0(FP), AX
-	VMOVUPS constant36<>+0(SB), Y0
-	VMOVUPS constant37<>+0(SB), Y1
+	VMOVUPS constant34<>+0(SB), Y0
+	VMOVUPS constant35<>+0(SB), Y1
 	MOVQ    ahead+72(FP), CX
 	MOVQ    codes_base+24(FP), DX
 	MOVQ    rowStride+48(FP), BX
@@ -1520,7 +1504,16 @@ loop1:
 	VPUNPCKHDQ     Y5, Y4, Y3
 	VPUNPCKLQDQ    Y3, Y2, Y4
 	VPUNPCKHQDQ    Y3, Y2, Y2
-	PREFETCHT1     (CX)
+	LEAQ           (CX), R9
+	LEAQ           (CX), R10
+	ANDQ           $-16384, R9
+	SHRQ           $0x02, R10
+	ANDQ           $0x00000fc0, R10
+	LEAQ           (CX), R11
+	ANDQ           $0x00000080, R11
+	IMUL3Q         $0x40, R11, R11
+	ADDQ           R11, R10
+	PREFETCHT1     (R9)(R10*1)
 	VANDPS         Y1, Y8, Y3
 	VPSHUFB        Y3, Y0, Y3
 	VMOVUPS        Y3, (AX)
@@ -1535,7 +1528,7 @@ loop1:
 	VANDPS         Y1, Y3, Y3
 	VPSHUFB        Y3, Y0, Y3
 	VMOVUPS        Y3, 192(AX)
-	PREFETCHT1     64(CX)
+	PREFETCHT1     4096(R9)(R10*1)
 	VANDPS         Y1, Y4, Y3
 	VPSHUFB        Y3, Y0, Y3
 	VMOVUPS        Y3, 256(AX)
@@ -1563,16 +1556,140 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant36<>+0(SB)/8, $0x1c18161413121110
-DATA constant36<>+8(SB)/8, $0x04080a0c0d0e0f10
-DATA constant36<>+16(SB)/8, $0x1c18161413121110
-DATA constant36<>+24(SB)/8, $0x04080a0c0d0e0f10
+DATA constant34<>+0(SB)/8, $0x1c18161413121110
+DATA constant34<>+8(SB)/8, $0x04080a0c0d0e0f10
+DATA constant34<>+16(SB)/8, $0x1c18161413121110
+DATA constant34<>+24(SB)/8, $0x04080a0c0d0e0f10
+GLOBL constant34<>(SB), RODATA|NOPTR, $32
+
+DATA constant35<>+0(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant35<>+8(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant35<>+16(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant35<>+24(SB)/8, $0x0f0f0f0f0f0f0f0f
+GLOBL constant35<>(SB), RODATA|NOPTR, $32
+
+// func decodeInt16AVX2(tile []byte, codes []byte, rowStride int, pieceStride int, pieces int, ahead uintptr)
+// Requires: AVX, AVX2, MMX+
+TEXT ·decodeInt16AVX2(SB), NOSPLIT, $0-80
+	MOVQ    tile_base+0(FP), AX
+	VMOVUPS constant36<>+0(SB), Y0
+	VMOVUPS constant35<>+0(SB), Y1
+	VMOVUPS constant37<>+0(SB), Y2
+	MOVQ    ahead+72(FP), CX
+	MOVQ    codes_base+24(FP), DX
+	MOVQ    rowStride+48(FP), BX
+	LEAQ    (DX), DX
+	LEAQ    (DX)(BX*2), SI
+	ADDQ    BX, SI
+	LEAQ    (SI)(BX*2), DI
+	ADDQ    BX, DI
+	MOVQ    pieces+64(FP), R8
+	SUBQ    $0x00000001, R8
+	JL      done1
+
+loop1:
+	VBROADCASTF128 (DX), Y3
+	VINSERTF128    $0x01, (SI)(BX*1), Y3, Y3
+	VBROADCASTF128 (DX)(BX*1), Y4
+	VINSERTF128    $0x01, (SI)(BX*2), Y4, Y4
+	VBROADCASTF128 (DX)(BX*2), Y5
+	VINSERTF128    $0x01, (DI), Y5, Y5
+	VBROADCASTF128 (SI), Y6
+	VINSERTF128    $0x01, (DI)(BX*1), Y6, Y6
+	VPUNPCKLDQ     Y4, Y3, Y7
+	VPUNPCKLDQ     Y6, Y5, Y8
+	VPUNPCKLQDQ    Y8, Y7, Y9
+	VPUNPCKHQDQ    Y8, Y7, Y7
+	VPUNPCKHDQ     Y4, Y3, Y3
+	VPUNPCKHDQ     Y6, Y5, Y4
+	VPUNPCKLQDQ    Y4, Y3, Y5
+	VPUNPCKHQDQ    Y4, Y3, Y3
+	LEAQ           (CX), R9
+	LEAQ           (CX), R10
+	ANDQ           $-16384, R9
+	SHRQ           $0x02, R10
+	ANDQ           $0x00000fc0, R10
+	LEAQ           (CX), R11
+	ANDQ           $0x00000080, R11
+	IMUL3Q         $0x40, R11, R11
+	ADDQ           R11, R10
+	PREFETCHT1     (R9)(R10*1)
+	VANDPS         Y1, Y9, Y4
+	VPSHUFB        Y4, Y0, Y4
+	VPMADDUBSW     Y4, Y2, Y6
+	VMOVUPS        Y6, (AX)
+	VPSRAW         $0x08, Y4, Y4
+	VMOVUPS        Y4, 128(AX)
+	VPSRLD         $0x04, Y9, Y4
+	VANDPS         Y1, Y4, Y4
+	VPSHUFB        Y4, Y0, Y4
+	VPMADDUBSW     Y4, Y2, Y6
+	VMOVUPS        Y6, 64(AX)
+	VPSRAW         $0x08, Y4, Y4
+	VMOVUPS        Y4, 192(AX)
+	VANDPS         Y1, Y7, Y4
+	VPSHUFB        Y4, Y0, Y4
+	VPMADDUBSW     Y4, Y2, Y6
+	VMOVUPS        Y6, 256(AX)
+	VPSRAW         $0x08, Y4, Y4
+	VMOVUPS        Y4, 384(AX)
+	VPSRLD         $0x04, Y7, Y4
+	VANDPS         Y1, Y4, Y4
+	VPSHUFB        Y4, Y0, Y4
+	VPMADDUBSW     Y4, Y2, Y6
+	VMOVUPS        Y6, 320(AX)
+	VPSRAW         $0x08, Y4, Y4
+	VMOVUPS        Y4, 448(AX)
+	PREFETCHT1     4096(R9)(R10*1)
+	VANDPS         Y1, Y5, Y4
+	VPSHUFB        Y4, Y0, Y4
+	VPMADDUBSW     Y4, Y2, Y6
+	VMOVUPS        Y6, 512(AX)
+	VPSRAW         $0x08, Y4, Y4
+	VMOVUPS        Y4, 640(AX)
+	VPSRLD         $0x04, Y5, Y4
+	VANDPS         Y1, Y4, Y4
+	VPSHUFB        Y4, Y0, Y4
+	VPMADDUBSW     Y4, Y2, Y5
+	VMOVUPS        Y5, 576(AX)
+	VPSRAW         $0x08, Y4, Y4
+	VMOVUPS        Y4, 704(AX)
+	VANDPS         Y1, Y3, Y4
+	VPSHUFB        Y4, Y0, Y4
+	VPMADDUBSW     Y4, Y2, Y5
+	VMOVUPS        Y5, 768(AX)
+	VPSRAW         $0x08, Y4, Y4
+	VMOVUPS        Y4, 896(AX)
+	VPSRLD         $0x04, Y3, Y3
+	VANDPS         Y1, Y3, Y3
+	VPSHUFB        Y3, Y0, Y3
+	VPMADDUBSW     Y3, Y2, Y4
+	VMOVUPS        Y4, 832(AX)
+	VPSRAW         $0x08, Y3, Y3
+	VMOVUPS        Y3, 960(AX)
+	ADDQ           $0x00000400, AX
+	ADDQ           $0x00000080, CX
+	ADDQ           pieceStride+56(FP), DX
+	ADDQ           pieceStride+56(FP), SI
+	ADDQ           pieceStride+56(FP), DI
+	SUBQ           $0x00000001, R8
+	JGE            loop1
+
+done1:
+	ADDQ $0x00000001, R8
+	VZEROUPPER
+	RET
+
+DATA constant36<>+0(SB)/8, $0x0c08060403020100
+DATA constant36<>+8(SB)/8, $0xf4f8fafcfdfeff00
+DATA constant36<>+16(SB)/8, $0x0c08060403020100
+DATA constant36<>+24(SB)/8, $0xf4f8fafcfdfeff00
 GLOBL constant36<>(SB), RODATA|NOPTR, $32
 
-DATA constant37<>+0(SB)/8, $0x0f0f0f0f0f0f0f0f
-DATA constant37<>+8(SB)/8, $0x0f0f0f0f0f0f0f0f
-DATA constant37<>+16(SB)/8, $0x0f0f0f0f0f0f0f0f
-DATA constant37<>+24(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant37<>+0(SB)/8, $0x0001000100010001
+DATA constant37<>+8(SB)/8, $0x0001000100010001
+DATA constant37<>+16(SB)/8, $0x0001000100010001
+DATA constant37<>+24(SB)/8, $0x0001000100010001
 GLOBL constant37<>(SB), RODATA|NOPTR, $32
 
 // func floatTiledAVX2(sums []float32, sumStride int, x []byte, xStride int, rows int, tile []float32, scales []float32, run int, runs int)
@@ -2145,6 +2262,91 @@ done13:
 	VZEROUPPER
 	RET
 
+// func addCodeStraysAVX2(sums []float32, words []uint32, scales []float32, strays []byte, count int)
+// Requires: AVX, AVX2, FMA3
+TEXT ·addCodeStraysAVX2(SB), NOSPLIT, $0-104
+	VMOVUPS constant38<>+0(SB), Y0
+	MOVQ    sums_base+0(FP), AX
+	VMOVUPS (AX), Y1
+	MOVQ    words_base+24(FP), CX
+	MOVQ    strays_base+72(FP), DX
+	MOVQ    scales_base+48(FP), BX
+	MOVQ    count+96(FP), SI
+	SUBQ    $0x00000001, SI
+	JL      done1
+
+loop1:
+	VBROADCASTSS (DX), Y2
+	VBROADCASTSS 4(DX), Y3
+	MOVWQZX      8(DX), DI
+	MOVWQZX      10(DX), R8
+	VMOVUPS      (CX)(DI*4), Y4
+	VPSRLVD      Y3, Y4, Y3
+	VPERMPS      Y0, Y3, Y4
+	VPSLLD       $0x1c, Y3, Y3
+	VXORPS       Y3, Y4, Y4
+	VMULPS       (BX)(R8*4), Y4, Y3
+	VFMADD231PS  Y2, Y3, Y1
+	ADDQ         $0x00000010, DX
+	SUBQ         $0x00000001, SI
+	JGE          loop1
+
+done1:
+	ADDQ    $0x00000001, SI
+	VMOVUPS Y1, (AX)
+	VZEROUPPER
+	RET
+
+DATA constant38<>+0(SB)/8, $0x2f00000000000000
+DATA constant38<>+8(SB)/8, $0x0fc000001f800000
+DATA constant38<>+16(SB)/8, $0x1040000000000000
+DATA constant38<>+24(SB)/8, $0x30c0000020800000
+GLOBL constant38<>(SB), RODATA|NOPTR, $32
+
+DATA constant39<>+0(SB)/8, $0x3f00000000000000
+DATA constant39<>+8(SB)/8, $0x3fc000003f800000
+DATA constant39<>+16(SB)/8, $0x4040000040000000
+DATA constant39<>+24(SB)/8, $0x40c0000040800000
+GLOBL constant39<>(SB), RODATA|NOPTR, $32
+
+// func addInt16StraysAVX2(sums []float32, sumStride int, tile []byte, scales []float32, strays []byte, count int)
+// Requires: AVX, AVX2, FMA3
+TEXT ·addInt16StraysAVX2(SB), NOSPLIT, $0-112
+	MOVQ sums_base+0(FP), AX
+	MOVQ sumStride+24(FP), CX
+	MOVQ tile_base+32(FP), DX
+	MOVQ strays_base+80(FP), BX
+	MOVQ scales_base+56(FP), SI
+	MOVQ count+104(FP), DI
+	SUBQ $0x00000001, DI
+	JL   done1
+
+loop1:
+	VBROADCASTSS (BX), Y0
+	VBROADCASTSS 4(BX), Y1
+	MOVWQZX      8(BX), R8
+	MOVWQZX      10(BX), R9
+	MOVWQZX      12(BX), R10
+	IMULQ        CX, R10
+	VPMADDWD     (DX)(R8*4), Y1, Y2
+	VCVTDQ2PS    Y2, Y2
+	VMULPS       (SI)(R9*4), Y2, Y2
+	VFMADD213PS  (AX)(R10*4), Y0, Y2
+	VMOVUPS      Y2, (AX)(R10*4)
+	VPMADDWD     32(DX)(R8*4), Y1, Y1
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       32(SI)(R9*4), Y1, Y1
+	VFMADD213PS  32(AX)(R10*4), Y0, Y1
+	VMOVUPS      Y1, 32(AX)(R10*4)
+	ADDQ         $0x00000010, BX
+	SUBQ         $0x00000001, DI
+	JGE          loop1
+
+done1:
+	ADDQ $0x00000001, DI
+	VZEROUPPER
+	RET
+
 // func awqExpandAVX2(dst []float32, codes []byte, zeros []float32, scales []float32, count int)
 // Requires: AVX, AVX2
 TEXT ·awqExpandAVX2(SB), NOSPLIT, $0-104
@@ -2152,7 +2354,7 @@ TEXT ·awqExpandAVX2(SB), NOSPLIT, $0-104
 	MOVQ    codes_base+24(FP), CX
 	MOVQ    zeros_base+48(FP), DX
 	MOVQ    scales_base+72(FP), BX
-	VMOVUPS constant38<>+0(SB), Y0
+	VMOVUPS constant40<>+0(SB), Y0
 	MOVQ    count+96(FP), SI
 	SUBQ    $0x00000008, SI
 	JL      done1
@@ -2160,7 +2362,7 @@ TEXT ·awqExpandAVX2(SB), NOSPLIT, $0-104
 loop1:
 	VBROADCASTSS (CX), Y1
 	VPSRLVD      Y0, Y1, Y1
-	VANDPS       constant39<>+0(SB), Y1, Y1
+	VANDPS       constant41<>+0(SB), Y1, Y1
 	VCVTDQ2PS    Y1, Y1
 	VSUBPS       (DX), Y1, Y1
 	VMULPS       (BX), Y1, Y1
@@ -2177,21 +2379,21 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant38<>+0(SB)/8, $0x0000001000000000
-DATA constant38<>+8(SB)/8, $0x0000001400000004
-DATA constant38<>+16(SB)/8, $0x0000001800000008
-DATA constant38<>+24(SB)/8, $0x0000001c0000000c
-GLOBL constant38<>(SB), RODATA|NOPTR, $32
+DATA constant40<>+0(SB)/8, $0x0000001000000000
+DATA constant40<>+8(SB)/8, $0x0000001400000004
+DATA constant40<>+16(SB)/8, $0x0000001800000008
+DATA constant40<>+24(SB)/8, $0x0000001c0000000c
+GLOBL constant40<>(SB), RODATA|NOPTR, $32
 
-DATA constant39<>+0(SB)/8, $0x0000000f0000000f
-DATA constant39<>+8(SB)/8, $0x0000000f0000000f
-DATA constant39<>+16(SB)/8, $0x0000000f0000000f
-DATA constant39<>+24(SB)/8, $0x0000000f0000000f
-GLOBL constant39<>(SB), RODATA|NOPTR, $32
+DATA constant41<>+0(SB)/8, $0x0000000f0000000f
+DATA constant41<>+8(SB)/8, $0x0000000f0000000f
+DATA constant41<>+16(SB)/8, $0x0000000f0000000f
+DATA constant41<>+24(SB)/8, $0x0000000f0000000f
+GLOBL constant41<>(SB), RODATA|NOPTR, $32
 
 // func awqFloatDirectAVX2(sums []float32, x []float32, codes []byte, codeStride int, zeros []byte, ahead int, scales []float32, rounder float32, depth int, chunks int)
 // Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·awqFloatDirectAVX2(SB), $320-160
+TEXT ·awqFloatDirectAVX2(SB), $576-160
 	LEAQ 63(SP), AX
 	ANDQ $-64, AX
 	MOVQ sums_base+0(FP), CX
@@ -2203,123 +2405,137 @@ TEXT ·awqFloatDirectAVX2(SB), $320-160
 	JL   done1
 
 loop1:
-	VXORPS       Y0, Y0, Y0
-	VXORPS       Y1, Y1, Y1
-	VXORPS       Y2, Y2, Y2
-	VXORPS       Y3, Y3, Y3
+	VMOVUPS      constant42<>+0(SB), Y0
+	VMOVUPS      constant43<>+0(SB), Y1
+	VMOVUPS      constant44<>+0(SB), Y2
+	VBROADCASTSS rounder+136(FP), Y3
+	VMOVUPS      (BX), Y4
+	VPSLLD       $0x0b, Y4, Y4
+	VORPS        constant45<>+0(SB), Y4, Y4
+	VANDPS       Y0, Y4, Y5
+	VMULPS       (SI), Y3, Y6
+	VMULPS       Y6, Y5, Y5
+	VMOVUPS      Y5, (AX)
+	VMOVUPS      Y6, 256(AX)
+	VANDPS       Y1, Y4, Y5
+	VMULPS       64(SI), Y3, Y6
+	VMULPS       Y6, Y5, Y5
+	VMOVUPS      Y5, 64(AX)
+	VMOVUPS      Y6, 320(AX)
+	VANDPS       Y2, Y4, Y4
+	VMULPS       128(SI), Y3, Y5
+	VMULPS       Y5, Y4, Y4
+	VMOVUPS      Y4, 128(AX)
+	VMOVUPS      Y5, 384(AX)
+	VMOVUPS      (BX), Y4
+	VPSRLD       $0x01, Y4, Y4
+	VORPS        constant45<>+0(SB), Y4, Y4
+	VANDPS       Y0, Y4, Y5
+	VMULPS       192(SI), Y3, Y6
+	VMULPS       Y6, Y5, Y5
+	VMOVUPS      Y5, 192(AX)
+	VMOVUPS      Y6, 448(AX)
+	VANDPS       Y1, Y4, Y5
+	VMULPS       32(SI), Y3, Y6
+	VMULPS       Y6, Y5, Y5
+	VMOVUPS      Y5, 32(AX)
+	VMOVUPS      Y6, 288(AX)
+	VANDPS       Y2, Y4, Y4
+	VMULPS       96(SI), Y3, Y5
+	VMULPS       Y5, Y4, Y4
+	VMOVUPS      Y4, 96(AX)
+	VMOVUPS      Y5, 352(AX)
+	VMOVUPS      (BX), Y4
+	VPSRLD       $0x0d, Y4, Y4
+	VORPS        constant45<>+0(SB), Y4, Y4
+	VANDPS       Y0, Y4, Y5
+	VMULPS       160(SI), Y3, Y6
+	VMULPS       Y6, Y5, Y5
+	VMOVUPS      Y5, 160(AX)
+	VMOVUPS      Y6, 416(AX)
+	VANDPS       Y1, Y4, Y4
+	VMULPS       224(SI), Y3, Y5
+	VMULPS       Y5, Y4, Y4
+	VMOVUPS      Y4, 224(AX)
+	VMOVUPS      Y5, 480(AX)
+	VMOVUPS      constant31<>+0(SB), Y4
+	VPSUBD       Y3, Y4, Y3
+	VADDPS       constant21<>+0(SB), Y3, Y3
+	MOVQ         x_base+24(FP), R8
 	VXORPS       Y4, Y4, Y4
 	VXORPS       Y5, Y5, Y5
 	VXORPS       Y6, Y6, Y6
 	VXORPS       Y7, Y7, Y7
-	MOVQ         x_base+24(FP), R8
+	VXORPS       Y8, Y8, Y8
+	VXORPS       Y9, Y9, Y9
+	VXORPS       Y10, Y10, Y10
+	VXORPS       Y11, Y11, Y11
 	LEAQ         (DX), R9
 	MOVQ         ahead+104(FP), R10
-	VBROADCASTSS rounder+136(FP), Y8
-	VMOVUPS      (BX), Y9
-	VPSLLD       $0x0b, Y9, Y9
-	VORPS        constant28<>+0(SB), Y9, Y9
-	VANDPS       constant40<>+0(SB), Y9, Y10
-	VMULPS       (SI), Y10, Y10
-	VMOVUPS      Y10, (AX)
-	VANDPS       constant41<>+0(SB), Y9, Y10
-	VMULPS       64(SI), Y10, Y10
-	VMOVUPS      Y10, 64(AX)
-	VANDPS       constant42<>+0(SB), Y9, Y9
-	VMULPS       128(SI), Y9, Y9
-	VMOVUPS      Y9, 128(AX)
-	VMOVUPS      (BX), Y9
-	VPSRLD       $0x01, Y9, Y9
-	VORPS        constant28<>+0(SB), Y9, Y9
-	VANDPS       constant40<>+0(SB), Y9, Y10
-	VMULPS       192(SI), Y10, Y10
-	VMOVUPS      Y10, 192(AX)
-	VANDPS       constant41<>+0(SB), Y9, Y10
-	VMULPS       32(SI), Y10, Y10
-	VMOVUPS      Y10, 32(AX)
-	VANDPS       constant42<>+0(SB), Y9, Y9
-	VMULPS       96(SI), Y9, Y9
-	VMOVUPS      Y9, 96(AX)
-	VMOVUPS      (BX), Y9
-	VPSRLD       $0x0d, Y9, Y9
-	VORPS        constant28<>+0(SB), Y9, Y9
-	VANDPS       constant40<>+0(SB), Y9, Y10
-	VMULPS       160(SI), Y10, Y10
-	VMOVUPS      Y10, 160(AX)
-	VANDPS       constant41<>+0(SB), Y9, Y9
-	VMULPS       224(SI), Y9, Y9
-	VMOVUPS      Y9, 224(AX)
 	MOVQ         depth+144(FP), R11
 	SUBQ         $0x00000001, R11
 	JL           done2
 
 loop2:
 	PREFETCHT1   (R9)(R10*1)
-	VBROADCASTSS (R8), Y9
-	VMOVUPS      (R9), Y10
-	VPSLLD       $0x0b, Y10, Y10
-	VORPS        constant28<>+0(SB), Y10, Y10
-	VANDPS       constant40<>+0(SB), Y10, Y11
-	VMOVUPS      (SI), Y12
-	VFMSUB213PS  (AX), Y12, Y11
-	VMOVUPS      Y11, Y12
-	VFMADD231PS  Y8, Y11, Y12
-	VFNMADD231PS Y8, Y11, Y12
-	VFMADD231PS  Y9, Y12, Y0
-	VANDPS       constant41<>+0(SB), Y10, Y11
-	VMOVUPS      64(SI), Y12
-	VFMSUB213PS  64(AX), Y12, Y11
-	VMOVUPS      Y11, Y12
-	VFMADD231PS  Y8, Y11, Y12
-	VFNMADD231PS Y8, Y11, Y12
-	VFMADD231PS  Y9, Y12, Y2
-	VANDPS       constant42<>+0(SB), Y10, Y10
-	VMOVUPS      128(SI), Y11
-	VFMSUB213PS  128(AX), Y11, Y10
-	VMOVUPS      Y10, Y11
-	VFMADD231PS  Y8, Y10, Y11
-	VFNMADD231PS Y8, Y10, Y11
-	VFMADD231PS  Y9, Y11, Y4
-	VMOVUPS      (R9), Y10
-	VPSRLD       $0x01, Y10, Y10
-	VORPS        constant28<>+0(SB), Y10, Y10
-	VANDPS       constant40<>+0(SB), Y10, Y11
-	VMOVUPS      192(SI), Y12
-	VFMSUB213PS  192(AX), Y12, Y11
-	VMOVUPS      Y11, Y12
-	VFMADD231PS  Y8, Y11, Y12
-	VFNMADD231PS Y8, Y11, Y12
-	VFMADD231PS  Y9, Y12, Y6
-	VANDPS       constant41<>+0(SB), Y10, Y11
-	VMOVUPS      32(SI), Y12
-	VFMSUB213PS  32(AX), Y12, Y11
-	VMOVUPS      Y11, Y12
-	VFMADD231PS  Y8, Y11, Y12
-	VFNMADD231PS Y8, Y11, Y12
-	VFMADD231PS  Y9, Y12, Y1
-	VANDPS       constant42<>+0(SB), Y10, Y10
-	VMOVUPS      96(SI), Y11
-	VFMSUB213PS  96(AX), Y11, Y10
-	VMOVUPS      Y10, Y11
-	VFMADD231PS  Y8, Y10, Y11
-	VFNMADD231PS Y8, Y10, Y11
-	VFMADD231PS  Y9, Y11, Y3
-	VMOVUPS      (R9), Y10
-	VPSRLD       $0x0d, Y10, Y10
-	VORPS        constant28<>+0(SB), Y10, Y10
-	VANDPS       constant40<>+0(SB), Y10, Y11
-	VMOVUPS      160(SI), Y12
-	VFMSUB213PS  160(AX), Y12, Y11
-	VMOVUPS      Y11, Y12
-	VFMADD231PS  Y8, Y11, Y12
-	VFNMADD231PS Y8, Y11, Y12
-	VFMADD231PS  Y9, Y12, Y5
-	VANDPS       constant41<>+0(SB), Y10, Y10
-	VMOVUPS      224(SI), Y11
-	VFMSUB213PS  224(AX), Y11, Y10
-	VMOVUPS      Y10, Y11
-	VFMADD231PS  Y8, Y10, Y11
-	VFNMADD231PS Y8, Y10, Y11
-	VFMADD231PS  Y9, Y11, Y7
+	VBROADCASTSS (R8), Y12
+	VMOVUPS      (R9), Y13
+	VPSLLD       $0x0b, Y13, Y13
+	VORPS        constant45<>+0(SB), Y13, Y13
+	VANDPS       Y0, Y13, Y14
+	VMOVUPS      256(AX), Y15
+	VFMSUB213PS  (AX), Y15, Y14
+	VMULPS       Y3, Y14, Y15
+	VSUBPS       Y14, Y15, Y14
+	VFMADD231PS  Y12, Y14, Y4
+	VANDPS       Y1, Y13, Y14
+	VMOVUPS      320(AX), Y15
+	VFMSUB213PS  64(AX), Y15, Y14
+	VMULPS       Y3, Y14, Y15
+	VSUBPS       Y14, Y15, Y14
+	VFMADD231PS  Y12, Y14, Y6
+	VANDPS       Y2, Y13, Y13
+	VMOVUPS      384(AX), Y14
+	VFMSUB213PS  128(AX), Y14, Y13
+	VMULPS       Y3, Y13, Y14
+	VSUBPS       Y13, Y14, Y13
+	VFMADD231PS  Y12, Y13, Y8
+	VMOVUPS      (R9), Y13
+	VPSRLD       $0x01, Y13, Y13
+	VORPS        constant45<>+0(SB), Y13, Y13
+	VANDPS       Y0, Y13, Y14
+	VMOVUPS      448(AX), Y15
+	VFMSUB213PS  192(AX), Y15, Y14
+	VMULPS       Y3, Y14, Y15
+	VSUBPS       Y14, Y15, Y14
+	VFMADD231PS  Y12, Y14, Y10
+	VANDPS       Y1, Y13, Y14
+	VMOVUPS      288(AX), Y15
+	VFMSUB213PS  32(AX), Y15, Y14
+	VMULPS       Y3, Y14, Y15
+	VSUBPS       Y14, Y15, Y14
+	VFMADD231PS  Y12, Y14, Y5
+	VANDPS       Y2, Y13, Y13
+	VMOVUPS      352(AX), Y14
+	VFMSUB213PS  96(AX), Y14, Y13
+	VMULPS       Y3, Y13, Y14
+	VSUBPS       Y13, Y14, Y13
+	VFMADD231PS  Y12, Y13, Y7
+	VMOVUPS      (R9), Y13
+	VPSRLD       $0x0d, Y13, Y13
+	VORPS        constant45<>+0(SB), Y13, Y13
+	VANDPS       Y0, Y13, Y14
+	VMOVUPS      416(AX), Y15
+	VFMSUB213PS  160(AX), Y15, Y14
+	VMULPS       Y3, Y14, Y15
+	VSUBPS       Y14, Y15, Y14
+	VFMADD231PS  Y12, Y14, Y9
+	VANDPS       Y1, Y13, Y13
+	VMOVUPS      480(AX), Y14
+	VFMSUB213PS  224(AX), Y14, Y13
+	VMULPS       Y3, Y13, Y14
+	VSUBPS       Y13, Y14, Y13
+	VFMADD231PS  Y12, Y13, Y11
 	ADDQ         $0x00000004, R8
 	ADDQ         codeStride+72(FP), R9
 	SUBQ         $0x00000001, R11
@@ -2327,21 +2543,21 @@ loop2:
 
 done2:
 	ADDQ    $0x00000001, R11
-	VADDPS  (CX), Y0, Y0
+	VADDPS  (CX), Y4, Y0
 	VMOVUPS Y0, (CX)
-	VADDPS  32(CX), Y1, Y0
+	VADDPS  32(CX), Y5, Y0
 	VMOVUPS Y0, 32(CX)
-	VADDPS  64(CX), Y2, Y0
+	VADDPS  64(CX), Y6, Y0
 	VMOVUPS Y0, 64(CX)
-	VADDPS  96(CX), Y3, Y0
+	VADDPS  96(CX), Y7, Y0
 	VMOVUPS Y0, 96(CX)
-	VADDPS  128(CX), Y4, Y0
+	VADDPS  128(CX), Y8, Y0
 	VMOVUPS Y0, 128(CX)
-	VADDPS  160(CX), Y5, Y0
+	VADDPS  160(CX), Y9, Y0
 	VMOVUPS Y0, 160(CX)
-	VADDPS  192(CX), Y6, Y0
+	VADDPS  192(CX), Y10, Y0
 	VMOVUPS Y0, 192(CX)
-	VADDPS  224(CX), Y7, Y0
+	VADDPS  224(CX), Y11, Y0
 	VMOVUPS Y0, 224(CX)
 	ADDQ    $0x00000020, DX
 	ADDQ    $0x00000020, BX
@@ -2355,27 +2571,33 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant40<>+0(SB)/8, $0x4580780045807800
-DATA constant40<>+8(SB)/8, $0x4580780045807800
-DATA constant40<>+16(SB)/8, $0x4580780045807800
-DATA constant40<>+24(SB)/8, $0x4580780045807800
-GLOBL constant40<>(SB), RODATA|NOPTR, $32
-
-DATA constant41<>+0(SB)/8, $0x4387800043878000
-DATA constant41<>+8(SB)/8, $0x4387800043878000
-DATA constant41<>+16(SB)/8, $0x4387800043878000
-DATA constant41<>+24(SB)/8, $0x4387800043878000
-GLOBL constant41<>(SB), RODATA|NOPTR, $32
-
-DATA constant42<>+0(SB)/8, $0x41f8000041f80000
-DATA constant42<>+8(SB)/8, $0x41f8000041f80000
-DATA constant42<>+16(SB)/8, $0x41f8000041f80000
-DATA constant42<>+24(SB)/8, $0x41f8000041f80000
+DATA constant42<>+0(SB)/8, $0x4580780045807800
+DATA constant42<>+8(SB)/8, $0x4580780045807800
+DATA constant42<>+16(SB)/8, $0x4580780045807800
+DATA constant42<>+24(SB)/8, $0x4580780045807800
 GLOBL constant42<>(SB), RODATA|NOPTR, $32
+
+DATA constant43<>+0(SB)/8, $0x4387800043878000
+DATA constant43<>+8(SB)/8, $0x4387800043878000
+DATA constant43<>+16(SB)/8, $0x4387800043878000
+DATA constant43<>+24(SB)/8, $0x4387800043878000
+GLOBL constant43<>(SB), RODATA|NOPTR, $32
+
+DATA constant44<>+0(SB)/8, $0x41f8000041f80000
+DATA constant44<>+8(SB)/8, $0x41f8000041f80000
+DATA constant44<>+16(SB)/8, $0x41f8000041f80000
+DATA constant44<>+24(SB)/8, $0x41f8000041f80000
+GLOBL constant44<>(SB), RODATA|NOPTR, $32
+
+DATA constant45<>+0(SB)/8, $0x7f8000007f800000
+DATA constant45<>+8(SB)/8, $0x7f8000007f800000
+DATA constant45<>+16(SB)/8, $0x7f8000007f800000
+DATA constant45<>+24(SB)/8, $0x7f8000007f800000
+GLOBL constant45<>(SB), RODATA|NOPTR, $32
 
 // func awqDecodeFloatsAVX2(tile []byte, panelBytes int, codes []byte, codeStride int, zeros []byte, ahead int, scales []float32, rounder float32, depth int)
 // Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·awqDecodeFloatsAVX2(SB), $320-136
+TEXT ·awqDecodeFloatsAVX2(SB), $576-136
 	MOVQ         tile_base+0(FP), AX
 	MOVQ         panelBytes+24(FP), CX
 	LEAQ         (AX), AX
@@ -2387,126 +2609,140 @@ TEXT ·awqDecodeFloatsAVX2(SB), $320-136
 	ADDQ         CX, SI
 	LEAQ         63(SP), CX
 	ANDQ         $-64, CX
+	MOVQ         zeros_base+64(FP), DI
+	MOVQ         scales_base+96(FP), R8
+	VMOVUPS      constant42<>+0(SB), Y0
+	VMOVUPS      constant43<>+0(SB), Y1
+	VMOVUPS      constant44<>+0(SB), Y2
+	VBROADCASTSS rounder+120(FP), Y3
+	VMOVUPS      (DI), Y4
+	VPSLLD       $0x0b, Y4, Y4
+	VORPS        constant45<>+0(SB), Y4, Y4
+	VANDPS       Y0, Y4, Y5
+	VMULPS       (R8), Y3, Y6
+	VMULPS       Y6, Y5, Y5
+	VMOVUPS      Y5, (CX)
+	VMOVUPS      Y6, 256(CX)
+	VANDPS       Y1, Y4, Y5
+	VMULPS       64(R8), Y3, Y6
+	VMULPS       Y6, Y5, Y5
+	VMOVUPS      Y5, 64(CX)
+	VMOVUPS      Y6, 320(CX)
+	VANDPS       Y2, Y4, Y4
+	VMULPS       128(R8), Y3, Y5
+	VMULPS       Y5, Y4, Y4
+	VMOVUPS      Y4, 128(CX)
+	VMOVUPS      Y5, 384(CX)
+	VMOVUPS      (DI), Y4
+	VPSRLD       $0x01, Y4, Y4
+	VORPS        constant45<>+0(SB), Y4, Y4
+	VANDPS       Y0, Y4, Y5
+	VMULPS       192(R8), Y3, Y6
+	VMULPS       Y6, Y5, Y5
+	VMOVUPS      Y5, 192(CX)
+	VMOVUPS      Y6, 448(CX)
+	VANDPS       Y1, Y4, Y5
+	VMULPS       32(R8), Y3, Y6
+	VMULPS       Y6, Y5, Y5
+	VMOVUPS      Y5, 32(CX)
+	VMOVUPS      Y6, 288(CX)
+	VANDPS       Y2, Y4, Y4
+	VMULPS       96(R8), Y3, Y5
+	VMULPS       Y5, Y4, Y4
+	VMOVUPS      Y4, 96(CX)
+	VMOVUPS      Y5, 352(CX)
+	VMOVUPS      (DI), Y4
+	VPSRLD       $0x0d, Y4, Y4
+	VORPS        constant45<>+0(SB), Y4, Y4
+	VANDPS       Y0, Y4, Y5
+	VMULPS       160(R8), Y3, Y6
+	VMULPS       Y6, Y5, Y5
+	VMOVUPS      Y5, 160(CX)
+	VMOVUPS      Y6, 416(CX)
+	VANDPS       Y1, Y4, Y4
+	VMULPS       224(R8), Y3, Y5
+	VMULPS       Y5, Y4, Y4
+	VMOVUPS      Y4, 224(CX)
+	VMOVUPS      Y5, 480(CX)
+	VMOVUPS      constant31<>+0(SB), Y4
+	VPSUBD       Y3, Y4, Y3
+	VADDPS       constant21<>+0(SB), Y3, Y3
 	MOVQ         codes_base+32(FP), DI
-	MOVQ         zeros_base+64(FP), R8
-	MOVQ         scales_base+96(FP), R9
 	LEAQ         (DI), DI
-	MOVQ         ahead+88(FP), R10
-	VBROADCASTSS rounder+120(FP), Y0
-	VMOVUPS      (R8), Y1
-	VPSLLD       $0x0b, Y1, Y1
-	VORPS        constant28<>+0(SB), Y1, Y1
-	VANDPS       constant40<>+0(SB), Y1, Y2
-	VMULPS       (R9), Y2, Y2
-	VMOVUPS      Y2, (CX)
-	VANDPS       constant41<>+0(SB), Y1, Y2
-	VMULPS       64(R9), Y2, Y2
-	VMOVUPS      Y2, 64(CX)
-	VANDPS       constant42<>+0(SB), Y1, Y1
-	VMULPS       128(R9), Y1, Y1
-	VMOVUPS      Y1, 128(CX)
-	VMOVUPS      (R8), Y1
-	VPSRLD       $0x01, Y1, Y1
-	VORPS        constant28<>+0(SB), Y1, Y1
-	VANDPS       constant40<>+0(SB), Y1, Y2
-	VMULPS       192(R9), Y2, Y2
-	VMOVUPS      Y2, 192(CX)
-	VANDPS       constant41<>+0(SB), Y1, Y2
-	VMULPS       32(R9), Y2, Y2
-	VMOVUPS      Y2, 32(CX)
-	VANDPS       constant42<>+0(SB), Y1, Y1
-	VMULPS       96(R9), Y1, Y1
-	VMOVUPS      Y1, 96(CX)
-	VMOVUPS      (R8), Y1
-	VPSRLD       $0x0d, Y1, Y1
-	VORPS        constant28<>+0(SB), Y1, Y1
-	VANDPS       constant40<>+0(SB), Y1, Y2
-	VMULPS       160(R9), Y2, Y2
-	VMOVUPS      Y2, 160(CX)
-	VANDPS       constant41<>+0(SB), Y1, Y1
-	VMULPS       224(R9), Y1, Y1
-	VMOVUPS      Y1, 224(CX)
-	MOVQ         depth+128(FP), R8
-	SUBQ         $0x00000001, R8
+	MOVQ         ahead+88(FP), R8
+	MOVQ         depth+128(FP), R9
+	SUBQ         $0x00000001, R9
 	JL           done1
 
 loop1:
-	PREFETCHT1   (DI)(R10*1)
-	VMOVUPS      (DI), Y1
-	VPSLLD       $0x0b, Y1, Y1
-	VORPS        constant28<>+0(SB), Y1, Y1
-	VANDPS       constant40<>+0(SB), Y1, Y2
-	VMOVUPS      (R9), Y3
-	VFMSUB213PS  (CX), Y3, Y2
-	VMOVUPS      Y2, Y3
-	VFMADD231PS  Y0, Y2, Y3
-	VFNMADD231PS Y0, Y2, Y3
-	VMOVUPS      Y3, (AX)
-	VANDPS       constant41<>+0(SB), Y1, Y2
-	VMOVUPS      64(R9), Y3
-	VFMSUB213PS  64(CX), Y3, Y2
-	VMOVUPS      Y2, Y3
-	VFMADD231PS  Y0, Y2, Y3
-	VFNMADD231PS Y0, Y2, Y3
-	VMOVUPS      Y3, (DX)
-	VANDPS       constant42<>+0(SB), Y1, Y1
-	VMOVUPS      128(R9), Y2
-	VFMSUB213PS  128(CX), Y2, Y1
-	VMOVUPS      Y1, Y2
-	VFMADD231PS  Y0, Y1, Y2
-	VFNMADD231PS Y0, Y1, Y2
-	VMOVUPS      Y2, (BX)
-	VMOVUPS      (DI), Y1
-	VPSRLD       $0x01, Y1, Y1
-	VORPS        constant28<>+0(SB), Y1, Y1
-	VANDPS       constant40<>+0(SB), Y1, Y2
-	VMOVUPS      192(R9), Y3
-	VFMSUB213PS  192(CX), Y3, Y2
-	VMOVUPS      Y2, Y3
-	VFMADD231PS  Y0, Y2, Y3
-	VFNMADD231PS Y0, Y2, Y3
-	VMOVUPS      Y3, (SI)
-	VANDPS       constant41<>+0(SB), Y1, Y2
-	VMOVUPS      32(R9), Y3
-	VFMSUB213PS  32(CX), Y3, Y2
-	VMOVUPS      Y2, Y3
-	VFMADD231PS  Y0, Y2, Y3
-	VFNMADD231PS Y0, Y2, Y3
-	VMOVUPS      Y3, 32(AX)
-	VANDPS       constant42<>+0(SB), Y1, Y1
-	VMOVUPS      96(R9), Y2
-	VFMSUB213PS  96(CX), Y2, Y1
-	VMOVUPS      Y1, Y2
-	VFMADD231PS  Y0, Y1, Y2
-	VFNMADD231PS Y0, Y1, Y2
-	VMOVUPS      Y2, 32(DX)
-	VMOVUPS      (DI), Y1
-	VPSRLD       $0x0d, Y1, Y1
-	VORPS        constant28<>+0(SB), Y1, Y1
-	VANDPS       constant40<>+0(SB), Y1, Y2
-	VMOVUPS      160(R9), Y3
-	VFMSUB213PS  160(CX), Y3, Y2
-	VMOVUPS      Y2, Y3
-	VFMADD231PS  Y0, Y2, Y3
-	VFNMADD231PS Y0, Y2, Y3
-	VMOVUPS      Y3, 32(BX)
-	VANDPS       constant41<>+0(SB), Y1, Y1
-	VMOVUPS      224(R9), Y2
-	VFMSUB213PS  224(CX), Y2, Y1
-	VMOVUPS      Y1, Y2
-	VFMADD231PS  Y0, Y1, Y2
-	VFNMADD231PS Y0, Y1, Y2
-	VMOVUPS      Y2, 32(SI)
-	ADDQ         $0x00000040, AX
-	ADDQ         $0x00000040, DX
-	ADDQ         $0x00000040, BX
-	ADDQ         $0x00000040, SI
-	ADDQ         codeStride+56(FP), DI
-	SUBQ         $0x00000001, R8
-	JGE          loop1
+	PREFETCHT1  (DI)(R8*1)
+	VMOVUPS     (DI), Y4
+	VPSLLD      $0x0b, Y4, Y4
+	VORPS       constant45<>+0(SB), Y4, Y4
+	VANDPS      Y0, Y4, Y5
+	VMOVUPS     256(CX), Y6
+	VFMSUB213PS (CX), Y6, Y5
+	VMULPS      Y3, Y5, Y6
+	VSUBPS      Y5, Y6, Y5
+	VMOVUPS     Y5, (AX)
+	VANDPS      Y1, Y4, Y5
+	VMOVUPS     320(CX), Y6
+	VFMSUB213PS 64(CX), Y6, Y5
+	VMULPS      Y3, Y5, Y6
+	VSUBPS      Y5, Y6, Y5
+	VMOVUPS     Y5, (DX)
+	VANDPS      Y2, Y4, Y4
+	VMOVUPS     384(CX), Y5
+	VFMSUB213PS 128(CX), Y5, Y4
+	VMULPS      Y3, Y4, Y5
+	VSUBPS      Y4, Y5, Y4
+	VMOVUPS     Y4, (BX)
+	VMOVUPS     (DI), Y4
+	VPSRLD      $0x01, Y4, Y4
+	VORPS       constant45<>+0(SB), Y4, Y4
+	VANDPS      Y0, Y4, Y5
+	VMOVUPS     448(CX), Y6
+	VFMSUB213PS 192(CX), Y6, Y5
+	VMULPS      Y3, Y5, Y6
+	VSUBPS      Y5, Y6, Y5
+	VMOVUPS     Y5, (SI)
+	VANDPS      Y1, Y4, Y5
+	VMOVUPS     288(CX), Y6
+	VFMSUB213PS 32(CX), Y6, Y5
+	VMULPS      Y3, Y5, Y6
+	VSUBPS      Y5, Y6, Y5
+	VMOVUPS     Y5, 32(AX)
+	VANDPS      Y2, Y4, Y4
+	VMOVUPS     352(CX), Y5
+	VFMSUB213PS 96(CX), Y5, Y4
+	VMULPS      Y3, Y4, Y5
+	VSUBPS      Y4, Y5, Y4
+	VMOVUPS     Y4, 32(DX)
+	VMOVUPS     (DI), Y4
+	VPSRLD      $0x0d, Y4, Y4
+	VORPS       constant45<>+0(SB), Y4, Y4
+	VANDPS      Y0, Y4, Y5
+	VMOVUPS     416(CX), Y6
+	VFMSUB213PS 160(CX), Y6, Y5
+	VMULPS      Y3, Y5, Y6
+	VSUBPS      Y5, Y6, Y5
+	VMOVUPS     Y5, 32(BX)
+	VANDPS      Y1, Y4, Y4
+	VMOVUPS     480(CX), Y5
+	VFMSUB213PS 224(CX), Y5, Y4
+	VMULPS      Y3, Y4, Y5
+	VSUBPS      Y4, Y5, Y4
+	VMOVUPS     Y4, 32(SI)
+	ADDQ        $0x00000040, AX
+	ADDQ        $0x00000040, DX
+	ADDQ        $0x00000040, BX
+	ADDQ        $0x00000040, SI
+	ADDQ        codeStride+56(FP), DI
+	SUBQ        $0x00000001, R9
+	JGE         loop1
 
 done1:
-	ADDQ $0x00000001, R8
+	ADDQ $0x00000001, R9
 	VZEROUPPER
 	RET
 
@@ -2535,55 +2771,55 @@ loop1:
 	VBROADCASTSS 32(R8), Y7
 	MOVQ         $0x00000020, R9
 	VMOVUPS      (BX), Y8
-	VPSHUFB      constant43<>+0(SB), Y8, Y8
+	VPSHUFB      constant3<>+0(SB), Y8, Y8
 	VMOVUPS      (BX), Y9
-	VPSHUFB      constant43<>+0(SB), Y9, Y9
+	VPSHUFB      constant3<>+0(SB), Y9, Y9
 	VPUNPCKLBW   Y9, Y8, Y10
 	VPUNPCKHBW   Y9, Y8, Y8
 	VMOVUPS      (BX), Y9
-	VPSHUFB      constant43<>+0(SB), Y9, Y9
+	VPSHUFB      constant3<>+0(SB), Y9, Y9
 	VMOVUPS      (BX), Y11
-	VPSHUFB      constant43<>+0(SB), Y11, Y11
+	VPSHUFB      constant3<>+0(SB), Y11, Y11
 	VPUNPCKLBW   Y11, Y9, Y12
 	VPUNPCKHBW   Y11, Y9, Y9
 	VPUNPCKLWD   Y12, Y10, Y11
-	VANDPS       constant37<>+0(SB), Y11, Y13
-	VMOVUPS      constant44<>+0(SB), Y14
+	VANDPS       constant35<>+0(SB), Y11, Y13
+	VMOVUPS      constant46<>+0(SB), Y14
 	VPSUBB       Y13, Y14, Y13
 	VMOVUPS      Y13, (AX)
 	VPSRLD       $0x04, Y11, Y11
-	VANDPS       constant37<>+0(SB), Y11, Y11
-	VMOVUPS      constant44<>+0(SB), Y13
+	VANDPS       constant35<>+0(SB), Y11, Y11
+	VMOVUPS      constant46<>+0(SB), Y13
 	VPSUBB       Y11, Y13, Y11
 	VMOVUPS      Y11, 64(AX)
 	VPUNPCKHWD   Y12, Y10, Y10
-	VANDPS       constant37<>+0(SB), Y10, Y11
-	VMOVUPS      constant44<>+0(SB), Y12
+	VANDPS       constant35<>+0(SB), Y10, Y11
+	VMOVUPS      constant46<>+0(SB), Y12
 	VPSUBB       Y11, Y12, Y11
 	VMOVUPS      Y11, 128(AX)
 	VPSRLD       $0x04, Y10, Y10
-	VANDPS       constant37<>+0(SB), Y10, Y10
-	VMOVUPS      constant44<>+0(SB), Y11
+	VANDPS       constant35<>+0(SB), Y10, Y10
+	VMOVUPS      constant46<>+0(SB), Y11
 	VPSUBB       Y10, Y11, Y10
 	VMOVUPS      Y10, 192(AX)
 	VPUNPCKLWD   Y9, Y8, Y10
-	VANDPS       constant37<>+0(SB), Y10, Y11
-	VMOVUPS      constant44<>+0(SB), Y12
+	VANDPS       constant35<>+0(SB), Y10, Y11
+	VMOVUPS      constant46<>+0(SB), Y12
 	VPSUBB       Y11, Y12, Y11
 	VMOVUPS      Y11, 32(AX)
 	VPSRLD       $0x04, Y10, Y10
-	VANDPS       constant37<>+0(SB), Y10, Y10
-	VMOVUPS      constant44<>+0(SB), Y11
+	VANDPS       constant35<>+0(SB), Y10, Y10
+	VMOVUPS      constant46<>+0(SB), Y11
 	VPSUBB       Y10, Y11, Y10
 	VMOVUPS      Y10, 96(AX)
 	VPUNPCKHWD   Y9, Y8, Y8
-	VANDPS       constant37<>+0(SB), Y8, Y9
-	VMOVUPS      constant44<>+0(SB), Y10
+	VANDPS       constant35<>+0(SB), Y8, Y9
+	VMOVUPS      constant46<>+0(SB), Y10
 	VPSUBB       Y9, Y10, Y9
 	VMOVUPS      Y9, 160(AX)
 	VPSRLD       $0x04, Y8, Y8
-	VANDPS       constant37<>+0(SB), Y8, Y8
-	VMOVUPS      constant44<>+0(SB), Y9
+	VANDPS       constant35<>+0(SB), Y8, Y8
+	VMOVUPS      constant46<>+0(SB), Y9
 	VPSUBB       Y8, Y9, Y8
 	VMOVUPS      Y8, 224(AX)
 	LEAQ         (DX), R10
@@ -2596,19 +2832,19 @@ loop2:
 	LEAQ         (R10)(R12*4), R13
 	LEAQ         (R10)(R11*1), R14
 	VMOVUPS      (R10), Y8
-	VPSHUFB      constant43<>+0(SB), Y8, Y8
+	VPSHUFB      constant3<>+0(SB), Y8, Y8
 	VMOVUPS      (R10)(R12*2), Y9
-	VPSHUFB      constant43<>+0(SB), Y9, Y9
+	VPSHUFB      constant3<>+0(SB), Y9, Y9
 	VPUNPCKLBW   Y9, Y8, Y10
 	VPUNPCKHBW   Y9, Y8, Y8
 	VMOVUPS      (R13), Y9
-	VPSHUFB      constant43<>+0(SB), Y9, Y9
+	VPSHUFB      constant3<>+0(SB), Y9, Y9
 	VMOVUPS      (R13)(R12*2), Y11
-	VPSHUFB      constant43<>+0(SB), Y11, Y11
+	VPSHUFB      constant3<>+0(SB), Y11, Y11
 	VPUNPCKLBW   Y11, Y9, Y12
 	VPUNPCKHBW   Y11, Y9, Y9
 	VPUNPCKLWD   Y12, Y10, Y11
-	VANDPS       constant37<>+0(SB), Y11, Y13
+	VANDPS       constant35<>+0(SB), Y11, Y13
 	PREFETCHT1   (R14)
 	LEAQ         (R14)(R12*2), R14
 	VPADDB       (AX), Y13, Y13
@@ -2616,13 +2852,13 @@ loop2:
 	VPMADDUBSW   Y14, Y13, Y13
 	VPADDW       Y13, Y0, Y0
 	VPSRLD       $0x04, Y11, Y11
-	VANDPS       constant37<>+0(SB), Y11, Y11
+	VANDPS       constant35<>+0(SB), Y11, Y11
 	VPADDB       64(AX), Y11, Y11
 	VBROADCASTSS (R8), Y13
 	VPMADDUBSW   Y13, Y11, Y11
 	VPADDW       Y11, Y2, Y2
 	VPUNPCKHWD   Y12, Y10, Y10
-	VANDPS       constant37<>+0(SB), Y10, Y11
+	VANDPS       constant35<>+0(SB), Y10, Y11
 	PREFETCHT1   (R14)
 	LEAQ         (R14)(R12*2), R14
 	VPADDB       128(AX), Y11, Y11
@@ -2630,13 +2866,13 @@ loop2:
 	VPMADDUBSW   Y12, Y11, Y11
 	VPADDW       Y11, Y4, Y4
 	VPSRLD       $0x04, Y10, Y10
-	VANDPS       constant37<>+0(SB), Y10, Y10
+	VANDPS       constant35<>+0(SB), Y10, Y10
 	VPADDB       192(AX), Y10, Y10
 	VBROADCASTSS (R8), Y11
 	VPMADDUBSW   Y11, Y10, Y10
 	VPADDW       Y10, Y6, Y6
 	VPUNPCKLWD   Y9, Y8, Y10
-	VANDPS       constant37<>+0(SB), Y10, Y11
+	VANDPS       constant35<>+0(SB), Y10, Y11
 	PREFETCHT1   (R14)
 	LEAQ         (R14)(R12*2), R14
 	VPADDB       32(AX), Y11, Y11
@@ -2644,13 +2880,13 @@ loop2:
 	VPMADDUBSW   Y12, Y11, Y11
 	VPADDW       Y11, Y1, Y1
 	VPSRLD       $0x04, Y10, Y10
-	VANDPS       constant37<>+0(SB), Y10, Y10
+	VANDPS       constant35<>+0(SB), Y10, Y10
 	VPADDB       96(AX), Y10, Y10
 	VBROADCASTSS (R8), Y11
 	VPMADDUBSW   Y11, Y10, Y10
 	VPADDW       Y10, Y3, Y3
 	VPUNPCKHWD   Y9, Y8, Y8
-	VANDPS       constant37<>+0(SB), Y8, Y9
+	VANDPS       constant35<>+0(SB), Y8, Y9
 	PREFETCHT1   (R14)
 	LEAQ         (R14)(R12*2), R14
 	VPADDB       160(AX), Y9, Y9
@@ -2658,7 +2894,7 @@ loop2:
 	VPMADDUBSW   Y10, Y9, Y9
 	VPADDW       Y9, Y5, Y5
 	VPSRLD       $0x04, Y8, Y8
-	VANDPS       constant37<>+0(SB), Y8, Y8
+	VANDPS       constant35<>+0(SB), Y8, Y8
 	VPADDB       224(AX), Y8, Y8
 	VBROADCASTSS (R8), Y9
 	VPMADDUBSW   Y9, Y8, Y8
@@ -2668,19 +2904,19 @@ loop2:
 	LEAQ         (R10)(R12*4), R13
 	LEAQ         (R10)(R11*1), R14
 	VMOVUPS      (R10), Y8
-	VPSHUFB      constant43<>+0(SB), Y8, Y8
+	VPSHUFB      constant3<>+0(SB), Y8, Y8
 	VMOVUPS      (R10)(R12*2), Y9
-	VPSHUFB      constant43<>+0(SB), Y9, Y9
+	VPSHUFB      constant3<>+0(SB), Y9, Y9
 	VPUNPCKLBW   Y9, Y8, Y10
 	VPUNPCKHBW   Y9, Y8, Y8
 	VMOVUPS      (R13), Y9
-	VPSHUFB      constant43<>+0(SB), Y9, Y9
+	VPSHUFB      constant3<>+0(SB), Y9, Y9
 	VMOVUPS      (R13)(R12*2), Y11
-	VPSHUFB      constant43<>+0(SB), Y11, Y11
+	VPSHUFB      constant3<>+0(SB), Y11, Y11
 	VPUNPCKLBW   Y11, Y9, Y12
 	VPUNPCKHBW   Y11, Y9, Y9
 	VPUNPCKLWD   Y12, Y10, Y11
-	VANDPS       constant37<>+0(SB), Y11, Y13
+	VANDPS       constant35<>+0(SB), Y11, Y13
 	PREFETCHT1   (R14)
 	LEAQ         (R14)(R12*2), R14
 	VPADDB       (AX), Y13, Y13
@@ -2688,13 +2924,13 @@ loop2:
 	VPMADDUBSW   Y14, Y13, Y13
 	VPADDW       Y13, Y0, Y0
 	VPSRLD       $0x04, Y11, Y11
-	VANDPS       constant37<>+0(SB), Y11, Y11
+	VANDPS       constant35<>+0(SB), Y11, Y11
 	VPADDB       64(AX), Y11, Y11
 	VBROADCASTSS (R8), Y13
 	VPMADDUBSW   Y13, Y11, Y11
 	VPADDW       Y11, Y2, Y2
 	VPUNPCKHWD   Y12, Y10, Y10
-	VANDPS       constant37<>+0(SB), Y10, Y11
+	VANDPS       constant35<>+0(SB), Y10, Y11
 	PREFETCHT1   (R14)
 	LEAQ         (R14)(R12*2), R14
 	VPADDB       128(AX), Y11, Y11
@@ -2702,13 +2938,13 @@ loop2:
 	VPMADDUBSW   Y12, Y11, Y11
 	VPADDW       Y11, Y4, Y4
 	VPSRLD       $0x04, Y10, Y10
-	VANDPS       constant37<>+0(SB), Y10, Y10
+	VANDPS       constant35<>+0(SB), Y10, Y10
 	VPADDB       192(AX), Y10, Y10
 	VBROADCASTSS (R8), Y11
 	VPMADDUBSW   Y11, Y10, Y10
 	VPADDW       Y10, Y6, Y6
 	VPUNPCKLWD   Y9, Y8, Y10
-	VANDPS       constant37<>+0(SB), Y10, Y11
+	VANDPS       constant35<>+0(SB), Y10, Y11
 	PREFETCHT1   (R14)
 	LEAQ         (R14)(R12*2), R14
 	VPADDB       32(AX), Y11, Y11
@@ -2716,13 +2952,13 @@ loop2:
 	VPMADDUBSW   Y12, Y11, Y11
 	VPADDW       Y11, Y1, Y1
 	VPSRLD       $0x04, Y10, Y10
-	VANDPS       constant37<>+0(SB), Y10, Y10
+	VANDPS       constant35<>+0(SB), Y10, Y10
 	VPADDB       96(AX), Y10, Y10
 	VBROADCASTSS (R8), Y11
 	VPMADDUBSW   Y11, Y10, Y10
 	VPADDW       Y10, Y3, Y3
 	VPUNPCKHWD   Y9, Y8, Y8
-	VANDPS       constant37<>+0(SB), Y8, Y9
+	VANDPS       constant35<>+0(SB), Y8, Y9
 	PREFETCHT1   (R14)
 	LEAQ         (R14)(R12*2), R14
 	VPADDB       160(AX), Y9, Y9
@@ -2730,7 +2966,7 @@ loop2:
 	VPMADDUBSW   Y10, Y9, Y9
 	VPADDW       Y9, Y5, Y5
 	VPSRLD       $0x04, Y8, Y8
-	VANDPS       constant37<>+0(SB), Y8, Y8
+	VANDPS       constant35<>+0(SB), Y8, Y8
 	VPADDB       224(AX), Y8, Y8
 	VBROADCASTSS (R8), Y9
 	VPMADDUBSW   Y9, Y8, Y8
@@ -2746,42 +2982,42 @@ done2:
 	ADDQ         $0x00000008, R9
 	VBROADCASTSS 4(R8), Y8
 	VMULPS       (SI), Y8, Y9
-	VPMADDWD     constant45<>+0(SB), Y0, Y0
+	VPMADDWD     constant37<>+0(SB), Y0, Y0
 	VCVTDQ2PS    Y0, Y0
 	VFMADD213PS  (CX), Y9, Y0
 	VMOVUPS      Y0, (CX)
 	VMULPS       32(SI), Y8, Y0
-	VPMADDWD     constant45<>+0(SB), Y1, Y1
+	VPMADDWD     constant37<>+0(SB), Y1, Y1
 	VCVTDQ2PS    Y1, Y1
 	VFMADD213PS  32(CX), Y0, Y1
 	VMOVUPS      Y1, 32(CX)
 	VMULPS       64(SI), Y8, Y0
-	VPMADDWD     constant45<>+0(SB), Y2, Y1
+	VPMADDWD     constant37<>+0(SB), Y2, Y1
 	VCVTDQ2PS    Y1, Y1
 	VFMADD213PS  64(CX), Y0, Y1
 	VMOVUPS      Y1, 64(CX)
 	VMULPS       96(SI), Y8, Y0
-	VPMADDWD     constant45<>+0(SB), Y3, Y1
+	VPMADDWD     constant37<>+0(SB), Y3, Y1
 	VCVTDQ2PS    Y1, Y1
 	VFMADD213PS  96(CX), Y0, Y1
 	VMOVUPS      Y1, 96(CX)
 	VMULPS       128(SI), Y8, Y0
-	VPMADDWD     constant45<>+0(SB), Y4, Y1
+	VPMADDWD     constant37<>+0(SB), Y4, Y1
 	VCVTDQ2PS    Y1, Y1
 	VFMADD213PS  128(CX), Y0, Y1
 	VMOVUPS      Y1, 128(CX)
 	VMULPS       160(SI), Y8, Y0
-	VPMADDWD     constant45<>+0(SB), Y5, Y1
+	VPMADDWD     constant37<>+0(SB), Y5, Y1
 	VCVTDQ2PS    Y1, Y1
 	VFMADD213PS  160(CX), Y0, Y1
 	VMOVUPS      Y1, 160(CX)
 	VMULPS       192(SI), Y8, Y0
-	VPMADDWD     constant45<>+0(SB), Y6, Y1
+	VPMADDWD     constant37<>+0(SB), Y6, Y1
 	VCVTDQ2PS    Y1, Y1
 	VFMADD213PS  192(CX), Y0, Y1
 	VMOVUPS      Y1, 192(CX)
 	VMULPS       224(SI), Y8, Y0
-	VPMADDWD     constant45<>+0(SB), Y7, Y1
+	VPMADDWD     constant37<>+0(SB), Y7, Y1
 	VCVTDQ2PS    Y1, Y1
 	VFMADD213PS  224(CX), Y0, Y1
 	VMOVUPS      Y1, 224(CX)
@@ -2797,23 +3033,11 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant43<>+0(SB)/8, $0x0d0905010c080400
-DATA constant43<>+8(SB)/8, $0x0f0b07030e0a0602
-DATA constant43<>+16(SB)/8, $0x0d0905010c080400
-DATA constant43<>+24(SB)/8, $0x0f0b07030e0a0602
-GLOBL constant43<>(SB), RODATA|NOPTR, $32
-
-DATA constant44<>+0(SB)/8, $0x1010101010101010
-DATA constant44<>+8(SB)/8, $0x1010101010101010
-DATA constant44<>+16(SB)/8, $0x1010101010101010
-DATA constant44<>+24(SB)/8, $0x1010101010101010
-GLOBL constant44<>(SB), RODATA|NOPTR, $32
-
-DATA constant45<>+0(SB)/8, $0x0001000100010001
-DATA constant45<>+8(SB)/8, $0x0001000100010001
-DATA constant45<>+16(SB)/8, $0x0001000100010001
-DATA constant45<>+24(SB)/8, $0x0001000100010001
-GLOBL constant45<>(SB), RODATA|NOPTR, $32
+DATA constant46<>+0(SB)/8, $0x1010101010101010
+DATA constant46<>+8(SB)/8, $0x1010101010101010
+DATA constant46<>+16(SB)/8, $0x1010101010101010
+DATA constant46<>+24(SB)/8, $0x1010101010101010
+GLOBL constant46<>(SB), RODATA|NOPTR, $32
 
 // func awqDecodeBytesAVX2(tile []byte, panelBytes int, codes []byte, codeStride int, zeros []byte, ahead int, depth int)
 // Requires: AVX, AVX2, MMX+
@@ -2833,55 +3057,55 @@ TEXT ·awqDecodeBytesAVX2(SB), $320-104
 	MOVQ       zeros_base+64(FP), R8
 	MOVQ       depth+96(FP), R9
 	VMOVUPS    (R8), Y0
-	VPSHUFB    constant43<>+0(SB), Y0, Y0
+	VPSHUFB    constant3<>+0(SB), Y0, Y0
 	VMOVUPS    (R8), Y1
-	VPSHUFB    constant43<>+0(SB), Y1, Y1
+	VPSHUFB    constant3<>+0(SB), Y1, Y1
 	VPUNPCKLBW Y1, Y0, Y2
 	VPUNPCKHBW Y1, Y0, Y0
 	VMOVUPS    (R8), Y1
-	VPSHUFB    constant43<>+0(SB), Y1, Y1
+	VPSHUFB    constant3<>+0(SB), Y1, Y1
 	VMOVUPS    (R8), Y3
-	VPSHUFB    constant43<>+0(SB), Y3, Y3
+	VPSHUFB    constant3<>+0(SB), Y3, Y3
 	VPUNPCKLBW Y3, Y1, Y4
 	VPUNPCKHBW Y3, Y1, Y1
 	VPUNPCKLWD Y4, Y2, Y3
-	VANDPS     constant37<>+0(SB), Y3, Y5
-	VMOVUPS    constant44<>+0(SB), Y6
+	VANDPS     constant35<>+0(SB), Y3, Y5
+	VMOVUPS    constant46<>+0(SB), Y6
 	VPSUBB     Y5, Y6, Y5
 	VMOVUPS    Y5, (CX)
 	VPSRLD     $0x04, Y3, Y3
-	VANDPS     constant37<>+0(SB), Y3, Y3
-	VMOVUPS    constant44<>+0(SB), Y5
+	VANDPS     constant35<>+0(SB), Y3, Y3
+	VMOVUPS    constant46<>+0(SB), Y5
 	VPSUBB     Y3, Y5, Y3
 	VMOVUPS    Y3, 64(CX)
 	VPUNPCKHWD Y4, Y2, Y2
-	VANDPS     constant37<>+0(SB), Y2, Y3
-	VMOVUPS    constant44<>+0(SB), Y4
+	VANDPS     constant35<>+0(SB), Y2, Y3
+	VMOVUPS    constant46<>+0(SB), Y4
 	VPSUBB     Y3, Y4, Y3
 	VMOVUPS    Y3, 128(CX)
 	VPSRLD     $0x04, Y2, Y2
-	VANDPS     constant37<>+0(SB), Y2, Y2
-	VMOVUPS    constant44<>+0(SB), Y3
+	VANDPS     constant35<>+0(SB), Y2, Y2
+	VMOVUPS    constant46<>+0(SB), Y3
 	VPSUBB     Y2, Y3, Y2
 	VMOVUPS    Y2, 192(CX)
 	VPUNPCKLWD Y1, Y0, Y2
-	VANDPS     constant37<>+0(SB), Y2, Y3
-	VMOVUPS    constant44<>+0(SB), Y4
+	VANDPS     constant35<>+0(SB), Y2, Y3
+	VMOVUPS    constant46<>+0(SB), Y4
 	VPSUBB     Y3, Y4, Y3
 	VMOVUPS    Y3, 32(CX)
 	VPSRLD     $0x04, Y2, Y2
-	VANDPS     constant37<>+0(SB), Y2, Y2
-	VMOVUPS    constant44<>+0(SB), Y3
+	VANDPS     constant35<>+0(SB), Y2, Y2
+	VMOVUPS    constant46<>+0(SB), Y3
 	VPSUBB     Y2, Y3, Y2
 	VMOVUPS    Y2, 96(CX)
 	VPUNPCKHWD Y1, Y0, Y0
-	VANDPS     constant37<>+0(SB), Y0, Y1
-	VMOVUPS    constant44<>+0(SB), Y2
+	VANDPS     constant35<>+0(SB), Y0, Y1
+	VMOVUPS    constant46<>+0(SB), Y2
 	VPSUBB     Y1, Y2, Y1
 	VMOVUPS    Y1, 160(CX)
 	VPSRLD     $0x04, Y0, Y0
-	VANDPS     constant37<>+0(SB), Y0, Y0
-	VMOVUPS    constant44<>+0(SB), Y1
+	VANDPS     constant35<>+0(SB), Y0, Y0
+	VMOVUPS    constant46<>+0(SB), Y1
 	VPSUBB     Y0, Y1, Y0
 	VMOVUPS    Y0, 224(CX)
 	LEAQ       (DI), DI
@@ -2894,55 +3118,55 @@ loop1:
 	LEAQ       (DI)(R10*4), R11
 	LEAQ       (DI)(R8*1), R12
 	VMOVUPS    (DI), Y0
-	VPSHUFB    constant43<>+0(SB), Y0, Y0
+	VPSHUFB    constant3<>+0(SB), Y0, Y0
 	VMOVUPS    (DI)(R10*2), Y1
-	VPSHUFB    constant43<>+0(SB), Y1, Y1
+	VPSHUFB    constant3<>+0(SB), Y1, Y1
 	VPUNPCKLBW Y1, Y0, Y2
 	VPUNPCKHBW Y1, Y0, Y0
 	VMOVUPS    (R11), Y1
-	VPSHUFB    constant43<>+0(SB), Y1, Y1
+	VPSHUFB    constant3<>+0(SB), Y1, Y1
 	VMOVUPS    (R11)(R10*2), Y3
-	VPSHUFB    constant43<>+0(SB), Y3, Y3
+	VPSHUFB    constant3<>+0(SB), Y3, Y3
 	VPUNPCKLBW Y3, Y1, Y4
 	VPUNPCKHBW Y3, Y1, Y1
 	VPUNPCKLWD Y4, Y2, Y3
-	VANDPS     constant37<>+0(SB), Y3, Y5
+	VANDPS     constant35<>+0(SB), Y3, Y5
 	PREFETCHT1 (R12)
 	LEAQ       (R12)(R10*2), R12
 	VPADDB     (CX), Y5, Y5
 	VMOVUPS    Y5, (AX)
 	VPSRLD     $0x04, Y3, Y3
-	VANDPS     constant37<>+0(SB), Y3, Y3
+	VANDPS     constant35<>+0(SB), Y3, Y3
 	VPADDB     64(CX), Y3, Y3
 	VMOVUPS    Y3, (DX)
 	VPUNPCKHWD Y4, Y2, Y2
-	VANDPS     constant37<>+0(SB), Y2, Y3
+	VANDPS     constant35<>+0(SB), Y2, Y3
 	PREFETCHT1 (R12)
 	LEAQ       (R12)(R10*2), R12
 	VPADDB     128(CX), Y3, Y3
 	VMOVUPS    Y3, (BX)
 	VPSRLD     $0x04, Y2, Y2
-	VANDPS     constant37<>+0(SB), Y2, Y2
+	VANDPS     constant35<>+0(SB), Y2, Y2
 	VPADDB     192(CX), Y2, Y2
 	VMOVUPS    Y2, (SI)
 	VPUNPCKLWD Y1, Y0, Y2
-	VANDPS     constant37<>+0(SB), Y2, Y3
+	VANDPS     constant35<>+0(SB), Y2, Y3
 	PREFETCHT1 (R12)
 	LEAQ       (R12)(R10*2), R12
 	VPADDB     32(CX), Y3, Y3
 	VMOVUPS    Y3, 32(AX)
 	VPSRLD     $0x04, Y2, Y2
-	VANDPS     constant37<>+0(SB), Y2, Y2
+	VANDPS     constant35<>+0(SB), Y2, Y2
 	VPADDB     96(CX), Y2, Y2
 	VMOVUPS    Y2, 32(DX)
 	VPUNPCKHWD Y1, Y0, Y0
-	VANDPS     constant37<>+0(SB), Y0, Y1
+	VANDPS     constant35<>+0(SB), Y0, Y1
 	PREFETCHT1 (R12)
 	LEAQ       (R12)(R10*2), R12
 	VPADDB     160(CX), Y1, Y1
 	VMOVUPS    Y1, 32(BX)
 	VPSRLD     $0x04, Y0, Y0
-	VANDPS     constant37<>+0(SB), Y0, Y0
+	VANDPS     constant35<>+0(SB), Y0, Y0
 	VPADDB     224(CX), Y0, Y0
 	VMOVUPS    Y0, 32(SI)
 	ADDQ       $0x00000040, AX
@@ -2953,55 +3177,55 @@ loop1:
 	LEAQ       (DI)(R10*4), R11
 	LEAQ       (DI)(R8*1), R12
 	VMOVUPS    (DI), Y0
-	VPSHUFB    constant43<>+0(SB), Y0, Y0
+	VPSHUFB    constant3<>+0(SB), Y0, Y0
 	VMOVUPS    (DI)(R10*2), Y1
-	VPSHUFB    constant43<>+0(SB), Y1, Y1
+	VPSHUFB    constant3<>+0(SB), Y1, Y1
 	VPUNPCKLBW Y1, Y0, Y2
 	VPUNPCKHBW Y1, Y0, Y0
 	VMOVUPS    (R11), Y1
-	VPSHUFB    constant43<>+0(SB), Y1, Y1
+	VPSHUFB    constant3<>+0(SB), Y1, Y1
 	VMOVUPS    (R11)(R10*2), Y3
-	VPSHUFB    constant43<>+0(SB), Y3, Y3
+	VPSHUFB    constant3<>+0(SB), Y3, Y3
 	VPUNPCKLBW Y3, Y1, Y4
 	VPUNPCKHBW Y3, Y1, Y1
 	VPUNPCKLWD Y4, Y2, Y3
-	VANDPS     constant37<>+0(SB), Y3, Y5
+	VANDPS     constant35<>+0(SB), Y3, Y5
 	PREFETCHT1 (R12)
 	LEAQ       (R12)(R10*2), R12
 	VPADDB     (CX), Y5, Y5
 	VMOVUPS    Y5, (AX)
 	VPSRLD     $0x04, Y3, Y3
-	VANDPS     constant37<>+0(SB), Y3, Y3
+	VANDPS     constant35<>+0(SB), Y3, Y3
 	VPADDB     64(CX), Y3, Y3
 	VMOVUPS    Y3, (DX)
 	VPUNPCKHWD Y4, Y2, Y2
-	VANDPS     constant37<>+0(SB), Y2, Y3
+	VANDPS     constant35<>+0(SB), Y2, Y3
 	PREFETCHT1 (R12)
 	LEAQ       (R12)(R10*2), R12
 	VPADDB     128(CX), Y3, Y3
 	VMOVUPS    Y3, (BX)
 	VPSRLD     $0x04, Y2, Y2
-	VANDPS     constant37<>+0(SB), Y2, Y2
+	VANDPS     constant35<>+0(SB), Y2, Y2
 	VPADDB     192(CX), Y2, Y2
 	VMOVUPS    Y2, (SI)
 	VPUNPCKLWD Y1, Y0, Y2
-	VANDPS     constant37<>+0(SB), Y2, Y3
+	VANDPS     constant35<>+0(SB), Y2, Y3
 	PREFETCHT1 (R12)
 	LEAQ       (R12)(R10*2), R12
 	VPADDB     32(CX), Y3, Y3
 	VMOVUPS    Y3, 32(AX)
 	VPSRLD     $0x04, Y2, Y2
-	VANDPS     constant37<>+0(SB), Y2, Y2
+	VANDPS     constant35<>+0(SB), Y2, Y2
 	VPADDB     96(CX), Y2, Y2
 	VMOVUPS    Y2, 32(DX)
 	VPUNPCKHWD Y1, Y0, Y0
-	VANDPS     constant37<>+0(SB), Y0, Y1
+	VANDPS     constant35<>+0(SB), Y0, Y1
 	PREFETCHT1 (R12)
 	LEAQ       (R12)(R10*2), R12
 	VPADDB     160(CX), Y1, Y1
 	VMOVUPS    Y1, 32(BX)
 	VPSRLD     $0x04, Y0, Y0
-	VANDPS     constant37<>+0(SB), Y0, Y0
+	VANDPS     constant35<>+0(SB), Y0, Y0
 	VPADDB     224(CX), Y0, Y0
 	VMOVUPS    Y0, 32(SI)
 	ADDQ       $0x00000040, AX
@@ -3019,6 +3243,326 @@ done1:
 	VZEROUPPER
 	RET
 
+// func awqDecodeInt16AVX2(tile []byte, panelBytes int, powers []float32, codes []byte, codeStride int, zeros []byte, ahead int, scales []float32, depth int)
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·awqDecodeInt16AVX2(SB), $832-152
+	LEAQ         63(SP), AX
+	ANDQ         $-64, AX
+	MOVQ         scales_base+120(FP), CX
+	MOVQ         powers_base+32(FP), DX
+	VMOVUPS      (CX), Y0
+	VANDPS       constant45<>+0(SB), Y0, Y1
+	VPMAXSD      constant47<>+0(SB), Y1, Y1
+	VMOVUPS      Y1, (DX)
+	VDIVPS       Y1, Y0, Y0
+	VMULPS       constant48<>+0(SB), Y0, Y0
+	VMOVUPS      Y0, 512(AX)
+	VMOVUPS      32(CX), Y0
+	VANDPS       constant45<>+0(SB), Y0, Y1
+	VPMAXSD      constant47<>+0(SB), Y1, Y1
+	VMOVUPS      Y1, 32(DX)
+	VDIVPS       Y1, Y0, Y0
+	VMULPS       constant48<>+0(SB), Y0, Y0
+	VMOVUPS      Y0, 544(AX)
+	VMOVUPS      64(CX), Y0
+	VANDPS       constant45<>+0(SB), Y0, Y1
+	VPMAXSD      constant47<>+0(SB), Y1, Y1
+	VMOVUPS      Y1, 64(DX)
+	VDIVPS       Y1, Y0, Y0
+	VMULPS       constant48<>+0(SB), Y0, Y0
+	VMOVUPS      Y0, 576(AX)
+	VMOVUPS      96(CX), Y0
+	VANDPS       constant45<>+0(SB), Y0, Y1
+	VPMAXSD      constant47<>+0(SB), Y1, Y1
+	VMOVUPS      Y1, 96(DX)
+	VDIVPS       Y1, Y0, Y0
+	VMULPS       constant48<>+0(SB), Y0, Y0
+	VMOVUPS      Y0, 608(AX)
+	VMOVUPS      128(CX), Y0
+	VANDPS       constant45<>+0(SB), Y0, Y1
+	VPMAXSD      constant47<>+0(SB), Y1, Y1
+	VMOVUPS      Y1, 128(DX)
+	VDIVPS       Y1, Y0, Y0
+	VMULPS       constant48<>+0(SB), Y0, Y0
+	VMOVUPS      Y0, 640(AX)
+	VMOVUPS      160(CX), Y0
+	VANDPS       constant45<>+0(SB), Y0, Y1
+	VPMAXSD      constant47<>+0(SB), Y1, Y1
+	VMOVUPS      Y1, 160(DX)
+	VDIVPS       Y1, Y0, Y0
+	VMULPS       constant48<>+0(SB), Y0, Y0
+	VMOVUPS      Y0, 672(AX)
+	VMOVUPS      192(CX), Y0
+	VANDPS       constant45<>+0(SB), Y0, Y1
+	VPMAXSD      constant47<>+0(SB), Y1, Y1
+	VMOVUPS      Y1, 192(DX)
+	VDIVPS       Y1, Y0, Y0
+	VMULPS       constant48<>+0(SB), Y0, Y0
+	VMOVUPS      Y0, 704(AX)
+	VMOVUPS      224(CX), Y0
+	VANDPS       constant45<>+0(SB), Y0, Y1
+	VPMAXSD      constant47<>+0(SB), Y1, Y1
+	VMOVUPS      Y1, 224(DX)
+	VDIVPS       Y1, Y0, Y0
+	VMULPS       constant48<>+0(SB), Y0, Y0
+	VMOVUPS      Y0, 736(AX)
+	MOVQ         zeros_base+88(FP), CX
+	VMOVUPS      constant42<>+0(SB), Y0
+	VMOVUPS      constant43<>+0(SB), Y1
+	VMOVUPS      constant44<>+0(SB), Y2
+	VBROADCASTSS constant49<>+0(SB), Y3
+	VMOVUPS      (CX), Y4
+	VPSLLD       $0x0b, Y4, Y4
+	VORPS        constant45<>+0(SB), Y4, Y4
+	VANDPS       Y0, Y4, Y5
+	VMULPS       512(AX), Y3, Y6
+	VMULPS       Y6, Y5, Y5
+	VMOVUPS      Y5, (AX)
+	VMOVUPS      Y6, 256(AX)
+	VANDPS       Y1, Y4, Y5
+	VMULPS       576(AX), Y3, Y6
+	VMULPS       Y6, Y5, Y5
+	VMOVUPS      Y5, 64(AX)
+	VMOVUPS      Y6, 320(AX)
+	VANDPS       Y2, Y4, Y4
+	VMULPS       640(AX), Y3, Y5
+	VMULPS       Y5, Y4, Y4
+	VMOVUPS      Y4, 128(AX)
+	VMOVUPS      Y5, 384(AX)
+	VMOVUPS      (CX), Y4
+	VPSRLD       $0x01, Y4, Y4
+	VORPS        constant45<>+0(SB), Y4, Y4
+	VANDPS       Y0, Y4, Y5
+	VMULPS       704(AX), Y3, Y6
+	VMULPS       Y6, Y5, Y5
+	VMOVUPS      Y5, 192(AX)
+	VMOVUPS      Y6, 448(AX)
+	VANDPS       Y1, Y4, Y5
+	VMULPS       544(AX), Y3, Y6
+	VMULPS       Y6, Y5, Y5
+	VMOVUPS      Y5, 32(AX)
+	VMOVUPS      Y6, 288(AX)
+	VANDPS       Y2, Y4, Y4
+	VMULPS       608(AX), Y3, Y5
+	VMULPS       Y5, Y4, Y4
+	VMOVUPS      Y4, 96(AX)
+	VMOVUPS      Y5, 352(AX)
+	VMOVUPS      (CX), Y4
+	VPSRLD       $0x0d, Y4, Y4
+	VORPS        constant45<>+0(SB), Y4, Y4
+	VANDPS       Y0, Y4, Y5
+	VMULPS       672(AX), Y3, Y6
+	VMULPS       Y6, Y5, Y5
+	VMOVUPS      Y5, 160(AX)
+	VMOVUPS      Y6, 416(AX)
+	VANDPS       Y1, Y4, Y4
+	VMULPS       736(AX), Y3, Y5
+	VMULPS       Y5, Y4, Y4
+	VMOVUPS      Y4, 224(AX)
+	VMOVUPS      Y5, 480(AX)
+	VMOVUPS      constant31<>+0(SB), Y4
+	VPSUBD       Y3, Y4, Y3
+	VADDPS       constant21<>+0(SB), Y3, Y3
+	MOVQ         tile_base+0(FP), CX
+	MOVQ         panelBytes+24(FP), DX
+	LEAQ         (CX), CX
+	LEAQ         (CX), BX
+	ADDQ         DX, BX
+	LEAQ         (BX), SI
+	ADDQ         DX, SI
+	LEAQ         (SI), DI
+	ADDQ         DX, DI
+	MOVQ         codes_base+56(FP), DX
+	MOVQ         codeStride+80(FP), R8
+	MOVQ         ahead+112(FP), R9
+	MOVQ         depth+144(FP), R10
+	SUBQ         $0x00000008, R10
+	JL           done1
+
+loop1:
+	MOVQ $0x00000004, R11
+	SUBQ $0x00000001, R11
+	JL   done2
+
+loop2:
+	LEAQ        (DX)(R8*4), R12
+	PREFETCHT1  (DX)(R9*1)
+	PREFETCHT1  (R12)(R9*1)
+	VMOVUPS     (DX), Y4
+	VPSLLD      $0x0b, Y4, Y4
+	VORPS       constant45<>+0(SB), Y4, Y4
+	VANDPS      Y0, Y4, Y5
+	VMOVUPS     256(AX), Y6
+	VFMSUB213PS (AX), Y6, Y5
+	VMULPS      Y3, Y5, Y6
+	VSUBPS      Y5, Y6, Y5
+	VCVTPS2DQ   Y5, Y5
+	VANDPS      Y1, Y4, Y6
+	VMOVUPS     320(AX), Y7
+	VFMSUB213PS 64(AX), Y7, Y6
+	VMULPS      Y3, Y6, Y7
+	VSUBPS      Y6, Y7, Y6
+	VCVTPS2DQ   Y6, Y6
+	VANDPS      Y2, Y4, Y4
+	VMOVUPS     384(AX), Y7
+	VFMSUB213PS 128(AX), Y7, Y4
+	VMULPS      Y3, Y4, Y7
+	VSUBPS      Y4, Y7, Y4
+	VCVTPS2DQ   Y4, Y4
+	VMOVUPS     (R12), Y7
+	VPSLLD      $0x0b, Y7, Y7
+	VORPS       constant45<>+0(SB), Y7, Y7
+	VANDPS      Y0, Y7, Y8
+	VMOVUPS     256(AX), Y9
+	VFMSUB213PS (AX), Y9, Y8
+	VMULPS      Y3, Y8, Y9
+	VSUBPS      Y8, Y9, Y8
+	VCVTPS2DQ   Y8, Y8
+	VPSLLD      $0x10, Y8, Y8
+	VPBLENDW    $0x55, Y5, Y8, Y8
+	VMOVUPS     Y8, (CX)
+	VANDPS      Y1, Y7, Y5
+	VMOVUPS     320(AX), Y8
+	VFMSUB213PS 64(AX), Y8, Y5
+	VMULPS      Y3, Y5, Y8
+	VSUBPS      Y5, Y8, Y5
+	VCVTPS2DQ   Y5, Y5
+	VPSLLD      $0x10, Y5, Y5
+	VPBLENDW    $0x55, Y6, Y5, Y5
+	VMOVUPS     Y5, (BX)
+	VANDPS      Y2, Y7, Y5
+	VMOVUPS     384(AX), Y6
+	VFMSUB213PS 128(AX), Y6, Y5
+	VMULPS      Y3, Y5, Y6
+	VSUBPS      Y5, Y6, Y5
+	VCVTPS2DQ   Y5, Y5
+	VPSLLD      $0x10, Y5, Y5
+	VPBLENDW    $0x55, Y4, Y5, Y5
+	VMOVUPS     Y5, (SI)
+	VMOVUPS     (DX), Y4
+	VPSRLD      $0x01, Y4, Y4
+	VORPS       constant45<>+0(SB), Y4, Y4
+	VANDPS      Y0, Y4, Y5
+	VMOVUPS     448(AX), Y6
+	VFMSUB213PS 192(AX), Y6, Y5
+	VMULPS      Y3, Y5, Y6
+	VSUBPS      Y5, Y6, Y5
+	VCVTPS2DQ   Y5, Y5
+	VANDPS      Y1, Y4, Y6
+	VMOVUPS     288(AX), Y7
+	VFMSUB213PS 32(AX), Y7, Y6
+	VMULPS      Y3, Y6, Y7
+	VSUBPS      Y6, Y7, Y6
+	VCVTPS2DQ   Y6, Y6
+	VANDPS      Y2, Y4, Y4
+	VMOVUPS     352(AX), Y7
+	VFMSUB213PS 96(AX), Y7, Y4
+	VMULPS      Y3, Y4, Y7
+	VSUBPS      Y4, Y7, Y4
+	VCVTPS2DQ   Y4, Y4
+	VMOVUPS     (R12), Y7
+	VPSRLD      $0x01, Y7, Y7
+	VORPS       constant45<>+0(SB), Y7, Y7
+	VANDPS      Y0, Y7, Y8
+	VMOVUPS     448(AX), Y9
+	VFMSUB213PS 192(AX), Y9, Y8
+	VMULPS      Y3, Y8, Y9
+	VSUBPS      Y8, Y9, Y8
+	VCVTPS2DQ   Y8, Y8
+	VPSLLD      $0x10, Y8, Y8
+	VPBLENDW    $0x55, Y5, Y8, Y8
+	VMOVUPS     Y8, (DI)
+	VANDPS      Y1, Y7, Y5
+	VMOVUPS     288(AX), Y8
+	VFMSUB213PS 32(AX), Y8, Y5
+	VMULPS      Y3, Y5, Y8
+	VSUBPS      Y5, Y8, Y5
+	VCVTPS2DQ   Y5, Y5
+	VPSLLD      $0x10, Y5, Y5
+	VPBLENDW    $0x55, Y6, Y5, Y5
+	VMOVUPS     Y5, 32(CX)
+	VANDPS      Y2, Y7, Y5
+	VMOVUPS     352(AX), Y6
+	VFMSUB213PS 96(AX), Y6, Y5
+	VMULPS      Y3, Y5, Y6
+	VSUBPS      Y5, Y6, Y5
+	VCVTPS2DQ   Y5, Y5
+	VPSLLD      $0x10, Y5, Y5
+	VPBLENDW    $0x55, Y4, Y5, Y5
+	VMOVUPS     Y5, 32(BX)
+	VMOVUPS     (DX), Y4
+	VPSRLD      $0x0d, Y4, Y4
+	VORPS       constant45<>+0(SB), Y4, Y4
+	VANDPS      Y0, Y4, Y5
+	VMOVUPS     416(AX), Y6
+	VFMSUB213PS 160(AX), Y6, Y5
+	VMULPS      Y3, Y5, Y6
+	VSUBPS      Y5, Y6, Y5
+	VCVTPS2DQ   Y5, Y5
+	VANDPS      Y1, Y4, Y4
+	VMOVUPS     480(AX), Y6
+	VFMSUB213PS 224(AX), Y6, Y4
+	VMULPS      Y3, Y4, Y6
+	VSUBPS      Y4, Y6, Y4
+	VCVTPS2DQ   Y4, Y4
+	VMOVUPS     (R12), Y6
+	VPSRLD      $0x0d, Y6, Y6
+	VORPS       constant45<>+0(SB), Y6, Y6
+	VANDPS      Y0, Y6, Y7
+	VMOVUPS     416(AX), Y8
+	VFMSUB213PS 160(AX), Y8, Y7
+	VMULPS      Y3, Y7, Y8
+	VSUBPS      Y7, Y8, Y7
+	VCVTPS2DQ   Y7, Y7
+	VPSLLD      $0x10, Y7, Y7
+	VPBLENDW    $0x55, Y5, Y7, Y7
+	VMOVUPS     Y7, 32(SI)
+	VANDPS      Y1, Y6, Y5
+	VMOVUPS     480(AX), Y6
+	VFMSUB213PS 224(AX), Y6, Y5
+	VMULPS      Y3, Y5, Y6
+	VSUBPS      Y5, Y6, Y5
+	VCVTPS2DQ   Y5, Y5
+	VPSLLD      $0x10, Y5, Y5
+	VPBLENDW    $0x55, Y4, Y5, Y5
+	VMOVUPS     Y5, 32(DI)
+	ADDQ        R8, DX
+	ADDQ        $0x00000040, CX
+	ADDQ        $0x00000040, BX
+	ADDQ        $0x00000040, SI
+	ADDQ        $0x00000040, DI
+	SUBQ        $0x00000001, R11
+	JGE         loop2
+
+done2:
+	ADDQ $0x00000001, R11
+	LEAQ (DX)(R8*4), DX
+	SUBQ $0x00000008, R10
+	JGE  loop1
+
+done1:
+	ADDQ $0x00000008, R10
+	VZEROUPPER
+	RET
+
+DATA constant47<>+0(SB)/8, $0x0080000000800000
+DATA constant47<>+8(SB)/8, $0x0080000000800000
+DATA constant47<>+16(SB)/8, $0x0080000000800000
+DATA constant47<>+24(SB)/8, $0x0080000000800000
+GLOBL constant47<>(SB), RODATA|NOPTR, $32
+
+DATA constant48<>+0(SB)/8, $0x4300000043000000
+DATA constant48<>+8(SB)/8, $0x4300000043000000
+DATA constant48<>+16(SB)/8, $0x4300000043000000
+DATA constant48<>+24(SB)/8, $0x4300000043000000
+GLOBL constant48<>(SB), RODATA|NOPTR, $32
+
+DATA constant49<>+0(SB)/8, $0x4780000047800000
+DATA constant49<>+8(SB)/8, $0x4780000047800000
+DATA constant49<>+16(SB)/8, $0x4780000047800000
+DATA constant49<>+24(SB)/8, $0x4780000047800000
+GLOBL constant49<>(SB), RODATA|NOPTR, $32
+
 // func tryGridsAVX2(levels []float32, errors []float32, grids []float32, weights []float32, importance []float32, feedback []float32, mask uint32, rounder float32)
 // Requires: AVX
 TEXT ·tryGridsAVX2(SB), NOSPLIT, $0-152
@@ -3035,19 +3579,19 @@ TEXT ·tryGridsAVX2(SB), NOSPLIT, $0-152
 	XORL    R9, R9
 	VMOVUPS constant21<>+0(SB), Y0
 	VDIVPS  (BX), Y0, Y0
-	VMOVUPS constant26<>+0(SB), Y1
+	VMOVUPS constant50<>+0(SB), Y1
 	VMOVUPS Y1, 768(BX)
 	VMOVUPS constant21<>+0(SB), Y1
 	VDIVPS  32(BX), Y1, Y1
-	VMOVUPS constant26<>+0(SB), Y2
+	VMOVUPS constant50<>+0(SB), Y2
 	VMOVUPS Y2, 800(BX)
 	VMOVUPS constant21<>+0(SB), Y2
 	VDIVPS  64(BX), Y2, Y2
-	VMOVUPS constant26<>+0(SB), Y3
+	VMOVUPS constant50<>+0(SB), Y3
 	VMOVUPS Y3, 832(BX)
 	VMOVUPS constant21<>+0(SB), Y3
 	VDIVPS  96(BX), Y3, Y3
-	VMOVUPS constant26<>+0(SB), Y4
+	VMOVUPS constant50<>+0(SB), Y4
 	VMOVUPS Y4, 864(BX)
 	MOVQ    importance_len+104(FP), R10
 	SUBQ    $0x00000001, R10
@@ -3174,19 +3718,19 @@ done1:
 	XORL    R9, R9
 	VMOVUPS constant21<>+0(SB), Y0
 	VDIVPS  128(BX), Y0, Y0
-	VMOVUPS constant26<>+0(SB), Y1
+	VMOVUPS constant50<>+0(SB), Y1
 	VMOVUPS Y1, 896(BX)
 	VMOVUPS constant21<>+0(SB), Y1
 	VDIVPS  160(BX), Y1, Y1
-	VMOVUPS constant26<>+0(SB), Y2
+	VMOVUPS constant50<>+0(SB), Y2
 	VMOVUPS Y2, 928(BX)
 	VMOVUPS constant21<>+0(SB), Y2
 	VDIVPS  192(BX), Y2, Y2
-	VMOVUPS constant26<>+0(SB), Y3
+	VMOVUPS constant50<>+0(SB), Y3
 	VMOVUPS Y3, 960(BX)
 	VMOVUPS constant21<>+0(SB), Y3
 	VDIVPS  224(BX), Y3, Y3
-	VMOVUPS constant26<>+0(SB), Y4
+	VMOVUPS constant50<>+0(SB), Y4
 	VMOVUPS Y4, 992(BX)
 	MOVQ    importance_len+104(FP), R10
 	SUBQ    $0x00000001, R10
@@ -3307,12 +3851,18 @@ done3:
 	VZEROUPPER
 	RET
 
+DATA constant50<>+0(SB)/8, $0x0000000000000000
+DATA constant50<>+8(SB)/8, $0x0000000000000000
+DATA constant50<>+16(SB)/8, $0x0000000000000000
+DATA constant50<>+24(SB)/8, $0x0000000000000000
+GLOBL constant50<>(SB), RODATA|NOPTR, $32
+
 // func maximaMXAVX2(dst []uint32, values []float32, blocks int)
 // Requires: AVX, AVX2
 TEXT ·maximaMXAVX2(SB), NOSPLIT, $0-56
 	MOVQ    dst_base+0(FP), AX
 	MOVQ    values_base+24(FP), CX
-	VMOVUPS constant46<>+0(SB), Y0
+	VMOVUPS constant51<>+0(SB), Y0
 	MOVQ    blocks+48(FP), DX
 	SUBQ    $0x00000001, DX
 	JL      done1
@@ -3342,11 +3892,11 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant46<>+0(SB)/8, $0x7fffffff7fffffff
-DATA constant46<>+8(SB)/8, $0x7fffffff7fffffff
-DATA constant46<>+16(SB)/8, $0x7fffffff7fffffff
-DATA constant46<>+24(SB)/8, $0x7fffffff7fffffff
-GLOBL constant46<>(SB), RODATA|NOPTR, $32
+DATA constant51<>+0(SB)/8, $0x7fffffff7fffffff
+DATA constant51<>+8(SB)/8, $0x7fffffff7fffffff
+DATA constant51<>+16(SB)/8, $0x7fffffff7fffffff
+DATA constant51<>+24(SB)/8, $0x7fffffff7fffffff
+GLOBL constant51<>(SB), RODATA|NOPTR, $32
 
 // func encodeMXAVX2(codes []byte, values []float32, factors []float32, pieces int, ahead uintptr)
 // Requires: AVX, AVX2, FMA3, MMX+
@@ -3355,7 +3905,7 @@ TEXT ·encodeMXAVX2(SB), NOSPLIT, $0-88
 	MOVQ    values_base+24(FP), CX
 	MOVQ    factors_base+48(FP), DX
 	MOVQ    ahead+80(FP), BX
-	VMOVUPS constant47<>+0(SB), Y0
+	VMOVUPS constant52<>+0(SB), Y0
 	VMOVUPS constant20<>+0(SB), Y1
 	MOVQ    pieces+72(FP), SI
 	SUBQ    $0x00000001, SI
@@ -3364,65 +3914,65 @@ TEXT ·encodeMXAVX2(SB), NOSPLIT, $0-88
 loop1:
 	VBROADCASTSS (DX), Y2
 	VMOVUPS      (CX), Y3
-	VANDPS       constant46<>+0(SB), Y3, Y4
+	VANDPS       constant51<>+0(SB), Y3, Y4
 	VMULPS       Y2, Y4, Y4
 	VMOVUPS      Y4, Y5
-	VADDPS       constant48<>+0(SB), Y4, Y6
-	VFMADD213PS  constant49<>+0(SB), Y0, Y5
-	VFMADD213PS  constant50<>+0(SB), Y1, Y4
+	VADDPS       constant53<>+0(SB), Y4, Y6
+	VFMADD213PS  constant54<>+0(SB), Y0, Y5
+	VFMADD213PS  constant55<>+0(SB), Y1, Y4
 	VPMINSD      Y5, Y4, Y4
-	VPMINSD      constant51<>+0(SB), Y6, Y5
+	VPMINSD      constant56<>+0(SB), Y6, Y5
 	VPMINSD      Y4, Y5, Y6
 	VPSRLD       $0x1c, Y3, Y3
-	VANDPS       constant25<>+0(SB), Y3, Y3
-	VANDPS       constant52<>+0(SB), Y6, Y4
+	VANDPS       constant57<>+0(SB), Y3, Y3
+	VANDPS       constant58<>+0(SB), Y6, Y4
 	VORPS        Y3, Y4, Y3
 	VMOVUPS      32(CX), Y4
-	VANDPS       constant46<>+0(SB), Y4, Y5
+	VANDPS       constant51<>+0(SB), Y4, Y5
 	VMULPS       Y2, Y5, Y5
 	VMOVUPS      Y5, Y6
-	VADDPS       constant48<>+0(SB), Y5, Y7
-	VFMADD213PS  constant49<>+0(SB), Y0, Y6
-	VFMADD213PS  constant50<>+0(SB), Y1, Y5
+	VADDPS       constant53<>+0(SB), Y5, Y7
+	VFMADD213PS  constant54<>+0(SB), Y0, Y6
+	VFMADD213PS  constant55<>+0(SB), Y1, Y5
 	VPMINSD      Y6, Y5, Y5
-	VPMINSD      constant51<>+0(SB), Y7, Y6
+	VPMINSD      constant56<>+0(SB), Y7, Y6
 	VPMINSD      Y5, Y6, Y7
 	VPSRLD       $0x1c, Y4, Y4
-	VANDPS       constant25<>+0(SB), Y4, Y4
-	VANDPS       constant52<>+0(SB), Y7, Y5
+	VANDPS       constant57<>+0(SB), Y4, Y4
+	VANDPS       constant58<>+0(SB), Y7, Y5
 	VORPS        Y4, Y5, Y4
 	VMOVUPS      64(CX), Y5
-	VANDPS       constant46<>+0(SB), Y5, Y6
+	VANDPS       constant51<>+0(SB), Y5, Y6
 	VMULPS       Y2, Y6, Y6
 	VMOVUPS      Y6, Y7
-	VADDPS       constant48<>+0(SB), Y6, Y8
-	VFMADD213PS  constant49<>+0(SB), Y0, Y7
-	VFMADD213PS  constant50<>+0(SB), Y1, Y6
+	VADDPS       constant53<>+0(SB), Y6, Y8
+	VFMADD213PS  constant54<>+0(SB), Y0, Y7
+	VFMADD213PS  constant55<>+0(SB), Y1, Y6
 	VPMINSD      Y7, Y6, Y6
-	VPMINSD      constant51<>+0(SB), Y8, Y7
+	VPMINSD      constant56<>+0(SB), Y8, Y7
 	VPMINSD      Y6, Y7, Y8
 	VPSRLD       $0x1c, Y5, Y5
-	VANDPS       constant25<>+0(SB), Y5, Y5
-	VANDPS       constant52<>+0(SB), Y8, Y6
+	VANDPS       constant57<>+0(SB), Y5, Y5
+	VANDPS       constant58<>+0(SB), Y8, Y6
 	VORPS        Y5, Y6, Y5
 	VMOVUPS      96(CX), Y6
-	VANDPS       constant46<>+0(SB), Y6, Y7
+	VANDPS       constant51<>+0(SB), Y6, Y7
 	VMULPS       Y2, Y7, Y2
 	VMOVUPS      Y2, Y7
-	VADDPS       constant48<>+0(SB), Y2, Y8
-	VFMADD213PS  constant49<>+0(SB), Y0, Y7
-	VFMADD213PS  constant50<>+0(SB), Y1, Y2
+	VADDPS       constant53<>+0(SB), Y2, Y8
+	VFMADD213PS  constant54<>+0(SB), Y0, Y7
+	VFMADD213PS  constant55<>+0(SB), Y1, Y2
 	VPMINSD      Y7, Y2, Y2
-	VPMINSD      constant51<>+0(SB), Y8, Y7
+	VPMINSD      constant56<>+0(SB), Y8, Y7
 	VPMINSD      Y2, Y7, Y8
 	VPSRLD       $0x1c, Y6, Y2
-	VANDPS       constant25<>+0(SB), Y2, Y2
-	VANDPS       constant52<>+0(SB), Y8, Y6
+	VANDPS       constant57<>+0(SB), Y2, Y2
+	VANDPS       constant58<>+0(SB), Y8, Y6
 	VORPS        Y2, Y6, Y2
 	VPACKUSDW    Y2, Y5, Y2
 	VPACKUSDW    Y4, Y3, Y3
 	VPACKUSWB    Y2, Y3, Y2
-	VPMADDUBSW   constant53<>+0(SB), Y2, Y2
+	VPMADDUBSW   constant59<>+0(SB), Y2, Y2
 	VPACKUSWB    Y2, Y2, Y2
 	VEXTRACTI128 $0x01, Y2, X3
 	VPUNPCKLWD   X3, X2, X3
@@ -3440,47 +3990,53 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant47<>+0(SB)/8, $0x4000000040000000
-DATA constant47<>+8(SB)/8, $0x4000000040000000
-DATA constant47<>+16(SB)/8, $0x4000000040000000
-DATA constant47<>+24(SB)/8, $0x4000000040000000
-GLOBL constant47<>(SB), RODATA|NOPTR, $32
-
-DATA constant48<>+0(SB)/8, $0x4b0000024b000002
-DATA constant48<>+8(SB)/8, $0x4b0000024b000002
-DATA constant48<>+16(SB)/8, $0x4b0000024b000002
-DATA constant48<>+24(SB)/8, $0x4b0000024b000002
-GLOBL constant48<>(SB), RODATA|NOPTR, $32
-
-DATA constant49<>+0(SB)/8, $0x4b0000004b000000
-DATA constant49<>+8(SB)/8, $0x4b0000004b000000
-DATA constant49<>+16(SB)/8, $0x4b0000004b000000
-DATA constant49<>+24(SB)/8, $0x4b0000004b000000
-GLOBL constant49<>(SB), RODATA|NOPTR, $32
-
-DATA constant50<>+0(SB)/8, $0x4b0000044b000004
-DATA constant50<>+8(SB)/8, $0x4b0000044b000004
-DATA constant50<>+16(SB)/8, $0x4b0000044b000004
-DATA constant50<>+24(SB)/8, $0x4b0000044b000004
-GLOBL constant50<>(SB), RODATA|NOPTR, $32
-
-DATA constant51<>+0(SB)/8, $0x4b0000074b000007
-DATA constant51<>+8(SB)/8, $0x4b0000074b000007
-DATA constant51<>+16(SB)/8, $0x4b0000074b000007
-DATA constant51<>+24(SB)/8, $0x4b0000074b000007
-GLOBL constant51<>(SB), RODATA|NOPTR, $32
-
-DATA constant52<>+0(SB)/8, $0x0000000700000007
-DATA constant52<>+8(SB)/8, $0x0000000700000007
-DATA constant52<>+16(SB)/8, $0x0000000700000007
-DATA constant52<>+24(SB)/8, $0x0000000700000007
+DATA constant52<>+0(SB)/8, $0x4000000040000000
+DATA constant52<>+8(SB)/8, $0x4000000040000000
+DATA constant52<>+16(SB)/8, $0x4000000040000000
+DATA constant52<>+24(SB)/8, $0x4000000040000000
 GLOBL constant52<>(SB), RODATA|NOPTR, $32
 
-DATA constant53<>+0(SB)/8, $0x1001100110011001
-DATA constant53<>+8(SB)/8, $0x1001100110011001
-DATA constant53<>+16(SB)/8, $0x1001100110011001
-DATA constant53<>+24(SB)/8, $0x1001100110011001
+DATA constant53<>+0(SB)/8, $0x4b0000024b000002
+DATA constant53<>+8(SB)/8, $0x4b0000024b000002
+DATA constant53<>+16(SB)/8, $0x4b0000024b000002
+DATA constant53<>+24(SB)/8, $0x4b0000024b000002
 GLOBL constant53<>(SB), RODATA|NOPTR, $32
+
+DATA constant54<>+0(SB)/8, $0x4b0000004b000000
+DATA constant54<>+8(SB)/8, $0x4b0000004b000000
+DATA constant54<>+16(SB)/8, $0x4b0000004b000000
+DATA constant54<>+24(SB)/8, $0x4b0000004b000000
+GLOBL constant54<>(SB), RODATA|NOPTR, $32
+
+DATA constant55<>+0(SB)/8, $0x4b0000044b000004
+DATA constant55<>+8(SB)/8, $0x4b0000044b000004
+DATA constant55<>+16(SB)/8, $0x4b0000044b000004
+DATA constant55<>+24(SB)/8, $0x4b0000044b000004
+GLOBL constant55<>(SB), RODATA|NOPTR, $32
+
+DATA constant56<>+0(SB)/8, $0x4b0000074b000007
+DATA constant56<>+8(SB)/8, $0x4b0000074b000007
+DATA constant56<>+16(SB)/8, $0x4b0000074b000007
+DATA constant56<>+24(SB)/8, $0x4b0000074b000007
+GLOBL constant56<>(SB), RODATA|NOPTR, $32
+
+DATA constant57<>+0(SB)/8, $0x0000000800000008
+DATA constant57<>+8(SB)/8, $0x0000000800000008
+DATA constant57<>+16(SB)/8, $0x0000000800000008
+DATA constant57<>+24(SB)/8, $0x0000000800000008
+GLOBL constant57<>(SB), RODATA|NOPTR, $32
+
+DATA constant58<>+0(SB)/8, $0x0000000700000007
+DATA constant58<>+8(SB)/8, $0x0000000700000007
+DATA constant58<>+16(SB)/8, $0x0000000700000007
+DATA constant58<>+24(SB)/8, $0x0000000700000007
+GLOBL constant58<>(SB), RODATA|NOPTR, $32
+
+DATA constant59<>+0(SB)/8, $0x1001100110011001
+DATA constant59<>+8(SB)/8, $0x1001100110011001
+DATA constant59<>+16(SB)/8, $0x1001100110011001
+DATA constant59<>+24(SB)/8, $0x1001100110011001
+GLOBL constant59<>(SB), RODATA|NOPTR, $32
 
 // func expandMXAVX2(dst []float32, codes []byte, pieceStride int, scales []float32, global float32, pieces int)
 // Requires: AVX, AVX2
@@ -3488,9 +4044,9 @@ TEXT ·expandMXAVX2(SB), NOSPLIT, $0-96
 	MOVQ         dst_base+0(FP), AX
 	MOVQ         codes_base+24(FP), CX
 	MOVQ         scales_base+56(FP), DX
-	VMOVUPS      constant54<>+0(SB), Y0
+	VMOVUPS      constant39<>+0(SB), Y0
 	VBROADCASTSS global+80(FP), Y1
-	VMOVUPS      constant55<>+0(SB), Y2
+	VMOVUPS      constant60<>+0(SB), Y2
 	MOVQ         pieces+88(FP), BX
 	SUBQ         $0x00000001, BX
 	JL           done1
@@ -3547,23 +4103,17 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant54<>+0(SB)/8, $0x3f00000000000000
-DATA constant54<>+8(SB)/8, $0x3fc000003f800000
-DATA constant54<>+16(SB)/8, $0x4040000040000000
-DATA constant54<>+24(SB)/8, $0x40c0000040800000
-GLOBL constant54<>(SB), RODATA|NOPTR, $32
-
-DATA constant55<>+0(SB)/8, $0x0000000400000000
-DATA constant55<>+8(SB)/8, $0x0000000c00000008
-DATA constant55<>+16(SB)/8, $0x0000001400000010
-DATA constant55<>+24(SB)/8, $0x0000001c00000018
-GLOBL constant55<>(SB), RODATA|NOPTR, $32
+DATA constant60<>+0(SB)/8, $0x0000000400000000
+DATA constant60<>+8(SB)/8, $0x0000000c00000008
+DATA constant60<>+16(SB)/8, $0x0000001400000010
+DATA constant60<>+24(SB)/8, $0x0000001c00000018
+GLOBL constant60<>(SB), RODATA|NOPTR, $32
 
 // func correctBlocksMXAVX2(x []byte, blocks int)
 // Requires: AVX, AVX2
 TEXT ·correctBlocksMXAVX2(SB), NOSPLIT, $0-32
 	MOVQ    x_base+0(FP), AX
-	VMOVUPS constant44<>+0(SB), Y0
+	VMOVUPS constant46<>+0(SB), Y0
 	VXORPS  Y1, Y1, Y1
 	MOVQ    blocks+24(FP), CX
 	SUBQ    $0x00000001, CX
@@ -3624,19 +4174,28 @@ loop1:
 	VPUNPCKHDQ     Y3, Y2, Y1
 	VPUNPCKLQDQ    Y1, Y0, Y2
 	VPUNPCKHQDQ    Y1, Y0, Y0
+	LEAQ           (DX), R10
+	LEAQ           (DX), R11
+	ANDQ           $-16384, R10
+	SHRQ           $0x02, R11
+	ANDQ           $0x00000fc0, R11
+	LEAQ           (DX), R12
+	ANDQ           $0x00000080, R12
+	IMUL3Q         $0x40, R12, R12
+	ADDQ           R12, R11
 	VMOVUPS        (CX), Y1
-	PREFETCHT1     (DX)
-	VPSHUFB        constant58<>+0(SB), Y6, Y3
-	VANDPS         constant37<>+0(SB), Y3, Y5
-	VMOVUPS        constant56<>+0(SB), Y6
+	PREFETCHT1     (R10)(R11*1)
+	VPSHUFB        constant63<>+0(SB), Y6, Y3
+	VANDPS         constant35<>+0(SB), Y3, Y5
+	VMOVUPS        constant61<>+0(SB), Y6
 	VPSHUFB        Y5, Y6, Y6
-	VMOVUPS        constant57<>+0(SB), Y7
+	VMOVUPS        constant62<>+0(SB), Y7
 	VPSHUFB        Y5, Y7, Y5
 	VPSRLD         $0x04, Y3, Y3
-	VANDPS         constant37<>+0(SB), Y3, Y3
-	VMOVUPS        constant56<>+0(SB), Y7
+	VANDPS         constant35<>+0(SB), Y3, Y3
+	VMOVUPS        constant61<>+0(SB), Y7
 	VPSHUFB        Y3, Y7, Y7
-	VMOVUPS        constant57<>+0(SB), Y8
+	VMOVUPS        constant62<>+0(SB), Y8
 	VPSHUFB        Y3, Y8, Y3
 	VPUNPCKLBW     Y5, Y6, Y8
 	VPUNPCKLBW     Y3, Y7, Y9
@@ -3646,10 +4205,10 @@ loop1:
 	VPSLLD         $0x10, Y9, Y10
 	VMULPS         Y1, Y10, Y10
 	VMOVUPS        Y10, 64(AX)
-	VANDPS         constant59<>+0(SB), Y8, Y8
+	VANDPS         constant64<>+0(SB), Y8, Y8
 	VMULPS         Y1, Y8, Y8
 	VMOVUPS        Y8, 128(AX)
-	VANDPS         constant59<>+0(SB), Y9, Y8
+	VANDPS         constant64<>+0(SB), Y9, Y8
 	VMULPS         Y1, Y8, Y8
 	VMOVUPS        Y8, 192(AX)
 	VPUNPCKHBW     Y5, Y6, Y5
@@ -3660,25 +4219,25 @@ loop1:
 	VPSLLD         $0x10, Y3, Y6
 	VMULPS         Y1, Y6, Y6
 	VMOVUPS        Y6, 320(AX)
-	VANDPS         constant59<>+0(SB), Y5, Y5
+	VANDPS         constant64<>+0(SB), Y5, Y5
 	VMULPS         Y1, Y5, Y5
 	VMOVUPS        Y5, 384(AX)
-	VANDPS         constant59<>+0(SB), Y3, Y3
+	VANDPS         constant64<>+0(SB), Y3, Y3
 	VMULPS         Y1, Y3, Y1
 	VMOVUPS        Y1, 448(AX)
 	ADDQ           $0x00000200, AX
 	VMOVUPS        (CX), Y1
-	VPSHUFB        constant58<>+0(SB), Y4, Y3
-	VANDPS         constant37<>+0(SB), Y3, Y4
-	VMOVUPS        constant56<>+0(SB), Y5
+	VPSHUFB        constant63<>+0(SB), Y4, Y3
+	VANDPS         constant35<>+0(SB), Y3, Y4
+	VMOVUPS        constant61<>+0(SB), Y5
 	VPSHUFB        Y4, Y5, Y5
-	VMOVUPS        constant57<>+0(SB), Y6
+	VMOVUPS        constant62<>+0(SB), Y6
 	VPSHUFB        Y4, Y6, Y4
 	VPSRLD         $0x04, Y3, Y3
-	VANDPS         constant37<>+0(SB), Y3, Y3
-	VMOVUPS        constant56<>+0(SB), Y6
+	VANDPS         constant35<>+0(SB), Y3, Y3
+	VMOVUPS        constant61<>+0(SB), Y6
 	VPSHUFB        Y3, Y6, Y6
-	VMOVUPS        constant57<>+0(SB), Y7
+	VMOVUPS        constant62<>+0(SB), Y7
 	VPSHUFB        Y3, Y7, Y3
 	VPUNPCKLBW     Y4, Y5, Y7
 	VPUNPCKLBW     Y3, Y6, Y8
@@ -3688,10 +4247,10 @@ loop1:
 	VPSLLD         $0x10, Y8, Y9
 	VMULPS         Y1, Y9, Y9
 	VMOVUPS        Y9, 64(AX)
-	VANDPS         constant59<>+0(SB), Y7, Y7
+	VANDPS         constant64<>+0(SB), Y7, Y7
 	VMULPS         Y1, Y7, Y7
 	VMOVUPS        Y7, 128(AX)
-	VANDPS         constant59<>+0(SB), Y8, Y7
+	VANDPS         constant64<>+0(SB), Y8, Y7
 	VMULPS         Y1, Y7, Y7
 	VMOVUPS        Y7, 192(AX)
 	VPUNPCKHBW     Y4, Y5, Y4
@@ -3702,26 +4261,26 @@ loop1:
 	VPSLLD         $0x10, Y3, Y5
 	VMULPS         Y1, Y5, Y5
 	VMOVUPS        Y5, 320(AX)
-	VANDPS         constant59<>+0(SB), Y4, Y4
+	VANDPS         constant64<>+0(SB), Y4, Y4
 	VMULPS         Y1, Y4, Y4
 	VMOVUPS        Y4, 384(AX)
-	VANDPS         constant59<>+0(SB), Y3, Y3
+	VANDPS         constant64<>+0(SB), Y3, Y3
 	VMULPS         Y1, Y3, Y1
 	VMOVUPS        Y1, 448(AX)
 	ADDQ           $0x00000200, AX
 	VMOVUPS        (CX), Y1
-	PREFETCHT1     64(DX)
-	VPSHUFB        constant58<>+0(SB), Y2, Y2
-	VANDPS         constant37<>+0(SB), Y2, Y3
-	VMOVUPS        constant56<>+0(SB), Y4
+	PREFETCHT1     4096(R10)(R11*1)
+	VPSHUFB        constant63<>+0(SB), Y2, Y2
+	VANDPS         constant35<>+0(SB), Y2, Y3
+	VMOVUPS        constant61<>+0(SB), Y4
 	VPSHUFB        Y3, Y4, Y4
-	VMOVUPS        constant57<>+0(SB), Y5
+	VMOVUPS        constant62<>+0(SB), Y5
 	VPSHUFB        Y3, Y5, Y3
 	VPSRLD         $0x04, Y2, Y2
-	VANDPS         constant37<>+0(SB), Y2, Y2
-	VMOVUPS        constant56<>+0(SB), Y5
+	VANDPS         constant35<>+0(SB), Y2, Y2
+	VMOVUPS        constant61<>+0(SB), Y5
 	VPSHUFB        Y2, Y5, Y5
-	VMOVUPS        constant57<>+0(SB), Y6
+	VMOVUPS        constant62<>+0(SB), Y6
 	VPSHUFB        Y2, Y6, Y2
 	VPUNPCKLBW     Y3, Y4, Y6
 	VPUNPCKLBW     Y2, Y5, Y7
@@ -3731,10 +4290,10 @@ loop1:
 	VPSLLD         $0x10, Y7, Y8
 	VMULPS         Y1, Y8, Y8
 	VMOVUPS        Y8, 64(AX)
-	VANDPS         constant59<>+0(SB), Y6, Y6
+	VANDPS         constant64<>+0(SB), Y6, Y6
 	VMULPS         Y1, Y6, Y6
 	VMOVUPS        Y6, 128(AX)
-	VANDPS         constant59<>+0(SB), Y7, Y6
+	VANDPS         constant64<>+0(SB), Y7, Y6
 	VMULPS         Y1, Y6, Y6
 	VMOVUPS        Y6, 192(AX)
 	VPUNPCKHBW     Y3, Y4, Y3
@@ -3745,25 +4304,25 @@ loop1:
 	VPSLLD         $0x10, Y2, Y4
 	VMULPS         Y1, Y4, Y4
 	VMOVUPS        Y4, 320(AX)
-	VANDPS         constant59<>+0(SB), Y3, Y3
+	VANDPS         constant64<>+0(SB), Y3, Y3
 	VMULPS         Y1, Y3, Y3
 	VMOVUPS        Y3, 384(AX)
-	VANDPS         constant59<>+0(SB), Y2, Y2
+	VANDPS         constant64<>+0(SB), Y2, Y2
 	VMULPS         Y1, Y2, Y1
 	VMOVUPS        Y1, 448(AX)
 	ADDQ           $0x00000200, AX
 	VMOVUPS        (CX), Y1
-	VPSHUFB        constant58<>+0(SB), Y0, Y0
-	VANDPS         constant37<>+0(SB), Y0, Y2
-	VMOVUPS        constant56<>+0(SB), Y3
+	VPSHUFB        constant63<>+0(SB), Y0, Y0
+	VANDPS         constant35<>+0(SB), Y0, Y2
+	VMOVUPS        constant61<>+0(SB), Y3
 	VPSHUFB        Y2, Y3, Y3
-	VMOVUPS        constant57<>+0(SB), Y4
+	VMOVUPS        constant62<>+0(SB), Y4
 	VPSHUFB        Y2, Y4, Y2
 	VPSRLD         $0x04, Y0, Y0
-	VANDPS         constant37<>+0(SB), Y0, Y0
-	VMOVUPS        constant56<>+0(SB), Y4
+	VANDPS         constant35<>+0(SB), Y0, Y0
+	VMOVUPS        constant61<>+0(SB), Y4
 	VPSHUFB        Y0, Y4, Y4
-	VMOVUPS        constant57<>+0(SB), Y5
+	VMOVUPS        constant62<>+0(SB), Y5
 	VPSHUFB        Y0, Y5, Y0
 	VPUNPCKLBW     Y2, Y3, Y5
 	VPUNPCKLBW     Y0, Y4, Y6
@@ -3773,10 +4332,10 @@ loop1:
 	VPSLLD         $0x10, Y6, Y7
 	VMULPS         Y1, Y7, Y7
 	VMOVUPS        Y7, 64(AX)
-	VANDPS         constant59<>+0(SB), Y5, Y5
+	VANDPS         constant64<>+0(SB), Y5, Y5
 	VMULPS         Y1, Y5, Y5
 	VMOVUPS        Y5, 128(AX)
-	VANDPS         constant59<>+0(SB), Y6, Y5
+	VANDPS         constant64<>+0(SB), Y6, Y5
 	VMULPS         Y1, Y5, Y5
 	VMOVUPS        Y5, 192(AX)
 	VPUNPCKHBW     Y2, Y3, Y2
@@ -3787,10 +4346,10 @@ loop1:
 	VPSLLD         $0x10, Y0, Y3
 	VMULPS         Y1, Y3, Y3
 	VMOVUPS        Y3, 320(AX)
-	VANDPS         constant59<>+0(SB), Y2, Y2
+	VANDPS         constant64<>+0(SB), Y2, Y2
 	VMULPS         Y1, Y2, Y2
 	VMOVUPS        Y2, 384(AX)
-	VANDPS         constant59<>+0(SB), Y0, Y0
+	VANDPS         constant64<>+0(SB), Y0, Y0
 	VMULPS         Y1, Y0, Y0
 	VMOVUPS        Y0, 448(AX)
 	ADDQ           $0x00000200, AX
@@ -3807,137 +4366,162 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant56<>+0(SB)/8, $0xc0804000c0800000
-DATA constant56<>+8(SB)/8, $0xc0804000c0800000
-DATA constant56<>+16(SB)/8, $0xc0804000c0800000
-DATA constant56<>+24(SB)/8, $0xc0804000c0800000
-GLOBL constant56<>(SB), RODATA|NOPTR, $32
+DATA constant61<>+0(SB)/8, $0xc0804000c0800000
+DATA constant61<>+8(SB)/8, $0xc0804000c0800000
+DATA constant61<>+16(SB)/8, $0xc0804000c0800000
+DATA constant61<>+24(SB)/8, $0xc0804000c0800000
+GLOBL constant61<>(SB), RODATA|NOPTR, $32
 
-DATA constant57<>+0(SB)/8, $0x404040403f3f3f00
-DATA constant57<>+8(SB)/8, $0xc0c0c0c0bfbfbf80
-DATA constant57<>+16(SB)/8, $0x404040403f3f3f00
-DATA constant57<>+24(SB)/8, $0xc0c0c0c0bfbfbf80
-GLOBL constant57<>(SB), RODATA|NOPTR, $32
+DATA constant62<>+0(SB)/8, $0x404040403f3f3f00
+DATA constant62<>+8(SB)/8, $0xc0c0c0c0bfbfbf80
+DATA constant62<>+16(SB)/8, $0x404040403f3f3f00
+DATA constant62<>+24(SB)/8, $0xc0c0c0c0bfbfbf80
+GLOBL constant62<>(SB), RODATA|NOPTR, $32
 
-DATA constant58<>+0(SB)/8, $0x0d0c090805040100
-DATA constant58<>+8(SB)/8, $0x0f0e0b0a07060302
-DATA constant58<>+16(SB)/8, $0x0d0c090805040100
-DATA constant58<>+24(SB)/8, $0x0f0e0b0a07060302
-GLOBL constant58<>(SB), RODATA|NOPTR, $32
+DATA constant63<>+0(SB)/8, $0x0d0c090805040100
+DATA constant63<>+8(SB)/8, $0x0f0e0b0a07060302
+DATA constant63<>+16(SB)/8, $0x0d0c090805040100
+DATA constant63<>+24(SB)/8, $0x0f0e0b0a07060302
+GLOBL constant63<>(SB), RODATA|NOPTR, $32
 
-DATA constant59<>+0(SB)/8, $0xffff0000ffff0000
-DATA constant59<>+8(SB)/8, $0xffff0000ffff0000
-DATA constant59<>+16(SB)/8, $0xffff0000ffff0000
-DATA constant59<>+24(SB)/8, $0xffff0000ffff0000
-GLOBL constant59<>(SB), RODATA|NOPTR, $32
+DATA constant64<>+0(SB)/8, $0xffff0000ffff0000
+DATA constant64<>+8(SB)/8, $0xffff0000ffff0000
+DATA constant64<>+16(SB)/8, $0xffff0000ffff0000
+DATA constant64<>+24(SB)/8, $0xffff0000ffff0000
+GLOBL constant64<>(SB), RODATA|NOPTR, $32
 
 // func intDirectMXAVX2(sums []float32, sumStride int, x []byte, xStride int, rows int, scales []float32, codes []byte, rowStride int, pieceStride int, pieces int, ahead uintptr)
-// Requires: AVX, AVX2, FMA3, MMX+
+// Requires: AVX, AVX2, CMOV, FMA3, MMX+
 TEXT ·intDirectMXAVX2(SB), NOSPLIT, $0-152
-	CMPQ    rows+64(FP), $0x00000001
-	JNE     skip1
-	MOVQ    x_base+32(FP), AX
-	MOVQ    xStride+56(FP), CX
-	LEAQ    (AX), AX
-	MOVQ    scales_base+72(FP), CX
-	MOVQ    sums_base+0(FP), DX
-	VMOVUPS (DX), Y0
-	VMOVUPS constant36<>+0(SB), Y1
-	VMOVUPS constant37<>+0(SB), Y2
-	MOVQ    ahead+144(FP), DX
-	MOVQ    codes_base+96(FP), BX
-	MOVQ    rowStride+120(FP), SI
-	LEAQ    (BX), BX
-	LEAQ    (BX)(SI*2), DI
-	ADDQ    SI, DI
-	LEAQ    (DI)(SI*2), R8
-	ADDQ    SI, R8
-	MOVQ    pieces+136(FP), R9
-	SUBQ    $0x00000001, R9
-	JL      done2
+	CMPQ           rows+64(FP), $0x00000001
+	JNE            skip1
+	MOVQ           x_base+32(FP), AX
+	MOVQ           xStride+56(FP), CX
+	LEAQ           (AX), AX
+	MOVQ           scales_base+72(FP), CX
+	MOVQ           sums_base+0(FP), DX
+	VMOVUPS        (DX), Y0
+	VMOVUPS        constant34<>+0(SB), Y1
+	VMOVUPS        constant35<>+0(SB), Y2
+	VMOVUPS        constant9<>+0(SB), Y3
+	VXORPS         Y4, Y4, Y4
+	MOVQ           ahead+144(FP), DX
+	MOVQ           codes_base+96(FP), BX
+	MOVQ           rowStride+120(FP), SI
+	LEAQ           (BX), BX
+	LEAQ           (BX)(SI*2), DI
+	ADDQ           SI, DI
+	LEAQ           (DI)(SI*2), R8
+	ADDQ           SI, R8
+	MOVQ           pieces+136(FP), R9
+	VBROADCASTF128 (BX), Y5
+	VINSERTF128    $0x01, (DI)(SI*1), Y5, Y5
+	VBROADCASTF128 (BX)(SI*1), Y6
+	VINSERTF128    $0x01, (DI)(SI*2), Y6, Y6
+	VBROADCASTF128 (BX)(SI*2), Y7
+	VINSERTF128    $0x01, (R8), Y7, Y7
+	VBROADCASTF128 (DI), Y8
+	VINSERTF128    $0x01, (R8)(SI*1), Y8, Y8
+	SUBQ           $0x00000001, R9
+	JL             done2
 
 loop2:
-	VBROADCASTF128 (BX), Y3
-	VINSERTF128    $0x01, (DI)(SI*1), Y3, Y3
-	VBROADCASTF128 (BX)(SI*1), Y4
-	VINSERTF128    $0x01, (DI)(SI*2), Y4, Y4
-	VBROADCASTF128 (BX)(SI*2), Y5
-	VINSERTF128    $0x01, (R8), Y5, Y5
-	VBROADCASTF128 (DI), Y6
-	VINSERTF128    $0x01, (R8)(SI*1), Y6, Y6
-	VPUNPCKLDQ     Y4, Y3, Y7
-	VPUNPCKLDQ     Y6, Y5, Y8
-	VPUNPCKLQDQ    Y8, Y7, Y9
-	VPUNPCKHQDQ    Y8, Y7, Y7
-	VPUNPCKHDQ     Y4, Y3, Y3
-	VPUNPCKHDQ     Y6, Y5, Y4
-	VPUNPCKLQDQ    Y4, Y3, Y5
-	VPUNPCKHQDQ    Y4, Y3, Y3
+	VPUNPCKLDQ     Y6, Y5, Y9
+	VPUNPCKLDQ     Y8, Y7, Y10
+	VPUNPCKLQDQ    Y10, Y9, Y11
+	VPUNPCKHQDQ    Y10, Y9, Y9
+	VPUNPCKHDQ     Y6, Y5, Y5
+	VPUNPCKHDQ     Y8, Y7, Y7
+	VPUNPCKLQDQ    Y7, Y5, Y6
+	VPUNPCKHQDQ    Y7, Y5, Y10
+	LEAQ           (DX), R10
+	LEAQ           (DX), R11
+	ANDQ           $-16384, R10
+	SHRQ           $0x02, R11
+	ANDQ           $0x00000fc0, R11
+	LEAQ           (DX), R12
+	ANDQ           $0x00000080, R12
+	IMUL3Q         $0x40, R12, R12
+	ADDQ           R12, R11
+	VPMADDWD       constant37<>+0(SB), Y4, Y5
 	VBROADCASTSS   32(AX), Y4
-	PREFETCHT1     (DX)
-	VANDPS         Y2, Y9, Y6
-	VPSHUFB        Y6, Y1, Y6
+	PREFETCHT1     (R10)(R11*1)
+	VANDPS         Y2, Y11, Y7
+	VPSHUFB        Y7, Y1, Y7
 	VBROADCASTSS   (AX), Y8
-	VPMADDUBSW     Y8, Y6, Y6
-	VPADDW         Y6, Y4, Y4
-	VPSRLD         $0x04, Y9, Y6
-	VANDPS         Y2, Y6, Y6
-	VPSHUFB        Y6, Y1, Y6
+	VPMADDUBSW     Y8, Y7, Y7
+	VPADDW         Y7, Y4, Y4
+	VPSRLD         $0x04, Y11, Y7
+	VANDPS         Y2, Y7, Y7
+	VPSHUFB        Y7, Y1, Y7
 	VBROADCASTSS   4(AX), Y8
-	VPMADDUBSW     Y8, Y6, Y6
-	VPADDW         Y6, Y4, Y4
-	VANDPS         Y2, Y7, Y6
-	VPSHUFB        Y6, Y1, Y6
-	VBROADCASTSS   8(AX), Y8
-	VPMADDUBSW     Y8, Y6, Y6
-	VPADDW         Y6, Y4, Y4
-	VPSRLD         $0x04, Y7, Y6
-	VANDPS         Y2, Y6, Y6
-	VPSHUFB        Y6, Y1, Y6
-	VBROADCASTSS   12(AX), Y7
-	VPMADDUBSW     Y7, Y6, Y6
-	VPADDW         Y6, Y4, Y4
-	PREFETCHT1     64(DX)
-	VANDPS         Y2, Y5, Y6
-	VPSHUFB        Y6, Y1, Y6
-	VBROADCASTSS   16(AX), Y7
-	VPMADDUBSW     Y7, Y6, Y6
-	VPADDW         Y6, Y4, Y4
-	VPSRLD         $0x04, Y5, Y5
-	VANDPS         Y2, Y5, Y5
-	VPSHUFB        Y5, Y1, Y5
-	VBROADCASTSS   20(AX), Y6
-	VPMADDUBSW     Y6, Y5, Y5
-	VPADDW         Y5, Y4, Y4
-	VANDPS         Y2, Y3, Y5
-	VPSHUFB        Y5, Y1, Y5
-	VBROADCASTSS   24(AX), Y6
-	VPMADDUBSW     Y6, Y5, Y5
-	VPADDW         Y5, Y4, Y4
-	VPSRLD         $0x04, Y3, Y3
-	VANDPS         Y2, Y3, Y3
+	VPMADDUBSW     Y8, Y7, Y7
+	VPADDW         Y7, Y4, Y4
+	VCVTDQ2PS      Y5, Y5
+	VFMADD231PS    Y5, Y3, Y0
+	VANDPS         Y2, Y9, Y3
 	VPSHUFB        Y3, Y1, Y3
-	VBROADCASTSS   28(AX), Y5
+	VBROADCASTSS   8(AX), Y5
 	VPMADDUBSW     Y5, Y3, Y3
 	VPADDW         Y3, Y4, Y4
+	VPSRLD         $0x04, Y9, Y3
+	VANDPS         Y2, Y3, Y3
+	VPSHUFB        Y3, Y1, Y3
+	VBROADCASTSS   12(AX), Y5
+	VPMADDUBSW     Y5, Y3, Y3
+	VPADDW         Y3, Y4, Y4
+	PREFETCHT1     4096(R10)(R11*1)
+	VANDPS         Y2, Y6, Y3
+	VPSHUFB        Y3, Y1, Y3
+	VBROADCASTSS   16(AX), Y5
+	VPMADDUBSW     Y5, Y3, Y3
+	VPADDW         Y3, Y4, Y4
+	VPSRLD         $0x04, Y6, Y3
+	VANDPS         Y2, Y3, Y3
+	VPSHUFB        Y3, Y1, Y3
+	VBROADCASTSS   20(AX), Y5
+	VPMADDUBSW     Y5, Y3, Y3
+	VPADDW         Y3, Y4, Y4
+	MOVQ           pieceStride+128(FP), R10
+	TESTQ          R9, R9
+	CMOVQEQ        R9, R10
+	ADDQ           R10, BX
+	ADDQ           R10, DI
+	ADDQ           R10, R8
+	VBROADCASTF128 (BX), Y5
+	VINSERTF128    $0x01, (DI)(SI*1), Y5, Y5
+	VBROADCASTF128 (BX)(SI*1), Y6
+	VINSERTF128    $0x01, (DI)(SI*2), Y6, Y6
+	VBROADCASTF128 (BX)(SI*2), Y7
+	VINSERTF128    $0x01, (R8), Y7, Y7
+	VBROADCASTF128 (DI), Y8
+	VINSERTF128    $0x01, (R8)(SI*1), Y8, Y8
+	VANDPS         Y2, Y10, Y3
+	VPSHUFB        Y3, Y1, Y3
+	VBROADCASTSS   24(AX), Y9
+	VPMADDUBSW     Y9, Y3, Y3
+	VPADDW         Y3, Y4, Y4
+	VPSRLD         $0x04, Y10, Y3
+	VANDPS         Y2, Y3, Y3
+	VPSHUFB        Y3, Y1, Y3
+	VBROADCASTSS   28(AX), Y9
+	VPMADDUBSW     Y9, Y3, Y3
+	VPADDW         Y3, Y4, Y4
 	VBROADCASTSS   36(AX), Y3
-	VPMADDWD       constant45<>+0(SB), Y4, Y4
-	VCVTDQ2PS      Y4, Y4
 	VMULPS         (CX), Y3, Y3
-	VFMADD231PS    Y4, Y3, Y0
 	ADDQ           $0x00000040, CX
 	ADDQ           $0x00000028, AX
 	ADDQ           $0x00000080, DX
-	ADDQ           pieceStride+128(FP), BX
-	ADDQ           pieceStride+128(FP), DI
-	ADDQ           pieceStride+128(FP), R8
 	SUBQ           $0x00000001, R9
 	JGE            loop2
 
 done2:
-	ADDQ    $0x00000001, R9
-	MOVQ    sums_base+0(FP), AX
-	VMOVUPS Y0, (AX)
+	ADDQ        $0x00000001, R9
+	VPMADDWD    constant37<>+0(SB), Y4, Y1
+	VCVTDQ2PS   Y1, Y1
+	VFMADD231PS Y1, Y3, Y0
+	MOVQ        sums_base+0(FP), AX
+	VMOVUPS     Y0, (AX)
 
 skip1:
 	CMPQ    rows+64(FP), $0x00000002
@@ -3954,8 +4538,8 @@ skip1:
 	MOVQ    sumStride+24(FP), SI
 	LEAQ    (BX)(SI*4), BX
 	VMOVUPS (BX), Y1
-	VMOVUPS constant36<>+0(SB), Y2
-	VMOVUPS constant37<>+0(SB), Y3
+	VMOVUPS constant34<>+0(SB), Y2
+	VMOVUPS constant35<>+0(SB), Y3
 	MOVQ    ahead+144(FP), BX
 	MOVQ    codes_base+96(FP), SI
 	MOVQ    rowStride+120(FP), DI
@@ -3985,9 +4569,18 @@ loop4:
 	VPUNPCKHDQ     Y7, Y6, Y5
 	VPUNPCKLQDQ    Y5, Y4, Y6
 	VPUNPCKHQDQ    Y5, Y4, Y4
+	LEAQ           (BX), R11
+	LEAQ           (BX), R12
+	ANDQ           $-16384, R11
+	SHRQ           $0x02, R12
+	ANDQ           $0x00000fc0, R12
+	LEAQ           (BX), R13
+	ANDQ           $0x00000080, R13
+	IMUL3Q         $0x40, R13, R13
+	ADDQ           R13, R12
 	VBROADCASTSS   32(AX), Y5
 	VBROADCASTSS   32(DX), Y7
-	PREFETCHT1     (BX)
+	PREFETCHT1     (R11)(R12*1)
 	VANDPS         Y3, Y10, Y9
 	VPSHUFB        Y9, Y2, Y9
 	VBROADCASTSS   (AX), Y11
@@ -4022,7 +4615,7 @@ loop4:
 	VBROADCASTSS   12(DX), Y9
 	VPMADDUBSW     Y9, Y8, Y8
 	VPADDW         Y8, Y7, Y7
-	PREFETCHT1     64(BX)
+	PREFETCHT1     4096(R11)(R12*1)
 	VANDPS         Y3, Y6, Y8
 	VPSHUFB        Y8, Y2, Y8
 	VBROADCASTSS   16(AX), Y9
@@ -4058,12 +4651,12 @@ loop4:
 	VPMADDUBSW     Y6, Y4, Y4
 	VPADDW         Y4, Y7, Y7
 	VBROADCASTSS   36(AX), Y4
-	VPMADDWD       constant45<>+0(SB), Y5, Y5
+	VPMADDWD       constant37<>+0(SB), Y5, Y5
 	VCVTDQ2PS      Y5, Y5
 	VMULPS         (CX), Y4, Y4
 	VFMADD231PS    Y5, Y4, Y0
 	VBROADCASTSS   36(DX), Y4
-	VPMADDWD       constant45<>+0(SB), Y7, Y5
+	VPMADDWD       constant37<>+0(SB), Y7, Y5
 	VCVTDQ2PS      Y5, Y5
 	VMULPS         (CX), Y4, Y4
 	VFMADD231PS    Y5, Y4, Y1
@@ -4097,8 +4690,8 @@ skip3:
 	LEAQ    (DX), BX
 	ADDQ    CX, BX
 	MOVQ    scales_base+72(FP), CX
-	VMOVUPS constant36<>+0(SB), Y0
-	VMOVUPS constant37<>+0(SB), Y1
+	VMOVUPS constant34<>+0(SB), Y0
+	VMOVUPS constant35<>+0(SB), Y1
 	MOVQ    ahead+144(FP), SI
 	MOVQ    codes_base+96(FP), DI
 	MOVQ    rowStride+120(FP), R8
@@ -4128,10 +4721,19 @@ loop6:
 	VPUNPCKHDQ     Y5, Y4, Y3
 	VPUNPCKLQDQ    Y3, Y2, Y4
 	VPUNPCKHQDQ    Y3, Y2, Y2
+	LEAQ           (SI), R12
+	LEAQ           (SI), R13
+	ANDQ           $-16384, R12
+	SHRQ           $0x02, R13
+	ANDQ           $0x00000fc0, R13
+	LEAQ           (SI), R14
+	ANDQ           $0x00000080, R14
+	IMUL3Q         $0x40, R14, R14
+	ADDQ           R14, R13
 	VBROADCASTSS   32(AX), Y3
 	VBROADCASTSS   32(DX), Y5
 	VBROADCASTSS   32(BX), Y7
-	PREFETCHT1     (SI)
+	PREFETCHT1     (R12)(R13*1)
 	VANDPS         Y1, Y8, Y9
 	VPSHUFB        Y9, Y0, Y9
 	VBROADCASTSS   (AX), Y10
@@ -4178,7 +4780,7 @@ loop6:
 	VBROADCASTSS   12(BX), Y8
 	VPMADDUBSW     Y8, Y6, Y6
 	VPADDW         Y6, Y7, Y7
-	PREFETCHT1     64(SI)
+	PREFETCHT1     4096(R12)(R13*1)
 	VANDPS         Y1, Y4, Y6
 	VPSHUFB        Y6, Y0, Y6
 	VBROADCASTSS   16(AX), Y8
@@ -4227,7 +4829,7 @@ loop6:
 	VPADDW         Y2, Y7, Y7
 	MOVQ           sums_base+0(FP), R12
 	VBROADCASTSS   36(AX), Y2
-	VPMADDWD       constant45<>+0(SB), Y3, Y3
+	VPMADDWD       constant37<>+0(SB), Y3, Y3
 	VCVTDQ2PS      Y3, Y3
 	VMULPS         (CX), Y2, Y2
 	VFMADD213PS    (R12), Y2, Y3
@@ -4236,14 +4838,14 @@ loop6:
 	MOVQ           sumStride+24(FP), R13
 	LEAQ           (R12)(R13*4), R12
 	VBROADCASTSS   36(DX), Y2
-	VPMADDWD       constant45<>+0(SB), Y5, Y3
+	VPMADDWD       constant37<>+0(SB), Y5, Y3
 	VCVTDQ2PS      Y3, Y3
 	VMULPS         (CX), Y2, Y2
 	VFMADD213PS    (R12), Y2, Y3
 	VMOVUPS        Y3, (R12)
 	LEAQ           (R12)(R13*4), R12
 	VBROADCASTSS   36(BX), Y2
-	VPMADDWD       constant45<>+0(SB), Y7, Y3
+	VPMADDWD       constant37<>+0(SB), Y7, Y3
 	VCVTDQ2PS      Y3, Y3
 	VMULPS         (CX), Y2, Y2
 	VFMADD213PS    (R12), Y2, Y3
@@ -4275,8 +4877,8 @@ skip5:
 	LEAQ    (BX), SI
 	ADDQ    CX, SI
 	MOVQ    scales_base+72(FP), CX
-	VMOVUPS constant36<>+0(SB), Y0
-	VMOVUPS constant37<>+0(SB), Y1
+	VMOVUPS constant34<>+0(SB), Y0
+	VMOVUPS constant35<>+0(SB), Y1
 	MOVQ    ahead+144(FP), DI
 	MOVQ    codes_base+96(FP), R8
 	MOVQ    rowStride+120(FP), R9
@@ -4306,11 +4908,20 @@ loop8:
 	VPUNPCKHDQ     Y5, Y4, Y3
 	VPUNPCKLQDQ    Y3, Y2, Y4
 	VPUNPCKHQDQ    Y3, Y2, Y2
+	LEAQ           (DI), R13
+	LEAQ           (DI), R14
+	ANDQ           $-16384, R13
+	SHRQ           $0x02, R14
+	ANDQ           $0x00000fc0, R14
+	LEAQ           (DI), R15
+	ANDQ           $0x00000080, R15
+	IMUL3Q         $0x40, R15, R15
+	ADDQ           R15, R14
 	VBROADCASTSS   32(AX), Y3
 	VBROADCASTSS   32(DX), Y5
 	VBROADCASTSS   32(BX), Y7
 	VBROADCASTSS   32(SI), Y9
-	PREFETCHT1     (DI)
+	PREFETCHT1     (R13)(R14*1)
 	VANDPS         Y1, Y8, Y10
 	VPSHUFB        Y10, Y0, Y10
 	VBROADCASTSS   (AX), Y11
@@ -4369,7 +4980,7 @@ loop8:
 	VBROADCASTSS   12(SI), Y8
 	VPMADDUBSW     Y8, Y6, Y6
 	VPADDW         Y6, Y9, Y9
-	PREFETCHT1     64(DI)
+	PREFETCHT1     4096(R13)(R14*1)
 	VANDPS         Y1, Y4, Y6
 	VPSHUFB        Y6, Y0, Y6
 	VBROADCASTSS   16(AX), Y8
@@ -4430,7 +5041,7 @@ loop8:
 	VPADDW         Y2, Y9, Y9
 	MOVQ           sums_base+0(FP), R13
 	VBROADCASTSS   36(AX), Y2
-	VPMADDWD       constant45<>+0(SB), Y3, Y3
+	VPMADDWD       constant37<>+0(SB), Y3, Y3
 	VCVTDQ2PS      Y3, Y3
 	VMULPS         (CX), Y2, Y2
 	VFMADD213PS    (R13), Y2, Y3
@@ -4439,21 +5050,21 @@ loop8:
 	MOVQ           sumStride+24(FP), R14
 	LEAQ           (R13)(R14*4), R13
 	VBROADCASTSS   36(DX), Y2
-	VPMADDWD       constant45<>+0(SB), Y5, Y3
+	VPMADDWD       constant37<>+0(SB), Y5, Y3
 	VCVTDQ2PS      Y3, Y3
 	VMULPS         (CX), Y2, Y2
 	VFMADD213PS    (R13), Y2, Y3
 	VMOVUPS        Y3, (R13)
 	LEAQ           (R13)(R14*4), R13
 	VBROADCASTSS   36(BX), Y2
-	VPMADDWD       constant45<>+0(SB), Y7, Y3
+	VPMADDWD       constant37<>+0(SB), Y7, Y3
 	VCVTDQ2PS      Y3, Y3
 	VMULPS         (CX), Y2, Y2
 	VFMADD213PS    (R13), Y2, Y3
 	VMOVUPS        Y3, (R13)
 	LEAQ           (R13)(R14*4), R13
 	VBROADCASTSS   36(SI), Y2
-	VPMADDWD       constant45<>+0(SB), Y9, Y3
+	VPMADDWD       constant37<>+0(SB), Y9, Y3
 	VCVTDQ2PS      Y3, Y3
 	VMULPS         (CX), Y2, Y2
 	VFMADD213PS    (R13), Y2, Y3
@@ -4515,18 +5126,27 @@ loop2:
 	VPUNPCKHDQ     Y3, Y2, Y1
 	VPUNPCKLQDQ    Y1, Y0, Y2
 	VPUNPCKHQDQ    Y1, Y0, Y0
-	PREFETCHT1     (DX)
-	VPSHUFB        constant58<>+0(SB), Y6, Y1
-	VANDPS         constant37<>+0(SB), Y1, Y3
-	VMOVUPS        constant56<>+0(SB), Y5
+	LEAQ           (DX), R10
+	LEAQ           (DX), R11
+	ANDQ           $-16384, R10
+	SHRQ           $0x02, R11
+	ANDQ           $0x00000fc0, R11
+	LEAQ           (DX), R12
+	ANDQ           $0x00000080, R12
+	IMUL3Q         $0x40, R12, R12
+	ADDQ           R12, R11
+	PREFETCHT1     (R10)(R11*1)
+	VPSHUFB        constant63<>+0(SB), Y6, Y1
+	VANDPS         constant35<>+0(SB), Y1, Y3
+	VMOVUPS        constant61<>+0(SB), Y5
 	VPSHUFB        Y3, Y5, Y5
-	VMOVUPS        constant57<>+0(SB), Y6
+	VMOVUPS        constant62<>+0(SB), Y6
 	VPSHUFB        Y3, Y6, Y3
 	VPSRLD         $0x04, Y1, Y1
-	VANDPS         constant37<>+0(SB), Y1, Y1
-	VMOVUPS        constant56<>+0(SB), Y6
+	VANDPS         constant35<>+0(SB), Y1, Y1
+	VMOVUPS        constant61<>+0(SB), Y6
 	VPSHUFB        Y1, Y6, Y6
-	VMOVUPS        constant57<>+0(SB), Y7
+	VMOVUPS        constant62<>+0(SB), Y7
 	VPSHUFB        Y1, Y7, Y1
 	VPUNPCKLBW     Y3, Y5, Y7
 	VPUNPCKLBW     Y1, Y6, Y8
@@ -4536,10 +5156,10 @@ loop2:
 	VPSLLD         $0x10, Y8, Y10
 	VBROADCASTSS   4(AX), Y11
 	VFMADD231PS    Y11, Y10, Y9
-	VANDPS         constant59<>+0(SB), Y7, Y7
+	VANDPS         constant64<>+0(SB), Y7, Y7
 	VBROADCASTSS   8(AX), Y10
 	VFMADD231PS    Y10, Y7, Y9
-	VANDPS         constant59<>+0(SB), Y8, Y7
+	VANDPS         constant64<>+0(SB), Y8, Y7
 	VBROADCASTSS   12(AX), Y8
 	VFMADD231PS    Y8, Y7, Y9
 	VPUNPCKHBW     Y3, Y5, Y3
@@ -4550,23 +5170,23 @@ loop2:
 	VPSLLD         $0x10, Y1, Y5
 	VBROADCASTSS   20(AX), Y6
 	VFMADD231PS    Y6, Y5, Y9
-	VANDPS         constant59<>+0(SB), Y3, Y3
+	VANDPS         constant64<>+0(SB), Y3, Y3
 	VBROADCASTSS   24(AX), Y5
 	VFMADD231PS    Y5, Y3, Y9
-	VANDPS         constant59<>+0(SB), Y1, Y1
+	VANDPS         constant64<>+0(SB), Y1, Y1
 	VBROADCASTSS   28(AX), Y3
 	VFMADD231PS    Y3, Y1, Y9
-	VPSHUFB        constant58<>+0(SB), Y4, Y1
-	VANDPS         constant37<>+0(SB), Y1, Y3
-	VMOVUPS        constant56<>+0(SB), Y4
+	VPSHUFB        constant63<>+0(SB), Y4, Y1
+	VANDPS         constant35<>+0(SB), Y1, Y3
+	VMOVUPS        constant61<>+0(SB), Y4
 	VPSHUFB        Y3, Y4, Y4
-	VMOVUPS        constant57<>+0(SB), Y5
+	VMOVUPS        constant62<>+0(SB), Y5
 	VPSHUFB        Y3, Y5, Y3
 	VPSRLD         $0x04, Y1, Y1
-	VANDPS         constant37<>+0(SB), Y1, Y1
-	VMOVUPS        constant56<>+0(SB), Y5
+	VANDPS         constant35<>+0(SB), Y1, Y1
+	VMOVUPS        constant61<>+0(SB), Y5
 	VPSHUFB        Y1, Y5, Y5
-	VMOVUPS        constant57<>+0(SB), Y6
+	VMOVUPS        constant62<>+0(SB), Y6
 	VPSHUFB        Y1, Y6, Y1
 	VPUNPCKLBW     Y3, Y4, Y6
 	VPUNPCKLBW     Y1, Y5, Y7
@@ -4576,10 +5196,10 @@ loop2:
 	VPSLLD         $0x10, Y7, Y8
 	VBROADCASTSS   36(AX), Y10
 	VFMADD231PS    Y10, Y8, Y9
-	VANDPS         constant59<>+0(SB), Y6, Y6
+	VANDPS         constant64<>+0(SB), Y6, Y6
 	VBROADCASTSS   40(AX), Y8
 	VFMADD231PS    Y8, Y6, Y9
-	VANDPS         constant59<>+0(SB), Y7, Y6
+	VANDPS         constant64<>+0(SB), Y7, Y6
 	VBROADCASTSS   44(AX), Y7
 	VFMADD231PS    Y7, Y6, Y9
 	VPUNPCKHBW     Y3, Y4, Y3
@@ -4590,28 +5210,28 @@ loop2:
 	VPSLLD         $0x10, Y1, Y4
 	VBROADCASTSS   52(AX), Y5
 	VFMADD231PS    Y5, Y4, Y9
-	VANDPS         constant59<>+0(SB), Y3, Y3
+	VANDPS         constant64<>+0(SB), Y3, Y3
 	VBROADCASTSS   56(AX), Y4
 	VFMADD231PS    Y4, Y3, Y9
-	VANDPS         constant59<>+0(SB), Y1, Y1
+	VANDPS         constant64<>+0(SB), Y1, Y1
 	VBROADCASTSS   60(AX), Y3
 	VFMADD231PS    Y3, Y1, Y9
 	VMOVUPS        (CX), Y1
-	MOVQ           sums_base+0(FP), R10
-	VFMADD213PS    (R10), Y1, Y9
-	VMOVUPS        Y9, (R10)
-	PREFETCHT1     64(DX)
-	VPSHUFB        constant58<>+0(SB), Y2, Y1
-	VANDPS         constant37<>+0(SB), Y1, Y2
-	VMOVUPS        constant56<>+0(SB), Y3
+	MOVQ           sums_base+0(FP), R12
+	VFMADD213PS    (R12), Y1, Y9
+	VMOVUPS        Y9, (R12)
+	PREFETCHT1     4096(R10)(R11*1)
+	VPSHUFB        constant63<>+0(SB), Y2, Y1
+	VANDPS         constant35<>+0(SB), Y1, Y2
+	VMOVUPS        constant61<>+0(SB), Y3
 	VPSHUFB        Y2, Y3, Y3
-	VMOVUPS        constant57<>+0(SB), Y4
+	VMOVUPS        constant62<>+0(SB), Y4
 	VPSHUFB        Y2, Y4, Y2
 	VPSRLD         $0x04, Y1, Y1
-	VANDPS         constant37<>+0(SB), Y1, Y1
-	VMOVUPS        constant56<>+0(SB), Y4
+	VANDPS         constant35<>+0(SB), Y1, Y1
+	VMOVUPS        constant61<>+0(SB), Y4
 	VPSHUFB        Y1, Y4, Y4
-	VMOVUPS        constant57<>+0(SB), Y5
+	VMOVUPS        constant62<>+0(SB), Y5
 	VPSHUFB        Y1, Y5, Y1
 	VPUNPCKLBW     Y2, Y3, Y5
 	VPUNPCKLBW     Y1, Y4, Y6
@@ -4621,10 +5241,10 @@ loop2:
 	VPSLLD         $0x10, Y6, Y8
 	VBROADCASTSS   68(AX), Y9
 	VFMADD231PS    Y9, Y8, Y7
-	VANDPS         constant59<>+0(SB), Y5, Y5
+	VANDPS         constant64<>+0(SB), Y5, Y5
 	VBROADCASTSS   72(AX), Y8
 	VFMADD231PS    Y8, Y5, Y7
-	VANDPS         constant59<>+0(SB), Y6, Y5
+	VANDPS         constant64<>+0(SB), Y6, Y5
 	VBROADCASTSS   76(AX), Y6
 	VFMADD231PS    Y6, Y5, Y7
 	VPUNPCKHBW     Y2, Y3, Y2
@@ -4635,23 +5255,23 @@ loop2:
 	VPSLLD         $0x10, Y1, Y3
 	VBROADCASTSS   84(AX), Y4
 	VFMADD231PS    Y4, Y3, Y7
-	VANDPS         constant59<>+0(SB), Y2, Y2
+	VANDPS         constant64<>+0(SB), Y2, Y2
 	VBROADCASTSS   88(AX), Y3
 	VFMADD231PS    Y3, Y2, Y7
-	VANDPS         constant59<>+0(SB), Y1, Y1
+	VANDPS         constant64<>+0(SB), Y1, Y1
 	VBROADCASTSS   92(AX), Y2
 	VFMADD231PS    Y2, Y1, Y7
-	VPSHUFB        constant58<>+0(SB), Y0, Y0
-	VANDPS         constant37<>+0(SB), Y0, Y1
-	VMOVUPS        constant56<>+0(SB), Y2
+	VPSHUFB        constant63<>+0(SB), Y0, Y0
+	VANDPS         constant35<>+0(SB), Y0, Y1
+	VMOVUPS        constant61<>+0(SB), Y2
 	VPSHUFB        Y1, Y2, Y2
-	VMOVUPS        constant57<>+0(SB), Y3
+	VMOVUPS        constant62<>+0(SB), Y3
 	VPSHUFB        Y1, Y3, Y1
 	VPSRLD         $0x04, Y0, Y0
-	VANDPS         constant37<>+0(SB), Y0, Y0
-	VMOVUPS        constant56<>+0(SB), Y3
+	VANDPS         constant35<>+0(SB), Y0, Y0
+	VMOVUPS        constant61<>+0(SB), Y3
 	VPSHUFB        Y0, Y3, Y3
-	VMOVUPS        constant57<>+0(SB), Y4
+	VMOVUPS        constant62<>+0(SB), Y4
 	VPSHUFB        Y0, Y4, Y0
 	VPUNPCKLBW     Y1, Y2, Y4
 	VPUNPCKLBW     Y0, Y3, Y5
@@ -4661,10 +5281,10 @@ loop2:
 	VPSLLD         $0x10, Y5, Y6
 	VBROADCASTSS   100(AX), Y8
 	VFMADD231PS    Y8, Y6, Y7
-	VANDPS         constant59<>+0(SB), Y4, Y4
+	VANDPS         constant64<>+0(SB), Y4, Y4
 	VBROADCASTSS   104(AX), Y6
 	VFMADD231PS    Y6, Y4, Y7
-	VANDPS         constant59<>+0(SB), Y5, Y4
+	VANDPS         constant64<>+0(SB), Y5, Y4
 	VBROADCASTSS   108(AX), Y5
 	VFMADD231PS    Y5, Y4, Y7
 	VPUNPCKHBW     Y1, Y2, Y1
@@ -4675,10 +5295,10 @@ loop2:
 	VPSLLD         $0x10, Y0, Y2
 	VBROADCASTSS   116(AX), Y3
 	VFMADD231PS    Y3, Y2, Y7
-	VANDPS         constant59<>+0(SB), Y1, Y1
+	VANDPS         constant64<>+0(SB), Y1, Y1
 	VBROADCASTSS   120(AX), Y2
 	VFMADD231PS    Y2, Y1, Y7
-	VANDPS         constant59<>+0(SB), Y0, Y0
+	VANDPS         constant64<>+0(SB), Y0, Y0
 	VBROADCASTSS   124(AX), Y1
 	VFMADD231PS    Y1, Y0, Y7
 	VMOVUPS        (CX), Y0
@@ -4735,18 +5355,27 @@ loop4:
 	VPUNPCKHDQ     Y3, Y2, Y1
 	VPUNPCKLQDQ    Y1, Y0, Y2
 	VPUNPCKHQDQ    Y1, Y0, Y0
-	PREFETCHT1     (BX)
-	VPSHUFB        constant58<>+0(SB), Y6, Y1
-	VANDPS         constant37<>+0(SB), Y1, Y3
-	VMOVUPS        constant56<>+0(SB), Y5
+	LEAQ           (BX), R11
+	LEAQ           (BX), R12
+	ANDQ           $-16384, R11
+	SHRQ           $0x02, R12
+	ANDQ           $0x00000fc0, R12
+	LEAQ           (BX), R13
+	ANDQ           $0x00000080, R13
+	IMUL3Q         $0x40, R13, R13
+	ADDQ           R13, R12
+	PREFETCHT1     (R11)(R12*1)
+	VPSHUFB        constant63<>+0(SB), Y6, Y1
+	VANDPS         constant35<>+0(SB), Y1, Y3
+	VMOVUPS        constant61<>+0(SB), Y5
 	VPSHUFB        Y3, Y5, Y5
-	VMOVUPS        constant57<>+0(SB), Y6
+	VMOVUPS        constant62<>+0(SB), Y6
 	VPSHUFB        Y3, Y6, Y3
 	VPSRLD         $0x04, Y1, Y1
-	VANDPS         constant37<>+0(SB), Y1, Y1
-	VMOVUPS        constant56<>+0(SB), Y6
+	VANDPS         constant35<>+0(SB), Y1, Y1
+	VMOVUPS        constant61<>+0(SB), Y6
 	VPSHUFB        Y1, Y6, Y6
-	VMOVUPS        constant57<>+0(SB), Y7
+	VMOVUPS        constant62<>+0(SB), Y7
 	VPSHUFB        Y1, Y7, Y1
 	VPUNPCKLBW     Y3, Y5, Y7
 	VPUNPCKLBW     Y1, Y6, Y8
@@ -4760,12 +5389,12 @@ loop4:
 	VFMADD231PS    Y12, Y11, Y10
 	VBROADCASTSS   4(DX), Y12
 	VFMADD231PS    Y12, Y11, Y9
-	VANDPS         constant59<>+0(SB), Y7, Y7
+	VANDPS         constant64<>+0(SB), Y7, Y7
 	VBROADCASTSS   8(AX), Y11
 	VFMADD231PS    Y11, Y7, Y10
 	VBROADCASTSS   8(DX), Y11
 	VFMADD231PS    Y11, Y7, Y9
-	VANDPS         constant59<>+0(SB), Y8, Y7
+	VANDPS         constant64<>+0(SB), Y8, Y7
 	VBROADCASTSS   12(AX), Y8
 	VFMADD231PS    Y8, Y7, Y10
 	VBROADCASTSS   12(DX), Y8
@@ -4782,27 +5411,27 @@ loop4:
 	VFMADD231PS    Y6, Y5, Y10
 	VBROADCASTSS   20(DX), Y6
 	VFMADD231PS    Y6, Y5, Y9
-	VANDPS         constant59<>+0(SB), Y3, Y3
+	VANDPS         constant64<>+0(SB), Y3, Y3
 	VBROADCASTSS   24(AX), Y5
 	VFMADD231PS    Y5, Y3, Y10
 	VBROADCASTSS   24(DX), Y5
 	VFMADD231PS    Y5, Y3, Y9
-	VANDPS         constant59<>+0(SB), Y1, Y1
+	VANDPS         constant64<>+0(SB), Y1, Y1
 	VBROADCASTSS   28(AX), Y3
 	VFMADD231PS    Y3, Y1, Y10
 	VBROADCASTSS   28(DX), Y3
 	VFMADD231PS    Y3, Y1, Y9
-	VPSHUFB        constant58<>+0(SB), Y4, Y1
-	VANDPS         constant37<>+0(SB), Y1, Y3
-	VMOVUPS        constant56<>+0(SB), Y4
+	VPSHUFB        constant63<>+0(SB), Y4, Y1
+	VANDPS         constant35<>+0(SB), Y1, Y3
+	VMOVUPS        constant61<>+0(SB), Y4
 	VPSHUFB        Y3, Y4, Y4
-	VMOVUPS        constant57<>+0(SB), Y5
+	VMOVUPS        constant62<>+0(SB), Y5
 	VPSHUFB        Y3, Y5, Y3
 	VPSRLD         $0x04, Y1, Y1
-	VANDPS         constant37<>+0(SB), Y1, Y1
-	VMOVUPS        constant56<>+0(SB), Y5
+	VANDPS         constant35<>+0(SB), Y1, Y1
+	VMOVUPS        constant61<>+0(SB), Y5
 	VPSHUFB        Y1, Y5, Y5
-	VMOVUPS        constant57<>+0(SB), Y6
+	VMOVUPS        constant62<>+0(SB), Y6
 	VPSHUFB        Y1, Y6, Y1
 	VPUNPCKLBW     Y3, Y4, Y6
 	VPUNPCKLBW     Y1, Y5, Y7
@@ -4816,12 +5445,12 @@ loop4:
 	VFMADD231PS    Y11, Y8, Y10
 	VBROADCASTSS   36(DX), Y11
 	VFMADD231PS    Y11, Y8, Y9
-	VANDPS         constant59<>+0(SB), Y6, Y6
+	VANDPS         constant64<>+0(SB), Y6, Y6
 	VBROADCASTSS   40(AX), Y8
 	VFMADD231PS    Y8, Y6, Y10
 	VBROADCASTSS   40(DX), Y8
 	VFMADD231PS    Y8, Y6, Y9
-	VANDPS         constant59<>+0(SB), Y7, Y6
+	VANDPS         constant64<>+0(SB), Y7, Y6
 	VBROADCASTSS   44(AX), Y7
 	VFMADD231PS    Y7, Y6, Y10
 	VBROADCASTSS   44(DX), Y7
@@ -4838,37 +5467,37 @@ loop4:
 	VFMADD231PS    Y5, Y4, Y10
 	VBROADCASTSS   52(DX), Y5
 	VFMADD231PS    Y5, Y4, Y9
-	VANDPS         constant59<>+0(SB), Y3, Y3
+	VANDPS         constant64<>+0(SB), Y3, Y3
 	VBROADCASTSS   56(AX), Y4
 	VFMADD231PS    Y4, Y3, Y10
 	VBROADCASTSS   56(DX), Y4
 	VFMADD231PS    Y4, Y3, Y9
-	VANDPS         constant59<>+0(SB), Y1, Y1
+	VANDPS         constant64<>+0(SB), Y1, Y1
 	VBROADCASTSS   60(AX), Y3
 	VFMADD231PS    Y3, Y1, Y10
 	VBROADCASTSS   60(DX), Y3
 	VFMADD231PS    Y3, Y1, Y9
 	VMOVUPS        (CX), Y1
-	MOVQ           sums_base+0(FP), R11
-	VFMADD213PS    (R11), Y1, Y10
-	VMOVUPS        Y10, (R11)
-	LEAQ           (R11), R11
-	MOVQ           sumStride+24(FP), R12
-	LEAQ           (R11)(R12*4), R11
-	VFMADD213PS    (R11), Y1, Y9
-	VMOVUPS        Y9, (R11)
-	PREFETCHT1     64(BX)
-	VPSHUFB        constant58<>+0(SB), Y2, Y1
-	VANDPS         constant37<>+0(SB), Y1, Y2
-	VMOVUPS        constant56<>+0(SB), Y3
+	MOVQ           sums_base+0(FP), R13
+	VFMADD213PS    (R13), Y1, Y10
+	VMOVUPS        Y10, (R13)
+	LEAQ           (R13), R13
+	MOVQ           sumStride+24(FP), R14
+	LEAQ           (R13)(R14*4), R13
+	VFMADD213PS    (R13), Y1, Y9
+	VMOVUPS        Y9, (R13)
+	PREFETCHT1     4096(R11)(R12*1)
+	VPSHUFB        constant63<>+0(SB), Y2, Y1
+	VANDPS         constant35<>+0(SB), Y1, Y2
+	VMOVUPS        constant61<>+0(SB), Y3
 	VPSHUFB        Y2, Y3, Y3
-	VMOVUPS        constant57<>+0(SB), Y4
+	VMOVUPS        constant62<>+0(SB), Y4
 	VPSHUFB        Y2, Y4, Y2
 	VPSRLD         $0x04, Y1, Y1
-	VANDPS         constant37<>+0(SB), Y1, Y1
-	VMOVUPS        constant56<>+0(SB), Y4
+	VANDPS         constant35<>+0(SB), Y1, Y1
+	VMOVUPS        constant61<>+0(SB), Y4
 	VPSHUFB        Y1, Y4, Y4
-	VMOVUPS        constant57<>+0(SB), Y5
+	VMOVUPS        constant62<>+0(SB), Y5
 	VPSHUFB        Y1, Y5, Y1
 	VPUNPCKLBW     Y2, Y3, Y5
 	VPUNPCKLBW     Y1, Y4, Y6
@@ -4882,12 +5511,12 @@ loop4:
 	VFMADD231PS    Y10, Y9, Y8
 	VBROADCASTSS   68(DX), Y10
 	VFMADD231PS    Y10, Y9, Y7
-	VANDPS         constant59<>+0(SB), Y5, Y5
+	VANDPS         constant64<>+0(SB), Y5, Y5
 	VBROADCASTSS   72(AX), Y9
 	VFMADD231PS    Y9, Y5, Y8
 	VBROADCASTSS   72(DX), Y9
 	VFMADD231PS    Y9, Y5, Y7
-	VANDPS         constant59<>+0(SB), Y6, Y5
+	VANDPS         constant64<>+0(SB), Y6, Y5
 	VBROADCASTSS   76(AX), Y6
 	VFMADD231PS    Y6, Y5, Y8
 	VBROADCASTSS   76(DX), Y6
@@ -4904,27 +5533,27 @@ loop4:
 	VFMADD231PS    Y4, Y3, Y8
 	VBROADCASTSS   84(DX), Y4
 	VFMADD231PS    Y4, Y3, Y7
-	VANDPS         constant59<>+0(SB), Y2, Y2
+	VANDPS         constant64<>+0(SB), Y2, Y2
 	VBROADCASTSS   88(AX), Y3
 	VFMADD231PS    Y3, Y2, Y8
 	VBROADCASTSS   88(DX), Y3
 	VFMADD231PS    Y3, Y2, Y7
-	VANDPS         constant59<>+0(SB), Y1, Y1
+	VANDPS         constant64<>+0(SB), Y1, Y1
 	VBROADCASTSS   92(AX), Y2
 	VFMADD231PS    Y2, Y1, Y8
 	VBROADCASTSS   92(DX), Y2
 	VFMADD231PS    Y2, Y1, Y7
-	VPSHUFB        constant58<>+0(SB), Y0, Y0
-	VANDPS         constant37<>+0(SB), Y0, Y1
-	VMOVUPS        constant56<>+0(SB), Y2
+	VPSHUFB        constant63<>+0(SB), Y0, Y0
+	VANDPS         constant35<>+0(SB), Y0, Y1
+	VMOVUPS        constant61<>+0(SB), Y2
 	VPSHUFB        Y1, Y2, Y2
-	VMOVUPS        constant57<>+0(SB), Y3
+	VMOVUPS        constant62<>+0(SB), Y3
 	VPSHUFB        Y1, Y3, Y1
 	VPSRLD         $0x04, Y0, Y0
-	VANDPS         constant37<>+0(SB), Y0, Y0
-	VMOVUPS        constant56<>+0(SB), Y3
+	VANDPS         constant35<>+0(SB), Y0, Y0
+	VMOVUPS        constant61<>+0(SB), Y3
 	VPSHUFB        Y0, Y3, Y3
-	VMOVUPS        constant57<>+0(SB), Y4
+	VMOVUPS        constant62<>+0(SB), Y4
 	VPSHUFB        Y0, Y4, Y0
 	VPUNPCKLBW     Y1, Y2, Y4
 	VPUNPCKLBW     Y0, Y3, Y5
@@ -4938,12 +5567,12 @@ loop4:
 	VFMADD231PS    Y9, Y6, Y8
 	VBROADCASTSS   100(DX), Y9
 	VFMADD231PS    Y9, Y6, Y7
-	VANDPS         constant59<>+0(SB), Y4, Y4
+	VANDPS         constant64<>+0(SB), Y4, Y4
 	VBROADCASTSS   104(AX), Y6
 	VFMADD231PS    Y6, Y4, Y8
 	VBROADCASTSS   104(DX), Y6
 	VFMADD231PS    Y6, Y4, Y7
-	VANDPS         constant59<>+0(SB), Y5, Y4
+	VANDPS         constant64<>+0(SB), Y5, Y4
 	VBROADCASTSS   108(AX), Y5
 	VFMADD231PS    Y5, Y4, Y8
 	VBROADCASTSS   108(DX), Y5
@@ -4960,12 +5589,12 @@ loop4:
 	VFMADD231PS    Y3, Y2, Y8
 	VBROADCASTSS   116(DX), Y3
 	VFMADD231PS    Y3, Y2, Y7
-	VANDPS         constant59<>+0(SB), Y1, Y1
+	VANDPS         constant64<>+0(SB), Y1, Y1
 	VBROADCASTSS   120(AX), Y2
 	VFMADD231PS    Y2, Y1, Y8
 	VBROADCASTSS   120(DX), Y2
 	VFMADD231PS    Y2, Y1, Y7
-	VANDPS         constant59<>+0(SB), Y0, Y0
+	VANDPS         constant64<>+0(SB), Y0, Y0
 	VBROADCASTSS   124(AX), Y1
 	VFMADD231PS    Y1, Y0, Y8
 	VBROADCASTSS   124(DX), Y1
@@ -4995,6 +5624,393 @@ done4:
 skip3:
 	VZEROUPPER
 	RET
+
+// func digitDirectMXAVX2(sums []float32, words []uint32, x []byte, xStride int, digits int, scales []float32, codes []byte, rowStride int, pieceStride int, pieces int, ahead uintptr)
+// Requires: AVX, AVX2, CMOV, FMA3, MMX+
+TEXT ·digitDirectMXAVX2(SB), NOSPLIT, $0-168
+	CMPQ           digits+80(FP), $0x00000002
+	JNE            skip1
+	MOVQ           x_base+48(FP), AX
+	MOVQ           xStride+72(FP), CX
+	LEAQ           (AX), AX
+	LEAQ           (AX), DX
+	ADDQ           CX, DX
+	MOVQ           scales_base+88(FP), CX
+	MOVQ           words_base+24(FP), BX
+	MOVQ           sums_base+0(FP), SI
+	VMOVUPS        (SI), Y0
+	VMOVUPS        constant34<>+0(SB), Y1
+	VMOVUPS        constant35<>+0(SB), Y2
+	VMOVUPS        constant9<>+0(SB), Y3
+	VXORPS         Y4, Y4, Y4
+	VXORPS         Y5, Y5, Y5
+	MOVQ           ahead+160(FP), SI
+	MOVQ           codes_base+112(FP), DI
+	MOVQ           rowStride+136(FP), R8
+	LEAQ           (DI), DI
+	LEAQ           (DI)(R8*2), R9
+	ADDQ           R8, R9
+	LEAQ           (R9)(R8*2), R10
+	ADDQ           R8, R10
+	MOVQ           pieces+152(FP), R11
+	VBROADCASTF128 (DI), Y6
+	VINSERTF128    $0x01, (R9)(R8*1), Y6, Y6
+	VBROADCASTF128 (DI)(R8*1), Y7
+	VINSERTF128    $0x01, (R9)(R8*2), Y7, Y7
+	VBROADCASTF128 (DI)(R8*2), Y8
+	VINSERTF128    $0x01, (R10), Y8, Y8
+	VBROADCASTF128 (R9), Y9
+	VINSERTF128    $0x01, (R10)(R8*1), Y9, Y9
+	SUBQ           $0x00000001, R11
+	JL             done2
+
+loop2:
+	VPUNPCKLDQ     Y7, Y6, Y10
+	VPUNPCKLDQ     Y9, Y8, Y11
+	VPUNPCKLQDQ    Y11, Y10, Y12
+	VPUNPCKHQDQ    Y11, Y10, Y10
+	VPUNPCKHDQ     Y7, Y6, Y6
+	VPUNPCKHDQ     Y9, Y8, Y8
+	VPUNPCKLQDQ    Y8, Y6, Y7
+	VPUNPCKHQDQ    Y8, Y6, Y11
+	LEAQ           (SI), R12
+	LEAQ           (SI), R13
+	ANDQ           $-16384, R12
+	SHRQ           $0x02, R13
+	ANDQ           $0x00000fc0, R13
+	LEAQ           (SI), R14
+	ANDQ           $0x00000080, R14
+	IMUL3Q         $0x40, R14, R14
+	ADDQ           R14, R13
+	VPMADDWD       constant37<>+0(SB), Y4, Y4
+	VPMADDWD       constant65<>+0(SB), Y5, Y5
+	VPADDD         Y4, Y5, Y6
+	VBROADCASTSS   32(AX), Y4
+	VBROADCASTSS   32(DX), Y5
+	PREFETCHT1     (R12)(R13*1)
+	VMOVUPS        Y12, (BX)
+	VANDPS         Y2, Y12, Y8
+	VPSHUFB        Y8, Y1, Y8
+	VBROADCASTSS   (AX), Y9
+	VPMADDUBSW     Y9, Y8, Y9
+	VPADDW         Y9, Y4, Y4
+	VBROADCASTSS   (DX), Y9
+	VPMADDUBSW     Y9, Y8, Y8
+	VPADDW         Y8, Y5, Y5
+	VPSRLD         $0x04, Y12, Y8
+	VANDPS         Y2, Y8, Y8
+	VPSHUFB        Y8, Y1, Y8
+	VBROADCASTSS   4(AX), Y9
+	VPMADDUBSW     Y9, Y8, Y9
+	VPADDW         Y9, Y4, Y4
+	VBROADCASTSS   4(DX), Y9
+	VPMADDUBSW     Y9, Y8, Y8
+	VPADDW         Y8, Y5, Y5
+	VCVTDQ2PS      Y6, Y6
+	VFMADD231PS    Y6, Y3, Y0
+	VMOVUPS        Y10, 32(BX)
+	VANDPS         Y2, Y10, Y3
+	VPSHUFB        Y3, Y1, Y3
+	VBROADCASTSS   8(AX), Y6
+	VPMADDUBSW     Y6, Y3, Y6
+	VPADDW         Y6, Y4, Y4
+	VBROADCASTSS   8(DX), Y6
+	VPMADDUBSW     Y6, Y3, Y3
+	VPADDW         Y3, Y5, Y5
+	VPSRLD         $0x04, Y10, Y3
+	VANDPS         Y2, Y3, Y3
+	VPSHUFB        Y3, Y1, Y3
+	VBROADCASTSS   12(AX), Y6
+	VPMADDUBSW     Y6, Y3, Y6
+	VPADDW         Y6, Y4, Y4
+	VBROADCASTSS   12(DX), Y6
+	VPMADDUBSW     Y6, Y3, Y3
+	VPADDW         Y3, Y5, Y5
+	PREFETCHT1     4096(R12)(R13*1)
+	VMOVUPS        Y7, 64(BX)
+	VANDPS         Y2, Y7, Y3
+	VPSHUFB        Y3, Y1, Y3
+	VBROADCASTSS   16(AX), Y6
+	VPMADDUBSW     Y6, Y3, Y6
+	VPADDW         Y6, Y4, Y4
+	VBROADCASTSS   16(DX), Y6
+	VPMADDUBSW     Y6, Y3, Y3
+	VPADDW         Y3, Y5, Y5
+	VPSRLD         $0x04, Y7, Y3
+	VANDPS         Y2, Y3, Y3
+	VPSHUFB        Y3, Y1, Y3
+	VBROADCASTSS   20(AX), Y6
+	VPMADDUBSW     Y6, Y3, Y6
+	VPADDW         Y6, Y4, Y4
+	VBROADCASTSS   20(DX), Y6
+	VPMADDUBSW     Y6, Y3, Y3
+	VPADDW         Y3, Y5, Y5
+	MOVQ           pieceStride+144(FP), R12
+	TESTQ          R11, R11
+	CMOVQEQ        R11, R12
+	ADDQ           R12, DI
+	ADDQ           R12, R9
+	ADDQ           R12, R10
+	VBROADCASTF128 (DI), Y6
+	VINSERTF128    $0x01, (R9)(R8*1), Y6, Y6
+	VBROADCASTF128 (DI)(R8*1), Y7
+	VINSERTF128    $0x01, (R9)(R8*2), Y7, Y7
+	VBROADCASTF128 (DI)(R8*2), Y8
+	VINSERTF128    $0x01, (R10), Y8, Y8
+	VBROADCASTF128 (R9), Y9
+	VINSERTF128    $0x01, (R10)(R8*1), Y9, Y9
+	VMOVUPS        Y11, 96(BX)
+	VANDPS         Y2, Y11, Y3
+	VPSHUFB        Y3, Y1, Y3
+	VBROADCASTSS   24(AX), Y10
+	VPMADDUBSW     Y10, Y3, Y10
+	VPADDW         Y10, Y4, Y4
+	VBROADCASTSS   24(DX), Y10
+	VPMADDUBSW     Y10, Y3, Y3
+	VPADDW         Y3, Y5, Y5
+	VPSRLD         $0x04, Y11, Y3
+	VANDPS         Y2, Y3, Y3
+	VPSHUFB        Y3, Y1, Y3
+	VBROADCASTSS   28(AX), Y10
+	VPMADDUBSW     Y10, Y3, Y10
+	VPADDW         Y10, Y4, Y4
+	VBROADCASTSS   28(DX), Y10
+	VPMADDUBSW     Y10, Y3, Y3
+	VPADDW         Y3, Y5, Y5
+	VBROADCASTSS   36(AX), Y3
+	VMULPS         (CX), Y3, Y3
+	ADDQ           $0x00000080, BX
+	ADDQ           $0x00000040, CX
+	ADDQ           $0x00000028, AX
+	ADDQ           $0x00000028, DX
+	ADDQ           $0x00000080, SI
+	SUBQ           $0x00000001, R11
+	JGE            loop2
+
+done2:
+	ADDQ        $0x00000001, R11
+	VPMADDWD    constant37<>+0(SB), Y4, Y1
+	VPMADDWD    constant65<>+0(SB), Y5, Y2
+	VPADDD      Y1, Y2, Y1
+	VCVTDQ2PS   Y1, Y1
+	VFMADD231PS Y1, Y3, Y0
+	MOVQ        sums_base+0(FP), AX
+	VMOVUPS     Y0, (AX)
+
+skip1:
+	CMPQ           digits+80(FP), $0x00000003
+	JNE            skip3
+	MOVQ           x_base+48(FP), AX
+	MOVQ           xStride+72(FP), CX
+	LEAQ           (AX), AX
+	LEAQ           (AX), DX
+	ADDQ           CX, DX
+	LEAQ           (DX), BX
+	ADDQ           CX, BX
+	MOVQ           scales_base+88(FP), CX
+	MOVQ           words_base+24(FP), SI
+	MOVQ           sums_base+0(FP), DI
+	VMOVUPS        (DI), Y0
+	VMOVUPS        constant34<>+0(SB), Y1
+	VMOVUPS        constant35<>+0(SB), Y2
+	VMOVUPS        constant9<>+0(SB), Y3
+	VXORPS         Y4, Y4, Y4
+	VXORPS         Y5, Y5, Y5
+	VXORPS         Y6, Y6, Y6
+	MOVQ           ahead+160(FP), DI
+	MOVQ           codes_base+112(FP), R8
+	MOVQ           rowStride+136(FP), R9
+	LEAQ           (R8), R8
+	LEAQ           (R8)(R9*2), R10
+	ADDQ           R9, R10
+	LEAQ           (R10)(R9*2), R11
+	ADDQ           R9, R11
+	MOVQ           pieces+152(FP), R12
+	VBROADCASTF128 (R8), Y7
+	VINSERTF128    $0x01, (R10)(R9*1), Y7, Y7
+	VBROADCASTF128 (R8)(R9*1), Y8
+	VINSERTF128    $0x01, (R10)(R9*2), Y8, Y8
+	VBROADCASTF128 (R8)(R9*2), Y9
+	VINSERTF128    $0x01, (R11), Y9, Y9
+	VBROADCASTF128 (R10), Y10
+	VINSERTF128    $0x01, (R11)(R9*1), Y10, Y10
+	SUBQ           $0x00000001, R12
+	JL             done4
+
+loop4:
+	VPUNPCKLDQ     Y8, Y7, Y11
+	VPUNPCKLDQ     Y10, Y9, Y12
+	VPUNPCKLQDQ    Y12, Y11, Y13
+	VPUNPCKHQDQ    Y12, Y11, Y11
+	VPUNPCKHDQ     Y8, Y7, Y7
+	VPUNPCKHDQ     Y10, Y9, Y9
+	VPUNPCKLQDQ    Y9, Y7, Y8
+	VPUNPCKHQDQ    Y9, Y7, Y12
+	LEAQ           (DI), R13
+	LEAQ           (DI), R14
+	ANDQ           $-16384, R13
+	SHRQ           $0x02, R14
+	ANDQ           $0x00000fc0, R14
+	LEAQ           (DI), R15
+	ANDQ           $0x00000080, R15
+	IMUL3Q         $0x40, R15, R15
+	ADDQ           R15, R14
+	VPMADDWD       constant37<>+0(SB), Y4, Y4
+	VPMADDWD       constant65<>+0(SB), Y5, Y5
+	VPADDD         Y4, Y5, Y4
+	VCVTDQ2PS      Y4, Y7
+	VPMADDWD       constant37<>+0(SB), Y6, Y4
+	VCVTDQ2PS      Y4, Y4
+	VFMADD231PS    constant49<>+0(SB), Y4, Y7
+	VBROADCASTSS   32(AX), Y4
+	VBROADCASTSS   32(DX), Y5
+	VBROADCASTSS   32(BX), Y6
+	PREFETCHT1     (R13)(R14*1)
+	VMOVUPS        Y13, (SI)
+	VANDPS         Y2, Y13, Y9
+	VPSHUFB        Y9, Y1, Y9
+	VBROADCASTSS   (AX), Y10
+	VPMADDUBSW     Y10, Y9, Y10
+	VPADDW         Y10, Y4, Y4
+	VBROADCASTSS   (DX), Y10
+	VPMADDUBSW     Y10, Y9, Y10
+	VPADDW         Y10, Y5, Y5
+	VBROADCASTSS   (BX), Y10
+	VPMADDUBSW     Y10, Y9, Y9
+	VPADDW         Y9, Y6, Y6
+	VPSRLD         $0x04, Y13, Y9
+	VANDPS         Y2, Y9, Y9
+	VPSHUFB        Y9, Y1, Y9
+	VBROADCASTSS   4(AX), Y10
+	VPMADDUBSW     Y10, Y9, Y10
+	VPADDW         Y10, Y4, Y4
+	VBROADCASTSS   4(DX), Y10
+	VPMADDUBSW     Y10, Y9, Y10
+	VPADDW         Y10, Y5, Y5
+	VBROADCASTSS   4(BX), Y10
+	VPMADDUBSW     Y10, Y9, Y9
+	VPADDW         Y9, Y6, Y6
+	VFMADD231PS    Y7, Y3, Y0
+	VMOVUPS        Y11, 32(SI)
+	VANDPS         Y2, Y11, Y3
+	VPSHUFB        Y3, Y1, Y3
+	VBROADCASTSS   8(AX), Y7
+	VPMADDUBSW     Y7, Y3, Y7
+	VPADDW         Y7, Y4, Y4
+	VBROADCASTSS   8(DX), Y7
+	VPMADDUBSW     Y7, Y3, Y7
+	VPADDW         Y7, Y5, Y5
+	VBROADCASTSS   8(BX), Y7
+	VPMADDUBSW     Y7, Y3, Y3
+	VPADDW         Y3, Y6, Y6
+	VPSRLD         $0x04, Y11, Y3
+	VANDPS         Y2, Y3, Y3
+	VPSHUFB        Y3, Y1, Y3
+	VBROADCASTSS   12(AX), Y7
+	VPMADDUBSW     Y7, Y3, Y7
+	VPADDW         Y7, Y4, Y4
+	VBROADCASTSS   12(DX), Y7
+	VPMADDUBSW     Y7, Y3, Y7
+	VPADDW         Y7, Y5, Y5
+	VBROADCASTSS   12(BX), Y7
+	VPMADDUBSW     Y7, Y3, Y3
+	VPADDW         Y3, Y6, Y6
+	PREFETCHT1     4096(R13)(R14*1)
+	VMOVUPS        Y8, 64(SI)
+	VANDPS         Y2, Y8, Y3
+	VPSHUFB        Y3, Y1, Y3
+	VBROADCASTSS   16(AX), Y7
+	VPMADDUBSW     Y7, Y3, Y7
+	VPADDW         Y7, Y4, Y4
+	VBROADCASTSS   16(DX), Y7
+	VPMADDUBSW     Y7, Y3, Y7
+	VPADDW         Y7, Y5, Y5
+	VBROADCASTSS   16(BX), Y7
+	VPMADDUBSW     Y7, Y3, Y3
+	VPADDW         Y3, Y6, Y6
+	VPSRLD         $0x04, Y8, Y3
+	VANDPS         Y2, Y3, Y3
+	VPSHUFB        Y3, Y1, Y3
+	VBROADCASTSS   20(AX), Y7
+	VPMADDUBSW     Y7, Y3, Y7
+	VPADDW         Y7, Y4, Y4
+	VBROADCASTSS   20(DX), Y7
+	VPMADDUBSW     Y7, Y3, Y7
+	VPADDW         Y7, Y5, Y5
+	VBROADCASTSS   20(BX), Y7
+	VPMADDUBSW     Y7, Y3, Y3
+	VPADDW         Y3, Y6, Y6
+	MOVQ           pieceStride+144(FP), R13
+	TESTQ          R12, R12
+	CMOVQEQ        R12, R13
+	ADDQ           R13, R8
+	ADDQ           R13, R10
+	ADDQ           R13, R11
+	VBROADCASTF128 (R8), Y7
+	VINSERTF128    $0x01, (R10)(R9*1), Y7, Y7
+	VBROADCASTF128 (R8)(R9*1), Y8
+	VINSERTF128    $0x01, (R10)(R9*2), Y8, Y8
+	VBROADCASTF128 (R8)(R9*2), Y9
+	VINSERTF128    $0x01, (R11), Y9, Y9
+	VBROADCASTF128 (R10), Y10
+	VINSERTF128    $0x01, (R11)(R9*1), Y10, Y10
+	VMOVUPS        Y12, 96(SI)
+	VANDPS         Y2, Y12, Y3
+	VPSHUFB        Y3, Y1, Y3
+	VBROADCASTSS   24(AX), Y11
+	VPMADDUBSW     Y11, Y3, Y11
+	VPADDW         Y11, Y4, Y4
+	VBROADCASTSS   24(DX), Y11
+	VPMADDUBSW     Y11, Y3, Y11
+	VPADDW         Y11, Y5, Y5
+	VBROADCASTSS   24(BX), Y11
+	VPMADDUBSW     Y11, Y3, Y3
+	VPADDW         Y3, Y6, Y6
+	VPSRLD         $0x04, Y12, Y3
+	VANDPS         Y2, Y3, Y3
+	VPSHUFB        Y3, Y1, Y3
+	VBROADCASTSS   28(AX), Y11
+	VPMADDUBSW     Y11, Y3, Y11
+	VPADDW         Y11, Y4, Y4
+	VBROADCASTSS   28(DX), Y11
+	VPMADDUBSW     Y11, Y3, Y11
+	VPADDW         Y11, Y5, Y5
+	VBROADCASTSS   28(BX), Y11
+	VPMADDUBSW     Y11, Y3, Y3
+	VPADDW         Y3, Y6, Y6
+	VBROADCASTSS   36(AX), Y3
+	VMULPS         (CX), Y3, Y3
+	ADDQ           $0x00000080, SI
+	ADDQ           $0x00000040, CX
+	ADDQ           $0x00000028, AX
+	ADDQ           $0x00000028, DX
+	ADDQ           $0x00000028, BX
+	ADDQ           $0x00000080, DI
+	SUBQ           $0x00000001, R12
+	JGE            loop4
+
+done4:
+	ADDQ        $0x00000001, R12
+	VPMADDWD    constant37<>+0(SB), Y4, Y1
+	VPMADDWD    constant65<>+0(SB), Y5, Y2
+	VPADDD      Y1, Y2, Y1
+	VCVTDQ2PS   Y1, Y1
+	VPMADDWD    constant37<>+0(SB), Y6, Y2
+	VCVTDQ2PS   Y2, Y2
+	VFMADD231PS constant49<>+0(SB), Y2, Y1
+	VFMADD231PS Y1, Y3, Y0
+	MOVQ        sums_base+0(FP), AX
+	VMOVUPS     Y0, (AX)
+
+skip3:
+	VZEROUPPER
+	RET
+
+DATA constant65<>+0(SB)/8, $0x0100010001000100
+DATA constant65<>+8(SB)/8, $0x0100010001000100
+DATA constant65<>+16(SB)/8, $0x0100010001000100
+DATA constant65<>+24(SB)/8, $0x0100010001000100
+GLOBL constant65<>(SB), RODATA|NOPTR, $32
 
 // func intTiledMXAVX2(sums []float32, sumStride int, x []byte, xStride int, rows int, tile []byte, scales []float32, scaleStride int, blocks int, ahead uintptr)
 // Requires: AVX, AVX2, FMA3, MMX+
@@ -5212,12 +6228,12 @@ loop2:
 	VPADDW       Y8, Y7, Y7
 	VBROADCASTSS 36(SI), Y8
 	VMULPS       (R11), Y8, Y9
-	VPMADDWD     constant45<>+0(SB), Y0, Y0
+	VPMADDWD     constant37<>+0(SB), Y0, Y0
 	VCVTDQ2PS    Y0, Y0
 	VFMADD213PS  (AX), Y9, Y0
 	VMOVUPS      Y0, (AX)
 	VMULPS       32(R11), Y8, Y0
-	VPMADDWD     constant45<>+0(SB), Y1, Y1
+	VPMADDWD     constant37<>+0(SB), Y1, Y1
 	VCVTDQ2PS    Y1, Y1
 	VFMADD213PS  32(AX), Y0, Y1
 	VMOVUPS      Y1, 32(AX)
@@ -5226,36 +6242,36 @@ loop2:
 	LEAQ         (R14)(R15*4), R14
 	VBROADCASTSS 36(DI), Y0
 	VMULPS       (R11), Y0, Y1
-	VPMADDWD     constant45<>+0(SB), Y2, Y2
+	VPMADDWD     constant37<>+0(SB), Y2, Y2
 	VCVTDQ2PS    Y2, Y2
 	VFMADD213PS  (R14), Y1, Y2
 	VMOVUPS      Y2, (R14)
 	VMULPS       32(R11), Y0, Y0
-	VPMADDWD     constant45<>+0(SB), Y3, Y1
+	VPMADDWD     constant37<>+0(SB), Y3, Y1
 	VCVTDQ2PS    Y1, Y1
 	VFMADD213PS  32(R14), Y0, Y1
 	VMOVUPS      Y1, 32(R14)
 	LEAQ         (R14)(R15*4), R14
 	VBROADCASTSS 36(R8), Y0
 	VMULPS       (R11), Y0, Y1
-	VPMADDWD     constant45<>+0(SB), Y4, Y2
+	VPMADDWD     constant37<>+0(SB), Y4, Y2
 	VCVTDQ2PS    Y2, Y2
 	VFMADD213PS  (R14), Y1, Y2
 	VMOVUPS      Y2, (R14)
 	VMULPS       32(R11), Y0, Y0
-	VPMADDWD     constant45<>+0(SB), Y5, Y1
+	VPMADDWD     constant37<>+0(SB), Y5, Y1
 	VCVTDQ2PS    Y1, Y1
 	VFMADD213PS  32(R14), Y0, Y1
 	VMOVUPS      Y1, 32(R14)
 	LEAQ         (R14)(R15*4), R14
 	VBROADCASTSS 36(R9), Y0
 	VMULPS       (R11), Y0, Y1
-	VPMADDWD     constant45<>+0(SB), Y6, Y2
+	VPMADDWD     constant37<>+0(SB), Y6, Y2
 	VCVTDQ2PS    Y2, Y2
 	VFMADD213PS  (R14), Y1, Y2
 	VMOVUPS      Y2, (R14)
 	VMULPS       32(R11), Y0, Y0
-	VPMADDWD     constant45<>+0(SB), Y7, Y1
+	VPMADDWD     constant37<>+0(SB), Y7, Y1
 	VCVTDQ2PS    Y1, Y1
 	VFMADD213PS  32(R14), Y0, Y1
 	VMOVUPS      Y1, 32(R14)
@@ -5447,12 +6463,12 @@ loop4:
 	VPADDW       Y6, Y5, Y5
 	VBROADCASTSS 36(SI), Y6
 	VMULPS       (R10), Y6, Y7
-	VPMADDWD     constant45<>+0(SB), Y0, Y0
+	VPMADDWD     constant37<>+0(SB), Y0, Y0
 	VCVTDQ2PS    Y0, Y0
 	VFMADD213PS  (AX), Y7, Y0
 	VMOVUPS      Y0, (AX)
 	VMULPS       32(R10), Y6, Y0
-	VPMADDWD     constant45<>+0(SB), Y1, Y1
+	VPMADDWD     constant37<>+0(SB), Y1, Y1
 	VCVTDQ2PS    Y1, Y1
 	VFMADD213PS  32(AX), Y0, Y1
 	VMOVUPS      Y1, 32(AX)
@@ -5461,24 +6477,24 @@ loop4:
 	LEAQ         (R13)(R14*4), R13
 	VBROADCASTSS 36(DI), Y0
 	VMULPS       (R10), Y0, Y1
-	VPMADDWD     constant45<>+0(SB), Y2, Y2
+	VPMADDWD     constant37<>+0(SB), Y2, Y2
 	VCVTDQ2PS    Y2, Y2
 	VFMADD213PS  (R13), Y1, Y2
 	VMOVUPS      Y2, (R13)
 	VMULPS       32(R10), Y0, Y0
-	VPMADDWD     constant45<>+0(SB), Y3, Y1
+	VPMADDWD     constant37<>+0(SB), Y3, Y1
 	VCVTDQ2PS    Y1, Y1
 	VFMADD213PS  32(R13), Y0, Y1
 	VMOVUPS      Y1, 32(R13)
 	LEAQ         (R13)(R14*4), R13
 	VBROADCASTSS 36(R8), Y0
 	VMULPS       (R10), Y0, Y1
-	VPMADDWD     constant45<>+0(SB), Y4, Y2
+	VPMADDWD     constant37<>+0(SB), Y4, Y2
 	VCVTDQ2PS    Y2, Y2
 	VFMADD213PS  (R13), Y1, Y2
 	VMOVUPS      Y2, (R13)
 	VMULPS       32(R10), Y0, Y0
-	VPMADDWD     constant45<>+0(SB), Y5, Y1
+	VPMADDWD     constant37<>+0(SB), Y5, Y1
 	VCVTDQ2PS    Y1, Y1
 	VFMADD213PS  32(R13), Y0, Y1
 	VMOVUPS      Y1, 32(R13)
@@ -5625,12 +6641,12 @@ loop6:
 	VPADDW       Y4, Y3, Y3
 	VBROADCASTSS 36(SI), Y4
 	VMULPS       (R9), Y4, Y5
-	VPMADDWD     constant45<>+0(SB), Y0, Y0
+	VPMADDWD     constant37<>+0(SB), Y0, Y0
 	VCVTDQ2PS    Y0, Y0
 	VFMADD213PS  (AX), Y5, Y0
 	VMOVUPS      Y0, (AX)
 	VMULPS       32(R9), Y4, Y0
-	VPMADDWD     constant45<>+0(SB), Y1, Y1
+	VPMADDWD     constant37<>+0(SB), Y1, Y1
 	VCVTDQ2PS    Y1, Y1
 	VFMADD213PS  32(AX), Y0, Y1
 	VMOVUPS      Y1, 32(AX)
@@ -5639,12 +6655,12 @@ loop6:
 	LEAQ         (R12)(R13*4), R12
 	VBROADCASTSS 36(DI), Y0
 	VMULPS       (R9), Y0, Y1
-	VPMADDWD     constant45<>+0(SB), Y2, Y2
+	VPMADDWD     constant37<>+0(SB), Y2, Y2
 	VCVTDQ2PS    Y2, Y2
 	VFMADD213PS  (R12), Y1, Y2
 	VMOVUPS      Y2, (R12)
 	VMULPS       32(R9), Y0, Y0
-	VPMADDWD     constant45<>+0(SB), Y3, Y1
+	VPMADDWD     constant37<>+0(SB), Y3, Y1
 	VCVTDQ2PS    Y1, Y1
 	VFMADD213PS  32(R12), Y0, Y1
 	VMOVUPS      Y1, 32(R12)
@@ -5746,12 +6762,12 @@ loop8:
 	VPADDW       Y2, Y1, Y1
 	VBROADCASTSS 36(SI), Y2
 	VMULPS       (R8), Y2, Y3
-	VPMADDWD     constant45<>+0(SB), Y0, Y0
+	VPMADDWD     constant37<>+0(SB), Y0, Y0
 	VCVTDQ2PS    Y0, Y0
 	VFMADD213PS  (AX), Y3, Y0
 	VMOVUPS      Y0, (AX)
 	VMULPS       32(R8), Y2, Y0
-	VPMADDWD     constant45<>+0(SB), Y1, Y1
+	VPMADDWD     constant37<>+0(SB), Y1, Y1
 	VCVTDQ2PS    Y1, Y1
 	VFMADD213PS  32(AX), Y0, Y1
 	VMOVUPS      Y1, 32(AX)
@@ -5778,12 +6794,1809 @@ done7:
 	VZEROUPPER
 	RET
 
+// func int16TiledMXAVX2(sums []float32, sumStride int, x []byte, xStride int, rows int, tile []byte, scales []float32, scaleStride int, blocks int, ahead uintptr)
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·int16TiledMXAVX2(SB), NOSPLIT, $0-144
+	MOVQ sums_base+0(FP), AX
+	MOVQ x_base+32(FP), CX
+	MOVQ xStride+56(FP), DX
+	MOVQ rows+64(FP), BX
+	SUBQ $0x00000006, BX
+	JL   done1
+
+loop1:
+	LEAQ (CX), SI
+	LEAQ (SI)(DX*2), DI
+	ADDQ DX, DI
+	MOVQ tile_base+72(FP), R8
+	MOVQ scales_base+96(FP), R9
+	MOVQ ahead+136(FP), R10
+	MOVQ blocks+128(FP), R11
+	SUBQ $0x00000001, R11
+	JL   done2
+
+loop2:
+	VMOVUPS      (R8), Y0
+	VMOVUPS      32(R8), Y1
+	PREFETCHT1   (R10)
+	VBROADCASTSS (SI), Y2
+	VPMADDWD     Y2, Y0, Y3
+	VPMADDWD     Y2, Y1, Y2
+	VBROADCASTSS (SI)(DX*1), Y4
+	VPMADDWD     Y4, Y0, Y5
+	VPMADDWD     Y4, Y1, Y4
+	VBROADCASTSS (SI)(DX*2), Y6
+	VPMADDWD     Y6, Y0, Y7
+	VPMADDWD     Y6, Y1, Y6
+	VBROADCASTSS (DI), Y8
+	VPMADDWD     Y8, Y0, Y9
+	VPMADDWD     Y8, Y1, Y8
+	VBROADCASTSS (DI)(DX*1), Y10
+	VPMADDWD     Y10, Y0, Y11
+	VPMADDWD     Y10, Y1, Y10
+	VBROADCASTSS (DI)(DX*2), Y12
+	VPMADDWD     Y12, Y0, Y0
+	VPMADDWD     Y12, Y1, Y1
+	VMOVUPS      64(R8), Y12
+	VMOVUPS      96(R8), Y13
+	VBROADCASTSS 4(SI), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y3, Y3
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y2, Y2
+	VBROADCASTSS 4(SI)(DX*1), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y5, Y5
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y4, Y4
+	VBROADCASTSS 4(SI)(DX*2), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y7, Y7
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y6, Y6
+	VBROADCASTSS 4(DI), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y9, Y9
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y8, Y8
+	VBROADCASTSS 4(DI)(DX*1), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y11, Y11
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y10, Y10
+	VBROADCASTSS 4(DI)(DX*2), Y14
+	VPMADDWD     Y14, Y12, Y12
+	VPADDD       Y12, Y0, Y0
+	VPMADDWD     Y14, Y13, Y12
+	VPADDD       Y12, Y1, Y1
+	VMOVUPS      128(R8), Y12
+	VMOVUPS      160(R8), Y13
+	VBROADCASTSS 8(SI), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y3, Y3
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y2, Y2
+	VBROADCASTSS 8(SI)(DX*1), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y5, Y5
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y4, Y4
+	VBROADCASTSS 8(SI)(DX*2), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y7, Y7
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y6, Y6
+	VBROADCASTSS 8(DI), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y9, Y9
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y8, Y8
+	VBROADCASTSS 8(DI)(DX*1), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y11, Y11
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y10, Y10
+	VBROADCASTSS 8(DI)(DX*2), Y14
+	VPMADDWD     Y14, Y12, Y12
+	VPADDD       Y12, Y0, Y0
+	VPMADDWD     Y14, Y13, Y12
+	VPADDD       Y12, Y1, Y1
+	VMOVUPS      192(R8), Y12
+	VMOVUPS      224(R8), Y13
+	VBROADCASTSS 12(SI), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y3, Y3
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y2, Y2
+	VBROADCASTSS 12(SI)(DX*1), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y5, Y5
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y4, Y4
+	VBROADCASTSS 12(SI)(DX*2), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y7, Y7
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y6, Y6
+	VBROADCASTSS 12(DI), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y9, Y9
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y8, Y8
+	VBROADCASTSS 12(DI)(DX*1), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y11, Y11
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y10, Y10
+	VBROADCASTSS 12(DI)(DX*2), Y14
+	VPMADDWD     Y14, Y12, Y12
+	VPADDD       Y12, Y0, Y0
+	VPMADDWD     Y14, Y13, Y12
+	VPADDD       Y12, Y1, Y1
+	VMOVUPS      256(R8), Y12
+	VMOVUPS      288(R8), Y13
+	PREFETCHT1   64(R10)
+	VBROADCASTSS 16(SI), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y3, Y3
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y2, Y2
+	VBROADCASTSS 16(SI)(DX*1), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y5, Y5
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y4, Y4
+	VBROADCASTSS 16(SI)(DX*2), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y7, Y7
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y6, Y6
+	VBROADCASTSS 16(DI), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y9, Y9
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y8, Y8
+	VBROADCASTSS 16(DI)(DX*1), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y11, Y11
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y10, Y10
+	VBROADCASTSS 16(DI)(DX*2), Y14
+	VPMADDWD     Y14, Y12, Y12
+	VPADDD       Y12, Y0, Y0
+	VPMADDWD     Y14, Y13, Y12
+	VPADDD       Y12, Y1, Y1
+	VMOVUPS      320(R8), Y12
+	VMOVUPS      352(R8), Y13
+	VBROADCASTSS 20(SI), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y3, Y3
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y2, Y2
+	VBROADCASTSS 20(SI)(DX*1), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y5, Y5
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y4, Y4
+	VBROADCASTSS 20(SI)(DX*2), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y7, Y7
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y6, Y6
+	VBROADCASTSS 20(DI), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y9, Y9
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y8, Y8
+	VBROADCASTSS 20(DI)(DX*1), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y11, Y11
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y10, Y10
+	VBROADCASTSS 20(DI)(DX*2), Y14
+	VPMADDWD     Y14, Y12, Y12
+	VPADDD       Y12, Y0, Y0
+	VPMADDWD     Y14, Y13, Y12
+	VPADDD       Y12, Y1, Y1
+	VMOVUPS      384(R8), Y12
+	VMOVUPS      416(R8), Y13
+	VBROADCASTSS 24(SI), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y3, Y3
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y2, Y2
+	VBROADCASTSS 24(SI)(DX*1), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y5, Y5
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y4, Y4
+	VBROADCASTSS 24(SI)(DX*2), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y7, Y7
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y6, Y6
+	VBROADCASTSS 24(DI), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y9, Y9
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y8, Y8
+	VBROADCASTSS 24(DI)(DX*1), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y11, Y11
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y10, Y10
+	VBROADCASTSS 24(DI)(DX*2), Y14
+	VPMADDWD     Y14, Y12, Y12
+	VPADDD       Y12, Y0, Y0
+	VPMADDWD     Y14, Y13, Y12
+	VPADDD       Y12, Y1, Y1
+	VMOVUPS      448(R8), Y12
+	VMOVUPS      480(R8), Y13
+	VBROADCASTSS 28(SI), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y3, Y3
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y2, Y2
+	VBROADCASTSS 28(SI)(DX*1), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y5, Y5
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y4, Y4
+	VBROADCASTSS 28(SI)(DX*2), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y7, Y7
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y6, Y6
+	VBROADCASTSS 28(DI), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y9, Y9
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y8, Y8
+	VBROADCASTSS 28(DI)(DX*1), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y11, Y11
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y10, Y10
+	VBROADCASTSS 28(DI)(DX*2), Y14
+	VPMADDWD     Y14, Y12, Y12
+	VPADDD       Y12, Y0, Y0
+	VPMADDWD     Y14, Y13, Y12
+	VPADDD       Y12, Y1, Y1
+	VMOVUPS      512(R8), Y12
+	VMOVUPS      544(R8), Y13
+	PREFETCHT1   128(R10)
+	VBROADCASTSS 32(SI), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y3, Y3
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y2, Y2
+	VBROADCASTSS 32(SI)(DX*1), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y5, Y5
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y4, Y4
+	VBROADCASTSS 32(SI)(DX*2), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y7, Y7
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y6, Y6
+	VBROADCASTSS 32(DI), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y9, Y9
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y8, Y8
+	VBROADCASTSS 32(DI)(DX*1), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y11, Y11
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y10, Y10
+	VBROADCASTSS 32(DI)(DX*2), Y14
+	VPMADDWD     Y14, Y12, Y12
+	VPADDD       Y12, Y0, Y0
+	VPMADDWD     Y14, Y13, Y12
+	VPADDD       Y12, Y1, Y1
+	VMOVUPS      576(R8), Y12
+	VMOVUPS      608(R8), Y13
+	VBROADCASTSS 36(SI), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y3, Y3
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y2, Y2
+	VBROADCASTSS 36(SI)(DX*1), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y5, Y5
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y4, Y4
+	VBROADCASTSS 36(SI)(DX*2), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y7, Y7
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y6, Y6
+	VBROADCASTSS 36(DI), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y9, Y9
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y8, Y8
+	VBROADCASTSS 36(DI)(DX*1), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y11, Y11
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y10, Y10
+	VBROADCASTSS 36(DI)(DX*2), Y14
+	VPMADDWD     Y14, Y12, Y12
+	VPADDD       Y12, Y0, Y0
+	VPMADDWD     Y14, Y13, Y12
+	VPADDD       Y12, Y1, Y1
+	VMOVUPS      640(R8), Y12
+	VMOVUPS      672(R8), Y13
+	VBROADCASTSS 40(SI), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y3, Y3
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y2, Y2
+	VBROADCASTSS 40(SI)(DX*1), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y5, Y5
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y4, Y4
+	VBROADCASTSS 40(SI)(DX*2), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y7, Y7
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y6, Y6
+	VBROADCASTSS 40(DI), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y9, Y9
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y8, Y8
+	VBROADCASTSS 40(DI)(DX*1), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y11, Y11
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y10, Y10
+	VBROADCASTSS 40(DI)(DX*2), Y14
+	VPMADDWD     Y14, Y12, Y12
+	VPADDD       Y12, Y0, Y0
+	VPMADDWD     Y14, Y13, Y12
+	VPADDD       Y12, Y1, Y1
+	VMOVUPS      704(R8), Y12
+	VMOVUPS      736(R8), Y13
+	VBROADCASTSS 44(SI), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y3, Y3
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y2, Y2
+	VBROADCASTSS 44(SI)(DX*1), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y5, Y5
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y4, Y4
+	VBROADCASTSS 44(SI)(DX*2), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y7, Y7
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y6, Y6
+	VBROADCASTSS 44(DI), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y9, Y9
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y8, Y8
+	VBROADCASTSS 44(DI)(DX*1), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y11, Y11
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y10, Y10
+	VBROADCASTSS 44(DI)(DX*2), Y14
+	VPMADDWD     Y14, Y12, Y12
+	VPADDD       Y12, Y0, Y0
+	VPMADDWD     Y14, Y13, Y12
+	VPADDD       Y12, Y1, Y1
+	VMOVUPS      768(R8), Y12
+	VMOVUPS      800(R8), Y13
+	PREFETCHT1   192(R10)
+	VBROADCASTSS 48(SI), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y3, Y3
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y2, Y2
+	VBROADCASTSS 48(SI)(DX*1), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y5, Y5
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y4, Y4
+	VBROADCASTSS 48(SI)(DX*2), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y7, Y7
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y6, Y6
+	VBROADCASTSS 48(DI), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y9, Y9
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y8, Y8
+	VBROADCASTSS 48(DI)(DX*1), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y11, Y11
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y10, Y10
+	VBROADCASTSS 48(DI)(DX*2), Y14
+	VPMADDWD     Y14, Y12, Y12
+	VPADDD       Y12, Y0, Y0
+	VPMADDWD     Y14, Y13, Y12
+	VPADDD       Y12, Y1, Y1
+	VMOVUPS      832(R8), Y12
+	VMOVUPS      864(R8), Y13
+	VBROADCASTSS 52(SI), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y3, Y3
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y2, Y2
+	VBROADCASTSS 52(SI)(DX*1), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y5, Y5
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y4, Y4
+	VBROADCASTSS 52(SI)(DX*2), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y7, Y7
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y6, Y6
+	VBROADCASTSS 52(DI), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y9, Y9
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y8, Y8
+	VBROADCASTSS 52(DI)(DX*1), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y11, Y11
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y10, Y10
+	VBROADCASTSS 52(DI)(DX*2), Y14
+	VPMADDWD     Y14, Y12, Y12
+	VPADDD       Y12, Y0, Y0
+	VPMADDWD     Y14, Y13, Y12
+	VPADDD       Y12, Y1, Y1
+	VMOVUPS      896(R8), Y12
+	VMOVUPS      928(R8), Y13
+	VBROADCASTSS 56(SI), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y3, Y3
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y2, Y2
+	VBROADCASTSS 56(SI)(DX*1), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y5, Y5
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y4, Y4
+	VBROADCASTSS 56(SI)(DX*2), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y7, Y7
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y6, Y6
+	VBROADCASTSS 56(DI), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y9, Y9
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y8, Y8
+	VBROADCASTSS 56(DI)(DX*1), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y11, Y11
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y10, Y10
+	VBROADCASTSS 56(DI)(DX*2), Y14
+	VPMADDWD     Y14, Y12, Y12
+	VPADDD       Y12, Y0, Y0
+	VPMADDWD     Y14, Y13, Y12
+	VPADDD       Y12, Y1, Y1
+	VMOVUPS      960(R8), Y12
+	VMOVUPS      992(R8), Y13
+	VBROADCASTSS 60(SI), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y3, Y3
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y2, Y2
+	VBROADCASTSS 60(SI)(DX*1), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y5, Y5
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y4, Y4
+	VBROADCASTSS 60(SI)(DX*2), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y7, Y7
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y6, Y6
+	VBROADCASTSS 60(DI), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y9, Y9
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y8, Y8
+	VBROADCASTSS 60(DI)(DX*1), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y11, Y11
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y10, Y10
+	VBROADCASTSS 60(DI)(DX*2), Y14
+	VPMADDWD     Y14, Y12, Y12
+	VPADDD       Y12, Y0, Y0
+	VPMADDWD     Y14, Y13, Y12
+	VPADDD       Y12, Y1, Y1
+	VMOVUPS      (R9), Y12
+	VMOVUPS      32(R9), Y13
+	VBROADCASTSS 64(SI), Y14
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y14, Y3, Y3
+	VFMADD213PS  (AX), Y12, Y3
+	VMOVUPS      Y3, (AX)
+	VCVTDQ2PS    Y2, Y2
+	VMULPS       Y14, Y2, Y2
+	VFMADD213PS  32(AX), Y13, Y2
+	VMOVUPS      Y2, 32(AX)
+	LEAQ         (AX), R12
+	MOVQ         sumStride+24(FP), R13
+	LEAQ         (R12)(R13*4), R12
+	VBROADCASTSS 64(SI)(DX*1), Y2
+	VCVTDQ2PS    Y5, Y3
+	VMULPS       Y2, Y3, Y3
+	VFMADD213PS  (R12), Y12, Y3
+	VMOVUPS      Y3, (R12)
+	VCVTDQ2PS    Y4, Y3
+	VMULPS       Y2, Y3, Y2
+	VFMADD213PS  32(R12), Y13, Y2
+	VMOVUPS      Y2, 32(R12)
+	LEAQ         (R12)(R13*4), R12
+	VBROADCASTSS 64(SI)(DX*2), Y2
+	VCVTDQ2PS    Y7, Y3
+	VMULPS       Y2, Y3, Y3
+	VFMADD213PS  (R12), Y12, Y3
+	VMOVUPS      Y3, (R12)
+	VCVTDQ2PS    Y6, Y3
+	VMULPS       Y2, Y3, Y2
+	VFMADD213PS  32(R12), Y13, Y2
+	VMOVUPS      Y2, 32(R12)
+	LEAQ         (R12)(R13*4), R12
+	VBROADCASTSS 64(DI), Y2
+	VCVTDQ2PS    Y9, Y3
+	VMULPS       Y2, Y3, Y3
+	VFMADD213PS  (R12), Y12, Y3
+	VMOVUPS      Y3, (R12)
+	VCVTDQ2PS    Y8, Y3
+	VMULPS       Y2, Y3, Y2
+	VFMADD213PS  32(R12), Y13, Y2
+	VMOVUPS      Y2, 32(R12)
+	LEAQ         (R12)(R13*4), R12
+	VBROADCASTSS 64(DI)(DX*1), Y2
+	VCVTDQ2PS    Y11, Y3
+	VMULPS       Y2, Y3, Y3
+	VFMADD213PS  (R12), Y12, Y3
+	VMOVUPS      Y3, (R12)
+	VCVTDQ2PS    Y10, Y3
+	VMULPS       Y2, Y3, Y2
+	VFMADD213PS  32(R12), Y13, Y2
+	VMOVUPS      Y2, 32(R12)
+	LEAQ         (R12)(R13*4), R12
+	VBROADCASTSS 64(DI)(DX*2), Y2
+	VCVTDQ2PS    Y0, Y0
+	VMULPS       Y2, Y0, Y0
+	VFMADD213PS  (R12), Y12, Y0
+	VMOVUPS      Y0, (R12)
+	VCVTDQ2PS    Y1, Y0
+	VMULPS       Y2, Y0, Y0
+	VFMADD213PS  32(R12), Y13, Y0
+	VMOVUPS      Y0, 32(R12)
+	ADDQ         $0x00000100, R10
+	ADDQ         $0x00000400, R8
+	MOVQ         scaleStride+120(FP), R12
+	LEAQ         (R9)(R12*4), R9
+	ADDQ         $0x00000044, SI
+	ADDQ         $0x00000044, DI
+	SUBQ         $0x00000001, R11
+	JGE          loop2
+
+done2:
+	ADDQ   $0x00000001, R11
+	IMUL3Q $0x06, DX, SI
+	ADDQ   SI, CX
+	MOVQ   sumStride+24(FP), SI
+	IMUL3Q $0x18, SI, SI
+	ADDQ   SI, AX
+	SUBQ   $0x00000006, BX
+	JGE    loop1
+
+done1:
+	ADDQ $0x00000006, BX
+	SUBQ $0x00000004, BX
+	JL   done3
+
+loop3:
+	LEAQ (CX), SI
+	LEAQ (SI), DI
+	ADDQ DX, DI
+	LEAQ (DI), R8
+	ADDQ DX, R8
+	LEAQ (R8), R9
+	ADDQ DX, R9
+	MOVQ tile_base+72(FP), R10
+	MOVQ scales_base+96(FP), R11
+	MOVQ ahead+136(FP), R12
+	MOVQ blocks+128(FP), R13
+	SUBQ $0x00000001, R13
+	JL   done4
+
+loop4:
+	VMOVUPS      (R10), Y0
+	VMOVUPS      32(R10), Y1
+	PREFETCHT1   (R12)
+	VBROADCASTSS (SI), Y2
+	VPMADDWD     Y2, Y0, Y3
+	VPMADDWD     Y2, Y1, Y2
+	VBROADCASTSS (DI), Y4
+	VPMADDWD     Y4, Y0, Y5
+	VPMADDWD     Y4, Y1, Y4
+	VBROADCASTSS (R8), Y6
+	VPMADDWD     Y6, Y0, Y7
+	VPMADDWD     Y6, Y1, Y6
+	VBROADCASTSS (R9), Y8
+	VPMADDWD     Y8, Y0, Y0
+	VPMADDWD     Y8, Y1, Y1
+	VMOVUPS      64(R10), Y8
+	VMOVUPS      96(R10), Y9
+	VBROADCASTSS 4(SI), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y3, Y3
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y2, Y2
+	VBROADCASTSS 4(DI), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y5, Y5
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y4, Y4
+	VBROADCASTSS 4(R8), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y7, Y7
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y6, Y6
+	VBROADCASTSS 4(R9), Y10
+	VPMADDWD     Y10, Y8, Y8
+	VPADDD       Y8, Y0, Y0
+	VPMADDWD     Y10, Y9, Y8
+	VPADDD       Y8, Y1, Y1
+	VMOVUPS      128(R10), Y8
+	VMOVUPS      160(R10), Y9
+	VBROADCASTSS 8(SI), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y3, Y3
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y2, Y2
+	VBROADCASTSS 8(DI), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y5, Y5
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y4, Y4
+	VBROADCASTSS 8(R8), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y7, Y7
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y6, Y6
+	VBROADCASTSS 8(R9), Y10
+	VPMADDWD     Y10, Y8, Y8
+	VPADDD       Y8, Y0, Y0
+	VPMADDWD     Y10, Y9, Y8
+	VPADDD       Y8, Y1, Y1
+	VMOVUPS      192(R10), Y8
+	VMOVUPS      224(R10), Y9
+	VBROADCASTSS 12(SI), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y3, Y3
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y2, Y2
+	VBROADCASTSS 12(DI), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y5, Y5
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y4, Y4
+	VBROADCASTSS 12(R8), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y7, Y7
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y6, Y6
+	VBROADCASTSS 12(R9), Y10
+	VPMADDWD     Y10, Y8, Y8
+	VPADDD       Y8, Y0, Y0
+	VPMADDWD     Y10, Y9, Y8
+	VPADDD       Y8, Y1, Y1
+	VMOVUPS      256(R10), Y8
+	VMOVUPS      288(R10), Y9
+	PREFETCHT1   64(R12)
+	VBROADCASTSS 16(SI), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y3, Y3
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y2, Y2
+	VBROADCASTSS 16(DI), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y5, Y5
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y4, Y4
+	VBROADCASTSS 16(R8), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y7, Y7
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y6, Y6
+	VBROADCASTSS 16(R9), Y10
+	VPMADDWD     Y10, Y8, Y8
+	VPADDD       Y8, Y0, Y0
+	VPMADDWD     Y10, Y9, Y8
+	VPADDD       Y8, Y1, Y1
+	VMOVUPS      320(R10), Y8
+	VMOVUPS      352(R10), Y9
+	VBROADCASTSS 20(SI), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y3, Y3
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y2, Y2
+	VBROADCASTSS 20(DI), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y5, Y5
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y4, Y4
+	VBROADCASTSS 20(R8), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y7, Y7
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y6, Y6
+	VBROADCASTSS 20(R9), Y10
+	VPMADDWD     Y10, Y8, Y8
+	VPADDD       Y8, Y0, Y0
+	VPMADDWD     Y10, Y9, Y8
+	VPADDD       Y8, Y1, Y1
+	VMOVUPS      384(R10), Y8
+	VMOVUPS      416(R10), Y9
+	VBROADCASTSS 24(SI), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y3, Y3
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y2, Y2
+	VBROADCASTSS 24(DI), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y5, Y5
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y4, Y4
+	VBROADCASTSS 24(R8), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y7, Y7
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y6, Y6
+	VBROADCASTSS 24(R9), Y10
+	VPMADDWD     Y10, Y8, Y8
+	VPADDD       Y8, Y0, Y0
+	VPMADDWD     Y10, Y9, Y8
+	VPADDD       Y8, Y1, Y1
+	VMOVUPS      448(R10), Y8
+	VMOVUPS      480(R10), Y9
+	VBROADCASTSS 28(SI), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y3, Y3
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y2, Y2
+	VBROADCASTSS 28(DI), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y5, Y5
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y4, Y4
+	VBROADCASTSS 28(R8), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y7, Y7
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y6, Y6
+	VBROADCASTSS 28(R9), Y10
+	VPMADDWD     Y10, Y8, Y8
+	VPADDD       Y8, Y0, Y0
+	VPMADDWD     Y10, Y9, Y8
+	VPADDD       Y8, Y1, Y1
+	VMOVUPS      512(R10), Y8
+	VMOVUPS      544(R10), Y9
+	PREFETCHT1   128(R12)
+	VBROADCASTSS 32(SI), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y3, Y3
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y2, Y2
+	VBROADCASTSS 32(DI), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y5, Y5
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y4, Y4
+	VBROADCASTSS 32(R8), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y7, Y7
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y6, Y6
+	VBROADCASTSS 32(R9), Y10
+	VPMADDWD     Y10, Y8, Y8
+	VPADDD       Y8, Y0, Y0
+	VPMADDWD     Y10, Y9, Y8
+	VPADDD       Y8, Y1, Y1
+	VMOVUPS      576(R10), Y8
+	VMOVUPS      608(R10), Y9
+	VBROADCASTSS 36(SI), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y3, Y3
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y2, Y2
+	VBROADCASTSS 36(DI), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y5, Y5
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y4, Y4
+	VBROADCASTSS 36(R8), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y7, Y7
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y6, Y6
+	VBROADCASTSS 36(R9), Y10
+	VPMADDWD     Y10, Y8, Y8
+	VPADDD       Y8, Y0, Y0
+	VPMADDWD     Y10, Y9, Y8
+	VPADDD       Y8, Y1, Y1
+	VMOVUPS      640(R10), Y8
+	VMOVUPS      672(R10), Y9
+	VBROADCASTSS 40(SI), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y3, Y3
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y2, Y2
+	VBROADCASTSS 40(DI), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y5, Y5
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y4, Y4
+	VBROADCASTSS 40(R8), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y7, Y7
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y6, Y6
+	VBROADCASTSS 40(R9), Y10
+	VPMADDWD     Y10, Y8, Y8
+	VPADDD       Y8, Y0, Y0
+	VPMADDWD     Y10, Y9, Y8
+	VPADDD       Y8, Y1, Y1
+	VMOVUPS      704(R10), Y8
+	VMOVUPS      736(R10), Y9
+	VBROADCASTSS 44(SI), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y3, Y3
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y2, Y2
+	VBROADCASTSS 44(DI), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y5, Y5
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y4, Y4
+	VBROADCASTSS 44(R8), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y7, Y7
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y6, Y6
+	VBROADCASTSS 44(R9), Y10
+	VPMADDWD     Y10, Y8, Y8
+	VPADDD       Y8, Y0, Y0
+	VPMADDWD     Y10, Y9, Y8
+	VPADDD       Y8, Y1, Y1
+	VMOVUPS      768(R10), Y8
+	VMOVUPS      800(R10), Y9
+	PREFETCHT1   192(R12)
+	VBROADCASTSS 48(SI), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y3, Y3
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y2, Y2
+	VBROADCASTSS 48(DI), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y5, Y5
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y4, Y4
+	VBROADCASTSS 48(R8), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y7, Y7
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y6, Y6
+	VBROADCASTSS 48(R9), Y10
+	VPMADDWD     Y10, Y8, Y8
+	VPADDD       Y8, Y0, Y0
+	VPMADDWD     Y10, Y9, Y8
+	VPADDD       Y8, Y1, Y1
+	VMOVUPS      832(R10), Y8
+	VMOVUPS      864(R10), Y9
+	VBROADCASTSS 52(SI), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y3, Y3
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y2, Y2
+	VBROADCASTSS 52(DI), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y5, Y5
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y4, Y4
+	VBROADCASTSS 52(R8), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y7, Y7
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y6, Y6
+	VBROADCASTSS 52(R9), Y10
+	VPMADDWD     Y10, Y8, Y8
+	VPADDD       Y8, Y0, Y0
+	VPMADDWD     Y10, Y9, Y8
+	VPADDD       Y8, Y1, Y1
+	VMOVUPS      896(R10), Y8
+	VMOVUPS      928(R10), Y9
+	VBROADCASTSS 56(SI), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y3, Y3
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y2, Y2
+	VBROADCASTSS 56(DI), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y5, Y5
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y4, Y4
+	VBROADCASTSS 56(R8), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y7, Y7
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y6, Y6
+	VBROADCASTSS 56(R9), Y10
+	VPMADDWD     Y10, Y8, Y8
+	VPADDD       Y8, Y0, Y0
+	VPMADDWD     Y10, Y9, Y8
+	VPADDD       Y8, Y1, Y1
+	VMOVUPS      960(R10), Y8
+	VMOVUPS      992(R10), Y9
+	VBROADCASTSS 60(SI), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y3, Y3
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y2, Y2
+	VBROADCASTSS 60(DI), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y5, Y5
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y4, Y4
+	VBROADCASTSS 60(R8), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y7, Y7
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y6, Y6
+	VBROADCASTSS 60(R9), Y10
+	VPMADDWD     Y10, Y8, Y8
+	VPADDD       Y8, Y0, Y0
+	VPMADDWD     Y10, Y9, Y8
+	VPADDD       Y8, Y1, Y1
+	VMOVUPS      (R11), Y8
+	VMOVUPS      32(R11), Y9
+	VBROADCASTSS 64(SI), Y10
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y10, Y3, Y3
+	VFMADD213PS  (AX), Y8, Y3
+	VMOVUPS      Y3, (AX)
+	VCVTDQ2PS    Y2, Y2
+	VMULPS       Y10, Y2, Y2
+	VFMADD213PS  32(AX), Y9, Y2
+	VMOVUPS      Y2, 32(AX)
+	LEAQ         (AX), R14
+	MOVQ         sumStride+24(FP), R15
+	LEAQ         (R14)(R15*4), R14
+	VBROADCASTSS 64(DI), Y2
+	VCVTDQ2PS    Y5, Y3
+	VMULPS       Y2, Y3, Y3
+	VFMADD213PS  (R14), Y8, Y3
+	VMOVUPS      Y3, (R14)
+	VCVTDQ2PS    Y4, Y3
+	VMULPS       Y2, Y3, Y2
+	VFMADD213PS  32(R14), Y9, Y2
+	VMOVUPS      Y2, 32(R14)
+	LEAQ         (R14)(R15*4), R14
+	VBROADCASTSS 64(R8), Y2
+	VCVTDQ2PS    Y7, Y3
+	VMULPS       Y2, Y3, Y3
+	VFMADD213PS  (R14), Y8, Y3
+	VMOVUPS      Y3, (R14)
+	VCVTDQ2PS    Y6, Y3
+	VMULPS       Y2, Y3, Y2
+	VFMADD213PS  32(R14), Y9, Y2
+	VMOVUPS      Y2, 32(R14)
+	LEAQ         (R14)(R15*4), R14
+	VBROADCASTSS 64(R9), Y2
+	VCVTDQ2PS    Y0, Y0
+	VMULPS       Y2, Y0, Y0
+	VFMADD213PS  (R14), Y8, Y0
+	VMOVUPS      Y0, (R14)
+	VCVTDQ2PS    Y1, Y0
+	VMULPS       Y2, Y0, Y0
+	VFMADD213PS  32(R14), Y9, Y0
+	VMOVUPS      Y0, 32(R14)
+	ADDQ         $0x00000100, R12
+	ADDQ         $0x00000400, R10
+	MOVQ         scaleStride+120(FP), R14
+	LEAQ         (R11)(R14*4), R11
+	ADDQ         $0x00000044, SI
+	ADDQ         $0x00000044, DI
+	ADDQ         $0x00000044, R8
+	ADDQ         $0x00000044, R9
+	SUBQ         $0x00000001, R13
+	JGE          loop4
+
+done4:
+	ADDQ   $0x00000001, R13
+	IMUL3Q $0x04, DX, SI
+	ADDQ   SI, CX
+	MOVQ   sumStride+24(FP), SI
+	IMUL3Q $0x10, SI, SI
+	ADDQ   SI, AX
+	SUBQ   $0x00000004, BX
+	JGE    loop3
+
+done3:
+	ADDQ $0x00000004, BX
+	SUBQ $0x00000003, BX
+	JL   done5
+
+loop5:
+	LEAQ (CX), SI
+	LEAQ (SI), DI
+	ADDQ DX, DI
+	LEAQ (DI), R8
+	ADDQ DX, R8
+	MOVQ tile_base+72(FP), R9
+	MOVQ scales_base+96(FP), R10
+	MOVQ ahead+136(FP), R11
+	MOVQ blocks+128(FP), R12
+	SUBQ $0x00000001, R12
+	JL   done6
+
+loop6:
+	VMOVUPS      (R9), Y0
+	VMOVUPS      32(R9), Y1
+	PREFETCHT1   (R11)
+	VBROADCASTSS (SI), Y2
+	VPMADDWD     Y2, Y0, Y3
+	VPMADDWD     Y2, Y1, Y2
+	VBROADCASTSS (DI), Y4
+	VPMADDWD     Y4, Y0, Y5
+	VPMADDWD     Y4, Y1, Y4
+	VBROADCASTSS (R8), Y6
+	VPMADDWD     Y6, Y0, Y0
+	VPMADDWD     Y6, Y1, Y1
+	VMOVUPS      64(R9), Y6
+	VMOVUPS      96(R9), Y7
+	VBROADCASTSS 4(SI), Y8
+	VPMADDWD     Y8, Y6, Y9
+	VPADDD       Y9, Y3, Y3
+	VPMADDWD     Y8, Y7, Y8
+	VPADDD       Y8, Y2, Y2
+	VBROADCASTSS 4(DI), Y8
+	VPMADDWD     Y8, Y6, Y9
+	VPADDD       Y9, Y5, Y5
+	VPMADDWD     Y8, Y7, Y8
+	VPADDD       Y8, Y4, Y4
+	VBROADCASTSS 4(R8), Y8
+	VPMADDWD     Y8, Y6, Y6
+	VPADDD       Y6, Y0, Y0
+	VPMADDWD     Y8, Y7, Y6
+	VPADDD       Y6, Y1, Y1
+	VMOVUPS      128(R9), Y6
+	VMOVUPS      160(R9), Y7
+	VBROADCASTSS 8(SI), Y8
+	VPMADDWD     Y8, Y6, Y9
+	VPADDD       Y9, Y3, Y3
+	VPMADDWD     Y8, Y7, Y8
+	VPADDD       Y8, Y2, Y2
+	VBROADCASTSS 8(DI), Y8
+	VPMADDWD     Y8, Y6, Y9
+	VPADDD       Y9, Y5, Y5
+	VPMADDWD     Y8, Y7, Y8
+	VPADDD       Y8, Y4, Y4
+	VBROADCASTSS 8(R8), Y8
+	VPMADDWD     Y8, Y6, Y6
+	VPADDD       Y6, Y0, Y0
+	VPMADDWD     Y8, Y7, Y6
+	VPADDD       Y6, Y1, Y1
+	VMOVUPS      192(R9), Y6
+	VMOVUPS      224(R9), Y7
+	VBROADCASTSS 12(SI), Y8
+	VPMADDWD     Y8, Y6, Y9
+	VPADDD       Y9, Y3, Y3
+	VPMADDWD     Y8, Y7, Y8
+	VPADDD       Y8, Y2, Y2
+	VBROADCASTSS 12(DI), Y8
+	VPMADDWD     Y8, Y6, Y9
+	VPADDD       Y9, Y5, Y5
+	VPMADDWD     Y8, Y7, Y8
+	VPADDD       Y8, Y4, Y4
+	VBROADCASTSS 12(R8), Y8
+	VPMADDWD     Y8, Y6, Y6
+	VPADDD       Y6, Y0, Y0
+	VPMADDWD     Y8, Y7, Y6
+	VPADDD       Y6, Y1, Y1
+	VMOVUPS      256(R9), Y6
+	VMOVUPS      288(R9), Y7
+	PREFETCHT1   64(R11)
+	VBROADCASTSS 16(SI), Y8
+	VPMADDWD     Y8, Y6, Y9
+	VPADDD       Y9, Y3, Y3
+	VPMADDWD     Y8, Y7, Y8
+	VPADDD       Y8, Y2, Y2
+	VBROADCASTSS 16(DI), Y8
+	VPMADDWD     Y8, Y6, Y9
+	VPADDD       Y9, Y5, Y5
+	VPMADDWD     Y8, Y7, Y8
+	VPADDD       Y8, Y4, Y4
+	VBROADCASTSS 16(R8), Y8
+	VPMADDWD     Y8, Y6, Y6
+	VPADDD       Y6, Y0, Y0
+	VPMADDWD     Y8, Y7, Y6
+	VPADDD       Y6, Y1, Y1
+	VMOVUPS      320(R9), Y6
+	VMOVUPS      352(R9), Y7
+	VBROADCASTSS 20(SI), Y8
+	VPMADDWD     Y8, Y6, Y9
+	VPADDD       Y9, Y3, Y3
+	VPMADDWD     Y8, Y7, Y8
+	VPADDD       Y8, Y2, Y2
+	VBROADCASTSS 20(DI), Y8
+	VPMADDWD     Y8, Y6, Y9
+	VPADDD       Y9, Y5, Y5
+	VPMADDWD     Y8, Y7, Y8
+	VPADDD       Y8, Y4, Y4
+	VBROADCASTSS 20(R8), Y8
+	VPMADDWD     Y8, Y6, Y6
+	VPADDD       Y6, Y0, Y0
+	VPMADDWD     Y8, Y7, Y6
+	VPADDD       Y6, Y1, Y1
+	VMOVUPS      384(R9), Y6
+	VMOVUPS      416(R9), Y7
+	VBROADCASTSS 24(SI), Y8
+	VPMADDWD     Y8, Y6, Y9
+	VPADDD       Y9, Y3, Y3
+	VPMADDWD     Y8, Y7, Y8
+	VPADDD       Y8, Y2, Y2
+	VBROADCASTSS 24(DI), Y8
+	VPMADDWD     Y8, Y6, Y9
+	VPADDD       Y9, Y5, Y5
+	VPMADDWD     Y8, Y7, Y8
+	VPADDD       Y8, Y4, Y4
+	VBROADCASTSS 24(R8), Y8
+	VPMADDWD     Y8, Y6, Y6
+	VPADDD       Y6, Y0, Y0
+	VPMADDWD     Y8, Y7, Y6
+	VPADDD       Y6, Y1, Y1
+	VMOVUPS      448(R9), Y6
+	VMOVUPS      480(R9), Y7
+	VBROADCASTSS 28(SI), Y8
+	VPMADDWD     Y8, Y6, Y9
+	VPADDD       Y9, Y3, Y3
+	VPMADDWD     Y8, Y7, Y8
+	VPADDD       Y8, Y2, Y2
+	VBROADCASTSS 28(DI), Y8
+	VPMADDWD     Y8, Y6, Y9
+	VPADDD       Y9, Y5, Y5
+	VPMADDWD     Y8, Y7, Y8
+	VPADDD       Y8, Y4, Y4
+	VBROADCASTSS 28(R8), Y8
+	VPMADDWD     Y8, Y6, Y6
+	VPADDD       Y6, Y0, Y0
+	VPMADDWD     Y8, Y7, Y6
+	VPADDD       Y6, Y1, Y1
+	VMOVUPS      512(R9), Y6
+	VMOVUPS      544(R9), Y7
+	PREFETCHT1   128(R11)
+	VBROADCASTSS 32(SI), Y8
+	VPMADDWD     Y8, Y6, Y9
+	VPADDD       Y9, Y3, Y3
+	VPMADDWD     Y8, Y7, Y8
+	VPADDD       Y8, Y2, Y2
+	VBROADCASTSS 32(DI), Y8
+	VPMADDWD     Y8, Y6, Y9
+	VPADDD       Y9, Y5, Y5
+	VPMADDWD     Y8, Y7, Y8
+	VPADDD       Y8, Y4, Y4
+	VBROADCASTSS 32(R8), Y8
+	VPMADDWD     Y8, Y6, Y6
+	VPADDD       Y6, Y0, Y0
+	VPMADDWD     Y8, Y7, Y6
+	VPADDD       Y6, Y1, Y1
+	VMOVUPS      576(R9), Y6
+	VMOVUPS      608(R9), Y7
+	VBROADCASTSS 36(SI), Y8
+	VPMADDWD     Y8, Y6, Y9
+	VPADDD       Y9, Y3, Y3
+	VPMADDWD     Y8, Y7, Y8
+	VPADDD       Y8, Y2, Y2
+	VBROADCASTSS 36(DI), Y8
+	VPMADDWD     Y8, Y6, Y9
+	VPADDD       Y9, Y5, Y5
+	VPMADDWD     Y8, Y7, Y8
+	VPADDD       Y8, Y4, Y4
+	VBROADCASTSS 36(R8), Y8
+	VPMADDWD     Y8, Y6, Y6
+	VPADDD       Y6, Y0, Y0
+	VPMADDWD     Y8, Y7, Y6
+	VPADDD       Y6, Y1, Y1
+	VMOVUPS      640(R9), Y6
+	VMOVUPS      672(R9), Y7
+	VBROADCASTSS 40(SI), Y8
+	VPMADDWD     Y8, Y6, Y9
+	VPADDD       Y9, Y3, Y3
+	VPMADDWD     Y8, Y7, Y8
+	VPADDD       Y8, Y2, Y2
+	VBROADCASTSS 40(DI), Y8
+	VPMADDWD     Y8, Y6, Y9
+	VPADDD       Y9, Y5, Y5
+	VPMADDWD     Y8, Y7, Y8
+	VPADDD       Y8, Y4, Y4
+	VBROADCASTSS 40(R8), Y8
+	VPMADDWD     Y8, Y6, Y6
+	VPADDD       Y6, Y0, Y0
+	VPMADDWD     Y8, Y7, Y6
+	VPADDD       Y6, Y1, Y1
+	VMOVUPS      704(R9), Y6
+	VMOVUPS      736(R9), Y7
+	VBROADCASTSS 44(SI), Y8
+	VPMADDWD     Y8, Y6, Y9
+	VPADDD       Y9, Y3, Y3
+	VPMADDWD     Y8, Y7, Y8
+	VPADDD       Y8, Y2, Y2
+	VBROADCASTSS 44(DI), Y8
+	VPMADDWD     Y8, Y6, Y9
+	VPADDD       Y9, Y5, Y5
+	VPMADDWD     Y8, Y7, Y8
+	VPADDD       Y8, Y4, Y4
+	VBROADCASTSS 44(R8), Y8
+	VPMADDWD     Y8, Y6, Y6
+	VPADDD       Y6, Y0, Y0
+	VPMADDWD     Y8, Y7, Y6
+	VPADDD       Y6, Y1, Y1
+	VMOVUPS      768(R9), Y6
+	VMOVUPS      800(R9), Y7
+	PREFETCHT1   192(R11)
+	VBROADCASTSS 48(SI), Y8
+	VPMADDWD     Y8, Y6, Y9
+	VPADDD       Y9, Y3, Y3
+	VPMADDWD     Y8, Y7, Y8
+	VPADDD       Y8, Y2, Y2
+	VBROADCASTSS 48(DI), Y8
+	VPMADDWD     Y8, Y6, Y9
+	VPADDD       Y9, Y5, Y5
+	VPMADDWD     Y8, Y7, Y8
+	VPADDD       Y8, Y4, Y4
+	VBROADCASTSS 48(R8), Y8
+	VPMADDWD     Y8, Y6, Y6
+	VPADDD       Y6, Y0, Y0
+	VPMADDWD     Y8, Y7, Y6
+	VPADDD       Y6, Y1, Y1
+	VMOVUPS      832(R9), Y6
+	VMOVUPS      864(R9), Y7
+	VBROADCASTSS 52(SI), Y8
+	VPMADDWD     Y8, Y6, Y9
+	VPADDD       Y9, Y3, Y3
+	VPMADDWD     Y8, Y7, Y8
+	VPADDD       Y8, Y2, Y2
+	VBROADCASTSS 52(DI), Y8
+	VPMADDWD     Y8, Y6, Y9
+	VPADDD       Y9, Y5, Y5
+	VPMADDWD     Y8, Y7, Y8
+	VPADDD       Y8, Y4, Y4
+	VBROADCASTSS 52(R8), Y8
+	VPMADDWD     Y8, Y6, Y6
+	VPADDD       Y6, Y0, Y0
+	VPMADDWD     Y8, Y7, Y6
+	VPADDD       Y6, Y1, Y1
+	VMOVUPS      896(R9), Y6
+	VMOVUPS      928(R9), Y7
+	VBROADCASTSS 56(SI), Y8
+	VPMADDWD     Y8, Y6, Y9
+	VPADDD       Y9, Y3, Y3
+	VPMADDWD     Y8, Y7, Y8
+	VPADDD       Y8, Y2, Y2
+	VBROADCASTSS 56(DI), Y8
+	VPMADDWD     Y8, Y6, Y9
+	VPADDD       Y9, Y5, Y5
+	VPMADDWD     Y8, Y7, Y8
+	VPADDD       Y8, Y4, Y4
+	VBROADCASTSS 56(R8), Y8
+	VPMADDWD     Y8, Y6, Y6
+	VPADDD       Y6, Y0, Y0
+	VPMADDWD     Y8, Y7, Y6
+	VPADDD       Y6, Y1, Y1
+	VMOVUPS      960(R9), Y6
+	VMOVUPS      992(R9), Y7
+	VBROADCASTSS 60(SI), Y8
+	VPMADDWD     Y8, Y6, Y9
+	VPADDD       Y9, Y3, Y3
+	VPMADDWD     Y8, Y7, Y8
+	VPADDD       Y8, Y2, Y2
+	VBROADCASTSS 60(DI), Y8
+	VPMADDWD     Y8, Y6, Y9
+	VPADDD       Y9, Y5, Y5
+	VPMADDWD     Y8, Y7, Y8
+	VPADDD       Y8, Y4, Y4
+	VBROADCASTSS 60(R8), Y8
+	VPMADDWD     Y8, Y6, Y6
+	VPADDD       Y6, Y0, Y0
+	VPMADDWD     Y8, Y7, Y6
+	VPADDD       Y6, Y1, Y1
+	VMOVUPS      (R10), Y6
+	VMOVUPS      32(R10), Y7
+	VBROADCASTSS 64(SI), Y8
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y8, Y3, Y3
+	VFMADD213PS  (AX), Y6, Y3
+	VMOVUPS      Y3, (AX)
+	VCVTDQ2PS    Y2, Y2
+	VMULPS       Y8, Y2, Y2
+	VFMADD213PS  32(AX), Y7, Y2
+	VMOVUPS      Y2, 32(AX)
+	LEAQ         (AX), R13
+	MOVQ         sumStride+24(FP), R14
+	LEAQ         (R13)(R14*4), R13
+	VBROADCASTSS 64(DI), Y2
+	VCVTDQ2PS    Y5, Y3
+	VMULPS       Y2, Y3, Y3
+	VFMADD213PS  (R13), Y6, Y3
+	VMOVUPS      Y3, (R13)
+	VCVTDQ2PS    Y4, Y3
+	VMULPS       Y2, Y3, Y2
+	VFMADD213PS  32(R13), Y7, Y2
+	VMOVUPS      Y2, 32(R13)
+	LEAQ         (R13)(R14*4), R13
+	VBROADCASTSS 64(R8), Y2
+	VCVTDQ2PS    Y0, Y0
+	VMULPS       Y2, Y0, Y0
+	VFMADD213PS  (R13), Y6, Y0
+	VMOVUPS      Y0, (R13)
+	VCVTDQ2PS    Y1, Y0
+	VMULPS       Y2, Y0, Y0
+	VFMADD213PS  32(R13), Y7, Y0
+	VMOVUPS      Y0, 32(R13)
+	ADDQ         $0x00000100, R11
+	ADDQ         $0x00000400, R9
+	MOVQ         scaleStride+120(FP), R13
+	LEAQ         (R10)(R13*4), R10
+	ADDQ         $0x00000044, SI
+	ADDQ         $0x00000044, DI
+	ADDQ         $0x00000044, R8
+	SUBQ         $0x00000001, R12
+	JGE          loop6
+
+done6:
+	ADDQ   $0x00000001, R12
+	IMUL3Q $0x03, DX, SI
+	ADDQ   SI, CX
+	MOVQ   sumStride+24(FP), SI
+	IMUL3Q $0x0c, SI, SI
+	ADDQ   SI, AX
+	SUBQ   $0x00000003, BX
+	JGE    loop5
+
+done5:
+	ADDQ $0x00000003, BX
+	SUBQ $0x00000002, BX
+	JL   done7
+
+loop7:
+	LEAQ (CX), SI
+	LEAQ (SI), DI
+	ADDQ DX, DI
+	MOVQ tile_base+72(FP), R8
+	MOVQ scales_base+96(FP), R9
+	MOVQ ahead+136(FP), R10
+	MOVQ blocks+128(FP), R11
+	SUBQ $0x00000001, R11
+	JL   done8
+
+loop8:
+	VMOVUPS      (R8), Y0
+	VMOVUPS      32(R8), Y1
+	PREFETCHT1   (R10)
+	VBROADCASTSS (SI), Y2
+	VPMADDWD     Y2, Y0, Y3
+	VPMADDWD     Y2, Y1, Y2
+	VBROADCASTSS (DI), Y4
+	VPMADDWD     Y4, Y0, Y0
+	VPMADDWD     Y4, Y1, Y1
+	VMOVUPS      64(R8), Y4
+	VMOVUPS      96(R8), Y5
+	VBROADCASTSS 4(SI), Y6
+	VPMADDWD     Y6, Y4, Y7
+	VPADDD       Y7, Y3, Y3
+	VPMADDWD     Y6, Y5, Y6
+	VPADDD       Y6, Y2, Y2
+	VBROADCASTSS 4(DI), Y6
+	VPMADDWD     Y6, Y4, Y4
+	VPADDD       Y4, Y0, Y0
+	VPMADDWD     Y6, Y5, Y4
+	VPADDD       Y4, Y1, Y1
+	VMOVUPS      128(R8), Y4
+	VMOVUPS      160(R8), Y5
+	VBROADCASTSS 8(SI), Y6
+	VPMADDWD     Y6, Y4, Y7
+	VPADDD       Y7, Y3, Y3
+	VPMADDWD     Y6, Y5, Y6
+	VPADDD       Y6, Y2, Y2
+	VBROADCASTSS 8(DI), Y6
+	VPMADDWD     Y6, Y4, Y4
+	VPADDD       Y4, Y0, Y0
+	VPMADDWD     Y6, Y5, Y4
+	VPADDD       Y4, Y1, Y1
+	VMOVUPS      192(R8), Y4
+	VMOVUPS      224(R8), Y5
+	VBROADCASTSS 12(SI), Y6
+	VPMADDWD     Y6, Y4, Y7
+	VPADDD       Y7, Y3, Y3
+	VPMADDWD     Y6, Y5, Y6
+	VPADDD       Y6, Y2, Y2
+	VBROADCASTSS 12(DI), Y6
+	VPMADDWD     Y6, Y4, Y4
+	VPADDD       Y4, Y0, Y0
+	VPMADDWD     Y6, Y5, Y4
+	VPADDD       Y4, Y1, Y1
+	VMOVUPS      256(R8), Y4
+	VMOVUPS      288(R8), Y5
+	PREFETCHT1   64(R10)
+	VBROADCASTSS 16(SI), Y6
+	VPMADDWD     Y6, Y4, Y7
+	VPADDD       Y7, Y3, Y3
+	VPMADDWD     Y6, Y5, Y6
+	VPADDD       Y6, Y2, Y2
+	VBROADCASTSS 16(DI), Y6
+	VPMADDWD     Y6, Y4, Y4
+	VPADDD       Y4, Y0, Y0
+	VPMADDWD     Y6, Y5, Y4
+	VPADDD       Y4, Y1, Y1
+	VMOVUPS      320(R8), Y4
+	VMOVUPS      352(R8), Y5
+	VBROADCASTSS 20(SI), Y6
+	VPMADDWD     Y6, Y4, Y7
+	VPADDD       Y7, Y3, Y3
+	VPMADDWD     Y6, Y5, Y6
+	VPADDD       Y6, Y2, Y2
+	VBROADCASTSS 20(DI), Y6
+	VPMADDWD     Y6, Y4, Y4
+	VPADDD       Y4, Y0, Y0
+	VPMADDWD     Y6, Y5, Y4
+	VPADDD       Y4, Y1, Y1
+	VMOVUPS      384(R8), Y4
+	VMOVUPS      416(R8), Y5
+	VBROADCASTSS 24(SI), Y6
+	VPMADDWD     Y6, Y4, Y7
+	VPADDD       Y7, Y3, Y3
+	VPMADDWD     Y6, Y5, Y6
+	VPADDD       Y6, Y2, Y2
+	VBROADCASTSS 24(DI), Y6
+	VPMADDWD     Y6, Y4, Y4
+	VPADDD       Y4, Y0, Y0
+	VPMADDWD     Y6, Y5, Y4
+	VPADDD       Y4, Y1, Y1
+	VMOVUPS      448(R8), Y4
+	VMOVUPS      480(R8), Y5
+	VBROADCASTSS 28(SI), Y6
+	VPMADDWD     Y6, Y4, Y7
+	VPADDD       Y7, Y3, Y3
+	VPMADDWD     Y6, Y5, Y6
+	VPADDD       Y6, Y2, Y2
+	VBROADCASTSS 28(DI), Y6
+	VPMADDWD     Y6, Y4, Y4
+	VPADDD       Y4, Y0, Y0
+	VPMADDWD     Y6, Y5, Y4
+	VPADDD       Y4, Y1, Y1
+	VMOVUPS      512(R8), Y4
+	VMOVUPS      544(R8), Y5
+	PREFETCHT1   128(R10)
+	VBROADCASTSS 32(SI), Y6
+	VPMADDWD     Y6, Y4, Y7
+	VPADDD       Y7, Y3, Y3
+	VPMADDWD     Y6, Y5, Y6
+	VPADDD       Y6, Y2, Y2
+	VBROADCASTSS 32(DI), Y6
+	VPMADDWD     Y6, Y4, Y4
+	VPADDD       Y4, Y0, Y0
+	VPMADDWD     Y6, Y5, Y4
+	VPADDD       Y4, Y1, Y1
+	VMOVUPS      576(R8), Y4
+	VMOVUPS      608(R8), Y5
+	VBROADCASTSS 36(SI), Y6
+	VPMADDWD     Y6, Y4, Y7
+	VPADDD       Y7, Y3, Y3
+	VPMADDWD     Y6, Y5, Y6
+	VPADDD       Y6, Y2, Y2
+	VBROADCASTSS 36(DI), Y6
+	VPMADDWD     Y6, Y4, Y4
+	VPADDD       Y4, Y0, Y0
+	VPMADDWD     Y6, Y5, Y4
+	VPADDD       Y4, Y1, Y1
+	VMOVUPS      640(R8), Y4
+	VMOVUPS      672(R8), Y5
+	VBROADCASTSS 40(SI), Y6
+	VPMADDWD     Y6, Y4, Y7
+	VPADDD       Y7, Y3, Y3
+	VPMADDWD     Y6, Y5, Y6
+	VPADDD       Y6, Y2, Y2
+	VBROADCASTSS 40(DI), Y6
+	VPMADDWD     Y6, Y4, Y4
+	VPADDD       Y4, Y0, Y0
+	VPMADDWD     Y6, Y5, Y4
+	VPADDD       Y4, Y1, Y1
+	VMOVUPS      704(R8), Y4
+	VMOVUPS      736(R8), Y5
+	VBROADCASTSS 44(SI), Y6
+	VPMADDWD     Y6, Y4, Y7
+	VPADDD       Y7, Y3, Y3
+	VPMADDWD     Y6, Y5, Y6
+	VPADDD       Y6, Y2, Y2
+	VBROADCASTSS 44(DI), Y6
+	VPMADDWD     Y6, Y4, Y4
+	VPADDD       Y4, Y0, Y0
+	VPMADDWD     Y6, Y5, Y4
+	VPADDD       Y4, Y1, Y1
+	VMOVUPS      768(R8), Y4
+	VMOVUPS      800(R8), Y5
+	PREFETCHT1   192(R10)
+	VBROADCASTSS 48(SI), Y6
+	VPMADDWD     Y6, Y4, Y7
+	VPADDD       Y7, Y3, Y3
+	VPMADDWD     Y6, Y5, Y6
+	VPADDD       Y6, Y2, Y2
+	VBROADCASTSS 48(DI), Y6
+	VPMADDWD     Y6, Y4, Y4
+	VPADDD       Y4, Y0, Y0
+	VPMADDWD     Y6, Y5, Y4
+	VPADDD       Y4, Y1, Y1
+	VMOVUPS      832(R8), Y4
+	VMOVUPS      864(R8), Y5
+	VBROADCASTSS 52(SI), Y6
+	VPMADDWD     Y6, Y4, Y7
+	VPADDD       Y7, Y3, Y3
+	VPMADDWD     Y6, Y5, Y6
+	VPADDD       Y6, Y2, Y2
+	VBROADCASTSS 52(DI), Y6
+	VPMADDWD     Y6, Y4, Y4
+	VPADDD       Y4, Y0, Y0
+	VPMADDWD     Y6, Y5, Y4
+	VPADDD       Y4, Y1, Y1
+	VMOVUPS      896(R8), Y4
+	VMOVUPS      928(R8), Y5
+	VBROADCASTSS 56(SI), Y6
+	VPMADDWD     Y6, Y4, Y7
+	VPADDD       Y7, Y3, Y3
+	VPMADDWD     Y6, Y5, Y6
+	VPADDD       Y6, Y2, Y2
+	VBROADCASTSS 56(DI), Y6
+	VPMADDWD     Y6, Y4, Y4
+	VPADDD       Y4, Y0, Y0
+	VPMADDWD     Y6, Y5, Y4
+	VPADDD       Y4, Y1, Y1
+	VMOVUPS      960(R8), Y4
+	VMOVUPS      992(R8), Y5
+	VBROADCASTSS 60(SI), Y6
+	VPMADDWD     Y6, Y4, Y7
+	VPADDD       Y7, Y3, Y3
+	VPMADDWD     Y6, Y5, Y6
+	VPADDD       Y6, Y2, Y2
+	VBROADCASTSS 60(DI), Y6
+	VPMADDWD     Y6, Y4, Y4
+	VPADDD       Y4, Y0, Y0
+	VPMADDWD     Y6, Y5, Y4
+	VPADDD       Y4, Y1, Y1
+	VMOVUPS      (R9), Y4
+	VMOVUPS      32(R9), Y5
+	VBROADCASTSS 64(SI), Y6
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y6, Y3, Y3
+	VFMADD213PS  (AX), Y4, Y3
+	VMOVUPS      Y3, (AX)
+	VCVTDQ2PS    Y2, Y2
+	VMULPS       Y6, Y2, Y2
+	VFMADD213PS  32(AX), Y5, Y2
+	VMOVUPS      Y2, 32(AX)
+	LEAQ         (AX), R12
+	MOVQ         sumStride+24(FP), R13
+	LEAQ         (R12)(R13*4), R12
+	VBROADCASTSS 64(DI), Y2
+	VCVTDQ2PS    Y0, Y0
+	VMULPS       Y2, Y0, Y0
+	VFMADD213PS  (R12), Y4, Y0
+	VMOVUPS      Y0, (R12)
+	VCVTDQ2PS    Y1, Y0
+	VMULPS       Y2, Y0, Y0
+	VFMADD213PS  32(R12), Y5, Y0
+	VMOVUPS      Y0, 32(R12)
+	ADDQ         $0x00000100, R10
+	ADDQ         $0x00000400, R8
+	MOVQ         scaleStride+120(FP), R12
+	LEAQ         (R9)(R12*4), R9
+	ADDQ         $0x00000044, SI
+	ADDQ         $0x00000044, DI
+	SUBQ         $0x00000001, R11
+	JGE          loop8
+
+done8:
+	ADDQ   $0x00000001, R11
+	IMUL3Q $0x02, DX, SI
+	ADDQ   SI, CX
+	MOVQ   sumStride+24(FP), SI
+	IMUL3Q $0x08, SI, SI
+	ADDQ   SI, AX
+	SUBQ   $0x00000002, BX
+	JGE    loop7
+
+done7:
+	ADDQ $0x00000002, BX
+	SUBQ $0x00000001, BX
+	JL   done9
+
+loop9:
+	LEAQ (CX), SI
+	MOVQ tile_base+72(FP), DI
+	MOVQ scales_base+96(FP), R8
+	MOVQ ahead+136(FP), R9
+	MOVQ blocks+128(FP), R10
+	SUBQ $0x00000001, R10
+	JL   done10
+
+loop10:
+	VMOVUPS      (DI), Y0
+	VMOVUPS      32(DI), Y1
+	PREFETCHT1   (R9)
+	VBROADCASTSS (SI), Y2
+	VPMADDWD     Y2, Y0, Y0
+	VPMADDWD     Y2, Y1, Y1
+	VMOVUPS      64(DI), Y2
+	VMOVUPS      96(DI), Y3
+	VBROADCASTSS 4(SI), Y4
+	VPMADDWD     Y4, Y2, Y2
+	VPADDD       Y2, Y0, Y0
+	VPMADDWD     Y4, Y3, Y2
+	VPADDD       Y2, Y1, Y1
+	VMOVUPS      128(DI), Y2
+	VMOVUPS      160(DI), Y3
+	VBROADCASTSS 8(SI), Y4
+	VPMADDWD     Y4, Y2, Y2
+	VPADDD       Y2, Y0, Y0
+	VPMADDWD     Y4, Y3, Y2
+	VPADDD       Y2, Y1, Y1
+	VMOVUPS      192(DI), Y2
+	VMOVUPS      224(DI), Y3
+	VBROADCASTSS 12(SI), Y4
+	VPMADDWD     Y4, Y2, Y2
+	VPADDD       Y2, Y0, Y0
+	VPMADDWD     Y4, Y3, Y2
+	VPADDD       Y2, Y1, Y1
+	VMOVUPS      256(DI), Y2
+	VMOVUPS      288(DI), Y3
+	PREFETCHT1   64(R9)
+	VBROADCASTSS 16(SI), Y4
+	VPMADDWD     Y4, Y2, Y2
+	VPADDD       Y2, Y0, Y0
+	VPMADDWD     Y4, Y3, Y2
+	VPADDD       Y2, Y1, Y1
+	VMOVUPS      320(DI), Y2
+	VMOVUPS      352(DI), Y3
+	VBROADCASTSS 20(SI), Y4
+	VPMADDWD     Y4, Y2, Y2
+	VPADDD       Y2, Y0, Y0
+	VPMADDWD     Y4, Y3, Y2
+	VPADDD       Y2, Y1, Y1
+	VMOVUPS      384(DI), Y2
+	VMOVUPS      416(DI), Y3
+	VBROADCASTSS 24(SI), Y4
+	VPMADDWD     Y4, Y2, Y2
+	VPADDD       Y2, Y0, Y0
+	VPMADDWD     Y4, Y3, Y2
+	VPADDD       Y2, Y1, Y1
+	VMOVUPS      448(DI), Y2
+	VMOVUPS      480(DI), Y3
+	VBROADCASTSS 28(SI), Y4
+	VPMADDWD     Y4, Y2, Y2
+	VPADDD       Y2, Y0, Y0
+	VPMADDWD     Y4, Y3, Y2
+	VPADDD       Y2, Y1, Y1
+	VMOVUPS      512(DI), Y2
+	VMOVUPS      544(DI), Y3
+	PREFETCHT1   128(R9)
+	VBROADCASTSS 32(SI), Y4
+	VPMADDWD     Y4, Y2, Y2
+	VPADDD       Y2, Y0, Y0
+	VPMADDWD     Y4, Y3, Y2
+	VPADDD       Y2, Y1, Y1
+	VMOVUPS      576(DI), Y2
+	VMOVUPS      608(DI), Y3
+	VBROADCASTSS 36(SI), Y4
+	VPMADDWD     Y4, Y2, Y2
+	VPADDD       Y2, Y0, Y0
+	VPMADDWD     Y4, Y3, Y2
+	VPADDD       Y2, Y1, Y1
+	VMOVUPS      640(DI), Y2
+	VMOVUPS      672(DI), Y3
+	VBROADCASTSS 40(SI), Y4
+	VPMADDWD     Y4, Y2, Y2
+	VPADDD       Y2, Y0, Y0
+	VPMADDWD     Y4, Y3, Y2
+	VPADDD       Y2, Y1, Y1
+	VMOVUPS      704(DI), Y2
+	VMOVUPS      736(DI), Y3
+	VBROADCASTSS 44(SI), Y4
+	VPMADDWD     Y4, Y2, Y2
+	VPADDD       Y2, Y0, Y0
+	VPMADDWD     Y4, Y3, Y2
+	VPADDD       Y2, Y1, Y1
+	VMOVUPS      768(DI), Y2
+	VMOVUPS      800(DI), Y3
+	PREFETCHT1   192(R9)
+	VBROADCASTSS 48(SI), Y4
+	VPMADDWD     Y4, Y2, Y2
+	VPADDD       Y2, Y0, Y0
+	VPMADDWD     Y4, Y3, Y2
+	VPADDD       Y2, Y1, Y1
+	VMOVUPS      832(DI), Y2
+	VMOVUPS      864(DI), Y3
+	VBROADCASTSS 52(SI), Y4
+	VPMADDWD     Y4, Y2, Y2
+	VPADDD       Y2, Y0, Y0
+	VPMADDWD     Y4, Y3, Y2
+	VPADDD       Y2, Y1, Y1
+	VMOVUPS      896(DI), Y2
+	VMOVUPS      928(DI), Y3
+	VBROADCASTSS 56(SI), Y4
+	VPMADDWD     Y4, Y2, Y2
+	VPADDD       Y2, Y0, Y0
+	VPMADDWD     Y4, Y3, Y2
+	VPADDD       Y2, Y1, Y1
+	VMOVUPS      960(DI), Y2
+	VMOVUPS      992(DI), Y3
+	VBROADCASTSS 60(SI), Y4
+	VPMADDWD     Y4, Y2, Y2
+	VPADDD       Y2, Y0, Y0
+	VPMADDWD     Y4, Y3, Y2
+	VPADDD       Y2, Y1, Y1
+	VMOVUPS      (R8), Y2
+	VMOVUPS      32(R8), Y3
+	VBROADCASTSS 64(SI), Y4
+	VCVTDQ2PS    Y0, Y0
+	VMULPS       Y4, Y0, Y0
+	VFMADD213PS  (AX), Y2, Y0
+	VMOVUPS      Y0, (AX)
+	VCVTDQ2PS    Y1, Y0
+	VMULPS       Y4, Y0, Y0
+	VFMADD213PS  32(AX), Y3, Y0
+	VMOVUPS      Y0, 32(AX)
+	ADDQ         $0x00000100, R9
+	ADDQ         $0x00000400, DI
+	MOVQ         scaleStride+120(FP), R11
+	LEAQ         (R8)(R11*4), R8
+	ADDQ         $0x00000044, SI
+	SUBQ         $0x00000001, R10
+	JGE          loop10
+
+done10:
+	ADDQ   $0x00000001, R10
+	IMUL3Q $0x01, DX, SI
+	ADDQ   SI, CX
+	MOVQ   sumStride+24(FP), SI
+	IMUL3Q $0x04, SI, SI
+	ADDQ   SI, AX
+	SUBQ   $0x00000001, BX
+	JGE    loop9
+
+done9:
+	ADDQ $0x00000001, BX
+	VZEROUPPER
+	RET
+
 // func maximaNVAVX2(dst []uint32, values []float32, blocks int)
 // Requires: AVX, AVX2
 TEXT ·maximaNVAVX2(SB), NOSPLIT, $0-56
 	MOVQ    dst_base+0(FP), AX
 	MOVQ    values_base+24(FP), CX
-	VMOVUPS constant46<>+0(SB), Y0
+	VMOVUPS constant51<>+0(SB), Y0
 	MOVQ    blocks+48(FP), DX
 	SUBQ    $0x00000001, DX
 	JL      done1
@@ -5816,7 +8629,7 @@ TEXT ·encodeNVAVX2(SB), NOSPLIT, $0-88
 	MOVQ    values_base+24(FP), CX
 	MOVQ    factors_base+48(FP), DX
 	MOVQ    ahead+80(FP), BX
-	VMOVUPS constant47<>+0(SB), Y0
+	VMOVUPS constant52<>+0(SB), Y0
 	VMOVUPS constant20<>+0(SB), Y1
 	MOVQ    pieces+72(FP), SI
 	SUBQ    $0x00000001, SI
@@ -5825,70 +8638,70 @@ TEXT ·encodeNVAVX2(SB), NOSPLIT, $0-88
 loop1:
 	VBROADCASTSS (DX), Y2
 	VMOVUPS      (CX), Y3
-	VADDPS       constant26<>+0(SB), Y3, Y3
-	VANDPS       constant46<>+0(SB), Y3, Y4
+	VADDPS       constant50<>+0(SB), Y3, Y3
+	VANDPS       constant51<>+0(SB), Y3, Y4
 	VDIVPS       Y2, Y4, Y4
 	VMOVUPS      Y4, Y5
-	VADDPS       constant48<>+0(SB), Y4, Y6
-	VFMADD213PS  constant49<>+0(SB), Y0, Y5
-	VFMADD213PS  constant50<>+0(SB), Y1, Y4
+	VADDPS       constant53<>+0(SB), Y4, Y6
+	VFMADD213PS  constant54<>+0(SB), Y0, Y5
+	VFMADD213PS  constant55<>+0(SB), Y1, Y4
 	VPMINSD      Y5, Y4, Y4
-	VPMINSD      constant51<>+0(SB), Y6, Y5
+	VPMINSD      constant56<>+0(SB), Y6, Y5
 	VPMINSD      Y4, Y5, Y6
 	VPSRLD       $0x1c, Y3, Y3
-	VANDPS       constant25<>+0(SB), Y3, Y3
-	VANDPS       constant52<>+0(SB), Y6, Y4
+	VANDPS       constant57<>+0(SB), Y3, Y3
+	VANDPS       constant58<>+0(SB), Y6, Y4
 	VORPS        Y3, Y4, Y3
 	VMOVUPS      32(CX), Y4
-	VADDPS       constant26<>+0(SB), Y4, Y4
-	VANDPS       constant46<>+0(SB), Y4, Y5
+	VADDPS       constant50<>+0(SB), Y4, Y4
+	VANDPS       constant51<>+0(SB), Y4, Y5
 	VDIVPS       Y2, Y5, Y2
 	VMOVUPS      Y2, Y5
-	VADDPS       constant48<>+0(SB), Y2, Y6
-	VFMADD213PS  constant49<>+0(SB), Y0, Y5
-	VFMADD213PS  constant50<>+0(SB), Y1, Y2
+	VADDPS       constant53<>+0(SB), Y2, Y6
+	VFMADD213PS  constant54<>+0(SB), Y0, Y5
+	VFMADD213PS  constant55<>+0(SB), Y1, Y2
 	VPMINSD      Y5, Y2, Y2
-	VPMINSD      constant51<>+0(SB), Y6, Y5
+	VPMINSD      constant56<>+0(SB), Y6, Y5
 	VPMINSD      Y2, Y5, Y6
 	VPSRLD       $0x1c, Y4, Y2
-	VANDPS       constant25<>+0(SB), Y2, Y2
-	VANDPS       constant52<>+0(SB), Y6, Y4
+	VANDPS       constant57<>+0(SB), Y2, Y2
+	VANDPS       constant58<>+0(SB), Y6, Y4
 	VORPS        Y2, Y4, Y2
 	VBROADCASTSS 4(DX), Y4
 	VMOVUPS      64(CX), Y5
-	VADDPS       constant26<>+0(SB), Y5, Y5
-	VANDPS       constant46<>+0(SB), Y5, Y6
+	VADDPS       constant50<>+0(SB), Y5, Y5
+	VANDPS       constant51<>+0(SB), Y5, Y6
 	VDIVPS       Y4, Y6, Y6
 	VMOVUPS      Y6, Y7
-	VADDPS       constant48<>+0(SB), Y6, Y8
-	VFMADD213PS  constant49<>+0(SB), Y0, Y7
-	VFMADD213PS  constant50<>+0(SB), Y1, Y6
+	VADDPS       constant53<>+0(SB), Y6, Y8
+	VFMADD213PS  constant54<>+0(SB), Y0, Y7
+	VFMADD213PS  constant55<>+0(SB), Y1, Y6
 	VPMINSD      Y7, Y6, Y6
-	VPMINSD      constant51<>+0(SB), Y8, Y7
+	VPMINSD      constant56<>+0(SB), Y8, Y7
 	VPMINSD      Y6, Y7, Y8
 	VPSRLD       $0x1c, Y5, Y5
-	VANDPS       constant25<>+0(SB), Y5, Y5
-	VANDPS       constant52<>+0(SB), Y8, Y6
+	VANDPS       constant57<>+0(SB), Y5, Y5
+	VANDPS       constant58<>+0(SB), Y8, Y6
 	VORPS        Y5, Y6, Y5
 	VMOVUPS      96(CX), Y6
-	VADDPS       constant26<>+0(SB), Y6, Y6
-	VANDPS       constant46<>+0(SB), Y6, Y7
+	VADDPS       constant50<>+0(SB), Y6, Y6
+	VANDPS       constant51<>+0(SB), Y6, Y7
 	VDIVPS       Y4, Y7, Y4
 	VMOVUPS      Y4, Y7
-	VADDPS       constant48<>+0(SB), Y4, Y8
-	VFMADD213PS  constant49<>+0(SB), Y0, Y7
-	VFMADD213PS  constant50<>+0(SB), Y1, Y4
+	VADDPS       constant53<>+0(SB), Y4, Y8
+	VFMADD213PS  constant54<>+0(SB), Y0, Y7
+	VFMADD213PS  constant55<>+0(SB), Y1, Y4
 	VPMINSD      Y7, Y4, Y4
-	VPMINSD      constant51<>+0(SB), Y8, Y7
+	VPMINSD      constant56<>+0(SB), Y8, Y7
 	VPMINSD      Y4, Y7, Y8
 	VPSRLD       $0x1c, Y6, Y4
-	VANDPS       constant25<>+0(SB), Y4, Y4
-	VANDPS       constant52<>+0(SB), Y8, Y6
+	VANDPS       constant57<>+0(SB), Y4, Y4
+	VANDPS       constant58<>+0(SB), Y8, Y6
 	VORPS        Y4, Y6, Y4
 	VPACKUSDW    Y4, Y5, Y4
 	VPACKUSDW    Y2, Y3, Y2
 	VPACKUSWB    Y4, Y2, Y2
-	VPMADDUBSW   constant53<>+0(SB), Y2, Y2
+	VPMADDUBSW   constant59<>+0(SB), Y2, Y2
 	VPACKUSWB    Y2, Y2, Y2
 	VEXTRACTI128 $0x01, Y2, X3
 	VPUNPCKLWD   X3, X2, X3
@@ -5912,9 +8725,9 @@ TEXT ·expandNVAVX2(SB), NOSPLIT, $0-96
 	MOVQ         dst_base+0(FP), AX
 	MOVQ         codes_base+24(FP), CX
 	MOVQ         scales_base+56(FP), DX
-	VMOVUPS      constant54<>+0(SB), Y0
+	VMOVUPS      constant39<>+0(SB), Y0
 	VBROADCASTSS global+80(FP), Y1
-	VMOVUPS      constant55<>+0(SB), Y2
+	VMOVUPS      constant60<>+0(SB), Y2
 	MOVQ         pieces+88(FP), BX
 	SUBQ         $0x00000001, BX
 	JL           done1
@@ -5975,7 +8788,7 @@ done1:
 // Requires: AVX, AVX2
 TEXT ·correctBlocksNVAVX2(SB), NOSPLIT, $0-32
 	MOVQ    x_base+0(FP), AX
-	VMOVUPS constant44<>+0(SB), Y0
+	VMOVUPS constant46<>+0(SB), Y0
 	VXORPS  Y1, Y1, Y1
 	MOVQ    blocks+24(FP), CX
 	SUBQ    $0x00000001, CX
@@ -6036,19 +8849,28 @@ loop1:
 	VPUNPCKHDQ     Y3, Y2, Y1
 	VPUNPCKLQDQ    Y1, Y0, Y2
 	VPUNPCKHQDQ    Y1, Y0, Y0
+	LEAQ           (DX), R10
+	LEAQ           (DX), R11
+	ANDQ           $-16384, R10
+	SHRQ           $0x02, R11
+	ANDQ           $0x00000fc0, R11
+	LEAQ           (DX), R12
+	ANDQ           $0x00000080, R12
+	IMUL3Q         $0x40, R12, R12
+	ADDQ           R12, R11
 	VMOVUPS        (CX), Y1
-	PREFETCHT1     (DX)
-	VPSHUFB        constant58<>+0(SB), Y6, Y3
-	VANDPS         constant37<>+0(SB), Y3, Y5
-	VMOVUPS        constant56<>+0(SB), Y6
+	PREFETCHT1     (R10)(R11*1)
+	VPSHUFB        constant63<>+0(SB), Y6, Y3
+	VANDPS         constant35<>+0(SB), Y3, Y5
+	VMOVUPS        constant61<>+0(SB), Y6
 	VPSHUFB        Y5, Y6, Y6
-	VMOVUPS        constant57<>+0(SB), Y7
+	VMOVUPS        constant62<>+0(SB), Y7
 	VPSHUFB        Y5, Y7, Y5
 	VPSRLD         $0x04, Y3, Y3
-	VANDPS         constant37<>+0(SB), Y3, Y3
-	VMOVUPS        constant56<>+0(SB), Y7
+	VANDPS         constant35<>+0(SB), Y3, Y3
+	VMOVUPS        constant61<>+0(SB), Y7
 	VPSHUFB        Y3, Y7, Y7
-	VMOVUPS        constant57<>+0(SB), Y8
+	VMOVUPS        constant62<>+0(SB), Y8
 	VPSHUFB        Y3, Y8, Y3
 	VPUNPCKLBW     Y5, Y6, Y8
 	VPUNPCKLBW     Y3, Y7, Y9
@@ -6058,10 +8880,10 @@ loop1:
 	VPSLLD         $0x10, Y9, Y10
 	VMULPS         Y1, Y10, Y10
 	VMOVUPS        Y10, 64(AX)
-	VANDPS         constant59<>+0(SB), Y8, Y8
+	VANDPS         constant64<>+0(SB), Y8, Y8
 	VMULPS         Y1, Y8, Y8
 	VMOVUPS        Y8, 128(AX)
-	VANDPS         constant59<>+0(SB), Y9, Y8
+	VANDPS         constant64<>+0(SB), Y9, Y8
 	VMULPS         Y1, Y8, Y8
 	VMOVUPS        Y8, 192(AX)
 	VPUNPCKHBW     Y5, Y6, Y5
@@ -6072,25 +8894,25 @@ loop1:
 	VPSLLD         $0x10, Y3, Y6
 	VMULPS         Y1, Y6, Y6
 	VMOVUPS        Y6, 320(AX)
-	VANDPS         constant59<>+0(SB), Y5, Y5
+	VANDPS         constant64<>+0(SB), Y5, Y5
 	VMULPS         Y1, Y5, Y5
 	VMOVUPS        Y5, 384(AX)
-	VANDPS         constant59<>+0(SB), Y3, Y3
+	VANDPS         constant64<>+0(SB), Y3, Y3
 	VMULPS         Y1, Y3, Y1
 	VMOVUPS        Y1, 448(AX)
 	ADDQ           $0x00000200, AX
 	VMOVUPS        (CX), Y1
-	VPSHUFB        constant58<>+0(SB), Y4, Y3
-	VANDPS         constant37<>+0(SB), Y3, Y4
-	VMOVUPS        constant56<>+0(SB), Y5
+	VPSHUFB        constant63<>+0(SB), Y4, Y3
+	VANDPS         constant35<>+0(SB), Y3, Y4
+	VMOVUPS        constant61<>+0(SB), Y5
 	VPSHUFB        Y4, Y5, Y5
-	VMOVUPS        constant57<>+0(SB), Y6
+	VMOVUPS        constant62<>+0(SB), Y6
 	VPSHUFB        Y4, Y6, Y4
 	VPSRLD         $0x04, Y3, Y3
-	VANDPS         constant37<>+0(SB), Y3, Y3
-	VMOVUPS        constant56<>+0(SB), Y6
+	VANDPS         constant35<>+0(SB), Y3, Y3
+	VMOVUPS        constant61<>+0(SB), Y6
 	VPSHUFB        Y3, Y6, Y6
-	VMOVUPS        constant57<>+0(SB), Y7
+	VMOVUPS        constant62<>+0(SB), Y7
 	VPSHUFB        Y3, Y7, Y3
 	VPUNPCKLBW     Y4, Y5, Y7
 	VPUNPCKLBW     Y3, Y6, Y8
@@ -6100,10 +8922,10 @@ loop1:
 	VPSLLD         $0x10, Y8, Y9
 	VMULPS         Y1, Y9, Y9
 	VMOVUPS        Y9, 64(AX)
-	VANDPS         constant59<>+0(SB), Y7, Y7
+	VANDPS         constant64<>+0(SB), Y7, Y7
 	VMULPS         Y1, Y7, Y7
 	VMOVUPS        Y7, 128(AX)
-	VANDPS         constant59<>+0(SB), Y8, Y7
+	VANDPS         constant64<>+0(SB), Y8, Y7
 	VMULPS         Y1, Y7, Y7
 	VMOVUPS        Y7, 192(AX)
 	VPUNPCKHBW     Y4, Y5, Y4
@@ -6114,26 +8936,26 @@ loop1:
 	VPSLLD         $0x10, Y3, Y5
 	VMULPS         Y1, Y5, Y5
 	VMOVUPS        Y5, 320(AX)
-	VANDPS         constant59<>+0(SB), Y4, Y4
+	VANDPS         constant64<>+0(SB), Y4, Y4
 	VMULPS         Y1, Y4, Y4
 	VMOVUPS        Y4, 384(AX)
-	VANDPS         constant59<>+0(SB), Y3, Y3
+	VANDPS         constant64<>+0(SB), Y3, Y3
 	VMULPS         Y1, Y3, Y1
 	VMOVUPS        Y1, 448(AX)
 	ADDQ           $0x00000200, AX
 	VMOVUPS        64(CX), Y1
-	PREFETCHT1     64(DX)
-	VPSHUFB        constant58<>+0(SB), Y2, Y2
-	VANDPS         constant37<>+0(SB), Y2, Y3
-	VMOVUPS        constant56<>+0(SB), Y4
+	PREFETCHT1     4096(R10)(R11*1)
+	VPSHUFB        constant63<>+0(SB), Y2, Y2
+	VANDPS         constant35<>+0(SB), Y2, Y3
+	VMOVUPS        constant61<>+0(SB), Y4
 	VPSHUFB        Y3, Y4, Y4
-	VMOVUPS        constant57<>+0(SB), Y5
+	VMOVUPS        constant62<>+0(SB), Y5
 	VPSHUFB        Y3, Y5, Y3
 	VPSRLD         $0x04, Y2, Y2
-	VANDPS         constant37<>+0(SB), Y2, Y2
-	VMOVUPS        constant56<>+0(SB), Y5
+	VANDPS         constant35<>+0(SB), Y2, Y2
+	VMOVUPS        constant61<>+0(SB), Y5
 	VPSHUFB        Y2, Y5, Y5
-	VMOVUPS        constant57<>+0(SB), Y6
+	VMOVUPS        constant62<>+0(SB), Y6
 	VPSHUFB        Y2, Y6, Y2
 	VPUNPCKLBW     Y3, Y4, Y6
 	VPUNPCKLBW     Y2, Y5, Y7
@@ -6143,10 +8965,10 @@ loop1:
 	VPSLLD         $0x10, Y7, Y8
 	VMULPS         Y1, Y8, Y8
 	VMOVUPS        Y8, 64(AX)
-	VANDPS         constant59<>+0(SB), Y6, Y6
+	VANDPS         constant64<>+0(SB), Y6, Y6
 	VMULPS         Y1, Y6, Y6
 	VMOVUPS        Y6, 128(AX)
-	VANDPS         constant59<>+0(SB), Y7, Y6
+	VANDPS         constant64<>+0(SB), Y7, Y6
 	VMULPS         Y1, Y6, Y6
 	VMOVUPS        Y6, 192(AX)
 	VPUNPCKHBW     Y3, Y4, Y3
@@ -6157,25 +8979,25 @@ loop1:
 	VPSLLD         $0x10, Y2, Y4
 	VMULPS         Y1, Y4, Y4
 	VMOVUPS        Y4, 320(AX)
-	VANDPS         constant59<>+0(SB), Y3, Y3
+	VANDPS         constant64<>+0(SB), Y3, Y3
 	VMULPS         Y1, Y3, Y3
 	VMOVUPS        Y3, 384(AX)
-	VANDPS         constant59<>+0(SB), Y2, Y2
+	VANDPS         constant64<>+0(SB), Y2, Y2
 	VMULPS         Y1, Y2, Y1
 	VMOVUPS        Y1, 448(AX)
 	ADDQ           $0x00000200, AX
 	VMOVUPS        64(CX), Y1
-	VPSHUFB        constant58<>+0(SB), Y0, Y0
-	VANDPS         constant37<>+0(SB), Y0, Y2
-	VMOVUPS        constant56<>+0(SB), Y3
+	VPSHUFB        constant63<>+0(SB), Y0, Y0
+	VANDPS         constant35<>+0(SB), Y0, Y2
+	VMOVUPS        constant61<>+0(SB), Y3
 	VPSHUFB        Y2, Y3, Y3
-	VMOVUPS        constant57<>+0(SB), Y4
+	VMOVUPS        constant62<>+0(SB), Y4
 	VPSHUFB        Y2, Y4, Y2
 	VPSRLD         $0x04, Y0, Y0
-	VANDPS         constant37<>+0(SB), Y0, Y0
-	VMOVUPS        constant56<>+0(SB), Y4
+	VANDPS         constant35<>+0(SB), Y0, Y0
+	VMOVUPS        constant61<>+0(SB), Y4
 	VPSHUFB        Y0, Y4, Y4
-	VMOVUPS        constant57<>+0(SB), Y5
+	VMOVUPS        constant62<>+0(SB), Y5
 	VPSHUFB        Y0, Y5, Y0
 	VPUNPCKLBW     Y2, Y3, Y5
 	VPUNPCKLBW     Y0, Y4, Y6
@@ -6185,10 +9007,10 @@ loop1:
 	VPSLLD         $0x10, Y6, Y7
 	VMULPS         Y1, Y7, Y7
 	VMOVUPS        Y7, 64(AX)
-	VANDPS         constant59<>+0(SB), Y5, Y5
+	VANDPS         constant64<>+0(SB), Y5, Y5
 	VMULPS         Y1, Y5, Y5
 	VMOVUPS        Y5, 128(AX)
-	VANDPS         constant59<>+0(SB), Y6, Y5
+	VANDPS         constant64<>+0(SB), Y6, Y5
 	VMULPS         Y1, Y5, Y5
 	VMOVUPS        Y5, 192(AX)
 	VPUNPCKHBW     Y2, Y3, Y2
@@ -6199,10 +9021,10 @@ loop1:
 	VPSLLD         $0x10, Y0, Y3
 	VMULPS         Y1, Y3, Y3
 	VMOVUPS        Y3, 320(AX)
-	VANDPS         constant59<>+0(SB), Y2, Y2
+	VANDPS         constant64<>+0(SB), Y2, Y2
 	VMULPS         Y1, Y2, Y2
 	VMOVUPS        Y2, 384(AX)
-	VANDPS         constant59<>+0(SB), Y0, Y0
+	VANDPS         constant64<>+0(SB), Y0, Y0
 	VMULPS         Y1, Y0, Y0
 	VMOVUPS        Y0, 448(AX)
 	ADDQ           $0x00000200, AX
@@ -6220,118 +9042,143 @@ done1:
 	RET
 
 // func intDirectNVAVX2(sums []float32, sumStride int, x []byte, xStride int, rows int, scales []float32, codes []byte, rowStride int, pieceStride int, pieces int, ahead uintptr)
-// Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·intDirectNVAVX2(SB), NOSPLIT, $0-152
-	CMPQ    rows+64(FP), $0x00000001
-	JNE     skip1
-	MOVQ    x_base+32(FP), AX
-	MOVQ    xStride+56(FP), CX
-	LEAQ    (AX), AX
-	MOVQ    scales_base+72(FP), CX
-	MOVQ    sums_base+0(FP), DX
-	VMOVUPS (DX), Y0
-	VMOVUPS constant36<>+0(SB), Y1
-	VMOVUPS constant37<>+0(SB), Y2
-	MOVQ    ahead+144(FP), DX
-	MOVQ    codes_base+96(FP), BX
-	MOVQ    rowStride+120(FP), SI
-	LEAQ    (BX), BX
-	LEAQ    (BX)(SI*2), DI
-	ADDQ    SI, DI
-	LEAQ    (DI)(SI*2), R8
-	ADDQ    SI, R8
-	MOVQ    pieces+136(FP), R9
-	SUBQ    $0x00000001, R9
-	JL      done2
+// Requires: AVX, AVX2, CMOV, FMA3, MMX+
+TEXT ·intDirectNVAVX2(SB), NOSPLIT, $8-152
+	CMPQ           rows+64(FP), $0x00000001
+	JNE            skip1
+	MOVQ           x_base+32(FP), AX
+	MOVQ           xStride+56(FP), CX
+	LEAQ           (AX), AX
+	MOVQ           scales_base+72(FP), CX
+	MOVQ           sums_base+0(FP), DX
+	VMOVUPS        (DX), Y0
+	VMOVUPS        constant34<>+0(SB), Y1
+	VMOVUPS        constant35<>+0(SB), Y2
+	VMOVUPS        constant9<>+0(SB), Y3
+	VXORPS         Y4, Y4, Y4
+	MOVQ           ahead+144(FP), DX
+	MOVQ           codes_base+96(FP), BX
+	MOVQ           rowStride+120(FP), SI
+	LEAQ           (BX), BX
+	LEAQ           (BX)(SI*2), DI
+	ADDQ           SI, DI
+	LEAQ           (DI)(SI*2), R8
+	ADDQ           SI, R8
+	MOVQ           pieces+136(FP), R9
+	VBROADCASTF128 (BX), Y5
+	VINSERTF128    $0x01, (DI)(SI*1), Y5, Y5
+	VBROADCASTF128 (BX)(SI*1), Y6
+	VINSERTF128    $0x01, (DI)(SI*2), Y6, Y6
+	VBROADCASTF128 (BX)(SI*2), Y7
+	VINSERTF128    $0x01, (R8), Y7, Y7
+	VBROADCASTF128 (DI), Y8
+	VINSERTF128    $0x01, (R8)(SI*1), Y8, Y8
+	SUBQ           $0x00000001, R9
+	JL             done2
 
 loop2:
-	VBROADCASTF128 (BX), Y3
-	VINSERTF128    $0x01, (DI)(SI*1), Y3, Y3
-	VBROADCASTF128 (BX)(SI*1), Y4
-	VINSERTF128    $0x01, (DI)(SI*2), Y4, Y4
-	VBROADCASTF128 (BX)(SI*2), Y5
-	VINSERTF128    $0x01, (R8), Y5, Y5
-	VBROADCASTF128 (DI), Y6
-	VINSERTF128    $0x01, (R8)(SI*1), Y6, Y6
-	VPUNPCKLDQ     Y4, Y3, Y7
-	VPUNPCKLDQ     Y6, Y5, Y8
-	VPUNPCKLQDQ    Y8, Y7, Y9
-	VPUNPCKHQDQ    Y8, Y7, Y7
-	VPUNPCKHDQ     Y4, Y3, Y3
-	VPUNPCKHDQ     Y6, Y5, Y4
-	VPUNPCKLQDQ    Y4, Y3, Y5
-	VPUNPCKHQDQ    Y4, Y3, Y3
+	VPUNPCKLDQ     Y6, Y5, Y9
+	VPUNPCKLDQ     Y8, Y7, Y10
+	VPUNPCKLQDQ    Y10, Y9, Y11
+	VPUNPCKHQDQ    Y10, Y9, Y9
+	VPUNPCKHDQ     Y6, Y5, Y5
+	VPUNPCKHDQ     Y8, Y7, Y7
+	VPUNPCKLQDQ    Y7, Y5, Y6
+	VPUNPCKHQDQ    Y7, Y5, Y10
+	LEAQ           (DX), R10
+	LEAQ           (DX), R11
+	ANDQ           $-16384, R10
+	SHRQ           $0x02, R11
+	ANDQ           $0x00000fc0, R11
+	LEAQ           (DX), R12
+	ANDQ           $0x00000080, R12
+	IMUL3Q         $0x40, R12, R12
+	ADDQ           R12, R11
+	VPMADDWD       constant37<>+0(SB), Y4, Y5
 	VBROADCASTSS   16(AX), Y4
-	PREFETCHT1     (DX)
-	VANDPS         Y2, Y9, Y6
-	VPSHUFB        Y6, Y1, Y6
+	PREFETCHT1     (R10)(R11*1)
+	VANDPS         Y2, Y11, Y7
+	VPSHUFB        Y7, Y1, Y7
 	VBROADCASTSS   (AX), Y8
-	VPMADDUBSW     Y8, Y6, Y6
-	VPADDW         Y6, Y4, Y4
-	VPSRLD         $0x04, Y9, Y6
-	VANDPS         Y2, Y6, Y6
-	VPSHUFB        Y6, Y1, Y6
+	VPMADDUBSW     Y8, Y7, Y7
+	VPADDW         Y7, Y4, Y4
+	VPSRLD         $0x04, Y11, Y7
+	VANDPS         Y2, Y7, Y7
+	VPSHUFB        Y7, Y1, Y7
 	VBROADCASTSS   4(AX), Y8
-	VPMADDUBSW     Y8, Y6, Y6
-	VPADDW         Y6, Y4, Y4
-	VANDPS         Y2, Y7, Y6
-	VPSHUFB        Y6, Y1, Y6
-	VBROADCASTSS   8(AX), Y8
-	VPMADDUBSW     Y8, Y6, Y6
-	VPADDW         Y6, Y4, Y4
-	VPSRLD         $0x04, Y7, Y6
-	VANDPS         Y2, Y6, Y6
-	VPSHUFB        Y6, Y1, Y6
-	VBROADCASTSS   12(AX), Y7
-	VPMADDUBSW     Y7, Y6, Y6
-	VPADDW         Y6, Y4, Y4
-	VBROADCASTSS   20(AX), Y6
-	VPMADDWD       constant45<>+0(SB), Y4, Y4
-	VCVTDQ2PS      Y4, Y4
-	VMULPS         (CX), Y6, Y6
-	VFMADD231PS    Y4, Y6, Y0
-	VBROADCASTSS   40(AX), Y4
-	PREFETCHT1     64(DX)
-	VANDPS         Y2, Y5, Y6
-	VPSHUFB        Y6, Y1, Y6
-	VBROADCASTSS   24(AX), Y7
-	VPMADDUBSW     Y7, Y6, Y6
-	VPADDW         Y6, Y4, Y4
-	VPSRLD         $0x04, Y5, Y5
-	VANDPS         Y2, Y5, Y5
-	VPSHUFB        Y5, Y1, Y5
-	VBROADCASTSS   28(AX), Y6
-	VPMADDUBSW     Y6, Y5, Y5
-	VPADDW         Y5, Y4, Y4
-	VANDPS         Y2, Y3, Y5
-	VPSHUFB        Y5, Y1, Y5
-	VBROADCASTSS   32(AX), Y6
-	VPMADDUBSW     Y6, Y5, Y5
-	VPADDW         Y5, Y4, Y4
-	VPSRLD         $0x04, Y3, Y3
-	VANDPS         Y2, Y3, Y3
+	VPMADDUBSW     Y8, Y7, Y7
+	VPADDW         Y7, Y4, Y4
+	VCVTDQ2PS      Y5, Y5
+	VFMADD231PS    Y5, Y3, Y0
+	VANDPS         Y2, Y9, Y3
 	VPSHUFB        Y3, Y1, Y3
-	VBROADCASTSS   36(AX), Y5
+	VBROADCASTSS   8(AX), Y5
 	VPMADDUBSW     Y5, Y3, Y3
 	VPADDW         Y3, Y4, Y4
+	VPSRLD         $0x04, Y9, Y3
+	VANDPS         Y2, Y3, Y3
+	VPSHUFB        Y3, Y1, Y3
+	VBROADCASTSS   12(AX), Y5
+	VPMADDUBSW     Y5, Y3, Y3
+	VPADDW         Y3, Y4, Y4
+	VBROADCASTSS   20(AX), Y3
+	VMULPS         (CX), Y3, Y3
+	VPMADDWD       constant37<>+0(SB), Y4, Y5
+	VBROADCASTSS   40(AX), Y4
+	PREFETCHT1     4096(R10)(R11*1)
+	VANDPS         Y2, Y6, Y7
+	VPSHUFB        Y7, Y1, Y7
+	VBROADCASTSS   24(AX), Y8
+	VPMADDUBSW     Y8, Y7, Y7
+	VPADDW         Y7, Y4, Y4
+	VPSRLD         $0x04, Y6, Y6
+	VANDPS         Y2, Y6, Y6
+	VPSHUFB        Y6, Y1, Y6
+	VBROADCASTSS   28(AX), Y7
+	VPMADDUBSW     Y7, Y6, Y6
+	VPADDW         Y6, Y4, Y4
+	VCVTDQ2PS      Y5, Y5
+	VFMADD231PS    Y5, Y3, Y0
+	MOVQ           pieceStride+128(FP), R10
+	TESTQ          R9, R9
+	CMOVQEQ        R9, R10
+	ADDQ           R10, BX
+	ADDQ           R10, DI
+	ADDQ           R10, R8
+	VBROADCASTF128 (BX), Y5
+	VINSERTF128    $0x01, (DI)(SI*1), Y5, Y5
+	VBROADCASTF128 (BX)(SI*1), Y6
+	VINSERTF128    $0x01, (DI)(SI*2), Y6, Y6
+	VBROADCASTF128 (BX)(SI*2), Y7
+	VINSERTF128    $0x01, (R8), Y7, Y7
+	VBROADCASTF128 (DI), Y8
+	VINSERTF128    $0x01, (R8)(SI*1), Y8, Y8
+	VANDPS         Y2, Y10, Y3
+	VPSHUFB        Y3, Y1, Y3
+	VBROADCASTSS   32(AX), Y9
+	VPMADDUBSW     Y9, Y3, Y3
+	VPADDW         Y3, Y4, Y4
+	VPSRLD         $0x04, Y10, Y3
+	VANDPS         Y2, Y3, Y3
+	VPSHUFB        Y3, Y1, Y3
+	VBROADCASTSS   36(AX), Y9
+	VPMADDUBSW     Y9, Y3, Y3
+	VPADDW         Y3, Y4, Y4
 	VBROADCASTSS   44(AX), Y3
-	VPMADDWD       constant45<>+0(SB), Y4, Y4
-	VCVTDQ2PS      Y4, Y4
 	VMULPS         64(CX), Y3, Y3
-	VFMADD231PS    Y4, Y3, Y0
 	ADDQ           $0x00000080, CX
 	ADDQ           $0x00000030, AX
 	ADDQ           $0x00000080, DX
-	ADDQ           pieceStride+128(FP), BX
-	ADDQ           pieceStride+128(FP), DI
-	ADDQ           pieceStride+128(FP), R8
 	SUBQ           $0x00000001, R9
 	JGE            loop2
 
 done2:
-	ADDQ    $0x00000001, R9
-	MOVQ    sums_base+0(FP), AX
-	VMOVUPS Y0, (AX)
+	ADDQ        $0x00000001, R9
+	VPMADDWD    constant37<>+0(SB), Y4, Y1
+	VCVTDQ2PS   Y1, Y1
+	VFMADD231PS Y1, Y3, Y0
+	MOVQ        sums_base+0(FP), AX
+	VMOVUPS     Y0, (AX)
 
 skip1:
 	CMPQ    rows+64(FP), $0x00000002
@@ -6348,8 +9195,8 @@ skip1:
 	MOVQ    sumStride+24(FP), SI
 	LEAQ    (BX)(SI*4), BX
 	VMOVUPS (BX), Y1
-	VMOVUPS constant36<>+0(SB), Y2
-	VMOVUPS constant37<>+0(SB), Y3
+	VMOVUPS constant34<>+0(SB), Y2
+	VMOVUPS constant35<>+0(SB), Y3
 	MOVQ    ahead+144(FP), BX
 	MOVQ    codes_base+96(FP), SI
 	MOVQ    rowStride+120(FP), DI
@@ -6379,9 +9226,18 @@ loop4:
 	VPUNPCKHDQ     Y7, Y6, Y5
 	VPUNPCKLQDQ    Y5, Y4, Y6
 	VPUNPCKHQDQ    Y5, Y4, Y4
+	LEAQ           (BX), R11
+	LEAQ           (BX), R12
+	ANDQ           $-16384, R11
+	SHRQ           $0x02, R12
+	ANDQ           $0x00000fc0, R12
+	LEAQ           (BX), R13
+	ANDQ           $0x00000080, R13
+	IMUL3Q         $0x40, R13, R13
+	ADDQ           R13, R12
 	VBROADCASTSS   16(AX), Y5
 	VBROADCASTSS   16(DX), Y7
-	PREFETCHT1     (BX)
+	PREFETCHT1     (R11)(R12*1)
 	VANDPS         Y3, Y10, Y9
 	VPSHUFB        Y9, Y2, Y9
 	VBROADCASTSS   (AX), Y11
@@ -6417,18 +9273,18 @@ loop4:
 	VPMADDUBSW     Y9, Y8, Y8
 	VPADDW         Y8, Y7, Y7
 	VBROADCASTSS   20(AX), Y8
-	VPMADDWD       constant45<>+0(SB), Y5, Y5
+	VPMADDWD       constant37<>+0(SB), Y5, Y5
 	VCVTDQ2PS      Y5, Y5
 	VMULPS         (CX), Y8, Y8
 	VFMADD231PS    Y5, Y8, Y0
 	VBROADCASTSS   20(DX), Y5
-	VPMADDWD       constant45<>+0(SB), Y7, Y7
+	VPMADDWD       constant37<>+0(SB), Y7, Y7
 	VCVTDQ2PS      Y7, Y7
 	VMULPS         (CX), Y5, Y5
 	VFMADD231PS    Y7, Y5, Y1
 	VBROADCASTSS   40(AX), Y5
 	VBROADCASTSS   40(DX), Y7
-	PREFETCHT1     64(BX)
+	PREFETCHT1     4096(R11)(R12*1)
 	VANDPS         Y3, Y6, Y8
 	VPSHUFB        Y8, Y2, Y8
 	VBROADCASTSS   24(AX), Y9
@@ -6464,12 +9320,12 @@ loop4:
 	VPMADDUBSW     Y6, Y4, Y4
 	VPADDW         Y4, Y7, Y7
 	VBROADCASTSS   44(AX), Y4
-	VPMADDWD       constant45<>+0(SB), Y5, Y5
+	VPMADDWD       constant37<>+0(SB), Y5, Y5
 	VCVTDQ2PS      Y5, Y5
 	VMULPS         64(CX), Y4, Y4
 	VFMADD231PS    Y5, Y4, Y0
 	VBROADCASTSS   44(DX), Y4
-	VPMADDWD       constant45<>+0(SB), Y7, Y5
+	VPMADDWD       constant37<>+0(SB), Y7, Y5
 	VCVTDQ2PS      Y5, Y5
 	VMULPS         64(CX), Y4, Y4
 	VFMADD231PS    Y5, Y4, Y1
@@ -6503,8 +9359,8 @@ skip3:
 	LEAQ    (DX), BX
 	ADDQ    CX, BX
 	MOVQ    scales_base+72(FP), CX
-	VMOVUPS constant36<>+0(SB), Y0
-	VMOVUPS constant37<>+0(SB), Y1
+	VMOVUPS constant34<>+0(SB), Y0
+	VMOVUPS constant35<>+0(SB), Y1
 	MOVQ    ahead+144(FP), SI
 	MOVQ    codes_base+96(FP), DI
 	MOVQ    rowStride+120(FP), R8
@@ -6534,10 +9390,19 @@ loop6:
 	VPUNPCKHDQ     Y5, Y4, Y3
 	VPUNPCKLQDQ    Y3, Y2, Y4
 	VPUNPCKHQDQ    Y3, Y2, Y2
+	LEAQ           (SI), R12
+	LEAQ           (SI), R13
+	ANDQ           $-16384, R12
+	SHRQ           $0x02, R13
+	ANDQ           $0x00000fc0, R13
+	LEAQ           (SI), R14
+	ANDQ           $0x00000080, R14
+	IMUL3Q         $0x40, R14, R14
+	ADDQ           R14, R13
 	VBROADCASTSS   16(AX), Y3
 	VBROADCASTSS   16(DX), Y5
 	VBROADCASTSS   16(BX), Y7
-	PREFETCHT1     (SI)
+	PREFETCHT1     (R12)(R13*1)
 	VANDPS         Y1, Y8, Y9
 	VPSHUFB        Y9, Y0, Y9
 	VBROADCASTSS   (AX), Y10
@@ -6584,33 +9449,33 @@ loop6:
 	VBROADCASTSS   12(BX), Y8
 	VPMADDUBSW     Y8, Y6, Y6
 	VPADDW         Y6, Y7, Y7
-	MOVQ           sums_base+0(FP), R12
+	MOVQ           sums_base+0(FP), R14
 	VBROADCASTSS   20(AX), Y6
-	VPMADDWD       constant45<>+0(SB), Y3, Y3
+	VPMADDWD       constant37<>+0(SB), Y3, Y3
 	VCVTDQ2PS      Y3, Y3
 	VMULPS         (CX), Y6, Y6
-	VFMADD213PS    (R12), Y6, Y3
-	VMOVUPS        Y3, (R12)
-	LEAQ           (R12), R12
-	MOVQ           sumStride+24(FP), R13
-	LEAQ           (R12)(R13*4), R12
+	VFMADD213PS    (R14), Y6, Y3
+	VMOVUPS        Y3, (R14)
+	LEAQ           (R14), R14
+	MOVQ           sumStride+24(FP), R15
+	LEAQ           (R14)(R15*4), R14
 	VBROADCASTSS   20(DX), Y3
-	VPMADDWD       constant45<>+0(SB), Y5, Y5
+	VPMADDWD       constant37<>+0(SB), Y5, Y5
 	VCVTDQ2PS      Y5, Y5
 	VMULPS         (CX), Y3, Y3
-	VFMADD213PS    (R12), Y3, Y5
-	VMOVUPS        Y5, (R12)
-	LEAQ           (R12)(R13*4), R12
+	VFMADD213PS    (R14), Y3, Y5
+	VMOVUPS        Y5, (R14)
+	LEAQ           (R14)(R15*4), R14
 	VBROADCASTSS   20(BX), Y3
-	VPMADDWD       constant45<>+0(SB), Y7, Y5
+	VPMADDWD       constant37<>+0(SB), Y7, Y5
 	VCVTDQ2PS      Y5, Y5
 	VMULPS         (CX), Y3, Y3
-	VFMADD213PS    (R12), Y3, Y5
-	VMOVUPS        Y5, (R12)
+	VFMADD213PS    (R14), Y3, Y5
+	VMOVUPS        Y5, (R14)
 	VBROADCASTSS   40(AX), Y3
 	VBROADCASTSS   40(DX), Y5
 	VBROADCASTSS   40(BX), Y6
-	PREFETCHT1     64(SI)
+	PREFETCHT1     4096(R12)(R13*1)
 	VANDPS         Y1, Y4, Y7
 	VPSHUFB        Y7, Y0, Y7
 	VBROADCASTSS   24(AX), Y8
@@ -6659,7 +9524,7 @@ loop6:
 	VPADDW         Y2, Y6, Y6
 	MOVQ           sums_base+0(FP), R12
 	VBROADCASTSS   44(AX), Y2
-	VPMADDWD       constant45<>+0(SB), Y3, Y3
+	VPMADDWD       constant37<>+0(SB), Y3, Y3
 	VCVTDQ2PS      Y3, Y3
 	VMULPS         64(CX), Y2, Y2
 	VFMADD213PS    (R12), Y2, Y3
@@ -6668,14 +9533,14 @@ loop6:
 	MOVQ           sumStride+24(FP), R13
 	LEAQ           (R12)(R13*4), R12
 	VBROADCASTSS   44(DX), Y2
-	VPMADDWD       constant45<>+0(SB), Y5, Y3
+	VPMADDWD       constant37<>+0(SB), Y5, Y3
 	VCVTDQ2PS      Y3, Y3
 	VMULPS         64(CX), Y2, Y2
 	VFMADD213PS    (R12), Y2, Y3
 	VMOVUPS        Y3, (R12)
 	LEAQ           (R12)(R13*4), R12
 	VBROADCASTSS   44(BX), Y2
-	VPMADDWD       constant45<>+0(SB), Y6, Y3
+	VPMADDWD       constant37<>+0(SB), Y6, Y3
 	VCVTDQ2PS      Y3, Y3
 	VMULPS         64(CX), Y2, Y2
 	VFMADD213PS    (R12), Y2, Y3
@@ -6707,8 +9572,8 @@ skip5:
 	LEAQ    (BX), SI
 	ADDQ    CX, SI
 	MOVQ    scales_base+72(FP), CX
-	VMOVUPS constant36<>+0(SB), Y0
-	VMOVUPS constant37<>+0(SB), Y1
+	VMOVUPS constant34<>+0(SB), Y0
+	VMOVUPS constant35<>+0(SB), Y1
 	MOVQ    ahead+144(FP), DI
 	MOVQ    codes_base+96(FP), R8
 	MOVQ    rowStride+120(FP), R9
@@ -6738,11 +9603,20 @@ loop8:
 	VPUNPCKHDQ     Y5, Y4, Y3
 	VPUNPCKLQDQ    Y3, Y2, Y4
 	VPUNPCKHQDQ    Y3, Y2, Y2
+	LEAQ           (DI), R13
+	LEAQ           (DI), R14
+	ANDQ           $-16384, R13
+	SHRQ           $0x02, R14
+	ANDQ           $0x00000fc0, R14
+	LEAQ           (DI), R15
+	ANDQ           $0x00000080, R15
+	IMUL3Q         $0x40, R15, R15
+	ADDQ           R15, R14
 	VBROADCASTSS   16(AX), Y3
 	VBROADCASTSS   16(DX), Y5
 	VBROADCASTSS   16(BX), Y7
 	VBROADCASTSS   16(SI), Y9
-	PREFETCHT1     (DI)
+	PREFETCHT1     (R13)(R14*1)
 	VANDPS         Y1, Y8, Y10
 	VPSHUFB        Y10, Y0, Y10
 	VBROADCASTSS   (AX), Y11
@@ -6801,41 +9675,41 @@ loop8:
 	VBROADCASTSS   12(SI), Y8
 	VPMADDUBSW     Y8, Y6, Y6
 	VPADDW         Y6, Y9, Y9
-	MOVQ           sums_base+0(FP), R13
+	MOVQ           sums_base+0(FP), R15
 	VBROADCASTSS   20(AX), Y6
-	VPMADDWD       constant45<>+0(SB), Y3, Y3
+	VPMADDWD       constant37<>+0(SB), Y3, Y3
 	VCVTDQ2PS      Y3, Y3
 	VMULPS         (CX), Y6, Y6
-	VFMADD213PS    (R13), Y6, Y3
-	VMOVUPS        Y3, (R13)
-	LEAQ           (R13), R13
-	MOVQ           sumStride+24(FP), R14
-	LEAQ           (R13)(R14*4), R13
+	VFMADD213PS    (R15), Y6, Y3
+	VMOVUPS        Y3, (R15)
+	LEAQ           (R15), R15
+	MOVQ           sumStride+24(FP), BP
+	LEAQ           (R15)(BP*4), R15
 	VBROADCASTSS   20(DX), Y3
-	VPMADDWD       constant45<>+0(SB), Y5, Y5
+	VPMADDWD       constant37<>+0(SB), Y5, Y5
 	VCVTDQ2PS      Y5, Y5
 	VMULPS         (CX), Y3, Y3
-	VFMADD213PS    (R13), Y3, Y5
-	VMOVUPS        Y5, (R13)
-	LEAQ           (R13)(R14*4), R13
+	VFMADD213PS    (R15), Y3, Y5
+	VMOVUPS        Y5, (R15)
+	LEAQ           (R15)(BP*4), R15
 	VBROADCASTSS   20(BX), Y3
-	VPMADDWD       constant45<>+0(SB), Y7, Y5
+	VPMADDWD       constant37<>+0(SB), Y7, Y5
 	VCVTDQ2PS      Y5, Y5
 	VMULPS         (CX), Y3, Y3
-	VFMADD213PS    (R13), Y3, Y5
-	VMOVUPS        Y5, (R13)
-	LEAQ           (R13)(R14*4), R13
+	VFMADD213PS    (R15), Y3, Y5
+	VMOVUPS        Y5, (R15)
+	LEAQ           (R15)(BP*4), R15
 	VBROADCASTSS   20(SI), Y3
-	VPMADDWD       constant45<>+0(SB), Y9, Y5
+	VPMADDWD       constant37<>+0(SB), Y9, Y5
 	VCVTDQ2PS      Y5, Y5
 	VMULPS         (CX), Y3, Y3
-	VFMADD213PS    (R13), Y3, Y5
-	VMOVUPS        Y5, (R13)
+	VFMADD213PS    (R15), Y3, Y5
+	VMOVUPS        Y5, (R15)
 	VBROADCASTSS   40(AX), Y3
 	VBROADCASTSS   40(DX), Y5
 	VBROADCASTSS   40(BX), Y6
 	VBROADCASTSS   40(SI), Y7
-	PREFETCHT1     64(DI)
+	PREFETCHT1     4096(R13)(R14*1)
 	VANDPS         Y1, Y4, Y8
 	VPSHUFB        Y8, Y0, Y8
 	VBROADCASTSS   24(AX), Y9
@@ -6896,7 +9770,7 @@ loop8:
 	VPADDW         Y2, Y7, Y7
 	MOVQ           sums_base+0(FP), R13
 	VBROADCASTSS   44(AX), Y2
-	VPMADDWD       constant45<>+0(SB), Y3, Y3
+	VPMADDWD       constant37<>+0(SB), Y3, Y3
 	VCVTDQ2PS      Y3, Y3
 	VMULPS         64(CX), Y2, Y2
 	VFMADD213PS    (R13), Y2, Y3
@@ -6905,21 +9779,21 @@ loop8:
 	MOVQ           sumStride+24(FP), R14
 	LEAQ           (R13)(R14*4), R13
 	VBROADCASTSS   44(DX), Y2
-	VPMADDWD       constant45<>+0(SB), Y5, Y3
+	VPMADDWD       constant37<>+0(SB), Y5, Y3
 	VCVTDQ2PS      Y3, Y3
 	VMULPS         64(CX), Y2, Y2
 	VFMADD213PS    (R13), Y2, Y3
 	VMOVUPS        Y3, (R13)
 	LEAQ           (R13)(R14*4), R13
 	VBROADCASTSS   44(BX), Y2
-	VPMADDWD       constant45<>+0(SB), Y6, Y3
+	VPMADDWD       constant37<>+0(SB), Y6, Y3
 	VCVTDQ2PS      Y3, Y3
 	VMULPS         64(CX), Y2, Y2
 	VFMADD213PS    (R13), Y2, Y3
 	VMOVUPS        Y3, (R13)
 	LEAQ           (R13)(R14*4), R13
 	VBROADCASTSS   44(SI), Y2
-	VPMADDWD       constant45<>+0(SB), Y7, Y3
+	VPMADDWD       constant37<>+0(SB), Y7, Y3
 	VCVTDQ2PS      Y3, Y3
 	VMULPS         64(CX), Y2, Y2
 	VFMADD213PS    (R13), Y2, Y3
@@ -6981,18 +9855,27 @@ loop2:
 	VPUNPCKHDQ     Y3, Y2, Y1
 	VPUNPCKLQDQ    Y1, Y0, Y2
 	VPUNPCKHQDQ    Y1, Y0, Y0
-	PREFETCHT1     (DX)
-	VPSHUFB        constant58<>+0(SB), Y6, Y1
-	VANDPS         constant37<>+0(SB), Y1, Y3
-	VMOVUPS        constant56<>+0(SB), Y5
+	LEAQ           (DX), R10
+	LEAQ           (DX), R11
+	ANDQ           $-16384, R10
+	SHRQ           $0x02, R11
+	ANDQ           $0x00000fc0, R11
+	LEAQ           (DX), R12
+	ANDQ           $0x00000080, R12
+	IMUL3Q         $0x40, R12, R12
+	ADDQ           R12, R11
+	PREFETCHT1     (R10)(R11*1)
+	VPSHUFB        constant63<>+0(SB), Y6, Y1
+	VANDPS         constant35<>+0(SB), Y1, Y3
+	VMOVUPS        constant61<>+0(SB), Y5
 	VPSHUFB        Y3, Y5, Y5
-	VMOVUPS        constant57<>+0(SB), Y6
+	VMOVUPS        constant62<>+0(SB), Y6
 	VPSHUFB        Y3, Y6, Y3
 	VPSRLD         $0x04, Y1, Y1
-	VANDPS         constant37<>+0(SB), Y1, Y1
-	VMOVUPS        constant56<>+0(SB), Y6
+	VANDPS         constant35<>+0(SB), Y1, Y1
+	VMOVUPS        constant61<>+0(SB), Y6
 	VPSHUFB        Y1, Y6, Y6
-	VMOVUPS        constant57<>+0(SB), Y7
+	VMOVUPS        constant62<>+0(SB), Y7
 	VPSHUFB        Y1, Y7, Y1
 	VPUNPCKLBW     Y3, Y5, Y7
 	VPUNPCKLBW     Y1, Y6, Y8
@@ -7002,10 +9885,10 @@ loop2:
 	VPSLLD         $0x10, Y8, Y10
 	VBROADCASTSS   4(AX), Y11
 	VFMADD231PS    Y11, Y10, Y9
-	VANDPS         constant59<>+0(SB), Y7, Y7
+	VANDPS         constant64<>+0(SB), Y7, Y7
 	VBROADCASTSS   8(AX), Y10
 	VFMADD231PS    Y10, Y7, Y9
-	VANDPS         constant59<>+0(SB), Y8, Y7
+	VANDPS         constant64<>+0(SB), Y8, Y7
 	VBROADCASTSS   12(AX), Y8
 	VFMADD231PS    Y8, Y7, Y9
 	VPUNPCKHBW     Y3, Y5, Y3
@@ -7016,23 +9899,23 @@ loop2:
 	VPSLLD         $0x10, Y1, Y5
 	VBROADCASTSS   20(AX), Y6
 	VFMADD231PS    Y6, Y5, Y9
-	VANDPS         constant59<>+0(SB), Y3, Y3
+	VANDPS         constant64<>+0(SB), Y3, Y3
 	VBROADCASTSS   24(AX), Y5
 	VFMADD231PS    Y5, Y3, Y9
-	VANDPS         constant59<>+0(SB), Y1, Y1
+	VANDPS         constant64<>+0(SB), Y1, Y1
 	VBROADCASTSS   28(AX), Y3
 	VFMADD231PS    Y3, Y1, Y9
-	VPSHUFB        constant58<>+0(SB), Y4, Y1
-	VANDPS         constant37<>+0(SB), Y1, Y3
-	VMOVUPS        constant56<>+0(SB), Y4
+	VPSHUFB        constant63<>+0(SB), Y4, Y1
+	VANDPS         constant35<>+0(SB), Y1, Y3
+	VMOVUPS        constant61<>+0(SB), Y4
 	VPSHUFB        Y3, Y4, Y4
-	VMOVUPS        constant57<>+0(SB), Y5
+	VMOVUPS        constant62<>+0(SB), Y5
 	VPSHUFB        Y3, Y5, Y3
 	VPSRLD         $0x04, Y1, Y1
-	VANDPS         constant37<>+0(SB), Y1, Y1
-	VMOVUPS        constant56<>+0(SB), Y5
+	VANDPS         constant35<>+0(SB), Y1, Y1
+	VMOVUPS        constant61<>+0(SB), Y5
 	VPSHUFB        Y1, Y5, Y5
-	VMOVUPS        constant57<>+0(SB), Y6
+	VMOVUPS        constant62<>+0(SB), Y6
 	VPSHUFB        Y1, Y6, Y1
 	VPUNPCKLBW     Y3, Y4, Y6
 	VPUNPCKLBW     Y1, Y5, Y7
@@ -7042,10 +9925,10 @@ loop2:
 	VPSLLD         $0x10, Y7, Y8
 	VBROADCASTSS   36(AX), Y10
 	VFMADD231PS    Y10, Y8, Y9
-	VANDPS         constant59<>+0(SB), Y6, Y6
+	VANDPS         constant64<>+0(SB), Y6, Y6
 	VBROADCASTSS   40(AX), Y8
 	VFMADD231PS    Y8, Y6, Y9
-	VANDPS         constant59<>+0(SB), Y7, Y6
+	VANDPS         constant64<>+0(SB), Y7, Y6
 	VBROADCASTSS   44(AX), Y7
 	VFMADD231PS    Y7, Y6, Y9
 	VPUNPCKHBW     Y3, Y4, Y3
@@ -7056,28 +9939,28 @@ loop2:
 	VPSLLD         $0x10, Y1, Y4
 	VBROADCASTSS   52(AX), Y5
 	VFMADD231PS    Y5, Y4, Y9
-	VANDPS         constant59<>+0(SB), Y3, Y3
+	VANDPS         constant64<>+0(SB), Y3, Y3
 	VBROADCASTSS   56(AX), Y4
 	VFMADD231PS    Y4, Y3, Y9
-	VANDPS         constant59<>+0(SB), Y1, Y1
+	VANDPS         constant64<>+0(SB), Y1, Y1
 	VBROADCASTSS   60(AX), Y3
 	VFMADD231PS    Y3, Y1, Y9
 	VMOVUPS        (CX), Y1
-	MOVQ           sums_base+0(FP), R10
-	VFMADD213PS    (R10), Y1, Y9
-	VMOVUPS        Y9, (R10)
-	PREFETCHT1     64(DX)
-	VPSHUFB        constant58<>+0(SB), Y2, Y1
-	VANDPS         constant37<>+0(SB), Y1, Y2
-	VMOVUPS        constant56<>+0(SB), Y3
+	MOVQ           sums_base+0(FP), R12
+	VFMADD213PS    (R12), Y1, Y9
+	VMOVUPS        Y9, (R12)
+	PREFETCHT1     4096(R10)(R11*1)
+	VPSHUFB        constant63<>+0(SB), Y2, Y1
+	VANDPS         constant35<>+0(SB), Y1, Y2
+	VMOVUPS        constant61<>+0(SB), Y3
 	VPSHUFB        Y2, Y3, Y3
-	VMOVUPS        constant57<>+0(SB), Y4
+	VMOVUPS        constant62<>+0(SB), Y4
 	VPSHUFB        Y2, Y4, Y2
 	VPSRLD         $0x04, Y1, Y1
-	VANDPS         constant37<>+0(SB), Y1, Y1
-	VMOVUPS        constant56<>+0(SB), Y4
+	VANDPS         constant35<>+0(SB), Y1, Y1
+	VMOVUPS        constant61<>+0(SB), Y4
 	VPSHUFB        Y1, Y4, Y4
-	VMOVUPS        constant57<>+0(SB), Y5
+	VMOVUPS        constant62<>+0(SB), Y5
 	VPSHUFB        Y1, Y5, Y1
 	VPUNPCKLBW     Y2, Y3, Y5
 	VPUNPCKLBW     Y1, Y4, Y6
@@ -7087,10 +9970,10 @@ loop2:
 	VPSLLD         $0x10, Y6, Y8
 	VBROADCASTSS   68(AX), Y9
 	VFMADD231PS    Y9, Y8, Y7
-	VANDPS         constant59<>+0(SB), Y5, Y5
+	VANDPS         constant64<>+0(SB), Y5, Y5
 	VBROADCASTSS   72(AX), Y8
 	VFMADD231PS    Y8, Y5, Y7
-	VANDPS         constant59<>+0(SB), Y6, Y5
+	VANDPS         constant64<>+0(SB), Y6, Y5
 	VBROADCASTSS   76(AX), Y6
 	VFMADD231PS    Y6, Y5, Y7
 	VPUNPCKHBW     Y2, Y3, Y2
@@ -7101,23 +9984,23 @@ loop2:
 	VPSLLD         $0x10, Y1, Y3
 	VBROADCASTSS   84(AX), Y4
 	VFMADD231PS    Y4, Y3, Y7
-	VANDPS         constant59<>+0(SB), Y2, Y2
+	VANDPS         constant64<>+0(SB), Y2, Y2
 	VBROADCASTSS   88(AX), Y3
 	VFMADD231PS    Y3, Y2, Y7
-	VANDPS         constant59<>+0(SB), Y1, Y1
+	VANDPS         constant64<>+0(SB), Y1, Y1
 	VBROADCASTSS   92(AX), Y2
 	VFMADD231PS    Y2, Y1, Y7
-	VPSHUFB        constant58<>+0(SB), Y0, Y0
-	VANDPS         constant37<>+0(SB), Y0, Y1
-	VMOVUPS        constant56<>+0(SB), Y2
+	VPSHUFB        constant63<>+0(SB), Y0, Y0
+	VANDPS         constant35<>+0(SB), Y0, Y1
+	VMOVUPS        constant61<>+0(SB), Y2
 	VPSHUFB        Y1, Y2, Y2
-	VMOVUPS        constant57<>+0(SB), Y3
+	VMOVUPS        constant62<>+0(SB), Y3
 	VPSHUFB        Y1, Y3, Y1
 	VPSRLD         $0x04, Y0, Y0
-	VANDPS         constant37<>+0(SB), Y0, Y0
-	VMOVUPS        constant56<>+0(SB), Y3
+	VANDPS         constant35<>+0(SB), Y0, Y0
+	VMOVUPS        constant61<>+0(SB), Y3
 	VPSHUFB        Y0, Y3, Y3
-	VMOVUPS        constant57<>+0(SB), Y4
+	VMOVUPS        constant62<>+0(SB), Y4
 	VPSHUFB        Y0, Y4, Y0
 	VPUNPCKLBW     Y1, Y2, Y4
 	VPUNPCKLBW     Y0, Y3, Y5
@@ -7127,10 +10010,10 @@ loop2:
 	VPSLLD         $0x10, Y5, Y6
 	VBROADCASTSS   100(AX), Y8
 	VFMADD231PS    Y8, Y6, Y7
-	VANDPS         constant59<>+0(SB), Y4, Y4
+	VANDPS         constant64<>+0(SB), Y4, Y4
 	VBROADCASTSS   104(AX), Y6
 	VFMADD231PS    Y6, Y4, Y7
-	VANDPS         constant59<>+0(SB), Y5, Y4
+	VANDPS         constant64<>+0(SB), Y5, Y4
 	VBROADCASTSS   108(AX), Y5
 	VFMADD231PS    Y5, Y4, Y7
 	VPUNPCKHBW     Y1, Y2, Y1
@@ -7141,10 +10024,10 @@ loop2:
 	VPSLLD         $0x10, Y0, Y2
 	VBROADCASTSS   116(AX), Y3
 	VFMADD231PS    Y3, Y2, Y7
-	VANDPS         constant59<>+0(SB), Y1, Y1
+	VANDPS         constant64<>+0(SB), Y1, Y1
 	VBROADCASTSS   120(AX), Y2
 	VFMADD231PS    Y2, Y1, Y7
-	VANDPS         constant59<>+0(SB), Y0, Y0
+	VANDPS         constant64<>+0(SB), Y0, Y0
 	VBROADCASTSS   124(AX), Y1
 	VFMADD231PS    Y1, Y0, Y7
 	VMOVUPS        64(CX), Y0
@@ -7201,18 +10084,27 @@ loop4:
 	VPUNPCKHDQ     Y3, Y2, Y1
 	VPUNPCKLQDQ    Y1, Y0, Y2
 	VPUNPCKHQDQ    Y1, Y0, Y0
-	PREFETCHT1     (BX)
-	VPSHUFB        constant58<>+0(SB), Y6, Y1
-	VANDPS         constant37<>+0(SB), Y1, Y3
-	VMOVUPS        constant56<>+0(SB), Y5
+	LEAQ           (BX), R11
+	LEAQ           (BX), R12
+	ANDQ           $-16384, R11
+	SHRQ           $0x02, R12
+	ANDQ           $0x00000fc0, R12
+	LEAQ           (BX), R13
+	ANDQ           $0x00000080, R13
+	IMUL3Q         $0x40, R13, R13
+	ADDQ           R13, R12
+	PREFETCHT1     (R11)(R12*1)
+	VPSHUFB        constant63<>+0(SB), Y6, Y1
+	VANDPS         constant35<>+0(SB), Y1, Y3
+	VMOVUPS        constant61<>+0(SB), Y5
 	VPSHUFB        Y3, Y5, Y5
-	VMOVUPS        constant57<>+0(SB), Y6
+	VMOVUPS        constant62<>+0(SB), Y6
 	VPSHUFB        Y3, Y6, Y3
 	VPSRLD         $0x04, Y1, Y1
-	VANDPS         constant37<>+0(SB), Y1, Y1
-	VMOVUPS        constant56<>+0(SB), Y6
+	VANDPS         constant35<>+0(SB), Y1, Y1
+	VMOVUPS        constant61<>+0(SB), Y6
 	VPSHUFB        Y1, Y6, Y6
-	VMOVUPS        constant57<>+0(SB), Y7
+	VMOVUPS        constant62<>+0(SB), Y7
 	VPSHUFB        Y1, Y7, Y1
 	VPUNPCKLBW     Y3, Y5, Y7
 	VPUNPCKLBW     Y1, Y6, Y8
@@ -7226,12 +10118,12 @@ loop4:
 	VFMADD231PS    Y12, Y11, Y10
 	VBROADCASTSS   4(DX), Y12
 	VFMADD231PS    Y12, Y11, Y9
-	VANDPS         constant59<>+0(SB), Y7, Y7
+	VANDPS         constant64<>+0(SB), Y7, Y7
 	VBROADCASTSS   8(AX), Y11
 	VFMADD231PS    Y11, Y7, Y10
 	VBROADCASTSS   8(DX), Y11
 	VFMADD231PS    Y11, Y7, Y9
-	VANDPS         constant59<>+0(SB), Y8, Y7
+	VANDPS         constant64<>+0(SB), Y8, Y7
 	VBROADCASTSS   12(AX), Y8
 	VFMADD231PS    Y8, Y7, Y10
 	VBROADCASTSS   12(DX), Y8
@@ -7248,27 +10140,27 @@ loop4:
 	VFMADD231PS    Y6, Y5, Y10
 	VBROADCASTSS   20(DX), Y6
 	VFMADD231PS    Y6, Y5, Y9
-	VANDPS         constant59<>+0(SB), Y3, Y3
+	VANDPS         constant64<>+0(SB), Y3, Y3
 	VBROADCASTSS   24(AX), Y5
 	VFMADD231PS    Y5, Y3, Y10
 	VBROADCASTSS   24(DX), Y5
 	VFMADD231PS    Y5, Y3, Y9
-	VANDPS         constant59<>+0(SB), Y1, Y1
+	VANDPS         constant64<>+0(SB), Y1, Y1
 	VBROADCASTSS   28(AX), Y3
 	VFMADD231PS    Y3, Y1, Y10
 	VBROADCASTSS   28(DX), Y3
 	VFMADD231PS    Y3, Y1, Y9
-	VPSHUFB        constant58<>+0(SB), Y4, Y1
-	VANDPS         constant37<>+0(SB), Y1, Y3
-	VMOVUPS        constant56<>+0(SB), Y4
+	VPSHUFB        constant63<>+0(SB), Y4, Y1
+	VANDPS         constant35<>+0(SB), Y1, Y3
+	VMOVUPS        constant61<>+0(SB), Y4
 	VPSHUFB        Y3, Y4, Y4
-	VMOVUPS        constant57<>+0(SB), Y5
+	VMOVUPS        constant62<>+0(SB), Y5
 	VPSHUFB        Y3, Y5, Y3
 	VPSRLD         $0x04, Y1, Y1
-	VANDPS         constant37<>+0(SB), Y1, Y1
-	VMOVUPS        constant56<>+0(SB), Y5
+	VANDPS         constant35<>+0(SB), Y1, Y1
+	VMOVUPS        constant61<>+0(SB), Y5
 	VPSHUFB        Y1, Y5, Y5
-	VMOVUPS        constant57<>+0(SB), Y6
+	VMOVUPS        constant62<>+0(SB), Y6
 	VPSHUFB        Y1, Y6, Y1
 	VPUNPCKLBW     Y3, Y4, Y6
 	VPUNPCKLBW     Y1, Y5, Y7
@@ -7282,12 +10174,12 @@ loop4:
 	VFMADD231PS    Y11, Y8, Y10
 	VBROADCASTSS   36(DX), Y11
 	VFMADD231PS    Y11, Y8, Y9
-	VANDPS         constant59<>+0(SB), Y6, Y6
+	VANDPS         constant64<>+0(SB), Y6, Y6
 	VBROADCASTSS   40(AX), Y8
 	VFMADD231PS    Y8, Y6, Y10
 	VBROADCASTSS   40(DX), Y8
 	VFMADD231PS    Y8, Y6, Y9
-	VANDPS         constant59<>+0(SB), Y7, Y6
+	VANDPS         constant64<>+0(SB), Y7, Y6
 	VBROADCASTSS   44(AX), Y7
 	VFMADD231PS    Y7, Y6, Y10
 	VBROADCASTSS   44(DX), Y7
@@ -7304,37 +10196,37 @@ loop4:
 	VFMADD231PS    Y5, Y4, Y10
 	VBROADCASTSS   52(DX), Y5
 	VFMADD231PS    Y5, Y4, Y9
-	VANDPS         constant59<>+0(SB), Y3, Y3
+	VANDPS         constant64<>+0(SB), Y3, Y3
 	VBROADCASTSS   56(AX), Y4
 	VFMADD231PS    Y4, Y3, Y10
 	VBROADCASTSS   56(DX), Y4
 	VFMADD231PS    Y4, Y3, Y9
-	VANDPS         constant59<>+0(SB), Y1, Y1
+	VANDPS         constant64<>+0(SB), Y1, Y1
 	VBROADCASTSS   60(AX), Y3
 	VFMADD231PS    Y3, Y1, Y10
 	VBROADCASTSS   60(DX), Y3
 	VFMADD231PS    Y3, Y1, Y9
 	VMOVUPS        (CX), Y1
-	MOVQ           sums_base+0(FP), R11
-	VFMADD213PS    (R11), Y1, Y10
-	VMOVUPS        Y10, (R11)
-	LEAQ           (R11), R11
-	MOVQ           sumStride+24(FP), R12
-	LEAQ           (R11)(R12*4), R11
-	VFMADD213PS    (R11), Y1, Y9
-	VMOVUPS        Y9, (R11)
-	PREFETCHT1     64(BX)
-	VPSHUFB        constant58<>+0(SB), Y2, Y1
-	VANDPS         constant37<>+0(SB), Y1, Y2
-	VMOVUPS        constant56<>+0(SB), Y3
+	MOVQ           sums_base+0(FP), R13
+	VFMADD213PS    (R13), Y1, Y10
+	VMOVUPS        Y10, (R13)
+	LEAQ           (R13), R13
+	MOVQ           sumStride+24(FP), R14
+	LEAQ           (R13)(R14*4), R13
+	VFMADD213PS    (R13), Y1, Y9
+	VMOVUPS        Y9, (R13)
+	PREFETCHT1     4096(R11)(R12*1)
+	VPSHUFB        constant63<>+0(SB), Y2, Y1
+	VANDPS         constant35<>+0(SB), Y1, Y2
+	VMOVUPS        constant61<>+0(SB), Y3
 	VPSHUFB        Y2, Y3, Y3
-	VMOVUPS        constant57<>+0(SB), Y4
+	VMOVUPS        constant62<>+0(SB), Y4
 	VPSHUFB        Y2, Y4, Y2
 	VPSRLD         $0x04, Y1, Y1
-	VANDPS         constant37<>+0(SB), Y1, Y1
-	VMOVUPS        constant56<>+0(SB), Y4
+	VANDPS         constant35<>+0(SB), Y1, Y1
+	VMOVUPS        constant61<>+0(SB), Y4
 	VPSHUFB        Y1, Y4, Y4
-	VMOVUPS        constant57<>+0(SB), Y5
+	VMOVUPS        constant62<>+0(SB), Y5
 	VPSHUFB        Y1, Y5, Y1
 	VPUNPCKLBW     Y2, Y3, Y5
 	VPUNPCKLBW     Y1, Y4, Y6
@@ -7348,12 +10240,12 @@ loop4:
 	VFMADD231PS    Y10, Y9, Y8
 	VBROADCASTSS   68(DX), Y10
 	VFMADD231PS    Y10, Y9, Y7
-	VANDPS         constant59<>+0(SB), Y5, Y5
+	VANDPS         constant64<>+0(SB), Y5, Y5
 	VBROADCASTSS   72(AX), Y9
 	VFMADD231PS    Y9, Y5, Y8
 	VBROADCASTSS   72(DX), Y9
 	VFMADD231PS    Y9, Y5, Y7
-	VANDPS         constant59<>+0(SB), Y6, Y5
+	VANDPS         constant64<>+0(SB), Y6, Y5
 	VBROADCASTSS   76(AX), Y6
 	VFMADD231PS    Y6, Y5, Y8
 	VBROADCASTSS   76(DX), Y6
@@ -7370,27 +10262,27 @@ loop4:
 	VFMADD231PS    Y4, Y3, Y8
 	VBROADCASTSS   84(DX), Y4
 	VFMADD231PS    Y4, Y3, Y7
-	VANDPS         constant59<>+0(SB), Y2, Y2
+	VANDPS         constant64<>+0(SB), Y2, Y2
 	VBROADCASTSS   88(AX), Y3
 	VFMADD231PS    Y3, Y2, Y8
 	VBROADCASTSS   88(DX), Y3
 	VFMADD231PS    Y3, Y2, Y7
-	VANDPS         constant59<>+0(SB), Y1, Y1
+	VANDPS         constant64<>+0(SB), Y1, Y1
 	VBROADCASTSS   92(AX), Y2
 	VFMADD231PS    Y2, Y1, Y8
 	VBROADCASTSS   92(DX), Y2
 	VFMADD231PS    Y2, Y1, Y7
-	VPSHUFB        constant58<>+0(SB), Y0, Y0
-	VANDPS         constant37<>+0(SB), Y0, Y1
-	VMOVUPS        constant56<>+0(SB), Y2
+	VPSHUFB        constant63<>+0(SB), Y0, Y0
+	VANDPS         constant35<>+0(SB), Y0, Y1
+	VMOVUPS        constant61<>+0(SB), Y2
 	VPSHUFB        Y1, Y2, Y2
-	VMOVUPS        constant57<>+0(SB), Y3
+	VMOVUPS        constant62<>+0(SB), Y3
 	VPSHUFB        Y1, Y3, Y1
 	VPSRLD         $0x04, Y0, Y0
-	VANDPS         constant37<>+0(SB), Y0, Y0
-	VMOVUPS        constant56<>+0(SB), Y3
+	VANDPS         constant35<>+0(SB), Y0, Y0
+	VMOVUPS        constant61<>+0(SB), Y3
 	VPSHUFB        Y0, Y3, Y3
-	VMOVUPS        constant57<>+0(SB), Y4
+	VMOVUPS        constant62<>+0(SB), Y4
 	VPSHUFB        Y0, Y4, Y0
 	VPUNPCKLBW     Y1, Y2, Y4
 	VPUNPCKLBW     Y0, Y3, Y5
@@ -7404,12 +10296,12 @@ loop4:
 	VFMADD231PS    Y9, Y6, Y8
 	VBROADCASTSS   100(DX), Y9
 	VFMADD231PS    Y9, Y6, Y7
-	VANDPS         constant59<>+0(SB), Y4, Y4
+	VANDPS         constant64<>+0(SB), Y4, Y4
 	VBROADCASTSS   104(AX), Y6
 	VFMADD231PS    Y6, Y4, Y8
 	VBROADCASTSS   104(DX), Y6
 	VFMADD231PS    Y6, Y4, Y7
-	VANDPS         constant59<>+0(SB), Y5, Y4
+	VANDPS         constant64<>+0(SB), Y5, Y4
 	VBROADCASTSS   108(AX), Y5
 	VFMADD231PS    Y5, Y4, Y8
 	VBROADCASTSS   108(DX), Y5
@@ -7426,12 +10318,12 @@ loop4:
 	VFMADD231PS    Y3, Y2, Y8
 	VBROADCASTSS   116(DX), Y3
 	VFMADD231PS    Y3, Y2, Y7
-	VANDPS         constant59<>+0(SB), Y1, Y1
+	VANDPS         constant64<>+0(SB), Y1, Y1
 	VBROADCASTSS   120(AX), Y2
 	VFMADD231PS    Y2, Y1, Y8
 	VBROADCASTSS   120(DX), Y2
 	VFMADD231PS    Y2, Y1, Y7
-	VANDPS         constant59<>+0(SB), Y0, Y0
+	VANDPS         constant64<>+0(SB), Y0, Y0
 	VBROADCASTSS   124(AX), Y1
 	VFMADD231PS    Y1, Y0, Y8
 	VBROADCASTSS   124(DX), Y1
@@ -7457,6 +10349,409 @@ loop4:
 
 done4:
 	ADDQ $0x00000001, R10
+
+skip3:
+	VZEROUPPER
+	RET
+
+// func digitDirectNVAVX2(sums []float32, words []uint32, x []byte, xStride int, digits int, scales []float32, codes []byte, rowStride int, pieceStride int, pieces int, ahead uintptr)
+// Requires: AVX, AVX2, CMOV, FMA3, MMX+
+TEXT ·digitDirectNVAVX2(SB), NOSPLIT, $0-168
+	CMPQ           digits+80(FP), $0x00000002
+	JNE            skip1
+	MOVQ           x_base+48(FP), AX
+	MOVQ           xStride+72(FP), CX
+	LEAQ           (AX), AX
+	LEAQ           (AX), DX
+	ADDQ           CX, DX
+	MOVQ           scales_base+88(FP), CX
+	MOVQ           words_base+24(FP), BX
+	MOVQ           sums_base+0(FP), SI
+	VMOVUPS        (SI), Y0
+	VMOVUPS        constant34<>+0(SB), Y1
+	VMOVUPS        constant35<>+0(SB), Y2
+	VMOVUPS        constant9<>+0(SB), Y3
+	VXORPS         Y4, Y4, Y4
+	VXORPS         Y5, Y5, Y5
+	MOVQ           ahead+160(FP), SI
+	MOVQ           codes_base+112(FP), DI
+	MOVQ           rowStride+136(FP), R8
+	LEAQ           (DI), DI
+	LEAQ           (DI)(R8*2), R9
+	ADDQ           R8, R9
+	LEAQ           (R9)(R8*2), R10
+	ADDQ           R8, R10
+	MOVQ           pieces+152(FP), R11
+	VBROADCASTF128 (DI), Y6
+	VINSERTF128    $0x01, (R9)(R8*1), Y6, Y6
+	VBROADCASTF128 (DI)(R8*1), Y7
+	VINSERTF128    $0x01, (R9)(R8*2), Y7, Y7
+	VBROADCASTF128 (DI)(R8*2), Y8
+	VINSERTF128    $0x01, (R10), Y8, Y8
+	VBROADCASTF128 (R9), Y9
+	VINSERTF128    $0x01, (R10)(R8*1), Y9, Y9
+	SUBQ           $0x00000001, R11
+	JL             done2
+
+loop2:
+	VPUNPCKLDQ     Y7, Y6, Y10
+	VPUNPCKLDQ     Y9, Y8, Y11
+	VPUNPCKLQDQ    Y11, Y10, Y12
+	VPUNPCKHQDQ    Y11, Y10, Y10
+	VPUNPCKHDQ     Y7, Y6, Y6
+	VPUNPCKHDQ     Y9, Y8, Y8
+	VPUNPCKLQDQ    Y8, Y6, Y7
+	VPUNPCKHQDQ    Y8, Y6, Y11
+	LEAQ           (SI), R12
+	LEAQ           (SI), R13
+	ANDQ           $-16384, R12
+	SHRQ           $0x02, R13
+	ANDQ           $0x00000fc0, R13
+	LEAQ           (SI), R14
+	ANDQ           $0x00000080, R14
+	IMUL3Q         $0x40, R14, R14
+	ADDQ           R14, R13
+	VPMADDWD       constant37<>+0(SB), Y4, Y4
+	VPMADDWD       constant65<>+0(SB), Y5, Y5
+	VPADDD         Y4, Y5, Y6
+	VBROADCASTSS   16(AX), Y4
+	VBROADCASTSS   16(DX), Y5
+	PREFETCHT1     (R12)(R13*1)
+	VMOVUPS        Y12, (BX)
+	VANDPS         Y2, Y12, Y8
+	VPSHUFB        Y8, Y1, Y8
+	VBROADCASTSS   (AX), Y9
+	VPMADDUBSW     Y9, Y8, Y9
+	VPADDW         Y9, Y4, Y4
+	VBROADCASTSS   (DX), Y9
+	VPMADDUBSW     Y9, Y8, Y8
+	VPADDW         Y8, Y5, Y5
+	VPSRLD         $0x04, Y12, Y8
+	VANDPS         Y2, Y8, Y8
+	VPSHUFB        Y8, Y1, Y8
+	VBROADCASTSS   4(AX), Y9
+	VPMADDUBSW     Y9, Y8, Y9
+	VPADDW         Y9, Y4, Y4
+	VBROADCASTSS   4(DX), Y9
+	VPMADDUBSW     Y9, Y8, Y8
+	VPADDW         Y8, Y5, Y5
+	VCVTDQ2PS      Y6, Y6
+	VFMADD231PS    Y6, Y3, Y0
+	VMOVUPS        Y10, 32(BX)
+	VANDPS         Y2, Y10, Y3
+	VPSHUFB        Y3, Y1, Y3
+	VBROADCASTSS   8(AX), Y6
+	VPMADDUBSW     Y6, Y3, Y6
+	VPADDW         Y6, Y4, Y4
+	VBROADCASTSS   8(DX), Y6
+	VPMADDUBSW     Y6, Y3, Y3
+	VPADDW         Y3, Y5, Y5
+	VPSRLD         $0x04, Y10, Y3
+	VANDPS         Y2, Y3, Y3
+	VPSHUFB        Y3, Y1, Y3
+	VBROADCASTSS   12(AX), Y6
+	VPMADDUBSW     Y6, Y3, Y6
+	VPADDW         Y6, Y4, Y4
+	VBROADCASTSS   12(DX), Y6
+	VPMADDUBSW     Y6, Y3, Y3
+	VPADDW         Y3, Y5, Y5
+	VBROADCASTSS   20(AX), Y3
+	VMULPS         (CX), Y3, Y3
+	VPMADDWD       constant37<>+0(SB), Y4, Y4
+	VPMADDWD       constant65<>+0(SB), Y5, Y5
+	VPADDD         Y4, Y5, Y6
+	VBROADCASTSS   40(AX), Y4
+	VBROADCASTSS   40(DX), Y5
+	PREFETCHT1     4096(R12)(R13*1)
+	VMOVUPS        Y7, 64(BX)
+	VANDPS         Y2, Y7, Y8
+	VPSHUFB        Y8, Y1, Y8
+	VBROADCASTSS   24(AX), Y9
+	VPMADDUBSW     Y9, Y8, Y9
+	VPADDW         Y9, Y4, Y4
+	VBROADCASTSS   24(DX), Y9
+	VPMADDUBSW     Y9, Y8, Y8
+	VPADDW         Y8, Y5, Y5
+	VPSRLD         $0x04, Y7, Y7
+	VANDPS         Y2, Y7, Y7
+	VPSHUFB        Y7, Y1, Y7
+	VBROADCASTSS   28(AX), Y8
+	VPMADDUBSW     Y8, Y7, Y8
+	VPADDW         Y8, Y4, Y4
+	VBROADCASTSS   28(DX), Y8
+	VPMADDUBSW     Y8, Y7, Y7
+	VPADDW         Y7, Y5, Y5
+	VCVTDQ2PS      Y6, Y6
+	VFMADD231PS    Y6, Y3, Y0
+	MOVQ           pieceStride+144(FP), R12
+	TESTQ          R11, R11
+	CMOVQEQ        R11, R12
+	ADDQ           R12, DI
+	ADDQ           R12, R9
+	ADDQ           R12, R10
+	VBROADCASTF128 (DI), Y6
+	VINSERTF128    $0x01, (R9)(R8*1), Y6, Y6
+	VBROADCASTF128 (DI)(R8*1), Y7
+	VINSERTF128    $0x01, (R9)(R8*2), Y7, Y7
+	VBROADCASTF128 (DI)(R8*2), Y8
+	VINSERTF128    $0x01, (R10), Y8, Y8
+	VBROADCASTF128 (R9), Y9
+	VINSERTF128    $0x01, (R10)(R8*1), Y9, Y9
+	VMOVUPS        Y11, 96(BX)
+	VANDPS         Y2, Y11, Y3
+	VPSHUFB        Y3, Y1, Y3
+	VBROADCASTSS   32(AX), Y10
+	VPMADDUBSW     Y10, Y3, Y10
+	VPADDW         Y10, Y4, Y4
+	VBROADCASTSS   32(DX), Y10
+	VPMADDUBSW     Y10, Y3, Y3
+	VPADDW         Y3, Y5, Y5
+	VPSRLD         $0x04, Y11, Y3
+	VANDPS         Y2, Y3, Y3
+	VPSHUFB        Y3, Y1, Y3
+	VBROADCASTSS   36(AX), Y10
+	VPMADDUBSW     Y10, Y3, Y10
+	VPADDW         Y10, Y4, Y4
+	VBROADCASTSS   36(DX), Y10
+	VPMADDUBSW     Y10, Y3, Y3
+	VPADDW         Y3, Y5, Y5
+	VBROADCASTSS   44(AX), Y3
+	VMULPS         64(CX), Y3, Y3
+	ADDQ           $0x00000080, BX
+	ADDQ           $0x00000080, CX
+	ADDQ           $0x00000030, AX
+	ADDQ           $0x00000030, DX
+	ADDQ           $0x00000080, SI
+	SUBQ           $0x00000001, R11
+	JGE            loop2
+
+done2:
+	ADDQ        $0x00000001, R11
+	VPMADDWD    constant37<>+0(SB), Y4, Y1
+	VPMADDWD    constant65<>+0(SB), Y5, Y2
+	VPADDD      Y1, Y2, Y1
+	VCVTDQ2PS   Y1, Y1
+	VFMADD231PS Y1, Y3, Y0
+	MOVQ        sums_base+0(FP), AX
+	VMOVUPS     Y0, (AX)
+
+skip1:
+	CMPQ           digits+80(FP), $0x00000003
+	JNE            skip3
+	MOVQ           x_base+48(FP), AX
+	MOVQ           xStride+72(FP), CX
+	LEAQ           (AX), AX
+	LEAQ           (AX), DX
+	ADDQ           CX, DX
+	LEAQ           (DX), BX
+	ADDQ           CX, BX
+	MOVQ           scales_base+88(FP), CX
+	MOVQ           words_base+24(FP), SI
+	MOVQ           sums_base+0(FP), DI
+	VMOVUPS        (DI), Y0
+	VMOVUPS        constant34<>+0(SB), Y1
+	VMOVUPS        constant35<>+0(SB), Y2
+	VMOVUPS        constant9<>+0(SB), Y3
+	VXORPS         Y4, Y4, Y4
+	VXORPS         Y5, Y5, Y5
+	VXORPS         Y6, Y6, Y6
+	MOVQ           ahead+160(FP), DI
+	MOVQ           codes_base+112(FP), R8
+	MOVQ           rowStride+136(FP), R9
+	LEAQ           (R8), R8
+	LEAQ           (R8)(R9*2), R10
+	ADDQ           R9, R10
+	LEAQ           (R10)(R9*2), R11
+	ADDQ           R9, R11
+	MOVQ           pieces+152(FP), R12
+	VBROADCASTF128 (R8), Y7
+	VINSERTF128    $0x01, (R10)(R9*1), Y7, Y7
+	VBROADCASTF128 (R8)(R9*1), Y8
+	VINSERTF128    $0x01, (R10)(R9*2), Y8, Y8
+	VBROADCASTF128 (R8)(R9*2), Y9
+	VINSERTF128    $0x01, (R11), Y9, Y9
+	VBROADCASTF128 (R10), Y10
+	VINSERTF128    $0x01, (R11)(R9*1), Y10, Y10
+	SUBQ           $0x00000001, R12
+	JL             done4
+
+loop4:
+	VPUNPCKLDQ     Y8, Y7, Y11
+	VPUNPCKLDQ     Y10, Y9, Y12
+	VPUNPCKLQDQ    Y12, Y11, Y13
+	VPUNPCKHQDQ    Y12, Y11, Y11
+	VPUNPCKHDQ     Y8, Y7, Y7
+	VPUNPCKHDQ     Y10, Y9, Y9
+	VPUNPCKLQDQ    Y9, Y7, Y8
+	VPUNPCKHQDQ    Y9, Y7, Y12
+	LEAQ           (DI), R13
+	LEAQ           (DI), R14
+	ANDQ           $-16384, R13
+	SHRQ           $0x02, R14
+	ANDQ           $0x00000fc0, R14
+	LEAQ           (DI), R15
+	ANDQ           $0x00000080, R15
+	IMUL3Q         $0x40, R15, R15
+	ADDQ           R15, R14
+	VPMADDWD       constant37<>+0(SB), Y4, Y4
+	VPMADDWD       constant65<>+0(SB), Y5, Y5
+	VPADDD         Y4, Y5, Y4
+	VCVTDQ2PS      Y4, Y7
+	VPMADDWD       constant37<>+0(SB), Y6, Y4
+	VCVTDQ2PS      Y4, Y4
+	VFMADD231PS    constant49<>+0(SB), Y4, Y7
+	VBROADCASTSS   16(AX), Y4
+	VBROADCASTSS   16(DX), Y5
+	VBROADCASTSS   16(BX), Y6
+	PREFETCHT1     (R13)(R14*1)
+	VMOVUPS        Y13, (SI)
+	VANDPS         Y2, Y13, Y9
+	VPSHUFB        Y9, Y1, Y9
+	VBROADCASTSS   (AX), Y10
+	VPMADDUBSW     Y10, Y9, Y10
+	VPADDW         Y10, Y4, Y4
+	VBROADCASTSS   (DX), Y10
+	VPMADDUBSW     Y10, Y9, Y10
+	VPADDW         Y10, Y5, Y5
+	VBROADCASTSS   (BX), Y10
+	VPMADDUBSW     Y10, Y9, Y9
+	VPADDW         Y9, Y6, Y6
+	VPSRLD         $0x04, Y13, Y9
+	VANDPS         Y2, Y9, Y9
+	VPSHUFB        Y9, Y1, Y9
+	VBROADCASTSS   4(AX), Y10
+	VPMADDUBSW     Y10, Y9, Y10
+	VPADDW         Y10, Y4, Y4
+	VBROADCASTSS   4(DX), Y10
+	VPMADDUBSW     Y10, Y9, Y10
+	VPADDW         Y10, Y5, Y5
+	VBROADCASTSS   4(BX), Y10
+	VPMADDUBSW     Y10, Y9, Y9
+	VPADDW         Y9, Y6, Y6
+	VFMADD231PS    Y7, Y3, Y0
+	VMOVUPS        Y11, 32(SI)
+	VANDPS         Y2, Y11, Y3
+	VPSHUFB        Y3, Y1, Y3
+	VBROADCASTSS   8(AX), Y7
+	VPMADDUBSW     Y7, Y3, Y7
+	VPADDW         Y7, Y4, Y4
+	VBROADCASTSS   8(DX), Y7
+	VPMADDUBSW     Y7, Y3, Y7
+	VPADDW         Y7, Y5, Y5
+	VBROADCASTSS   8(BX), Y7
+	VPMADDUBSW     Y7, Y3, Y3
+	VPADDW         Y3, Y6, Y6
+	VPSRLD         $0x04, Y11, Y3
+	VANDPS         Y2, Y3, Y3
+	VPSHUFB        Y3, Y1, Y3
+	VBROADCASTSS   12(AX), Y7
+	VPMADDUBSW     Y7, Y3, Y7
+	VPADDW         Y7, Y4, Y4
+	VBROADCASTSS   12(DX), Y7
+	VPMADDUBSW     Y7, Y3, Y7
+	VPADDW         Y7, Y5, Y5
+	VBROADCASTSS   12(BX), Y7
+	VPMADDUBSW     Y7, Y3, Y3
+	VPADDW         Y3, Y6, Y6
+	VBROADCASTSS   20(AX), Y3
+	VMULPS         (CX), Y3, Y3
+	VPMADDWD       constant37<>+0(SB), Y4, Y4
+	VPMADDWD       constant65<>+0(SB), Y5, Y5
+	VPADDD         Y4, Y5, Y4
+	VCVTDQ2PS      Y4, Y7
+	VPMADDWD       constant37<>+0(SB), Y6, Y4
+	VCVTDQ2PS      Y4, Y4
+	VFMADD231PS    constant49<>+0(SB), Y4, Y7
+	VBROADCASTSS   40(AX), Y4
+	VBROADCASTSS   40(DX), Y5
+	VBROADCASTSS   40(BX), Y6
+	PREFETCHT1     4096(R13)(R14*1)
+	VMOVUPS        Y8, 64(SI)
+	VANDPS         Y2, Y8, Y9
+	VPSHUFB        Y9, Y1, Y9
+	VBROADCASTSS   24(AX), Y10
+	VPMADDUBSW     Y10, Y9, Y10
+	VPADDW         Y10, Y4, Y4
+	VBROADCASTSS   24(DX), Y10
+	VPMADDUBSW     Y10, Y9, Y10
+	VPADDW         Y10, Y5, Y5
+	VBROADCASTSS   24(BX), Y10
+	VPMADDUBSW     Y10, Y9, Y9
+	VPADDW         Y9, Y6, Y6
+	VPSRLD         $0x04, Y8, Y8
+	VANDPS         Y2, Y8, Y8
+	VPSHUFB        Y8, Y1, Y8
+	VBROADCASTSS   28(AX), Y9
+	VPMADDUBSW     Y9, Y8, Y9
+	VPADDW         Y9, Y4, Y4
+	VBROADCASTSS   28(DX), Y9
+	VPMADDUBSW     Y9, Y8, Y9
+	VPADDW         Y9, Y5, Y5
+	VBROADCASTSS   28(BX), Y9
+	VPMADDUBSW     Y9, Y8, Y8
+	VPADDW         Y8, Y6, Y6
+	VFMADD231PS    Y7, Y3, Y0
+	MOVQ           pieceStride+144(FP), R13
+	TESTQ          R12, R12
+	CMOVQEQ        R12, R13
+	ADDQ           R13, R8
+	ADDQ           R13, R10
+	ADDQ           R13, R11
+	VBROADCASTF128 (R8), Y7
+	VINSERTF128    $0x01, (R10)(R9*1), Y7, Y7
+	VBROADCASTF128 (R8)(R9*1), Y8
+	VINSERTF128    $0x01, (R10)(R9*2), Y8, Y8
+	VBROADCASTF128 (R8)(R9*2), Y9
+	VINSERTF128    $0x01, (R11), Y9, Y9
+	VBROADCASTF128 (R10), Y10
+	VINSERTF128    $0x01, (R11)(R9*1), Y10, Y10
+	VMOVUPS        Y12, 96(SI)
+	VANDPS         Y2, Y12, Y3
+	VPSHUFB        Y3, Y1, Y3
+	VBROADCASTSS   32(AX), Y11
+	VPMADDUBSW     Y11, Y3, Y11
+	VPADDW         Y11, Y4, Y4
+	VBROADCASTSS   32(DX), Y11
+	VPMADDUBSW     Y11, Y3, Y11
+	VPADDW         Y11, Y5, Y5
+	VBROADCASTSS   32(BX), Y11
+	VPMADDUBSW     Y11, Y3, Y3
+	VPADDW         Y3, Y6, Y6
+	VPSRLD         $0x04, Y12, Y3
+	VANDPS         Y2, Y3, Y3
+	VPSHUFB        Y3, Y1, Y3
+	VBROADCASTSS   36(AX), Y11
+	VPMADDUBSW     Y11, Y3, Y11
+	VPADDW         Y11, Y4, Y4
+	VBROADCASTSS   36(DX), Y11
+	VPMADDUBSW     Y11, Y3, Y11
+	VPADDW         Y11, Y5, Y5
+	VBROADCASTSS   36(BX), Y11
+	VPMADDUBSW     Y11, Y3, Y3
+	VPADDW         Y3, Y6, Y6
+	VBROADCASTSS   44(AX), Y3
+	VMULPS         64(CX), Y3, Y3
+	ADDQ           $0x00000080, SI
+	ADDQ           $0x00000080, CX
+	ADDQ           $0x00000030, AX
+	ADDQ           $0x00000030, DX
+	ADDQ           $0x00000030, BX
+	ADDQ           $0x00000080, DI
+	SUBQ           $0x00000001, R12
+	JGE            loop4
+
+done4:
+	ADDQ        $0x00000001, R12
+	VPMADDWD    constant37<>+0(SB), Y4, Y1
+	VPMADDWD    constant65<>+0(SB), Y5, Y2
+	VPADDD      Y1, Y2, Y1
+	VCVTDQ2PS   Y1, Y1
+	VPMADDWD    constant37<>+0(SB), Y6, Y2
+	VCVTDQ2PS   Y2, Y2
+	VFMADD231PS constant49<>+0(SB), Y2, Y1
+	VFMADD231PS Y1, Y3, Y0
+	MOVQ        sums_base+0(FP), AX
+	VMOVUPS     Y0, (AX)
 
 skip3:
 	VZEROUPPER
@@ -7588,12 +10883,12 @@ loop2:
 	VPADDW       Y8, Y7, Y7
 	VBROADCASTSS 20(SI), Y8
 	VMULPS       (R11), Y8, Y9
-	VPMADDWD     constant45<>+0(SB), Y0, Y0
+	VPMADDWD     constant37<>+0(SB), Y0, Y0
 	VCVTDQ2PS    Y0, Y0
 	VFMADD213PS  (AX), Y9, Y0
 	VMOVUPS      Y0, (AX)
 	VMULPS       32(R11), Y8, Y0
-	VPMADDWD     constant45<>+0(SB), Y1, Y1
+	VPMADDWD     constant37<>+0(SB), Y1, Y1
 	VCVTDQ2PS    Y1, Y1
 	VFMADD213PS  32(AX), Y0, Y1
 	VMOVUPS      Y1, 32(AX)
@@ -7602,36 +10897,36 @@ loop2:
 	LEAQ         (R14)(R15*4), R14
 	VBROADCASTSS 20(DI), Y0
 	VMULPS       (R11), Y0, Y1
-	VPMADDWD     constant45<>+0(SB), Y2, Y2
+	VPMADDWD     constant37<>+0(SB), Y2, Y2
 	VCVTDQ2PS    Y2, Y2
 	VFMADD213PS  (R14), Y1, Y2
 	VMOVUPS      Y2, (R14)
 	VMULPS       32(R11), Y0, Y0
-	VPMADDWD     constant45<>+0(SB), Y3, Y1
+	VPMADDWD     constant37<>+0(SB), Y3, Y1
 	VCVTDQ2PS    Y1, Y1
 	VFMADD213PS  32(R14), Y0, Y1
 	VMOVUPS      Y1, 32(R14)
 	LEAQ         (R14)(R15*4), R14
 	VBROADCASTSS 20(R8), Y0
 	VMULPS       (R11), Y0, Y1
-	VPMADDWD     constant45<>+0(SB), Y4, Y2
+	VPMADDWD     constant37<>+0(SB), Y4, Y2
 	VCVTDQ2PS    Y2, Y2
 	VFMADD213PS  (R14), Y1, Y2
 	VMOVUPS      Y2, (R14)
 	VMULPS       32(R11), Y0, Y0
-	VPMADDWD     constant45<>+0(SB), Y5, Y1
+	VPMADDWD     constant37<>+0(SB), Y5, Y1
 	VCVTDQ2PS    Y1, Y1
 	VFMADD213PS  32(R14), Y0, Y1
 	VMOVUPS      Y1, 32(R14)
 	LEAQ         (R14)(R15*4), R14
 	VBROADCASTSS 20(R9), Y0
 	VMULPS       (R11), Y0, Y1
-	VPMADDWD     constant45<>+0(SB), Y6, Y2
+	VPMADDWD     constant37<>+0(SB), Y6, Y2
 	VCVTDQ2PS    Y2, Y2
 	VFMADD213PS  (R14), Y1, Y2
 	VMOVUPS      Y2, (R14)
 	VMULPS       32(R11), Y0, Y0
-	VPMADDWD     constant45<>+0(SB), Y7, Y1
+	VPMADDWD     constant37<>+0(SB), Y7, Y1
 	VCVTDQ2PS    Y1, Y1
 	VFMADD213PS  32(R14), Y0, Y1
 	VMOVUPS      Y1, 32(R14)
@@ -7753,12 +11048,12 @@ loop4:
 	VPADDW       Y6, Y5, Y5
 	VBROADCASTSS 20(SI), Y6
 	VMULPS       (R10), Y6, Y7
-	VPMADDWD     constant45<>+0(SB), Y0, Y0
+	VPMADDWD     constant37<>+0(SB), Y0, Y0
 	VCVTDQ2PS    Y0, Y0
 	VFMADD213PS  (AX), Y7, Y0
 	VMOVUPS      Y0, (AX)
 	VMULPS       32(R10), Y6, Y0
-	VPMADDWD     constant45<>+0(SB), Y1, Y1
+	VPMADDWD     constant37<>+0(SB), Y1, Y1
 	VCVTDQ2PS    Y1, Y1
 	VFMADD213PS  32(AX), Y0, Y1
 	VMOVUPS      Y1, 32(AX)
@@ -7767,24 +11062,24 @@ loop4:
 	LEAQ         (R13)(R14*4), R13
 	VBROADCASTSS 20(DI), Y0
 	VMULPS       (R10), Y0, Y1
-	VPMADDWD     constant45<>+0(SB), Y2, Y2
+	VPMADDWD     constant37<>+0(SB), Y2, Y2
 	VCVTDQ2PS    Y2, Y2
 	VFMADD213PS  (R13), Y1, Y2
 	VMOVUPS      Y2, (R13)
 	VMULPS       32(R10), Y0, Y0
-	VPMADDWD     constant45<>+0(SB), Y3, Y1
+	VPMADDWD     constant37<>+0(SB), Y3, Y1
 	VCVTDQ2PS    Y1, Y1
 	VFMADD213PS  32(R13), Y0, Y1
 	VMOVUPS      Y1, 32(R13)
 	LEAQ         (R13)(R14*4), R13
 	VBROADCASTSS 20(R8), Y0
 	VMULPS       (R10), Y0, Y1
-	VPMADDWD     constant45<>+0(SB), Y4, Y2
+	VPMADDWD     constant37<>+0(SB), Y4, Y2
 	VCVTDQ2PS    Y2, Y2
 	VFMADD213PS  (R13), Y1, Y2
 	VMOVUPS      Y2, (R13)
 	VMULPS       32(R10), Y0, Y0
-	VPMADDWD     constant45<>+0(SB), Y5, Y1
+	VPMADDWD     constant37<>+0(SB), Y5, Y1
 	VCVTDQ2PS    Y1, Y1
 	VFMADD213PS  32(R13), Y0, Y1
 	VMOVUPS      Y1, 32(R13)
@@ -7881,12 +11176,12 @@ loop6:
 	VPADDW       Y4, Y3, Y3
 	VBROADCASTSS 20(SI), Y4
 	VMULPS       (R9), Y4, Y5
-	VPMADDWD     constant45<>+0(SB), Y0, Y0
+	VPMADDWD     constant37<>+0(SB), Y0, Y0
 	VCVTDQ2PS    Y0, Y0
 	VFMADD213PS  (AX), Y5, Y0
 	VMOVUPS      Y0, (AX)
 	VMULPS       32(R9), Y4, Y0
-	VPMADDWD     constant45<>+0(SB), Y1, Y1
+	VPMADDWD     constant37<>+0(SB), Y1, Y1
 	VCVTDQ2PS    Y1, Y1
 	VFMADD213PS  32(AX), Y0, Y1
 	VMOVUPS      Y1, 32(AX)
@@ -7895,12 +11190,12 @@ loop6:
 	LEAQ         (R12)(R13*4), R12
 	VBROADCASTSS 20(DI), Y0
 	VMULPS       (R9), Y0, Y1
-	VPMADDWD     constant45<>+0(SB), Y2, Y2
+	VPMADDWD     constant37<>+0(SB), Y2, Y2
 	VCVTDQ2PS    Y2, Y2
 	VFMADD213PS  (R12), Y1, Y2
 	VMOVUPS      Y2, (R12)
 	VMULPS       32(R9), Y0, Y0
-	VPMADDWD     constant45<>+0(SB), Y3, Y1
+	VPMADDWD     constant37<>+0(SB), Y3, Y1
 	VCVTDQ2PS    Y1, Y1
 	VFMADD213PS  32(R12), Y0, Y1
 	VMOVUPS      Y1, 32(R12)
@@ -7972,12 +11267,12 @@ loop8:
 	VPADDW       Y2, Y1, Y1
 	VBROADCASTSS 20(SI), Y2
 	VMULPS       (R8), Y2, Y3
-	VPMADDWD     constant45<>+0(SB), Y0, Y0
+	VPMADDWD     constant37<>+0(SB), Y0, Y0
 	VCVTDQ2PS    Y0, Y0
 	VFMADD213PS  (AX), Y3, Y0
 	VMOVUPS      Y0, (AX)
 	VMULPS       32(R8), Y2, Y0
-	VPMADDWD     constant45<>+0(SB), Y1, Y1
+	VPMADDWD     constant37<>+0(SB), Y1, Y1
 	VCVTDQ2PS    Y1, Y1
 	VFMADD213PS  32(AX), Y0, Y1
 	VMOVUPS      Y1, 32(AX)
@@ -8000,6 +11295,1073 @@ done8:
 	JGE    loop7
 
 done7:
+	ADDQ $0x00000001, BX
+	VZEROUPPER
+	RET
+
+// func int16TiledNVAVX2(sums []float32, sumStride int, x []byte, xStride int, rows int, tile []byte, scales []float32, scaleStride int, blocks int, ahead uintptr)
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·int16TiledNVAVX2(SB), NOSPLIT, $0-144
+	MOVQ sums_base+0(FP), AX
+	MOVQ x_base+32(FP), CX
+	MOVQ xStride+56(FP), DX
+	MOVQ rows+64(FP), BX
+	SUBQ $0x00000006, BX
+	JL   done1
+
+loop1:
+	LEAQ (CX), SI
+	LEAQ (SI)(DX*2), DI
+	ADDQ DX, DI
+	MOVQ tile_base+72(FP), R8
+	MOVQ scales_base+96(FP), R9
+	MOVQ ahead+136(FP), R10
+	MOVQ blocks+128(FP), R11
+	SUBQ $0x00000001, R11
+	JL   done2
+
+loop2:
+	VMOVUPS      (R8), Y0
+	VMOVUPS      32(R8), Y1
+	PREFETCHT1   (R10)
+	VBROADCASTSS (SI), Y2
+	VPMADDWD     Y2, Y0, Y3
+	VPMADDWD     Y2, Y1, Y2
+	VBROADCASTSS (SI)(DX*1), Y4
+	VPMADDWD     Y4, Y0, Y5
+	VPMADDWD     Y4, Y1, Y4
+	VBROADCASTSS (SI)(DX*2), Y6
+	VPMADDWD     Y6, Y0, Y7
+	VPMADDWD     Y6, Y1, Y6
+	VBROADCASTSS (DI), Y8
+	VPMADDWD     Y8, Y0, Y9
+	VPMADDWD     Y8, Y1, Y8
+	VBROADCASTSS (DI)(DX*1), Y10
+	VPMADDWD     Y10, Y0, Y11
+	VPMADDWD     Y10, Y1, Y10
+	VBROADCASTSS (DI)(DX*2), Y12
+	VPMADDWD     Y12, Y0, Y0
+	VPMADDWD     Y12, Y1, Y1
+	VMOVUPS      64(R8), Y12
+	VMOVUPS      96(R8), Y13
+	VBROADCASTSS 4(SI), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y3, Y3
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y2, Y2
+	VBROADCASTSS 4(SI)(DX*1), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y5, Y5
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y4, Y4
+	VBROADCASTSS 4(SI)(DX*2), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y7, Y7
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y6, Y6
+	VBROADCASTSS 4(DI), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y9, Y9
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y8, Y8
+	VBROADCASTSS 4(DI)(DX*1), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y11, Y11
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y10, Y10
+	VBROADCASTSS 4(DI)(DX*2), Y14
+	VPMADDWD     Y14, Y12, Y12
+	VPADDD       Y12, Y0, Y0
+	VPMADDWD     Y14, Y13, Y12
+	VPADDD       Y12, Y1, Y1
+	VMOVUPS      128(R8), Y12
+	VMOVUPS      160(R8), Y13
+	VBROADCASTSS 8(SI), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y3, Y3
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y2, Y2
+	VBROADCASTSS 8(SI)(DX*1), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y5, Y5
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y4, Y4
+	VBROADCASTSS 8(SI)(DX*2), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y7, Y7
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y6, Y6
+	VBROADCASTSS 8(DI), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y9, Y9
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y8, Y8
+	VBROADCASTSS 8(DI)(DX*1), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y11, Y11
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y10, Y10
+	VBROADCASTSS 8(DI)(DX*2), Y14
+	VPMADDWD     Y14, Y12, Y12
+	VPADDD       Y12, Y0, Y0
+	VPMADDWD     Y14, Y13, Y12
+	VPADDD       Y12, Y1, Y1
+	VMOVUPS      192(R8), Y12
+	VMOVUPS      224(R8), Y13
+	VBROADCASTSS 12(SI), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y3, Y3
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y2, Y2
+	VBROADCASTSS 12(SI)(DX*1), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y5, Y5
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y4, Y4
+	VBROADCASTSS 12(SI)(DX*2), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y7, Y7
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y6, Y6
+	VBROADCASTSS 12(DI), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y9, Y9
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y8, Y8
+	VBROADCASTSS 12(DI)(DX*1), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y11, Y11
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y10, Y10
+	VBROADCASTSS 12(DI)(DX*2), Y14
+	VPMADDWD     Y14, Y12, Y12
+	VPADDD       Y12, Y0, Y0
+	VPMADDWD     Y14, Y13, Y12
+	VPADDD       Y12, Y1, Y1
+	VMOVUPS      256(R8), Y12
+	VMOVUPS      288(R8), Y13
+	PREFETCHT1   64(R10)
+	VBROADCASTSS 16(SI), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y3, Y3
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y2, Y2
+	VBROADCASTSS 16(SI)(DX*1), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y5, Y5
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y4, Y4
+	VBROADCASTSS 16(SI)(DX*2), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y7, Y7
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y6, Y6
+	VBROADCASTSS 16(DI), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y9, Y9
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y8, Y8
+	VBROADCASTSS 16(DI)(DX*1), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y11, Y11
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y10, Y10
+	VBROADCASTSS 16(DI)(DX*2), Y14
+	VPMADDWD     Y14, Y12, Y12
+	VPADDD       Y12, Y0, Y0
+	VPMADDWD     Y14, Y13, Y12
+	VPADDD       Y12, Y1, Y1
+	VMOVUPS      320(R8), Y12
+	VMOVUPS      352(R8), Y13
+	VBROADCASTSS 20(SI), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y3, Y3
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y2, Y2
+	VBROADCASTSS 20(SI)(DX*1), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y5, Y5
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y4, Y4
+	VBROADCASTSS 20(SI)(DX*2), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y7, Y7
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y6, Y6
+	VBROADCASTSS 20(DI), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y9, Y9
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y8, Y8
+	VBROADCASTSS 20(DI)(DX*1), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y11, Y11
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y10, Y10
+	VBROADCASTSS 20(DI)(DX*2), Y14
+	VPMADDWD     Y14, Y12, Y12
+	VPADDD       Y12, Y0, Y0
+	VPMADDWD     Y14, Y13, Y12
+	VPADDD       Y12, Y1, Y1
+	VMOVUPS      384(R8), Y12
+	VMOVUPS      416(R8), Y13
+	VBROADCASTSS 24(SI), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y3, Y3
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y2, Y2
+	VBROADCASTSS 24(SI)(DX*1), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y5, Y5
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y4, Y4
+	VBROADCASTSS 24(SI)(DX*2), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y7, Y7
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y6, Y6
+	VBROADCASTSS 24(DI), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y9, Y9
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y8, Y8
+	VBROADCASTSS 24(DI)(DX*1), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y11, Y11
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y10, Y10
+	VBROADCASTSS 24(DI)(DX*2), Y14
+	VPMADDWD     Y14, Y12, Y12
+	VPADDD       Y12, Y0, Y0
+	VPMADDWD     Y14, Y13, Y12
+	VPADDD       Y12, Y1, Y1
+	VMOVUPS      448(R8), Y12
+	VMOVUPS      480(R8), Y13
+	VBROADCASTSS 28(SI), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y3, Y3
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y2, Y2
+	VBROADCASTSS 28(SI)(DX*1), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y5, Y5
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y4, Y4
+	VBROADCASTSS 28(SI)(DX*2), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y7, Y7
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y6, Y6
+	VBROADCASTSS 28(DI), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y9, Y9
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y8, Y8
+	VBROADCASTSS 28(DI)(DX*1), Y14
+	VPMADDWD     Y14, Y12, Y15
+	VPADDD       Y15, Y11, Y11
+	VPMADDWD     Y14, Y13, Y14
+	VPADDD       Y14, Y10, Y10
+	VBROADCASTSS 28(DI)(DX*2), Y14
+	VPMADDWD     Y14, Y12, Y12
+	VPADDD       Y12, Y0, Y0
+	VPMADDWD     Y14, Y13, Y12
+	VPADDD       Y12, Y1, Y1
+	VMOVUPS      (R9), Y12
+	VMOVUPS      32(R9), Y13
+	VBROADCASTSS 32(SI), Y14
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y14, Y3, Y3
+	VFMADD213PS  (AX), Y12, Y3
+	VMOVUPS      Y3, (AX)
+	VCVTDQ2PS    Y2, Y2
+	VMULPS       Y14, Y2, Y2
+	VFMADD213PS  32(AX), Y13, Y2
+	VMOVUPS      Y2, 32(AX)
+	LEAQ         (AX), R12
+	MOVQ         sumStride+24(FP), R13
+	LEAQ         (R12)(R13*4), R12
+	VBROADCASTSS 32(SI)(DX*1), Y2
+	VCVTDQ2PS    Y5, Y3
+	VMULPS       Y2, Y3, Y3
+	VFMADD213PS  (R12), Y12, Y3
+	VMOVUPS      Y3, (R12)
+	VCVTDQ2PS    Y4, Y3
+	VMULPS       Y2, Y3, Y2
+	VFMADD213PS  32(R12), Y13, Y2
+	VMOVUPS      Y2, 32(R12)
+	LEAQ         (R12)(R13*4), R12
+	VBROADCASTSS 32(SI)(DX*2), Y2
+	VCVTDQ2PS    Y7, Y3
+	VMULPS       Y2, Y3, Y3
+	VFMADD213PS  (R12), Y12, Y3
+	VMOVUPS      Y3, (R12)
+	VCVTDQ2PS    Y6, Y3
+	VMULPS       Y2, Y3, Y2
+	VFMADD213PS  32(R12), Y13, Y2
+	VMOVUPS      Y2, 32(R12)
+	LEAQ         (R12)(R13*4), R12
+	VBROADCASTSS 32(DI), Y2
+	VCVTDQ2PS    Y9, Y3
+	VMULPS       Y2, Y3, Y3
+	VFMADD213PS  (R12), Y12, Y3
+	VMOVUPS      Y3, (R12)
+	VCVTDQ2PS    Y8, Y3
+	VMULPS       Y2, Y3, Y2
+	VFMADD213PS  32(R12), Y13, Y2
+	VMOVUPS      Y2, 32(R12)
+	LEAQ         (R12)(R13*4), R12
+	VBROADCASTSS 32(DI)(DX*1), Y2
+	VCVTDQ2PS    Y11, Y3
+	VMULPS       Y2, Y3, Y3
+	VFMADD213PS  (R12), Y12, Y3
+	VMOVUPS      Y3, (R12)
+	VCVTDQ2PS    Y10, Y3
+	VMULPS       Y2, Y3, Y2
+	VFMADD213PS  32(R12), Y13, Y2
+	VMOVUPS      Y2, 32(R12)
+	LEAQ         (R12)(R13*4), R12
+	VBROADCASTSS 32(DI)(DX*2), Y2
+	VCVTDQ2PS    Y0, Y0
+	VMULPS       Y2, Y0, Y0
+	VFMADD213PS  (R12), Y12, Y0
+	VMOVUPS      Y0, (R12)
+	VCVTDQ2PS    Y1, Y0
+	VMULPS       Y2, Y0, Y0
+	VFMADD213PS  32(R12), Y13, Y0
+	VMOVUPS      Y0, 32(R12)
+	ADDQ         $0x00000080, R10
+	ADDQ         $0x00000200, R8
+	MOVQ         scaleStride+120(FP), R12
+	LEAQ         (R9)(R12*4), R9
+	ADDQ         $0x00000024, SI
+	ADDQ         $0x00000024, DI
+	SUBQ         $0x00000001, R11
+	JGE          loop2
+
+done2:
+	ADDQ   $0x00000001, R11
+	IMUL3Q $0x06, DX, SI
+	ADDQ   SI, CX
+	MOVQ   sumStride+24(FP), SI
+	IMUL3Q $0x18, SI, SI
+	ADDQ   SI, AX
+	SUBQ   $0x00000006, BX
+	JGE    loop1
+
+done1:
+	ADDQ $0x00000006, BX
+	SUBQ $0x00000004, BX
+	JL   done3
+
+loop3:
+	LEAQ (CX), SI
+	LEAQ (SI), DI
+	ADDQ DX, DI
+	LEAQ (DI), R8
+	ADDQ DX, R8
+	LEAQ (R8), R9
+	ADDQ DX, R9
+	MOVQ tile_base+72(FP), R10
+	MOVQ scales_base+96(FP), R11
+	MOVQ ahead+136(FP), R12
+	MOVQ blocks+128(FP), R13
+	SUBQ $0x00000001, R13
+	JL   done4
+
+loop4:
+	VMOVUPS      (R10), Y0
+	VMOVUPS      32(R10), Y1
+	PREFETCHT1   (R12)
+	VBROADCASTSS (SI), Y2
+	VPMADDWD     Y2, Y0, Y3
+	VPMADDWD     Y2, Y1, Y2
+	VBROADCASTSS (DI), Y4
+	VPMADDWD     Y4, Y0, Y5
+	VPMADDWD     Y4, Y1, Y4
+	VBROADCASTSS (R8), Y6
+	VPMADDWD     Y6, Y0, Y7
+	VPMADDWD     Y6, Y1, Y6
+	VBROADCASTSS (R9), Y8
+	VPMADDWD     Y8, Y0, Y0
+	VPMADDWD     Y8, Y1, Y1
+	VMOVUPS      64(R10), Y8
+	VMOVUPS      96(R10), Y9
+	VBROADCASTSS 4(SI), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y3, Y3
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y2, Y2
+	VBROADCASTSS 4(DI), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y5, Y5
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y4, Y4
+	VBROADCASTSS 4(R8), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y7, Y7
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y6, Y6
+	VBROADCASTSS 4(R9), Y10
+	VPMADDWD     Y10, Y8, Y8
+	VPADDD       Y8, Y0, Y0
+	VPMADDWD     Y10, Y9, Y8
+	VPADDD       Y8, Y1, Y1
+	VMOVUPS      128(R10), Y8
+	VMOVUPS      160(R10), Y9
+	VBROADCASTSS 8(SI), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y3, Y3
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y2, Y2
+	VBROADCASTSS 8(DI), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y5, Y5
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y4, Y4
+	VBROADCASTSS 8(R8), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y7, Y7
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y6, Y6
+	VBROADCASTSS 8(R9), Y10
+	VPMADDWD     Y10, Y8, Y8
+	VPADDD       Y8, Y0, Y0
+	VPMADDWD     Y10, Y9, Y8
+	VPADDD       Y8, Y1, Y1
+	VMOVUPS      192(R10), Y8
+	VMOVUPS      224(R10), Y9
+	VBROADCASTSS 12(SI), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y3, Y3
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y2, Y2
+	VBROADCASTSS 12(DI), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y5, Y5
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y4, Y4
+	VBROADCASTSS 12(R8), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y7, Y7
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y6, Y6
+	VBROADCASTSS 12(R9), Y10
+	VPMADDWD     Y10, Y8, Y8
+	VPADDD       Y8, Y0, Y0
+	VPMADDWD     Y10, Y9, Y8
+	VPADDD       Y8, Y1, Y1
+	VMOVUPS      256(R10), Y8
+	VMOVUPS      288(R10), Y9
+	PREFETCHT1   64(R12)
+	VBROADCASTSS 16(SI), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y3, Y3
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y2, Y2
+	VBROADCASTSS 16(DI), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y5, Y5
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y4, Y4
+	VBROADCASTSS 16(R8), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y7, Y7
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y6, Y6
+	VBROADCASTSS 16(R9), Y10
+	VPMADDWD     Y10, Y8, Y8
+	VPADDD       Y8, Y0, Y0
+	VPMADDWD     Y10, Y9, Y8
+	VPADDD       Y8, Y1, Y1
+	VMOVUPS      320(R10), Y8
+	VMOVUPS      352(R10), Y9
+	VBROADCASTSS 20(SI), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y3, Y3
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y2, Y2
+	VBROADCASTSS 20(DI), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y5, Y5
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y4, Y4
+	VBROADCASTSS 20(R8), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y7, Y7
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y6, Y6
+	VBROADCASTSS 20(R9), Y10
+	VPMADDWD     Y10, Y8, Y8
+	VPADDD       Y8, Y0, Y0
+	VPMADDWD     Y10, Y9, Y8
+	VPADDD       Y8, Y1, Y1
+	VMOVUPS      384(R10), Y8
+	VMOVUPS      416(R10), Y9
+	VBROADCASTSS 24(SI), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y3, Y3
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y2, Y2
+	VBROADCASTSS 24(DI), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y5, Y5
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y4, Y4
+	VBROADCASTSS 24(R8), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y7, Y7
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y6, Y6
+	VBROADCASTSS 24(R9), Y10
+	VPMADDWD     Y10, Y8, Y8
+	VPADDD       Y8, Y0, Y0
+	VPMADDWD     Y10, Y9, Y8
+	VPADDD       Y8, Y1, Y1
+	VMOVUPS      448(R10), Y8
+	VMOVUPS      480(R10), Y9
+	VBROADCASTSS 28(SI), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y3, Y3
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y2, Y2
+	VBROADCASTSS 28(DI), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y5, Y5
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y4, Y4
+	VBROADCASTSS 28(R8), Y10
+	VPMADDWD     Y10, Y8, Y11
+	VPADDD       Y11, Y7, Y7
+	VPMADDWD     Y10, Y9, Y10
+	VPADDD       Y10, Y6, Y6
+	VBROADCASTSS 28(R9), Y10
+	VPMADDWD     Y10, Y8, Y8
+	VPADDD       Y8, Y0, Y0
+	VPMADDWD     Y10, Y9, Y8
+	VPADDD       Y8, Y1, Y1
+	VMOVUPS      (R11), Y8
+	VMOVUPS      32(R11), Y9
+	VBROADCASTSS 32(SI), Y10
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y10, Y3, Y3
+	VFMADD213PS  (AX), Y8, Y3
+	VMOVUPS      Y3, (AX)
+	VCVTDQ2PS    Y2, Y2
+	VMULPS       Y10, Y2, Y2
+	VFMADD213PS  32(AX), Y9, Y2
+	VMOVUPS      Y2, 32(AX)
+	LEAQ         (AX), R14
+	MOVQ         sumStride+24(FP), R15
+	LEAQ         (R14)(R15*4), R14
+	VBROADCASTSS 32(DI), Y2
+	VCVTDQ2PS    Y5, Y3
+	VMULPS       Y2, Y3, Y3
+	VFMADD213PS  (R14), Y8, Y3
+	VMOVUPS      Y3, (R14)
+	VCVTDQ2PS    Y4, Y3
+	VMULPS       Y2, Y3, Y2
+	VFMADD213PS  32(R14), Y9, Y2
+	VMOVUPS      Y2, 32(R14)
+	LEAQ         (R14)(R15*4), R14
+	VBROADCASTSS 32(R8), Y2
+	VCVTDQ2PS    Y7, Y3
+	VMULPS       Y2, Y3, Y3
+	VFMADD213PS  (R14), Y8, Y3
+	VMOVUPS      Y3, (R14)
+	VCVTDQ2PS    Y6, Y3
+	VMULPS       Y2, Y3, Y2
+	VFMADD213PS  32(R14), Y9, Y2
+	VMOVUPS      Y2, 32(R14)
+	LEAQ         (R14)(R15*4), R14
+	VBROADCASTSS 32(R9), Y2
+	VCVTDQ2PS    Y0, Y0
+	VMULPS       Y2, Y0, Y0
+	VFMADD213PS  (R14), Y8, Y0
+	VMOVUPS      Y0, (R14)
+	VCVTDQ2PS    Y1, Y0
+	VMULPS       Y2, Y0, Y0
+	VFMADD213PS  32(R14), Y9, Y0
+	VMOVUPS      Y0, 32(R14)
+	ADDQ         $0x00000080, R12
+	ADDQ         $0x00000200, R10
+	MOVQ         scaleStride+120(FP), R14
+	LEAQ         (R11)(R14*4), R11
+	ADDQ         $0x00000024, SI
+	ADDQ         $0x00000024, DI
+	ADDQ         $0x00000024, R8
+	ADDQ         $0x00000024, R9
+	SUBQ         $0x00000001, R13
+	JGE          loop4
+
+done4:
+	ADDQ   $0x00000001, R13
+	IMUL3Q $0x04, DX, SI
+	ADDQ   SI, CX
+	MOVQ   sumStride+24(FP), SI
+	IMUL3Q $0x10, SI, SI
+	ADDQ   SI, AX
+	SUBQ   $0x00000004, BX
+	JGE    loop3
+
+done3:
+	ADDQ $0x00000004, BX
+	SUBQ $0x00000003, BX
+	JL   done5
+
+loop5:
+	LEAQ (CX), SI
+	LEAQ (SI), DI
+	ADDQ DX, DI
+	LEAQ (DI), R8
+	ADDQ DX, R8
+	MOVQ tile_base+72(FP), R9
+	MOVQ scales_base+96(FP), R10
+	MOVQ ahead+136(FP), R11
+	MOVQ blocks+128(FP), R12
+	SUBQ $0x00000001, R12
+	JL   done6
+
+loop6:
+	VMOVUPS      (R9), Y0
+	VMOVUPS      32(R9), Y1
+	PREFETCHT1   (R11)
+	VBROADCASTSS (SI), Y2
+	VPMADDWD     Y2, Y0, Y3
+	VPMADDWD     Y2, Y1, Y2
+	VBROADCASTSS (DI), Y4
+	VPMADDWD     Y4, Y0, Y5
+	VPMADDWD     Y4, Y1, Y4
+	VBROADCASTSS (R8), Y6
+	VPMADDWD     Y6, Y0, Y0
+	VPMADDWD     Y6, Y1, Y1
+	VMOVUPS      64(R9), Y6
+	VMOVUPS      96(R9), Y7
+	VBROADCASTSS 4(SI), Y8
+	VPMADDWD     Y8, Y6, Y9
+	VPADDD       Y9, Y3, Y3
+	VPMADDWD     Y8, Y7, Y8
+	VPADDD       Y8, Y2, Y2
+	VBROADCASTSS 4(DI), Y8
+	VPMADDWD     Y8, Y6, Y9
+	VPADDD       Y9, Y5, Y5
+	VPMADDWD     Y8, Y7, Y8
+	VPADDD       Y8, Y4, Y4
+	VBROADCASTSS 4(R8), Y8
+	VPMADDWD     Y8, Y6, Y6
+	VPADDD       Y6, Y0, Y0
+	VPMADDWD     Y8, Y7, Y6
+	VPADDD       Y6, Y1, Y1
+	VMOVUPS      128(R9), Y6
+	VMOVUPS      160(R9), Y7
+	VBROADCASTSS 8(SI), Y8
+	VPMADDWD     Y8, Y6, Y9
+	VPADDD       Y9, Y3, Y3
+	VPMADDWD     Y8, Y7, Y8
+	VPADDD       Y8, Y2, Y2
+	VBROADCASTSS 8(DI), Y8
+	VPMADDWD     Y8, Y6, Y9
+	VPADDD       Y9, Y5, Y5
+	VPMADDWD     Y8, Y7, Y8
+	VPADDD       Y8, Y4, Y4
+	VBROADCASTSS 8(R8), Y8
+	VPMADDWD     Y8, Y6, Y6
+	VPADDD       Y6, Y0, Y0
+	VPMADDWD     Y8, Y7, Y6
+	VPADDD       Y6, Y1, Y1
+	VMOVUPS      192(R9), Y6
+	VMOVUPS      224(R9), Y7
+	VBROADCASTSS 12(SI), Y8
+	VPMADDWD     Y8, Y6, Y9
+	VPADDD       Y9, Y3, Y3
+	VPMADDWD     Y8, Y7, Y8
+	VPADDD       Y8, Y2, Y2
+	VBROADCASTSS 12(DI), Y8
+	VPMADDWD     Y8, Y6, Y9
+	VPADDD       Y9, Y5, Y5
+	VPMADDWD     Y8, Y7, Y8
+	VPADDD       Y8, Y4, Y4
+	VBROADCASTSS 12(R8), Y8
+	VPMADDWD     Y8, Y6, Y6
+	VPADDD       Y6, Y0, Y0
+	VPMADDWD     Y8, Y7, Y6
+	VPADDD       Y6, Y1, Y1
+	VMOVUPS      256(R9), Y6
+	VMOVUPS      288(R9), Y7
+	PREFETCHT1   64(R11)
+	VBROADCASTSS 16(SI), Y8
+	VPMADDWD     Y8, Y6, Y9
+	VPADDD       Y9, Y3, Y3
+	VPMADDWD     Y8, Y7, Y8
+	VPADDD       Y8, Y2, Y2
+	VBROADCASTSS 16(DI), Y8
+	VPMADDWD     Y8, Y6, Y9
+	VPADDD       Y9, Y5, Y5
+	VPMADDWD     Y8, Y7, Y8
+	VPADDD       Y8, Y4, Y4
+	VBROADCASTSS 16(R8), Y8
+	VPMADDWD     Y8, Y6, Y6
+	VPADDD       Y6, Y0, Y0
+	VPMADDWD     Y8, Y7, Y6
+	VPADDD       Y6, Y1, Y1
+	VMOVUPS      320(R9), Y6
+	VMOVUPS      352(R9), Y7
+	VBROADCASTSS 20(SI), Y8
+	VPMADDWD     Y8, Y6, Y9
+	VPADDD       Y9, Y3, Y3
+	VPMADDWD     Y8, Y7, Y8
+	VPADDD       Y8, Y2, Y2
+	VBROADCASTSS 20(DI), Y8
+	VPMADDWD     Y8, Y6, Y9
+	VPADDD       Y9, Y5, Y5
+	VPMADDWD     Y8, Y7, Y8
+	VPADDD       Y8, Y4, Y4
+	VBROADCASTSS 20(R8), Y8
+	VPMADDWD     Y8, Y6, Y6
+	VPADDD       Y6, Y0, Y0
+	VPMADDWD     Y8, Y7, Y6
+	VPADDD       Y6, Y1, Y1
+	VMOVUPS      384(R9), Y6
+	VMOVUPS      416(R9), Y7
+	VBROADCASTSS 24(SI), Y8
+	VPMADDWD     Y8, Y6, Y9
+	VPADDD       Y9, Y3, Y3
+	VPMADDWD     Y8, Y7, Y8
+	VPADDD       Y8, Y2, Y2
+	VBROADCASTSS 24(DI), Y8
+	VPMADDWD     Y8, Y6, Y9
+	VPADDD       Y9, Y5, Y5
+	VPMADDWD     Y8, Y7, Y8
+	VPADDD       Y8, Y4, Y4
+	VBROADCASTSS 24(R8), Y8
+	VPMADDWD     Y8, Y6, Y6
+	VPADDD       Y6, Y0, Y0
+	VPMADDWD     Y8, Y7, Y6
+	VPADDD       Y6, Y1, Y1
+	VMOVUPS      448(R9), Y6
+	VMOVUPS      480(R9), Y7
+	VBROADCASTSS 28(SI), Y8
+	VPMADDWD     Y8, Y6, Y9
+	VPADDD       Y9, Y3, Y3
+	VPMADDWD     Y8, Y7, Y8
+	VPADDD       Y8, Y2, Y2
+	VBROADCASTSS 28(DI), Y8
+	VPMADDWD     Y8, Y6, Y9
+	VPADDD       Y9, Y5, Y5
+	VPMADDWD     Y8, Y7, Y8
+	VPADDD       Y8, Y4, Y4
+	VBROADCASTSS 28(R8), Y8
+	VPMADDWD     Y8, Y6, Y6
+	VPADDD       Y6, Y0, Y0
+	VPMADDWD     Y8, Y7, Y6
+	VPADDD       Y6, Y1, Y1
+	VMOVUPS      (R10), Y6
+	VMOVUPS      32(R10), Y7
+	VBROADCASTSS 32(SI), Y8
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y8, Y3, Y3
+	VFMADD213PS  (AX), Y6, Y3
+	VMOVUPS      Y3, (AX)
+	VCVTDQ2PS    Y2, Y2
+	VMULPS       Y8, Y2, Y2
+	VFMADD213PS  32(AX), Y7, Y2
+	VMOVUPS      Y2, 32(AX)
+	LEAQ         (AX), R13
+	MOVQ         sumStride+24(FP), R14
+	LEAQ         (R13)(R14*4), R13
+	VBROADCASTSS 32(DI), Y2
+	VCVTDQ2PS    Y5, Y3
+	VMULPS       Y2, Y3, Y3
+	VFMADD213PS  (R13), Y6, Y3
+	VMOVUPS      Y3, (R13)
+	VCVTDQ2PS    Y4, Y3
+	VMULPS       Y2, Y3, Y2
+	VFMADD213PS  32(R13), Y7, Y2
+	VMOVUPS      Y2, 32(R13)
+	LEAQ         (R13)(R14*4), R13
+	VBROADCASTSS 32(R8), Y2
+	VCVTDQ2PS    Y0, Y0
+	VMULPS       Y2, Y0, Y0
+	VFMADD213PS  (R13), Y6, Y0
+	VMOVUPS      Y0, (R13)
+	VCVTDQ2PS    Y1, Y0
+	VMULPS       Y2, Y0, Y0
+	VFMADD213PS  32(R13), Y7, Y0
+	VMOVUPS      Y0, 32(R13)
+	ADDQ         $0x00000080, R11
+	ADDQ         $0x00000200, R9
+	MOVQ         scaleStride+120(FP), R13
+	LEAQ         (R10)(R13*4), R10
+	ADDQ         $0x00000024, SI
+	ADDQ         $0x00000024, DI
+	ADDQ         $0x00000024, R8
+	SUBQ         $0x00000001, R12
+	JGE          loop6
+
+done6:
+	ADDQ   $0x00000001, R12
+	IMUL3Q $0x03, DX, SI
+	ADDQ   SI, CX
+	MOVQ   sumStride+24(FP), SI
+	IMUL3Q $0x0c, SI, SI
+	ADDQ   SI, AX
+	SUBQ   $0x00000003, BX
+	JGE    loop5
+
+done5:
+	ADDQ $0x00000003, BX
+	SUBQ $0x00000002, BX
+	JL   done7
+
+loop7:
+	LEAQ (CX), SI
+	LEAQ (SI), DI
+	ADDQ DX, DI
+	MOVQ tile_base+72(FP), R8
+	MOVQ scales_base+96(FP), R9
+	MOVQ ahead+136(FP), R10
+	MOVQ blocks+128(FP), R11
+	SUBQ $0x00000001, R11
+	JL   done8
+
+loop8:
+	VMOVUPS      (R8), Y0
+	VMOVUPS      32(R8), Y1
+	PREFETCHT1   (R10)
+	VBROADCASTSS (SI), Y2
+	VPMADDWD     Y2, Y0, Y3
+	VPMADDWD     Y2, Y1, Y2
+	VBROADCASTSS (DI), Y4
+	VPMADDWD     Y4, Y0, Y0
+	VPMADDWD     Y4, Y1, Y1
+	VMOVUPS      64(R8), Y4
+	VMOVUPS      96(R8), Y5
+	VBROADCASTSS 4(SI), Y6
+	VPMADDWD     Y6, Y4, Y7
+	VPADDD       Y7, Y3, Y3
+	VPMADDWD     Y6, Y5, Y6
+	VPADDD       Y6, Y2, Y2
+	VBROADCASTSS 4(DI), Y6
+	VPMADDWD     Y6, Y4, Y4
+	VPADDD       Y4, Y0, Y0
+	VPMADDWD     Y6, Y5, Y4
+	VPADDD       Y4, Y1, Y1
+	VMOVUPS      128(R8), Y4
+	VMOVUPS      160(R8), Y5
+	VBROADCASTSS 8(SI), Y6
+	VPMADDWD     Y6, Y4, Y7
+	VPADDD       Y7, Y3, Y3
+	VPMADDWD     Y6, Y5, Y6
+	VPADDD       Y6, Y2, Y2
+	VBROADCASTSS 8(DI), Y6
+	VPMADDWD     Y6, Y4, Y4
+	VPADDD       Y4, Y0, Y0
+	VPMADDWD     Y6, Y5, Y4
+	VPADDD       Y4, Y1, Y1
+	VMOVUPS      192(R8), Y4
+	VMOVUPS      224(R8), Y5
+	VBROADCASTSS 12(SI), Y6
+	VPMADDWD     Y6, Y4, Y7
+	VPADDD       Y7, Y3, Y3
+	VPMADDWD     Y6, Y5, Y6
+	VPADDD       Y6, Y2, Y2
+	VBROADCASTSS 12(DI), Y6
+	VPMADDWD     Y6, Y4, Y4
+	VPADDD       Y4, Y0, Y0
+	VPMADDWD     Y6, Y5, Y4
+	VPADDD       Y4, Y1, Y1
+	VMOVUPS      256(R8), Y4
+	VMOVUPS      288(R8), Y5
+	PREFETCHT1   64(R10)
+	VBROADCASTSS 16(SI), Y6
+	VPMADDWD     Y6, Y4, Y7
+	VPADDD       Y7, Y3, Y3
+	VPMADDWD     Y6, Y5, Y6
+	VPADDD       Y6, Y2, Y2
+	VBROADCASTSS 16(DI), Y6
+	VPMADDWD     Y6, Y4, Y4
+	VPADDD       Y4, Y0, Y0
+	VPMADDWD     Y6, Y5, Y4
+	VPADDD       Y4, Y1, Y1
+	VMOVUPS      320(R8), Y4
+	VMOVUPS      352(R8), Y5
+	VBROADCASTSS 20(SI), Y6
+	VPMADDWD     Y6, Y4, Y7
+	VPADDD       Y7, Y3, Y3
+	VPMADDWD     Y6, Y5, Y6
+	VPADDD       Y6, Y2, Y2
+	VBROADCASTSS 20(DI), Y6
+	VPMADDWD     Y6, Y4, Y4
+	VPADDD       Y4, Y0, Y0
+	VPMADDWD     Y6, Y5, Y4
+	VPADDD       Y4, Y1, Y1
+	VMOVUPS      384(R8), Y4
+	VMOVUPS      416(R8), Y5
+	VBROADCASTSS 24(SI), Y6
+	VPMADDWD     Y6, Y4, Y7
+	VPADDD       Y7, Y3, Y3
+	VPMADDWD     Y6, Y5, Y6
+	VPADDD       Y6, Y2, Y2
+	VBROADCASTSS 24(DI), Y6
+	VPMADDWD     Y6, Y4, Y4
+	VPADDD       Y4, Y0, Y0
+	VPMADDWD     Y6, Y5, Y4
+	VPADDD       Y4, Y1, Y1
+	VMOVUPS      448(R8), Y4
+	VMOVUPS      480(R8), Y5
+	VBROADCASTSS 28(SI), Y6
+	VPMADDWD     Y6, Y4, Y7
+	VPADDD       Y7, Y3, Y3
+	VPMADDWD     Y6, Y5, Y6
+	VPADDD       Y6, Y2, Y2
+	VBROADCASTSS 28(DI), Y6
+	VPMADDWD     Y6, Y4, Y4
+	VPADDD       Y4, Y0, Y0
+	VPMADDWD     Y6, Y5, Y4
+	VPADDD       Y4, Y1, Y1
+	VMOVUPS      (R9), Y4
+	VMOVUPS      32(R9), Y5
+	VBROADCASTSS 32(SI), Y6
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y6, Y3, Y3
+	VFMADD213PS  (AX), Y4, Y3
+	VMOVUPS      Y3, (AX)
+	VCVTDQ2PS    Y2, Y2
+	VMULPS       Y6, Y2, Y2
+	VFMADD213PS  32(AX), Y5, Y2
+	VMOVUPS      Y2, 32(AX)
+	LEAQ         (AX), R12
+	MOVQ         sumStride+24(FP), R13
+	LEAQ         (R12)(R13*4), R12
+	VBROADCASTSS 32(DI), Y2
+	VCVTDQ2PS    Y0, Y0
+	VMULPS       Y2, Y0, Y0
+	VFMADD213PS  (R12), Y4, Y0
+	VMOVUPS      Y0, (R12)
+	VCVTDQ2PS    Y1, Y0
+	VMULPS       Y2, Y0, Y0
+	VFMADD213PS  32(R12), Y5, Y0
+	VMOVUPS      Y0, 32(R12)
+	ADDQ         $0x00000080, R10
+	ADDQ         $0x00000200, R8
+	MOVQ         scaleStride+120(FP), R12
+	LEAQ         (R9)(R12*4), R9
+	ADDQ         $0x00000024, SI
+	ADDQ         $0x00000024, DI
+	SUBQ         $0x00000001, R11
+	JGE          loop8
+
+done8:
+	ADDQ   $0x00000001, R11
+	IMUL3Q $0x02, DX, SI
+	ADDQ   SI, CX
+	MOVQ   sumStride+24(FP), SI
+	IMUL3Q $0x08, SI, SI
+	ADDQ   SI, AX
+	SUBQ   $0x00000002, BX
+	JGE    loop7
+
+done7:
+	ADDQ $0x00000002, BX
+	SUBQ $0x00000001, BX
+	JL   done9
+
+loop9:
+	LEAQ (CX), SI
+	MOVQ tile_base+72(FP), DI
+	MOVQ scales_base+96(FP), R8
+	MOVQ ahead+136(FP), R9
+	MOVQ blocks+128(FP), R10
+	SUBQ $0x00000001, R10
+	JL   done10
+
+loop10:
+	VMOVUPS      (DI), Y0
+	VMOVUPS      32(DI), Y1
+	PREFETCHT1   (R9)
+	VBROADCASTSS (SI), Y2
+	VPMADDWD     Y2, Y0, Y0
+	VPMADDWD     Y2, Y1, Y1
+	VMOVUPS      64(DI), Y2
+	VMOVUPS      96(DI), Y3
+	VBROADCASTSS 4(SI), Y4
+	VPMADDWD     Y4, Y2, Y2
+	VPADDD       Y2, Y0, Y0
+	VPMADDWD     Y4, Y3, Y2
+	VPADDD       Y2, Y1, Y1
+	VMOVUPS      128(DI), Y2
+	VMOVUPS      160(DI), Y3
+	VBROADCASTSS 8(SI), Y4
+	VPMADDWD     Y4, Y2, Y2
+	VPADDD       Y2, Y0, Y0
+	VPMADDWD     Y4, Y3, Y2
+	VPADDD       Y2, Y1, Y1
+	VMOVUPS      192(DI), Y2
+	VMOVUPS      224(DI), Y3
+	VBROADCASTSS 12(SI), Y4
+	VPMADDWD     Y4, Y2, Y2
+	VPADDD       Y2, Y0, Y0
+	VPMADDWD     Y4, Y3, Y2
+	VPADDD       Y2, Y1, Y1
+	VMOVUPS      256(DI), Y2
+	VMOVUPS      288(DI), Y3
+	PREFETCHT1   64(R9)
+	VBROADCASTSS 16(SI), Y4
+	VPMADDWD     Y4, Y2, Y2
+	VPADDD       Y2, Y0, Y0
+	VPMADDWD     Y4, Y3, Y2
+	VPADDD       Y2, Y1, Y1
+	VMOVUPS      320(DI), Y2
+	VMOVUPS      352(DI), Y3
+	VBROADCASTSS 20(SI), Y4
+	VPMADDWD     Y4, Y2, Y2
+	VPADDD       Y2, Y0, Y0
+	VPMADDWD     Y4, Y3, Y2
+	VPADDD       Y2, Y1, Y1
+	VMOVUPS      384(DI), Y2
+	VMOVUPS      416(DI), Y3
+	VBROADCASTSS 24(SI), Y4
+	VPMADDWD     Y4, Y2, Y2
+	VPADDD       Y2, Y0, Y0
+	VPMADDWD     Y4, Y3, Y2
+	VPADDD       Y2, Y1, Y1
+	VMOVUPS      448(DI), Y2
+	VMOVUPS      480(DI), Y3
+	VBROADCASTSS 28(SI), Y4
+	VPMADDWD     Y4, Y2, Y2
+	VPADDD       Y2, Y0, Y0
+	VPMADDWD     Y4, Y3, Y2
+	VPADDD       Y2, Y1, Y1
+	VMOVUPS      (R8), Y2
+	VMOVUPS      32(R8), Y3
+	VBROADCASTSS 32(SI), Y4
+	VCVTDQ2PS    Y0, Y0
+	VMULPS       Y4, Y0, Y0
+	VFMADD213PS  (AX), Y2, Y0
+	VMOVUPS      Y0, (AX)
+	VCVTDQ2PS    Y1, Y0
+	VMULPS       Y4, Y0, Y0
+	VFMADD213PS  32(AX), Y3, Y0
+	VMOVUPS      Y0, 32(AX)
+	ADDQ         $0x00000080, R9
+	ADDQ         $0x00000200, DI
+	MOVQ         scaleStride+120(FP), R11
+	LEAQ         (R8)(R11*4), R8
+	ADDQ         $0x00000024, SI
+	SUBQ         $0x00000001, R10
+	JGE          loop10
+
+done10:
+	ADDQ   $0x00000001, R10
+	IMUL3Q $0x01, DX, SI
+	ADDQ   SI, CX
+	MOVQ   sumStride+24(FP), SI
+	IMUL3Q $0x04, SI, SI
+	ADDQ   SI, AX
+	SUBQ   $0x00000001, BX
+	JGE    loop9
+
+done9:
 	ADDQ $0x00000001, BX
 	VZEROUPPER
 	RET

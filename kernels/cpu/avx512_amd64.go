@@ -6,7 +6,7 @@ package cpu
 func prefetchAVX512(ahead uintptr, bytes int)
 
 //go:noescape
-func orderPairsAVX512(dst []byte, dstStride int, src []byte, pieces int)
+func orderPairsAVX512(dst []byte, src []byte, pieces int)
 
 //go:noescape
 func decodePairsMXAVX512(sheets []byte, tables []uint16, scales []byte, scaleStride int, codes []byte, rowStride int, pieceStride int, pieces int, ahead uintptr)
@@ -18,7 +18,7 @@ func decodePairsNVAVX512(sheets []byte, tables []uint16, scales []byte, scaleStr
 func decodePairsShuffledAVX512(sheets []byte, tables []uint16, scales []byte, scaleStride int, codes []byte, rowStride int, pieceStride int, pieces int, ahead uintptr)
 
 //go:noescape
-func awqDecodePairsAVX512(sheets []byte, columnBytes int, codes []byte, codeStride int, zeros []byte, ahead int, scales []float32, pieces int)
+func awqDecodePairsAVX512(sheets []byte, codes []byte, codeStride int, scales []float32, offsets []float32, pieces int, ahead uintptr, chunk int, chunks int)
 
 //go:noescape
 func takeTilesAVX512(saved []byte)
@@ -27,10 +27,13 @@ func takeTilesAVX512(saved []byte)
 func releaseTilesAVX512(saved []byte)
 
 //go:noescape
-func tileProductAVX512(sums []float32, sumStride int, a []byte, aStride int, aCount int, b []byte, bStride int, bCount int, pieces int, ahead uintptr)
+func tileProductAVX512(sums []float32, sumStride int, a []byte, aStride int, b []byte, bStride int, bCount int, pieces int, ahead uintptr)
 
 //go:noescape
-func pairProductAVX512(sums []float32, sumStride int, a []byte, aStride int, aCount int, b []byte, bStride int, bCount int, pieces int, ahead uintptr)
+func pairProductAVX512(sums []float32, sumStride int, a []byte, aStride int, b []byte, bStride int, bCount int, pieces int, ahead uintptr)
+
+//go:noescape
+func awqLookUpAVX512(sums []float32, x []float32, codes []byte, codeStride int, scales []float32, offsets []float32, rounder float32, ahead uintptr, chunks int)
 
 func vendor() uint32
 
@@ -71,7 +74,16 @@ func scalesE4M3AVX512(dst []float32, src []byte, blocks int, skip uint32, ahead 
 func decodeBytesAVX512(tile []byte, codes []byte, rowStride int, pieceStride int, pieces int, ahead uintptr)
 
 //go:noescape
+func decodeInt16AVX512(tile []byte, codes []byte, rowStride int, pieceStride int, pieces int, ahead uintptr)
+
+//go:noescape
 func floatTiledAVX512(sums []float32, sumStride int, x []byte, xStride int, rows int, tile []float32, scales []float32, run int, runs int)
+
+//go:noescape
+func addCodeStraysAVX512(sums []float32, words []uint32, scales []float32, strays []byte, count int)
+
+//go:noescape
+func addInt16StraysAVX512(sums []float32, sumStride int, tile []byte, scales []float32, strays []byte, count int)
 
 //go:noescape
 func awqExpandAVX512(dst []float32, codes []byte, zeros []float32, scales []float32, count int)
@@ -87,6 +99,9 @@ func awqIntDirectAVX512(sums []float32, x []byte, codes []byte, codeStride int, 
 
 //go:noescape
 func awqDecodeBytesAVX512(tile []byte, panelBytes int, codes []byte, codeStride int, zeros []byte, ahead int, depth int)
+
+//go:noescape
+func awqDecodeInt16AVX512(tile []byte, panelBytes int, powers []float32, codes []byte, codeStride int, zeros []byte, ahead int, scales []float32, depth int)
 
 //go:noescape
 func tryGridsAVX512(levels []float32, errors []float32, grids []float32, weights []float32, importance []float32, feedback []float32, mask uint32, rounder float32)
@@ -113,7 +128,13 @@ func intDirectMXAVX512(sums []float32, sumStride int, x []byte, xStride int, row
 func floatDirectMXAVX512(sums []float32, sumStride int, x []byte, xStride int, rows int, scales []float32, codes []byte, rowStride int, pieceStride int, pieces int, ahead uintptr)
 
 //go:noescape
+func digitDirectMXAVX512(sums []float32, words []uint32, x []byte, xStride int, digits int, scales []float32, codes []byte, rowStride int, pieceStride int, pieces int, ahead uintptr)
+
+//go:noescape
 func intTiledMXAVX512(sums []float32, sumStride int, x []byte, xStride int, rows int, tile []byte, scales []float32, scaleStride int, blocks int, ahead uintptr)
+
+//go:noescape
+func int16TiledMXAVX512(sums []float32, sumStride int, x []byte, xStride int, rows int, tile []byte, scales []float32, scaleStride int, blocks int, ahead uintptr)
 
 //go:noescape
 func maximaNVAVX512(dst []uint32, values []float32, blocks int)
@@ -137,4 +158,10 @@ func intDirectNVAVX512(sums []float32, sumStride int, x []byte, xStride int, row
 func floatDirectNVAVX512(sums []float32, sumStride int, x []byte, xStride int, rows int, scales []float32, codes []byte, rowStride int, pieceStride int, pieces int, ahead uintptr)
 
 //go:noescape
+func digitDirectNVAVX512(sums []float32, words []uint32, x []byte, xStride int, digits int, scales []float32, codes []byte, rowStride int, pieceStride int, pieces int, ahead uintptr)
+
+//go:noescape
 func intTiledNVAVX512(sums []float32, sumStride int, x []byte, xStride int, rows int, tile []byte, scales []float32, scaleStride int, blocks int, ahead uintptr)
+
+//go:noescape
+func int16TiledNVAVX512(sums []float32, sumStride int, x []byte, xStride int, rows int, tile []byte, scales []float32, scaleStride int, blocks int, ahead uintptr)

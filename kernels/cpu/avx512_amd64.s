@@ -21,13 +21,13 @@ done1:
 	VZEROUPPER
 	RET
 
-// func orderPairsAVX512(dst []byte, dstStride int, src []byte, pieces int)
+// func orderPairsAVX512(dst []byte, src []byte, pieces int)
 // Requires: AVX, AVX512BW, AVX512F
-TEXT ·orderPairsAVX512(SB), NOSPLIT, $0-64
+TEXT ·orderPairsAVX512(SB), NOSPLIT, $0-56
 	MOVQ    dst_base+0(FP), AX
-	MOVQ    src_base+32(FP), CX
+	MOVQ    src_base+24(FP), CX
 	VMOVUPS constant0<>+0(SB), Z0
-	MOVQ    pieces+56(FP), DX
+	MOVQ    pieces+48(FP), DX
 	SUBQ    $0x00000001, DX
 	JL      done1
 
@@ -35,7 +35,7 @@ loop1:
 	VPERMW  (CX), Z0, Z1
 	VMOVUPS Z1, (AX)
 	ADDQ    $0x00000040, CX
-	ADDQ    dstStride+24(FP), AX
+	ADDQ    $0x00000040, AX
 	SUBQ    $0x00000001, DX
 	JGE     loop1
 
@@ -1371,226 +1371,377 @@ done1:
 	VZEROUPPER
 	RET
 
-// func awqDecodePairsAVX512(sheets []byte, columnBytes int, codes []byte, codeStride int, zeros []byte, ahead int, scales []float32, pieces int)
-// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, MMX+
-TEXT ·awqDecodePairsAVX512(SB), $576-128
-	MOVQ    sheets_base+0(FP), AX
-	MOVQ    columnBytes+24(FP), CX
-	LEAQ    (AX), AX
-	LEAQ    (AX)(CX*2), DX
-	ADDQ    CX, DX
-	LEAQ    (DX)(CX*2), BX
-	ADDQ    CX, BX
-	LEAQ    63(SP), SI
-	ANDQ    $-64, SI
-	MOVQ    codes_base+32(FP), DI
-	MOVQ    codeStride+56(FP), R8
-	MOVQ    ahead+88(FP), R9
-	VMOVUPS constant2<>+0(SB), Z0
-	MOVQ    $0x3333333333333333, R10
-	KMOVQ   R10, K1
-	VMOVUPS constant3<>+0(SB), Z1
-	MOVQ    zeros_base+64(FP), R10
-	MOVQ    scales_base+96(FP), R11
-	VMOVUPS (R11), Z2
-	VMOVUPS 64(R11), Z3
-	VMOVUPS 128(R11), Z4
-	VMOVUPS 192(R11), Z5
-	VMOVUPS 256(R11), Z6
-	VMOVUPS 320(R11), Z7
-	VMOVUPS 384(R11), Z8
-	VMOVUPS 448(R11), Z9
-	VMOVUPS (R10), Z10
-	VPSLLD  $0x0b, Z10, Z10
-	VORPS   constant4<>+0(SB), Z10, Z10
-	VANDPS  constant5<>+0(SB), Z10, Z11
-	VMULPS  (R11), Z11, Z11
-	VMOVUPS Z11, (SI)
-	VANDPS  constant6<>+0(SB), Z10, Z11
-	VMULPS  128(R11), Z11, Z11
-	VMOVUPS Z11, 128(SI)
-	VANDPS  constant7<>+0(SB), Z10, Z10
-	VMULPS  256(R11), Z10, Z10
-	VMOVUPS Z10, 256(SI)
-	VMOVUPS (R10), Z10
-	VPSRLD  $0x01, Z10, Z10
-	VORPS   constant4<>+0(SB), Z10, Z10
-	VANDPS  constant5<>+0(SB), Z10, Z11
-	VMULPS  384(R11), Z11, Z11
-	VMOVUPS Z11, 384(SI)
-	VANDPS  constant6<>+0(SB), Z10, Z11
-	VMULPS  64(R11), Z11, Z11
-	VMOVUPS Z11, 64(SI)
-	VANDPS  constant7<>+0(SB), Z10, Z10
-	VMULPS  192(R11), Z10, Z10
-	VMOVUPS Z10, 192(SI)
-	VMOVUPS (R10), Z10
-	VPSRLD  $0x0d, Z10, Z10
-	VORPS   constant4<>+0(SB), Z10, Z10
-	VANDPS  constant5<>+0(SB), Z10, Z11
-	VMULPS  320(R11), Z11, Z11
-	VMOVUPS Z11, 320(SI)
-	VANDPS  constant6<>+0(SB), Z10, Z10
-	VMULPS  448(R11), Z10, Z10
-	VMOVUPS Z10, 448(SI)
-	MOVQ    pieces+120(FP), R10
-	SUBQ    $0x00000001, R10
-	JL      done1
+// func awqDecodePairsAVX512(sheets []byte, codes []byte, codeStride int, scales []float32, offsets []float32, pieces int, ahead uintptr, chunk int, chunks int)
+// Requires: AVX, AVX512BW, AVX512F, MMX+
+TEXT ·awqDecodePairsAVX512(SB), NOSPLIT, $0-136
+	MOVQ codes_base+24(FP), AX
+	MOVQ sheets_base+0(FP), CX
+	MOVQ codeStride+48(FP), DX
+	MOVQ pieces+104(FP), BX
+	SUBQ $0x00000001, BX
+	JL   done1
 
 loop1:
-	MOVQ $0x00000004, R11
-	SUBQ $0x00000001, R11
-	JL   done2
+	IMUL3Q          $0x00, DX, SI
+	IMUL3Q          $0x01, DX, DI
+	VBROADCASTI64X4 (AX)(SI*1), Z0
+	VINSERTI64X4    $0x01, (AX)(DI*1), Z0, Z0
+	VBROADCASTI64X4 32(AX)(SI*1), Z1
+	VINSERTI64X4    $0x01, 32(AX)(DI*1), Z1, Z1
+	IMUL3Q          $0x08, DX, SI
+	IMUL3Q          $0x09, DX, DI
+	VBROADCASTI64X4 (AX)(SI*1), Z2
+	VINSERTI64X4    $0x01, (AX)(DI*1), Z2, Z2
+	VBROADCASTI64X4 32(AX)(SI*1), Z3
+	VINSERTI64X4    $0x01, 32(AX)(DI*1), Z3, Z3
+	IMUL3Q          $0x10, DX, SI
+	IMUL3Q          $0x11, DX, DI
+	VBROADCASTI64X4 (AX)(SI*1), Z4
+	VINSERTI64X4    $0x01, (AX)(DI*1), Z4, Z4
+	VBROADCASTI64X4 32(AX)(SI*1), Z5
+	VINSERTI64X4    $0x01, 32(AX)(DI*1), Z5, Z5
+	IMUL3Q          $0x18, DX, SI
+	IMUL3Q          $0x19, DX, DI
+	VBROADCASTI64X4 (AX)(SI*1), Z6
+	VINSERTI64X4    $0x01, (AX)(DI*1), Z6, Z6
+	VBROADCASTI64X4 32(AX)(SI*1), Z7
+	VINSERTI64X4    $0x01, 32(AX)(DI*1), Z7, Z7
+	VPUNPCKLDQ      Z2, Z0, Z8
+	VPUNPCKLDQ      Z6, Z4, Z9
+	VPUNPCKLQDQ     Z9, Z8, Z10
+	VPUNPCKHQDQ     Z9, Z8, Z8
+	VPUNPCKHDQ      Z2, Z0, Z0
+	VPUNPCKHDQ      Z6, Z4, Z2
+	VPUNPCKLQDQ     Z2, Z0, Z4
+	VPUNPCKHQDQ     Z2, Z0, Z0
+	VPUNPCKLDQ      Z3, Z1, Z2
+	VPUNPCKLDQ      Z7, Z5, Z6
+	VPUNPCKLQDQ     Z6, Z2, Z9
+	VPUNPCKHQDQ     Z6, Z2, Z2
+	VPUNPCKHDQ      Z3, Z1, Z1
+	VPUNPCKHDQ      Z7, Z5, Z3
+	VPUNPCKLQDQ     Z3, Z1, Z5
+	VPUNPCKHQDQ     Z3, Z1, Z1
+	IMUL3Q          $0x02, DX, SI
+	IMUL3Q          $0x03, DX, DI
+	VBROADCASTI64X4 (AX)(SI*1), Z3
+	VINSERTI64X4    $0x01, (AX)(DI*1), Z3, Z3
+	VBROADCASTI64X4 32(AX)(SI*1), Z6
+	VINSERTI64X4    $0x01, 32(AX)(DI*1), Z6, Z6
+	IMUL3Q          $0x0a, DX, SI
+	IMUL3Q          $0x0b, DX, DI
+	VBROADCASTI64X4 (AX)(SI*1), Z7
+	VINSERTI64X4    $0x01, (AX)(DI*1), Z7, Z7
+	VBROADCASTI64X4 32(AX)(SI*1), Z11
+	VINSERTI64X4    $0x01, 32(AX)(DI*1), Z11, Z11
+	IMUL3Q          $0x12, DX, SI
+	IMUL3Q          $0x13, DX, DI
+	VBROADCASTI64X4 (AX)(SI*1), Z12
+	VINSERTI64X4    $0x01, (AX)(DI*1), Z12, Z12
+	VBROADCASTI64X4 32(AX)(SI*1), Z13
+	VINSERTI64X4    $0x01, 32(AX)(DI*1), Z13, Z13
+	IMUL3Q          $0x1a, DX, SI
+	IMUL3Q          $0x1b, DX, DI
+	VBROADCASTI64X4 (AX)(SI*1), Z14
+	VINSERTI64X4    $0x01, (AX)(DI*1), Z14, Z14
+	VBROADCASTI64X4 32(AX)(SI*1), Z15
+	VINSERTI64X4    $0x01, 32(AX)(DI*1), Z15, Z15
+	VPUNPCKLDQ      Z7, Z3, Z16
+	VPUNPCKLDQ      Z14, Z12, Z17
+	VPUNPCKLQDQ     Z17, Z16, Z18
+	VPUNPCKHQDQ     Z17, Z16, Z16
+	VPUNPCKHDQ      Z7, Z3, Z3
+	VPUNPCKHDQ      Z14, Z12, Z7
+	VPUNPCKLQDQ     Z7, Z3, Z12
+	VPUNPCKHQDQ     Z7, Z3, Z3
+	VPUNPCKLDQ      Z11, Z6, Z7
+	VPUNPCKLDQ      Z15, Z13, Z14
+	VPUNPCKLQDQ     Z14, Z7, Z17
+	VPUNPCKHQDQ     Z14, Z7, Z7
+	VPUNPCKHDQ      Z11, Z6, Z6
+	VPUNPCKHDQ      Z15, Z13, Z11
+	VPUNPCKLQDQ     Z11, Z6, Z13
+	VPUNPCKHQDQ     Z11, Z6, Z6
+	VSHUFI64X2      $0x88, Z18, Z10, Z11
+	VSHUFI64X2      $0x88, Z16, Z8, Z14
+	VSHUFI64X2      $0x88, Z12, Z4, Z15
+	VSHUFI64X2      $0x88, Z3, Z0, Z19
+	VSHUFI64X2      $0xdd, Z18, Z10, Z10
+	VSHUFI64X2      $0xdd, Z16, Z8, Z8
+	VSHUFI64X2      $0xdd, Z12, Z4, Z4
+	VSHUFI64X2      $0xdd, Z3, Z0, Z0
+	VSHUFI64X2      $0x88, Z17, Z9, Z3
+	VSHUFI64X2      $0x88, Z7, Z2, Z12
+	VSHUFI64X2      $0x88, Z13, Z5, Z16
+	VSHUFI64X2      $0x88, Z6, Z1, Z18
+	VSHUFI64X2      $0xdd, Z17, Z9, Z9
+	VSHUFI64X2      $0xdd, Z7, Z2, Z2
+	VSHUFI64X2      $0xdd, Z13, Z5, Z5
+	VSHUFI64X2      $0xdd, Z6, Z1, Z1
+	VMOVUPS         Z11, (CX)
+	VMOVUPS         Z14, 512(CX)
+	VMOVUPS         Z15, 4160(CX)
+	VMOVUPS         Z19, 4672(CX)
+	VMOVUPS         Z10, 8320(CX)
+	VMOVUPS         Z8, 8832(CX)
+	VMOVUPS         Z4, 12480(CX)
+	VMOVUPS         Z0, 12992(CX)
+	VMOVUPS         Z3, 16640(CX)
+	VMOVUPS         Z12, 17152(CX)
+	VMOVUPS         Z16, 20800(CX)
+	VMOVUPS         Z18, 21312(CX)
+	VMOVUPS         Z9, 24960(CX)
+	VMOVUPS         Z2, 25472(CX)
+	VMOVUPS         Z5, 29120(CX)
+	VMOVUPS         Z1, 29632(CX)
+	IMUL3Q          $0x04, DX, SI
+	IMUL3Q          $0x05, DX, DI
+	VBROADCASTI64X4 (AX)(SI*1), Z0
+	VINSERTI64X4    $0x01, (AX)(DI*1), Z0, Z0
+	VBROADCASTI64X4 32(AX)(SI*1), Z1
+	VINSERTI64X4    $0x01, 32(AX)(DI*1), Z1, Z1
+	IMUL3Q          $0x0c, DX, SI
+	IMUL3Q          $0x0d, DX, DI
+	VBROADCASTI64X4 (AX)(SI*1), Z2
+	VINSERTI64X4    $0x01, (AX)(DI*1), Z2, Z2
+	VBROADCASTI64X4 32(AX)(SI*1), Z3
+	VINSERTI64X4    $0x01, 32(AX)(DI*1), Z3, Z3
+	IMUL3Q          $0x14, DX, SI
+	IMUL3Q          $0x15, DX, DI
+	VBROADCASTI64X4 (AX)(SI*1), Z4
+	VINSERTI64X4    $0x01, (AX)(DI*1), Z4, Z4
+	VBROADCASTI64X4 32(AX)(SI*1), Z5
+	VINSERTI64X4    $0x01, 32(AX)(DI*1), Z5, Z5
+	IMUL3Q          $0x1c, DX, SI
+	IMUL3Q          $0x1d, DX, DI
+	VBROADCASTI64X4 (AX)(SI*1), Z6
+	VINSERTI64X4    $0x01, (AX)(DI*1), Z6, Z6
+	VBROADCASTI64X4 32(AX)(SI*1), Z7
+	VINSERTI64X4    $0x01, 32(AX)(DI*1), Z7, Z7
+	VPUNPCKLDQ      Z2, Z0, Z8
+	VPUNPCKLDQ      Z6, Z4, Z9
+	VPUNPCKLQDQ     Z9, Z8, Z10
+	VPUNPCKHQDQ     Z9, Z8, Z8
+	VPUNPCKHDQ      Z2, Z0, Z0
+	VPUNPCKHDQ      Z6, Z4, Z2
+	VPUNPCKLQDQ     Z2, Z0, Z4
+	VPUNPCKHQDQ     Z2, Z0, Z0
+	VPUNPCKLDQ      Z3, Z1, Z2
+	VPUNPCKLDQ      Z7, Z5, Z6
+	VPUNPCKLQDQ     Z6, Z2, Z9
+	VPUNPCKHQDQ     Z6, Z2, Z2
+	VPUNPCKHDQ      Z3, Z1, Z1
+	VPUNPCKHDQ      Z7, Z5, Z3
+	VPUNPCKLQDQ     Z3, Z1, Z5
+	VPUNPCKHQDQ     Z3, Z1, Z1
+	IMUL3Q          $0x06, DX, SI
+	IMUL3Q          $0x07, DX, DI
+	VBROADCASTI64X4 (AX)(SI*1), Z3
+	VINSERTI64X4    $0x01, (AX)(DI*1), Z3, Z3
+	VBROADCASTI64X4 32(AX)(SI*1), Z6
+	VINSERTI64X4    $0x01, 32(AX)(DI*1), Z6, Z6
+	IMUL3Q          $0x0e, DX, SI
+	IMUL3Q          $0x0f, DX, DI
+	VBROADCASTI64X4 (AX)(SI*1), Z7
+	VINSERTI64X4    $0x01, (AX)(DI*1), Z7, Z7
+	VBROADCASTI64X4 32(AX)(SI*1), Z11
+	VINSERTI64X4    $0x01, 32(AX)(DI*1), Z11, Z11
+	IMUL3Q          $0x16, DX, SI
+	IMUL3Q          $0x17, DX, DI
+	VBROADCASTI64X4 (AX)(SI*1), Z12
+	VINSERTI64X4    $0x01, (AX)(DI*1), Z12, Z12
+	VBROADCASTI64X4 32(AX)(SI*1), Z13
+	VINSERTI64X4    $0x01, 32(AX)(DI*1), Z13, Z13
+	IMUL3Q          $0x1e, DX, SI
+	IMUL3Q          $0x1f, DX, DI
+	VBROADCASTI64X4 (AX)(SI*1), Z14
+	VINSERTI64X4    $0x01, (AX)(DI*1), Z14, Z14
+	VBROADCASTI64X4 32(AX)(SI*1), Z15
+	VINSERTI64X4    $0x01, 32(AX)(DI*1), Z15, Z15
+	VPUNPCKLDQ      Z7, Z3, Z16
+	VPUNPCKLDQ      Z14, Z12, Z17
+	VPUNPCKLQDQ     Z17, Z16, Z18
+	VPUNPCKHQDQ     Z17, Z16, Z16
+	VPUNPCKHDQ      Z7, Z3, Z3
+	VPUNPCKHDQ      Z14, Z12, Z7
+	VPUNPCKLQDQ     Z7, Z3, Z12
+	VPUNPCKHQDQ     Z7, Z3, Z3
+	VPUNPCKLDQ      Z11, Z6, Z7
+	VPUNPCKLDQ      Z15, Z13, Z14
+	VPUNPCKLQDQ     Z14, Z7, Z17
+	VPUNPCKHQDQ     Z14, Z7, Z7
+	VPUNPCKHDQ      Z11, Z6, Z6
+	VPUNPCKHDQ      Z15, Z13, Z11
+	VPUNPCKLQDQ     Z11, Z6, Z13
+	VPUNPCKHQDQ     Z11, Z6, Z6
+	VSHUFI64X2      $0x88, Z18, Z10, Z11
+	VSHUFI64X2      $0x88, Z16, Z8, Z14
+	VSHUFI64X2      $0x88, Z12, Z4, Z15
+	VSHUFI64X2      $0x88, Z3, Z0, Z19
+	VSHUFI64X2      $0xdd, Z18, Z10, Z10
+	VSHUFI64X2      $0xdd, Z16, Z8, Z8
+	VSHUFI64X2      $0xdd, Z12, Z4, Z4
+	VSHUFI64X2      $0xdd, Z3, Z0, Z0
+	VSHUFI64X2      $0x88, Z17, Z9, Z3
+	VSHUFI64X2      $0x88, Z7, Z2, Z12
+	VSHUFI64X2      $0x88, Z13, Z5, Z16
+	VSHUFI64X2      $0x88, Z6, Z1, Z18
+	VSHUFI64X2      $0xdd, Z17, Z9, Z9
+	VSHUFI64X2      $0xdd, Z7, Z2, Z2
+	VSHUFI64X2      $0xdd, Z13, Z5, Z5
+	VSHUFI64X2      $0xdd, Z6, Z1, Z1
+	VMOVUPS         Z11, 64(CX)
+	VMOVUPS         Z14, 576(CX)
+	VMOVUPS         Z15, 4224(CX)
+	VMOVUPS         Z19, 4736(CX)
+	VMOVUPS         Z10, 8384(CX)
+	VMOVUPS         Z8, 8896(CX)
+	VMOVUPS         Z4, 12544(CX)
+	VMOVUPS         Z0, 13056(CX)
+	VMOVUPS         Z3, 16704(CX)
+	VMOVUPS         Z12, 17216(CX)
+	VMOVUPS         Z16, 20864(CX)
+	VMOVUPS         Z18, 21376(CX)
+	VMOVUPS         Z9, 25024(CX)
+	VMOVUPS         Z2, 25536(CX)
+	VMOVUPS         Z5, 29184(CX)
+	VMOVUPS         Z1, 29696(CX)
+	ADDQ            $0x00000400, CX
+	IMUL3Q          $0x20, DX, SI
+	ADDQ            SI, AX
+	SUBQ            $0x00000001, BX
+	JGE             loop1
+
+done1:
+	ADDQ      $0x00000001, BX
+	VMOVUPS   constant2<>+0(SB), Z0
+	MOVQ      scales_base+56(FP), AX
+	MOVQ      offsets_base+80(FP), CX
+	VADDPS    constant3<>+0(SB), Z0, Z1
+	VCVTDQ2PS constant4<>+0(SB), Z2
+	VMOVUPS   constant5<>+0(SB), Z3
+	VMOVUPS   constant6<>+0(SB), Z4
+	MOVQ      $0x3333333333333333, BX
+	KMOVQ     BX, K1
+	MOVQ      $0xcccccccccccccccc, BX
+	KMOVQ     BX, K2
+	MOVQ      sheets_base+0(FP), BX
+	MOVQ      chunk+120(FP), SI
+	MOVQ      ahead+112(FP), DI
+	MOVQ      $0x00000008, R9
+	SUBQ      $0x00000001, R9
+	JL        done2
 
 loop2:
-	MOVQ $0x00000004, R12
-	SUBQ $0x00000001, R12
+	MOVQ $0x00000002, R10
+	SUBQ $0x00000001, R10
 	JL   done3
 
 loop3:
-	LEAQ         (DI)(R8*4), R13
-	PREFETCHT1   (DI)(R9*1)
-	VMOVUPS      (DI), Z10
-	VPSLLD       $0x0b, Z10, Z10
-	VORPS        constant4<>+0(SB), Z10, Z10
-	VANDPS       constant5<>+0(SB), Z10, Z11
-	VFMSUB213PS  (SI), Z2, Z11
-	VMOVUPS      Z11, Z12
-	VFMADD231PS  Z0, Z11, Z12
-	VFNMADD231PS Z0, Z11, Z12
-	VANDPS       constant6<>+0(SB), Z10, Z11
-	VFMSUB213PS  128(SI), Z4, Z11
-	VMOVUPS      Z11, Z13
-	VFMADD231PS  Z0, Z11, Z13
-	VFNMADD231PS Z0, Z11, Z13
-	VANDPS       constant7<>+0(SB), Z10, Z10
-	VFMSUB213PS  256(SI), Z6, Z10
-	VMOVUPS      Z10, Z11
-	VFMADD231PS  Z0, Z10, Z11
-	VFNMADD231PS Z0, Z10, Z11
-	VMOVUPS      (DI), Z10
-	VPSRLD       $0x01, Z10, Z10
-	VORPS        constant4<>+0(SB), Z10, Z10
-	VANDPS       constant5<>+0(SB), Z10, Z14
-	VFMSUB213PS  384(SI), Z8, Z14
-	VMOVUPS      Z14, Z15
-	VFMADD231PS  Z0, Z14, Z15
-	VFNMADD231PS Z0, Z14, Z15
-	VANDPS       constant6<>+0(SB), Z10, Z14
-	VFMSUB213PS  64(SI), Z3, Z14
-	VMOVUPS      Z14, Z16
-	VFMADD231PS  Z0, Z14, Z16
-	VFNMADD231PS Z0, Z14, Z16
-	VANDPS       constant7<>+0(SB), Z10, Z10
-	VFMSUB213PS  192(SI), Z5, Z10
-	VMOVUPS      Z10, Z14
-	VFMADD231PS  Z0, Z10, Z14
-	VFNMADD231PS Z0, Z10, Z14
-	VMOVUPS      (DI), Z10
-	VPSRLD       $0x0d, Z10, Z10
-	VORPS        constant4<>+0(SB), Z10, Z10
-	VANDPS       constant5<>+0(SB), Z10, Z17
-	VFMSUB213PS  320(SI), Z7, Z17
-	VMOVUPS      Z17, Z18
-	VFMADD231PS  Z0, Z17, Z18
-	VFNMADD231PS Z0, Z17, Z18
-	VANDPS       constant6<>+0(SB), Z10, Z10
-	VFMSUB213PS  448(SI), Z9, Z10
-	VMOVUPS      Z10, Z17
-	VFMADD231PS  Z0, Z10, Z17
-	VFNMADD231PS Z0, Z10, Z17
-	PREFETCHT1   (R13)(R9*1)
-	VMOVUPS      (R13), Z10
-	VPSLLD       $0x0b, Z10, Z10
-	VORPS        constant4<>+0(SB), Z10, Z10
-	VANDPS       constant5<>+0(SB), Z10, Z19
-	VFMSUB213PS  (SI), Z2, Z19
-	VMOVUPS      Z19, Z20
-	VFMADD231PS  Z0, Z19, Z20
-	VFNMADD231PS Z0, Z19, Z20
-	VPSHUFB      Z1, Z12, K1, Z20
-	VMOVUPS      Z20, (AX)
-	VANDPS       constant6<>+0(SB), Z10, Z12
-	VFMSUB213PS  128(SI), Z4, Z12
-	VMOVUPS      Z12, Z19
-	VFMADD231PS  Z0, Z12, Z19
-	VFNMADD231PS Z0, Z12, Z19
-	VPSHUFB      Z1, Z13, K1, Z19
-	VMOVUPS      Z19, (AX)(CX*2)
-	VANDPS       constant7<>+0(SB), Z10, Z10
-	VFMSUB213PS  256(SI), Z6, Z10
-	VMOVUPS      Z10, Z12
-	VFMADD231PS  Z0, Z10, Z12
-	VFNMADD231PS Z0, Z10, Z12
-	VPSHUFB      Z1, Z11, K1, Z12
-	VMOVUPS      Z12, (DX)(CX*1)
-	VMOVUPS      (R13), Z10
-	VPSRLD       $0x01, Z10, Z10
-	VORPS        constant4<>+0(SB), Z10, Z10
-	VANDPS       constant5<>+0(SB), Z10, Z11
-	VFMSUB213PS  384(SI), Z8, Z11
-	VMOVUPS      Z11, Z12
-	VFMADD231PS  Z0, Z11, Z12
-	VFNMADD231PS Z0, Z11, Z12
-	VPSHUFB      Z1, Z15, K1, Z12
-	VMOVUPS      Z12, (BX)
-	VANDPS       constant6<>+0(SB), Z10, Z11
-	VFMSUB213PS  64(SI), Z3, Z11
-	VMOVUPS      Z11, Z12
-	VFMADD231PS  Z0, Z11, Z12
-	VFNMADD231PS Z0, Z11, Z12
-	VPSHUFB      Z1, Z16, K1, Z12
-	VMOVUPS      Z12, (AX)(CX*1)
-	VANDPS       constant7<>+0(SB), Z10, Z10
-	VFMSUB213PS  192(SI), Z5, Z10
-	VMOVUPS      Z10, Z11
-	VFMADD231PS  Z0, Z10, Z11
-	VFNMADD231PS Z0, Z10, Z11
-	VPSHUFB      Z1, Z14, K1, Z11
-	VMOVUPS      Z11, (DX)
-	VMOVUPS      (R13), Z10
-	VPSRLD       $0x0d, Z10, Z10
-	VORPS        constant4<>+0(SB), Z10, Z10
-	VANDPS       constant5<>+0(SB), Z10, Z11
-	VFMSUB213PS  320(SI), Z7, Z11
-	VMOVUPS      Z11, Z12
-	VFMADD231PS  Z0, Z11, Z12
-	VFNMADD231PS Z0, Z11, Z12
-	VPSHUFB      Z1, Z18, K1, Z12
-	VMOVUPS      Z12, (DX)(CX*2)
-	VANDPS       constant6<>+0(SB), Z10, Z10
-	VFMSUB213PS  448(SI), Z9, Z10
-	VMOVUPS      Z10, Z11
-	VFMADD231PS  Z0, Z10, Z11
-	VFNMADD231PS Z0, Z10, Z11
-	VPSHUFB      Z1, Z17, K1, Z11
-	VMOVUPS      Z11, (BX)(CX*1)
-	ADDQ         R8, DI
-	ADDQ         $0x00000100, AX
-	ADDQ         $0x00000100, DX
-	ADDQ         $0x00000100, BX
-	SUBQ         $0x00000001, R12
-	JGE          loop3
+	VBROADCASTSS     (AX), Z5
+	VFMSUB213PS.BCST (CX), Z2, Z5
+	VMULPS           Z1, Z5, Z6
+	VFNMADD231PS     Z0, Z5, Z6
+	VPERMW           Z6, Z3, Z5
+	VBROADCASTSS     4(AX), Z6
+	VFMSUB213PS.BCST 4(CX), Z2, Z6
+	VMULPS           Z1, Z6, Z7
+	VFNMADD231PS     Z0, Z6, Z7
+	VPERMW           Z7, Z3, Z6
+	VBROADCASTSS     8(AX), Z7
+	VFMSUB213PS.BCST 8(CX), Z2, Z7
+	VMULPS           Z1, Z7, Z8
+	VFNMADD231PS     Z0, Z7, Z8
+	VPERMW           Z8, Z3, Z7
+	VBROADCASTSS     12(AX), Z8
+	VFMSUB213PS.BCST 12(CX), Z2, Z8
+	VMULPS           Z1, Z8, Z9
+	VFNMADD231PS     Z0, Z8, Z9
+	VPERMW           Z9, Z3, Z8
+	VBROADCASTSS     16(AX), Z9
+	VFMSUB213PS.BCST 16(CX), Z2, Z9
+	VMULPS           Z1, Z9, Z10
+	VFNMADD231PS     Z0, Z9, Z10
+	VPERMW           Z10, Z3, Z9
+	VBROADCASTSS     20(AX), Z10
+	VFMSUB213PS.BCST 20(CX), Z2, Z10
+	VMULPS           Z1, Z10, Z11
+	VFNMADD231PS     Z0, Z10, Z11
+	VPERMW           Z11, Z3, Z10
+	VBROADCASTSS     24(AX), Z11
+	VFMSUB213PS.BCST 24(CX), Z2, Z11
+	VMULPS           Z1, Z11, Z12
+	VFNMADD231PS     Z0, Z11, Z12
+	VPERMW           Z12, Z3, Z11
+	VBROADCASTSS     28(AX), Z12
+	VFMSUB213PS.BCST 28(CX), Z2, Z12
+	VMULPS           Z1, Z12, Z13
+	VFNMADD231PS     Z0, Z12, Z13
+	VPERMW           Z13, Z3, Z12
+	LEAQ             (BX), R11
+	MOVQ             pieces+104(FP), R12
+	SUBQ             $0x00000001, R12
+	JL               done4
+
+loop4:
+	IMUL3Q     $0x40, SI, R8
+	ADDQ       DI, R8
+	PREFETCHT1 (R8)
+	PREFETCHT1 (R8)(DX*1)
+	INCQ       SI
+	CMPQ       SI, chunks+128(FP)
+	JL         skip5
+	XORQ       SI, SI
+	LEAQ       (DI)(DX*2), DI
+
+skip5:
+	VMOVUPS (R11), Z13
+	VMOVUPS 64(R11), Z14
+	VMOVUPS Z13, Z15
+	VPSHUFB Z4, Z14, K2, Z15
+	VPSHUFB Z4, Z13, K1, Z14
+	VPERMW  Z5, Z15, Z13
+	VMOVUPS Z13, (R11)
+	VPSRLW  $0x04, Z15, Z15
+	VPERMW  Z7, Z15, Z13
+	VMOVUPS Z13, 128(R11)
+	VPSRLW  $0x04, Z15, Z15
+	VPERMW  Z9, Z15, Z13
+	VMOVUPS Z13, 256(R11)
+	VPSRLW  $0x04, Z15, Z15
+	VPERMW  Z11, Z15, Z13
+	VMOVUPS Z13, 384(R11)
+	VPERMW  Z6, Z14, Z13
+	VMOVUPS Z13, 64(R11)
+	VPSRLW  $0x04, Z14, Z14
+	VPERMW  Z8, Z14, Z13
+	VMOVUPS Z13, 192(R11)
+	VPSRLW  $0x04, Z14, Z14
+	VPERMW  Z10, Z14, Z13
+	VMOVUPS Z13, 320(R11)
+	VPSRLW  $0x04, Z14, Z14
+	VPERMW  Z12, Z14, Z13
+	VMOVUPS Z13, 448(R11)
+	ADDQ    $0x00000400, R11
+	SUBQ    $0x00000001, R12
+	JGE     loop4
+
+done4:
+	ADDQ $0x00000001, R12
+	ADDQ $0x00000200, BX
+	ADDQ $0x00000020, AX
+	ADDQ $0x00000020, CX
+	SUBQ $0x00000001, R10
+	JGE  loop3
 
 done3:
-	ADDQ $0x00000001, R12
-	LEAQ (DI)(R8*4), DI
-	ADDQ $-960, AX
-	ADDQ $-960, DX
-	ADDQ $-960, BX
-	SUBQ $0x00000001, R11
+	ADDQ $0x00000001, R10
+	ADDQ $0x00000c40, BX
+	SUBQ $0x00000001, R9
 	JGE  loop2
 
 done2:
-	ADDQ $0x00000001, R11
-	ADDQ $0x00000300, AX
-	ADDQ $0x00000300, DX
-	ADDQ $0x00000300, BX
-	SUBQ $0x00000001, R10
-	JGE  loop1
-
-done1:
-	ADDQ $0x00000001, R10
+	ADDQ $0x00000001, R9
 	VZEROUPPER
 	RET
 
@@ -1604,55 +1755,45 @@ DATA constant2<>+48(SB)/8, $0x4780000047800000
 DATA constant2<>+56(SB)/8, $0x4780000047800000
 GLOBL constant2<>(SB), RODATA|NOPTR, $64
 
-DATA constant3<>+0(SB)/8, $0x0706070603020302
-DATA constant3<>+8(SB)/8, $0x0f0e0f0e0b0a0b0a
-DATA constant3<>+16(SB)/8, $0x0706070603020302
-DATA constant3<>+24(SB)/8, $0x0f0e0f0e0b0a0b0a
-DATA constant3<>+32(SB)/8, $0x0706070603020302
-DATA constant3<>+40(SB)/8, $0x0f0e0f0e0b0a0b0a
-DATA constant3<>+48(SB)/8, $0x0706070603020302
-DATA constant3<>+56(SB)/8, $0x0f0e0f0e0b0a0b0a
+DATA constant3<>+0(SB)/8, $0x3f8000003f800000
+DATA constant3<>+8(SB)/8, $0x3f8000003f800000
+DATA constant3<>+16(SB)/8, $0x3f8000003f800000
+DATA constant3<>+24(SB)/8, $0x3f8000003f800000
+DATA constant3<>+32(SB)/8, $0x3f8000003f800000
+DATA constant3<>+40(SB)/8, $0x3f8000003f800000
+DATA constant3<>+48(SB)/8, $0x3f8000003f800000
+DATA constant3<>+56(SB)/8, $0x3f8000003f800000
 GLOBL constant3<>(SB), RODATA|NOPTR, $64
 
-DATA constant4<>+0(SB)/8, $0x7f8000007f800000
-DATA constant4<>+8(SB)/8, $0x7f8000007f800000
-DATA constant4<>+16(SB)/8, $0x7f8000007f800000
-DATA constant4<>+24(SB)/8, $0x7f8000007f800000
-DATA constant4<>+32(SB)/8, $0x7f8000007f800000
-DATA constant4<>+40(SB)/8, $0x7f8000007f800000
-DATA constant4<>+48(SB)/8, $0x7f8000007f800000
-DATA constant4<>+56(SB)/8, $0x7f8000007f800000
+DATA constant4<>+0(SB)/8, $0x0000000100000000
+DATA constant4<>+8(SB)/8, $0x0000000300000002
+DATA constant4<>+16(SB)/8, $0x0000000500000004
+DATA constant4<>+24(SB)/8, $0x0000000700000006
+DATA constant4<>+32(SB)/8, $0x0000000900000008
+DATA constant4<>+40(SB)/8, $0x0000000b0000000a
+DATA constant4<>+48(SB)/8, $0x0000000d0000000c
+DATA constant4<>+56(SB)/8, $0x0000000f0000000e
 GLOBL constant4<>(SB), RODATA|NOPTR, $64
 
-DATA constant5<>+0(SB)/8, $0x4580780045807800
-DATA constant5<>+8(SB)/8, $0x4580780045807800
-DATA constant5<>+16(SB)/8, $0x4580780045807800
-DATA constant5<>+24(SB)/8, $0x4580780045807800
-DATA constant5<>+32(SB)/8, $0x4580780045807800
-DATA constant5<>+40(SB)/8, $0x4580780045807800
-DATA constant5<>+48(SB)/8, $0x4580780045807800
-DATA constant5<>+56(SB)/8, $0x4580780045807800
+DATA constant5<>+0(SB)/8, $0x0007000500030001
+DATA constant5<>+8(SB)/8, $0x000f000d000b0009
+DATA constant5<>+16(SB)/8, $0x0017001500130011
+DATA constant5<>+24(SB)/8, $0x001f001d001b0019
+DATA constant5<>+32(SB)/8, $0x0007000500030001
+DATA constant5<>+40(SB)/8, $0x000f000d000b0009
+DATA constant5<>+48(SB)/8, $0x0017001500130011
+DATA constant5<>+56(SB)/8, $0x001f001d001b0019
 GLOBL constant5<>(SB), RODATA|NOPTR, $64
 
-DATA constant6<>+0(SB)/8, $0x4387800043878000
-DATA constant6<>+8(SB)/8, $0x4387800043878000
-DATA constant6<>+16(SB)/8, $0x4387800043878000
-DATA constant6<>+24(SB)/8, $0x4387800043878000
-DATA constant6<>+32(SB)/8, $0x4387800043878000
-DATA constant6<>+40(SB)/8, $0x4387800043878000
-DATA constant6<>+48(SB)/8, $0x4387800043878000
-DATA constant6<>+56(SB)/8, $0x4387800043878000
+DATA constant6<>+0(SB)/8, $0x0504070601000302
+DATA constant6<>+8(SB)/8, $0x0d0c0f0e09080b0a
+DATA constant6<>+16(SB)/8, $0x0504070601000302
+DATA constant6<>+24(SB)/8, $0x0d0c0f0e09080b0a
+DATA constant6<>+32(SB)/8, $0x0504070601000302
+DATA constant6<>+40(SB)/8, $0x0d0c0f0e09080b0a
+DATA constant6<>+48(SB)/8, $0x0504070601000302
+DATA constant6<>+56(SB)/8, $0x0d0c0f0e09080b0a
 GLOBL constant6<>(SB), RODATA|NOPTR, $64
-
-DATA constant7<>+0(SB)/8, $0x41f8000041f80000
-DATA constant7<>+8(SB)/8, $0x41f8000041f80000
-DATA constant7<>+16(SB)/8, $0x41f8000041f80000
-DATA constant7<>+24(SB)/8, $0x41f8000041f80000
-DATA constant7<>+32(SB)/8, $0x41f8000041f80000
-DATA constant7<>+40(SB)/8, $0x41f8000041f80000
-DATA constant7<>+48(SB)/8, $0x41f8000041f80000
-DATA constant7<>+56(SB)/8, $0x41f8000041f80000
-GLOBL constant7<>(SB), RODATA|NOPTR, $64
 
 // func takeTilesAVX512(saved []byte)
 // Requires: AVX
@@ -1666,7 +1807,7 @@ TEXT ·takeTilesAVX512(SB), NOSPLIT, $0-24
 	BYTE $0x79
 	BYTE $0x49
 	BYTE $0x00
-	LEAQ constant8<>+0(SB), AX
+	LEAQ constant7<>+0(SB), AX
 
 	// LDTILECFG (AX)
 	BYTE $0xc4
@@ -1677,15 +1818,15 @@ TEXT ·takeTilesAVX512(SB), NOSPLIT, $0-24
 	VZEROUPPER
 	RET
 
-DATA constant8<>+0(SB)/8, $0x0000000000000001
-DATA constant8<>+8(SB)/8, $0x0000000000000000
-DATA constant8<>+16(SB)/8, $0x0040004000400040
-DATA constant8<>+24(SB)/8, $0x0040004000400040
-DATA constant8<>+32(SB)/8, $0x0000000000000000
-DATA constant8<>+40(SB)/8, $0x0000000000000000
-DATA constant8<>+48(SB)/8, $0x1010101010101010
-DATA constant8<>+56(SB)/8, $0x0000000000000000
-GLOBL constant8<>(SB), RODATA|NOPTR, $64
+DATA constant7<>+0(SB)/8, $0x0000000000000001
+DATA constant7<>+8(SB)/8, $0x0000000000000000
+DATA constant7<>+16(SB)/8, $0x0040004000400040
+DATA constant7<>+24(SB)/8, $0x0040004000400040
+DATA constant7<>+32(SB)/8, $0x0000000000000000
+DATA constant7<>+40(SB)/8, $0x0000000000000000
+DATA constant7<>+48(SB)/8, $0x1010101010101010
+DATA constant7<>+56(SB)/8, $0x0000000000000000
+GLOBL constant7<>(SB), RODATA|NOPTR, $64
 
 // func releaseTilesAVX512(saved []byte)
 // Requires: AVX
@@ -1702,126 +1843,11 @@ TEXT ·releaseTilesAVX512(SB), NOSPLIT, $0-24
 	VZEROUPPER
 	RET
 
-// func tileProductAVX512(sums []float32, sumStride int, a []byte, aStride int, aCount int, b []byte, bStride int, bCount int, pieces int, ahead uintptr)
+// func tileProductAVX512(sums []float32, sumStride int, a []byte, aStride int, b []byte, bStride int, bCount int, pieces int, ahead uintptr)
 // Requires: AVX, MMX+
-TEXT ·tileProductAVX512(SB), NOSPLIT, $0-128
-	CMPQ   aCount+64(FP), $0x00000001
+TEXT ·tileProductAVX512(SB), NOSPLIT, $0-120
+	CMPQ   bCount+96(FP), $0x00000001
 	JNE    skip2
-	MOVQ   $0x00000040, CX
-	MOVQ   sumStride+24(FP), AX
-	IMUL3Q $0x04, AX, DX
-	IMUL3Q $0x10, DX, AX
-	MOVQ   sums_base+0(FP), AX
-	LEAQ   (AX), BX
-	LEAQ   (BX), AX
-
-	// TILELOADD TMM0, (AX)(DX*1)
-	BYTE $0xc4
-	BYTE $0xe2
-	BYTE $0x7b
-	BYTE $0x4b
-	BYTE $0x04
-	BYTE $0x10
-	LEAQ 64(BX), AX
-
-	// TILELOADD TMM1, (AX)(DX*1)
-	BYTE $0xc4
-	BYTE $0xe2
-	BYTE $0x7b
-	BYTE $0x4b
-	BYTE $0x0c
-	BYTE $0x10
-	MOVQ a_base+32(FP), AX
-	MOVQ aStride+56(FP), SI
-	LEAQ (AX), SI
-	MOVQ b_base+72(FP), DI
-	MOVQ bStride+96(FP), AX
-	LEAQ (DI), DI
-	LEAQ (DI), R8
-	ADDQ AX, R8
-	MOVQ ahead+120(FP), R9
-	MOVQ pieces+112(FP), R10
-	SUBQ $0x00000001, R10
-	JL   done3
-
-loop3:
-	LEAQ (SI), AX
-
-	// TILELOADD TMM4, (AX)(CX*1)
-	BYTE $0xc4
-	BYTE $0xe2
-	BYTE $0x7b
-	BYTE $0x4b
-	BYTE $0x24
-	BYTE $0x08
-	LEAQ (DI), AX
-
-	// TILELOADDT1 TMM6, (AX)(CX*1)
-	BYTE $0xc4
-	BYTE $0xe2
-	BYTE $0x79
-	BYTE $0x4b
-	BYTE $0x34
-	BYTE $0x08
-
-	// TDPBF16PS TMM0, TMM4, TMM6
-	BYTE $0xc4
-	BYTE $0xe2
-	BYTE $0x4a
-	BYTE $0x5c
-	BYTE $0xc4
-	LEAQ (R8), AX
-
-	// TILELOADDT1 TMM7, (AX)(CX*1)
-	BYTE $0xc4
-	BYTE $0xe2
-	BYTE $0x79
-	BYTE $0x4b
-	BYTE $0x3c
-	BYTE $0x08
-
-	// TDPBF16PS TMM1, TMM4, TMM7
-	BYTE       $0xc4
-	BYTE       $0xe2
-	BYTE       $0x42
-	BYTE       $0x5c
-	BYTE       $0xcc
-	PREFETCHT1 (R9)
-	PREFETCHT1 64(R9)
-	PREFETCHT1 128(R9)
-	PREFETCHT1 192(R9)
-	ADDQ       $0x00000100, R9
-	ADDQ       $0x00000400, SI
-	ADDQ       $0x00000400, DI
-	ADDQ       $0x00000400, R8
-	SUBQ       $0x00000001, R10
-	JGE        loop3
-
-done3:
-	ADDQ $0x00000001, R10
-	LEAQ (BX), AX
-
-	// TILESTORED TMM0, (AX)(DX*1)
-	BYTE $0xc4
-	BYTE $0xe2
-	BYTE $0x7a
-	BYTE $0x4b
-	BYTE $0x04
-	BYTE $0x10
-	LEAQ 64(BX), AX
-
-	// TILESTORED TMM1, (AX)(DX*1)
-	BYTE $0xc4
-	BYTE $0xe2
-	BYTE $0x7a
-	BYTE $0x4b
-	BYTE $0x0c
-	BYTE $0x10
-	JMP  done1
-
-skip2:
-	CMPQ   bCount+104(FP), $0x00000001
-	JNE    skip5
 	MOVQ   $0x00000040, CX
 	MOVQ   sumStride+24(FP), AX
 	IMUL3Q $0x04, AX, DX
@@ -1853,15 +1879,15 @@ skip2:
 	LEAQ (DI), DI
 	LEAQ (DI), R8
 	ADDQ AX, R8
-	MOVQ b_base+72(FP), AX
-	MOVQ bStride+96(FP), R9
+	MOVQ b_base+64(FP), AX
+	MOVQ bStride+88(FP), R9
 	LEAQ (AX), R9
-	MOVQ ahead+120(FP), R10
-	MOVQ pieces+112(FP), R11
+	MOVQ ahead+112(FP), R10
+	MOVQ pieces+104(FP), R11
 	SUBQ $0x00000001, R11
-	JL   done6
+	JL   done3
 
-loop6:
+loop3:
 	LEAQ (DI), AX
 
 	// TILELOADD TMM4, (AX)(CX*1)
@@ -1912,9 +1938,9 @@ loop6:
 	ADDQ       $0x00000400, R8
 	ADDQ       $0x00000400, R9
 	SUBQ       $0x00000001, R11
-	JGE        loop6
+	JGE        loop3
 
-done6:
+done3:
 	ADDQ $0x00000001, R11
 	LEAQ (BX), AX
 
@@ -1934,9 +1960,9 @@ done6:
 	BYTE $0x4b
 	BYTE $0x0c
 	BYTE $0x10
-	JMP  done4
+	JMP  done1
 
-skip5:
+skip2:
 	MOVQ   $0x00000040, CX
 	MOVQ   sumStride+24(FP), AX
 	IMUL3Q $0x04, AX, DX
@@ -1986,17 +2012,17 @@ skip5:
 	LEAQ (DI), DI
 	LEAQ (DI), R8
 	ADDQ AX, R8
-	MOVQ b_base+72(FP), R9
-	MOVQ bStride+96(FP), AX
+	MOVQ b_base+64(FP), R9
+	MOVQ bStride+88(FP), AX
 	LEAQ (R9), R9
 	LEAQ (R9), R10
 	ADDQ AX, R10
-	MOVQ ahead+120(FP), R11
-	MOVQ pieces+112(FP), R12
+	MOVQ ahead+112(FP), R11
+	MOVQ pieces+104(FP), R12
 	SUBQ $0x00000001, R12
-	JL   done7
+	JL   done4
 
-loop7:
+loop4:
 	LEAQ (DI), AX
 
 	// TILELOADD TMM4, (AX)(CX*1)
@@ -2071,9 +2097,9 @@ loop7:
 	ADDQ       $0x00000400, R9
 	ADDQ       $0x00000400, R10
 	SUBQ       $0x00000001, R12
-	JGE        loop7
+	JGE        loop4
 
-done7:
+done4:
 	ADDQ $0x00000001, R12
 	LEAQ (BX), AX
 
@@ -2112,29 +2138,26 @@ done7:
 	BYTE $0x1c
 	BYTE $0x10
 
-done4:
 done1:
 	VZEROUPPER
 	RET
 
-// func pairProductAVX512(sums []float32, sumStride int, a []byte, aStride int, aCount int, b []byte, bStride int, bCount int, pieces int, ahead uintptr)
+// func pairProductAVX512(sums []float32, sumStride int, a []byte, aStride int, b []byte, bStride int, bCount int, pieces int, ahead uintptr)
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·pairProductAVX512(SB), NOSPLIT, $0-128
-	CMPQ aCount+64(FP), $0x00000001
+TEXT ·pairProductAVX512(SB), NOSPLIT, $0-120
+	CMPQ bCount+96(FP), $0x00000001
 	JNE  skip2
 	MOVQ sums_base+0(FP), AX
 	MOVQ a_base+32(FP), CX
-	MOVQ $0x00000001, DX
+	MOVQ $0x00000002, DX
 	SUBQ $0x00000001, DX
 	JL   done3
 
 loop3:
 	LEAQ   (CX), BX
-	MOVQ   b_base+72(FP), SI
-	MOVQ   bStride+96(FP), DI
+	MOVQ   b_base+64(FP), SI
+	MOVQ   bStride+88(FP), DI
 	LEAQ   (SI), SI
-	LEAQ   (SI), R8
-	ADDQ   DI, R8
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -2151,495 +2174,17 @@ loop3:
 	VXORPS Z13, Z13, Z13
 	VXORPS Z14, Z14, Z14
 	VXORPS Z15, Z15, Z15
-	MOVQ   ahead+120(FP), DI
-	MOVQ   pieces+112(FP), R9
-	SUBQ   $0x00000001, R9
+	MOVQ   ahead+112(FP), DI
+	MOVQ   pieces+104(FP), R8
+	SUBQ   $0x00000001, R8
 	JL     done4
 
 loop4:
-	MOVQ $0x00000010, R10
-	SUBQ $0x00000001, R10
+	MOVQ $0x00000010, R9
+	SUBQ $0x00000001, R9
 	JL   done5
 
 loop5:
-	VMOVUPS      (SI), Z16
-	VMOVUPS      (R8), Z17
-	VBROADCASTSS (BX), Z18
-
-	// VDPBF16PS Z0, Z18, Z16
-	BYTE $0x62
-	BYTE $0xb2
-	BYTE $0x6e
-	BYTE $0x40
-	BYTE $0x52
-	BYTE $0xc0
-
-	// VDPBF16PS Z1, Z18, Z17
-	BYTE         $0x62
-	BYTE         $0xb2
-	BYTE         $0x6e
-	BYTE         $0x40
-	BYTE         $0x52
-	BYTE         $0xc9
-	VBROADCASTSS 64(BX), Z18
-
-	// VDPBF16PS Z2, Z18, Z16
-	BYTE $0x62
-	BYTE $0xb2
-	BYTE $0x6e
-	BYTE $0x40
-	BYTE $0x52
-	BYTE $0xd0
-
-	// VDPBF16PS Z3, Z18, Z17
-	BYTE         $0x62
-	BYTE         $0xb2
-	BYTE         $0x6e
-	BYTE         $0x40
-	BYTE         $0x52
-	BYTE         $0xd9
-	VBROADCASTSS 128(BX), Z18
-
-	// VDPBF16PS Z4, Z18, Z16
-	BYTE $0x62
-	BYTE $0xb2
-	BYTE $0x6e
-	BYTE $0x40
-	BYTE $0x52
-	BYTE $0xe0
-
-	// VDPBF16PS Z5, Z18, Z17
-	BYTE         $0x62
-	BYTE         $0xb2
-	BYTE         $0x6e
-	BYTE         $0x40
-	BYTE         $0x52
-	BYTE         $0xe9
-	VBROADCASTSS 192(BX), Z18
-
-	// VDPBF16PS Z6, Z18, Z16
-	BYTE $0x62
-	BYTE $0xb2
-	BYTE $0x6e
-	BYTE $0x40
-	BYTE $0x52
-	BYTE $0xf0
-
-	// VDPBF16PS Z7, Z18, Z17
-	BYTE         $0x62
-	BYTE         $0xb2
-	BYTE         $0x6e
-	BYTE         $0x40
-	BYTE         $0x52
-	BYTE         $0xf9
-	VBROADCASTSS 256(BX), Z18
-
-	// VDPBF16PS Z8, Z18, Z16
-	BYTE $0x62
-	BYTE $0x32
-	BYTE $0x6e
-	BYTE $0x40
-	BYTE $0x52
-	BYTE $0xc0
-
-	// VDPBF16PS Z9, Z18, Z17
-	BYTE         $0x62
-	BYTE         $0x32
-	BYTE         $0x6e
-	BYTE         $0x40
-	BYTE         $0x52
-	BYTE         $0xc9
-	VBROADCASTSS 320(BX), Z18
-
-	// VDPBF16PS Z10, Z18, Z16
-	BYTE $0x62
-	BYTE $0x32
-	BYTE $0x6e
-	BYTE $0x40
-	BYTE $0x52
-	BYTE $0xd0
-
-	// VDPBF16PS Z11, Z18, Z17
-	BYTE         $0x62
-	BYTE         $0x32
-	BYTE         $0x6e
-	BYTE         $0x40
-	BYTE         $0x52
-	BYTE         $0xd9
-	VBROADCASTSS 384(BX), Z18
-
-	// VDPBF16PS Z12, Z18, Z16
-	BYTE $0x62
-	BYTE $0x32
-	BYTE $0x6e
-	BYTE $0x40
-	BYTE $0x52
-	BYTE $0xe0
-
-	// VDPBF16PS Z13, Z18, Z17
-	BYTE         $0x62
-	BYTE         $0x32
-	BYTE         $0x6e
-	BYTE         $0x40
-	BYTE         $0x52
-	BYTE         $0xe9
-	VBROADCASTSS 448(BX), Z18
-
-	// VDPBF16PS Z14, Z18, Z16
-	BYTE $0x62
-	BYTE $0x32
-	BYTE $0x6e
-	BYTE $0x40
-	BYTE $0x52
-	BYTE $0xf0
-
-	// VDPBF16PS Z15, Z18, Z17
-	BYTE $0x62
-	BYTE $0x32
-	BYTE $0x6e
-	BYTE $0x40
-	BYTE $0x52
-	BYTE $0xf9
-	ADDQ $0x00000004, BX
-	ADDQ $0x00000040, SI
-	ADDQ $0x00000040, R8
-	SUBQ $0x00000001, R10
-	JGE  loop5
-
-done5:
-	ADDQ       $0x00000001, R10
-	PREFETCHT1 (DI)
-	PREFETCHT1 64(DI)
-	PREFETCHT1 128(DI)
-	PREFETCHT1 192(DI)
-	ADDQ       $0x00000100, DI
-	ADDQ       $0x000003c0, BX
-	SUBQ       $0x00000001, R9
-	JGE        loop4
-
-done4:
-	ADDQ    $0x00000001, R9
-	MOVQ    sumStride+24(FP), BX
-	VADDPS  (AX), Z0, Z0
-	VMOVUPS Z0, (AX)
-	VADDPS  64(AX), Z1, Z0
-	VMOVUPS Z0, 64(AX)
-	LEAQ    (AX)(BX*4), AX
-	VADDPS  (AX), Z2, Z0
-	VMOVUPS Z0, (AX)
-	VADDPS  64(AX), Z3, Z0
-	VMOVUPS Z0, 64(AX)
-	LEAQ    (AX)(BX*4), AX
-	VADDPS  (AX), Z4, Z0
-	VMOVUPS Z0, (AX)
-	VADDPS  64(AX), Z5, Z0
-	VMOVUPS Z0, 64(AX)
-	LEAQ    (AX)(BX*4), AX
-	VADDPS  (AX), Z6, Z0
-	VMOVUPS Z0, (AX)
-	VADDPS  64(AX), Z7, Z0
-	VMOVUPS Z0, 64(AX)
-	LEAQ    (AX)(BX*4), AX
-	VADDPS  (AX), Z8, Z0
-	VMOVUPS Z0, (AX)
-	VADDPS  64(AX), Z9, Z0
-	VMOVUPS Z0, 64(AX)
-	LEAQ    (AX)(BX*4), AX
-	VADDPS  (AX), Z10, Z0
-	VMOVUPS Z0, (AX)
-	VADDPS  64(AX), Z11, Z0
-	VMOVUPS Z0, 64(AX)
-	LEAQ    (AX)(BX*4), AX
-	VADDPS  (AX), Z12, Z0
-	VMOVUPS Z0, (AX)
-	VADDPS  64(AX), Z13, Z0
-	VMOVUPS Z0, 64(AX)
-	LEAQ    (AX)(BX*4), AX
-	VADDPS  (AX), Z14, Z0
-	VMOVUPS Z0, (AX)
-	VADDPS  64(AX), Z15, Z0
-	VMOVUPS Z0, 64(AX)
-	LEAQ    (AX)(BX*4), AX
-	LEAQ    512(CX), BX
-	MOVQ    b_base+72(FP), SI
-	MOVQ    bStride+96(FP), DI
-	LEAQ    (SI), SI
-	LEAQ    (SI), R8
-	ADDQ    DI, R8
-	VXORPS  Z0, Z0, Z0
-	VXORPS  Z1, Z1, Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	VXORPS  Z7, Z7, Z7
-	VXORPS  Z8, Z8, Z8
-	VXORPS  Z9, Z9, Z9
-	VXORPS  Z10, Z10, Z10
-	VXORPS  Z11, Z11, Z11
-	VXORPS  Z12, Z12, Z12
-	VXORPS  Z13, Z13, Z13
-	VXORPS  Z14, Z14, Z14
-	VXORPS  Z15, Z15, Z15
-	MOVQ    ahead+120(FP), DI
-	MOVQ    pieces+112(FP), R9
-	SUBQ    $0x00000001, R9
-	JL      done6
-
-loop6:
-	MOVQ $0x00000010, R10
-	SUBQ $0x00000001, R10
-	JL   done7
-
-loop7:
-	VMOVUPS      (SI), Z16
-	VMOVUPS      (R8), Z17
-	VBROADCASTSS (BX), Z18
-
-	// VDPBF16PS Z0, Z18, Z16
-	BYTE $0x62
-	BYTE $0xb2
-	BYTE $0x6e
-	BYTE $0x40
-	BYTE $0x52
-	BYTE $0xc0
-
-	// VDPBF16PS Z1, Z18, Z17
-	BYTE         $0x62
-	BYTE         $0xb2
-	BYTE         $0x6e
-	BYTE         $0x40
-	BYTE         $0x52
-	BYTE         $0xc9
-	VBROADCASTSS 64(BX), Z18
-
-	// VDPBF16PS Z2, Z18, Z16
-	BYTE $0x62
-	BYTE $0xb2
-	BYTE $0x6e
-	BYTE $0x40
-	BYTE $0x52
-	BYTE $0xd0
-
-	// VDPBF16PS Z3, Z18, Z17
-	BYTE         $0x62
-	BYTE         $0xb2
-	BYTE         $0x6e
-	BYTE         $0x40
-	BYTE         $0x52
-	BYTE         $0xd9
-	VBROADCASTSS 128(BX), Z18
-
-	// VDPBF16PS Z4, Z18, Z16
-	BYTE $0x62
-	BYTE $0xb2
-	BYTE $0x6e
-	BYTE $0x40
-	BYTE $0x52
-	BYTE $0xe0
-
-	// VDPBF16PS Z5, Z18, Z17
-	BYTE         $0x62
-	BYTE         $0xb2
-	BYTE         $0x6e
-	BYTE         $0x40
-	BYTE         $0x52
-	BYTE         $0xe9
-	VBROADCASTSS 192(BX), Z18
-
-	// VDPBF16PS Z6, Z18, Z16
-	BYTE $0x62
-	BYTE $0xb2
-	BYTE $0x6e
-	BYTE $0x40
-	BYTE $0x52
-	BYTE $0xf0
-
-	// VDPBF16PS Z7, Z18, Z17
-	BYTE         $0x62
-	BYTE         $0xb2
-	BYTE         $0x6e
-	BYTE         $0x40
-	BYTE         $0x52
-	BYTE         $0xf9
-	VBROADCASTSS 256(BX), Z18
-
-	// VDPBF16PS Z8, Z18, Z16
-	BYTE $0x62
-	BYTE $0x32
-	BYTE $0x6e
-	BYTE $0x40
-	BYTE $0x52
-	BYTE $0xc0
-
-	// VDPBF16PS Z9, Z18, Z17
-	BYTE         $0x62
-	BYTE         $0x32
-	BYTE         $0x6e
-	BYTE         $0x40
-	BYTE         $0x52
-	BYTE         $0xc9
-	VBROADCASTSS 320(BX), Z18
-
-	// VDPBF16PS Z10, Z18, Z16
-	BYTE $0x62
-	BYTE $0x32
-	BYTE $0x6e
-	BYTE $0x40
-	BYTE $0x52
-	BYTE $0xd0
-
-	// VDPBF16PS Z11, Z18, Z17
-	BYTE         $0x62
-	BYTE         $0x32
-	BYTE         $0x6e
-	BYTE         $0x40
-	BYTE         $0x52
-	BYTE         $0xd9
-	VBROADCASTSS 384(BX), Z18
-
-	// VDPBF16PS Z12, Z18, Z16
-	BYTE $0x62
-	BYTE $0x32
-	BYTE $0x6e
-	BYTE $0x40
-	BYTE $0x52
-	BYTE $0xe0
-
-	// VDPBF16PS Z13, Z18, Z17
-	BYTE         $0x62
-	BYTE         $0x32
-	BYTE         $0x6e
-	BYTE         $0x40
-	BYTE         $0x52
-	BYTE         $0xe9
-	VBROADCASTSS 448(BX), Z18
-
-	// VDPBF16PS Z14, Z18, Z16
-	BYTE $0x62
-	BYTE $0x32
-	BYTE $0x6e
-	BYTE $0x40
-	BYTE $0x52
-	BYTE $0xf0
-
-	// VDPBF16PS Z15, Z18, Z17
-	BYTE $0x62
-	BYTE $0x32
-	BYTE $0x6e
-	BYTE $0x40
-	BYTE $0x52
-	BYTE $0xf9
-	ADDQ $0x00000004, BX
-	ADDQ $0x00000040, SI
-	ADDQ $0x00000040, R8
-	SUBQ $0x00000001, R10
-	JGE  loop7
-
-done7:
-	ADDQ       $0x00000001, R10
-	PREFETCHT1 (DI)
-	PREFETCHT1 64(DI)
-	PREFETCHT1 128(DI)
-	PREFETCHT1 192(DI)
-	ADDQ       $0x00000100, DI
-	ADDQ       $0x000003c0, BX
-	SUBQ       $0x00000001, R9
-	JGE        loop6
-
-done6:
-	ADDQ    $0x00000001, R9
-	MOVQ    sumStride+24(FP), BX
-	VADDPS  (AX), Z0, Z0
-	VMOVUPS Z0, (AX)
-	VADDPS  64(AX), Z1, Z0
-	VMOVUPS Z0, 64(AX)
-	LEAQ    (AX)(BX*4), AX
-	VADDPS  (AX), Z2, Z0
-	VMOVUPS Z0, (AX)
-	VADDPS  64(AX), Z3, Z0
-	VMOVUPS Z0, 64(AX)
-	LEAQ    (AX)(BX*4), AX
-	VADDPS  (AX), Z4, Z0
-	VMOVUPS Z0, (AX)
-	VADDPS  64(AX), Z5, Z0
-	VMOVUPS Z0, 64(AX)
-	LEAQ    (AX)(BX*4), AX
-	VADDPS  (AX), Z6, Z0
-	VMOVUPS Z0, (AX)
-	VADDPS  64(AX), Z7, Z0
-	VMOVUPS Z0, 64(AX)
-	LEAQ    (AX)(BX*4), AX
-	VADDPS  (AX), Z8, Z0
-	VMOVUPS Z0, (AX)
-	VADDPS  64(AX), Z9, Z0
-	VMOVUPS Z0, 64(AX)
-	LEAQ    (AX)(BX*4), AX
-	VADDPS  (AX), Z10, Z0
-	VMOVUPS Z0, (AX)
-	VADDPS  64(AX), Z11, Z0
-	VMOVUPS Z0, 64(AX)
-	LEAQ    (AX)(BX*4), AX
-	VADDPS  (AX), Z12, Z0
-	VMOVUPS Z0, (AX)
-	VADDPS  64(AX), Z13, Z0
-	VMOVUPS Z0, 64(AX)
-	LEAQ    (AX)(BX*4), AX
-	VADDPS  (AX), Z14, Z0
-	VMOVUPS Z0, (AX)
-	VADDPS  64(AX), Z15, Z0
-	VMOVUPS Z0, 64(AX)
-	LEAQ    (AX)(BX*4), AX
-	ADDQ    aStride+56(FP), CX
-	SUBQ    $0x00000001, DX
-	JGE     loop3
-
-done3:
-	ADDQ $0x00000001, DX
-	JMP  done1
-
-skip2:
-	CMPQ bCount+104(FP), $0x00000001
-	JNE  skip9
-	MOVQ sums_base+0(FP), AX
-	MOVQ a_base+32(FP), CX
-	MOVQ $0x00000002, DX
-	SUBQ $0x00000001, DX
-	JL   done10
-
-loop10:
-	LEAQ   (CX), BX
-	MOVQ   b_base+72(FP), SI
-	MOVQ   bStride+96(FP), DI
-	LEAQ   (SI), SI
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
-	VXORPS Z4, Z4, Z4
-	VXORPS Z5, Z5, Z5
-	VXORPS Z6, Z6, Z6
-	VXORPS Z7, Z7, Z7
-	VXORPS Z8, Z8, Z8
-	VXORPS Z9, Z9, Z9
-	VXORPS Z10, Z10, Z10
-	VXORPS Z11, Z11, Z11
-	VXORPS Z12, Z12, Z12
-	VXORPS Z13, Z13, Z13
-	VXORPS Z14, Z14, Z14
-	VXORPS Z15, Z15, Z15
-	MOVQ   ahead+120(FP), DI
-	MOVQ   pieces+112(FP), R8
-	SUBQ   $0x00000001, R8
-	JL     done11
-
-loop11:
-	MOVQ $0x00000010, R9
-	SUBQ $0x00000001, R9
-	JL   done12
-
-loop12:
 	VMOVUPS      (SI), Z16
 	VBROADCASTSS (BX), Z18
 
@@ -2788,9 +2333,9 @@ loop12:
 	ADDQ $0x00000004, BX
 	ADDQ $0x00000040, SI
 	SUBQ $0x00000001, R9
-	JGE  loop12
+	JGE  loop5
 
-done12:
+done5:
 	ADDQ       $0x00000001, R9
 	PREFETCHT1 (DI)
 	PREFETCHT1 64(DI)
@@ -2799,9 +2344,9 @@ done12:
 	ADDQ       $0x00000100, DI
 	ADDQ       $0x000003c0, BX
 	SUBQ       $0x00000001, R8
-	JGE        loop11
+	JGE        loop4
 
-done11:
+done4:
 	ADDQ    $0x00000001, R8
 	MOVQ    sumStride+24(FP), BX
 	VADDPS  (AX), Z0, Z0
@@ -2854,23 +2399,23 @@ done11:
 	LEAQ    (AX)(BX*4), AX
 	ADDQ    aStride+56(FP), CX
 	SUBQ    $0x00000001, DX
-	JGE     loop10
+	JGE     loop3
 
-done10:
+done3:
 	ADDQ $0x00000001, DX
-	JMP  done8
+	JMP  done1
 
-skip9:
+skip2:
 	MOVQ sums_base+0(FP), AX
 	MOVQ a_base+32(FP), CX
 	MOVQ $0x00000002, DX
 	SUBQ $0x00000001, DX
-	JL   done13
+	JL   done6
 
-loop13:
+loop6:
 	LEAQ   (CX), BX
-	MOVQ   b_base+72(FP), SI
-	MOVQ   bStride+96(FP), DI
+	MOVQ   b_base+64(FP), SI
+	MOVQ   bStride+88(FP), DI
 	LEAQ   (SI), SI
 	LEAQ   (SI), R8
 	ADDQ   DI, R8
@@ -2890,17 +2435,17 @@ loop13:
 	VXORPS Z13, Z13, Z13
 	VXORPS Z14, Z14, Z14
 	VXORPS Z15, Z15, Z15
-	MOVQ   ahead+120(FP), DI
-	MOVQ   pieces+112(FP), R9
+	MOVQ   ahead+112(FP), DI
+	MOVQ   pieces+104(FP), R9
 	SUBQ   $0x00000001, R9
-	JL     done14
+	JL     done7
 
-loop14:
+loop7:
 	MOVQ $0x00000010, R10
 	SUBQ $0x00000001, R10
-	JL   done15
+	JL   done8
 
-loop15:
+loop8:
 	VMOVUPS      (SI), Z16
 	VMOVUPS      (R8), Z17
 	VBROADCASTSS (BX), Z18
@@ -3043,9 +2588,9 @@ loop15:
 	ADDQ $0x00000040, SI
 	ADDQ $0x00000040, R8
 	SUBQ $0x00000001, R10
-	JGE  loop15
+	JGE  loop8
 
-done15:
+done8:
 	ADDQ       $0x00000001, R10
 	PREFETCHT1 (DI)
 	PREFETCHT1 64(DI)
@@ -3054,9 +2599,9 @@ done15:
 	ADDQ       $0x00000100, DI
 	ADDQ       $0x000003c0, BX
 	SUBQ       $0x00000001, R9
-	JGE        loop14
+	JGE        loop7
 
-done14:
+done7:
 	ADDQ    $0x00000001, R9
 	MOVQ    sumStride+24(FP), BX
 	VADDPS  (AX), Z0, Z0
@@ -3100,8 +2645,8 @@ done14:
 	VMOVUPS Z0, 64(AX)
 	LEAQ    (AX)(BX*4), AX
 	LEAQ    512(CX), BX
-	MOVQ    b_base+72(FP), SI
-	MOVQ    bStride+96(FP), DI
+	MOVQ    b_base+64(FP), SI
+	MOVQ    bStride+88(FP), DI
 	LEAQ    (SI), SI
 	LEAQ    (SI), R8
 	ADDQ    DI, R8
@@ -3121,17 +2666,17 @@ done14:
 	VXORPS  Z13, Z13, Z13
 	VXORPS  Z14, Z14, Z14
 	VXORPS  Z15, Z15, Z15
-	MOVQ    ahead+120(FP), DI
-	MOVQ    pieces+112(FP), R9
+	MOVQ    ahead+112(FP), DI
+	MOVQ    pieces+104(FP), R9
 	SUBQ    $0x00000001, R9
-	JL      done16
+	JL      done9
 
-loop16:
+loop9:
 	MOVQ $0x00000010, R10
 	SUBQ $0x00000001, R10
-	JL   done17
+	JL   done10
 
-loop17:
+loop10:
 	VMOVUPS      (SI), Z16
 	VMOVUPS      (R8), Z17
 	VBROADCASTSS (BX), Z18
@@ -3274,9 +2819,9 @@ loop17:
 	ADDQ $0x00000040, SI
 	ADDQ $0x00000040, R8
 	SUBQ $0x00000001, R10
-	JGE  loop17
+	JGE  loop10
 
-done17:
+done10:
 	ADDQ       $0x00000001, R10
 	PREFETCHT1 (DI)
 	PREFETCHT1 64(DI)
@@ -3285,9 +2830,9 @@ done17:
 	ADDQ       $0x00000100, DI
 	ADDQ       $0x000003c0, BX
 	SUBQ       $0x00000001, R9
-	JGE        loop16
+	JGE        loop9
 
-done16:
+done9:
 	ADDQ    $0x00000001, R9
 	MOVQ    sumStride+24(FP), BX
 	VADDPS  (AX), Z0, Z0
@@ -3332,13 +2877,462 @@ done16:
 	LEAQ    (AX)(BX*4), AX
 	ADDQ    aStride+56(FP), CX
 	SUBQ    $0x00000001, DX
-	JGE     loop13
+	JGE     loop6
 
-done13:
+done6:
 	ADDQ $0x00000001, DX
 
-done8:
 done1:
+	VZEROUPPER
+	RET
+
+// func awqLookUpAVX512(sums []float32, x []float32, codes []byte, codeStride int, scales []float32, offsets []float32, rounder float32, ahead uintptr, chunks int)
+// Requires: AVX, AVX512F, MMX+
+TEXT ·awqLookUpAVX512(SB), $8256-152
+	LEAQ         63(SP), AX
+	ANDQ         $-64, AX
+	MOVQ         sums_base+0(FP), CX
+	MOVQ         codes_base+48(FP), DX
+	VBROADCASTSS rounder+128(FP), Z0
+	MOVQ         scales_base+80(FP), BX
+	MOVQ         offsets_base+104(FP), SI
+	VADDPS       constant3<>+0(SB), Z0, Z1
+	VCVTDQ2PS    constant4<>+0(SB), Z2
+	MOVQ         x_base+24(FP), DI
+	VMOVUPS      (DI), Z3
+	VMOVUPS      64(DI), Z4
+	VMOVUPS      128(DI), Z5
+	VMOVUPS      192(DI), Z6
+	VMOVUPS      256(DI), Z7
+	VMOVUPS      320(DI), Z8
+	VMOVUPS      384(DI), Z9
+	VMOVUPS      448(DI), Z10
+	MOVQ         codeStride+72(FP), DI
+	XORQ         R8, R8
+	MOVQ         ahead+136(FP), R9
+	MOVQ         chunks+144(FP), R11
+	SUBQ         $0x00000001, R11
+	JL           done1
+
+loop1:
+	LEAQ (DX), R10
+	LEAQ (AX), R12
+	MOVQ $0x00000008, R13
+	SUBQ $0x00000001, R13
+	JL   done2
+
+loop2:
+	IMUL3Q          $0x00, DI, R14
+	IMUL3Q          $0x04, DI, R15
+	VBROADCASTI64X4 (R10)(R14*1), Z11
+	VINSERTI64X4    $0x01, (R10)(R15*1), Z11, Z11
+	VBROADCASTI64X4 32(R10)(R14*1), Z12
+	VINSERTI64X4    $0x01, 32(R10)(R15*1), Z12, Z12
+	IMUL3Q          $0x01, DI, R14
+	IMUL3Q          $0x05, DI, R15
+	VBROADCASTI64X4 (R10)(R14*1), Z13
+	VINSERTI64X4    $0x01, (R10)(R15*1), Z13, Z13
+	VBROADCASTI64X4 32(R10)(R14*1), Z14
+	VINSERTI64X4    $0x01, 32(R10)(R15*1), Z14, Z14
+	IMUL3Q          $0x02, DI, R14
+	IMUL3Q          $0x06, DI, R15
+	VBROADCASTI64X4 (R10)(R14*1), Z15
+	VINSERTI64X4    $0x01, (R10)(R15*1), Z15, Z15
+	VBROADCASTI64X4 32(R10)(R14*1), Z16
+	VINSERTI64X4    $0x01, 32(R10)(R15*1), Z16, Z16
+	IMUL3Q          $0x03, DI, R14
+	IMUL3Q          $0x07, DI, R15
+	VBROADCASTI64X4 (R10)(R14*1), Z17
+	VINSERTI64X4    $0x01, (R10)(R15*1), Z17, Z17
+	VBROADCASTI64X4 32(R10)(R14*1), Z18
+	VINSERTI64X4    $0x01, 32(R10)(R15*1), Z18, Z18
+	VPUNPCKLDQ      Z13, Z11, Z19
+	VPUNPCKLDQ      Z17, Z15, Z20
+	VPUNPCKLQDQ     Z20, Z19, Z21
+	VPUNPCKHQDQ     Z20, Z19, Z19
+	VPUNPCKHDQ      Z13, Z11, Z11
+	VPUNPCKHDQ      Z17, Z15, Z13
+	VPUNPCKLQDQ     Z13, Z11, Z15
+	VPUNPCKHQDQ     Z13, Z11, Z11
+	VPUNPCKLDQ      Z14, Z12, Z13
+	VPUNPCKLDQ      Z18, Z16, Z17
+	VPUNPCKLQDQ     Z17, Z13, Z20
+	VPUNPCKHQDQ     Z17, Z13, Z13
+	VPUNPCKHDQ      Z14, Z12, Z12
+	VPUNPCKHDQ      Z18, Z16, Z14
+	VPUNPCKLQDQ     Z14, Z12, Z16
+	VPUNPCKHQDQ     Z14, Z12, Z12
+	IMUL3Q          $0x08, DI, R14
+	IMUL3Q          $0x0c, DI, R15
+	VBROADCASTI64X4 (R10)(R14*1), Z14
+	VINSERTI64X4    $0x01, (R10)(R15*1), Z14, Z14
+	VBROADCASTI64X4 32(R10)(R14*1), Z17
+	VINSERTI64X4    $0x01, 32(R10)(R15*1), Z17, Z17
+	IMUL3Q          $0x09, DI, R14
+	IMUL3Q          $0x0d, DI, R15
+	VBROADCASTI64X4 (R10)(R14*1), Z18
+	VINSERTI64X4    $0x01, (R10)(R15*1), Z18, Z18
+	VBROADCASTI64X4 32(R10)(R14*1), Z22
+	VINSERTI64X4    $0x01, 32(R10)(R15*1), Z22, Z22
+	IMUL3Q          $0x0a, DI, R14
+	IMUL3Q          $0x0e, DI, R15
+	VBROADCASTI64X4 (R10)(R14*1), Z23
+	VINSERTI64X4    $0x01, (R10)(R15*1), Z23, Z23
+	VBROADCASTI64X4 32(R10)(R14*1), Z24
+	VINSERTI64X4    $0x01, 32(R10)(R15*1), Z24, Z24
+	IMUL3Q          $0x0b, DI, R14
+	IMUL3Q          $0x0f, DI, R15
+	VBROADCASTI64X4 (R10)(R14*1), Z25
+	VINSERTI64X4    $0x01, (R10)(R15*1), Z25, Z25
+	VBROADCASTI64X4 32(R10)(R14*1), Z26
+	VINSERTI64X4    $0x01, 32(R10)(R15*1), Z26, Z26
+	VPUNPCKLDQ      Z18, Z14, Z27
+	VPUNPCKLDQ      Z25, Z23, Z28
+	VPUNPCKLQDQ     Z28, Z27, Z29
+	VPUNPCKHQDQ     Z28, Z27, Z27
+	VPUNPCKHDQ      Z18, Z14, Z14
+	VPUNPCKHDQ      Z25, Z23, Z18
+	VPUNPCKLQDQ     Z18, Z14, Z23
+	VPUNPCKHQDQ     Z18, Z14, Z14
+	VPUNPCKLDQ      Z22, Z17, Z18
+	VPUNPCKLDQ      Z26, Z24, Z25
+	VPUNPCKLQDQ     Z25, Z18, Z28
+	VPUNPCKHQDQ     Z25, Z18, Z18
+	VPUNPCKHDQ      Z22, Z17, Z17
+	VPUNPCKHDQ      Z26, Z24, Z22
+	VPUNPCKLQDQ     Z22, Z17, Z24
+	VPUNPCKHQDQ     Z22, Z17, Z17
+	VSHUFI64X2      $0x88, Z29, Z21, Z22
+	VSHUFI64X2      $0x88, Z27, Z19, Z25
+	VSHUFI64X2      $0x88, Z23, Z15, Z26
+	VSHUFI64X2      $0x88, Z14, Z11, Z30
+	VSHUFI64X2      $0xdd, Z29, Z21, Z21
+	VSHUFI64X2      $0xdd, Z27, Z19, Z19
+	VSHUFI64X2      $0xdd, Z23, Z15, Z15
+	VSHUFI64X2      $0xdd, Z14, Z11, Z11
+	VSHUFI64X2      $0x88, Z28, Z20, Z14
+	VSHUFI64X2      $0x88, Z18, Z13, Z23
+	VSHUFI64X2      $0x88, Z24, Z16, Z27
+	VSHUFI64X2      $0x88, Z17, Z12, Z29
+	VSHUFI64X2      $0xdd, Z28, Z20, Z20
+	VSHUFI64X2      $0xdd, Z18, Z13, Z13
+	VSHUFI64X2      $0xdd, Z24, Z16, Z16
+	VSHUFI64X2      $0xdd, Z17, Z12, Z12
+	VMOVUPS         Z22, (R12)
+	VMOVUPS         Z25, 512(R12)
+	VMOVUPS         Z26, 1024(R12)
+	VMOVUPS         Z30, 1536(R12)
+	VMOVUPS         Z21, 2048(R12)
+	VMOVUPS         Z19, 2560(R12)
+	VMOVUPS         Z15, 3072(R12)
+	VMOVUPS         Z11, 3584(R12)
+	VMOVUPS         Z14, 4096(R12)
+	VMOVUPS         Z23, 4608(R12)
+	VMOVUPS         Z27, 5120(R12)
+	VMOVUPS         Z29, 5632(R12)
+	VMOVUPS         Z20, 6144(R12)
+	VMOVUPS         Z13, 6656(R12)
+	VMOVUPS         Z16, 7168(R12)
+	VMOVUPS         Z12, 7680(R12)
+	ADDQ            $0x00000040, R12
+	IMUL3Q          $0x10, DI, R14
+	ADDQ            R14, R10
+	SUBQ            $0x00000001, R13
+	JGE             loop2
+
+done2:
+	ADDQ $0x00000001, R13
+	LEAQ (AX), R12
+	MOVQ $0x00000010, R13
+	SUBQ $0x00000001, R13
+	JL   done3
+
+loop3:
+	VMOVUPS          (R12), Z11
+	VMOVUPS          64(R12), Z12
+	VMOVUPS          128(R12), Z13
+	VMOVUPS          192(R12), Z14
+	VMOVUPS          256(R12), Z15
+	VMOVUPS          320(R12), Z16
+	VMOVUPS          384(R12), Z17
+	VMOVUPS          448(R12), Z18
+	IMUL3Q           $0x40, R8, R10
+	ADDQ             R9, R10
+	PREFETCHT1       (R10)
+	PREFETCHT1       (R10)(DI*1)
+	VBROADCASTSS     (BX), Z19
+	VFMSUB213PS.BCST (SI), Z2, Z19
+	VMULPS           Z1, Z19, Z20
+	VFNMADD231PS     Z0, Z19, Z20
+	VPERMPS          Z20, Z11, Z19
+	VMULPS           Z19, Z3, Z19
+	VPERMPS          Z20, Z12, Z21
+	VFMADD231PS      Z21, Z4, Z19
+	VPERMPS          Z20, Z13, Z21
+	VFMADD231PS      Z21, Z5, Z19
+	VPERMPS          Z20, Z14, Z21
+	VFMADD231PS      Z21, Z6, Z19
+	VPERMPS          Z20, Z15, Z21
+	VFMADD231PS      Z21, Z7, Z19
+	VPERMPS          Z20, Z16, Z21
+	VFMADD231PS      Z21, Z8, Z19
+	VPERMPS          Z20, Z17, Z21
+	VFMADD231PS      Z21, Z9, Z19
+	VPERMPS          Z20, Z18, Z20
+	VFMADD231PS      Z20, Z10, Z19
+	VBROADCASTSS     8(BX), Z20
+	VFMSUB213PS.BCST 8(SI), Z2, Z20
+	VMULPS           Z1, Z20, Z21
+	VFNMADD231PS     Z0, Z20, Z21
+	VPSRLD           $0x04, Z11, Z11
+	VPERMPS          Z21, Z11, Z20
+	VMULPS           Z20, Z3, Z20
+	VPSRLD           $0x04, Z12, Z12
+	VPERMPS          Z21, Z12, Z22
+	VFMADD231PS      Z22, Z4, Z20
+	VPSRLD           $0x04, Z13, Z13
+	VPERMPS          Z21, Z13, Z22
+	VFMADD231PS      Z22, Z5, Z20
+	VPSRLD           $0x04, Z14, Z14
+	VPERMPS          Z21, Z14, Z22
+	VFMADD231PS      Z22, Z6, Z20
+	VPSRLD           $0x04, Z15, Z15
+	VPERMPS          Z21, Z15, Z22
+	VFMADD231PS      Z22, Z7, Z20
+	VPSRLD           $0x04, Z16, Z16
+	VPERMPS          Z21, Z16, Z22
+	VFMADD231PS      Z22, Z8, Z20
+	VPSRLD           $0x04, Z17, Z17
+	VPERMPS          Z21, Z17, Z22
+	VFMADD231PS      Z22, Z9, Z20
+	VPSRLD           $0x04, Z18, Z18
+	VPERMPS          Z21, Z18, Z21
+	VFMADD231PS      Z21, Z10, Z20
+	LEAQ             (R10)(DI*2), R10
+	PREFETCHT1       (R10)
+	PREFETCHT1       (R10)(DI*1)
+	VBROADCASTSS     16(BX), Z21
+	VFMSUB213PS.BCST 16(SI), Z2, Z21
+	VMULPS           Z1, Z21, Z22
+	VFNMADD231PS     Z0, Z21, Z22
+	VPSRLD           $0x04, Z11, Z11
+	VPERMPS          Z22, Z11, Z21
+	VMULPS           Z21, Z3, Z21
+	VPSRLD           $0x04, Z12, Z12
+	VPERMPS          Z22, Z12, Z23
+	VFMADD231PS      Z23, Z4, Z21
+	VPSRLD           $0x04, Z13, Z13
+	VPERMPS          Z22, Z13, Z23
+	VFMADD231PS      Z23, Z5, Z21
+	VPSRLD           $0x04, Z14, Z14
+	VPERMPS          Z22, Z14, Z23
+	VFMADD231PS      Z23, Z6, Z21
+	VPSRLD           $0x04, Z15, Z15
+	VPERMPS          Z22, Z15, Z23
+	VFMADD231PS      Z23, Z7, Z21
+	VPSRLD           $0x04, Z16, Z16
+	VPERMPS          Z22, Z16, Z23
+	VFMADD231PS      Z23, Z8, Z21
+	VPSRLD           $0x04, Z17, Z17
+	VPERMPS          Z22, Z17, Z23
+	VFMADD231PS      Z23, Z9, Z21
+	VPSRLD           $0x04, Z18, Z18
+	VPERMPS          Z22, Z18, Z22
+	VFMADD231PS      Z22, Z10, Z21
+	VBROADCASTSS     24(BX), Z22
+	VFMSUB213PS.BCST 24(SI), Z2, Z22
+	VMULPS           Z1, Z22, Z23
+	VFNMADD231PS     Z0, Z22, Z23
+	VPSRLD           $0x04, Z11, Z11
+	VPERMPS          Z23, Z11, Z22
+	VMULPS           Z22, Z3, Z22
+	VPSRLD           $0x04, Z12, Z12
+	VPERMPS          Z23, Z12, Z24
+	VFMADD231PS      Z24, Z4, Z22
+	VPSRLD           $0x04, Z13, Z13
+	VPERMPS          Z23, Z13, Z24
+	VFMADD231PS      Z24, Z5, Z22
+	VPSRLD           $0x04, Z14, Z14
+	VPERMPS          Z23, Z14, Z24
+	VFMADD231PS      Z24, Z6, Z22
+	VPSRLD           $0x04, Z15, Z15
+	VPERMPS          Z23, Z15, Z24
+	VFMADD231PS      Z24, Z7, Z22
+	VPSRLD           $0x04, Z16, Z16
+	VPERMPS          Z23, Z16, Z24
+	VFMADD231PS      Z24, Z8, Z22
+	VPSRLD           $0x04, Z17, Z17
+	VPERMPS          Z23, Z17, Z24
+	VFMADD231PS      Z24, Z9, Z22
+	VPSRLD           $0x04, Z18, Z18
+	VPERMPS          Z23, Z18, Z23
+	VFMADD231PS      Z23, Z10, Z22
+	LEAQ             (R10)(DI*2), R10
+	PREFETCHT1       (R10)
+	PREFETCHT1       (R10)(DI*1)
+	VBROADCASTSS     4(BX), Z23
+	VFMSUB213PS.BCST 4(SI), Z2, Z23
+	VMULPS           Z1, Z23, Z24
+	VFNMADD231PS     Z0, Z23, Z24
+	VPSRLD           $0x04, Z11, Z11
+	VPERMPS          Z24, Z11, Z23
+	VMULPS           Z23, Z3, Z23
+	VPSRLD           $0x04, Z12, Z12
+	VPERMPS          Z24, Z12, Z25
+	VFMADD231PS      Z25, Z4, Z23
+	VPSRLD           $0x04, Z13, Z13
+	VPERMPS          Z24, Z13, Z25
+	VFMADD231PS      Z25, Z5, Z23
+	VPSRLD           $0x04, Z14, Z14
+	VPERMPS          Z24, Z14, Z25
+	VFMADD231PS      Z25, Z6, Z23
+	VPSRLD           $0x04, Z15, Z15
+	VPERMPS          Z24, Z15, Z25
+	VFMADD231PS      Z25, Z7, Z23
+	VPSRLD           $0x04, Z16, Z16
+	VPERMPS          Z24, Z16, Z25
+	VFMADD231PS      Z25, Z8, Z23
+	VPSRLD           $0x04, Z17, Z17
+	VPERMPS          Z24, Z17, Z25
+	VFMADD231PS      Z25, Z9, Z23
+	VPSRLD           $0x04, Z18, Z18
+	VPERMPS          Z24, Z18, Z24
+	VFMADD231PS      Z24, Z10, Z23
+	VBROADCASTSS     12(BX), Z24
+	VFMSUB213PS.BCST 12(SI), Z2, Z24
+	VMULPS           Z1, Z24, Z25
+	VFNMADD231PS     Z0, Z24, Z25
+	VPSRLD           $0x04, Z11, Z11
+	VPERMPS          Z25, Z11, Z24
+	VMULPS           Z24, Z3, Z24
+	VPSRLD           $0x04, Z12, Z12
+	VPERMPS          Z25, Z12, Z26
+	VFMADD231PS      Z26, Z4, Z24
+	VPSRLD           $0x04, Z13, Z13
+	VPERMPS          Z25, Z13, Z26
+	VFMADD231PS      Z26, Z5, Z24
+	VPSRLD           $0x04, Z14, Z14
+	VPERMPS          Z25, Z14, Z26
+	VFMADD231PS      Z26, Z6, Z24
+	VPSRLD           $0x04, Z15, Z15
+	VPERMPS          Z25, Z15, Z26
+	VFMADD231PS      Z26, Z7, Z24
+	VPSRLD           $0x04, Z16, Z16
+	VPERMPS          Z25, Z16, Z26
+	VFMADD231PS      Z26, Z8, Z24
+	VPSRLD           $0x04, Z17, Z17
+	VPERMPS          Z25, Z17, Z26
+	VFMADD231PS      Z26, Z9, Z24
+	VPSRLD           $0x04, Z18, Z18
+	VPERMPS          Z25, Z18, Z25
+	VFMADD231PS      Z25, Z10, Z24
+	LEAQ             (R10)(DI*2), R10
+	PREFETCHT1       (R10)
+	PREFETCHT1       (R10)(DI*1)
+	INCQ             R8
+	CMPQ             R8, chunks+144(FP)
+	JL               skip4
+	XORQ             R8, R8
+	LEAQ             (R9)(DI*8), R9
+
+skip4:
+	VBROADCASTSS     20(BX), Z25
+	VFMSUB213PS.BCST 20(SI), Z2, Z25
+	VMULPS           Z1, Z25, Z26
+	VFNMADD231PS     Z0, Z25, Z26
+	VPSRLD           $0x04, Z11, Z11
+	VPERMPS          Z26, Z11, Z25
+	VMULPS           Z25, Z3, Z25
+	VPSRLD           $0x04, Z12, Z12
+	VPERMPS          Z26, Z12, Z27
+	VFMADD231PS      Z27, Z4, Z25
+	VPSRLD           $0x04, Z13, Z13
+	VPERMPS          Z26, Z13, Z27
+	VFMADD231PS      Z27, Z5, Z25
+	VPSRLD           $0x04, Z14, Z14
+	VPERMPS          Z26, Z14, Z27
+	VFMADD231PS      Z27, Z6, Z25
+	VPSRLD           $0x04, Z15, Z15
+	VPERMPS          Z26, Z15, Z27
+	VFMADD231PS      Z27, Z7, Z25
+	VPSRLD           $0x04, Z16, Z16
+	VPERMPS          Z26, Z16, Z27
+	VFMADD231PS      Z27, Z8, Z25
+	VPSRLD           $0x04, Z17, Z17
+	VPERMPS          Z26, Z17, Z27
+	VFMADD231PS      Z27, Z9, Z25
+	VPSRLD           $0x04, Z18, Z18
+	VPERMPS          Z26, Z18, Z26
+	VFMADD231PS      Z26, Z10, Z25
+	VBROADCASTSS     28(BX), Z26
+	VFMSUB213PS.BCST 28(SI), Z2, Z26
+	VMULPS           Z1, Z26, Z27
+	VFNMADD231PS     Z0, Z26, Z27
+	VPSRLD           $0x04, Z11, Z11
+	VPERMPS          Z27, Z11, Z11
+	VMULPS           Z11, Z3, Z11
+	VPSRLD           $0x04, Z12, Z12
+	VPERMPS          Z27, Z12, Z12
+	VFMADD231PS      Z12, Z4, Z11
+	VPSRLD           $0x04, Z13, Z13
+	VPERMPS          Z27, Z13, Z12
+	VFMADD231PS      Z12, Z5, Z11
+	VPSRLD           $0x04, Z14, Z14
+	VPERMPS          Z27, Z14, Z12
+	VFMADD231PS      Z12, Z6, Z11
+	VPSRLD           $0x04, Z15, Z15
+	VPERMPS          Z27, Z15, Z12
+	VFMADD231PS      Z12, Z7, Z11
+	VPSRLD           $0x04, Z16, Z16
+	VPERMPS          Z27, Z16, Z12
+	VFMADD231PS      Z12, Z8, Z11
+	VPSRLD           $0x04, Z17, Z17
+	VPERMPS          Z27, Z17, Z12
+	VFMADD231PS      Z12, Z9, Z11
+	VPSRLD           $0x04, Z18, Z18
+	VPERMPS          Z27, Z18, Z12
+	VFMADD231PS      Z12, Z10, Z11
+	VSHUFPS          $0x88, Z23, Z19, Z12
+	VSHUFPS          $0xdd, Z23, Z19, Z13
+	VADDPS           Z12, Z13, Z12
+	VSHUFPS          $0x88, Z24, Z20, Z13
+	VSHUFPS          $0xdd, Z24, Z20, Z14
+	VADDPS           Z13, Z14, Z13
+	VSHUFPS          $0x88, Z13, Z12, Z14
+	VSHUFPS          $0xdd, Z13, Z12, Z12
+	VADDPS           Z14, Z12, Z12
+	VSHUFPS          $0x88, Z25, Z21, Z13
+	VSHUFPS          $0xdd, Z25, Z21, Z14
+	VADDPS           Z13, Z14, Z13
+	VSHUFPS          $0x88, Z11, Z22, Z14
+	VSHUFPS          $0xdd, Z11, Z22, Z11
+	VADDPS           Z14, Z11, Z11
+	VSHUFPS          $0x88, Z11, Z13, Z14
+	VSHUFPS          $0xdd, Z11, Z13, Z11
+	VADDPS           Z14, Z11, Z11
+	VSHUFF32X4       $0x88, Z11, Z12, Z13
+	VSHUFF32X4       $0xdd, Z11, Z12, Z11
+	VADDPS           Z13, Z11, Z11
+	VSHUFF32X4       $0x88, Z11, Z11, Z12
+	VSHUFF32X4       $0xdd, Z11, Z11, Z11
+	VADDPS           Z12, Z11, Z11
+	VADDPS           (CX), Y11, Y11
+	VMOVUPS          Y11, (CX)
+	ADDQ             $0x00000200, R12
+	ADDQ             $0x00000020, CX
+	ADDQ             $0x00000020, BX
+	ADDQ             $0x00000020, SI
+	SUBQ             $0x00000001, R13
+	JGE              loop3
+
+done3:
+	ADDQ $0x00000001, R13
+	ADDQ $0x00000040, DX
+	SUBQ $0x00000001, R11
+	JGE  loop1
+
+done1:
+	ADDQ $0x00000001, R11
 	VZEROUPPER
 	RET
 
@@ -3429,11 +3423,11 @@ TEXT ·narrowBF16AVX512(SB), NOSPLIT, $0-56
 
 loop1:
 	VMOVUPS (CX), Z0
-	VPMINSD constant10<>+0(SB), Z0, Z0
-	VPMINUD constant9<>+0(SB), Z0, Z0
+	VPMINSD constant9<>+0(SB), Z0, Z0
+	VPMINUD constant8<>+0(SB), Z0, Z0
 	VPSRLD  $0x10, Z0, Z1
-	VANDPS  constant11<>+0(SB), Z1, Z1
-	VPADDD  constant12<>+0(SB), Z0, Z0
+	VANDPS  constant10<>+0(SB), Z1, Z1
+	VPADDD  constant11<>+0(SB), Z0, Z0
 	VPADDD  Z1, Z0, Z0
 	VPSRLD  $0x10, Z0, Z0
 	VPMOVDW Z0, (AX)
@@ -3447,45 +3441,45 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant9<>+0(SB)/8, $0xffc00000ffc00000
-DATA constant9<>+8(SB)/8, $0xffc00000ffc00000
-DATA constant9<>+16(SB)/8, $0xffc00000ffc00000
-DATA constant9<>+24(SB)/8, $0xffc00000ffc00000
-DATA constant9<>+32(SB)/8, $0xffc00000ffc00000
-DATA constant9<>+40(SB)/8, $0xffc00000ffc00000
-DATA constant9<>+48(SB)/8, $0xffc00000ffc00000
-DATA constant9<>+56(SB)/8, $0xffc00000ffc00000
+DATA constant8<>+0(SB)/8, $0xffc00000ffc00000
+DATA constant8<>+8(SB)/8, $0xffc00000ffc00000
+DATA constant8<>+16(SB)/8, $0xffc00000ffc00000
+DATA constant8<>+24(SB)/8, $0xffc00000ffc00000
+DATA constant8<>+32(SB)/8, $0xffc00000ffc00000
+DATA constant8<>+40(SB)/8, $0xffc00000ffc00000
+DATA constant8<>+48(SB)/8, $0xffc00000ffc00000
+DATA constant8<>+56(SB)/8, $0xffc00000ffc00000
+GLOBL constant8<>(SB), RODATA|NOPTR, $64
+
+DATA constant9<>+0(SB)/8, $0x7fc000007fc00000
+DATA constant9<>+8(SB)/8, $0x7fc000007fc00000
+DATA constant9<>+16(SB)/8, $0x7fc000007fc00000
+DATA constant9<>+24(SB)/8, $0x7fc000007fc00000
+DATA constant9<>+32(SB)/8, $0x7fc000007fc00000
+DATA constant9<>+40(SB)/8, $0x7fc000007fc00000
+DATA constant9<>+48(SB)/8, $0x7fc000007fc00000
+DATA constant9<>+56(SB)/8, $0x7fc000007fc00000
 GLOBL constant9<>(SB), RODATA|NOPTR, $64
 
-DATA constant10<>+0(SB)/8, $0x7fc000007fc00000
-DATA constant10<>+8(SB)/8, $0x7fc000007fc00000
-DATA constant10<>+16(SB)/8, $0x7fc000007fc00000
-DATA constant10<>+24(SB)/8, $0x7fc000007fc00000
-DATA constant10<>+32(SB)/8, $0x7fc000007fc00000
-DATA constant10<>+40(SB)/8, $0x7fc000007fc00000
-DATA constant10<>+48(SB)/8, $0x7fc000007fc00000
-DATA constant10<>+56(SB)/8, $0x7fc000007fc00000
+DATA constant10<>+0(SB)/8, $0x0000000100000001
+DATA constant10<>+8(SB)/8, $0x0000000100000001
+DATA constant10<>+16(SB)/8, $0x0000000100000001
+DATA constant10<>+24(SB)/8, $0x0000000100000001
+DATA constant10<>+32(SB)/8, $0x0000000100000001
+DATA constant10<>+40(SB)/8, $0x0000000100000001
+DATA constant10<>+48(SB)/8, $0x0000000100000001
+DATA constant10<>+56(SB)/8, $0x0000000100000001
 GLOBL constant10<>(SB), RODATA|NOPTR, $64
 
-DATA constant11<>+0(SB)/8, $0x0000000100000001
-DATA constant11<>+8(SB)/8, $0x0000000100000001
-DATA constant11<>+16(SB)/8, $0x0000000100000001
-DATA constant11<>+24(SB)/8, $0x0000000100000001
-DATA constant11<>+32(SB)/8, $0x0000000100000001
-DATA constant11<>+40(SB)/8, $0x0000000100000001
-DATA constant11<>+48(SB)/8, $0x0000000100000001
-DATA constant11<>+56(SB)/8, $0x0000000100000001
+DATA constant11<>+0(SB)/8, $0x00007fff00007fff
+DATA constant11<>+8(SB)/8, $0x00007fff00007fff
+DATA constant11<>+16(SB)/8, $0x00007fff00007fff
+DATA constant11<>+24(SB)/8, $0x00007fff00007fff
+DATA constant11<>+32(SB)/8, $0x00007fff00007fff
+DATA constant11<>+40(SB)/8, $0x00007fff00007fff
+DATA constant11<>+48(SB)/8, $0x00007fff00007fff
+DATA constant11<>+56(SB)/8, $0x00007fff00007fff
 GLOBL constant11<>(SB), RODATA|NOPTR, $64
-
-DATA constant12<>+0(SB)/8, $0x00007fff00007fff
-DATA constant12<>+8(SB)/8, $0x00007fff00007fff
-DATA constant12<>+16(SB)/8, $0x00007fff00007fff
-DATA constant12<>+24(SB)/8, $0x00007fff00007fff
-DATA constant12<>+32(SB)/8, $0x00007fff00007fff
-DATA constant12<>+40(SB)/8, $0x00007fff00007fff
-DATA constant12<>+48(SB)/8, $0x00007fff00007fff
-DATA constant12<>+56(SB)/8, $0x00007fff00007fff
-GLOBL constant12<>(SB), RODATA|NOPTR, $64
 
 // func combineAVX512(sums []float32, bias []float32, global float32, alpha float32, beta float32, count int)
 // Requires: AVX, AVX512F
@@ -3524,7 +3518,7 @@ TEXT ·sigmoidGateAVX512(SB), NOSPLIT, $0-96
 	VBROADCASTSS linear+76(FP), Z1
 	VBROADCASTSS cubic+80(FP), Z2
 	VBROADCASTSS upOffset+84(FP), Z3
-	VXORPS       constant13<>+0(SB), Z0, Z4
+	VXORPS       constant12<>+0(SB), Z0, Z4
 	MOVQ         count+88(FP), BX
 	SUBQ         $0x00000010, BX
 	JL           done1
@@ -3536,27 +3530,27 @@ loop1:
 	VMULPS       Z2, Z5, Z7
 	VFMADD213PS  Z1, Z5, Z7
 	VMULPS       Z7, Z5, Z7
-	VXORPS       constant13<>+0(SB), Z7, Z7
-	VMAXPS       constant15<>+0(SB), Z7, Z7
-	VMINPS       constant14<>+0(SB), Z7, Z7
-	VMULPS       constant16<>+0(SB), Z7, Z8
+	VXORPS       constant12<>+0(SB), Z7, Z7
+	VMAXPS       constant14<>+0(SB), Z7, Z7
+	VMINPS       constant13<>+0(SB), Z7, Z7
+	VMULPS       constant15<>+0(SB), Z7, Z8
 	VCVTPS2DQ    Z8, Z8
 	VCVTDQ2PS    Z8, Z9
+	VFNMADD231PS constant16<>+0(SB), Z9, Z7
 	VFNMADD231PS constant17<>+0(SB), Z9, Z7
-	VFNMADD231PS constant18<>+0(SB), Z9, Z7
-	VMOVUPS      constant19<>+0(SB), Z9
+	VMOVUPS      constant18<>+0(SB), Z9
+	VFMADD213PS  constant19<>+0(SB), Z7, Z9
 	VFMADD213PS  constant20<>+0(SB), Z7, Z9
 	VFMADD213PS  constant21<>+0(SB), Z7, Z9
 	VFMADD213PS  constant22<>+0(SB), Z7, Z9
 	VFMADD213PS  constant23<>+0(SB), Z7, Z9
-	VFMADD213PS  constant24<>+0(SB), Z7, Z9
-	VFMADD213PS  constant25<>+0(SB), Z7, Z9
-	VFMADD213PS  constant25<>+0(SB), Z7, Z9
-	VPADDD       constant26<>+0(SB), Z8, Z7
+	VFMADD213PS  constant3<>+0(SB), Z7, Z9
+	VFMADD213PS  constant3<>+0(SB), Z7, Z9
+	VPADDD       constant24<>+0(SB), Z8, Z7
 	VPSLLD       $0x17, Z7, Z7
 	VMULPS       Z7, Z9, Z7
 	VADDPS       Z3, Z6, Z6
-	VADDPS       constant25<>+0(SB), Z7, Z7
+	VADDPS       constant3<>+0(SB), Z7, Z7
 	VDIVPS       Z7, Z5, Z5
 	VMULPS       Z6, Z5, Z5
 	VMOVUPS      Z5, (AX)
@@ -3571,145 +3565,135 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant13<>+0(SB)/8, $0x8000000080000000
-DATA constant13<>+8(SB)/8, $0x8000000080000000
-DATA constant13<>+16(SB)/8, $0x8000000080000000
-DATA constant13<>+24(SB)/8, $0x8000000080000000
-DATA constant13<>+32(SB)/8, $0x8000000080000000
-DATA constant13<>+40(SB)/8, $0x8000000080000000
-DATA constant13<>+48(SB)/8, $0x8000000080000000
-DATA constant13<>+56(SB)/8, $0x8000000080000000
+DATA constant12<>+0(SB)/8, $0x8000000080000000
+DATA constant12<>+8(SB)/8, $0x8000000080000000
+DATA constant12<>+16(SB)/8, $0x8000000080000000
+DATA constant12<>+24(SB)/8, $0x8000000080000000
+DATA constant12<>+32(SB)/8, $0x8000000080000000
+DATA constant12<>+40(SB)/8, $0x8000000080000000
+DATA constant12<>+48(SB)/8, $0x8000000080000000
+DATA constant12<>+56(SB)/8, $0x8000000080000000
+GLOBL constant12<>(SB), RODATA|NOPTR, $64
+
+DATA constant13<>+0(SB)/8, $0x42b2000042b20000
+DATA constant13<>+8(SB)/8, $0x42b2000042b20000
+DATA constant13<>+16(SB)/8, $0x42b2000042b20000
+DATA constant13<>+24(SB)/8, $0x42b2000042b20000
+DATA constant13<>+32(SB)/8, $0x42b2000042b20000
+DATA constant13<>+40(SB)/8, $0x42b2000042b20000
+DATA constant13<>+48(SB)/8, $0x42b2000042b20000
+DATA constant13<>+56(SB)/8, $0x42b2000042b20000
 GLOBL constant13<>(SB), RODATA|NOPTR, $64
 
-DATA constant14<>+0(SB)/8, $0x42b2000042b20000
-DATA constant14<>+8(SB)/8, $0x42b2000042b20000
-DATA constant14<>+16(SB)/8, $0x42b2000042b20000
-DATA constant14<>+24(SB)/8, $0x42b2000042b20000
-DATA constant14<>+32(SB)/8, $0x42b2000042b20000
-DATA constant14<>+40(SB)/8, $0x42b2000042b20000
-DATA constant14<>+48(SB)/8, $0x42b2000042b20000
-DATA constant14<>+56(SB)/8, $0x42b2000042b20000
+DATA constant14<>+0(SB)/8, $0xc1a00000c1a00000
+DATA constant14<>+8(SB)/8, $0xc1a00000c1a00000
+DATA constant14<>+16(SB)/8, $0xc1a00000c1a00000
+DATA constant14<>+24(SB)/8, $0xc1a00000c1a00000
+DATA constant14<>+32(SB)/8, $0xc1a00000c1a00000
+DATA constant14<>+40(SB)/8, $0xc1a00000c1a00000
+DATA constant14<>+48(SB)/8, $0xc1a00000c1a00000
+DATA constant14<>+56(SB)/8, $0xc1a00000c1a00000
 GLOBL constant14<>(SB), RODATA|NOPTR, $64
 
-DATA constant15<>+0(SB)/8, $0xc1a00000c1a00000
-DATA constant15<>+8(SB)/8, $0xc1a00000c1a00000
-DATA constant15<>+16(SB)/8, $0xc1a00000c1a00000
-DATA constant15<>+24(SB)/8, $0xc1a00000c1a00000
-DATA constant15<>+32(SB)/8, $0xc1a00000c1a00000
-DATA constant15<>+40(SB)/8, $0xc1a00000c1a00000
-DATA constant15<>+48(SB)/8, $0xc1a00000c1a00000
-DATA constant15<>+56(SB)/8, $0xc1a00000c1a00000
+DATA constant15<>+0(SB)/8, $0x3fb8aa3b3fb8aa3b
+DATA constant15<>+8(SB)/8, $0x3fb8aa3b3fb8aa3b
+DATA constant15<>+16(SB)/8, $0x3fb8aa3b3fb8aa3b
+DATA constant15<>+24(SB)/8, $0x3fb8aa3b3fb8aa3b
+DATA constant15<>+32(SB)/8, $0x3fb8aa3b3fb8aa3b
+DATA constant15<>+40(SB)/8, $0x3fb8aa3b3fb8aa3b
+DATA constant15<>+48(SB)/8, $0x3fb8aa3b3fb8aa3b
+DATA constant15<>+56(SB)/8, $0x3fb8aa3b3fb8aa3b
 GLOBL constant15<>(SB), RODATA|NOPTR, $64
 
-DATA constant16<>+0(SB)/8, $0x3fb8aa3b3fb8aa3b
-DATA constant16<>+8(SB)/8, $0x3fb8aa3b3fb8aa3b
-DATA constant16<>+16(SB)/8, $0x3fb8aa3b3fb8aa3b
-DATA constant16<>+24(SB)/8, $0x3fb8aa3b3fb8aa3b
-DATA constant16<>+32(SB)/8, $0x3fb8aa3b3fb8aa3b
-DATA constant16<>+40(SB)/8, $0x3fb8aa3b3fb8aa3b
-DATA constant16<>+48(SB)/8, $0x3fb8aa3b3fb8aa3b
-DATA constant16<>+56(SB)/8, $0x3fb8aa3b3fb8aa3b
+DATA constant16<>+0(SB)/8, $0x3f3180003f318000
+DATA constant16<>+8(SB)/8, $0x3f3180003f318000
+DATA constant16<>+16(SB)/8, $0x3f3180003f318000
+DATA constant16<>+24(SB)/8, $0x3f3180003f318000
+DATA constant16<>+32(SB)/8, $0x3f3180003f318000
+DATA constant16<>+40(SB)/8, $0x3f3180003f318000
+DATA constant16<>+48(SB)/8, $0x3f3180003f318000
+DATA constant16<>+56(SB)/8, $0x3f3180003f318000
 GLOBL constant16<>(SB), RODATA|NOPTR, $64
 
-DATA constant17<>+0(SB)/8, $0x3f3180003f318000
-DATA constant17<>+8(SB)/8, $0x3f3180003f318000
-DATA constant17<>+16(SB)/8, $0x3f3180003f318000
-DATA constant17<>+24(SB)/8, $0x3f3180003f318000
-DATA constant17<>+32(SB)/8, $0x3f3180003f318000
-DATA constant17<>+40(SB)/8, $0x3f3180003f318000
-DATA constant17<>+48(SB)/8, $0x3f3180003f318000
-DATA constant17<>+56(SB)/8, $0x3f3180003f318000
+DATA constant17<>+0(SB)/8, $0xb95e8083b95e8083
+DATA constant17<>+8(SB)/8, $0xb95e8083b95e8083
+DATA constant17<>+16(SB)/8, $0xb95e8083b95e8083
+DATA constant17<>+24(SB)/8, $0xb95e8083b95e8083
+DATA constant17<>+32(SB)/8, $0xb95e8083b95e8083
+DATA constant17<>+40(SB)/8, $0xb95e8083b95e8083
+DATA constant17<>+48(SB)/8, $0xb95e8083b95e8083
+DATA constant17<>+56(SB)/8, $0xb95e8083b95e8083
 GLOBL constant17<>(SB), RODATA|NOPTR, $64
 
-DATA constant18<>+0(SB)/8, $0xb95e8083b95e8083
-DATA constant18<>+8(SB)/8, $0xb95e8083b95e8083
-DATA constant18<>+16(SB)/8, $0xb95e8083b95e8083
-DATA constant18<>+24(SB)/8, $0xb95e8083b95e8083
-DATA constant18<>+32(SB)/8, $0xb95e8083b95e8083
-DATA constant18<>+40(SB)/8, $0xb95e8083b95e8083
-DATA constant18<>+48(SB)/8, $0xb95e8083b95e8083
-DATA constant18<>+56(SB)/8, $0xb95e8083b95e8083
+DATA constant18<>+0(SB)/8, $0x39500d0139500d01
+DATA constant18<>+8(SB)/8, $0x39500d0139500d01
+DATA constant18<>+16(SB)/8, $0x39500d0139500d01
+DATA constant18<>+24(SB)/8, $0x39500d0139500d01
+DATA constant18<>+32(SB)/8, $0x39500d0139500d01
+DATA constant18<>+40(SB)/8, $0x39500d0139500d01
+DATA constant18<>+48(SB)/8, $0x39500d0139500d01
+DATA constant18<>+56(SB)/8, $0x39500d0139500d01
 GLOBL constant18<>(SB), RODATA|NOPTR, $64
 
-DATA constant19<>+0(SB)/8, $0x39500d0139500d01
-DATA constant19<>+8(SB)/8, $0x39500d0139500d01
-DATA constant19<>+16(SB)/8, $0x39500d0139500d01
-DATA constant19<>+24(SB)/8, $0x39500d0139500d01
-DATA constant19<>+32(SB)/8, $0x39500d0139500d01
-DATA constant19<>+40(SB)/8, $0x39500d0139500d01
-DATA constant19<>+48(SB)/8, $0x39500d0139500d01
-DATA constant19<>+56(SB)/8, $0x39500d0139500d01
+DATA constant19<>+0(SB)/8, $0x3ab60b613ab60b61
+DATA constant19<>+8(SB)/8, $0x3ab60b613ab60b61
+DATA constant19<>+16(SB)/8, $0x3ab60b613ab60b61
+DATA constant19<>+24(SB)/8, $0x3ab60b613ab60b61
+DATA constant19<>+32(SB)/8, $0x3ab60b613ab60b61
+DATA constant19<>+40(SB)/8, $0x3ab60b613ab60b61
+DATA constant19<>+48(SB)/8, $0x3ab60b613ab60b61
+DATA constant19<>+56(SB)/8, $0x3ab60b613ab60b61
 GLOBL constant19<>(SB), RODATA|NOPTR, $64
 
-DATA constant20<>+0(SB)/8, $0x3ab60b613ab60b61
-DATA constant20<>+8(SB)/8, $0x3ab60b613ab60b61
-DATA constant20<>+16(SB)/8, $0x3ab60b613ab60b61
-DATA constant20<>+24(SB)/8, $0x3ab60b613ab60b61
-DATA constant20<>+32(SB)/8, $0x3ab60b613ab60b61
-DATA constant20<>+40(SB)/8, $0x3ab60b613ab60b61
-DATA constant20<>+48(SB)/8, $0x3ab60b613ab60b61
-DATA constant20<>+56(SB)/8, $0x3ab60b613ab60b61
+DATA constant20<>+0(SB)/8, $0x3c0888893c088889
+DATA constant20<>+8(SB)/8, $0x3c0888893c088889
+DATA constant20<>+16(SB)/8, $0x3c0888893c088889
+DATA constant20<>+24(SB)/8, $0x3c0888893c088889
+DATA constant20<>+32(SB)/8, $0x3c0888893c088889
+DATA constant20<>+40(SB)/8, $0x3c0888893c088889
+DATA constant20<>+48(SB)/8, $0x3c0888893c088889
+DATA constant20<>+56(SB)/8, $0x3c0888893c088889
 GLOBL constant20<>(SB), RODATA|NOPTR, $64
 
-DATA constant21<>+0(SB)/8, $0x3c0888893c088889
-DATA constant21<>+8(SB)/8, $0x3c0888893c088889
-DATA constant21<>+16(SB)/8, $0x3c0888893c088889
-DATA constant21<>+24(SB)/8, $0x3c0888893c088889
-DATA constant21<>+32(SB)/8, $0x3c0888893c088889
-DATA constant21<>+40(SB)/8, $0x3c0888893c088889
-DATA constant21<>+48(SB)/8, $0x3c0888893c088889
-DATA constant21<>+56(SB)/8, $0x3c0888893c088889
+DATA constant21<>+0(SB)/8, $0x3d2aaaab3d2aaaab
+DATA constant21<>+8(SB)/8, $0x3d2aaaab3d2aaaab
+DATA constant21<>+16(SB)/8, $0x3d2aaaab3d2aaaab
+DATA constant21<>+24(SB)/8, $0x3d2aaaab3d2aaaab
+DATA constant21<>+32(SB)/8, $0x3d2aaaab3d2aaaab
+DATA constant21<>+40(SB)/8, $0x3d2aaaab3d2aaaab
+DATA constant21<>+48(SB)/8, $0x3d2aaaab3d2aaaab
+DATA constant21<>+56(SB)/8, $0x3d2aaaab3d2aaaab
 GLOBL constant21<>(SB), RODATA|NOPTR, $64
 
-DATA constant22<>+0(SB)/8, $0x3d2aaaab3d2aaaab
-DATA constant22<>+8(SB)/8, $0x3d2aaaab3d2aaaab
-DATA constant22<>+16(SB)/8, $0x3d2aaaab3d2aaaab
-DATA constant22<>+24(SB)/8, $0x3d2aaaab3d2aaaab
-DATA constant22<>+32(SB)/8, $0x3d2aaaab3d2aaaab
-DATA constant22<>+40(SB)/8, $0x3d2aaaab3d2aaaab
-DATA constant22<>+48(SB)/8, $0x3d2aaaab3d2aaaab
-DATA constant22<>+56(SB)/8, $0x3d2aaaab3d2aaaab
+DATA constant22<>+0(SB)/8, $0x3e2aaaab3e2aaaab
+DATA constant22<>+8(SB)/8, $0x3e2aaaab3e2aaaab
+DATA constant22<>+16(SB)/8, $0x3e2aaaab3e2aaaab
+DATA constant22<>+24(SB)/8, $0x3e2aaaab3e2aaaab
+DATA constant22<>+32(SB)/8, $0x3e2aaaab3e2aaaab
+DATA constant22<>+40(SB)/8, $0x3e2aaaab3e2aaaab
+DATA constant22<>+48(SB)/8, $0x3e2aaaab3e2aaaab
+DATA constant22<>+56(SB)/8, $0x3e2aaaab3e2aaaab
 GLOBL constant22<>(SB), RODATA|NOPTR, $64
 
-DATA constant23<>+0(SB)/8, $0x3e2aaaab3e2aaaab
-DATA constant23<>+8(SB)/8, $0x3e2aaaab3e2aaaab
-DATA constant23<>+16(SB)/8, $0x3e2aaaab3e2aaaab
-DATA constant23<>+24(SB)/8, $0x3e2aaaab3e2aaaab
-DATA constant23<>+32(SB)/8, $0x3e2aaaab3e2aaaab
-DATA constant23<>+40(SB)/8, $0x3e2aaaab3e2aaaab
-DATA constant23<>+48(SB)/8, $0x3e2aaaab3e2aaaab
-DATA constant23<>+56(SB)/8, $0x3e2aaaab3e2aaaab
+DATA constant23<>+0(SB)/8, $0x3f0000003f000000
+DATA constant23<>+8(SB)/8, $0x3f0000003f000000
+DATA constant23<>+16(SB)/8, $0x3f0000003f000000
+DATA constant23<>+24(SB)/8, $0x3f0000003f000000
+DATA constant23<>+32(SB)/8, $0x3f0000003f000000
+DATA constant23<>+40(SB)/8, $0x3f0000003f000000
+DATA constant23<>+48(SB)/8, $0x3f0000003f000000
+DATA constant23<>+56(SB)/8, $0x3f0000003f000000
 GLOBL constant23<>(SB), RODATA|NOPTR, $64
 
-DATA constant24<>+0(SB)/8, $0x3f0000003f000000
-DATA constant24<>+8(SB)/8, $0x3f0000003f000000
-DATA constant24<>+16(SB)/8, $0x3f0000003f000000
-DATA constant24<>+24(SB)/8, $0x3f0000003f000000
-DATA constant24<>+32(SB)/8, $0x3f0000003f000000
-DATA constant24<>+40(SB)/8, $0x3f0000003f000000
-DATA constant24<>+48(SB)/8, $0x3f0000003f000000
-DATA constant24<>+56(SB)/8, $0x3f0000003f000000
+DATA constant24<>+0(SB)/8, $0x0000007f0000007f
+DATA constant24<>+8(SB)/8, $0x0000007f0000007f
+DATA constant24<>+16(SB)/8, $0x0000007f0000007f
+DATA constant24<>+24(SB)/8, $0x0000007f0000007f
+DATA constant24<>+32(SB)/8, $0x0000007f0000007f
+DATA constant24<>+40(SB)/8, $0x0000007f0000007f
+DATA constant24<>+48(SB)/8, $0x0000007f0000007f
+DATA constant24<>+56(SB)/8, $0x0000007f0000007f
 GLOBL constant24<>(SB), RODATA|NOPTR, $64
-
-DATA constant25<>+0(SB)/8, $0x3f8000003f800000
-DATA constant25<>+8(SB)/8, $0x3f8000003f800000
-DATA constant25<>+16(SB)/8, $0x3f8000003f800000
-DATA constant25<>+24(SB)/8, $0x3f8000003f800000
-DATA constant25<>+32(SB)/8, $0x3f8000003f800000
-DATA constant25<>+40(SB)/8, $0x3f8000003f800000
-DATA constant25<>+48(SB)/8, $0x3f8000003f800000
-DATA constant25<>+56(SB)/8, $0x3f8000003f800000
-GLOBL constant25<>(SB), RODATA|NOPTR, $64
-
-DATA constant26<>+0(SB)/8, $0x0000007f0000007f
-DATA constant26<>+8(SB)/8, $0x0000007f0000007f
-DATA constant26<>+16(SB)/8, $0x0000007f0000007f
-DATA constant26<>+24(SB)/8, $0x0000007f0000007f
-DATA constant26<>+32(SB)/8, $0x0000007f0000007f
-DATA constant26<>+40(SB)/8, $0x0000007f0000007f
-DATA constant26<>+48(SB)/8, $0x0000007f0000007f
-DATA constant26<>+56(SB)/8, $0x0000007f0000007f
-GLOBL constant26<>(SB), RODATA|NOPTR, $64
 
 // func addSquaresAVX512(sums []float64, values []float32, count int)
 // Requires: AVX, AVX512F
@@ -3763,21 +3747,17 @@ done1:
 	RET
 
 // func scalesE8M0AVX512(dst []float32, src []byte, blocks int, skip uint32, ahead uintptr)
-// Requires: AVX, AVX512DQ, AVX512F, MMX+
+// Requires: AVX, AVX512BW, AVX512F, MMX+
 TEXT ·scalesE8M0AVX512(SB), NOSPLIT, $0-72
 	MOVQ         dst_base+0(FP), AX
 	MOVQ         src_base+24(FP), CX
 	MOVQ         ahead+64(FP), DX
 	VBROADCASTSS skip+56(FP), Z0
-	VPSLLD       $0x03, Z0, Z0
-	VMOVUPS      constant27<>+0(SB), Z1
-	VPSUBD       Z0, Z1, Z1
-	VMOVUPS      constant28<>+0(SB), Z2
-	VPSUBD       Z0, Z2, Z2
-	VMOVUPS      constant29<>+0(SB), Z3
-	VPSUBD       Z0, Z3, Z3
-	VMOVUPS      constant30<>+0(SB), Z4
-	VPSUBD       Z0, Z4, Z0
+	VPSLLD       $0x18, Z0, Z0
+	VPADDD       constant25<>+0(SB), Z0, Z1
+	VPADDD       constant26<>+0(SB), Z0, Z2
+	VPADDD       constant27<>+0(SB), Z0, Z3
+	VPADDD       constant28<>+0(SB), Z0, Z0
 	MOVQ         blocks+48(FP), BX
 	SUBQ         $0x00000008, BX
 	JL           done1
@@ -3785,103 +3765,75 @@ TEXT ·scalesE8M0AVX512(SB), NOSPLIT, $0-72
 loop1:
 	PREFETCHT1 (DX)
 	VMOVUPS    (CX), Z4
-	VPSLLVD    Z1, Z4, Z4
-	VPSRLD     $0x01, Z4, Z4
-	VANDPS     constant4<>+0(SB), Z4, Z4
-	VPMAXSD    constant31<>+0(SB), Z4, Z4
-	VMOVUPS    Z4, (AX)
-	VMOVUPS    64(CX), Z4
-	VPSLLVD    Z1, Z4, Z4
-	VPSRLD     $0x01, Z4, Z4
-	VANDPS     constant4<>+0(SB), Z4, Z4
-	VPMAXSD    constant31<>+0(SB), Z4, Z4
-	VMOVUPS    Z4, 64(AX)
-	VMOVUPS    (CX), Z4
-	VPSLLVD    Z2, Z4, Z4
-	VPSRLD     $0x01, Z4, Z4
-	VANDPS     constant4<>+0(SB), Z4, Z4
-	VPMAXSD    constant31<>+0(SB), Z4, Z4
-	VMOVUPS    Z4, 128(AX)
-	VMOVUPS    64(CX), Z4
-	VPSLLVD    Z2, Z4, Z4
-	VPSRLD     $0x01, Z4, Z4
-	VANDPS     constant4<>+0(SB), Z4, Z4
-	VPMAXSD    constant31<>+0(SB), Z4, Z4
-	VMOVUPS    Z4, 192(AX)
+	VPSHUFB    Z1, Z4, Z5
+	VPSRLD     $0x01, Z5, Z5
+	VPMAXSD    constant29<>+0(SB), Z5, Z5
+	VMOVUPS    Z5, (AX)
+	VMOVUPS    64(CX), Z5
+	VPSHUFB    Z1, Z5, Z6
+	VPSRLD     $0x01, Z6, Z6
+	VPMAXSD    constant29<>+0(SB), Z6, Z6
+	VMOVUPS    Z6, 64(AX)
+	VPSHUFB    Z2, Z4, Z6
+	VPSRLD     $0x01, Z6, Z6
+	VPMAXSD    constant29<>+0(SB), Z6, Z6
+	VMOVUPS    Z6, 128(AX)
+	VPSHUFB    Z2, Z5, Z6
+	VPSRLD     $0x01, Z6, Z6
+	VPMAXSD    constant29<>+0(SB), Z6, Z6
+	VMOVUPS    Z6, 192(AX)
 	PREFETCHT1 64(DX)
-	VMOVUPS    (CX), Z4
-	VPSLLVD    Z3, Z4, Z4
+	VPSHUFB    Z3, Z4, Z6
+	VPSRLD     $0x01, Z6, Z6
+	VPMAXSD    constant29<>+0(SB), Z6, Z6
+	VMOVUPS    Z6, 256(AX)
+	VPSHUFB    Z3, Z5, Z6
+	VPSRLD     $0x01, Z6, Z6
+	VPMAXSD    constant29<>+0(SB), Z6, Z6
+	VMOVUPS    Z6, 320(AX)
+	VPSHUFB    Z0, Z4, Z4
 	VPSRLD     $0x01, Z4, Z4
-	VANDPS     constant4<>+0(SB), Z4, Z4
-	VPMAXSD    constant31<>+0(SB), Z4, Z4
-	VMOVUPS    Z4, 256(AX)
-	VMOVUPS    64(CX), Z4
-	VPSLLVD    Z3, Z4, Z4
-	VPSRLD     $0x01, Z4, Z4
-	VANDPS     constant4<>+0(SB), Z4, Z4
-	VPMAXSD    constant31<>+0(SB), Z4, Z4
-	VMOVUPS    Z4, 320(AX)
-	VMOVUPS    (CX), Z4
-	VPSLLVD    Z0, Z4, Z4
-	VPSRLD     $0x01, Z4, Z4
-	VANDPS     constant4<>+0(SB), Z4, Z4
-	VPMAXSD    constant31<>+0(SB), Z4, Z4
+	VPMAXSD    constant29<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 384(AX)
-	VMOVUPS    64(CX), Z4
-	VPSLLVD    Z0, Z4, Z4
+	VPSHUFB    Z0, Z5, Z4
 	VPSRLD     $0x01, Z4, Z4
-	VANDPS     constant4<>+0(SB), Z4, Z4
-	VPMAXSD    constant31<>+0(SB), Z4, Z4
+	VPMAXSD    constant29<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 448(AX)
 	PREFETCHT1 128(DX)
 	VMOVUPS    128(CX), Z4
-	VPSLLVD    Z1, Z4, Z4
-	VPSRLD     $0x01, Z4, Z4
-	VANDPS     constant4<>+0(SB), Z4, Z4
-	VPMAXSD    constant31<>+0(SB), Z4, Z4
-	VMOVUPS    Z4, 512(AX)
-	VMOVUPS    192(CX), Z4
-	VPSLLVD    Z1, Z4, Z4
-	VPSRLD     $0x01, Z4, Z4
-	VANDPS     constant4<>+0(SB), Z4, Z4
-	VPMAXSD    constant31<>+0(SB), Z4, Z4
-	VMOVUPS    Z4, 576(AX)
-	VMOVUPS    128(CX), Z4
-	VPSLLVD    Z2, Z4, Z4
-	VPSRLD     $0x01, Z4, Z4
-	VANDPS     constant4<>+0(SB), Z4, Z4
-	VPMAXSD    constant31<>+0(SB), Z4, Z4
-	VMOVUPS    Z4, 640(AX)
-	VMOVUPS    192(CX), Z4
-	VPSLLVD    Z2, Z4, Z4
-	VPSRLD     $0x01, Z4, Z4
-	VANDPS     constant4<>+0(SB), Z4, Z4
-	VPMAXSD    constant31<>+0(SB), Z4, Z4
-	VMOVUPS    Z4, 704(AX)
+	VPSHUFB    Z1, Z4, Z5
+	VPSRLD     $0x01, Z5, Z5
+	VPMAXSD    constant29<>+0(SB), Z5, Z5
+	VMOVUPS    Z5, 512(AX)
+	VMOVUPS    192(CX), Z5
+	VPSHUFB    Z1, Z5, Z6
+	VPSRLD     $0x01, Z6, Z6
+	VPMAXSD    constant29<>+0(SB), Z6, Z6
+	VMOVUPS    Z6, 576(AX)
+	VPSHUFB    Z2, Z4, Z6
+	VPSRLD     $0x01, Z6, Z6
+	VPMAXSD    constant29<>+0(SB), Z6, Z6
+	VMOVUPS    Z6, 640(AX)
+	VPSHUFB    Z2, Z5, Z6
+	VPSRLD     $0x01, Z6, Z6
+	VPMAXSD    constant29<>+0(SB), Z6, Z6
+	VMOVUPS    Z6, 704(AX)
 	PREFETCHT1 192(DX)
-	VMOVUPS    128(CX), Z4
-	VPSLLVD    Z3, Z4, Z4
+	VPSHUFB    Z3, Z4, Z6
+	VPSRLD     $0x01, Z6, Z6
+	VPMAXSD    constant29<>+0(SB), Z6, Z6
+	VMOVUPS    Z6, 768(AX)
+	VPSHUFB    Z3, Z5, Z6
+	VPSRLD     $0x01, Z6, Z6
+	VPMAXSD    constant29<>+0(SB), Z6, Z6
+	VMOVUPS    Z6, 832(AX)
+	VPSHUFB    Z0, Z4, Z4
 	VPSRLD     $0x01, Z4, Z4
-	VANDPS     constant4<>+0(SB), Z4, Z4
-	VPMAXSD    constant31<>+0(SB), Z4, Z4
-	VMOVUPS    Z4, 768(AX)
-	VMOVUPS    192(CX), Z4
-	VPSLLVD    Z3, Z4, Z4
-	VPSRLD     $0x01, Z4, Z4
-	VANDPS     constant4<>+0(SB), Z4, Z4
-	VPMAXSD    constant31<>+0(SB), Z4, Z4
-	VMOVUPS    Z4, 832(AX)
-	VMOVUPS    128(CX), Z4
-	VPSLLVD    Z0, Z4, Z4
-	VPSRLD     $0x01, Z4, Z4
-	VANDPS     constant4<>+0(SB), Z4, Z4
-	VPMAXSD    constant31<>+0(SB), Z4, Z4
+	VPMAXSD    constant29<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 896(AX)
-	VMOVUPS    192(CX), Z4
-	VPSLLVD    Z0, Z4, Z4
+	VPSHUFB    Z0, Z5, Z4
 	VPSRLD     $0x01, Z4, Z4
-	VANDPS     constant4<>+0(SB), Z4, Z4
-	VPMAXSD    constant31<>+0(SB), Z4, Z4
+	VPMAXSD    constant29<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 960(AX)
 	ADDQ       $0x00000100, DX
 	ADDQ       $0x00000100, CX
@@ -3894,72 +3846,68 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant27<>+0(SB)/8, $0x0000001800000018
-DATA constant27<>+8(SB)/8, $0x0000001800000018
-DATA constant27<>+16(SB)/8, $0x0000001800000018
-DATA constant27<>+24(SB)/8, $0x0000001800000018
-DATA constant27<>+32(SB)/8, $0x0000001800000018
-DATA constant27<>+40(SB)/8, $0x0000001800000018
-DATA constant27<>+48(SB)/8, $0x0000001800000018
-DATA constant27<>+56(SB)/8, $0x0000001800000018
+DATA constant25<>+0(SB)/8, $0x0480808000808080
+DATA constant25<>+8(SB)/8, $0x0c80808008808080
+DATA constant25<>+16(SB)/8, $0x0480808000808080
+DATA constant25<>+24(SB)/8, $0x0c80808008808080
+DATA constant25<>+32(SB)/8, $0x0480808000808080
+DATA constant25<>+40(SB)/8, $0x0c80808008808080
+DATA constant25<>+48(SB)/8, $0x0480808000808080
+DATA constant25<>+56(SB)/8, $0x0c80808008808080
+GLOBL constant25<>(SB), RODATA|NOPTR, $64
+
+DATA constant26<>+0(SB)/8, $0x0580808001808080
+DATA constant26<>+8(SB)/8, $0x0d80808009808080
+DATA constant26<>+16(SB)/8, $0x0580808001808080
+DATA constant26<>+24(SB)/8, $0x0d80808009808080
+DATA constant26<>+32(SB)/8, $0x0580808001808080
+DATA constant26<>+40(SB)/8, $0x0d80808009808080
+DATA constant26<>+48(SB)/8, $0x0580808001808080
+DATA constant26<>+56(SB)/8, $0x0d80808009808080
+GLOBL constant26<>(SB), RODATA|NOPTR, $64
+
+DATA constant27<>+0(SB)/8, $0x0680808002808080
+DATA constant27<>+8(SB)/8, $0x0e8080800a808080
+DATA constant27<>+16(SB)/8, $0x0680808002808080
+DATA constant27<>+24(SB)/8, $0x0e8080800a808080
+DATA constant27<>+32(SB)/8, $0x0680808002808080
+DATA constant27<>+40(SB)/8, $0x0e8080800a808080
+DATA constant27<>+48(SB)/8, $0x0680808002808080
+DATA constant27<>+56(SB)/8, $0x0e8080800a808080
 GLOBL constant27<>(SB), RODATA|NOPTR, $64
 
-DATA constant28<>+0(SB)/8, $0x0000001000000010
-DATA constant28<>+8(SB)/8, $0x0000001000000010
-DATA constant28<>+16(SB)/8, $0x0000001000000010
-DATA constant28<>+24(SB)/8, $0x0000001000000010
-DATA constant28<>+32(SB)/8, $0x0000001000000010
-DATA constant28<>+40(SB)/8, $0x0000001000000010
-DATA constant28<>+48(SB)/8, $0x0000001000000010
-DATA constant28<>+56(SB)/8, $0x0000001000000010
+DATA constant28<>+0(SB)/8, $0x0780808003808080
+DATA constant28<>+8(SB)/8, $0x0f8080800b808080
+DATA constant28<>+16(SB)/8, $0x0780808003808080
+DATA constant28<>+24(SB)/8, $0x0f8080800b808080
+DATA constant28<>+32(SB)/8, $0x0780808003808080
+DATA constant28<>+40(SB)/8, $0x0f8080800b808080
+DATA constant28<>+48(SB)/8, $0x0780808003808080
+DATA constant28<>+56(SB)/8, $0x0f8080800b808080
 GLOBL constant28<>(SB), RODATA|NOPTR, $64
 
-DATA constant29<>+0(SB)/8, $0x0000000800000008
-DATA constant29<>+8(SB)/8, $0x0000000800000008
-DATA constant29<>+16(SB)/8, $0x0000000800000008
-DATA constant29<>+24(SB)/8, $0x0000000800000008
-DATA constant29<>+32(SB)/8, $0x0000000800000008
-DATA constant29<>+40(SB)/8, $0x0000000800000008
-DATA constant29<>+48(SB)/8, $0x0000000800000008
-DATA constant29<>+56(SB)/8, $0x0000000800000008
+DATA constant29<>+0(SB)/8, $0x0040000000400000
+DATA constant29<>+8(SB)/8, $0x0040000000400000
+DATA constant29<>+16(SB)/8, $0x0040000000400000
+DATA constant29<>+24(SB)/8, $0x0040000000400000
+DATA constant29<>+32(SB)/8, $0x0040000000400000
+DATA constant29<>+40(SB)/8, $0x0040000000400000
+DATA constant29<>+48(SB)/8, $0x0040000000400000
+DATA constant29<>+56(SB)/8, $0x0040000000400000
 GLOBL constant29<>(SB), RODATA|NOPTR, $64
 
-DATA constant30<>+0(SB)/8, $0x0000000000000000
-DATA constant30<>+8(SB)/8, $0x0000000000000000
-DATA constant30<>+16(SB)/8, $0x0000000000000000
-DATA constant30<>+24(SB)/8, $0x0000000000000000
-DATA constant30<>+32(SB)/8, $0x0000000000000000
-DATA constant30<>+40(SB)/8, $0x0000000000000000
-DATA constant30<>+48(SB)/8, $0x0000000000000000
-DATA constant30<>+56(SB)/8, $0x0000000000000000
-GLOBL constant30<>(SB), RODATA|NOPTR, $64
-
-DATA constant31<>+0(SB)/8, $0x0040000000400000
-DATA constant31<>+8(SB)/8, $0x0040000000400000
-DATA constant31<>+16(SB)/8, $0x0040000000400000
-DATA constant31<>+24(SB)/8, $0x0040000000400000
-DATA constant31<>+32(SB)/8, $0x0040000000400000
-DATA constant31<>+40(SB)/8, $0x0040000000400000
-DATA constant31<>+48(SB)/8, $0x0040000000400000
-DATA constant31<>+56(SB)/8, $0x0040000000400000
-GLOBL constant31<>(SB), RODATA|NOPTR, $64
-
 // func scalesShuffledAVX512(dst []float32, src []byte, blocks int, skip uint32, ahead uintptr)
-// Requires: AVX, AVX512DQ, AVX512F, MMX+
+// Requires: AVX, AVX512BW, AVX512F, MMX+
 TEXT ·scalesShuffledAVX512(SB), NOSPLIT, $0-72
 	MOVQ         dst_base+0(FP), AX
 	MOVQ         src_base+24(FP), CX
 	MOVQ         ahead+64(FP), DX
 	VBROADCASTSS skip+56(FP), Z0
-	VPSLLD       $0x03, Z0, Z0
-	VMOVUPS      constant27<>+0(SB), Z1
-	VPSUBD       Z0, Z1, Z1
-	VMOVUPS      constant28<>+0(SB), Z2
-	VPSUBD       Z0, Z2, Z2
-	VMOVUPS      constant29<>+0(SB), Z3
-	VPSUBD       Z0, Z3, Z3
-	VMOVUPS      constant30<>+0(SB), Z4
-	VPSUBD       Z0, Z4, Z0
+	VPSLLD       $0x18, Z0, Z0
+	VPADDD       constant25<>+0(SB), Z0, Z1
+	VPADDD       constant26<>+0(SB), Z0, Z2
+	VPADDD       constant27<>+0(SB), Z0, Z3
+	VPADDD       constant28<>+0(SB), Z0, Z0
 	MOVQ         blocks+48(FP), BX
 	SUBQ         $0x00000008, BX
 	JL           done1
@@ -3967,103 +3915,75 @@ TEXT ·scalesShuffledAVX512(SB), NOSPLIT, $0-72
 loop1:
 	PREFETCHT1 (DX)
 	VMOVUPS    (CX), Z4
-	VPSLLVD    Z1, Z4, Z4
-	VPSRLD     $0x01, Z4, Z4
-	VANDPS     constant4<>+0(SB), Z4, Z4
-	VPMAXSD    constant31<>+0(SB), Z4, Z4
-	VMOVUPS    Z4, (AX)
-	VMOVUPS    (CX), Z4
-	VPSLLVD    Z2, Z4, Z4
-	VPSRLD     $0x01, Z4, Z4
-	VANDPS     constant4<>+0(SB), Z4, Z4
-	VPMAXSD    constant31<>+0(SB), Z4, Z4
-	VMOVUPS    Z4, 64(AX)
-	VMOVUPS    64(CX), Z4
-	VPSLLVD    Z1, Z4, Z4
-	VPSRLD     $0x01, Z4, Z4
-	VANDPS     constant4<>+0(SB), Z4, Z4
-	VPMAXSD    constant31<>+0(SB), Z4, Z4
-	VMOVUPS    Z4, 128(AX)
-	VMOVUPS    64(CX), Z4
-	VPSLLVD    Z2, Z4, Z4
-	VPSRLD     $0x01, Z4, Z4
-	VANDPS     constant4<>+0(SB), Z4, Z4
-	VPMAXSD    constant31<>+0(SB), Z4, Z4
-	VMOVUPS    Z4, 192(AX)
+	VPSHUFB    Z1, Z4, Z5
+	VPSRLD     $0x01, Z5, Z5
+	VPMAXSD    constant29<>+0(SB), Z5, Z5
+	VMOVUPS    Z5, (AX)
+	VPSHUFB    Z2, Z4, Z5
+	VPSRLD     $0x01, Z5, Z5
+	VPMAXSD    constant29<>+0(SB), Z5, Z5
+	VMOVUPS    Z5, 64(AX)
+	VMOVUPS    64(CX), Z5
+	VPSHUFB    Z1, Z5, Z6
+	VPSRLD     $0x01, Z6, Z6
+	VPMAXSD    constant29<>+0(SB), Z6, Z6
+	VMOVUPS    Z6, 128(AX)
+	VPSHUFB    Z2, Z5, Z6
+	VPSRLD     $0x01, Z6, Z6
+	VPMAXSD    constant29<>+0(SB), Z6, Z6
+	VMOVUPS    Z6, 192(AX)
 	PREFETCHT1 64(DX)
-	VMOVUPS    128(CX), Z4
-	VPSLLVD    Z1, Z4, Z4
-	VPSRLD     $0x01, Z4, Z4
-	VANDPS     constant4<>+0(SB), Z4, Z4
-	VPMAXSD    constant31<>+0(SB), Z4, Z4
-	VMOVUPS    Z4, 256(AX)
-	VMOVUPS    128(CX), Z4
-	VPSLLVD    Z2, Z4, Z4
-	VPSRLD     $0x01, Z4, Z4
-	VANDPS     constant4<>+0(SB), Z4, Z4
-	VPMAXSD    constant31<>+0(SB), Z4, Z4
-	VMOVUPS    Z4, 320(AX)
-	VMOVUPS    192(CX), Z4
-	VPSLLVD    Z1, Z4, Z4
-	VPSRLD     $0x01, Z4, Z4
-	VANDPS     constant4<>+0(SB), Z4, Z4
-	VPMAXSD    constant31<>+0(SB), Z4, Z4
-	VMOVUPS    Z4, 384(AX)
-	VMOVUPS    192(CX), Z4
-	VPSLLVD    Z2, Z4, Z4
-	VPSRLD     $0x01, Z4, Z4
-	VANDPS     constant4<>+0(SB), Z4, Z4
-	VPMAXSD    constant31<>+0(SB), Z4, Z4
-	VMOVUPS    Z4, 448(AX)
+	VMOVUPS    128(CX), Z6
+	VPSHUFB    Z1, Z6, Z7
+	VPSRLD     $0x01, Z7, Z7
+	VPMAXSD    constant29<>+0(SB), Z7, Z7
+	VMOVUPS    Z7, 256(AX)
+	VPSHUFB    Z2, Z6, Z7
+	VPSRLD     $0x01, Z7, Z7
+	VPMAXSD    constant29<>+0(SB), Z7, Z7
+	VMOVUPS    Z7, 320(AX)
+	VMOVUPS    192(CX), Z7
+	VPSHUFB    Z1, Z7, Z8
+	VPSRLD     $0x01, Z8, Z8
+	VPMAXSD    constant29<>+0(SB), Z8, Z8
+	VMOVUPS    Z8, 384(AX)
+	VPSHUFB    Z2, Z7, Z8
+	VPSRLD     $0x01, Z8, Z8
+	VPMAXSD    constant29<>+0(SB), Z8, Z8
+	VMOVUPS    Z8, 448(AX)
 	PREFETCHT1 128(DX)
-	VMOVUPS    (CX), Z4
-	VPSLLVD    Z3, Z4, Z4
+	VPSHUFB    Z3, Z4, Z8
+	VPSRLD     $0x01, Z8, Z8
+	VPMAXSD    constant29<>+0(SB), Z8, Z8
+	VMOVUPS    Z8, 512(AX)
+	VPSHUFB    Z0, Z4, Z4
 	VPSRLD     $0x01, Z4, Z4
-	VANDPS     constant4<>+0(SB), Z4, Z4
-	VPMAXSD    constant31<>+0(SB), Z4, Z4
-	VMOVUPS    Z4, 512(AX)
-	VMOVUPS    (CX), Z4
-	VPSLLVD    Z0, Z4, Z4
-	VPSRLD     $0x01, Z4, Z4
-	VANDPS     constant4<>+0(SB), Z4, Z4
-	VPMAXSD    constant31<>+0(SB), Z4, Z4
+	VPMAXSD    constant29<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 576(AX)
-	VMOVUPS    64(CX), Z4
-	VPSLLVD    Z3, Z4, Z4
+	VPSHUFB    Z3, Z5, Z4
 	VPSRLD     $0x01, Z4, Z4
-	VANDPS     constant4<>+0(SB), Z4, Z4
-	VPMAXSD    constant31<>+0(SB), Z4, Z4
+	VPMAXSD    constant29<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 640(AX)
-	VMOVUPS    64(CX), Z4
-	VPSLLVD    Z0, Z4, Z4
+	VPSHUFB    Z0, Z5, Z4
 	VPSRLD     $0x01, Z4, Z4
-	VANDPS     constant4<>+0(SB), Z4, Z4
-	VPMAXSD    constant31<>+0(SB), Z4, Z4
+	VPMAXSD    constant29<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 704(AX)
 	PREFETCHT1 192(DX)
-	VMOVUPS    128(CX), Z4
-	VPSLLVD    Z3, Z4, Z4
+	VPSHUFB    Z3, Z6, Z4
 	VPSRLD     $0x01, Z4, Z4
-	VANDPS     constant4<>+0(SB), Z4, Z4
-	VPMAXSD    constant31<>+0(SB), Z4, Z4
+	VPMAXSD    constant29<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 768(AX)
-	VMOVUPS    128(CX), Z4
-	VPSLLVD    Z0, Z4, Z4
+	VPSHUFB    Z0, Z6, Z4
 	VPSRLD     $0x01, Z4, Z4
-	VANDPS     constant4<>+0(SB), Z4, Z4
-	VPMAXSD    constant31<>+0(SB), Z4, Z4
+	VPMAXSD    constant29<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 832(AX)
-	VMOVUPS    192(CX), Z4
-	VPSLLVD    Z3, Z4, Z4
+	VPSHUFB    Z3, Z7, Z4
 	VPSRLD     $0x01, Z4, Z4
-	VANDPS     constant4<>+0(SB), Z4, Z4
-	VPMAXSD    constant31<>+0(SB), Z4, Z4
+	VPMAXSD    constant29<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 896(AX)
-	VMOVUPS    192(CX), Z4
-	VPSLLVD    Z0, Z4, Z4
+	VPSHUFB    Z0, Z7, Z4
 	VPSRLD     $0x01, Z4, Z4
-	VANDPS     constant4<>+0(SB), Z4, Z4
-	VPMAXSD    constant31<>+0(SB), Z4, Z4
+	VPMAXSD    constant29<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 960(AX)
 	ADDQ       $0x00000100, DX
 	ADDQ       $0x00000100, CX
@@ -4083,21 +4003,17 @@ TEXT ·scalesE4M3AVX512(SB), NOSPLIT, $0-72
 	MOVQ         src_base+24(FP), CX
 	MOVQ         ahead+64(FP), DX
 	VBROADCASTSS skip+56(FP), Z0
-	VPSLLD       $0x03, Z0, Z0
-	VMOVUPS      constant27<>+0(SB), Z1
-	VPSUBD       Z0, Z1, Z1
-	VMOVUPS      constant28<>+0(SB), Z2
-	VPSUBD       Z0, Z2, Z2
-	VMOVUPS      constant29<>+0(SB), Z3
-	VPSUBD       Z0, Z3, Z3
-	VMOVUPS      constant30<>+0(SB), Z4
-	VPSUBD       Z0, Z4, Z0
+	VPSLLD       $0x18, Z0, Z0
+	VPADDD       constant25<>+0(SB), Z0, Z1
+	VPADDD       constant26<>+0(SB), Z0, Z2
+	VPADDD       constant27<>+0(SB), Z0, Z3
+	VPADDD       constant28<>+0(SB), Z0, Z0
 	MOVQ         blocks+48(FP), BX
 	SUBQ         $0x00000008, BX
 	JL           done1
 
 loop1:
-	VMOVUPS    constant32<>+0(SB), Z4
+	VMOVUPS    constant30<>+0(SB), Z4
 	VPADDB     (CX), Z4, Z5
 	VPADDB     64(CX), Z4, Z6
 	VPMINSB    Z6, Z5, Z5
@@ -4105,357 +4021,301 @@ loop1:
 	VPMINSB    Z6, Z5, Z5
 	VPADDB     192(CX), Z4, Z4
 	VPMINSB    Z4, Z5, Z5
-	VPSUBSB    constant33<>+0(SB), Z5, Z5
+	VPSUBSB    constant31<>+0(SB), Z5, Z5
 	VPMOVB2M   Z5, K1
 	KMOVQ      K1, SI
 	TESTQ      SI, SI
 	JNE        skip3
 	PREFETCHT1 (DX)
 	VMOVUPS    (CX), Z4
-	VPSLLVD    Z1, Z4, Z4
-	VPSRLD     $0x04, Z4, Z4
-	VANDPS     constant35<>+0(SB), Z4, Z4
-	VPADDD     constant34<>+0(SB), Z4, Z4
-	VMOVUPS    Z4, (AX)
-	VMOVUPS    64(CX), Z4
-	VPSLLVD    Z1, Z4, Z4
-	VPSRLD     $0x04, Z4, Z4
-	VANDPS     constant35<>+0(SB), Z4, Z4
-	VPADDD     constant34<>+0(SB), Z4, Z4
-	VMOVUPS    Z4, 64(AX)
-	VMOVUPS    (CX), Z4
-	VPSLLVD    Z2, Z4, Z4
-	VPSRLD     $0x04, Z4, Z4
-	VANDPS     constant35<>+0(SB), Z4, Z4
-	VPADDD     constant34<>+0(SB), Z4, Z4
-	VMOVUPS    Z4, 128(AX)
-	VMOVUPS    64(CX), Z4
-	VPSLLVD    Z2, Z4, Z4
-	VPSRLD     $0x04, Z4, Z4
-	VANDPS     constant35<>+0(SB), Z4, Z4
-	VPADDD     constant34<>+0(SB), Z4, Z4
-	VMOVUPS    Z4, 192(AX)
+	VPSHUFB    Z1, Z4, Z5
+	VPSRLD     $0x04, Z5, Z5
+	VPADDD     constant32<>+0(SB), Z5, Z5
+	VMOVUPS    Z5, (AX)
+	VMOVUPS    64(CX), Z5
+	VPSHUFB    Z1, Z5, Z6
+	VPSRLD     $0x04, Z6, Z6
+	VPADDD     constant32<>+0(SB), Z6, Z6
+	VMOVUPS    Z6, 64(AX)
+	VPSHUFB    Z2, Z4, Z6
+	VPSRLD     $0x04, Z6, Z6
+	VPADDD     constant32<>+0(SB), Z6, Z6
+	VMOVUPS    Z6, 128(AX)
+	VPSHUFB    Z2, Z5, Z6
+	VPSRLD     $0x04, Z6, Z6
+	VPADDD     constant32<>+0(SB), Z6, Z6
+	VMOVUPS    Z6, 192(AX)
 	PREFETCHT1 64(DX)
-	VMOVUPS    (CX), Z4
-	VPSLLVD    Z3, Z4, Z4
+	VPSHUFB    Z3, Z4, Z6
+	VPSRLD     $0x04, Z6, Z6
+	VPADDD     constant32<>+0(SB), Z6, Z6
+	VMOVUPS    Z6, 256(AX)
+	VPSHUFB    Z3, Z5, Z6
+	VPSRLD     $0x04, Z6, Z6
+	VPADDD     constant32<>+0(SB), Z6, Z6
+	VMOVUPS    Z6, 320(AX)
+	VPSHUFB    Z0, Z4, Z4
 	VPSRLD     $0x04, Z4, Z4
-	VANDPS     constant35<>+0(SB), Z4, Z4
-	VPADDD     constant34<>+0(SB), Z4, Z4
-	VMOVUPS    Z4, 256(AX)
-	VMOVUPS    64(CX), Z4
-	VPSLLVD    Z3, Z4, Z4
-	VPSRLD     $0x04, Z4, Z4
-	VANDPS     constant35<>+0(SB), Z4, Z4
-	VPADDD     constant34<>+0(SB), Z4, Z4
-	VMOVUPS    Z4, 320(AX)
-	VMOVUPS    (CX), Z4
-	VPSLLVD    Z0, Z4, Z4
-	VPSRLD     $0x04, Z4, Z4
-	VANDPS     constant35<>+0(SB), Z4, Z4
-	VPADDD     constant34<>+0(SB), Z4, Z4
+	VPADDD     constant32<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 384(AX)
-	VMOVUPS    64(CX), Z4
-	VPSLLVD    Z0, Z4, Z4
+	VPSHUFB    Z0, Z5, Z4
 	VPSRLD     $0x04, Z4, Z4
-	VANDPS     constant35<>+0(SB), Z4, Z4
-	VPADDD     constant34<>+0(SB), Z4, Z4
+	VPADDD     constant32<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 448(AX)
 	PREFETCHT1 128(DX)
 	VMOVUPS    128(CX), Z4
-	VPSLLVD    Z1, Z4, Z4
-	VPSRLD     $0x04, Z4, Z4
-	VANDPS     constant35<>+0(SB), Z4, Z4
-	VPADDD     constant34<>+0(SB), Z4, Z4
-	VMOVUPS    Z4, 512(AX)
-	VMOVUPS    192(CX), Z4
-	VPSLLVD    Z1, Z4, Z4
-	VPSRLD     $0x04, Z4, Z4
-	VANDPS     constant35<>+0(SB), Z4, Z4
-	VPADDD     constant34<>+0(SB), Z4, Z4
-	VMOVUPS    Z4, 576(AX)
-	VMOVUPS    128(CX), Z4
-	VPSLLVD    Z2, Z4, Z4
-	VPSRLD     $0x04, Z4, Z4
-	VANDPS     constant35<>+0(SB), Z4, Z4
-	VPADDD     constant34<>+0(SB), Z4, Z4
-	VMOVUPS    Z4, 640(AX)
-	VMOVUPS    192(CX), Z4
-	VPSLLVD    Z2, Z4, Z4
-	VPSRLD     $0x04, Z4, Z4
-	VANDPS     constant35<>+0(SB), Z4, Z4
-	VPADDD     constant34<>+0(SB), Z4, Z4
-	VMOVUPS    Z4, 704(AX)
+	VPSHUFB    Z1, Z4, Z5
+	VPSRLD     $0x04, Z5, Z5
+	VPADDD     constant32<>+0(SB), Z5, Z5
+	VMOVUPS    Z5, 512(AX)
+	VMOVUPS    192(CX), Z5
+	VPSHUFB    Z1, Z5, Z6
+	VPSRLD     $0x04, Z6, Z6
+	VPADDD     constant32<>+0(SB), Z6, Z6
+	VMOVUPS    Z6, 576(AX)
+	VPSHUFB    Z2, Z4, Z6
+	VPSRLD     $0x04, Z6, Z6
+	VPADDD     constant32<>+0(SB), Z6, Z6
+	VMOVUPS    Z6, 640(AX)
+	VPSHUFB    Z2, Z5, Z6
+	VPSRLD     $0x04, Z6, Z6
+	VPADDD     constant32<>+0(SB), Z6, Z6
+	VMOVUPS    Z6, 704(AX)
 	PREFETCHT1 192(DX)
-	VMOVUPS    128(CX), Z4
-	VPSLLVD    Z3, Z4, Z4
+	VPSHUFB    Z3, Z4, Z6
+	VPSRLD     $0x04, Z6, Z6
+	VPADDD     constant32<>+0(SB), Z6, Z6
+	VMOVUPS    Z6, 768(AX)
+	VPSHUFB    Z3, Z5, Z6
+	VPSRLD     $0x04, Z6, Z6
+	VPADDD     constant32<>+0(SB), Z6, Z6
+	VMOVUPS    Z6, 832(AX)
+	VPSHUFB    Z0, Z4, Z4
 	VPSRLD     $0x04, Z4, Z4
-	VANDPS     constant35<>+0(SB), Z4, Z4
-	VPADDD     constant34<>+0(SB), Z4, Z4
-	VMOVUPS    Z4, 768(AX)
-	VMOVUPS    192(CX), Z4
-	VPSLLVD    Z3, Z4, Z4
-	VPSRLD     $0x04, Z4, Z4
-	VANDPS     constant35<>+0(SB), Z4, Z4
-	VPADDD     constant34<>+0(SB), Z4, Z4
-	VMOVUPS    Z4, 832(AX)
-	VMOVUPS    128(CX), Z4
-	VPSLLVD    Z0, Z4, Z4
-	VPSRLD     $0x04, Z4, Z4
-	VANDPS     constant35<>+0(SB), Z4, Z4
-	VPADDD     constant34<>+0(SB), Z4, Z4
+	VPADDD     constant32<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 896(AX)
-	VMOVUPS    192(CX), Z4
-	VPSLLVD    Z0, Z4, Z4
+	VPSHUFB    Z0, Z5, Z4
 	VPSRLD     $0x04, Z4, Z4
-	VANDPS     constant35<>+0(SB), Z4, Z4
-	VPADDD     constant34<>+0(SB), Z4, Z4
+	VPADDD     constant32<>+0(SB), Z4, Z4
 	VMOVUPS    Z4, 960(AX)
 	JMP        done2
 
 skip3:
 	PREFETCHT1 (DX)
 	VMOVUPS    (CX), Z4
-	VPSLLVD    Z1, Z4, Z4
-	VPSRLD     $0x04, Z4, Z5
-	VANDPS     constant35<>+0(SB), Z5, Z5
-	VPADDD     constant34<>+0(SB), Z5, Z5
-	VADDPS     Z5, Z5, Z6
-	VSUBPS     constant36<>+0(SB), Z6, Z6
-	VMINPS     Z5, Z6, Z5
-	VANDPS     constant38<>+0(SB), Z4, Z6
-	VPADDD     constant37<>+0(SB), Z6, Z6
+	VPSHUFB    Z1, Z4, Z5
+	VANDPS     constant33<>+0(SB), Z5, Z6
+	VPSRLD     $0x04, Z6, Z7
+	VPADDD     constant32<>+0(SB), Z7, Z7
+	VADDPS     Z7, Z7, Z8
+	VSUBPS     constant34<>+0(SB), Z8, Z8
+	VMINPS     Z7, Z8, Z7
+	VPADDD     constant35<>+0(SB), Z6, Z6
 	VPSRAD     $0x1f, Z6, Z6
-	VANDPS     constant13<>+0(SB), Z4, Z4
-	VORPS      Z5, Z4, Z4
-	VORPS      Z6, Z4, Z4
-	VMOVUPS    Z4, (AX)
-	VMOVUPS    64(CX), Z4
-	VPSLLVD    Z1, Z4, Z4
-	VPSRLD     $0x04, Z4, Z5
-	VANDPS     constant35<>+0(SB), Z5, Z5
-	VPADDD     constant34<>+0(SB), Z5, Z5
-	VADDPS     Z5, Z5, Z6
-	VSUBPS     constant36<>+0(SB), Z6, Z6
-	VMINPS     Z5, Z6, Z5
-	VANDPS     constant38<>+0(SB), Z4, Z6
-	VPADDD     constant37<>+0(SB), Z6, Z6
-	VPSRAD     $0x1f, Z6, Z6
-	VANDPS     constant13<>+0(SB), Z4, Z4
-	VORPS      Z5, Z4, Z4
-	VORPS      Z6, Z4, Z4
-	VMOVUPS    Z4, 64(AX)
-	VMOVUPS    (CX), Z4
-	VPSLLVD    Z2, Z4, Z4
-	VPSRLD     $0x04, Z4, Z5
-	VANDPS     constant35<>+0(SB), Z5, Z5
-	VPADDD     constant34<>+0(SB), Z5, Z5
-	VADDPS     Z5, Z5, Z6
-	VSUBPS     constant36<>+0(SB), Z6, Z6
-	VMINPS     Z5, Z6, Z5
-	VANDPS     constant38<>+0(SB), Z4, Z6
-	VPADDD     constant37<>+0(SB), Z6, Z6
-	VPSRAD     $0x1f, Z6, Z6
-	VANDPS     constant13<>+0(SB), Z4, Z4
-	VORPS      Z5, Z4, Z4
-	VORPS      Z6, Z4, Z4
-	VMOVUPS    Z4, 128(AX)
-	VMOVUPS    64(CX), Z4
-	VPSLLVD    Z2, Z4, Z4
-	VPSRLD     $0x04, Z4, Z5
-	VANDPS     constant35<>+0(SB), Z5, Z5
-	VPADDD     constant34<>+0(SB), Z5, Z5
-	VADDPS     Z5, Z5, Z6
-	VSUBPS     constant36<>+0(SB), Z6, Z6
-	VMINPS     Z5, Z6, Z5
-	VANDPS     constant38<>+0(SB), Z4, Z6
-	VPADDD     constant37<>+0(SB), Z6, Z6
-	VPSRAD     $0x1f, Z6, Z6
-	VANDPS     constant13<>+0(SB), Z4, Z4
-	VORPS      Z5, Z4, Z4
-	VORPS      Z6, Z4, Z4
-	VMOVUPS    Z4, 192(AX)
+	VANDPS     constant12<>+0(SB), Z5, Z5
+	VORPS      Z7, Z5, Z5
+	VORPS      Z6, Z5, Z5
+	VMOVUPS    Z5, (AX)
+	VMOVUPS    64(CX), Z5
+	VPSHUFB    Z1, Z5, Z6
+	VANDPS     constant33<>+0(SB), Z6, Z7
+	VPSRLD     $0x04, Z7, Z8
+	VPADDD     constant32<>+0(SB), Z8, Z8
+	VADDPS     Z8, Z8, Z9
+	VSUBPS     constant34<>+0(SB), Z9, Z9
+	VMINPS     Z8, Z9, Z8
+	VPADDD     constant35<>+0(SB), Z7, Z7
+	VPSRAD     $0x1f, Z7, Z7
+	VANDPS     constant12<>+0(SB), Z6, Z6
+	VORPS      Z8, Z6, Z6
+	VORPS      Z7, Z6, Z6
+	VMOVUPS    Z6, 64(AX)
+	VPSHUFB    Z2, Z4, Z6
+	VANDPS     constant33<>+0(SB), Z6, Z7
+	VPSRLD     $0x04, Z7, Z8
+	VPADDD     constant32<>+0(SB), Z8, Z8
+	VADDPS     Z8, Z8, Z9
+	VSUBPS     constant34<>+0(SB), Z9, Z9
+	VMINPS     Z8, Z9, Z8
+	VPADDD     constant35<>+0(SB), Z7, Z7
+	VPSRAD     $0x1f, Z7, Z7
+	VANDPS     constant12<>+0(SB), Z6, Z6
+	VORPS      Z8, Z6, Z6
+	VORPS      Z7, Z6, Z6
+	VMOVUPS    Z6, 128(AX)
+	VPSHUFB    Z2, Z5, Z6
+	VANDPS     constant33<>+0(SB), Z6, Z7
+	VPSRLD     $0x04, Z7, Z8
+	VPADDD     constant32<>+0(SB), Z8, Z8
+	VADDPS     Z8, Z8, Z9
+	VSUBPS     constant34<>+0(SB), Z9, Z9
+	VMINPS     Z8, Z9, Z8
+	VPADDD     constant35<>+0(SB), Z7, Z7
+	VPSRAD     $0x1f, Z7, Z7
+	VANDPS     constant12<>+0(SB), Z6, Z6
+	VORPS      Z8, Z6, Z6
+	VORPS      Z7, Z6, Z6
+	VMOVUPS    Z6, 192(AX)
 	PREFETCHT1 64(DX)
-	VMOVUPS    (CX), Z4
-	VPSLLVD    Z3, Z4, Z4
-	VPSRLD     $0x04, Z4, Z5
-	VANDPS     constant35<>+0(SB), Z5, Z5
-	VPADDD     constant34<>+0(SB), Z5, Z5
-	VADDPS     Z5, Z5, Z6
-	VSUBPS     constant36<>+0(SB), Z6, Z6
-	VMINPS     Z5, Z6, Z5
-	VANDPS     constant38<>+0(SB), Z4, Z6
-	VPADDD     constant37<>+0(SB), Z6, Z6
+	VPSHUFB    Z3, Z4, Z6
+	VANDPS     constant33<>+0(SB), Z6, Z7
+	VPSRLD     $0x04, Z7, Z8
+	VPADDD     constant32<>+0(SB), Z8, Z8
+	VADDPS     Z8, Z8, Z9
+	VSUBPS     constant34<>+0(SB), Z9, Z9
+	VMINPS     Z8, Z9, Z8
+	VPADDD     constant35<>+0(SB), Z7, Z7
+	VPSRAD     $0x1f, Z7, Z7
+	VANDPS     constant12<>+0(SB), Z6, Z6
+	VORPS      Z8, Z6, Z6
+	VORPS      Z7, Z6, Z6
+	VMOVUPS    Z6, 256(AX)
+	VPSHUFB    Z3, Z5, Z6
+	VANDPS     constant33<>+0(SB), Z6, Z7
+	VPSRLD     $0x04, Z7, Z8
+	VPADDD     constant32<>+0(SB), Z8, Z8
+	VADDPS     Z8, Z8, Z9
+	VSUBPS     constant34<>+0(SB), Z9, Z9
+	VMINPS     Z8, Z9, Z8
+	VPADDD     constant35<>+0(SB), Z7, Z7
+	VPSRAD     $0x1f, Z7, Z7
+	VANDPS     constant12<>+0(SB), Z6, Z6
+	VORPS      Z8, Z6, Z6
+	VORPS      Z7, Z6, Z6
+	VMOVUPS    Z6, 320(AX)
+	VPSHUFB    Z0, Z4, Z4
+	VANDPS     constant33<>+0(SB), Z4, Z6
+	VPSRLD     $0x04, Z6, Z7
+	VPADDD     constant32<>+0(SB), Z7, Z7
+	VADDPS     Z7, Z7, Z8
+	VSUBPS     constant34<>+0(SB), Z8, Z8
+	VMINPS     Z7, Z8, Z7
+	VPADDD     constant35<>+0(SB), Z6, Z6
 	VPSRAD     $0x1f, Z6, Z6
-	VANDPS     constant13<>+0(SB), Z4, Z4
-	VORPS      Z5, Z4, Z4
-	VORPS      Z6, Z4, Z4
-	VMOVUPS    Z4, 256(AX)
-	VMOVUPS    64(CX), Z4
-	VPSLLVD    Z3, Z4, Z4
-	VPSRLD     $0x04, Z4, Z5
-	VANDPS     constant35<>+0(SB), Z5, Z5
-	VPADDD     constant34<>+0(SB), Z5, Z5
-	VADDPS     Z5, Z5, Z6
-	VSUBPS     constant36<>+0(SB), Z6, Z6
-	VMINPS     Z5, Z6, Z5
-	VANDPS     constant38<>+0(SB), Z4, Z6
-	VPADDD     constant37<>+0(SB), Z6, Z6
-	VPSRAD     $0x1f, Z6, Z6
-	VANDPS     constant13<>+0(SB), Z4, Z4
-	VORPS      Z5, Z4, Z4
-	VORPS      Z6, Z4, Z4
-	VMOVUPS    Z4, 320(AX)
-	VMOVUPS    (CX), Z4
-	VPSLLVD    Z0, Z4, Z4
-	VPSRLD     $0x04, Z4, Z5
-	VANDPS     constant35<>+0(SB), Z5, Z5
-	VPADDD     constant34<>+0(SB), Z5, Z5
-	VADDPS     Z5, Z5, Z6
-	VSUBPS     constant36<>+0(SB), Z6, Z6
-	VMINPS     Z5, Z6, Z5
-	VANDPS     constant38<>+0(SB), Z4, Z6
-	VPADDD     constant37<>+0(SB), Z6, Z6
-	VPSRAD     $0x1f, Z6, Z6
-	VANDPS     constant13<>+0(SB), Z4, Z4
-	VORPS      Z5, Z4, Z4
+	VANDPS     constant12<>+0(SB), Z4, Z4
+	VORPS      Z7, Z4, Z4
 	VORPS      Z6, Z4, Z4
 	VMOVUPS    Z4, 384(AX)
-	VMOVUPS    64(CX), Z4
-	VPSLLVD    Z0, Z4, Z4
-	VPSRLD     $0x04, Z4, Z5
-	VANDPS     constant35<>+0(SB), Z5, Z5
-	VPADDD     constant34<>+0(SB), Z5, Z5
-	VADDPS     Z5, Z5, Z6
-	VSUBPS     constant36<>+0(SB), Z6, Z6
-	VMINPS     Z5, Z6, Z5
-	VANDPS     constant38<>+0(SB), Z4, Z6
-	VPADDD     constant37<>+0(SB), Z6, Z6
-	VPSRAD     $0x1f, Z6, Z6
-	VANDPS     constant13<>+0(SB), Z4, Z4
-	VORPS      Z5, Z4, Z4
+	VPSHUFB    Z0, Z5, Z4
+	VANDPS     constant33<>+0(SB), Z4, Z5
+	VPSRLD     $0x04, Z5, Z6
+	VPADDD     constant32<>+0(SB), Z6, Z6
+	VADDPS     Z6, Z6, Z7
+	VSUBPS     constant34<>+0(SB), Z7, Z7
+	VMINPS     Z6, Z7, Z6
+	VPADDD     constant35<>+0(SB), Z5, Z5
+	VPSRAD     $0x1f, Z5, Z5
+	VANDPS     constant12<>+0(SB), Z4, Z4
 	VORPS      Z6, Z4, Z4
+	VORPS      Z5, Z4, Z4
 	VMOVUPS    Z4, 448(AX)
 	PREFETCHT1 128(DX)
 	VMOVUPS    128(CX), Z4
-	VPSLLVD    Z1, Z4, Z4
-	VPSRLD     $0x04, Z4, Z5
-	VANDPS     constant35<>+0(SB), Z5, Z5
-	VPADDD     constant34<>+0(SB), Z5, Z5
-	VADDPS     Z5, Z5, Z6
-	VSUBPS     constant36<>+0(SB), Z6, Z6
-	VMINPS     Z5, Z6, Z5
-	VANDPS     constant38<>+0(SB), Z4, Z6
-	VPADDD     constant37<>+0(SB), Z6, Z6
+	VPSHUFB    Z1, Z4, Z5
+	VANDPS     constant33<>+0(SB), Z5, Z6
+	VPSRLD     $0x04, Z6, Z7
+	VPADDD     constant32<>+0(SB), Z7, Z7
+	VADDPS     Z7, Z7, Z8
+	VSUBPS     constant34<>+0(SB), Z8, Z8
+	VMINPS     Z7, Z8, Z7
+	VPADDD     constant35<>+0(SB), Z6, Z6
 	VPSRAD     $0x1f, Z6, Z6
-	VANDPS     constant13<>+0(SB), Z4, Z4
-	VORPS      Z5, Z4, Z4
-	VORPS      Z6, Z4, Z4
-	VMOVUPS    Z4, 512(AX)
-	VMOVUPS    192(CX), Z4
-	VPSLLVD    Z1, Z4, Z4
-	VPSRLD     $0x04, Z4, Z5
-	VANDPS     constant35<>+0(SB), Z5, Z5
-	VPADDD     constant34<>+0(SB), Z5, Z5
-	VADDPS     Z5, Z5, Z6
-	VSUBPS     constant36<>+0(SB), Z6, Z6
-	VMINPS     Z5, Z6, Z5
-	VANDPS     constant38<>+0(SB), Z4, Z6
-	VPADDD     constant37<>+0(SB), Z6, Z6
-	VPSRAD     $0x1f, Z6, Z6
-	VANDPS     constant13<>+0(SB), Z4, Z4
-	VORPS      Z5, Z4, Z4
-	VORPS      Z6, Z4, Z4
-	VMOVUPS    Z4, 576(AX)
-	VMOVUPS    128(CX), Z4
-	VPSLLVD    Z2, Z4, Z4
-	VPSRLD     $0x04, Z4, Z5
-	VANDPS     constant35<>+0(SB), Z5, Z5
-	VPADDD     constant34<>+0(SB), Z5, Z5
-	VADDPS     Z5, Z5, Z6
-	VSUBPS     constant36<>+0(SB), Z6, Z6
-	VMINPS     Z5, Z6, Z5
-	VANDPS     constant38<>+0(SB), Z4, Z6
-	VPADDD     constant37<>+0(SB), Z6, Z6
-	VPSRAD     $0x1f, Z6, Z6
-	VANDPS     constant13<>+0(SB), Z4, Z4
-	VORPS      Z5, Z4, Z4
-	VORPS      Z6, Z4, Z4
-	VMOVUPS    Z4, 640(AX)
-	VMOVUPS    192(CX), Z4
-	VPSLLVD    Z2, Z4, Z4
-	VPSRLD     $0x04, Z4, Z5
-	VANDPS     constant35<>+0(SB), Z5, Z5
-	VPADDD     constant34<>+0(SB), Z5, Z5
-	VADDPS     Z5, Z5, Z6
-	VSUBPS     constant36<>+0(SB), Z6, Z6
-	VMINPS     Z5, Z6, Z5
-	VANDPS     constant38<>+0(SB), Z4, Z6
-	VPADDD     constant37<>+0(SB), Z6, Z6
-	VPSRAD     $0x1f, Z6, Z6
-	VANDPS     constant13<>+0(SB), Z4, Z4
-	VORPS      Z5, Z4, Z4
-	VORPS      Z6, Z4, Z4
-	VMOVUPS    Z4, 704(AX)
+	VANDPS     constant12<>+0(SB), Z5, Z5
+	VORPS      Z7, Z5, Z5
+	VORPS      Z6, Z5, Z5
+	VMOVUPS    Z5, 512(AX)
+	VMOVUPS    192(CX), Z5
+	VPSHUFB    Z1, Z5, Z6
+	VANDPS     constant33<>+0(SB), Z6, Z7
+	VPSRLD     $0x04, Z7, Z8
+	VPADDD     constant32<>+0(SB), Z8, Z8
+	VADDPS     Z8, Z8, Z9
+	VSUBPS     constant34<>+0(SB), Z9, Z9
+	VMINPS     Z8, Z9, Z8
+	VPADDD     constant35<>+0(SB), Z7, Z7
+	VPSRAD     $0x1f, Z7, Z7
+	VANDPS     constant12<>+0(SB), Z6, Z6
+	VORPS      Z8, Z6, Z6
+	VORPS      Z7, Z6, Z6
+	VMOVUPS    Z6, 576(AX)
+	VPSHUFB    Z2, Z4, Z6
+	VANDPS     constant33<>+0(SB), Z6, Z7
+	VPSRLD     $0x04, Z7, Z8
+	VPADDD     constant32<>+0(SB), Z8, Z8
+	VADDPS     Z8, Z8, Z9
+	VSUBPS     constant34<>+0(SB), Z9, Z9
+	VMINPS     Z8, Z9, Z8
+	VPADDD     constant35<>+0(SB), Z7, Z7
+	VPSRAD     $0x1f, Z7, Z7
+	VANDPS     constant12<>+0(SB), Z6, Z6
+	VORPS      Z8, Z6, Z6
+	VORPS      Z7, Z6, Z6
+	VMOVUPS    Z6, 640(AX)
+	VPSHUFB    Z2, Z5, Z6
+	VANDPS     constant33<>+0(SB), Z6, Z7
+	VPSRLD     $0x04, Z7, Z8
+	VPADDD     constant32<>+0(SB), Z8, Z8
+	VADDPS     Z8, Z8, Z9
+	VSUBPS     constant34<>+0(SB), Z9, Z9
+	VMINPS     Z8, Z9, Z8
+	VPADDD     constant35<>+0(SB), Z7, Z7
+	VPSRAD     $0x1f, Z7, Z7
+	VANDPS     constant12<>+0(SB), Z6, Z6
+	VORPS      Z8, Z6, Z6
+	VORPS      Z7, Z6, Z6
+	VMOVUPS    Z6, 704(AX)
 	PREFETCHT1 192(DX)
-	VMOVUPS    128(CX), Z4
-	VPSLLVD    Z3, Z4, Z4
-	VPSRLD     $0x04, Z4, Z5
-	VANDPS     constant35<>+0(SB), Z5, Z5
-	VPADDD     constant34<>+0(SB), Z5, Z5
-	VADDPS     Z5, Z5, Z6
-	VSUBPS     constant36<>+0(SB), Z6, Z6
-	VMINPS     Z5, Z6, Z5
-	VANDPS     constant38<>+0(SB), Z4, Z6
-	VPADDD     constant37<>+0(SB), Z6, Z6
+	VPSHUFB    Z3, Z4, Z6
+	VANDPS     constant33<>+0(SB), Z6, Z7
+	VPSRLD     $0x04, Z7, Z8
+	VPADDD     constant32<>+0(SB), Z8, Z8
+	VADDPS     Z8, Z8, Z9
+	VSUBPS     constant34<>+0(SB), Z9, Z9
+	VMINPS     Z8, Z9, Z8
+	VPADDD     constant35<>+0(SB), Z7, Z7
+	VPSRAD     $0x1f, Z7, Z7
+	VANDPS     constant12<>+0(SB), Z6, Z6
+	VORPS      Z8, Z6, Z6
+	VORPS      Z7, Z6, Z6
+	VMOVUPS    Z6, 768(AX)
+	VPSHUFB    Z3, Z5, Z6
+	VANDPS     constant33<>+0(SB), Z6, Z7
+	VPSRLD     $0x04, Z7, Z8
+	VPADDD     constant32<>+0(SB), Z8, Z8
+	VADDPS     Z8, Z8, Z9
+	VSUBPS     constant34<>+0(SB), Z9, Z9
+	VMINPS     Z8, Z9, Z8
+	VPADDD     constant35<>+0(SB), Z7, Z7
+	VPSRAD     $0x1f, Z7, Z7
+	VANDPS     constant12<>+0(SB), Z6, Z6
+	VORPS      Z8, Z6, Z6
+	VORPS      Z7, Z6, Z6
+	VMOVUPS    Z6, 832(AX)
+	VPSHUFB    Z0, Z4, Z4
+	VANDPS     constant33<>+0(SB), Z4, Z6
+	VPSRLD     $0x04, Z6, Z7
+	VPADDD     constant32<>+0(SB), Z7, Z7
+	VADDPS     Z7, Z7, Z8
+	VSUBPS     constant34<>+0(SB), Z8, Z8
+	VMINPS     Z7, Z8, Z7
+	VPADDD     constant35<>+0(SB), Z6, Z6
 	VPSRAD     $0x1f, Z6, Z6
-	VANDPS     constant13<>+0(SB), Z4, Z4
-	VORPS      Z5, Z4, Z4
-	VORPS      Z6, Z4, Z4
-	VMOVUPS    Z4, 768(AX)
-	VMOVUPS    192(CX), Z4
-	VPSLLVD    Z3, Z4, Z4
-	VPSRLD     $0x04, Z4, Z5
-	VANDPS     constant35<>+0(SB), Z5, Z5
-	VPADDD     constant34<>+0(SB), Z5, Z5
-	VADDPS     Z5, Z5, Z6
-	VSUBPS     constant36<>+0(SB), Z6, Z6
-	VMINPS     Z5, Z6, Z5
-	VANDPS     constant38<>+0(SB), Z4, Z6
-	VPADDD     constant37<>+0(SB), Z6, Z6
-	VPSRAD     $0x1f, Z6, Z6
-	VANDPS     constant13<>+0(SB), Z4, Z4
-	VORPS      Z5, Z4, Z4
-	VORPS      Z6, Z4, Z4
-	VMOVUPS    Z4, 832(AX)
-	VMOVUPS    128(CX), Z4
-	VPSLLVD    Z0, Z4, Z4
-	VPSRLD     $0x04, Z4, Z5
-	VANDPS     constant35<>+0(SB), Z5, Z5
-	VPADDD     constant34<>+0(SB), Z5, Z5
-	VADDPS     Z5, Z5, Z6
-	VSUBPS     constant36<>+0(SB), Z6, Z6
-	VMINPS     Z5, Z6, Z5
-	VANDPS     constant38<>+0(SB), Z4, Z6
-	VPADDD     constant37<>+0(SB), Z6, Z6
-	VPSRAD     $0x1f, Z6, Z6
-	VANDPS     constant13<>+0(SB), Z4, Z4
-	VORPS      Z5, Z4, Z4
+	VANDPS     constant12<>+0(SB), Z4, Z4
+	VORPS      Z7, Z4, Z4
 	VORPS      Z6, Z4, Z4
 	VMOVUPS    Z4, 896(AX)
-	VMOVUPS    192(CX), Z4
-	VPSLLVD    Z0, Z4, Z4
-	VPSRLD     $0x04, Z4, Z5
-	VANDPS     constant35<>+0(SB), Z5, Z5
-	VPADDD     constant34<>+0(SB), Z5, Z5
-	VADDPS     Z5, Z5, Z6
-	VSUBPS     constant36<>+0(SB), Z6, Z6
-	VMINPS     Z5, Z6, Z5
-	VANDPS     constant38<>+0(SB), Z4, Z6
-	VPADDD     constant37<>+0(SB), Z6, Z6
-	VPSRAD     $0x1f, Z6, Z6
-	VANDPS     constant13<>+0(SB), Z4, Z4
-	VORPS      Z5, Z4, Z4
+	VPSHUFB    Z0, Z5, Z4
+	VANDPS     constant33<>+0(SB), Z4, Z5
+	VPSRLD     $0x04, Z5, Z6
+	VPADDD     constant32<>+0(SB), Z6, Z6
+	VADDPS     Z6, Z6, Z7
+	VSUBPS     constant34<>+0(SB), Z7, Z7
+	VMINPS     Z6, Z7, Z6
+	VPADDD     constant35<>+0(SB), Z5, Z5
+	VPSRAD     $0x1f, Z5, Z5
+	VANDPS     constant12<>+0(SB), Z4, Z4
 	VORPS      Z6, Z4, Z4
+	VORPS      Z5, Z4, Z4
 	VMOVUPS    Z4, 960(AX)
 
 done2:
@@ -4470,115 +4330,96 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant32<>+0(SB)/8, $0x0101010101010101
-DATA constant32<>+8(SB)/8, $0x0101010101010101
-DATA constant32<>+16(SB)/8, $0x0101010101010101
-DATA constant32<>+24(SB)/8, $0x0101010101010101
-DATA constant32<>+32(SB)/8, $0x0101010101010101
-DATA constant32<>+40(SB)/8, $0x0101010101010101
-DATA constant32<>+48(SB)/8, $0x0101010101010101
-DATA constant32<>+56(SB)/8, $0x0101010101010101
+DATA constant30<>+0(SB)/8, $0x0101010101010101
+DATA constant30<>+8(SB)/8, $0x0101010101010101
+DATA constant30<>+16(SB)/8, $0x0101010101010101
+DATA constant30<>+24(SB)/8, $0x0101010101010101
+DATA constant30<>+32(SB)/8, $0x0101010101010101
+DATA constant30<>+40(SB)/8, $0x0101010101010101
+DATA constant30<>+48(SB)/8, $0x0101010101010101
+DATA constant30<>+56(SB)/8, $0x0101010101010101
+GLOBL constant30<>(SB), RODATA|NOPTR, $64
+
+DATA constant31<>+0(SB)/8, $0x0909090909090909
+DATA constant31<>+8(SB)/8, $0x0909090909090909
+DATA constant31<>+16(SB)/8, $0x0909090909090909
+DATA constant31<>+24(SB)/8, $0x0909090909090909
+DATA constant31<>+32(SB)/8, $0x0909090909090909
+DATA constant31<>+40(SB)/8, $0x0909090909090909
+DATA constant31<>+48(SB)/8, $0x0909090909090909
+DATA constant31<>+56(SB)/8, $0x0909090909090909
+GLOBL constant31<>(SB), RODATA|NOPTR, $64
+
+DATA constant32<>+0(SB)/8, $0x3c0000003c000000
+DATA constant32<>+8(SB)/8, $0x3c0000003c000000
+DATA constant32<>+16(SB)/8, $0x3c0000003c000000
+DATA constant32<>+24(SB)/8, $0x3c0000003c000000
+DATA constant32<>+32(SB)/8, $0x3c0000003c000000
+DATA constant32<>+40(SB)/8, $0x3c0000003c000000
+DATA constant32<>+48(SB)/8, $0x3c0000003c000000
+DATA constant32<>+56(SB)/8, $0x3c0000003c000000
 GLOBL constant32<>(SB), RODATA|NOPTR, $64
 
-DATA constant33<>+0(SB)/8, $0x0909090909090909
-DATA constant33<>+8(SB)/8, $0x0909090909090909
-DATA constant33<>+16(SB)/8, $0x0909090909090909
-DATA constant33<>+24(SB)/8, $0x0909090909090909
-DATA constant33<>+32(SB)/8, $0x0909090909090909
-DATA constant33<>+40(SB)/8, $0x0909090909090909
-DATA constant33<>+48(SB)/8, $0x0909090909090909
-DATA constant33<>+56(SB)/8, $0x0909090909090909
+DATA constant33<>+0(SB)/8, $0x7f0000007f000000
+DATA constant33<>+8(SB)/8, $0x7f0000007f000000
+DATA constant33<>+16(SB)/8, $0x7f0000007f000000
+DATA constant33<>+24(SB)/8, $0x7f0000007f000000
+DATA constant33<>+32(SB)/8, $0x7f0000007f000000
+DATA constant33<>+40(SB)/8, $0x7f0000007f000000
+DATA constant33<>+48(SB)/8, $0x7f0000007f000000
+DATA constant33<>+56(SB)/8, $0x7f0000007f000000
 GLOBL constant33<>(SB), RODATA|NOPTR, $64
 
-DATA constant34<>+0(SB)/8, $0x3c0000003c000000
-DATA constant34<>+8(SB)/8, $0x3c0000003c000000
-DATA constant34<>+16(SB)/8, $0x3c0000003c000000
-DATA constant34<>+24(SB)/8, $0x3c0000003c000000
-DATA constant34<>+32(SB)/8, $0x3c0000003c000000
-DATA constant34<>+40(SB)/8, $0x3c0000003c000000
-DATA constant34<>+48(SB)/8, $0x3c0000003c000000
-DATA constant34<>+56(SB)/8, $0x3c0000003c000000
+DATA constant34<>+0(SB)/8, $0x3c8000003c800000
+DATA constant34<>+8(SB)/8, $0x3c8000003c800000
+DATA constant34<>+16(SB)/8, $0x3c8000003c800000
+DATA constant34<>+24(SB)/8, $0x3c8000003c800000
+DATA constant34<>+32(SB)/8, $0x3c8000003c800000
+DATA constant34<>+40(SB)/8, $0x3c8000003c800000
+DATA constant34<>+48(SB)/8, $0x3c8000003c800000
+DATA constant34<>+56(SB)/8, $0x3c8000003c800000
 GLOBL constant34<>(SB), RODATA|NOPTR, $64
 
-DATA constant35<>+0(SB)/8, $0x07f0000007f00000
-DATA constant35<>+8(SB)/8, $0x07f0000007f00000
-DATA constant35<>+16(SB)/8, $0x07f0000007f00000
-DATA constant35<>+24(SB)/8, $0x07f0000007f00000
-DATA constant35<>+32(SB)/8, $0x07f0000007f00000
-DATA constant35<>+40(SB)/8, $0x07f0000007f00000
-DATA constant35<>+48(SB)/8, $0x07f0000007f00000
-DATA constant35<>+56(SB)/8, $0x07f0000007f00000
+DATA constant35<>+0(SB)/8, $0x0100000001000000
+DATA constant35<>+8(SB)/8, $0x0100000001000000
+DATA constant35<>+16(SB)/8, $0x0100000001000000
+DATA constant35<>+24(SB)/8, $0x0100000001000000
+DATA constant35<>+32(SB)/8, $0x0100000001000000
+DATA constant35<>+40(SB)/8, $0x0100000001000000
+DATA constant35<>+48(SB)/8, $0x0100000001000000
+DATA constant35<>+56(SB)/8, $0x0100000001000000
 GLOBL constant35<>(SB), RODATA|NOPTR, $64
-
-DATA constant36<>+0(SB)/8, $0x3c8000003c800000
-DATA constant36<>+8(SB)/8, $0x3c8000003c800000
-DATA constant36<>+16(SB)/8, $0x3c8000003c800000
-DATA constant36<>+24(SB)/8, $0x3c8000003c800000
-DATA constant36<>+32(SB)/8, $0x3c8000003c800000
-DATA constant36<>+40(SB)/8, $0x3c8000003c800000
-DATA constant36<>+48(SB)/8, $0x3c8000003c800000
-DATA constant36<>+56(SB)/8, $0x3c8000003c800000
-GLOBL constant36<>(SB), RODATA|NOPTR, $64
-
-DATA constant37<>+0(SB)/8, $0x0100000001000000
-DATA constant37<>+8(SB)/8, $0x0100000001000000
-DATA constant37<>+16(SB)/8, $0x0100000001000000
-DATA constant37<>+24(SB)/8, $0x0100000001000000
-DATA constant37<>+32(SB)/8, $0x0100000001000000
-DATA constant37<>+40(SB)/8, $0x0100000001000000
-DATA constant37<>+48(SB)/8, $0x0100000001000000
-DATA constant37<>+56(SB)/8, $0x0100000001000000
-GLOBL constant37<>(SB), RODATA|NOPTR, $64
-
-DATA constant38<>+0(SB)/8, $0x7f0000007f000000
-DATA constant38<>+8(SB)/8, $0x7f0000007f000000
-DATA constant38<>+16(SB)/8, $0x7f0000007f000000
-DATA constant38<>+24(SB)/8, $0x7f0000007f000000
-DATA constant38<>+32(SB)/8, $0x7f0000007f000000
-DATA constant38<>+40(SB)/8, $0x7f0000007f000000
-DATA constant38<>+48(SB)/8, $0x7f0000007f000000
-DATA constant38<>+56(SB)/8, $0x7f0000007f000000
-GLOBL constant38<>(SB), RODATA|NOPTR, $64
 
 // func decodeBytesAVX512(tile []byte, codes []byte, rowStride int, pieceStride int, pieces int, ahead uintptr)
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, MMX+
-TEXT ·decodeBytesAVX512(SB), $1088-80
-	MOVQ    tile_base+0(FP), AX
-	VMOVUPS constant39<>+0(SB), Z0
-	VMOVUPS constant40<>+0(SB), Z1
-	MOVQ    ahead+72(FP), CX
-	VMOVUPS constant41<>+0(SB), Z2
-	VMOVUPS constant42<>+0(SB), Z3
-	LEAQ    63(SP), DX
-	ANDQ    $-64, DX
-	MOVQ    codes_base+24(FP), BX
-	LEAQ    (BX), DI
-	MOVQ    DI, SI
-	CMPQ    pieceStride+56(FP), $0x00000100
-	JNE     skip1
-	XORQ    SI, SI
-
-skip1:
-	MOVQ pieces+64(FP), R8
-	SUBQ $0x00000001, R8
-	JL   done2
-
-loop2:
-	CMPQ            DI, SI
-	JNE             skip3
-	LEAQ            (DX), DI
-	LEAQ            (BX), SI
-	MOVQ            rowStride+48(FP), R9
+TEXT ·decodeBytesAVX512(SB), $6144-80
+	MOVQ            tile_base+0(FP), AX
+	VMOVUPS         constant36<>+0(SB), Z0
+	VMOVUPS         constant37<>+0(SB), Z1
+	MOVQ            ahead+72(FP), CX
+	VMOVUPS         constant38<>+0(SB), Z2
+	VMOVUPS         constant39<>+0(SB), Z3
+	MOVQ            pieces+64(FP), DX
+	LEAQ            4095(SP), BX
+	ANDQ            $-4096, BX
+	MOVQ            codes_base+24(FP), SI
+	LEAQ            (SI), DI
+	CMPQ            pieceStride+56(FP), $0x00000100
+	JE              skip1
+	TESTQ           DX, DX
+	JE              skip2
+	MOVQ            BX, DI
+	MOVQ            rowStride+48(FP), BX
 	VBROADCASTI64X4 (SI), Z4
-	VINSERTI64X4    $0x01, (SI)(R9*1), Z4, Z4
+	VINSERTI64X4    $0x01, (SI)(BX*1), Z4, Z4
 	VBROADCASTI64X4 32(SI), Z5
-	VINSERTI64X4    $0x01, 32(SI)(R9*1), Z5, Z5
-	LEAQ            (SI)(R9*2), SI
+	VINSERTI64X4    $0x01, 32(SI)(BX*1), Z5, Z5
+	LEAQ            (SI)(BX*2), SI
 	VBROADCASTI64X4 (SI), Z6
-	VINSERTI64X4    $0x01, (SI)(R9*1), Z6, Z6
+	VINSERTI64X4    $0x01, (SI)(BX*1), Z6, Z6
 	VBROADCASTI64X4 32(SI), Z7
-	VINSERTI64X4    $0x01, 32(SI)(R9*1), Z7, Z7
-	LEAQ            (SI)(R9*2), SI
+	VINSERTI64X4    $0x01, 32(SI)(BX*1), Z7, Z7
+	LEAQ            (SI)(BX*2), SI
 	VSHUFI64X2      $0x88, Z6, Z4, Z8
 	VMOVUPS         Z8, (DI)
 	VSHUFI64X2      $0xdd, Z6, Z4, Z4
@@ -4587,16 +4428,17 @@ loop2:
 	VMOVUPS         Z4, 512(DI)
 	VSHUFI64X2      $0xdd, Z7, Z5, Z4
 	VMOVUPS         Z4, 768(DI)
+	MOVQ            rowStride+48(FP), BX
 	VBROADCASTI64X4 (SI), Z4
-	VINSERTI64X4    $0x01, (SI)(R9*1), Z4, Z4
+	VINSERTI64X4    $0x01, (SI)(BX*1), Z4, Z4
 	VBROADCASTI64X4 32(SI), Z5
-	VINSERTI64X4    $0x01, 32(SI)(R9*1), Z5, Z5
-	LEAQ            (SI)(R9*2), SI
+	VINSERTI64X4    $0x01, 32(SI)(BX*1), Z5, Z5
+	LEAQ            (SI)(BX*2), SI
 	VBROADCASTI64X4 (SI), Z6
-	VINSERTI64X4    $0x01, (SI)(R9*1), Z6, Z6
+	VINSERTI64X4    $0x01, (SI)(BX*1), Z6, Z6
 	VBROADCASTI64X4 32(SI), Z7
-	VINSERTI64X4    $0x01, 32(SI)(R9*1), Z7, Z7
-	LEAQ            (SI)(R9*2), SI
+	VINSERTI64X4    $0x01, 32(SI)(BX*1), Z7, Z7
+	LEAQ            (SI)(BX*2), SI
 	VSHUFI64X2      $0x88, Z6, Z4, Z8
 	VMOVUPS         Z8, 64(DI)
 	VSHUFI64X2      $0xdd, Z6, Z4, Z4
@@ -4605,16 +4447,17 @@ loop2:
 	VMOVUPS         Z4, 576(DI)
 	VSHUFI64X2      $0xdd, Z7, Z5, Z4
 	VMOVUPS         Z4, 832(DI)
+	MOVQ            rowStride+48(FP), BX
 	VBROADCASTI64X4 (SI), Z4
-	VINSERTI64X4    $0x01, (SI)(R9*1), Z4, Z4
+	VINSERTI64X4    $0x01, (SI)(BX*1), Z4, Z4
 	VBROADCASTI64X4 32(SI), Z5
-	VINSERTI64X4    $0x01, 32(SI)(R9*1), Z5, Z5
-	LEAQ            (SI)(R9*2), SI
+	VINSERTI64X4    $0x01, 32(SI)(BX*1), Z5, Z5
+	LEAQ            (SI)(BX*2), SI
 	VBROADCASTI64X4 (SI), Z6
-	VINSERTI64X4    $0x01, (SI)(R9*1), Z6, Z6
+	VINSERTI64X4    $0x01, (SI)(BX*1), Z6, Z6
 	VBROADCASTI64X4 32(SI), Z7
-	VINSERTI64X4    $0x01, 32(SI)(R9*1), Z7, Z7
-	LEAQ            (SI)(R9*2), SI
+	VINSERTI64X4    $0x01, 32(SI)(BX*1), Z7, Z7
+	LEAQ            (SI)(BX*2), SI
 	VSHUFI64X2      $0x88, Z6, Z4, Z8
 	VMOVUPS         Z8, 128(DI)
 	VSHUFI64X2      $0xdd, Z6, Z4, Z4
@@ -4623,16 +4466,17 @@ loop2:
 	VMOVUPS         Z4, 640(DI)
 	VSHUFI64X2      $0xdd, Z7, Z5, Z4
 	VMOVUPS         Z4, 896(DI)
+	MOVQ            rowStride+48(FP), BX
 	VBROADCASTI64X4 (SI), Z4
-	VINSERTI64X4    $0x01, (SI)(R9*1), Z4, Z4
+	VINSERTI64X4    $0x01, (SI)(BX*1), Z4, Z4
 	VBROADCASTI64X4 32(SI), Z5
-	VINSERTI64X4    $0x01, 32(SI)(R9*1), Z5, Z5
-	LEAQ            (SI)(R9*2), SI
+	VINSERTI64X4    $0x01, 32(SI)(BX*1), Z5, Z5
+	LEAQ            (SI)(BX*2), SI
 	VBROADCASTI64X4 (SI), Z6
-	VINSERTI64X4    $0x01, (SI)(R9*1), Z6, Z6
+	VINSERTI64X4    $0x01, (SI)(BX*1), Z6, Z6
 	VBROADCASTI64X4 32(SI), Z7
-	VINSERTI64X4    $0x01, 32(SI)(R9*1), Z7, Z7
-	LEAQ            (SI)(R9*2), SI
+	VINSERTI64X4    $0x01, 32(SI)(BX*1), Z7, Z7
+	LEAQ            (SI)(BX*2), SI
 	VSHUFI64X2      $0x88, Z6, Z4, Z8
 	VMOVUPS         Z8, 192(DI)
 	VSHUFI64X2      $0xdd, Z6, Z4, Z4
@@ -4641,10 +4485,56 @@ loop2:
 	VMOVUPS         Z4, 704(DI)
 	VSHUFI64X2      $0xdd, Z7, Z5, Z4
 	VMOVUPS         Z4, 960(DI)
-	ADDQ            $0x00000040, BX
-	LEAQ            1024(DI), SI
 
-skip3:
+skip2:
+skip1:
+	SUBQ $0x00000001, DX
+	JL   done3
+
+loop3:
+	CMPQ pieceStride+56(FP), $0x00000100
+	JE   skip4
+	ANDQ $-2049, DI
+	LEAQ (DI), BX
+	LEAQ (DI), R8
+	SHRQ $0x08, BX
+	ANDQ $0x03, BX
+	JNE  skip5
+	MOVQ rowStride+48(FP), R9
+	SHLQ $0x04, R9
+	SUBQ R9, SI
+	ADDQ $0x00000040, SI
+
+skip5:
+	LEAQ            (DX)(BX*1), R9
+	CMPQ            R9, $0x04
+	JL              skip6
+	ANDQ            $-1024, R8
+	XORQ            $0x00000400, R8
+	SHLQ            $0x06, BX
+	ADDQ            BX, R8
+	MOVQ            rowStride+48(FP), BX
+	VBROADCASTI64X4 (SI), Z4
+	VINSERTI64X4    $0x01, (SI)(BX*1), Z4, Z4
+	VBROADCASTI64X4 32(SI), Z5
+	VINSERTI64X4    $0x01, 32(SI)(BX*1), Z5, Z5
+	LEAQ            (SI)(BX*2), SI
+	VBROADCASTI64X4 (SI), Z6
+	VINSERTI64X4    $0x01, (SI)(BX*1), Z6, Z6
+	VBROADCASTI64X4 32(SI), Z7
+	VINSERTI64X4    $0x01, 32(SI)(BX*1), Z7, Z7
+	LEAQ            (SI)(BX*2), SI
+	VSHUFI64X2      $0x88, Z6, Z4, Z8
+	VMOVUPS         Z8, (R8)
+	VSHUFI64X2      $0xdd, Z6, Z4, Z4
+	VMOVUPS         Z4, 256(R8)
+	VSHUFI64X2      $0x88, Z7, Z5, Z4
+	VMOVUPS         Z4, 512(R8)
+	VSHUFI64X2      $0xdd, Z7, Z5, Z4
+	VMOVUPS         Z4, 768(R8)
+
+skip6:
+skip4:
 	VMOVUPS    (DI), Z4
 	VPERMT2D   64(DI), Z2, Z4
 	VMOVUPS    128(DI), Z5
@@ -4658,7 +4548,12 @@ skip3:
 	VSHUFI64X2 $0x44, Z7, Z5, Z8
 	VSHUFI64X2 $0xee, Z7, Z5, Z5
 	ADDQ       $0x00000100, DI
-	PREFETCHT1 (CX)
+	LEAQ       (CX), BX
+	LEAQ       (CX), R8
+	ANDQ       $-16384, BX
+	SHRQ       $0x02, R8
+	ANDQ       $0x00000fc0, R8
+	PREFETCHT1 (BX)(R8*1)
 	VANDPS     Z1, Z6, Z7
 	VPSHUFB    Z7, Z0, Z7
 	VMOVUPS    Z7, (AX)
@@ -4666,7 +4561,7 @@ skip3:
 	VANDPS     Z1, Z6, Z6
 	VPSHUFB    Z6, Z0, Z6
 	VMOVUPS    Z6, 128(AX)
-	PREFETCHT1 64(CX)
+	PREFETCHT1 4096(BX)(R8*1)
 	VANDPS     Z1, Z4, Z6
 	VPSHUFB    Z6, Z0, Z6
 	VMOVUPS    Z6, 256(AX)
@@ -4674,7 +4569,7 @@ skip3:
 	VANDPS     Z1, Z4, Z4
 	VPSHUFB    Z4, Z0, Z4
 	VMOVUPS    Z4, 384(AX)
-	PREFETCHT1 128(CX)
+	PREFETCHT1 8192(BX)(R8*1)
 	VANDPS     Z1, Z8, Z4
 	VPSHUFB    Z4, Z0, Z4
 	VMOVUPS    Z4, 512(AX)
@@ -4682,7 +4577,7 @@ skip3:
 	VANDPS     Z1, Z4, Z4
 	VPSHUFB    Z4, Z0, Z4
 	VMOVUPS    Z4, 640(AX)
-	PREFETCHT1 192(CX)
+	PREFETCHT1 12288(BX)(R8*1)
 	VANDPS     Z1, Z5, Z4
 	VPSHUFB    Z4, Z0, Z4
 	VMOVUPS    Z4, 768(AX)
@@ -4692,53 +4587,303 @@ skip3:
 	VMOVUPS    Z4, 896(AX)
 	ADDQ       $0x00000400, AX
 	ADDQ       $0x00000100, CX
-	SUBQ       $0x00000001, R8
-	JGE        loop2
+	SUBQ       $0x00000001, DX
+	JGE        loop3
 
-done2:
-	ADDQ $0x00000001, R8
+done3:
+	ADDQ $0x00000001, DX
 	VZEROUPPER
 	RET
 
-DATA constant39<>+0(SB)/8, $0x1c18161413121110
-DATA constant39<>+8(SB)/8, $0x04080a0c0d0e0f10
-DATA constant39<>+16(SB)/8, $0x1c18161413121110
-DATA constant39<>+24(SB)/8, $0x04080a0c0d0e0f10
-DATA constant39<>+32(SB)/8, $0x1c18161413121110
-DATA constant39<>+40(SB)/8, $0x04080a0c0d0e0f10
-DATA constant39<>+48(SB)/8, $0x1c18161413121110
-DATA constant39<>+56(SB)/8, $0x04080a0c0d0e0f10
+DATA constant36<>+0(SB)/8, $0x1c18161413121110
+DATA constant36<>+8(SB)/8, $0x04080a0c0d0e0f10
+DATA constant36<>+16(SB)/8, $0x1c18161413121110
+DATA constant36<>+24(SB)/8, $0x04080a0c0d0e0f10
+DATA constant36<>+32(SB)/8, $0x1c18161413121110
+DATA constant36<>+40(SB)/8, $0x04080a0c0d0e0f10
+DATA constant36<>+48(SB)/8, $0x1c18161413121110
+DATA constant36<>+56(SB)/8, $0x04080a0c0d0e0f10
+GLOBL constant36<>(SB), RODATA|NOPTR, $64
+
+DATA constant37<>+0(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant37<>+8(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant37<>+16(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant37<>+24(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant37<>+32(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant37<>+40(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant37<>+48(SB)/8, $0x0f0f0f0f0f0f0f0f
+DATA constant37<>+56(SB)/8, $0x0f0f0f0f0f0f0f0f
+GLOBL constant37<>(SB), RODATA|NOPTR, $64
+
+DATA constant38<>+0(SB)/8, $0x0000000400000000
+DATA constant38<>+8(SB)/8, $0x0000000c00000008
+DATA constant38<>+16(SB)/8, $0x0000001400000010
+DATA constant38<>+24(SB)/8, $0x0000001c00000018
+DATA constant38<>+32(SB)/8, $0x0000000500000001
+DATA constant38<>+40(SB)/8, $0x0000000d00000009
+DATA constant38<>+48(SB)/8, $0x0000001500000011
+DATA constant38<>+56(SB)/8, $0x0000001d00000019
+GLOBL constant38<>(SB), RODATA|NOPTR, $64
+
+DATA constant39<>+0(SB)/8, $0x0000000600000002
+DATA constant39<>+8(SB)/8, $0x0000000e0000000a
+DATA constant39<>+16(SB)/8, $0x0000001600000012
+DATA constant39<>+24(SB)/8, $0x0000001e0000001a
+DATA constant39<>+32(SB)/8, $0x0000000700000003
+DATA constant39<>+40(SB)/8, $0x0000000f0000000b
+DATA constant39<>+48(SB)/8, $0x0000001700000013
+DATA constant39<>+56(SB)/8, $0x0000001f0000001b
 GLOBL constant39<>(SB), RODATA|NOPTR, $64
 
-DATA constant40<>+0(SB)/8, $0x0f0f0f0f0f0f0f0f
-DATA constant40<>+8(SB)/8, $0x0f0f0f0f0f0f0f0f
-DATA constant40<>+16(SB)/8, $0x0f0f0f0f0f0f0f0f
-DATA constant40<>+24(SB)/8, $0x0f0f0f0f0f0f0f0f
-DATA constant40<>+32(SB)/8, $0x0f0f0f0f0f0f0f0f
-DATA constant40<>+40(SB)/8, $0x0f0f0f0f0f0f0f0f
-DATA constant40<>+48(SB)/8, $0x0f0f0f0f0f0f0f0f
-DATA constant40<>+56(SB)/8, $0x0f0f0f0f0f0f0f0f
+// func decodeInt16AVX512(tile []byte, codes []byte, rowStride int, pieceStride int, pieces int, ahead uintptr)
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, MMX+
+TEXT ·decodeInt16AVX512(SB), $6144-80
+	MOVQ            tile_base+0(FP), AX
+	VMOVUPS         constant40<>+0(SB), Z0
+	VMOVUPS         constant37<>+0(SB), Z1
+	VMOVUPS         constant41<>+0(SB), Z2
+	MOVQ            ahead+72(FP), CX
+	VMOVUPS         constant38<>+0(SB), Z3
+	VMOVUPS         constant39<>+0(SB), Z4
+	MOVQ            pieces+64(FP), DX
+	LEAQ            4095(SP), BX
+	ANDQ            $-4096, BX
+	MOVQ            codes_base+24(FP), SI
+	LEAQ            (SI), DI
+	CMPQ            pieceStride+56(FP), $0x00000100
+	JE              skip1
+	TESTQ           DX, DX
+	JE              skip2
+	MOVQ            BX, DI
+	MOVQ            rowStride+48(FP), BX
+	VBROADCASTI64X4 (SI), Z5
+	VINSERTI64X4    $0x01, (SI)(BX*1), Z5, Z5
+	VBROADCASTI64X4 32(SI), Z6
+	VINSERTI64X4    $0x01, 32(SI)(BX*1), Z6, Z6
+	LEAQ            (SI)(BX*2), SI
+	VBROADCASTI64X4 (SI), Z7
+	VINSERTI64X4    $0x01, (SI)(BX*1), Z7, Z7
+	VBROADCASTI64X4 32(SI), Z8
+	VINSERTI64X4    $0x01, 32(SI)(BX*1), Z8, Z8
+	LEAQ            (SI)(BX*2), SI
+	VSHUFI64X2      $0x88, Z7, Z5, Z9
+	VMOVUPS         Z9, (DI)
+	VSHUFI64X2      $0xdd, Z7, Z5, Z5
+	VMOVUPS         Z5, 256(DI)
+	VSHUFI64X2      $0x88, Z8, Z6, Z5
+	VMOVUPS         Z5, 512(DI)
+	VSHUFI64X2      $0xdd, Z8, Z6, Z5
+	VMOVUPS         Z5, 768(DI)
+	MOVQ            rowStride+48(FP), BX
+	VBROADCASTI64X4 (SI), Z5
+	VINSERTI64X4    $0x01, (SI)(BX*1), Z5, Z5
+	VBROADCASTI64X4 32(SI), Z6
+	VINSERTI64X4    $0x01, 32(SI)(BX*1), Z6, Z6
+	LEAQ            (SI)(BX*2), SI
+	VBROADCASTI64X4 (SI), Z7
+	VINSERTI64X4    $0x01, (SI)(BX*1), Z7, Z7
+	VBROADCASTI64X4 32(SI), Z8
+	VINSERTI64X4    $0x01, 32(SI)(BX*1), Z8, Z8
+	LEAQ            (SI)(BX*2), SI
+	VSHUFI64X2      $0x88, Z7, Z5, Z9
+	VMOVUPS         Z9, 64(DI)
+	VSHUFI64X2      $0xdd, Z7, Z5, Z5
+	VMOVUPS         Z5, 320(DI)
+	VSHUFI64X2      $0x88, Z8, Z6, Z5
+	VMOVUPS         Z5, 576(DI)
+	VSHUFI64X2      $0xdd, Z8, Z6, Z5
+	VMOVUPS         Z5, 832(DI)
+	MOVQ            rowStride+48(FP), BX
+	VBROADCASTI64X4 (SI), Z5
+	VINSERTI64X4    $0x01, (SI)(BX*1), Z5, Z5
+	VBROADCASTI64X4 32(SI), Z6
+	VINSERTI64X4    $0x01, 32(SI)(BX*1), Z6, Z6
+	LEAQ            (SI)(BX*2), SI
+	VBROADCASTI64X4 (SI), Z7
+	VINSERTI64X4    $0x01, (SI)(BX*1), Z7, Z7
+	VBROADCASTI64X4 32(SI), Z8
+	VINSERTI64X4    $0x01, 32(SI)(BX*1), Z8, Z8
+	LEAQ            (SI)(BX*2), SI
+	VSHUFI64X2      $0x88, Z7, Z5, Z9
+	VMOVUPS         Z9, 128(DI)
+	VSHUFI64X2      $0xdd, Z7, Z5, Z5
+	VMOVUPS         Z5, 384(DI)
+	VSHUFI64X2      $0x88, Z8, Z6, Z5
+	VMOVUPS         Z5, 640(DI)
+	VSHUFI64X2      $0xdd, Z8, Z6, Z5
+	VMOVUPS         Z5, 896(DI)
+	MOVQ            rowStride+48(FP), BX
+	VBROADCASTI64X4 (SI), Z5
+	VINSERTI64X4    $0x01, (SI)(BX*1), Z5, Z5
+	VBROADCASTI64X4 32(SI), Z6
+	VINSERTI64X4    $0x01, 32(SI)(BX*1), Z6, Z6
+	LEAQ            (SI)(BX*2), SI
+	VBROADCASTI64X4 (SI), Z7
+	VINSERTI64X4    $0x01, (SI)(BX*1), Z7, Z7
+	VBROADCASTI64X4 32(SI), Z8
+	VINSERTI64X4    $0x01, 32(SI)(BX*1), Z8, Z8
+	LEAQ            (SI)(BX*2), SI
+	VSHUFI64X2      $0x88, Z7, Z5, Z9
+	VMOVUPS         Z9, 192(DI)
+	VSHUFI64X2      $0xdd, Z7, Z5, Z5
+	VMOVUPS         Z5, 448(DI)
+	VSHUFI64X2      $0x88, Z8, Z6, Z5
+	VMOVUPS         Z5, 704(DI)
+	VSHUFI64X2      $0xdd, Z8, Z6, Z5
+	VMOVUPS         Z5, 960(DI)
+
+skip2:
+skip1:
+	SUBQ $0x00000001, DX
+	JL   done3
+
+loop3:
+	CMPQ pieceStride+56(FP), $0x00000100
+	JE   skip4
+	ANDQ $-2049, DI
+	LEAQ (DI), BX
+	LEAQ (DI), R8
+	SHRQ $0x08, BX
+	ANDQ $0x03, BX
+	JNE  skip5
+	MOVQ rowStride+48(FP), R9
+	SHLQ $0x04, R9
+	SUBQ R9, SI
+	ADDQ $0x00000040, SI
+
+skip5:
+	LEAQ            (DX)(BX*1), R9
+	CMPQ            R9, $0x04
+	JL              skip6
+	ANDQ            $-1024, R8
+	XORQ            $0x00000400, R8
+	SHLQ            $0x06, BX
+	ADDQ            BX, R8
+	MOVQ            rowStride+48(FP), BX
+	VBROADCASTI64X4 (SI), Z5
+	VINSERTI64X4    $0x01, (SI)(BX*1), Z5, Z5
+	VBROADCASTI64X4 32(SI), Z6
+	VINSERTI64X4    $0x01, 32(SI)(BX*1), Z6, Z6
+	LEAQ            (SI)(BX*2), SI
+	VBROADCASTI64X4 (SI), Z7
+	VINSERTI64X4    $0x01, (SI)(BX*1), Z7, Z7
+	VBROADCASTI64X4 32(SI), Z8
+	VINSERTI64X4    $0x01, 32(SI)(BX*1), Z8, Z8
+	LEAQ            (SI)(BX*2), SI
+	VSHUFI64X2      $0x88, Z7, Z5, Z9
+	VMOVUPS         Z9, (R8)
+	VSHUFI64X2      $0xdd, Z7, Z5, Z5
+	VMOVUPS         Z5, 256(R8)
+	VSHUFI64X2      $0x88, Z8, Z6, Z5
+	VMOVUPS         Z5, 512(R8)
+	VSHUFI64X2      $0xdd, Z8, Z6, Z5
+	VMOVUPS         Z5, 768(R8)
+
+skip6:
+skip4:
+	VMOVUPS    (DI), Z5
+	VPERMT2D   64(DI), Z3, Z5
+	VMOVUPS    128(DI), Z6
+	VPERMT2D   192(DI), Z3, Z6
+	VSHUFI64X2 $0x44, Z6, Z5, Z7
+	VSHUFI64X2 $0xee, Z6, Z5, Z5
+	VMOVUPS    (DI), Z6
+	VPERMT2D   64(DI), Z4, Z6
+	VMOVUPS    128(DI), Z8
+	VPERMT2D   192(DI), Z4, Z8
+	VSHUFI64X2 $0x44, Z8, Z6, Z9
+	VSHUFI64X2 $0xee, Z8, Z6, Z6
+	ADDQ       $0x00000100, DI
+	LEAQ       (CX), BX
+	LEAQ       (CX), R8
+	ANDQ       $-16384, BX
+	SHRQ       $0x02, R8
+	ANDQ       $0x00000fc0, R8
+	PREFETCHT1 (BX)(R8*1)
+	VANDPS     Z1, Z7, Z8
+	VPSHUFB    Z8, Z0, Z8
+	VPMADDUBSW Z8, Z2, Z10
+	VMOVUPS    Z10, (AX)
+	VPSRAW     $0x08, Z8, Z8
+	VMOVUPS    Z8, 256(AX)
+	VPSRLD     $0x04, Z7, Z7
+	VANDPS     Z1, Z7, Z7
+	VPSHUFB    Z7, Z0, Z7
+	VPMADDUBSW Z7, Z2, Z8
+	VMOVUPS    Z8, 128(AX)
+	VPSRAW     $0x08, Z7, Z7
+	VMOVUPS    Z7, 384(AX)
+	PREFETCHT1 4096(BX)(R8*1)
+	VANDPS     Z1, Z5, Z7
+	VPSHUFB    Z7, Z0, Z7
+	VPMADDUBSW Z7, Z2, Z8
+	VMOVUPS    Z8, 512(AX)
+	VPSRAW     $0x08, Z7, Z7
+	VMOVUPS    Z7, 768(AX)
+	VPSRLD     $0x04, Z5, Z5
+	VANDPS     Z1, Z5, Z5
+	VPSHUFB    Z5, Z0, Z5
+	VPMADDUBSW Z5, Z2, Z7
+	VMOVUPS    Z7, 640(AX)
+	VPSRAW     $0x08, Z5, Z5
+	VMOVUPS    Z5, 896(AX)
+	PREFETCHT1 8192(BX)(R8*1)
+	VANDPS     Z1, Z9, Z5
+	VPSHUFB    Z5, Z0, Z5
+	VPMADDUBSW Z5, Z2, Z7
+	VMOVUPS    Z7, 1024(AX)
+	VPSRAW     $0x08, Z5, Z5
+	VMOVUPS    Z5, 1280(AX)
+	VPSRLD     $0x04, Z9, Z5
+	VANDPS     Z1, Z5, Z5
+	VPSHUFB    Z5, Z0, Z5
+	VPMADDUBSW Z5, Z2, Z7
+	VMOVUPS    Z7, 1152(AX)
+	VPSRAW     $0x08, Z5, Z5
+	VMOVUPS    Z5, 1408(AX)
+	PREFETCHT1 12288(BX)(R8*1)
+	VANDPS     Z1, Z6, Z5
+	VPSHUFB    Z5, Z0, Z5
+	VPMADDUBSW Z5, Z2, Z7
+	VMOVUPS    Z7, 1536(AX)
+	VPSRAW     $0x08, Z5, Z5
+	VMOVUPS    Z5, 1792(AX)
+	VPSRLD     $0x04, Z6, Z5
+	VANDPS     Z1, Z5, Z5
+	VPSHUFB    Z5, Z0, Z5
+	VPMADDUBSW Z5, Z2, Z6
+	VMOVUPS    Z6, 1664(AX)
+	VPSRAW     $0x08, Z5, Z5
+	VMOVUPS    Z5, 1920(AX)
+	ADDQ       $0x00000800, AX
+	ADDQ       $0x00000100, CX
+	SUBQ       $0x00000001, DX
+	JGE        loop3
+
+done3:
+	ADDQ $0x00000001, DX
+	VZEROUPPER
+	RET
+
+DATA constant40<>+0(SB)/8, $0x0c08060403020100
+DATA constant40<>+8(SB)/8, $0xf4f8fafcfdfeff00
+DATA constant40<>+16(SB)/8, $0x0c08060403020100
+DATA constant40<>+24(SB)/8, $0xf4f8fafcfdfeff00
+DATA constant40<>+32(SB)/8, $0x0c08060403020100
+DATA constant40<>+40(SB)/8, $0xf4f8fafcfdfeff00
+DATA constant40<>+48(SB)/8, $0x0c08060403020100
+DATA constant40<>+56(SB)/8, $0xf4f8fafcfdfeff00
 GLOBL constant40<>(SB), RODATA|NOPTR, $64
 
-DATA constant41<>+0(SB)/8, $0x0000000400000000
-DATA constant41<>+8(SB)/8, $0x0000000c00000008
-DATA constant41<>+16(SB)/8, $0x0000001400000010
-DATA constant41<>+24(SB)/8, $0x0000001c00000018
-DATA constant41<>+32(SB)/8, $0x0000000500000001
-DATA constant41<>+40(SB)/8, $0x0000000d00000009
-DATA constant41<>+48(SB)/8, $0x0000001500000011
-DATA constant41<>+56(SB)/8, $0x0000001d00000019
+DATA constant41<>+0(SB)/8, $0x0001000100010001
+DATA constant41<>+8(SB)/8, $0x0001000100010001
+DATA constant41<>+16(SB)/8, $0x0001000100010001
+DATA constant41<>+24(SB)/8, $0x0001000100010001
+DATA constant41<>+32(SB)/8, $0x0001000100010001
+DATA constant41<>+40(SB)/8, $0x0001000100010001
+DATA constant41<>+48(SB)/8, $0x0001000100010001
+DATA constant41<>+56(SB)/8, $0x0001000100010001
 GLOBL constant41<>(SB), RODATA|NOPTR, $64
-
-DATA constant42<>+0(SB)/8, $0x0000000600000002
-DATA constant42<>+8(SB)/8, $0x0000000e0000000a
-DATA constant42<>+16(SB)/8, $0x0000001600000012
-DATA constant42<>+24(SB)/8, $0x0000001e0000001a
-DATA constant42<>+32(SB)/8, $0x0000000700000003
-DATA constant42<>+40(SB)/8, $0x0000000f0000000b
-DATA constant42<>+48(SB)/8, $0x0000001700000013
-DATA constant42<>+56(SB)/8, $0x0000001f0000001b
-GLOBL constant42<>(SB), RODATA|NOPTR, $64
 
 // func floatTiledAVX512(sums []float32, sumStride int, x []byte, xStride int, rows int, tile []float32, scales []float32, run int, runs int)
 // Requires: AVX, AVX512DQ, AVX512F
@@ -5698,6 +5843,97 @@ done17:
 	VZEROUPPER
 	RET
 
+// func addCodeStraysAVX512(sums []float32, words []uint32, scales []float32, strays []byte, count int)
+// Requires: AVX, AVX512F
+TEXT ·addCodeStraysAVX512(SB), NOSPLIT, $0-104
+	VMOVUPS constant43<>+0(SB), Z0
+	MOVQ    sums_base+0(FP), AX
+	VMOVUPS (AX), Z1
+	MOVQ    words_base+24(FP), CX
+	MOVQ    strays_base+72(FP), DX
+	MOVQ    scales_base+48(FP), BX
+	MOVQ    count+96(FP), SI
+	SUBQ    $0x00000001, SI
+	JL      done1
+
+loop1:
+	VBROADCASTSS (DX), Z2
+	VBROADCASTSS 4(DX), Z3
+	MOVWQZX      8(DX), DI
+	MOVWQZX      10(DX), R8
+	VMOVUPS      (CX)(DI*4), Z4
+	VPSRLVD      Z3, Z4, Z3
+	VPERMPS      Z0, Z3, Z3
+	VMULPS       (BX)(R8*4), Z3, Z3
+	VFMADD231PS  Z2, Z3, Z1
+	ADDQ         $0x00000010, DX
+	SUBQ         $0x00000001, SI
+	JGE          loop1
+
+done1:
+	ADDQ    $0x00000001, SI
+	VMOVUPS Z1, (AX)
+	VZEROUPPER
+	RET
+
+DATA constant42<>+0(SB)/8, $0x2f00000000000000
+DATA constant42<>+8(SB)/8, $0x0fc000001f800000
+DATA constant42<>+16(SB)/8, $0x1040000000000000
+DATA constant42<>+24(SB)/8, $0x30c0000020800000
+DATA constant42<>+32(SB)/8, $0x2f00000000000000
+DATA constant42<>+40(SB)/8, $0x0fc000001f800000
+DATA constant42<>+48(SB)/8, $0x1040000000000000
+DATA constant42<>+56(SB)/8, $0x30c0000020800000
+GLOBL constant42<>(SB), RODATA|NOPTR, $64
+
+DATA constant43<>+0(SB)/8, $0x3f00000000000000
+DATA constant43<>+8(SB)/8, $0x3fc000003f800000
+DATA constant43<>+16(SB)/8, $0x4040000040000000
+DATA constant43<>+24(SB)/8, $0x40c0000040800000
+DATA constant43<>+32(SB)/8, $0xbf00000080000000
+DATA constant43<>+40(SB)/8, $0xbfc00000bf800000
+DATA constant43<>+48(SB)/8, $0xc0400000c0000000
+DATA constant43<>+56(SB)/8, $0xc0c00000c0800000
+GLOBL constant43<>(SB), RODATA|NOPTR, $64
+
+// func addInt16StraysAVX512(sums []float32, sumStride int, tile []byte, scales []float32, strays []byte, count int)
+// Requires: AVX, AVX512BW, AVX512F
+TEXT ·addInt16StraysAVX512(SB), NOSPLIT, $0-112
+	MOVQ sums_base+0(FP), AX
+	MOVQ sumStride+24(FP), CX
+	MOVQ tile_base+32(FP), DX
+	MOVQ strays_base+80(FP), BX
+	MOVQ scales_base+56(FP), SI
+	MOVQ count+104(FP), DI
+	SUBQ $0x00000001, DI
+	JL   done1
+
+loop1:
+	VBROADCASTSS (BX), Z0
+	VBROADCASTSS 4(BX), Z1
+	MOVWQZX      8(BX), R8
+	MOVWQZX      10(BX), R9
+	MOVWQZX      12(BX), R10
+	IMULQ        CX, R10
+	VPMADDWD     (DX)(R8*4), Z1, Z2
+	VCVTDQ2PS    Z2, Z2
+	VMULPS       (SI)(R9*4), Z2, Z2
+	VFMADD213PS  (AX)(R10*4), Z0, Z2
+	VMOVUPS      Z2, (AX)(R10*4)
+	VPMADDWD     64(DX)(R8*4), Z1, Z1
+	VCVTDQ2PS    Z1, Z1
+	VMULPS       64(SI)(R9*4), Z1, Z1
+	VFMADD213PS  64(AX)(R10*4), Z0, Z1
+	VMOVUPS      Z1, 64(AX)(R10*4)
+	ADDQ         $0x00000010, BX
+	SUBQ         $0x00000001, DI
+	JGE          loop1
+
+done1:
+	ADDQ $0x00000001, DI
+	VZEROUPPER
+	RET
+
 // func awqExpandAVX512(dst []float32, codes []byte, zeros []float32, scales []float32, count int)
 // Requires: AVX, AVX512DQ, AVX512F
 TEXT ·awqExpandAVX512(SB), NOSPLIT, $0-104
@@ -5705,8 +5941,8 @@ TEXT ·awqExpandAVX512(SB), NOSPLIT, $0-104
 	MOVQ    codes_base+24(FP), CX
 	MOVQ    zeros_base+48(FP), DX
 	MOVQ    scales_base+72(FP), BX
-	VMOVUPS constant43<>+0(SB), Z0
-	VMOVUPS constant44<>+0(SB), Z1
+	VMOVUPS constant44<>+0(SB), Z0
+	VMOVUPS constant45<>+0(SB), Z1
 	MOVQ    count+96(FP), SI
 	SUBQ    $0x00000010, SI
 	JL      done1
@@ -5715,7 +5951,7 @@ loop1:
 	VPBROADCASTQ (CX), Z2
 	VPERMD       Z2, Z1, Z2
 	VPSRLVD      Z0, Z2, Z2
-	VANDPS       constant45<>+0(SB), Z2, Z2
+	VANDPS       constant46<>+0(SB), Z2, Z2
 	VCVTDQ2PS    Z2, Z2
 	VSUBPS       (DX), Z2, Z2
 	VMULPS       (BX), Z2, Z2
@@ -5732,39 +5968,39 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant43<>+0(SB)/8, $0x0000001000000000
-DATA constant43<>+8(SB)/8, $0x0000001400000004
-DATA constant43<>+16(SB)/8, $0x0000001800000008
-DATA constant43<>+24(SB)/8, $0x0000001c0000000c
-DATA constant43<>+32(SB)/8, $0x0000001000000000
-DATA constant43<>+40(SB)/8, $0x0000001400000004
-DATA constant43<>+48(SB)/8, $0x0000001800000008
-DATA constant43<>+56(SB)/8, $0x0000001c0000000c
-GLOBL constant43<>(SB), RODATA|NOPTR, $64
-
-DATA constant44<>+0(SB)/8, $0x0000000000000000
-DATA constant44<>+8(SB)/8, $0x0000000000000000
-DATA constant44<>+16(SB)/8, $0x0000000000000000
-DATA constant44<>+24(SB)/8, $0x0000000000000000
-DATA constant44<>+32(SB)/8, $0x0000000100000001
-DATA constant44<>+40(SB)/8, $0x0000000100000001
-DATA constant44<>+48(SB)/8, $0x0000000100000001
-DATA constant44<>+56(SB)/8, $0x0000000100000001
+DATA constant44<>+0(SB)/8, $0x0000001000000000
+DATA constant44<>+8(SB)/8, $0x0000001400000004
+DATA constant44<>+16(SB)/8, $0x0000001800000008
+DATA constant44<>+24(SB)/8, $0x0000001c0000000c
+DATA constant44<>+32(SB)/8, $0x0000001000000000
+DATA constant44<>+40(SB)/8, $0x0000001400000004
+DATA constant44<>+48(SB)/8, $0x0000001800000008
+DATA constant44<>+56(SB)/8, $0x0000001c0000000c
 GLOBL constant44<>(SB), RODATA|NOPTR, $64
 
-DATA constant45<>+0(SB)/8, $0x0000000f0000000f
-DATA constant45<>+8(SB)/8, $0x0000000f0000000f
-DATA constant45<>+16(SB)/8, $0x0000000f0000000f
-DATA constant45<>+24(SB)/8, $0x0000000f0000000f
-DATA constant45<>+32(SB)/8, $0x0000000f0000000f
-DATA constant45<>+40(SB)/8, $0x0000000f0000000f
-DATA constant45<>+48(SB)/8, $0x0000000f0000000f
-DATA constant45<>+56(SB)/8, $0x0000000f0000000f
+DATA constant45<>+0(SB)/8, $0x0000000000000000
+DATA constant45<>+8(SB)/8, $0x0000000000000000
+DATA constant45<>+16(SB)/8, $0x0000000000000000
+DATA constant45<>+24(SB)/8, $0x0000000000000000
+DATA constant45<>+32(SB)/8, $0x0000000100000001
+DATA constant45<>+40(SB)/8, $0x0000000100000001
+DATA constant45<>+48(SB)/8, $0x0000000100000001
+DATA constant45<>+56(SB)/8, $0x0000000100000001
 GLOBL constant45<>(SB), RODATA|NOPTR, $64
+
+DATA constant46<>+0(SB)/8, $0x0000000f0000000f
+DATA constant46<>+8(SB)/8, $0x0000000f0000000f
+DATA constant46<>+16(SB)/8, $0x0000000f0000000f
+DATA constant46<>+24(SB)/8, $0x0000000f0000000f
+DATA constant46<>+32(SB)/8, $0x0000000f0000000f
+DATA constant46<>+40(SB)/8, $0x0000000f0000000f
+DATA constant46<>+48(SB)/8, $0x0000000f0000000f
+DATA constant46<>+56(SB)/8, $0x0000000f0000000f
+GLOBL constant46<>(SB), RODATA|NOPTR, $64
 
 // func awqFloatDirectAVX512(sums []float32, x []float32, codes []byte, codeStride int, zeros []byte, ahead int, scales []float32, rounder float32, depth int, chunks int)
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·awqFloatDirectAVX512(SB), $576-160
+TEXT ·awqFloatDirectAVX512(SB), $1088-160
 	LEAQ 63(SP), AX
 	ANDQ $-64, AX
 	MOVQ sums_base+0(FP), CX
@@ -5776,123 +6012,121 @@ TEXT ·awqFloatDirectAVX512(SB), $576-160
 	JL   done1
 
 loop1:
-	VXORPS       Z0, Z0, Z0
-	VXORPS       Z1, Z1, Z1
-	VXORPS       Z2, Z2, Z2
-	VXORPS       Z3, Z3, Z3
-	VXORPS       Z4, Z4, Z4
-	VXORPS       Z5, Z5, Z5
-	VXORPS       Z6, Z6, Z6
-	VXORPS       Z7, Z7, Z7
+	VMOVUPS      constant47<>+0(SB), Z0
+	VMOVUPS      constant48<>+0(SB), Z1
+	VMOVUPS      constant49<>+0(SB), Z2
+	VBROADCASTSS rounder+136(FP), Z3
+	VMOVUPS      (BX), Z4
+	VPSLLD       $0x0b, Z4, Z4
+	VORPS        constant50<>+0(SB), Z4, Z4
+	VANDPS       Z0, Z4, Z5
+	VMULPS       (SI), Z3, Z6
+	VMULPS       Z6, Z5, Z5
+	VMOVUPS      Z5, (AX)
+	VANDPS       Z1, Z4, Z5
+	VMULPS       128(SI), Z3, Z7
+	VMULPS       Z7, Z5, Z5
+	VMOVUPS      Z5, 128(AX)
+	VANDPS       Z2, Z4, Z4
+	VMULPS       256(SI), Z3, Z5
+	VMULPS       Z5, Z4, Z4
+	VMOVUPS      Z4, 256(AX)
+	VMOVUPS      (BX), Z4
+	VPSRLD       $0x01, Z4, Z4
+	VORPS        constant50<>+0(SB), Z4, Z4
+	VANDPS       Z0, Z4, Z8
+	VMULPS       384(SI), Z3, Z9
+	VMULPS       Z9, Z8, Z8
+	VMOVUPS      Z8, 384(AX)
+	VANDPS       Z1, Z4, Z8
+	VMULPS       64(SI), Z3, Z10
+	VMULPS       Z10, Z8, Z8
+	VMOVUPS      Z8, 64(AX)
+	VANDPS       Z2, Z4, Z4
+	VMULPS       192(SI), Z3, Z8
+	VMULPS       Z8, Z4, Z4
+	VMOVUPS      Z4, 192(AX)
+	VMOVUPS      (BX), Z4
+	VPSRLD       $0x0d, Z4, Z4
+	VORPS        constant50<>+0(SB), Z4, Z4
+	VANDPS       Z0, Z4, Z11
+	VMULPS       320(SI), Z3, Z12
+	VMULPS       Z12, Z11, Z11
+	VMOVUPS      Z11, 320(AX)
+	VANDPS       Z1, Z4, Z4
+	VMULPS       448(SI), Z3, Z11
+	VMULPS       Z11, Z4, Z4
+	VMOVUPS      Z4, 448(AX)
+	VMOVUPS      constant33<>+0(SB), Z4
+	VPSUBD       Z3, Z4, Z3
+	VADDPS       constant3<>+0(SB), Z3, Z3
 	MOVQ         x_base+24(FP), R8
+	VXORPS       Z4, Z4, Z4
+	VXORPS       Z13, Z13, Z13
+	VXORPS       Z14, Z14, Z14
+	VXORPS       Z15, Z15, Z15
+	VXORPS       Z16, Z16, Z16
+	VXORPS       Z17, Z17, Z17
+	VXORPS       Z18, Z18, Z18
+	VXORPS       Z19, Z19, Z19
 	LEAQ         (DX), R9
 	MOVQ         ahead+104(FP), R10
-	VBROADCASTSS rounder+136(FP), Z8
-	VMOVUPS      (SI), Z9
-	VMOVUPS      64(SI), Z10
-	VMOVUPS      128(SI), Z11
-	VMOVUPS      192(SI), Z12
-	VMOVUPS      256(SI), Z13
-	VMOVUPS      320(SI), Z14
-	VMOVUPS      384(SI), Z15
-	VMOVUPS      448(SI), Z16
-	VMOVUPS      (BX), Z17
-	VPSLLD       $0x0b, Z17, Z17
-	VORPS        constant4<>+0(SB), Z17, Z17
-	VANDPS       constant5<>+0(SB), Z17, Z18
-	VMULPS       (SI), Z18, Z18
-	VMOVUPS      Z18, (AX)
-	VANDPS       constant6<>+0(SB), Z17, Z18
-	VMULPS       128(SI), Z18, Z18
-	VMOVUPS      Z18, 128(AX)
-	VANDPS       constant7<>+0(SB), Z17, Z17
-	VMULPS       256(SI), Z17, Z17
-	VMOVUPS      Z17, 256(AX)
-	VMOVUPS      (BX), Z17
-	VPSRLD       $0x01, Z17, Z17
-	VORPS        constant4<>+0(SB), Z17, Z17
-	VANDPS       constant5<>+0(SB), Z17, Z18
-	VMULPS       384(SI), Z18, Z18
-	VMOVUPS      Z18, 384(AX)
-	VANDPS       constant6<>+0(SB), Z17, Z18
-	VMULPS       64(SI), Z18, Z18
-	VMOVUPS      Z18, 64(AX)
-	VANDPS       constant7<>+0(SB), Z17, Z17
-	VMULPS       192(SI), Z17, Z17
-	VMOVUPS      Z17, 192(AX)
-	VMOVUPS      (BX), Z17
-	VPSRLD       $0x0d, Z17, Z17
-	VORPS        constant4<>+0(SB), Z17, Z17
-	VANDPS       constant5<>+0(SB), Z17, Z18
-	VMULPS       320(SI), Z18, Z18
-	VMOVUPS      Z18, 320(AX)
-	VANDPS       constant6<>+0(SB), Z17, Z17
-	VMULPS       448(SI), Z17, Z17
-	VMOVUPS      Z17, 448(AX)
 	MOVQ         depth+144(FP), R11
 	SUBQ         $0x00000001, R11
 	JL           done2
 
 loop2:
 	PREFETCHT1   (R9)(R10*1)
-	VBROADCASTSS (R8), Z17
-	VMOVUPS      (R9), Z18
-	VPSLLD       $0x0b, Z18, Z18
-	VORPS        constant4<>+0(SB), Z18, Z18
-	VANDPS       constant5<>+0(SB), Z18, Z19
-	VFMSUB213PS  (AX), Z9, Z19
-	VMOVUPS      Z19, Z20
-	VFMADD231PS  Z8, Z19, Z20
-	VFNMADD231PS Z8, Z19, Z20
-	VFMADD231PS  Z17, Z20, Z0
-	VANDPS       constant6<>+0(SB), Z18, Z19
-	VFMSUB213PS  128(AX), Z11, Z19
-	VMOVUPS      Z19, Z20
-	VFMADD231PS  Z8, Z19, Z20
-	VFNMADD231PS Z8, Z19, Z20
-	VFMADD231PS  Z17, Z20, Z2
-	VANDPS       constant7<>+0(SB), Z18, Z18
-	VFMSUB213PS  256(AX), Z13, Z18
-	VMOVUPS      Z18, Z19
-	VFMADD231PS  Z8, Z18, Z19
-	VFNMADD231PS Z8, Z18, Z19
-	VFMADD231PS  Z17, Z19, Z4
-	VMOVUPS      (R9), Z18
-	VPSRLD       $0x01, Z18, Z18
-	VORPS        constant4<>+0(SB), Z18, Z18
-	VANDPS       constant5<>+0(SB), Z18, Z19
-	VFMSUB213PS  384(AX), Z15, Z19
-	VMOVUPS      Z19, Z20
-	VFMADD231PS  Z8, Z19, Z20
-	VFNMADD231PS Z8, Z19, Z20
-	VFMADD231PS  Z17, Z20, Z6
-	VANDPS       constant6<>+0(SB), Z18, Z19
-	VFMSUB213PS  64(AX), Z10, Z19
-	VMOVUPS      Z19, Z20
-	VFMADD231PS  Z8, Z19, Z20
-	VFNMADD231PS Z8, Z19, Z20
-	VFMADD231PS  Z17, Z20, Z1
-	VANDPS       constant7<>+0(SB), Z18, Z18
-	VFMSUB213PS  192(AX), Z12, Z18
-	VMOVUPS      Z18, Z19
-	VFMADD231PS  Z8, Z18, Z19
-	VFNMADD231PS Z8, Z18, Z19
-	VFMADD231PS  Z17, Z19, Z3
-	VMOVUPS      (R9), Z18
-	VPSRLD       $0x0d, Z18, Z18
-	VORPS        constant4<>+0(SB), Z18, Z18
-	VANDPS       constant5<>+0(SB), Z18, Z19
-	VFMSUB213PS  320(AX), Z14, Z19
-	VMOVUPS      Z19, Z20
-	VFMADD231PS  Z8, Z19, Z20
-	VFNMADD231PS Z8, Z19, Z20
-	VFMADD231PS  Z17, Z20, Z5
-	VANDPS       constant6<>+0(SB), Z18, Z18
-	VFMSUB213PS  448(AX), Z16, Z18
-	VMOVUPS      Z18, Z19
-	VFMADD231PS  Z8, Z18, Z19
-	VFNMADD231PS Z8, Z18, Z19
-	VFMADD231PS  Z17, Z19, Z7
+	VBROADCASTSS (R8), Z20
+	VMOVUPS      (R9), Z21
+	VPSLLD       $0x0b, Z21, Z21
+	VORPS        constant50<>+0(SB), Z21, Z21
+	VANDPS       Z0, Z21, Z22
+	VFMSUB213PS  (AX), Z6, Z22
+	VMULPS       Z3, Z22, Z23
+	VSUBPS       Z22, Z23, Z22
+	VFMADD231PS  Z20, Z22, Z4
+	VANDPS       Z1, Z21, Z22
+	VFMSUB213PS  128(AX), Z7, Z22
+	VMULPS       Z3, Z22, Z23
+	VSUBPS       Z22, Z23, Z22
+	VFMADD231PS  Z20, Z22, Z14
+	VANDPS       Z2, Z21, Z21
+	VFMSUB213PS  256(AX), Z5, Z21
+	VMULPS       Z3, Z21, Z22
+	VSUBPS       Z21, Z22, Z21
+	VFMADD231PS  Z20, Z21, Z16
+	VMOVUPS      (R9), Z21
+	VPSRLD       $0x01, Z21, Z21
+	VORPS        constant50<>+0(SB), Z21, Z21
+	VANDPS       Z0, Z21, Z22
+	VFMSUB213PS  384(AX), Z9, Z22
+	VMULPS       Z3, Z22, Z23
+	VSUBPS       Z22, Z23, Z22
+	VFMADD231PS  Z20, Z22, Z18
+	VANDPS       Z1, Z21, Z22
+	VFMSUB213PS  64(AX), Z10, Z22
+	VMULPS       Z3, Z22, Z23
+	VSUBPS       Z22, Z23, Z22
+	VFMADD231PS  Z20, Z22, Z13
+	VANDPS       Z2, Z21, Z21
+	VFMSUB213PS  192(AX), Z8, Z21
+	VMULPS       Z3, Z21, Z22
+	VSUBPS       Z21, Z22, Z21
+	VFMADD231PS  Z20, Z21, Z15
+	VMOVUPS      (R9), Z21
+	VPSRLD       $0x0d, Z21, Z21
+	VORPS        constant50<>+0(SB), Z21, Z21
+	VANDPS       Z0, Z21, Z22
+	VFMSUB213PS  320(AX), Z12, Z22
+	VMULPS       Z3, Z22, Z23
+	VSUBPS       Z22, Z23, Z22
+	VFMADD231PS  Z20, Z22, Z17
+	VANDPS       Z1, Z21, Z21
+	VFMSUB213PS  448(AX), Z11, Z21
+	VMULPS       Z3, Z21, Z22
+	VSUBPS       Z21, Z22, Z21
+	VFMADD231PS  Z20, Z21, Z19
 	ADDQ         $0x00000004, R8
 	ADDQ         codeStride+72(FP), R9
 	SUBQ         $0x00000001, R11
@@ -5900,21 +6134,21 @@ loop2:
 
 done2:
 	ADDQ    $0x00000001, R11
-	VADDPS  (CX), Z0, Z0
+	VADDPS  (CX), Z4, Z0
 	VMOVUPS Z0, (CX)
-	VADDPS  64(CX), Z1, Z0
+	VADDPS  64(CX), Z13, Z0
 	VMOVUPS Z0, 64(CX)
-	VADDPS  128(CX), Z2, Z0
+	VADDPS  128(CX), Z14, Z0
 	VMOVUPS Z0, 128(CX)
-	VADDPS  192(CX), Z3, Z0
+	VADDPS  192(CX), Z15, Z0
 	VMOVUPS Z0, 192(CX)
-	VADDPS  256(CX), Z4, Z0
+	VADDPS  256(CX), Z16, Z0
 	VMOVUPS Z0, 256(CX)
-	VADDPS  320(CX), Z5, Z0
+	VADDPS  320(CX), Z17, Z0
 	VMOVUPS Z0, 320(CX)
-	VADDPS  384(CX), Z6, Z0
+	VADDPS  384(CX), Z18, Z0
 	VMOVUPS Z0, 384(CX)
-	VADDPS  448(CX), Z7, Z0
+	VADDPS  448(CX), Z19, Z0
 	VMOVUPS Z0, 448(CX)
 	ADDQ    $0x00000040, DX
 	ADDQ    $0x00000040, BX
@@ -5928,9 +6162,49 @@ done1:
 	VZEROUPPER
 	RET
 
+DATA constant47<>+0(SB)/8, $0x4580780045807800
+DATA constant47<>+8(SB)/8, $0x4580780045807800
+DATA constant47<>+16(SB)/8, $0x4580780045807800
+DATA constant47<>+24(SB)/8, $0x4580780045807800
+DATA constant47<>+32(SB)/8, $0x4580780045807800
+DATA constant47<>+40(SB)/8, $0x4580780045807800
+DATA constant47<>+48(SB)/8, $0x4580780045807800
+DATA constant47<>+56(SB)/8, $0x4580780045807800
+GLOBL constant47<>(SB), RODATA|NOPTR, $64
+
+DATA constant48<>+0(SB)/8, $0x4387800043878000
+DATA constant48<>+8(SB)/8, $0x4387800043878000
+DATA constant48<>+16(SB)/8, $0x4387800043878000
+DATA constant48<>+24(SB)/8, $0x4387800043878000
+DATA constant48<>+32(SB)/8, $0x4387800043878000
+DATA constant48<>+40(SB)/8, $0x4387800043878000
+DATA constant48<>+48(SB)/8, $0x4387800043878000
+DATA constant48<>+56(SB)/8, $0x4387800043878000
+GLOBL constant48<>(SB), RODATA|NOPTR, $64
+
+DATA constant49<>+0(SB)/8, $0x41f8000041f80000
+DATA constant49<>+8(SB)/8, $0x41f8000041f80000
+DATA constant49<>+16(SB)/8, $0x41f8000041f80000
+DATA constant49<>+24(SB)/8, $0x41f8000041f80000
+DATA constant49<>+32(SB)/8, $0x41f8000041f80000
+DATA constant49<>+40(SB)/8, $0x41f8000041f80000
+DATA constant49<>+48(SB)/8, $0x41f8000041f80000
+DATA constant49<>+56(SB)/8, $0x41f8000041f80000
+GLOBL constant49<>(SB), RODATA|NOPTR, $64
+
+DATA constant50<>+0(SB)/8, $0x7f8000007f800000
+DATA constant50<>+8(SB)/8, $0x7f8000007f800000
+DATA constant50<>+16(SB)/8, $0x7f8000007f800000
+DATA constant50<>+24(SB)/8, $0x7f8000007f800000
+DATA constant50<>+32(SB)/8, $0x7f8000007f800000
+DATA constant50<>+40(SB)/8, $0x7f8000007f800000
+DATA constant50<>+48(SB)/8, $0x7f8000007f800000
+DATA constant50<>+56(SB)/8, $0x7f8000007f800000
+GLOBL constant50<>(SB), RODATA|NOPTR, $64
+
 // func awqDecodeFloatsAVX512(tile []byte, panelBytes int, codes []byte, codeStride int, zeros []byte, ahead int, scales []float32, rounder float32, depth int)
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·awqDecodeFloatsAVX512(SB), $576-136
+TEXT ·awqDecodeFloatsAVX512(SB), $1088-136
 	MOVQ         tile_base+0(FP), AX
 	MOVQ         panelBytes+24(FP), CX
 	LEAQ         (AX), AX
@@ -5942,126 +6216,124 @@ TEXT ·awqDecodeFloatsAVX512(SB), $576-136
 	ADDQ         CX, SI
 	LEAQ         63(SP), CX
 	ANDQ         $-64, CX
+	MOVQ         zeros_base+64(FP), DI
+	MOVQ         scales_base+96(FP), R8
+	VMOVUPS      constant47<>+0(SB), Z0
+	VMOVUPS      constant48<>+0(SB), Z1
+	VMOVUPS      constant49<>+0(SB), Z2
+	VBROADCASTSS rounder+120(FP), Z3
+	VMOVUPS      (DI), Z4
+	VPSLLD       $0x0b, Z4, Z4
+	VORPS        constant50<>+0(SB), Z4, Z4
+	VANDPS       Z0, Z4, Z5
+	VMULPS       (R8), Z3, Z6
+	VMULPS       Z6, Z5, Z5
+	VMOVUPS      Z5, (CX)
+	VANDPS       Z1, Z4, Z5
+	VMULPS       128(R8), Z3, Z7
+	VMULPS       Z7, Z5, Z5
+	VMOVUPS      Z5, 128(CX)
+	VANDPS       Z2, Z4, Z4
+	VMULPS       256(R8), Z3, Z5
+	VMULPS       Z5, Z4, Z4
+	VMOVUPS      Z4, 256(CX)
+	VMOVUPS      (DI), Z4
+	VPSRLD       $0x01, Z4, Z4
+	VORPS        constant50<>+0(SB), Z4, Z4
+	VANDPS       Z0, Z4, Z8
+	VMULPS       384(R8), Z3, Z9
+	VMULPS       Z9, Z8, Z8
+	VMOVUPS      Z8, 384(CX)
+	VANDPS       Z1, Z4, Z8
+	VMULPS       64(R8), Z3, Z10
+	VMULPS       Z10, Z8, Z8
+	VMOVUPS      Z8, 64(CX)
+	VANDPS       Z2, Z4, Z4
+	VMULPS       192(R8), Z3, Z8
+	VMULPS       Z8, Z4, Z4
+	VMOVUPS      Z4, 192(CX)
+	VMOVUPS      (DI), Z4
+	VPSRLD       $0x0d, Z4, Z4
+	VORPS        constant50<>+0(SB), Z4, Z4
+	VANDPS       Z0, Z4, Z11
+	VMULPS       320(R8), Z3, Z12
+	VMULPS       Z12, Z11, Z11
+	VMOVUPS      Z11, 320(CX)
+	VANDPS       Z1, Z4, Z4
+	VMULPS       448(R8), Z3, Z11
+	VMULPS       Z11, Z4, Z4
+	VMOVUPS      Z4, 448(CX)
+	VMOVUPS      constant33<>+0(SB), Z4
+	VPSUBD       Z3, Z4, Z3
+	VADDPS       constant3<>+0(SB), Z3, Z3
 	MOVQ         codes_base+32(FP), DI
-	MOVQ         zeros_base+64(FP), R8
-	MOVQ         scales_base+96(FP), R9
 	LEAQ         (DI), DI
-	MOVQ         ahead+88(FP), R10
-	VBROADCASTSS rounder+120(FP), Z0
-	VMOVUPS      (R9), Z1
-	VMOVUPS      64(R9), Z2
-	VMOVUPS      128(R9), Z3
-	VMOVUPS      192(R9), Z4
-	VMOVUPS      256(R9), Z5
-	VMOVUPS      320(R9), Z6
-	VMOVUPS      384(R9), Z7
-	VMOVUPS      448(R9), Z8
-	VMOVUPS      (R8), Z9
-	VPSLLD       $0x0b, Z9, Z9
-	VORPS        constant4<>+0(SB), Z9, Z9
-	VANDPS       constant5<>+0(SB), Z9, Z10
-	VMULPS       (R9), Z10, Z10
-	VMOVUPS      Z10, (CX)
-	VANDPS       constant6<>+0(SB), Z9, Z10
-	VMULPS       128(R9), Z10, Z10
-	VMOVUPS      Z10, 128(CX)
-	VANDPS       constant7<>+0(SB), Z9, Z9
-	VMULPS       256(R9), Z9, Z9
-	VMOVUPS      Z9, 256(CX)
-	VMOVUPS      (R8), Z9
-	VPSRLD       $0x01, Z9, Z9
-	VORPS        constant4<>+0(SB), Z9, Z9
-	VANDPS       constant5<>+0(SB), Z9, Z10
-	VMULPS       384(R9), Z10, Z10
-	VMOVUPS      Z10, 384(CX)
-	VANDPS       constant6<>+0(SB), Z9, Z10
-	VMULPS       64(R9), Z10, Z10
-	VMOVUPS      Z10, 64(CX)
-	VANDPS       constant7<>+0(SB), Z9, Z9
-	VMULPS       192(R9), Z9, Z9
-	VMOVUPS      Z9, 192(CX)
-	VMOVUPS      (R8), Z9
-	VPSRLD       $0x0d, Z9, Z9
-	VORPS        constant4<>+0(SB), Z9, Z9
-	VANDPS       constant5<>+0(SB), Z9, Z10
-	VMULPS       320(R9), Z10, Z10
-	VMOVUPS      Z10, 320(CX)
-	VANDPS       constant6<>+0(SB), Z9, Z9
-	VMULPS       448(R9), Z9, Z9
-	VMOVUPS      Z9, 448(CX)
-	MOVQ         depth+128(FP), R8
-	SUBQ         $0x00000001, R8
+	MOVQ         ahead+88(FP), R8
+	MOVQ         depth+128(FP), R9
+	SUBQ         $0x00000001, R9
 	JL           done1
 
 loop1:
-	PREFETCHT1   (DI)(R10*1)
-	VMOVUPS      (DI), Z9
-	VPSLLD       $0x0b, Z9, Z9
-	VORPS        constant4<>+0(SB), Z9, Z9
-	VANDPS       constant5<>+0(SB), Z9, Z10
-	VFMSUB213PS  (CX), Z1, Z10
-	VMOVUPS      Z10, Z11
-	VFMADD231PS  Z0, Z10, Z11
-	VFNMADD231PS Z0, Z10, Z11
-	VMOVUPS      Z11, (AX)
-	VANDPS       constant6<>+0(SB), Z9, Z10
-	VFMSUB213PS  128(CX), Z3, Z10
-	VMOVUPS      Z10, Z11
-	VFMADD231PS  Z0, Z10, Z11
-	VFNMADD231PS Z0, Z10, Z11
-	VMOVUPS      Z11, (DX)
-	VANDPS       constant7<>+0(SB), Z9, Z9
-	VFMSUB213PS  256(CX), Z5, Z9
-	VMOVUPS      Z9, Z10
-	VFMADD231PS  Z0, Z9, Z10
-	VFNMADD231PS Z0, Z9, Z10
-	VMOVUPS      Z10, (BX)
-	VMOVUPS      (DI), Z9
-	VPSRLD       $0x01, Z9, Z9
-	VORPS        constant4<>+0(SB), Z9, Z9
-	VANDPS       constant5<>+0(SB), Z9, Z10
-	VFMSUB213PS  384(CX), Z7, Z10
-	VMOVUPS      Z10, Z11
-	VFMADD231PS  Z0, Z10, Z11
-	VFNMADD231PS Z0, Z10, Z11
-	VMOVUPS      Z11, (SI)
-	VANDPS       constant6<>+0(SB), Z9, Z10
-	VFMSUB213PS  64(CX), Z2, Z10
-	VMOVUPS      Z10, Z11
-	VFMADD231PS  Z0, Z10, Z11
-	VFNMADD231PS Z0, Z10, Z11
-	VMOVUPS      Z11, 64(AX)
-	VANDPS       constant7<>+0(SB), Z9, Z9
-	VFMSUB213PS  192(CX), Z4, Z9
-	VMOVUPS      Z9, Z10
-	VFMADD231PS  Z0, Z9, Z10
-	VFNMADD231PS Z0, Z9, Z10
-	VMOVUPS      Z10, 64(DX)
-	VMOVUPS      (DI), Z9
-	VPSRLD       $0x0d, Z9, Z9
-	VORPS        constant4<>+0(SB), Z9, Z9
-	VANDPS       constant5<>+0(SB), Z9, Z10
-	VFMSUB213PS  320(CX), Z6, Z10
-	VMOVUPS      Z10, Z11
-	VFMADD231PS  Z0, Z10, Z11
-	VFNMADD231PS Z0, Z10, Z11
-	VMOVUPS      Z11, 64(BX)
-	VANDPS       constant6<>+0(SB), Z9, Z9
-	VFMSUB213PS  448(CX), Z8, Z9
-	VMOVUPS      Z9, Z10
-	VFMADD231PS  Z0, Z9, Z10
-	VFNMADD231PS Z0, Z9, Z10
-	VMOVUPS      Z10, 64(SI)
-	ADDQ         $0x00000080, AX
-	ADDQ         $0x00000080, DX
-	ADDQ         $0x00000080, BX
-	ADDQ         $0x00000080, SI
-	ADDQ         codeStride+56(FP), DI
-	SUBQ         $0x00000001, R8
-	JGE          loop1
+	PREFETCHT1  (DI)(R8*1)
+	VMOVUPS     (DI), Z4
+	VPSLLD      $0x0b, Z4, Z4
+	VORPS       constant50<>+0(SB), Z4, Z4
+	VANDPS      Z0, Z4, Z13
+	VFMSUB213PS (CX), Z6, Z13
+	VMULPS      Z3, Z13, Z14
+	VSUBPS      Z13, Z14, Z13
+	VMOVUPS     Z13, (AX)
+	VANDPS      Z1, Z4, Z13
+	VFMSUB213PS 128(CX), Z7, Z13
+	VMULPS      Z3, Z13, Z14
+	VSUBPS      Z13, Z14, Z13
+	VMOVUPS     Z13, (DX)
+	VANDPS      Z2, Z4, Z4
+	VFMSUB213PS 256(CX), Z5, Z4
+	VMULPS      Z3, Z4, Z13
+	VSUBPS      Z4, Z13, Z4
+	VMOVUPS     Z4, (BX)
+	VMOVUPS     (DI), Z4
+	VPSRLD      $0x01, Z4, Z4
+	VORPS       constant50<>+0(SB), Z4, Z4
+	VANDPS      Z0, Z4, Z13
+	VFMSUB213PS 384(CX), Z9, Z13
+	VMULPS      Z3, Z13, Z14
+	VSUBPS      Z13, Z14, Z13
+	VMOVUPS     Z13, (SI)
+	VANDPS      Z1, Z4, Z13
+	VFMSUB213PS 64(CX), Z10, Z13
+	VMULPS      Z3, Z13, Z14
+	VSUBPS      Z13, Z14, Z13
+	VMOVUPS     Z13, 64(AX)
+	VANDPS      Z2, Z4, Z4
+	VFMSUB213PS 192(CX), Z8, Z4
+	VMULPS      Z3, Z4, Z13
+	VSUBPS      Z4, Z13, Z4
+	VMOVUPS     Z4, 64(DX)
+	VMOVUPS     (DI), Z4
+	VPSRLD      $0x0d, Z4, Z4
+	VORPS       constant50<>+0(SB), Z4, Z4
+	VANDPS      Z0, Z4, Z13
+	VFMSUB213PS 320(CX), Z12, Z13
+	VMULPS      Z3, Z13, Z14
+	VSUBPS      Z13, Z14, Z13
+	VMOVUPS     Z13, 64(BX)
+	VANDPS      Z1, Z4, Z4
+	VFMSUB213PS 448(CX), Z11, Z4
+	VMULPS      Z3, Z4, Z13
+	VSUBPS      Z4, Z13, Z4
+	VMOVUPS     Z4, 64(SI)
+	ADDQ        $0x00000080, AX
+	ADDQ        $0x00000080, DX
+	ADDQ        $0x00000080, BX
+	ADDQ        $0x00000080, SI
+	ADDQ        codeStride+56(FP), DI
+	SUBQ        $0x00000001, R9
+	JGE         loop1
 
 done1:
-	ADDQ $0x00000001, R8
+	ADDQ $0x00000001, R9
 	VZEROUPPER
 	RET
 
@@ -6090,55 +6362,55 @@ loop1:
 	VBROADCASTSS 32(R8), Z7
 	MOVQ         $0x00000020, R9
 	VMOVUPS      (BX), Z8
-	VPSHUFB      constant46<>+0(SB), Z8, Z8
+	VPSHUFB      constant51<>+0(SB), Z8, Z8
 	VMOVUPS      (BX), Z9
-	VPSHUFB      constant46<>+0(SB), Z9, Z9
+	VPSHUFB      constant51<>+0(SB), Z9, Z9
 	VPUNPCKLBW   Z9, Z8, Z10
 	VPUNPCKHBW   Z9, Z8, Z8
 	VMOVUPS      (BX), Z9
-	VPSHUFB      constant46<>+0(SB), Z9, Z9
+	VPSHUFB      constant51<>+0(SB), Z9, Z9
 	VMOVUPS      (BX), Z11
-	VPSHUFB      constant46<>+0(SB), Z11, Z11
+	VPSHUFB      constant51<>+0(SB), Z11, Z11
 	VPUNPCKLBW   Z11, Z9, Z12
 	VPUNPCKHBW   Z11, Z9, Z9
 	VPUNPCKLWD   Z12, Z10, Z11
-	VANDPS       constant40<>+0(SB), Z11, Z13
-	VMOVUPS      constant47<>+0(SB), Z14
+	VANDPS       constant37<>+0(SB), Z11, Z13
+	VMOVUPS      constant52<>+0(SB), Z14
 	VPSUBB       Z13, Z14, Z13
 	VMOVUPS      Z13, (AX)
 	VPSRLD       $0x04, Z11, Z11
-	VANDPS       constant40<>+0(SB), Z11, Z11
-	VMOVUPS      constant47<>+0(SB), Z13
+	VANDPS       constant37<>+0(SB), Z11, Z11
+	VMOVUPS      constant52<>+0(SB), Z13
 	VPSUBB       Z11, Z13, Z11
 	VMOVUPS      Z11, 128(AX)
 	VPUNPCKHWD   Z12, Z10, Z10
-	VANDPS       constant40<>+0(SB), Z10, Z11
-	VMOVUPS      constant47<>+0(SB), Z12
+	VANDPS       constant37<>+0(SB), Z10, Z11
+	VMOVUPS      constant52<>+0(SB), Z12
 	VPSUBB       Z11, Z12, Z11
 	VMOVUPS      Z11, 256(AX)
 	VPSRLD       $0x04, Z10, Z10
-	VANDPS       constant40<>+0(SB), Z10, Z10
-	VMOVUPS      constant47<>+0(SB), Z11
+	VANDPS       constant37<>+0(SB), Z10, Z10
+	VMOVUPS      constant52<>+0(SB), Z11
 	VPSUBB       Z10, Z11, Z10
 	VMOVUPS      Z10, 384(AX)
 	VPUNPCKLWD   Z9, Z8, Z10
-	VANDPS       constant40<>+0(SB), Z10, Z11
-	VMOVUPS      constant47<>+0(SB), Z12
+	VANDPS       constant37<>+0(SB), Z10, Z11
+	VMOVUPS      constant52<>+0(SB), Z12
 	VPSUBB       Z11, Z12, Z11
 	VMOVUPS      Z11, 64(AX)
 	VPSRLD       $0x04, Z10, Z10
-	VANDPS       constant40<>+0(SB), Z10, Z10
-	VMOVUPS      constant47<>+0(SB), Z11
+	VANDPS       constant37<>+0(SB), Z10, Z10
+	VMOVUPS      constant52<>+0(SB), Z11
 	VPSUBB       Z10, Z11, Z10
 	VMOVUPS      Z10, 192(AX)
 	VPUNPCKHWD   Z9, Z8, Z8
-	VANDPS       constant40<>+0(SB), Z8, Z9
-	VMOVUPS      constant47<>+0(SB), Z10
+	VANDPS       constant37<>+0(SB), Z8, Z9
+	VMOVUPS      constant52<>+0(SB), Z10
 	VPSUBB       Z9, Z10, Z9
 	VMOVUPS      Z9, 320(AX)
 	VPSRLD       $0x04, Z8, Z8
-	VANDPS       constant40<>+0(SB), Z8, Z8
-	VMOVUPS      constant47<>+0(SB), Z9
+	VANDPS       constant37<>+0(SB), Z8, Z8
+	VMOVUPS      constant52<>+0(SB), Z9
 	VPSUBB       Z8, Z9, Z8
 	VMOVUPS      Z8, 448(AX)
 	LEAQ         (DX), R10
@@ -6151,55 +6423,55 @@ loop2:
 	LEAQ          (R10)(R12*4), R13
 	LEAQ          (R10)(R11*1), R14
 	VMOVUPS       (R10), Z8
-	VPSHUFB       constant46<>+0(SB), Z8, Z8
+	VPSHUFB       constant51<>+0(SB), Z8, Z8
 	VMOVUPS       (R10)(R12*2), Z9
-	VPSHUFB       constant46<>+0(SB), Z9, Z9
+	VPSHUFB       constant51<>+0(SB), Z9, Z9
 	VPUNPCKLBW    Z9, Z8, Z10
 	VPUNPCKHBW    Z9, Z8, Z8
 	VMOVUPS       (R13), Z9
-	VPSHUFB       constant46<>+0(SB), Z9, Z9
+	VPSHUFB       constant51<>+0(SB), Z9, Z9
 	VMOVUPS       (R13)(R12*2), Z11
-	VPSHUFB       constant46<>+0(SB), Z11, Z11
+	VPSHUFB       constant51<>+0(SB), Z11, Z11
 	VPUNPCKLBW    Z11, Z9, Z12
 	VPUNPCKHBW    Z11, Z9, Z9
 	VPUNPCKLWD    Z12, Z10, Z11
-	VANDPS        constant40<>+0(SB), Z11, Z13
+	VANDPS        constant37<>+0(SB), Z11, Z13
 	PREFETCHT1    (R14)
 	LEAQ          (R14)(R12*2), R14
 	VPADDB        (AX), Z13, Z13
 	VPDPBUSD.BCST (R8), Z13, Z0
 	VPSRLD        $0x04, Z11, Z11
-	VANDPS        constant40<>+0(SB), Z11, Z11
+	VANDPS        constant37<>+0(SB), Z11, Z11
 	VPADDB        128(AX), Z11, Z11
 	VPDPBUSD.BCST (R8), Z11, Z2
 	VPUNPCKHWD    Z12, Z10, Z10
-	VANDPS        constant40<>+0(SB), Z10, Z11
+	VANDPS        constant37<>+0(SB), Z10, Z11
 	PREFETCHT1    (R14)
 	LEAQ          (R14)(R12*2), R14
 	VPADDB        256(AX), Z11, Z11
 	VPDPBUSD.BCST (R8), Z11, Z4
 	VPSRLD        $0x04, Z10, Z10
-	VANDPS        constant40<>+0(SB), Z10, Z10
+	VANDPS        constant37<>+0(SB), Z10, Z10
 	VPADDB        384(AX), Z10, Z10
 	VPDPBUSD.BCST (R8), Z10, Z6
 	VPUNPCKLWD    Z9, Z8, Z10
-	VANDPS        constant40<>+0(SB), Z10, Z11
+	VANDPS        constant37<>+0(SB), Z10, Z11
 	PREFETCHT1    (R14)
 	LEAQ          (R14)(R12*2), R14
 	VPADDB        64(AX), Z11, Z11
 	VPDPBUSD.BCST (R8), Z11, Z1
 	VPSRLD        $0x04, Z10, Z10
-	VANDPS        constant40<>+0(SB), Z10, Z10
+	VANDPS        constant37<>+0(SB), Z10, Z10
 	VPADDB        192(AX), Z10, Z10
 	VPDPBUSD.BCST (R8), Z10, Z3
 	VPUNPCKHWD    Z9, Z8, Z8
-	VANDPS        constant40<>+0(SB), Z8, Z9
+	VANDPS        constant37<>+0(SB), Z8, Z9
 	PREFETCHT1    (R14)
 	LEAQ          (R14)(R12*2), R14
 	VPADDB        320(AX), Z9, Z9
 	VPDPBUSD.BCST (R8), Z9, Z5
 	VPSRLD        $0x04, Z8, Z8
-	VANDPS        constant40<>+0(SB), Z8, Z8
+	VANDPS        constant37<>+0(SB), Z8, Z8
 	VPADDB        448(AX), Z8, Z8
 	VPDPBUSD.BCST (R8), Z8, Z7
 	ADDQ          $0x00000004, R8
@@ -6207,55 +6479,55 @@ loop2:
 	LEAQ          (R10)(R12*4), R13
 	LEAQ          (R10)(R11*1), R14
 	VMOVUPS       (R10), Z8
-	VPSHUFB       constant46<>+0(SB), Z8, Z8
+	VPSHUFB       constant51<>+0(SB), Z8, Z8
 	VMOVUPS       (R10)(R12*2), Z9
-	VPSHUFB       constant46<>+0(SB), Z9, Z9
+	VPSHUFB       constant51<>+0(SB), Z9, Z9
 	VPUNPCKLBW    Z9, Z8, Z10
 	VPUNPCKHBW    Z9, Z8, Z8
 	VMOVUPS       (R13), Z9
-	VPSHUFB       constant46<>+0(SB), Z9, Z9
+	VPSHUFB       constant51<>+0(SB), Z9, Z9
 	VMOVUPS       (R13)(R12*2), Z11
-	VPSHUFB       constant46<>+0(SB), Z11, Z11
+	VPSHUFB       constant51<>+0(SB), Z11, Z11
 	VPUNPCKLBW    Z11, Z9, Z12
 	VPUNPCKHBW    Z11, Z9, Z9
 	VPUNPCKLWD    Z12, Z10, Z11
-	VANDPS        constant40<>+0(SB), Z11, Z13
+	VANDPS        constant37<>+0(SB), Z11, Z13
 	PREFETCHT1    (R14)
 	LEAQ          (R14)(R12*2), R14
 	VPADDB        (AX), Z13, Z13
 	VPDPBUSD.BCST (R8), Z13, Z0
 	VPSRLD        $0x04, Z11, Z11
-	VANDPS        constant40<>+0(SB), Z11, Z11
+	VANDPS        constant37<>+0(SB), Z11, Z11
 	VPADDB        128(AX), Z11, Z11
 	VPDPBUSD.BCST (R8), Z11, Z2
 	VPUNPCKHWD    Z12, Z10, Z10
-	VANDPS        constant40<>+0(SB), Z10, Z11
+	VANDPS        constant37<>+0(SB), Z10, Z11
 	PREFETCHT1    (R14)
 	LEAQ          (R14)(R12*2), R14
 	VPADDB        256(AX), Z11, Z11
 	VPDPBUSD.BCST (R8), Z11, Z4
 	VPSRLD        $0x04, Z10, Z10
-	VANDPS        constant40<>+0(SB), Z10, Z10
+	VANDPS        constant37<>+0(SB), Z10, Z10
 	VPADDB        384(AX), Z10, Z10
 	VPDPBUSD.BCST (R8), Z10, Z6
 	VPUNPCKLWD    Z9, Z8, Z10
-	VANDPS        constant40<>+0(SB), Z10, Z11
+	VANDPS        constant37<>+0(SB), Z10, Z11
 	PREFETCHT1    (R14)
 	LEAQ          (R14)(R12*2), R14
 	VPADDB        64(AX), Z11, Z11
 	VPDPBUSD.BCST (R8), Z11, Z1
 	VPSRLD        $0x04, Z10, Z10
-	VANDPS        constant40<>+0(SB), Z10, Z10
+	VANDPS        constant37<>+0(SB), Z10, Z10
 	VPADDB        192(AX), Z10, Z10
 	VPDPBUSD.BCST (R8), Z10, Z3
 	VPUNPCKHWD    Z9, Z8, Z8
-	VANDPS        constant40<>+0(SB), Z8, Z9
+	VANDPS        constant37<>+0(SB), Z8, Z9
 	PREFETCHT1    (R14)
 	LEAQ          (R14)(R12*2), R14
 	VPADDB        320(AX), Z9, Z9
 	VPDPBUSD.BCST (R8), Z9, Z5
 	VPSRLD        $0x04, Z8, Z8
-	VANDPS        constant40<>+0(SB), Z8, Z8
+	VANDPS        constant37<>+0(SB), Z8, Z8
 	VPADDB        448(AX), Z8, Z8
 	VPDPBUSD.BCST (R8), Z8, Z7
 	ADDQ          $0x00000004, R8
@@ -6312,25 +6584,25 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant46<>+0(SB)/8, $0x0d0905010c080400
-DATA constant46<>+8(SB)/8, $0x0f0b07030e0a0602
-DATA constant46<>+16(SB)/8, $0x0d0905010c080400
-DATA constant46<>+24(SB)/8, $0x0f0b07030e0a0602
-DATA constant46<>+32(SB)/8, $0x0d0905010c080400
-DATA constant46<>+40(SB)/8, $0x0f0b07030e0a0602
-DATA constant46<>+48(SB)/8, $0x0d0905010c080400
-DATA constant46<>+56(SB)/8, $0x0f0b07030e0a0602
-GLOBL constant46<>(SB), RODATA|NOPTR, $64
+DATA constant51<>+0(SB)/8, $0x0d0905010c080400
+DATA constant51<>+8(SB)/8, $0x0f0b07030e0a0602
+DATA constant51<>+16(SB)/8, $0x0d0905010c080400
+DATA constant51<>+24(SB)/8, $0x0f0b07030e0a0602
+DATA constant51<>+32(SB)/8, $0x0d0905010c080400
+DATA constant51<>+40(SB)/8, $0x0f0b07030e0a0602
+DATA constant51<>+48(SB)/8, $0x0d0905010c080400
+DATA constant51<>+56(SB)/8, $0x0f0b07030e0a0602
+GLOBL constant51<>(SB), RODATA|NOPTR, $64
 
-DATA constant47<>+0(SB)/8, $0x1010101010101010
-DATA constant47<>+8(SB)/8, $0x1010101010101010
-DATA constant47<>+16(SB)/8, $0x1010101010101010
-DATA constant47<>+24(SB)/8, $0x1010101010101010
-DATA constant47<>+32(SB)/8, $0x1010101010101010
-DATA constant47<>+40(SB)/8, $0x1010101010101010
-DATA constant47<>+48(SB)/8, $0x1010101010101010
-DATA constant47<>+56(SB)/8, $0x1010101010101010
-GLOBL constant47<>(SB), RODATA|NOPTR, $64
+DATA constant52<>+0(SB)/8, $0x1010101010101010
+DATA constant52<>+8(SB)/8, $0x1010101010101010
+DATA constant52<>+16(SB)/8, $0x1010101010101010
+DATA constant52<>+24(SB)/8, $0x1010101010101010
+DATA constant52<>+32(SB)/8, $0x1010101010101010
+DATA constant52<>+40(SB)/8, $0x1010101010101010
+DATA constant52<>+48(SB)/8, $0x1010101010101010
+DATA constant52<>+56(SB)/8, $0x1010101010101010
+GLOBL constant52<>(SB), RODATA|NOPTR, $64
 
 // func awqDecodeBytesAVX512(tile []byte, panelBytes int, codes []byte, codeStride int, zeros []byte, ahead int, depth int)
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, MMX+
@@ -6350,55 +6622,55 @@ TEXT ·awqDecodeBytesAVX512(SB), $576-104
 	MOVQ       zeros_base+64(FP), R8
 	MOVQ       depth+96(FP), R9
 	VMOVUPS    (R8), Z0
-	VPSHUFB    constant46<>+0(SB), Z0, Z0
+	VPSHUFB    constant51<>+0(SB), Z0, Z0
 	VMOVUPS    (R8), Z1
-	VPSHUFB    constant46<>+0(SB), Z1, Z1
+	VPSHUFB    constant51<>+0(SB), Z1, Z1
 	VPUNPCKLBW Z1, Z0, Z2
 	VPUNPCKHBW Z1, Z0, Z0
 	VMOVUPS    (R8), Z1
-	VPSHUFB    constant46<>+0(SB), Z1, Z1
+	VPSHUFB    constant51<>+0(SB), Z1, Z1
 	VMOVUPS    (R8), Z3
-	VPSHUFB    constant46<>+0(SB), Z3, Z3
+	VPSHUFB    constant51<>+0(SB), Z3, Z3
 	VPUNPCKLBW Z3, Z1, Z4
 	VPUNPCKHBW Z3, Z1, Z1
 	VPUNPCKLWD Z4, Z2, Z3
-	VANDPS     constant40<>+0(SB), Z3, Z5
-	VMOVUPS    constant47<>+0(SB), Z6
+	VANDPS     constant37<>+0(SB), Z3, Z5
+	VMOVUPS    constant52<>+0(SB), Z6
 	VPSUBB     Z5, Z6, Z5
 	VMOVUPS    Z5, (CX)
 	VPSRLD     $0x04, Z3, Z3
-	VANDPS     constant40<>+0(SB), Z3, Z3
-	VMOVUPS    constant47<>+0(SB), Z5
+	VANDPS     constant37<>+0(SB), Z3, Z3
+	VMOVUPS    constant52<>+0(SB), Z5
 	VPSUBB     Z3, Z5, Z3
 	VMOVUPS    Z3, 128(CX)
 	VPUNPCKHWD Z4, Z2, Z2
-	VANDPS     constant40<>+0(SB), Z2, Z3
-	VMOVUPS    constant47<>+0(SB), Z4
+	VANDPS     constant37<>+0(SB), Z2, Z3
+	VMOVUPS    constant52<>+0(SB), Z4
 	VPSUBB     Z3, Z4, Z3
 	VMOVUPS    Z3, 256(CX)
 	VPSRLD     $0x04, Z2, Z2
-	VANDPS     constant40<>+0(SB), Z2, Z2
-	VMOVUPS    constant47<>+0(SB), Z3
+	VANDPS     constant37<>+0(SB), Z2, Z2
+	VMOVUPS    constant52<>+0(SB), Z3
 	VPSUBB     Z2, Z3, Z2
 	VMOVUPS    Z2, 384(CX)
 	VPUNPCKLWD Z1, Z0, Z2
-	VANDPS     constant40<>+0(SB), Z2, Z3
-	VMOVUPS    constant47<>+0(SB), Z4
+	VANDPS     constant37<>+0(SB), Z2, Z3
+	VMOVUPS    constant52<>+0(SB), Z4
 	VPSUBB     Z3, Z4, Z3
 	VMOVUPS    Z3, 64(CX)
 	VPSRLD     $0x04, Z2, Z2
-	VANDPS     constant40<>+0(SB), Z2, Z2
-	VMOVUPS    constant47<>+0(SB), Z3
+	VANDPS     constant37<>+0(SB), Z2, Z2
+	VMOVUPS    constant52<>+0(SB), Z3
 	VPSUBB     Z2, Z3, Z2
 	VMOVUPS    Z2, 192(CX)
 	VPUNPCKHWD Z1, Z0, Z0
-	VANDPS     constant40<>+0(SB), Z0, Z1
-	VMOVUPS    constant47<>+0(SB), Z2
+	VANDPS     constant37<>+0(SB), Z0, Z1
+	VMOVUPS    constant52<>+0(SB), Z2
 	VPSUBB     Z1, Z2, Z1
 	VMOVUPS    Z1, 320(CX)
 	VPSRLD     $0x04, Z0, Z0
-	VANDPS     constant40<>+0(SB), Z0, Z0
-	VMOVUPS    constant47<>+0(SB), Z1
+	VANDPS     constant37<>+0(SB), Z0, Z0
+	VMOVUPS    constant52<>+0(SB), Z1
 	VPSUBB     Z0, Z1, Z0
 	VMOVUPS    Z0, 448(CX)
 	LEAQ       (DI), DI
@@ -6411,55 +6683,55 @@ loop1:
 	LEAQ       (DI)(R10*4), R11
 	LEAQ       (DI)(R8*1), R12
 	VMOVUPS    (DI), Z0
-	VPSHUFB    constant46<>+0(SB), Z0, Z0
+	VPSHUFB    constant51<>+0(SB), Z0, Z0
 	VMOVUPS    (DI)(R10*2), Z1
-	VPSHUFB    constant46<>+0(SB), Z1, Z1
+	VPSHUFB    constant51<>+0(SB), Z1, Z1
 	VPUNPCKLBW Z1, Z0, Z2
 	VPUNPCKHBW Z1, Z0, Z0
 	VMOVUPS    (R11), Z1
-	VPSHUFB    constant46<>+0(SB), Z1, Z1
+	VPSHUFB    constant51<>+0(SB), Z1, Z1
 	VMOVUPS    (R11)(R10*2), Z3
-	VPSHUFB    constant46<>+0(SB), Z3, Z3
+	VPSHUFB    constant51<>+0(SB), Z3, Z3
 	VPUNPCKLBW Z3, Z1, Z4
 	VPUNPCKHBW Z3, Z1, Z1
 	VPUNPCKLWD Z4, Z2, Z3
-	VANDPS     constant40<>+0(SB), Z3, Z5
+	VANDPS     constant37<>+0(SB), Z3, Z5
 	PREFETCHT1 (R12)
 	LEAQ       (R12)(R10*2), R12
 	VPADDB     (CX), Z5, Z5
 	VMOVUPS    Z5, (AX)
 	VPSRLD     $0x04, Z3, Z3
-	VANDPS     constant40<>+0(SB), Z3, Z3
+	VANDPS     constant37<>+0(SB), Z3, Z3
 	VPADDB     128(CX), Z3, Z3
 	VMOVUPS    Z3, (DX)
 	VPUNPCKHWD Z4, Z2, Z2
-	VANDPS     constant40<>+0(SB), Z2, Z3
+	VANDPS     constant37<>+0(SB), Z2, Z3
 	PREFETCHT1 (R12)
 	LEAQ       (R12)(R10*2), R12
 	VPADDB     256(CX), Z3, Z3
 	VMOVUPS    Z3, (BX)
 	VPSRLD     $0x04, Z2, Z2
-	VANDPS     constant40<>+0(SB), Z2, Z2
+	VANDPS     constant37<>+0(SB), Z2, Z2
 	VPADDB     384(CX), Z2, Z2
 	VMOVUPS    Z2, (SI)
 	VPUNPCKLWD Z1, Z0, Z2
-	VANDPS     constant40<>+0(SB), Z2, Z3
+	VANDPS     constant37<>+0(SB), Z2, Z3
 	PREFETCHT1 (R12)
 	LEAQ       (R12)(R10*2), R12
 	VPADDB     64(CX), Z3, Z3
 	VMOVUPS    Z3, 64(AX)
 	VPSRLD     $0x04, Z2, Z2
-	VANDPS     constant40<>+0(SB), Z2, Z2
+	VANDPS     constant37<>+0(SB), Z2, Z2
 	VPADDB     192(CX), Z2, Z2
 	VMOVUPS    Z2, 64(DX)
 	VPUNPCKHWD Z1, Z0, Z0
-	VANDPS     constant40<>+0(SB), Z0, Z1
+	VANDPS     constant37<>+0(SB), Z0, Z1
 	PREFETCHT1 (R12)
 	LEAQ       (R12)(R10*2), R12
 	VPADDB     320(CX), Z1, Z1
 	VMOVUPS    Z1, 64(BX)
 	VPSRLD     $0x04, Z0, Z0
-	VANDPS     constant40<>+0(SB), Z0, Z0
+	VANDPS     constant37<>+0(SB), Z0, Z0
 	VPADDB     448(CX), Z0, Z0
 	VMOVUPS    Z0, 64(SI)
 	ADDQ       $0x00000080, AX
@@ -6470,55 +6742,55 @@ loop1:
 	LEAQ       (DI)(R10*4), R11
 	LEAQ       (DI)(R8*1), R12
 	VMOVUPS    (DI), Z0
-	VPSHUFB    constant46<>+0(SB), Z0, Z0
+	VPSHUFB    constant51<>+0(SB), Z0, Z0
 	VMOVUPS    (DI)(R10*2), Z1
-	VPSHUFB    constant46<>+0(SB), Z1, Z1
+	VPSHUFB    constant51<>+0(SB), Z1, Z1
 	VPUNPCKLBW Z1, Z0, Z2
 	VPUNPCKHBW Z1, Z0, Z0
 	VMOVUPS    (R11), Z1
-	VPSHUFB    constant46<>+0(SB), Z1, Z1
+	VPSHUFB    constant51<>+0(SB), Z1, Z1
 	VMOVUPS    (R11)(R10*2), Z3
-	VPSHUFB    constant46<>+0(SB), Z3, Z3
+	VPSHUFB    constant51<>+0(SB), Z3, Z3
 	VPUNPCKLBW Z3, Z1, Z4
 	VPUNPCKHBW Z3, Z1, Z1
 	VPUNPCKLWD Z4, Z2, Z3
-	VANDPS     constant40<>+0(SB), Z3, Z5
+	VANDPS     constant37<>+0(SB), Z3, Z5
 	PREFETCHT1 (R12)
 	LEAQ       (R12)(R10*2), R12
 	VPADDB     (CX), Z5, Z5
 	VMOVUPS    Z5, (AX)
 	VPSRLD     $0x04, Z3, Z3
-	VANDPS     constant40<>+0(SB), Z3, Z3
+	VANDPS     constant37<>+0(SB), Z3, Z3
 	VPADDB     128(CX), Z3, Z3
 	VMOVUPS    Z3, (DX)
 	VPUNPCKHWD Z4, Z2, Z2
-	VANDPS     constant40<>+0(SB), Z2, Z3
+	VANDPS     constant37<>+0(SB), Z2, Z3
 	PREFETCHT1 (R12)
 	LEAQ       (R12)(R10*2), R12
 	VPADDB     256(CX), Z3, Z3
 	VMOVUPS    Z3, (BX)
 	VPSRLD     $0x04, Z2, Z2
-	VANDPS     constant40<>+0(SB), Z2, Z2
+	VANDPS     constant37<>+0(SB), Z2, Z2
 	VPADDB     384(CX), Z2, Z2
 	VMOVUPS    Z2, (SI)
 	VPUNPCKLWD Z1, Z0, Z2
-	VANDPS     constant40<>+0(SB), Z2, Z3
+	VANDPS     constant37<>+0(SB), Z2, Z3
 	PREFETCHT1 (R12)
 	LEAQ       (R12)(R10*2), R12
 	VPADDB     64(CX), Z3, Z3
 	VMOVUPS    Z3, 64(AX)
 	VPSRLD     $0x04, Z2, Z2
-	VANDPS     constant40<>+0(SB), Z2, Z2
+	VANDPS     constant37<>+0(SB), Z2, Z2
 	VPADDB     192(CX), Z2, Z2
 	VMOVUPS    Z2, 64(DX)
 	VPUNPCKHWD Z1, Z0, Z0
-	VANDPS     constant40<>+0(SB), Z0, Z1
+	VANDPS     constant37<>+0(SB), Z0, Z1
 	PREFETCHT1 (R12)
 	LEAQ       (R12)(R10*2), R12
 	VPADDB     320(CX), Z1, Z1
 	VMOVUPS    Z1, 64(BX)
 	VPSRLD     $0x04, Z0, Z0
-	VANDPS     constant40<>+0(SB), Z0, Z0
+	VANDPS     constant37<>+0(SB), Z0, Z0
 	VPADDB     448(CX), Z0, Z0
 	VMOVUPS    Z0, 64(SI)
 	ADDQ       $0x00000080, AX
@@ -6536,6 +6808,314 @@ done1:
 	VZEROUPPER
 	RET
 
+// func awqDecodeInt16AVX512(tile []byte, panelBytes int, powers []float32, codes []byte, codeStride int, zeros []byte, ahead int, scales []float32, depth int)
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·awqDecodeInt16AVX512(SB), $1600-152
+	LEAQ         63(SP), AX
+	ANDQ         $-64, AX
+	MOVQ         scales_base+120(FP), CX
+	MOVQ         powers_base+32(FP), DX
+	VMOVUPS      (CX), Z0
+	VANDPS       constant50<>+0(SB), Z0, Z1
+	VPMAXSD      constant53<>+0(SB), Z1, Z1
+	VMOVUPS      Z1, (DX)
+	VDIVPS       Z1, Z0, Z0
+	VMULPS       constant54<>+0(SB), Z0, Z0
+	VMOVUPS      Z0, 1024(AX)
+	VMOVUPS      64(CX), Z0
+	VANDPS       constant50<>+0(SB), Z0, Z1
+	VPMAXSD      constant53<>+0(SB), Z1, Z1
+	VMOVUPS      Z1, 64(DX)
+	VDIVPS       Z1, Z0, Z0
+	VMULPS       constant54<>+0(SB), Z0, Z0
+	VMOVUPS      Z0, 1088(AX)
+	VMOVUPS      128(CX), Z0
+	VANDPS       constant50<>+0(SB), Z0, Z1
+	VPMAXSD      constant53<>+0(SB), Z1, Z1
+	VMOVUPS      Z1, 128(DX)
+	VDIVPS       Z1, Z0, Z0
+	VMULPS       constant54<>+0(SB), Z0, Z0
+	VMOVUPS      Z0, 1152(AX)
+	VMOVUPS      192(CX), Z0
+	VANDPS       constant50<>+0(SB), Z0, Z1
+	VPMAXSD      constant53<>+0(SB), Z1, Z1
+	VMOVUPS      Z1, 192(DX)
+	VDIVPS       Z1, Z0, Z0
+	VMULPS       constant54<>+0(SB), Z0, Z0
+	VMOVUPS      Z0, 1216(AX)
+	VMOVUPS      256(CX), Z0
+	VANDPS       constant50<>+0(SB), Z0, Z1
+	VPMAXSD      constant53<>+0(SB), Z1, Z1
+	VMOVUPS      Z1, 256(DX)
+	VDIVPS       Z1, Z0, Z0
+	VMULPS       constant54<>+0(SB), Z0, Z0
+	VMOVUPS      Z0, 1280(AX)
+	VMOVUPS      320(CX), Z0
+	VANDPS       constant50<>+0(SB), Z0, Z1
+	VPMAXSD      constant53<>+0(SB), Z1, Z1
+	VMOVUPS      Z1, 320(DX)
+	VDIVPS       Z1, Z0, Z0
+	VMULPS       constant54<>+0(SB), Z0, Z0
+	VMOVUPS      Z0, 1344(AX)
+	VMOVUPS      384(CX), Z0
+	VANDPS       constant50<>+0(SB), Z0, Z1
+	VPMAXSD      constant53<>+0(SB), Z1, Z1
+	VMOVUPS      Z1, 384(DX)
+	VDIVPS       Z1, Z0, Z0
+	VMULPS       constant54<>+0(SB), Z0, Z0
+	VMOVUPS      Z0, 1408(AX)
+	VMOVUPS      448(CX), Z0
+	VANDPS       constant50<>+0(SB), Z0, Z1
+	VPMAXSD      constant53<>+0(SB), Z1, Z1
+	VMOVUPS      Z1, 448(DX)
+	VDIVPS       Z1, Z0, Z0
+	VMULPS       constant54<>+0(SB), Z0, Z0
+	VMOVUPS      Z0, 1472(AX)
+	MOVQ         zeros_base+88(FP), CX
+	VMOVUPS      constant47<>+0(SB), Z0
+	VMOVUPS      constant48<>+0(SB), Z1
+	VMOVUPS      constant49<>+0(SB), Z2
+	VBROADCASTSS constant2<>+0(SB), Z3
+	VMOVUPS      (CX), Z4
+	VPSLLD       $0x0b, Z4, Z4
+	VORPS        constant50<>+0(SB), Z4, Z4
+	VANDPS       Z0, Z4, Z5
+	VMULPS       1024(AX), Z3, Z6
+	VMULPS       Z6, Z5, Z5
+	VMOVUPS      Z5, (AX)
+	VANDPS       Z1, Z4, Z5
+	VMULPS       1152(AX), Z3, Z7
+	VMULPS       Z7, Z5, Z5
+	VMOVUPS      Z5, 128(AX)
+	VANDPS       Z2, Z4, Z4
+	VMULPS       1280(AX), Z3, Z5
+	VMULPS       Z5, Z4, Z4
+	VMOVUPS      Z4, 256(AX)
+	VMOVUPS      (CX), Z4
+	VPSRLD       $0x01, Z4, Z4
+	VORPS        constant50<>+0(SB), Z4, Z4
+	VANDPS       Z0, Z4, Z8
+	VMULPS       1408(AX), Z3, Z9
+	VMULPS       Z9, Z8, Z8
+	VMOVUPS      Z8, 384(AX)
+	VANDPS       Z1, Z4, Z8
+	VMULPS       1088(AX), Z3, Z10
+	VMULPS       Z10, Z8, Z8
+	VMOVUPS      Z8, 64(AX)
+	VANDPS       Z2, Z4, Z4
+	VMULPS       1216(AX), Z3, Z8
+	VMULPS       Z8, Z4, Z4
+	VMOVUPS      Z4, 192(AX)
+	VMOVUPS      (CX), Z4
+	VPSRLD       $0x0d, Z4, Z4
+	VORPS        constant50<>+0(SB), Z4, Z4
+	VANDPS       Z0, Z4, Z11
+	VMULPS       1344(AX), Z3, Z12
+	VMULPS       Z12, Z11, Z11
+	VMOVUPS      Z11, 320(AX)
+	VANDPS       Z1, Z4, Z4
+	VMULPS       1472(AX), Z3, Z11
+	VMULPS       Z11, Z4, Z4
+	VMOVUPS      Z4, 448(AX)
+	VMOVUPS      constant33<>+0(SB), Z4
+	VPSUBD       Z3, Z4, Z3
+	VADDPS       constant3<>+0(SB), Z3, Z3
+	MOVQ         tile_base+0(FP), CX
+	MOVQ         panelBytes+24(FP), DX
+	LEAQ         (CX), CX
+	LEAQ         (CX), BX
+	ADDQ         DX, BX
+	LEAQ         (BX), SI
+	ADDQ         DX, SI
+	LEAQ         (SI), DI
+	ADDQ         DX, DI
+	MOVQ         codes_base+56(FP), DX
+	MOVQ         codeStride+80(FP), R8
+	MOVQ         ahead+112(FP), R9
+	MOVQ         depth+144(FP), R10
+	SUBQ         $0x00000008, R10
+	JL           done1
+
+loop1:
+	MOVQ $0x00000004, R11
+	SUBQ $0x00000001, R11
+	JL   done2
+
+loop2:
+	LEAQ        (DX)(R8*4), R12
+	PREFETCHT1  (DX)(R9*1)
+	PREFETCHT1  (R12)(R9*1)
+	VMOVUPS     (DX), Z4
+	VPSLLD      $0x0b, Z4, Z4
+	VORPS       constant50<>+0(SB), Z4, Z4
+	VANDPS      Z0, Z4, Z13
+	VFMSUB213PS (AX), Z6, Z13
+	VMULPS      Z3, Z13, Z14
+	VSUBPS      Z13, Z14, Z13
+	VCVTPS2DQ   Z13, Z13
+	VANDPS      Z1, Z4, Z14
+	VFMSUB213PS 128(AX), Z7, Z14
+	VMULPS      Z3, Z14, Z15
+	VSUBPS      Z14, Z15, Z14
+	VCVTPS2DQ   Z14, Z14
+	VANDPS      Z2, Z4, Z4
+	VFMSUB213PS 256(AX), Z5, Z4
+	VMULPS      Z3, Z4, Z15
+	VSUBPS      Z4, Z15, Z4
+	VCVTPS2DQ   Z4, Z4
+	VMOVUPS     (R12), Z15
+	VPSLLD      $0x0b, Z15, Z15
+	VORPS       constant50<>+0(SB), Z15, Z15
+	VANDPS      Z0, Z15, Z16
+	VFMSUB213PS (AX), Z6, Z16
+	VMULPS      Z3, Z16, Z17
+	VSUBPS      Z16, Z17, Z16
+	VCVTPS2DQ   Z16, Z16
+	VPSLLD      $0x10, Z16, Z16
+	VPTERNLOGD  $0xf8, constant55<>+0(SB), Z13, Z16
+	VMOVUPS     Z16, (CX)
+	VANDPS      Z1, Z15, Z13
+	VFMSUB213PS 128(AX), Z7, Z13
+	VMULPS      Z3, Z13, Z16
+	VSUBPS      Z13, Z16, Z13
+	VCVTPS2DQ   Z13, Z13
+	VPSLLD      $0x10, Z13, Z13
+	VPTERNLOGD  $0xf8, constant55<>+0(SB), Z14, Z13
+	VMOVUPS     Z13, (BX)
+	VANDPS      Z2, Z15, Z13
+	VFMSUB213PS 256(AX), Z5, Z13
+	VMULPS      Z3, Z13, Z14
+	VSUBPS      Z13, Z14, Z13
+	VCVTPS2DQ   Z13, Z13
+	VPSLLD      $0x10, Z13, Z13
+	VPTERNLOGD  $0xf8, constant55<>+0(SB), Z4, Z13
+	VMOVUPS     Z13, (SI)
+	VMOVUPS     (DX), Z4
+	VPSRLD      $0x01, Z4, Z4
+	VORPS       constant50<>+0(SB), Z4, Z4
+	VANDPS      Z0, Z4, Z13
+	VFMSUB213PS 384(AX), Z9, Z13
+	VMULPS      Z3, Z13, Z14
+	VSUBPS      Z13, Z14, Z13
+	VCVTPS2DQ   Z13, Z13
+	VANDPS      Z1, Z4, Z14
+	VFMSUB213PS 64(AX), Z10, Z14
+	VMULPS      Z3, Z14, Z15
+	VSUBPS      Z14, Z15, Z14
+	VCVTPS2DQ   Z14, Z14
+	VANDPS      Z2, Z4, Z4
+	VFMSUB213PS 192(AX), Z8, Z4
+	VMULPS      Z3, Z4, Z15
+	VSUBPS      Z4, Z15, Z4
+	VCVTPS2DQ   Z4, Z4
+	VMOVUPS     (R12), Z15
+	VPSRLD      $0x01, Z15, Z15
+	VORPS       constant50<>+0(SB), Z15, Z15
+	VANDPS      Z0, Z15, Z16
+	VFMSUB213PS 384(AX), Z9, Z16
+	VMULPS      Z3, Z16, Z17
+	VSUBPS      Z16, Z17, Z16
+	VCVTPS2DQ   Z16, Z16
+	VPSLLD      $0x10, Z16, Z16
+	VPTERNLOGD  $0xf8, constant55<>+0(SB), Z13, Z16
+	VMOVUPS     Z16, (DI)
+	VANDPS      Z1, Z15, Z13
+	VFMSUB213PS 64(AX), Z10, Z13
+	VMULPS      Z3, Z13, Z16
+	VSUBPS      Z13, Z16, Z13
+	VCVTPS2DQ   Z13, Z13
+	VPSLLD      $0x10, Z13, Z13
+	VPTERNLOGD  $0xf8, constant55<>+0(SB), Z14, Z13
+	VMOVUPS     Z13, 64(CX)
+	VANDPS      Z2, Z15, Z13
+	VFMSUB213PS 192(AX), Z8, Z13
+	VMULPS      Z3, Z13, Z14
+	VSUBPS      Z13, Z14, Z13
+	VCVTPS2DQ   Z13, Z13
+	VPSLLD      $0x10, Z13, Z13
+	VPTERNLOGD  $0xf8, constant55<>+0(SB), Z4, Z13
+	VMOVUPS     Z13, 64(BX)
+	VMOVUPS     (DX), Z4
+	VPSRLD      $0x0d, Z4, Z4
+	VORPS       constant50<>+0(SB), Z4, Z4
+	VANDPS      Z0, Z4, Z13
+	VFMSUB213PS 320(AX), Z12, Z13
+	VMULPS      Z3, Z13, Z14
+	VSUBPS      Z13, Z14, Z13
+	VCVTPS2DQ   Z13, Z13
+	VANDPS      Z1, Z4, Z4
+	VFMSUB213PS 448(AX), Z11, Z4
+	VMULPS      Z3, Z4, Z14
+	VSUBPS      Z4, Z14, Z4
+	VCVTPS2DQ   Z4, Z4
+	VMOVUPS     (R12), Z14
+	VPSRLD      $0x0d, Z14, Z14
+	VORPS       constant50<>+0(SB), Z14, Z14
+	VANDPS      Z0, Z14, Z15
+	VFMSUB213PS 320(AX), Z12, Z15
+	VMULPS      Z3, Z15, Z16
+	VSUBPS      Z15, Z16, Z15
+	VCVTPS2DQ   Z15, Z15
+	VPSLLD      $0x10, Z15, Z15
+	VPTERNLOGD  $0xf8, constant55<>+0(SB), Z13, Z15
+	VMOVUPS     Z15, 64(SI)
+	VANDPS      Z1, Z14, Z13
+	VFMSUB213PS 448(AX), Z11, Z13
+	VMULPS      Z3, Z13, Z14
+	VSUBPS      Z13, Z14, Z13
+	VCVTPS2DQ   Z13, Z13
+	VPSLLD      $0x10, Z13, Z13
+	VPTERNLOGD  $0xf8, constant55<>+0(SB), Z4, Z13
+	VMOVUPS     Z13, 64(DI)
+	ADDQ        R8, DX
+	ADDQ        $0x00000080, CX
+	ADDQ        $0x00000080, BX
+	ADDQ        $0x00000080, SI
+	ADDQ        $0x00000080, DI
+	SUBQ        $0x00000001, R11
+	JGE         loop2
+
+done2:
+	ADDQ $0x00000001, R11
+	LEAQ (DX)(R8*4), DX
+	SUBQ $0x00000008, R10
+	JGE  loop1
+
+done1:
+	ADDQ $0x00000008, R10
+	VZEROUPPER
+	RET
+
+DATA constant53<>+0(SB)/8, $0x0080000000800000
+DATA constant53<>+8(SB)/8, $0x0080000000800000
+DATA constant53<>+16(SB)/8, $0x0080000000800000
+DATA constant53<>+24(SB)/8, $0x0080000000800000
+DATA constant53<>+32(SB)/8, $0x0080000000800000
+DATA constant53<>+40(SB)/8, $0x0080000000800000
+DATA constant53<>+48(SB)/8, $0x0080000000800000
+DATA constant53<>+56(SB)/8, $0x0080000000800000
+GLOBL constant53<>(SB), RODATA|NOPTR, $64
+
+DATA constant54<>+0(SB)/8, $0x4300000043000000
+DATA constant54<>+8(SB)/8, $0x4300000043000000
+DATA constant54<>+16(SB)/8, $0x4300000043000000
+DATA constant54<>+24(SB)/8, $0x4300000043000000
+DATA constant54<>+32(SB)/8, $0x4300000043000000
+DATA constant54<>+40(SB)/8, $0x4300000043000000
+DATA constant54<>+48(SB)/8, $0x4300000043000000
+DATA constant54<>+56(SB)/8, $0x4300000043000000
+GLOBL constant54<>(SB), RODATA|NOPTR, $64
+
+DATA constant55<>+0(SB)/8, $0x0000ffff0000ffff
+DATA constant55<>+8(SB)/8, $0x0000ffff0000ffff
+DATA constant55<>+16(SB)/8, $0x0000ffff0000ffff
+DATA constant55<>+24(SB)/8, $0x0000ffff0000ffff
+DATA constant55<>+32(SB)/8, $0x0000ffff0000ffff
+DATA constant55<>+40(SB)/8, $0x0000ffff0000ffff
+DATA constant55<>+48(SB)/8, $0x0000ffff0000ffff
+DATA constant55<>+56(SB)/8, $0x0000ffff0000ffff
+GLOBL constant55<>(SB), RODATA|NOPTR, $64
+
 // func tryGridsAVX512(levels []float32, errors []float32, grids []float32, weights []float32, importance []float32, feedback []float32, mask uint32, rounder float32)
 // Requires: AVX, AVX512DQ, AVX512F
 TEXT ·tryGridsAVX512(SB), NOSPLIT, $0-152
@@ -6550,21 +7130,21 @@ TEXT ·tryGridsAVX512(SB), NOSPLIT, $0-152
 	MOVQ    importance_base+96(FP), DI
 	MOVQ    feedback_base+120(FP), R8
 	XORL    R9, R9
-	VMOVUPS constant25<>+0(SB), Z0
+	VMOVUPS constant3<>+0(SB), Z0
 	VDIVPS  (BX), Z0, Z0
-	VMOVUPS constant30<>+0(SB), Z1
+	VMOVUPS constant56<>+0(SB), Z1
 	VMOVUPS Z1, 768(BX)
-	VMOVUPS constant25<>+0(SB), Z1
+	VMOVUPS constant3<>+0(SB), Z1
 	VDIVPS  64(BX), Z1, Z1
-	VMOVUPS constant30<>+0(SB), Z2
+	VMOVUPS constant56<>+0(SB), Z2
 	VMOVUPS Z2, 832(BX)
-	VMOVUPS constant25<>+0(SB), Z2
+	VMOVUPS constant3<>+0(SB), Z2
 	VDIVPS  128(BX), Z2, Z2
-	VMOVUPS constant30<>+0(SB), Z3
+	VMOVUPS constant56<>+0(SB), Z3
 	VMOVUPS Z3, 896(BX)
-	VMOVUPS constant25<>+0(SB), Z3
+	VMOVUPS constant3<>+0(SB), Z3
 	VDIVPS  192(BX), Z3, Z3
-	VMOVUPS constant30<>+0(SB), Z4
+	VMOVUPS constant56<>+0(SB), Z4
 	VMOVUPS Z4, 960(BX)
 	MOVQ    importance_len+104(FP), R10
 	SUBQ    $0x00000001, R10
@@ -6604,7 +7184,7 @@ done2:
 	VMINPS       512(BX), Z11, Z11
 	VMAXPS       256(BX), Z11, Z11
 	VANDPS       Z8, Z11, Z12
-	VMAXPS       constant25<>+0(SB), Z12, Z12
+	VMAXPS       constant3<>+0(SB), Z12, Z12
 	VMULPS       Z9, Z12, Z12
 	VADDPS       Z12, Z11, Z11
 	VSUBPS       Z12, Z11, Z11
@@ -6622,7 +7202,7 @@ done2:
 	VMINPS       576(BX), Z4, Z4
 	VMAXPS       320(BX), Z4, Z4
 	VANDPS       Z8, Z4, Z11
-	VMAXPS       constant25<>+0(SB), Z11, Z11
+	VMAXPS       constant3<>+0(SB), Z11, Z11
 	VMULPS       Z9, Z11, Z11
 	VADDPS       Z11, Z4, Z4
 	VSUBPS       Z11, Z4, Z4
@@ -6640,7 +7220,7 @@ done2:
 	VMINPS       640(BX), Z4, Z4
 	VMAXPS       384(BX), Z4, Z4
 	VANDPS       Z8, Z4, Z5
-	VMAXPS       constant25<>+0(SB), Z5, Z5
+	VMAXPS       constant3<>+0(SB), Z5, Z5
 	VMULPS       Z9, Z5, Z5
 	VADDPS       Z5, Z4, Z4
 	VSUBPS       Z5, Z4, Z4
@@ -6658,7 +7238,7 @@ done2:
 	VMINPS       704(BX), Z4, Z4
 	VMAXPS       448(BX), Z4, Z4
 	VANDPS       Z8, Z4, Z5
-	VMAXPS       constant25<>+0(SB), Z5, Z5
+	VMAXPS       constant3<>+0(SB), Z5, Z5
 	VMULPS       Z9, Z5, Z5
 	VADDPS       Z5, Z4, Z4
 	VSUBPS       Z5, Z4, Z4
@@ -6685,12 +7265,22 @@ done1:
 	VZEROUPPER
 	RET
 
+DATA constant56<>+0(SB)/8, $0x0000000000000000
+DATA constant56<>+8(SB)/8, $0x0000000000000000
+DATA constant56<>+16(SB)/8, $0x0000000000000000
+DATA constant56<>+24(SB)/8, $0x0000000000000000
+DATA constant56<>+32(SB)/8, $0x0000000000000000
+DATA constant56<>+40(SB)/8, $0x0000000000000000
+DATA constant56<>+48(SB)/8, $0x0000000000000000
+DATA constant56<>+56(SB)/8, $0x0000000000000000
+GLOBL constant56<>(SB), RODATA|NOPTR, $64
+
 // func maximaMXAVX512(dst []uint32, values []float32, blocks int)
 // Requires: AVX, AVX2, AVX512DQ, AVX512F
 TEXT ·maximaMXAVX512(SB), NOSPLIT, $0-56
 	MOVQ    dst_base+0(FP), AX
 	MOVQ    values_base+24(FP), CX
-	VMOVUPS constant48<>+0(SB), Z0
+	VMOVUPS constant57<>+0(SB), Z0
 	MOVQ    blocks+48(FP), DX
 	SUBQ    $0x00000001, DX
 	JL      done1
@@ -6718,15 +7308,15 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant48<>+0(SB)/8, $0x7fffffff7fffffff
-DATA constant48<>+8(SB)/8, $0x7fffffff7fffffff
-DATA constant48<>+16(SB)/8, $0x7fffffff7fffffff
-DATA constant48<>+24(SB)/8, $0x7fffffff7fffffff
-DATA constant48<>+32(SB)/8, $0x7fffffff7fffffff
-DATA constant48<>+40(SB)/8, $0x7fffffff7fffffff
-DATA constant48<>+48(SB)/8, $0x7fffffff7fffffff
-DATA constant48<>+56(SB)/8, $0x7fffffff7fffffff
-GLOBL constant48<>(SB), RODATA|NOPTR, $64
+DATA constant57<>+0(SB)/8, $0x7fffffff7fffffff
+DATA constant57<>+8(SB)/8, $0x7fffffff7fffffff
+DATA constant57<>+16(SB)/8, $0x7fffffff7fffffff
+DATA constant57<>+24(SB)/8, $0x7fffffff7fffffff
+DATA constant57<>+32(SB)/8, $0x7fffffff7fffffff
+DATA constant57<>+40(SB)/8, $0x7fffffff7fffffff
+DATA constant57<>+48(SB)/8, $0x7fffffff7fffffff
+DATA constant57<>+56(SB)/8, $0x7fffffff7fffffff
+GLOBL constant57<>(SB), RODATA|NOPTR, $64
 
 // func encodeMXAVX512(codes []byte, values []float32, factors []float32, pieces int, ahead uintptr)
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
@@ -6735,8 +7325,8 @@ TEXT ·encodeMXAVX512(SB), NOSPLIT, $0-88
 	MOVQ    values_base+24(FP), CX
 	MOVQ    factors_base+48(FP), DX
 	MOVQ    ahead+80(FP), BX
-	VMOVUPS constant49<>+0(SB), Z0
-	VMOVUPS constant24<>+0(SB), Z1
+	VMOVUPS constant58<>+0(SB), Z0
+	VMOVUPS constant23<>+0(SB), Z1
 	MOVQ    pieces+72(FP), SI
 	SUBQ    $0x00000001, SI
 	JL      done1
@@ -6744,32 +7334,32 @@ TEXT ·encodeMXAVX512(SB), NOSPLIT, $0-88
 loop1:
 	VBROADCASTSS (DX), Z2
 	VMOVUPS      (CX), Z3
-	VANDPS       constant48<>+0(SB), Z3, Z4
+	VANDPS       constant57<>+0(SB), Z3, Z4
 	VMULPS       Z2, Z4, Z4
 	VMOVUPS      Z4, Z5
-	VADDPS       constant50<>+0(SB), Z4, Z6
-	VFMADD213PS  constant51<>+0(SB), Z0, Z5
-	VFMADD213PS  constant52<>+0(SB), Z1, Z4
+	VADDPS       constant59<>+0(SB), Z4, Z6
+	VFMADD213PS  constant60<>+0(SB), Z0, Z5
+	VFMADD213PS  constant61<>+0(SB), Z1, Z4
 	VPMINSD      Z5, Z4, Z4
-	VPMINSD      constant53<>+0(SB), Z6, Z5
+	VPMINSD      constant62<>+0(SB), Z6, Z5
 	VPMINSD      Z4, Z5, Z6
 	VPSRLD       $0x1c, Z3, Z3
-	VANDPS       constant29<>+0(SB), Z3, Z3
-	VANDPS       constant54<>+0(SB), Z6, Z4
+	VANDPS       constant63<>+0(SB), Z3, Z3
+	VANDPS       constant64<>+0(SB), Z6, Z4
 	VORPS        Z3, Z4, Z3
 	VMOVUPS      64(CX), Z4
-	VANDPS       constant48<>+0(SB), Z4, Z5
+	VANDPS       constant57<>+0(SB), Z4, Z5
 	VMULPS       Z2, Z5, Z2
 	VMOVUPS      Z2, Z5
-	VADDPS       constant50<>+0(SB), Z2, Z6
-	VFMADD213PS  constant51<>+0(SB), Z0, Z5
-	VFMADD213PS  constant52<>+0(SB), Z1, Z2
+	VADDPS       constant59<>+0(SB), Z2, Z6
+	VFMADD213PS  constant60<>+0(SB), Z0, Z5
+	VFMADD213PS  constant61<>+0(SB), Z1, Z2
 	VPMINSD      Z5, Z2, Z2
-	VPMINSD      constant53<>+0(SB), Z6, Z5
+	VPMINSD      constant62<>+0(SB), Z6, Z5
 	VPMINSD      Z2, Z5, Z6
 	VPSRLD       $0x1c, Z4, Z2
-	VANDPS       constant29<>+0(SB), Z2, Z2
-	VANDPS       constant54<>+0(SB), Z6, Z4
+	VANDPS       constant63<>+0(SB), Z2, Z2
+	VANDPS       constant64<>+0(SB), Z6, Z4
 	VORPS        Z2, Z4, Z2
 	VPSRLQ       $0x1c, Z3, Z4
 	VORPS        Z3, Z4, Z3
@@ -6790,65 +7380,75 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant49<>+0(SB)/8, $0x4000000040000000
-DATA constant49<>+8(SB)/8, $0x4000000040000000
-DATA constant49<>+16(SB)/8, $0x4000000040000000
-DATA constant49<>+24(SB)/8, $0x4000000040000000
-DATA constant49<>+32(SB)/8, $0x4000000040000000
-DATA constant49<>+40(SB)/8, $0x4000000040000000
-DATA constant49<>+48(SB)/8, $0x4000000040000000
-DATA constant49<>+56(SB)/8, $0x4000000040000000
-GLOBL constant49<>(SB), RODATA|NOPTR, $64
+DATA constant58<>+0(SB)/8, $0x4000000040000000
+DATA constant58<>+8(SB)/8, $0x4000000040000000
+DATA constant58<>+16(SB)/8, $0x4000000040000000
+DATA constant58<>+24(SB)/8, $0x4000000040000000
+DATA constant58<>+32(SB)/8, $0x4000000040000000
+DATA constant58<>+40(SB)/8, $0x4000000040000000
+DATA constant58<>+48(SB)/8, $0x4000000040000000
+DATA constant58<>+56(SB)/8, $0x4000000040000000
+GLOBL constant58<>(SB), RODATA|NOPTR, $64
 
-DATA constant50<>+0(SB)/8, $0x4b0000024b000002
-DATA constant50<>+8(SB)/8, $0x4b0000024b000002
-DATA constant50<>+16(SB)/8, $0x4b0000024b000002
-DATA constant50<>+24(SB)/8, $0x4b0000024b000002
-DATA constant50<>+32(SB)/8, $0x4b0000024b000002
-DATA constant50<>+40(SB)/8, $0x4b0000024b000002
-DATA constant50<>+48(SB)/8, $0x4b0000024b000002
-DATA constant50<>+56(SB)/8, $0x4b0000024b000002
-GLOBL constant50<>(SB), RODATA|NOPTR, $64
+DATA constant59<>+0(SB)/8, $0x4b0000024b000002
+DATA constant59<>+8(SB)/8, $0x4b0000024b000002
+DATA constant59<>+16(SB)/8, $0x4b0000024b000002
+DATA constant59<>+24(SB)/8, $0x4b0000024b000002
+DATA constant59<>+32(SB)/8, $0x4b0000024b000002
+DATA constant59<>+40(SB)/8, $0x4b0000024b000002
+DATA constant59<>+48(SB)/8, $0x4b0000024b000002
+DATA constant59<>+56(SB)/8, $0x4b0000024b000002
+GLOBL constant59<>(SB), RODATA|NOPTR, $64
 
-DATA constant51<>+0(SB)/8, $0x4b0000004b000000
-DATA constant51<>+8(SB)/8, $0x4b0000004b000000
-DATA constant51<>+16(SB)/8, $0x4b0000004b000000
-DATA constant51<>+24(SB)/8, $0x4b0000004b000000
-DATA constant51<>+32(SB)/8, $0x4b0000004b000000
-DATA constant51<>+40(SB)/8, $0x4b0000004b000000
-DATA constant51<>+48(SB)/8, $0x4b0000004b000000
-DATA constant51<>+56(SB)/8, $0x4b0000004b000000
-GLOBL constant51<>(SB), RODATA|NOPTR, $64
+DATA constant60<>+0(SB)/8, $0x4b0000004b000000
+DATA constant60<>+8(SB)/8, $0x4b0000004b000000
+DATA constant60<>+16(SB)/8, $0x4b0000004b000000
+DATA constant60<>+24(SB)/8, $0x4b0000004b000000
+DATA constant60<>+32(SB)/8, $0x4b0000004b000000
+DATA constant60<>+40(SB)/8, $0x4b0000004b000000
+DATA constant60<>+48(SB)/8, $0x4b0000004b000000
+DATA constant60<>+56(SB)/8, $0x4b0000004b000000
+GLOBL constant60<>(SB), RODATA|NOPTR, $64
 
-DATA constant52<>+0(SB)/8, $0x4b0000044b000004
-DATA constant52<>+8(SB)/8, $0x4b0000044b000004
-DATA constant52<>+16(SB)/8, $0x4b0000044b000004
-DATA constant52<>+24(SB)/8, $0x4b0000044b000004
-DATA constant52<>+32(SB)/8, $0x4b0000044b000004
-DATA constant52<>+40(SB)/8, $0x4b0000044b000004
-DATA constant52<>+48(SB)/8, $0x4b0000044b000004
-DATA constant52<>+56(SB)/8, $0x4b0000044b000004
-GLOBL constant52<>(SB), RODATA|NOPTR, $64
+DATA constant61<>+0(SB)/8, $0x4b0000044b000004
+DATA constant61<>+8(SB)/8, $0x4b0000044b000004
+DATA constant61<>+16(SB)/8, $0x4b0000044b000004
+DATA constant61<>+24(SB)/8, $0x4b0000044b000004
+DATA constant61<>+32(SB)/8, $0x4b0000044b000004
+DATA constant61<>+40(SB)/8, $0x4b0000044b000004
+DATA constant61<>+48(SB)/8, $0x4b0000044b000004
+DATA constant61<>+56(SB)/8, $0x4b0000044b000004
+GLOBL constant61<>(SB), RODATA|NOPTR, $64
 
-DATA constant53<>+0(SB)/8, $0x4b0000074b000007
-DATA constant53<>+8(SB)/8, $0x4b0000074b000007
-DATA constant53<>+16(SB)/8, $0x4b0000074b000007
-DATA constant53<>+24(SB)/8, $0x4b0000074b000007
-DATA constant53<>+32(SB)/8, $0x4b0000074b000007
-DATA constant53<>+40(SB)/8, $0x4b0000074b000007
-DATA constant53<>+48(SB)/8, $0x4b0000074b000007
-DATA constant53<>+56(SB)/8, $0x4b0000074b000007
-GLOBL constant53<>(SB), RODATA|NOPTR, $64
+DATA constant62<>+0(SB)/8, $0x4b0000074b000007
+DATA constant62<>+8(SB)/8, $0x4b0000074b000007
+DATA constant62<>+16(SB)/8, $0x4b0000074b000007
+DATA constant62<>+24(SB)/8, $0x4b0000074b000007
+DATA constant62<>+32(SB)/8, $0x4b0000074b000007
+DATA constant62<>+40(SB)/8, $0x4b0000074b000007
+DATA constant62<>+48(SB)/8, $0x4b0000074b000007
+DATA constant62<>+56(SB)/8, $0x4b0000074b000007
+GLOBL constant62<>(SB), RODATA|NOPTR, $64
 
-DATA constant54<>+0(SB)/8, $0x0000000700000007
-DATA constant54<>+8(SB)/8, $0x0000000700000007
-DATA constant54<>+16(SB)/8, $0x0000000700000007
-DATA constant54<>+24(SB)/8, $0x0000000700000007
-DATA constant54<>+32(SB)/8, $0x0000000700000007
-DATA constant54<>+40(SB)/8, $0x0000000700000007
-DATA constant54<>+48(SB)/8, $0x0000000700000007
-DATA constant54<>+56(SB)/8, $0x0000000700000007
-GLOBL constant54<>(SB), RODATA|NOPTR, $64
+DATA constant63<>+0(SB)/8, $0x0000000800000008
+DATA constant63<>+8(SB)/8, $0x0000000800000008
+DATA constant63<>+16(SB)/8, $0x0000000800000008
+DATA constant63<>+24(SB)/8, $0x0000000800000008
+DATA constant63<>+32(SB)/8, $0x0000000800000008
+DATA constant63<>+40(SB)/8, $0x0000000800000008
+DATA constant63<>+48(SB)/8, $0x0000000800000008
+DATA constant63<>+56(SB)/8, $0x0000000800000008
+GLOBL constant63<>(SB), RODATA|NOPTR, $64
+
+DATA constant64<>+0(SB)/8, $0x0000000700000007
+DATA constant64<>+8(SB)/8, $0x0000000700000007
+DATA constant64<>+16(SB)/8, $0x0000000700000007
+DATA constant64<>+24(SB)/8, $0x0000000700000007
+DATA constant64<>+32(SB)/8, $0x0000000700000007
+DATA constant64<>+40(SB)/8, $0x0000000700000007
+DATA constant64<>+48(SB)/8, $0x0000000700000007
+DATA constant64<>+56(SB)/8, $0x0000000700000007
+GLOBL constant64<>(SB), RODATA|NOPTR, $64
 
 // func expandMXAVX512(dst []float32, codes []byte, pieceStride int, scales []float32, global float32, pieces int)
 // Requires: AVX, AVX512F
@@ -6856,10 +7456,10 @@ TEXT ·expandMXAVX512(SB), NOSPLIT, $0-96
 	MOVQ         dst_base+0(FP), AX
 	MOVQ         codes_base+24(FP), CX
 	MOVQ         scales_base+56(FP), DX
-	VMOVUPS      constant55<>+0(SB), Z0
+	VMOVUPS      constant43<>+0(SB), Z0
 	VBROADCASTSS global+80(FP), Z1
-	VMOVUPS      constant56<>+0(SB), Z2
-	VMOVUPS      constant44<>+0(SB), Z3
+	VMOVUPS      constant65<>+0(SB), Z2
+	VMOVUPS      constant45<>+0(SB), Z3
 	MOVQ         pieces+88(FP), BX
 	SUBQ         $0x00000001, BX
 	JL           done1
@@ -6892,31 +7492,21 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant55<>+0(SB)/8, $0x3f00000000000000
-DATA constant55<>+8(SB)/8, $0x3fc000003f800000
-DATA constant55<>+16(SB)/8, $0x4040000040000000
-DATA constant55<>+24(SB)/8, $0x40c0000040800000
-DATA constant55<>+32(SB)/8, $0xbf00000080000000
-DATA constant55<>+40(SB)/8, $0xbfc00000bf800000
-DATA constant55<>+48(SB)/8, $0xc0400000c0000000
-DATA constant55<>+56(SB)/8, $0xc0c00000c0800000
-GLOBL constant55<>(SB), RODATA|NOPTR, $64
-
-DATA constant56<>+0(SB)/8, $0x0000000400000000
-DATA constant56<>+8(SB)/8, $0x0000000c00000008
-DATA constant56<>+16(SB)/8, $0x0000001400000010
-DATA constant56<>+24(SB)/8, $0x0000001c00000018
-DATA constant56<>+32(SB)/8, $0x0000000400000000
-DATA constant56<>+40(SB)/8, $0x0000000c00000008
-DATA constant56<>+48(SB)/8, $0x0000001400000010
-DATA constant56<>+56(SB)/8, $0x0000001c00000018
-GLOBL constant56<>(SB), RODATA|NOPTR, $64
+DATA constant65<>+0(SB)/8, $0x0000000400000000
+DATA constant65<>+8(SB)/8, $0x0000000c00000008
+DATA constant65<>+16(SB)/8, $0x0000001400000010
+DATA constant65<>+24(SB)/8, $0x0000001c00000018
+DATA constant65<>+32(SB)/8, $0x0000000400000000
+DATA constant65<>+40(SB)/8, $0x0000000c00000008
+DATA constant65<>+48(SB)/8, $0x0000001400000010
+DATA constant65<>+56(SB)/8, $0x0000001c00000018
+GLOBL constant65<>(SB), RODATA|NOPTR, $64
 
 // func correctBlocksMXAVX512(x []byte, blocks int)
 // Requires: AVX, AVX2, AVX512BW, AVX512DQ, AVX512F
 TEXT ·correctBlocksMXAVX512(SB), NOSPLIT, $0-32
 	MOVQ    x_base+0(FP), AX
-	VMOVUPS constant47<>+0(SB), Z0
+	VMOVUPS constant52<>+0(SB), Z0
 	VXORPS  Z1, Z1, Z1
 	MOVQ    blocks+24(FP), CX
 	SUBQ    $0x00000001, CX
@@ -6927,7 +7517,7 @@ loop1:
 	VMOVUPS       (AX), Y2
 	VPMADDUBSW    Z2, Z0, Z2
 	VPSUBW        Z2, Z1, Z2
-	VPMADDWD      constant57<>+0(SB), Z2, Z2
+	VPMADDWD      constant41<>+0(SB), Z2, Z2
 	VEXTRACTI64X4 $0x01, Z2, Y3
 	VPADDD        Y3, Y2, Y2
 	VEXTRACTI128  $0x01, Y2, X3
@@ -6946,55 +7536,36 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant57<>+0(SB)/8, $0x0001000100010001
-DATA constant57<>+8(SB)/8, $0x0001000100010001
-DATA constant57<>+16(SB)/8, $0x0001000100010001
-DATA constant57<>+24(SB)/8, $0x0001000100010001
-DATA constant57<>+32(SB)/8, $0x0001000100010001
-DATA constant57<>+40(SB)/8, $0x0001000100010001
-DATA constant57<>+48(SB)/8, $0x0001000100010001
-DATA constant57<>+56(SB)/8, $0x0001000100010001
-GLOBL constant57<>(SB), RODATA|NOPTR, $64
-
 // func decodeFloatsMXAVX512(tile []float32, scales []float32, codes []byte, rowStride int, pieceStride int, pieces int, ahead uintptr)
 // Requires: AVX, AVX512F, MMX+
-TEXT ·decodeFloatsMXAVX512(SB), $1088-104
-	MOVQ    tile_base+0(FP), AX
-	MOVQ    scales_base+24(FP), CX
-	VMOVUPS constant55<>+0(SB), Z0
-	MOVQ    ahead+96(FP), DX
-	VMOVUPS constant41<>+0(SB), Z1
-	VMOVUPS constant42<>+0(SB), Z2
-	LEAQ    63(SP), BX
-	ANDQ    $-64, BX
-	MOVQ    codes_base+48(FP), SI
-	LEAQ    (SI), R8
-	MOVQ    R8, DI
-	CMPQ    pieceStride+80(FP), $0x00000100
-	JNE     skip1
-	XORQ    DI, DI
-
-skip1:
-	MOVQ pieces+88(FP), R9
-	SUBQ $0x00000001, R9
-	JL   done2
-
-loop2:
-	CMPQ            R8, DI
-	JNE             skip3
-	LEAQ            (BX), R8
-	LEAQ            (SI), DI
-	MOVQ            rowStride+72(FP), R10
+TEXT ·decodeFloatsMXAVX512(SB), $6144-104
+	MOVQ            tile_base+0(FP), AX
+	MOVQ            scales_base+24(FP), CX
+	VMOVUPS         constant43<>+0(SB), Z0
+	MOVQ            ahead+96(FP), DX
+	VMOVUPS         constant38<>+0(SB), Z1
+	VMOVUPS         constant39<>+0(SB), Z2
+	MOVQ            pieces+88(FP), BX
+	LEAQ            4095(SP), SI
+	ANDQ            $-4096, SI
+	MOVQ            codes_base+48(FP), DI
+	LEAQ            (DI), R8
+	CMPQ            pieceStride+80(FP), $0x00000100
+	JE              skip1
+	TESTQ           BX, BX
+	JE              skip2
+	MOVQ            SI, R8
+	MOVQ            rowStride+72(FP), SI
 	VBROADCASTI64X4 (DI), Z3
-	VINSERTI64X4    $0x01, (DI)(R10*1), Z3, Z3
+	VINSERTI64X4    $0x01, (DI)(SI*1), Z3, Z3
 	VBROADCASTI64X4 32(DI), Z4
-	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z4, Z4
-	LEAQ            (DI)(R10*2), DI
+	VINSERTI64X4    $0x01, 32(DI)(SI*1), Z4, Z4
+	LEAQ            (DI)(SI*2), DI
 	VBROADCASTI64X4 (DI), Z5
-	VINSERTI64X4    $0x01, (DI)(R10*1), Z5, Z5
+	VINSERTI64X4    $0x01, (DI)(SI*1), Z5, Z5
 	VBROADCASTI64X4 32(DI), Z6
-	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z6, Z6
-	LEAQ            (DI)(R10*2), DI
+	VINSERTI64X4    $0x01, 32(DI)(SI*1), Z6, Z6
+	LEAQ            (DI)(SI*2), DI
 	VSHUFI64X2      $0x88, Z5, Z3, Z7
 	VMOVUPS         Z7, (R8)
 	VSHUFI64X2      $0xdd, Z5, Z3, Z3
@@ -7003,16 +7574,17 @@ loop2:
 	VMOVUPS         Z3, 512(R8)
 	VSHUFI64X2      $0xdd, Z6, Z4, Z3
 	VMOVUPS         Z3, 768(R8)
+	MOVQ            rowStride+72(FP), SI
 	VBROADCASTI64X4 (DI), Z3
-	VINSERTI64X4    $0x01, (DI)(R10*1), Z3, Z3
+	VINSERTI64X4    $0x01, (DI)(SI*1), Z3, Z3
 	VBROADCASTI64X4 32(DI), Z4
-	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z4, Z4
-	LEAQ            (DI)(R10*2), DI
+	VINSERTI64X4    $0x01, 32(DI)(SI*1), Z4, Z4
+	LEAQ            (DI)(SI*2), DI
 	VBROADCASTI64X4 (DI), Z5
-	VINSERTI64X4    $0x01, (DI)(R10*1), Z5, Z5
+	VINSERTI64X4    $0x01, (DI)(SI*1), Z5, Z5
 	VBROADCASTI64X4 32(DI), Z6
-	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z6, Z6
-	LEAQ            (DI)(R10*2), DI
+	VINSERTI64X4    $0x01, 32(DI)(SI*1), Z6, Z6
+	LEAQ            (DI)(SI*2), DI
 	VSHUFI64X2      $0x88, Z5, Z3, Z7
 	VMOVUPS         Z7, 64(R8)
 	VSHUFI64X2      $0xdd, Z5, Z3, Z3
@@ -7021,16 +7593,17 @@ loop2:
 	VMOVUPS         Z3, 576(R8)
 	VSHUFI64X2      $0xdd, Z6, Z4, Z3
 	VMOVUPS         Z3, 832(R8)
+	MOVQ            rowStride+72(FP), SI
 	VBROADCASTI64X4 (DI), Z3
-	VINSERTI64X4    $0x01, (DI)(R10*1), Z3, Z3
+	VINSERTI64X4    $0x01, (DI)(SI*1), Z3, Z3
 	VBROADCASTI64X4 32(DI), Z4
-	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z4, Z4
-	LEAQ            (DI)(R10*2), DI
+	VINSERTI64X4    $0x01, 32(DI)(SI*1), Z4, Z4
+	LEAQ            (DI)(SI*2), DI
 	VBROADCASTI64X4 (DI), Z5
-	VINSERTI64X4    $0x01, (DI)(R10*1), Z5, Z5
+	VINSERTI64X4    $0x01, (DI)(SI*1), Z5, Z5
 	VBROADCASTI64X4 32(DI), Z6
-	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z6, Z6
-	LEAQ            (DI)(R10*2), DI
+	VINSERTI64X4    $0x01, 32(DI)(SI*1), Z6, Z6
+	LEAQ            (DI)(SI*2), DI
 	VSHUFI64X2      $0x88, Z5, Z3, Z7
 	VMOVUPS         Z7, 128(R8)
 	VSHUFI64X2      $0xdd, Z5, Z3, Z3
@@ -7039,16 +7612,17 @@ loop2:
 	VMOVUPS         Z3, 640(R8)
 	VSHUFI64X2      $0xdd, Z6, Z4, Z3
 	VMOVUPS         Z3, 896(R8)
+	MOVQ            rowStride+72(FP), SI
 	VBROADCASTI64X4 (DI), Z3
-	VINSERTI64X4    $0x01, (DI)(R10*1), Z3, Z3
+	VINSERTI64X4    $0x01, (DI)(SI*1), Z3, Z3
 	VBROADCASTI64X4 32(DI), Z4
-	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z4, Z4
-	LEAQ            (DI)(R10*2), DI
+	VINSERTI64X4    $0x01, 32(DI)(SI*1), Z4, Z4
+	LEAQ            (DI)(SI*2), DI
 	VBROADCASTI64X4 (DI), Z5
-	VINSERTI64X4    $0x01, (DI)(R10*1), Z5, Z5
+	VINSERTI64X4    $0x01, (DI)(SI*1), Z5, Z5
 	VBROADCASTI64X4 32(DI), Z6
-	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z6, Z6
-	LEAQ            (DI)(R10*2), DI
+	VINSERTI64X4    $0x01, 32(DI)(SI*1), Z6, Z6
+	LEAQ            (DI)(SI*2), DI
 	VSHUFI64X2      $0x88, Z5, Z3, Z7
 	VMOVUPS         Z7, 192(R8)
 	VSHUFI64X2      $0xdd, Z5, Z3, Z3
@@ -7057,10 +7631,56 @@ loop2:
 	VMOVUPS         Z3, 704(R8)
 	VSHUFI64X2      $0xdd, Z6, Z4, Z3
 	VMOVUPS         Z3, 960(R8)
-	ADDQ            $0x00000040, SI
-	LEAQ            1024(R8), DI
 
-skip3:
+skip2:
+skip1:
+	SUBQ $0x00000001, BX
+	JL   done3
+
+loop3:
+	CMPQ pieceStride+80(FP), $0x00000100
+	JE   skip4
+	ANDQ $-2049, R8
+	LEAQ (R8), SI
+	LEAQ (R8), R9
+	SHRQ $0x08, SI
+	ANDQ $0x03, SI
+	JNE  skip5
+	MOVQ rowStride+72(FP), R10
+	SHLQ $0x04, R10
+	SUBQ R10, DI
+	ADDQ $0x00000040, DI
+
+skip5:
+	LEAQ            (BX)(SI*1), R10
+	CMPQ            R10, $0x04
+	JL              skip6
+	ANDQ            $-1024, R9
+	XORQ            $0x00000400, R9
+	SHLQ            $0x06, SI
+	ADDQ            SI, R9
+	MOVQ            rowStride+72(FP), SI
+	VBROADCASTI64X4 (DI), Z3
+	VINSERTI64X4    $0x01, (DI)(SI*1), Z3, Z3
+	VBROADCASTI64X4 32(DI), Z4
+	VINSERTI64X4    $0x01, 32(DI)(SI*1), Z4, Z4
+	LEAQ            (DI)(SI*2), DI
+	VBROADCASTI64X4 (DI), Z5
+	VINSERTI64X4    $0x01, (DI)(SI*1), Z5, Z5
+	VBROADCASTI64X4 32(DI), Z6
+	VINSERTI64X4    $0x01, 32(DI)(SI*1), Z6, Z6
+	LEAQ            (DI)(SI*2), DI
+	VSHUFI64X2      $0x88, Z5, Z3, Z7
+	VMOVUPS         Z7, (R9)
+	VSHUFI64X2      $0xdd, Z5, Z3, Z3
+	VMOVUPS         Z3, 256(R9)
+	VSHUFI64X2      $0x88, Z6, Z4, Z3
+	VMOVUPS         Z3, 512(R9)
+	VSHUFI64X2      $0xdd, Z6, Z4, Z3
+	VMOVUPS         Z3, 768(R9)
+
+skip6:
+skip4:
 	VMOVUPS    (R8), Z3
 	VPERMT2D   64(R8), Z1, Z3
 	VMOVUPS    128(R8), Z4
@@ -7074,8 +7694,13 @@ skip3:
 	VSHUFI64X2 $0x44, Z6, Z4, Z7
 	VSHUFI64X2 $0xee, Z6, Z4, Z4
 	ADDQ       $0x00000100, R8
+	LEAQ       (DX), SI
+	LEAQ       (DX), R9
+	ANDQ       $-16384, SI
+	SHRQ       $0x02, R9
+	ANDQ       $0x00000fc0, R9
 	VMOVUPS    (CX), Z6
-	PREFETCHT1 (DX)
+	PREFETCHT1 (SI)(R9*1)
 	VPERMPS    Z0, Z5, Z8
 	VMULPS     Z6, Z8, Z8
 	VMOVUPS    Z8, (AX)
@@ -7109,7 +7734,7 @@ skip3:
 	VMOVUPS    Z5, 896(AX)
 	ADDQ       $0x00000400, AX
 	VMOVUPS    (CX), Z5
-	PREFETCHT1 64(DX)
+	PREFETCHT1 4096(SI)(R9*1)
 	VPERMPS    Z0, Z3, Z6
 	VMULPS     Z5, Z6, Z6
 	VMOVUPS    Z6, (AX)
@@ -7143,7 +7768,7 @@ skip3:
 	VMOVUPS    Z3, 896(AX)
 	ADDQ       $0x00000400, AX
 	VMOVUPS    (CX), Z3
-	PREFETCHT1 128(DX)
+	PREFETCHT1 8192(SI)(R9*1)
 	VPERMPS    Z0, Z7, Z5
 	VMULPS     Z3, Z5, Z5
 	VMOVUPS    Z5, (AX)
@@ -7177,7 +7802,7 @@ skip3:
 	VMOVUPS    Z3, 896(AX)
 	ADDQ       $0x00000400, AX
 	VMOVUPS    (CX), Z3
-	PREFETCHT1 192(DX)
+	PREFETCHT1 12288(SI)(R9*1)
 	VPERMPS    Z0, Z4, Z5
 	VMULPS     Z3, Z5, Z5
 	VMOVUPS    Z5, (AX)
@@ -7212,237 +7837,277 @@ skip3:
 	ADDQ       $0x00000400, AX
 	ADDQ       $0x00000080, CX
 	ADDQ       $0x00000100, DX
-	SUBQ       $0x00000001, R9
-	JGE        loop2
+	SUBQ       $0x00000001, BX
+	JGE        loop3
 
-done2:
-	ADDQ $0x00000001, R9
+done3:
+	ADDQ $0x00000001, BX
 	VZEROUPPER
 	RET
 
 // func intDirectMXAVX512(sums []float32, sumStride int, x []byte, xStride int, rows int, scales []float32, codes []byte, rowStride int, pieceStride int, pieces int, ahead uintptr)
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VNNI, MMX+
-TEXT ·intDirectMXAVX512(SB), $4352-152
-	CMPQ    rows+64(FP), $0x00000001
-	JNE     skip1
-	MOVQ    x_base+32(FP), AX
-	MOVQ    xStride+56(FP), CX
-	LEAQ    (AX), AX
-	MOVQ    scales_base+72(FP), CX
-	MOVQ    sums_base+0(FP), DX
-	VMOVUPS (DX), Z0
-	VMOVUPS constant39<>+0(SB), Z1
-	VMOVUPS constant40<>+0(SB), Z2
-	MOVQ    ahead+144(FP), DX
-	VMOVUPS constant41<>+0(SB), Z3
-	VMOVUPS constant42<>+0(SB), Z4
-	LEAQ    63(SP), BX
-	ANDQ    $-64, BX
-	MOVQ    codes_base+96(FP), SI
-	LEAQ    (SI), R8
-	MOVQ    R8, DI
-	CMPQ    pieceStride+128(FP), $0x00000100
-	JNE     skip2
-	XORQ    DI, DI
+TEXT ·intDirectMXAVX512(SB), $24576-152
+	CMPQ            rows+64(FP), $0x00000001
+	JNE             skip1
+	MOVQ            x_base+32(FP), AX
+	MOVQ            xStride+56(FP), CX
+	LEAQ            (AX), AX
+	MOVQ            scales_base+72(FP), CX
+	MOVQ            sums_base+0(FP), DX
+	VMOVUPS         (DX), Z0
+	VMOVUPS         constant36<>+0(SB), Z1
+	VMOVUPS         constant37<>+0(SB), Z2
+	VMOVUPS         constant12<>+0(SB), Z3
+	VXORPS          Z4, Z4, Z4
+	MOVQ            ahead+144(FP), DX
+	VMOVUPS         constant38<>+0(SB), Z5
+	VMOVUPS         constant39<>+0(SB), Z6
+	MOVQ            pieces+136(FP), BX
+	LEAQ            4095(SP), SI
+	ANDQ            $-4096, SI
+	MOVQ            codes_base+96(FP), DI
+	LEAQ            (DI), R8
+	CMPQ            pieceStride+128(FP), $0x00000100
+	JE              skip2
+	TESTQ           BX, BX
+	JE              skip3
+	MOVQ            SI, R8
+	MOVQ            rowStride+120(FP), SI
+	VBROADCASTI64X4 (DI), Z7
+	VINSERTI64X4    $0x01, (DI)(SI*1), Z7, Z7
+	VBROADCASTI64X4 32(DI), Z8
+	VINSERTI64X4    $0x01, 32(DI)(SI*1), Z8, Z8
+	LEAQ            (DI)(SI*2), DI
+	VBROADCASTI64X4 (DI), Z9
+	VINSERTI64X4    $0x01, (DI)(SI*1), Z9, Z9
+	VBROADCASTI64X4 32(DI), Z10
+	VINSERTI64X4    $0x01, 32(DI)(SI*1), Z10, Z10
+	LEAQ            (DI)(SI*2), DI
+	VSHUFI64X2      $0x88, Z9, Z7, Z11
+	VMOVUPS         Z11, (R8)
+	VSHUFI64X2      $0xdd, Z9, Z7, Z7
+	VMOVUPS         Z7, 256(R8)
+	VSHUFI64X2      $0x88, Z10, Z8, Z7
+	VMOVUPS         Z7, 512(R8)
+	VSHUFI64X2      $0xdd, Z10, Z8, Z7
+	VMOVUPS         Z7, 768(R8)
+	MOVQ            rowStride+120(FP), SI
+	VBROADCASTI64X4 (DI), Z7
+	VINSERTI64X4    $0x01, (DI)(SI*1), Z7, Z7
+	VBROADCASTI64X4 32(DI), Z8
+	VINSERTI64X4    $0x01, 32(DI)(SI*1), Z8, Z8
+	LEAQ            (DI)(SI*2), DI
+	VBROADCASTI64X4 (DI), Z9
+	VINSERTI64X4    $0x01, (DI)(SI*1), Z9, Z9
+	VBROADCASTI64X4 32(DI), Z10
+	VINSERTI64X4    $0x01, 32(DI)(SI*1), Z10, Z10
+	LEAQ            (DI)(SI*2), DI
+	VSHUFI64X2      $0x88, Z9, Z7, Z11
+	VMOVUPS         Z11, 64(R8)
+	VSHUFI64X2      $0xdd, Z9, Z7, Z7
+	VMOVUPS         Z7, 320(R8)
+	VSHUFI64X2      $0x88, Z10, Z8, Z7
+	VMOVUPS         Z7, 576(R8)
+	VSHUFI64X2      $0xdd, Z10, Z8, Z7
+	VMOVUPS         Z7, 832(R8)
+	MOVQ            rowStride+120(FP), SI
+	VBROADCASTI64X4 (DI), Z7
+	VINSERTI64X4    $0x01, (DI)(SI*1), Z7, Z7
+	VBROADCASTI64X4 32(DI), Z8
+	VINSERTI64X4    $0x01, 32(DI)(SI*1), Z8, Z8
+	LEAQ            (DI)(SI*2), DI
+	VBROADCASTI64X4 (DI), Z9
+	VINSERTI64X4    $0x01, (DI)(SI*1), Z9, Z9
+	VBROADCASTI64X4 32(DI), Z10
+	VINSERTI64X4    $0x01, 32(DI)(SI*1), Z10, Z10
+	LEAQ            (DI)(SI*2), DI
+	VSHUFI64X2      $0x88, Z9, Z7, Z11
+	VMOVUPS         Z11, 128(R8)
+	VSHUFI64X2      $0xdd, Z9, Z7, Z7
+	VMOVUPS         Z7, 384(R8)
+	VSHUFI64X2      $0x88, Z10, Z8, Z7
+	VMOVUPS         Z7, 640(R8)
+	VSHUFI64X2      $0xdd, Z10, Z8, Z7
+	VMOVUPS         Z7, 896(R8)
+	MOVQ            rowStride+120(FP), SI
+	VBROADCASTI64X4 (DI), Z7
+	VINSERTI64X4    $0x01, (DI)(SI*1), Z7, Z7
+	VBROADCASTI64X4 32(DI), Z8
+	VINSERTI64X4    $0x01, 32(DI)(SI*1), Z8, Z8
+	LEAQ            (DI)(SI*2), DI
+	VBROADCASTI64X4 (DI), Z9
+	VINSERTI64X4    $0x01, (DI)(SI*1), Z9, Z9
+	VBROADCASTI64X4 32(DI), Z10
+	VINSERTI64X4    $0x01, 32(DI)(SI*1), Z10, Z10
+	LEAQ            (DI)(SI*2), DI
+	VSHUFI64X2      $0x88, Z9, Z7, Z11
+	VMOVUPS         Z11, 192(R8)
+	VSHUFI64X2      $0xdd, Z9, Z7, Z7
+	VMOVUPS         Z7, 448(R8)
+	VSHUFI64X2      $0x88, Z10, Z8, Z7
+	VMOVUPS         Z7, 704(R8)
+	VSHUFI64X2      $0xdd, Z10, Z8, Z7
+	VMOVUPS         Z7, 960(R8)
 
+skip3:
 skip2:
-	MOVQ pieces+136(FP), R9
-	SUBQ $0x00000001, R9
-	JL   done3
+	SUBQ $0x00000001, BX
+	JL   done4
 
-loop3:
-	CMPQ            R8, DI
-	JNE             skip4
-	LEAQ            (BX), R8
-	LEAQ            (SI), DI
-	MOVQ            rowStride+120(FP), R10
-	VBROADCASTI64X4 (DI), Z5
-	VINSERTI64X4    $0x01, (DI)(R10*1), Z5, Z5
-	VBROADCASTI64X4 32(DI), Z6
-	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z6, Z6
-	LEAQ            (DI)(R10*2), DI
-	VBROADCASTI64X4 (DI), Z7
-	VINSERTI64X4    $0x01, (DI)(R10*1), Z7, Z7
-	VBROADCASTI64X4 32(DI), Z8
-	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z8, Z8
-	LEAQ            (DI)(R10*2), DI
-	VSHUFI64X2      $0x88, Z7, Z5, Z9
-	VMOVUPS         Z9, (R8)
-	VSHUFI64X2      $0xdd, Z7, Z5, Z5
-	VMOVUPS         Z5, 256(R8)
-	VSHUFI64X2      $0x88, Z8, Z6, Z5
-	VMOVUPS         Z5, 512(R8)
-	VSHUFI64X2      $0xdd, Z8, Z6, Z5
-	VMOVUPS         Z5, 768(R8)
-	VBROADCASTI64X4 (DI), Z5
-	VINSERTI64X4    $0x01, (DI)(R10*1), Z5, Z5
-	VBROADCASTI64X4 32(DI), Z6
-	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z6, Z6
-	LEAQ            (DI)(R10*2), DI
-	VBROADCASTI64X4 (DI), Z7
-	VINSERTI64X4    $0x01, (DI)(R10*1), Z7, Z7
-	VBROADCASTI64X4 32(DI), Z8
-	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z8, Z8
-	LEAQ            (DI)(R10*2), DI
-	VSHUFI64X2      $0x88, Z7, Z5, Z9
-	VMOVUPS         Z9, 64(R8)
-	VSHUFI64X2      $0xdd, Z7, Z5, Z5
-	VMOVUPS         Z5, 320(R8)
-	VSHUFI64X2      $0x88, Z8, Z6, Z5
-	VMOVUPS         Z5, 576(R8)
-	VSHUFI64X2      $0xdd, Z8, Z6, Z5
-	VMOVUPS         Z5, 832(R8)
-	VBROADCASTI64X4 (DI), Z5
-	VINSERTI64X4    $0x01, (DI)(R10*1), Z5, Z5
-	VBROADCASTI64X4 32(DI), Z6
-	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z6, Z6
-	LEAQ            (DI)(R10*2), DI
-	VBROADCASTI64X4 (DI), Z7
-	VINSERTI64X4    $0x01, (DI)(R10*1), Z7, Z7
-	VBROADCASTI64X4 32(DI), Z8
-	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z8, Z8
-	LEAQ            (DI)(R10*2), DI
-	VSHUFI64X2      $0x88, Z7, Z5, Z9
-	VMOVUPS         Z9, 128(R8)
-	VSHUFI64X2      $0xdd, Z7, Z5, Z5
-	VMOVUPS         Z5, 384(R8)
-	VSHUFI64X2      $0x88, Z8, Z6, Z5
-	VMOVUPS         Z5, 640(R8)
-	VSHUFI64X2      $0xdd, Z8, Z6, Z5
-	VMOVUPS         Z5, 896(R8)
-	VBROADCASTI64X4 (DI), Z5
-	VINSERTI64X4    $0x01, (DI)(R10*1), Z5, Z5
-	VBROADCASTI64X4 32(DI), Z6
-	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z6, Z6
-	LEAQ            (DI)(R10*2), DI
-	VBROADCASTI64X4 (DI), Z7
-	VINSERTI64X4    $0x01, (DI)(R10*1), Z7, Z7
-	VBROADCASTI64X4 32(DI), Z8
-	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z8, Z8
-	LEAQ            (DI)(R10*2), DI
-	VSHUFI64X2      $0x88, Z7, Z5, Z9
-	VMOVUPS         Z9, 192(R8)
-	VSHUFI64X2      $0xdd, Z7, Z5, Z5
-	VMOVUPS         Z5, 448(R8)
-	VSHUFI64X2      $0x88, Z8, Z6, Z5
-	VMOVUPS         Z5, 704(R8)
-	VSHUFI64X2      $0xdd, Z8, Z6, Z5
-	VMOVUPS         Z5, 960(R8)
-	ADDQ            $0x00000040, SI
-	LEAQ            1024(R8), DI
+loop4:
+	CMPQ pieceStride+128(FP), $0x00000100
+	JE   skip5
+	ANDQ $-2049, R8
+	LEAQ (R8), SI
+	LEAQ (R8), R9
+	SHRQ $0x08, SI
+	ANDQ $0x03, SI
+	JNE  skip6
+	MOVQ rowStride+120(FP), R10
+	SHLQ $0x04, R10
+	SUBQ R10, DI
+	ADDQ $0x00000040, DI
 
-skip4:
-	VMOVUPS       (R8), Z5
-	VPERMT2D      64(R8), Z3, Z5
-	VMOVUPS       128(R8), Z6
-	VPERMT2D      192(R8), Z3, Z6
-	VSHUFI64X2    $0x44, Z6, Z5, Z7
-	VSHUFI64X2    $0xee, Z6, Z5, Z5
-	VMOVUPS       (R8), Z6
-	VPERMT2D      64(R8), Z4, Z6
+skip6:
+	LEAQ            (BX)(SI*1), R10
+	CMPQ            R10, $0x04
+	JL              skip7
+	ANDQ            $-1024, R9
+	XORQ            $0x00000400, R9
+	SHLQ            $0x06, SI
+	ADDQ            SI, R9
+	MOVQ            rowStride+120(FP), SI
+	VBROADCASTI64X4 (DI), Z7
+	VINSERTI64X4    $0x01, (DI)(SI*1), Z7, Z7
+	VBROADCASTI64X4 32(DI), Z8
+	VINSERTI64X4    $0x01, 32(DI)(SI*1), Z8, Z8
+	LEAQ            (DI)(SI*2), DI
+	VBROADCASTI64X4 (DI), Z9
+	VINSERTI64X4    $0x01, (DI)(SI*1), Z9, Z9
+	VBROADCASTI64X4 32(DI), Z10
+	VINSERTI64X4    $0x01, 32(DI)(SI*1), Z10, Z10
+	LEAQ            (DI)(SI*2), DI
+	VSHUFI64X2      $0x88, Z9, Z7, Z11
+	VMOVUPS         Z11, (R9)
+	VSHUFI64X2      $0xdd, Z9, Z7, Z7
+	VMOVUPS         Z7, 256(R9)
+	VSHUFI64X2      $0x88, Z10, Z8, Z7
+	VMOVUPS         Z7, 512(R9)
+	VSHUFI64X2      $0xdd, Z10, Z8, Z7
+	VMOVUPS         Z7, 768(R9)
+
+skip7:
+skip5:
+	VMOVUPS       (R8), Z7
+	VPERMT2D      64(R8), Z5, Z7
 	VMOVUPS       128(R8), Z8
-	VPERMT2D      192(R8), Z4, Z8
-	VSHUFI64X2    $0x44, Z8, Z6, Z9
-	VSHUFI64X2    $0xee, Z8, Z6, Z6
+	VPERMT2D      192(R8), Z5, Z8
+	VSHUFI64X2    $0x44, Z8, Z7, Z9
+	VSHUFI64X2    $0xee, Z8, Z7, Z7
+	VMOVUPS       (R8), Z8
+	VPERMT2D      64(R8), Z6, Z8
+	VMOVUPS       128(R8), Z10
+	VPERMT2D      192(R8), Z6, Z10
+	VSHUFI64X2    $0x44, Z10, Z8, Z11
+	VSHUFI64X2    $0xee, Z10, Z8, Z8
 	ADDQ          $0x00000100, R8
-	VBROADCASTSS  32(AX), Z8
-	PREFETCHT1    (DX)
-	VANDPS        Z2, Z7, Z10
-	VPSHUFB       Z10, Z1, Z10
-	VPDPBUSD.BCST (AX), Z10, Z8
-	VPSRLD        $0x04, Z7, Z7
-	VANDPS        Z2, Z7, Z7
-	VPSHUFB       Z7, Z1, Z7
-	VPDPBUSD.BCST 4(AX), Z7, Z8
-	PREFETCHT1    64(DX)
-	VANDPS        Z2, Z5, Z7
-	VPSHUFB       Z7, Z1, Z7
-	VPDPBUSD.BCST 8(AX), Z7, Z8
-	VPSRLD        $0x04, Z5, Z5
-	VANDPS        Z2, Z5, Z5
-	VPSHUFB       Z5, Z1, Z5
-	VPDPBUSD.BCST 12(AX), Z5, Z8
-	PREFETCHT1    128(DX)
-	VANDPS        Z2, Z9, Z5
-	VPSHUFB       Z5, Z1, Z5
-	VPDPBUSD.BCST 16(AX), Z5, Z8
-	VPSRLD        $0x04, Z9, Z5
-	VANDPS        Z2, Z5, Z5
-	VPSHUFB       Z5, Z1, Z5
-	VPDPBUSD.BCST 20(AX), Z5, Z8
-	PREFETCHT1    192(DX)
-	VANDPS        Z2, Z6, Z5
-	VPSHUFB       Z5, Z1, Z5
-	VPDPBUSD.BCST 24(AX), Z5, Z8
-	VPSRLD        $0x04, Z6, Z5
-	VANDPS        Z2, Z5, Z5
-	VPSHUFB       Z5, Z1, Z5
-	VPDPBUSD.BCST 28(AX), Z5, Z8
-	VBROADCASTSS  36(AX), Z5
-	VCVTDQ2PS     Z8, Z6
-	VMULPS        (CX), Z5, Z5
-	VFMADD231PS   Z6, Z5, Z0
+	LEAQ          (DX), SI
+	LEAQ          (DX), R9
+	ANDQ          $-16384, SI
+	SHRQ          $0x02, R9
+	ANDQ          $0x00000fc0, R9
+	VCVTDQ2PS     Z4, Z10
+	VBROADCASTSS  32(AX), Z4
+	PREFETCHT1    (SI)(R9*1)
+	VANDPS        Z2, Z9, Z12
+	VPSHUFB       Z12, Z1, Z12
+	VPDPBUSD.BCST (AX), Z12, Z4
+	VPSRLD        $0x04, Z9, Z9
+	VANDPS        Z2, Z9, Z9
+	VPSHUFB       Z9, Z1, Z9
+	VPDPBUSD.BCST 4(AX), Z9, Z4
+	VFMADD231PS   Z10, Z3, Z0
+	PREFETCHT1    4096(SI)(R9*1)
+	VANDPS        Z2, Z7, Z3
+	VPSHUFB       Z3, Z1, Z3
+	VPDPBUSD.BCST 8(AX), Z3, Z4
+	VPSRLD        $0x04, Z7, Z3
+	VANDPS        Z2, Z3, Z3
+	VPSHUFB       Z3, Z1, Z3
+	VPDPBUSD.BCST 12(AX), Z3, Z4
+	PREFETCHT1    8192(SI)(R9*1)
+	VANDPS        Z2, Z11, Z3
+	VPSHUFB       Z3, Z1, Z3
+	VPDPBUSD.BCST 16(AX), Z3, Z4
+	VPSRLD        $0x04, Z11, Z3
+	VANDPS        Z2, Z3, Z3
+	VPSHUFB       Z3, Z1, Z3
+	VPDPBUSD.BCST 20(AX), Z3, Z4
+	PREFETCHT1    12288(SI)(R9*1)
+	VANDPS        Z2, Z8, Z3
+	VPSHUFB       Z3, Z1, Z3
+	VPDPBUSD.BCST 24(AX), Z3, Z4
+	VPSRLD        $0x04, Z8, Z3
+	VANDPS        Z2, Z3, Z3
+	VPSHUFB       Z3, Z1, Z3
+	VPDPBUSD.BCST 28(AX), Z3, Z4
+	VBROADCASTSS  36(AX), Z3
+	VMULPS        (CX), Z3, Z3
 	ADDQ          $0x00000080, CX
 	ADDQ          $0x00000028, AX
 	ADDQ          $0x00000100, DX
-	SUBQ          $0x00000001, R9
-	JGE           loop3
+	SUBQ          $0x00000001, BX
+	JGE           loop4
 
-done3:
-	ADDQ    $0x00000001, R9
-	MOVQ    sums_base+0(FP), AX
-	VMOVUPS Z0, (AX)
+done4:
+	ADDQ        $0x00000001, BX
+	VCVTDQ2PS   Z4, Z1
+	VFMADD231PS Z1, Z3, Z0
+	MOVQ        sums_base+0(FP), AX
+	VMOVUPS     Z0, (AX)
 
 skip1:
-	CMPQ    rows+64(FP), $0x00000002
-	JNE     skip5
-	MOVQ    x_base+32(FP), AX
-	MOVQ    xStride+56(FP), CX
-	LEAQ    (AX), AX
-	LEAQ    (AX), DX
-	ADDQ    CX, DX
-	MOVQ    scales_base+72(FP), CX
-	MOVQ    sums_base+0(FP), BX
-	VMOVUPS (BX), Z0
-	LEAQ    (BX), BX
-	MOVQ    sumStride+24(FP), SI
-	LEAQ    (BX)(SI*4), BX
-	VMOVUPS (BX), Z1
-	VMOVUPS constant39<>+0(SB), Z2
-	VMOVUPS constant40<>+0(SB), Z3
-	MOVQ    ahead+144(FP), BX
-	VMOVUPS constant41<>+0(SB), Z4
-	VMOVUPS constant42<>+0(SB), Z5
-	LEAQ    1151(SP), SI
-	ANDQ    $-64, SI
-	MOVQ    codes_base+96(FP), DI
-	LEAQ    (DI), R9
-	MOVQ    R9, R8
-	CMPQ    pieceStride+128(FP), $0x00000100
-	JNE     skip6
-	XORQ    R8, R8
-
-skip6:
-	MOVQ pieces+136(FP), R10
-	SUBQ $0x00000001, R10
-	JL   done7
-
-loop7:
-	CMPQ            R9, R8
+	CMPQ            rows+64(FP), $0x00000002
 	JNE             skip8
-	LEAQ            (SI), R9
-	LEAQ            (DI), R8
-	MOVQ            rowStride+120(FP), R11
+	MOVQ            x_base+32(FP), AX
+	MOVQ            xStride+56(FP), CX
+	LEAQ            (AX), AX
+	LEAQ            (AX), DX
+	ADDQ            CX, DX
+	MOVQ            scales_base+72(FP), CX
+	MOVQ            sums_base+0(FP), BX
+	VMOVUPS         (BX), Z0
+	LEAQ            (BX), BX
+	MOVQ            sumStride+24(FP), SI
+	LEAQ            (BX)(SI*4), BX
+	VMOVUPS         (BX), Z1
+	VMOVUPS         constant36<>+0(SB), Z2
+	VMOVUPS         constant37<>+0(SB), Z3
+	MOVQ            ahead+144(FP), BX
+	VMOVUPS         constant38<>+0(SB), Z4
+	VMOVUPS         constant39<>+0(SB), Z5
+	MOVQ            pieces+136(FP), SI
+	LEAQ            10239(SP), DI
+	ANDQ            $-4096, DI
+	MOVQ            codes_base+96(FP), R8
+	LEAQ            (R8), R9
+	CMPQ            pieceStride+128(FP), $0x00000100
+	JE              skip9
+	TESTQ           SI, SI
+	JE              skip10
+	MOVQ            DI, R9
+	MOVQ            rowStride+120(FP), DI
 	VBROADCASTI64X4 (R8), Z6
-	VINSERTI64X4    $0x01, (R8)(R11*1), Z6, Z6
+	VINSERTI64X4    $0x01, (R8)(DI*1), Z6, Z6
 	VBROADCASTI64X4 32(R8), Z7
-	VINSERTI64X4    $0x01, 32(R8)(R11*1), Z7, Z7
-	LEAQ            (R8)(R11*2), R8
+	VINSERTI64X4    $0x01, 32(R8)(DI*1), Z7, Z7
+	LEAQ            (R8)(DI*2), R8
 	VBROADCASTI64X4 (R8), Z8
-	VINSERTI64X4    $0x01, (R8)(R11*1), Z8, Z8
+	VINSERTI64X4    $0x01, (R8)(DI*1), Z8, Z8
 	VBROADCASTI64X4 32(R8), Z9
-	VINSERTI64X4    $0x01, 32(R8)(R11*1), Z9, Z9
-	LEAQ            (R8)(R11*2), R8
+	VINSERTI64X4    $0x01, 32(R8)(DI*1), Z9, Z9
+	LEAQ            (R8)(DI*2), R8
 	VSHUFI64X2      $0x88, Z8, Z6, Z10
 	VMOVUPS         Z10, (R9)
 	VSHUFI64X2      $0xdd, Z8, Z6, Z6
@@ -7451,16 +8116,17 @@ loop7:
 	VMOVUPS         Z6, 512(R9)
 	VSHUFI64X2      $0xdd, Z9, Z7, Z6
 	VMOVUPS         Z6, 768(R9)
+	MOVQ            rowStride+120(FP), DI
 	VBROADCASTI64X4 (R8), Z6
-	VINSERTI64X4    $0x01, (R8)(R11*1), Z6, Z6
+	VINSERTI64X4    $0x01, (R8)(DI*1), Z6, Z6
 	VBROADCASTI64X4 32(R8), Z7
-	VINSERTI64X4    $0x01, 32(R8)(R11*1), Z7, Z7
-	LEAQ            (R8)(R11*2), R8
+	VINSERTI64X4    $0x01, 32(R8)(DI*1), Z7, Z7
+	LEAQ            (R8)(DI*2), R8
 	VBROADCASTI64X4 (R8), Z8
-	VINSERTI64X4    $0x01, (R8)(R11*1), Z8, Z8
+	VINSERTI64X4    $0x01, (R8)(DI*1), Z8, Z8
 	VBROADCASTI64X4 32(R8), Z9
-	VINSERTI64X4    $0x01, 32(R8)(R11*1), Z9, Z9
-	LEAQ            (R8)(R11*2), R8
+	VINSERTI64X4    $0x01, 32(R8)(DI*1), Z9, Z9
+	LEAQ            (R8)(DI*2), R8
 	VSHUFI64X2      $0x88, Z8, Z6, Z10
 	VMOVUPS         Z10, 64(R9)
 	VSHUFI64X2      $0xdd, Z8, Z6, Z6
@@ -7469,16 +8135,17 @@ loop7:
 	VMOVUPS         Z6, 576(R9)
 	VSHUFI64X2      $0xdd, Z9, Z7, Z6
 	VMOVUPS         Z6, 832(R9)
+	MOVQ            rowStride+120(FP), DI
 	VBROADCASTI64X4 (R8), Z6
-	VINSERTI64X4    $0x01, (R8)(R11*1), Z6, Z6
+	VINSERTI64X4    $0x01, (R8)(DI*1), Z6, Z6
 	VBROADCASTI64X4 32(R8), Z7
-	VINSERTI64X4    $0x01, 32(R8)(R11*1), Z7, Z7
-	LEAQ            (R8)(R11*2), R8
+	VINSERTI64X4    $0x01, 32(R8)(DI*1), Z7, Z7
+	LEAQ            (R8)(DI*2), R8
 	VBROADCASTI64X4 (R8), Z8
-	VINSERTI64X4    $0x01, (R8)(R11*1), Z8, Z8
+	VINSERTI64X4    $0x01, (R8)(DI*1), Z8, Z8
 	VBROADCASTI64X4 32(R8), Z9
-	VINSERTI64X4    $0x01, 32(R8)(R11*1), Z9, Z9
-	LEAQ            (R8)(R11*2), R8
+	VINSERTI64X4    $0x01, 32(R8)(DI*1), Z9, Z9
+	LEAQ            (R8)(DI*2), R8
 	VSHUFI64X2      $0x88, Z8, Z6, Z10
 	VMOVUPS         Z10, 128(R9)
 	VSHUFI64X2      $0xdd, Z8, Z6, Z6
@@ -7487,16 +8154,17 @@ loop7:
 	VMOVUPS         Z6, 640(R9)
 	VSHUFI64X2      $0xdd, Z9, Z7, Z6
 	VMOVUPS         Z6, 896(R9)
+	MOVQ            rowStride+120(FP), DI
 	VBROADCASTI64X4 (R8), Z6
-	VINSERTI64X4    $0x01, (R8)(R11*1), Z6, Z6
+	VINSERTI64X4    $0x01, (R8)(DI*1), Z6, Z6
 	VBROADCASTI64X4 32(R8), Z7
-	VINSERTI64X4    $0x01, 32(R8)(R11*1), Z7, Z7
-	LEAQ            (R8)(R11*2), R8
+	VINSERTI64X4    $0x01, 32(R8)(DI*1), Z7, Z7
+	LEAQ            (R8)(DI*2), R8
 	VBROADCASTI64X4 (R8), Z8
-	VINSERTI64X4    $0x01, (R8)(R11*1), Z8, Z8
+	VINSERTI64X4    $0x01, (R8)(DI*1), Z8, Z8
 	VBROADCASTI64X4 32(R8), Z9
-	VINSERTI64X4    $0x01, 32(R8)(R11*1), Z9, Z9
-	LEAQ            (R8)(R11*2), R8
+	VINSERTI64X4    $0x01, 32(R8)(DI*1), Z9, Z9
+	LEAQ            (R8)(DI*2), R8
 	VSHUFI64X2      $0x88, Z8, Z6, Z10
 	VMOVUPS         Z10, 192(R9)
 	VSHUFI64X2      $0xdd, Z8, Z6, Z6
@@ -7505,10 +8173,56 @@ loop7:
 	VMOVUPS         Z6, 704(R9)
 	VSHUFI64X2      $0xdd, Z9, Z7, Z6
 	VMOVUPS         Z6, 960(R9)
-	ADDQ            $0x00000040, DI
-	LEAQ            1024(R9), R8
 
-skip8:
+skip10:
+skip9:
+	SUBQ $0x00000001, SI
+	JL   done11
+
+loop11:
+	CMPQ pieceStride+128(FP), $0x00000100
+	JE   skip12
+	ANDQ $-2049, R9
+	LEAQ (R9), DI
+	LEAQ (R9), R10
+	SHRQ $0x08, DI
+	ANDQ $0x03, DI
+	JNE  skip13
+	MOVQ rowStride+120(FP), R11
+	SHLQ $0x04, R11
+	SUBQ R11, R8
+	ADDQ $0x00000040, R8
+
+skip13:
+	LEAQ            (SI)(DI*1), R11
+	CMPQ            R11, $0x04
+	JL              skip14
+	ANDQ            $-1024, R10
+	XORQ            $0x00000400, R10
+	SHLQ            $0x06, DI
+	ADDQ            DI, R10
+	MOVQ            rowStride+120(FP), DI
+	VBROADCASTI64X4 (R8), Z6
+	VINSERTI64X4    $0x01, (R8)(DI*1), Z6, Z6
+	VBROADCASTI64X4 32(R8), Z7
+	VINSERTI64X4    $0x01, 32(R8)(DI*1), Z7, Z7
+	LEAQ            (R8)(DI*2), R8
+	VBROADCASTI64X4 (R8), Z8
+	VINSERTI64X4    $0x01, (R8)(DI*1), Z8, Z8
+	VBROADCASTI64X4 32(R8), Z9
+	VINSERTI64X4    $0x01, 32(R8)(DI*1), Z9, Z9
+	LEAQ            (R8)(DI*2), R8
+	VSHUFI64X2      $0x88, Z8, Z6, Z10
+	VMOVUPS         Z10, (R10)
+	VSHUFI64X2      $0xdd, Z8, Z6, Z6
+	VMOVUPS         Z6, 256(R10)
+	VSHUFI64X2      $0x88, Z9, Z7, Z6
+	VMOVUPS         Z6, 512(R10)
+	VSHUFI64X2      $0xdd, Z9, Z7, Z6
+	VMOVUPS         Z6, 768(R10)
+
+skip14:
+skip12:
 	VMOVUPS       (R9), Z6
 	VPERMT2D      64(R9), Z4, Z6
 	VMOVUPS       128(R9), Z7
@@ -7522,9 +8236,14 @@ skip8:
 	VSHUFI64X2    $0x44, Z9, Z7, Z10
 	VSHUFI64X2    $0xee, Z9, Z7, Z7
 	ADDQ          $0x00000100, R9
+	LEAQ          (BX), DI
+	LEAQ          (BX), R10
+	ANDQ          $-16384, DI
+	SHRQ          $0x02, R10
+	ANDQ          $0x00000fc0, R10
 	VBROADCASTSS  32(AX), Z9
 	VBROADCASTSS  32(DX), Z11
-	PREFETCHT1    (BX)
+	PREFETCHT1    (DI)(R10*1)
 	VANDPS        Z3, Z8, Z12
 	VPSHUFB       Z12, Z2, Z12
 	VPDPBUSD.BCST (AX), Z12, Z9
@@ -7534,7 +8253,7 @@ skip8:
 	VPSHUFB       Z8, Z2, Z8
 	VPDPBUSD.BCST 4(AX), Z8, Z9
 	VPDPBUSD.BCST 4(DX), Z8, Z11
-	PREFETCHT1    64(BX)
+	PREFETCHT1    4096(DI)(R10*1)
 	VANDPS        Z3, Z6, Z8
 	VPSHUFB       Z8, Z2, Z8
 	VPDPBUSD.BCST 8(AX), Z8, Z9
@@ -7544,7 +8263,7 @@ skip8:
 	VPSHUFB       Z6, Z2, Z6
 	VPDPBUSD.BCST 12(AX), Z6, Z9
 	VPDPBUSD.BCST 12(DX), Z6, Z11
-	PREFETCHT1    128(BX)
+	PREFETCHT1    8192(DI)(R10*1)
 	VANDPS        Z3, Z10, Z6
 	VPSHUFB       Z6, Z2, Z6
 	VPDPBUSD.BCST 16(AX), Z6, Z9
@@ -7554,7 +8273,7 @@ skip8:
 	VPSHUFB       Z6, Z2, Z6
 	VPDPBUSD.BCST 20(AX), Z6, Z9
 	VPDPBUSD.BCST 20(DX), Z6, Z11
-	PREFETCHT1    192(BX)
+	PREFETCHT1    12288(DI)(R10*1)
 	VANDPS        Z3, Z7, Z6
 	VPSHUFB       Z6, Z2, Z6
 	VPDPBUSD.BCST 24(AX), Z6, Z9
@@ -7576,11 +8295,11 @@ skip8:
 	ADDQ          $0x00000028, AX
 	ADDQ          $0x00000028, DX
 	ADDQ          $0x00000100, BX
-	SUBQ          $0x00000001, R10
-	JGE           loop7
+	SUBQ          $0x00000001, SI
+	JGE           loop11
 
-done7:
-	ADDQ    $0x00000001, R10
+done11:
+	ADDQ    $0x00000001, SI
 	MOVQ    sums_base+0(FP), AX
 	VMOVUPS Z0, (AX)
 	LEAQ    (AX), AX
@@ -7588,60 +8307,51 @@ done7:
 	LEAQ    (AX)(CX*4), AX
 	VMOVUPS Z1, (AX)
 
-skip5:
-	CMPQ    rows+64(FP), $0x00000003
-	JNE     skip9
-	MOVQ    x_base+32(FP), AX
-	MOVQ    xStride+56(FP), CX
-	LEAQ    (AX), AX
-	LEAQ    (AX), DX
-	ADDQ    CX, DX
-	LEAQ    (DX), BX
-	ADDQ    CX, BX
-	MOVQ    scales_base+72(FP), CX
-	MOVQ    sums_base+0(FP), SI
-	VMOVUPS (SI), Z0
-	LEAQ    (SI), SI
-	MOVQ    sumStride+24(FP), DI
-	LEAQ    (SI)(DI*4), SI
-	VMOVUPS (SI), Z1
-	LEAQ    (SI)(DI*4), SI
-	VMOVUPS (SI), Z2
-	VMOVUPS constant39<>+0(SB), Z3
-	VMOVUPS constant40<>+0(SB), Z4
-	MOVQ    ahead+144(FP), SI
-	VMOVUPS constant41<>+0(SB), Z5
-	VMOVUPS constant42<>+0(SB), Z6
-	LEAQ    2239(SP), DI
-	ANDQ    $-64, DI
-	MOVQ    codes_base+96(FP), R8
-	LEAQ    (R8), R10
-	MOVQ    R10, R9
-	CMPQ    pieceStride+128(FP), $0x00000100
-	JNE     skip10
-	XORQ    R9, R9
-
-skip10:
-	MOVQ pieces+136(FP), R11
-	SUBQ $0x00000001, R11
-	JL   done11
-
-loop11:
-	CMPQ            R10, R9
-	JNE             skip12
-	LEAQ            (DI), R10
-	LEAQ            (R8), R9
-	MOVQ            rowStride+120(FP), R12
+skip8:
+	CMPQ            rows+64(FP), $0x00000003
+	JNE             skip15
+	MOVQ            x_base+32(FP), AX
+	MOVQ            xStride+56(FP), CX
+	LEAQ            (AX), AX
+	LEAQ            (AX), DX
+	ADDQ            CX, DX
+	LEAQ            (DX), BX
+	ADDQ            CX, BX
+	MOVQ            scales_base+72(FP), CX
+	MOVQ            sums_base+0(FP), SI
+	VMOVUPS         (SI), Z0
+	LEAQ            (SI), SI
+	MOVQ            sumStride+24(FP), DI
+	LEAQ            (SI)(DI*4), SI
+	VMOVUPS         (SI), Z1
+	LEAQ            (SI)(DI*4), SI
+	VMOVUPS         (SI), Z2
+	VMOVUPS         constant36<>+0(SB), Z3
+	VMOVUPS         constant37<>+0(SB), Z4
+	MOVQ            ahead+144(FP), SI
+	VMOVUPS         constant38<>+0(SB), Z5
+	VMOVUPS         constant39<>+0(SB), Z6
+	MOVQ            pieces+136(FP), DI
+	LEAQ            16383(SP), R8
+	ANDQ            $-4096, R8
+	MOVQ            codes_base+96(FP), R9
+	LEAQ            (R9), R10
+	CMPQ            pieceStride+128(FP), $0x00000100
+	JE              skip16
+	TESTQ           DI, DI
+	JE              skip17
+	MOVQ            R8, R10
+	MOVQ            rowStride+120(FP), R8
 	VBROADCASTI64X4 (R9), Z7
-	VINSERTI64X4    $0x01, (R9)(R12*1), Z7, Z7
+	VINSERTI64X4    $0x01, (R9)(R8*1), Z7, Z7
 	VBROADCASTI64X4 32(R9), Z8
-	VINSERTI64X4    $0x01, 32(R9)(R12*1), Z8, Z8
-	LEAQ            (R9)(R12*2), R9
+	VINSERTI64X4    $0x01, 32(R9)(R8*1), Z8, Z8
+	LEAQ            (R9)(R8*2), R9
 	VBROADCASTI64X4 (R9), Z9
-	VINSERTI64X4    $0x01, (R9)(R12*1), Z9, Z9
+	VINSERTI64X4    $0x01, (R9)(R8*1), Z9, Z9
 	VBROADCASTI64X4 32(R9), Z10
-	VINSERTI64X4    $0x01, 32(R9)(R12*1), Z10, Z10
-	LEAQ            (R9)(R12*2), R9
+	VINSERTI64X4    $0x01, 32(R9)(R8*1), Z10, Z10
+	LEAQ            (R9)(R8*2), R9
 	VSHUFI64X2      $0x88, Z9, Z7, Z11
 	VMOVUPS         Z11, (R10)
 	VSHUFI64X2      $0xdd, Z9, Z7, Z7
@@ -7650,16 +8360,17 @@ loop11:
 	VMOVUPS         Z7, 512(R10)
 	VSHUFI64X2      $0xdd, Z10, Z8, Z7
 	VMOVUPS         Z7, 768(R10)
+	MOVQ            rowStride+120(FP), R8
 	VBROADCASTI64X4 (R9), Z7
-	VINSERTI64X4    $0x01, (R9)(R12*1), Z7, Z7
+	VINSERTI64X4    $0x01, (R9)(R8*1), Z7, Z7
 	VBROADCASTI64X4 32(R9), Z8
-	VINSERTI64X4    $0x01, 32(R9)(R12*1), Z8, Z8
-	LEAQ            (R9)(R12*2), R9
+	VINSERTI64X4    $0x01, 32(R9)(R8*1), Z8, Z8
+	LEAQ            (R9)(R8*2), R9
 	VBROADCASTI64X4 (R9), Z9
-	VINSERTI64X4    $0x01, (R9)(R12*1), Z9, Z9
+	VINSERTI64X4    $0x01, (R9)(R8*1), Z9, Z9
 	VBROADCASTI64X4 32(R9), Z10
-	VINSERTI64X4    $0x01, 32(R9)(R12*1), Z10, Z10
-	LEAQ            (R9)(R12*2), R9
+	VINSERTI64X4    $0x01, 32(R9)(R8*1), Z10, Z10
+	LEAQ            (R9)(R8*2), R9
 	VSHUFI64X2      $0x88, Z9, Z7, Z11
 	VMOVUPS         Z11, 64(R10)
 	VSHUFI64X2      $0xdd, Z9, Z7, Z7
@@ -7668,16 +8379,17 @@ loop11:
 	VMOVUPS         Z7, 576(R10)
 	VSHUFI64X2      $0xdd, Z10, Z8, Z7
 	VMOVUPS         Z7, 832(R10)
+	MOVQ            rowStride+120(FP), R8
 	VBROADCASTI64X4 (R9), Z7
-	VINSERTI64X4    $0x01, (R9)(R12*1), Z7, Z7
+	VINSERTI64X4    $0x01, (R9)(R8*1), Z7, Z7
 	VBROADCASTI64X4 32(R9), Z8
-	VINSERTI64X4    $0x01, 32(R9)(R12*1), Z8, Z8
-	LEAQ            (R9)(R12*2), R9
+	VINSERTI64X4    $0x01, 32(R9)(R8*1), Z8, Z8
+	LEAQ            (R9)(R8*2), R9
 	VBROADCASTI64X4 (R9), Z9
-	VINSERTI64X4    $0x01, (R9)(R12*1), Z9, Z9
+	VINSERTI64X4    $0x01, (R9)(R8*1), Z9, Z9
 	VBROADCASTI64X4 32(R9), Z10
-	VINSERTI64X4    $0x01, 32(R9)(R12*1), Z10, Z10
-	LEAQ            (R9)(R12*2), R9
+	VINSERTI64X4    $0x01, 32(R9)(R8*1), Z10, Z10
+	LEAQ            (R9)(R8*2), R9
 	VSHUFI64X2      $0x88, Z9, Z7, Z11
 	VMOVUPS         Z11, 128(R10)
 	VSHUFI64X2      $0xdd, Z9, Z7, Z7
@@ -7686,16 +8398,17 @@ loop11:
 	VMOVUPS         Z7, 640(R10)
 	VSHUFI64X2      $0xdd, Z10, Z8, Z7
 	VMOVUPS         Z7, 896(R10)
+	MOVQ            rowStride+120(FP), R8
 	VBROADCASTI64X4 (R9), Z7
-	VINSERTI64X4    $0x01, (R9)(R12*1), Z7, Z7
+	VINSERTI64X4    $0x01, (R9)(R8*1), Z7, Z7
 	VBROADCASTI64X4 32(R9), Z8
-	VINSERTI64X4    $0x01, 32(R9)(R12*1), Z8, Z8
-	LEAQ            (R9)(R12*2), R9
+	VINSERTI64X4    $0x01, 32(R9)(R8*1), Z8, Z8
+	LEAQ            (R9)(R8*2), R9
 	VBROADCASTI64X4 (R9), Z9
-	VINSERTI64X4    $0x01, (R9)(R12*1), Z9, Z9
+	VINSERTI64X4    $0x01, (R9)(R8*1), Z9, Z9
 	VBROADCASTI64X4 32(R9), Z10
-	VINSERTI64X4    $0x01, 32(R9)(R12*1), Z10, Z10
-	LEAQ            (R9)(R12*2), R9
+	VINSERTI64X4    $0x01, 32(R9)(R8*1), Z10, Z10
+	LEAQ            (R9)(R8*2), R9
 	VSHUFI64X2      $0x88, Z9, Z7, Z11
 	VMOVUPS         Z11, 192(R10)
 	VSHUFI64X2      $0xdd, Z9, Z7, Z7
@@ -7704,10 +8417,56 @@ loop11:
 	VMOVUPS         Z7, 704(R10)
 	VSHUFI64X2      $0xdd, Z10, Z8, Z7
 	VMOVUPS         Z7, 960(R10)
-	ADDQ            $0x00000040, R8
-	LEAQ            1024(R10), R9
 
-skip12:
+skip17:
+skip16:
+	SUBQ $0x00000001, DI
+	JL   done18
+
+loop18:
+	CMPQ pieceStride+128(FP), $0x00000100
+	JE   skip19
+	ANDQ $-2049, R10
+	LEAQ (R10), R8
+	LEAQ (R10), R11
+	SHRQ $0x08, R8
+	ANDQ $0x03, R8
+	JNE  skip20
+	MOVQ rowStride+120(FP), R12
+	SHLQ $0x04, R12
+	SUBQ R12, R9
+	ADDQ $0x00000040, R9
+
+skip20:
+	LEAQ            (DI)(R8*1), R12
+	CMPQ            R12, $0x04
+	JL              skip21
+	ANDQ            $-1024, R11
+	XORQ            $0x00000400, R11
+	SHLQ            $0x06, R8
+	ADDQ            R8, R11
+	MOVQ            rowStride+120(FP), R8
+	VBROADCASTI64X4 (R9), Z7
+	VINSERTI64X4    $0x01, (R9)(R8*1), Z7, Z7
+	VBROADCASTI64X4 32(R9), Z8
+	VINSERTI64X4    $0x01, 32(R9)(R8*1), Z8, Z8
+	LEAQ            (R9)(R8*2), R9
+	VBROADCASTI64X4 (R9), Z9
+	VINSERTI64X4    $0x01, (R9)(R8*1), Z9, Z9
+	VBROADCASTI64X4 32(R9), Z10
+	VINSERTI64X4    $0x01, 32(R9)(R8*1), Z10, Z10
+	LEAQ            (R9)(R8*2), R9
+	VSHUFI64X2      $0x88, Z9, Z7, Z11
+	VMOVUPS         Z11, (R11)
+	VSHUFI64X2      $0xdd, Z9, Z7, Z7
+	VMOVUPS         Z7, 256(R11)
+	VSHUFI64X2      $0x88, Z10, Z8, Z7
+	VMOVUPS         Z7, 512(R11)
+	VSHUFI64X2      $0xdd, Z10, Z8, Z7
+	VMOVUPS         Z7, 768(R11)
+
+skip21:
+skip19:
 	VMOVUPS       (R10), Z7
 	VPERMT2D      64(R10), Z5, Z7
 	VMOVUPS       128(R10), Z8
@@ -7721,10 +8480,15 @@ skip12:
 	VSHUFI64X2    $0x44, Z10, Z8, Z11
 	VSHUFI64X2    $0xee, Z10, Z8, Z8
 	ADDQ          $0x00000100, R10
+	LEAQ          (SI), R8
+	LEAQ          (SI), R11
+	ANDQ          $-16384, R8
+	SHRQ          $0x02, R11
+	ANDQ          $0x00000fc0, R11
 	VBROADCASTSS  32(AX), Z10
 	VBROADCASTSS  32(DX), Z12
 	VBROADCASTSS  32(BX), Z13
-	PREFETCHT1    (SI)
+	PREFETCHT1    (R8)(R11*1)
 	VANDPS        Z4, Z9, Z14
 	VPSHUFB       Z14, Z3, Z14
 	VPDPBUSD.BCST (AX), Z14, Z10
@@ -7736,7 +8500,7 @@ skip12:
 	VPDPBUSD.BCST 4(AX), Z9, Z10
 	VPDPBUSD.BCST 4(DX), Z9, Z12
 	VPDPBUSD.BCST 4(BX), Z9, Z13
-	PREFETCHT1    64(SI)
+	PREFETCHT1    4096(R8)(R11*1)
 	VANDPS        Z4, Z7, Z9
 	VPSHUFB       Z9, Z3, Z9
 	VPDPBUSD.BCST 8(AX), Z9, Z10
@@ -7748,7 +8512,7 @@ skip12:
 	VPDPBUSD.BCST 12(AX), Z7, Z10
 	VPDPBUSD.BCST 12(DX), Z7, Z12
 	VPDPBUSD.BCST 12(BX), Z7, Z13
-	PREFETCHT1    128(SI)
+	PREFETCHT1    8192(R8)(R11*1)
 	VANDPS        Z4, Z11, Z7
 	VPSHUFB       Z7, Z3, Z7
 	VPDPBUSD.BCST 16(AX), Z7, Z10
@@ -7760,7 +8524,7 @@ skip12:
 	VPDPBUSD.BCST 20(AX), Z7, Z10
 	VPDPBUSD.BCST 20(DX), Z7, Z12
 	VPDPBUSD.BCST 20(BX), Z7, Z13
-	PREFETCHT1    192(SI)
+	PREFETCHT1    12288(R8)(R11*1)
 	VANDPS        Z4, Z8, Z7
 	VPSHUFB       Z7, Z3, Z7
 	VPDPBUSD.BCST 24(AX), Z7, Z10
@@ -7789,11 +8553,11 @@ skip12:
 	ADDQ          $0x00000028, DX
 	ADDQ          $0x00000028, BX
 	ADDQ          $0x00000100, SI
-	SUBQ          $0x00000001, R11
-	JGE           loop11
+	SUBQ          $0x00000001, DI
+	JGE           loop18
 
-done11:
-	ADDQ    $0x00000001, R11
+done18:
+	ADDQ    $0x00000001, DI
 	MOVQ    sums_base+0(FP), AX
 	VMOVUPS Z0, (AX)
 	LEAQ    (AX), AX
@@ -7803,64 +8567,55 @@ done11:
 	LEAQ    (AX)(CX*4), AX
 	VMOVUPS Z2, (AX)
 
-skip9:
-	CMPQ    rows+64(FP), $0x00000004
-	JNE     skip13
-	MOVQ    x_base+32(FP), AX
-	MOVQ    xStride+56(FP), CX
-	LEAQ    (AX), AX
-	LEAQ    (AX), DX
-	ADDQ    CX, DX
-	LEAQ    (DX), BX
-	ADDQ    CX, BX
-	LEAQ    (BX), SI
-	ADDQ    CX, SI
-	MOVQ    scales_base+72(FP), CX
-	MOVQ    sums_base+0(FP), DI
-	VMOVUPS (DI), Z0
-	LEAQ    (DI), DI
-	MOVQ    sumStride+24(FP), R8
-	LEAQ    (DI)(R8*4), DI
-	VMOVUPS (DI), Z1
-	LEAQ    (DI)(R8*4), DI
-	VMOVUPS (DI), Z2
-	LEAQ    (DI)(R8*4), DI
-	VMOVUPS (DI), Z3
-	VMOVUPS constant39<>+0(SB), Z4
-	VMOVUPS constant40<>+0(SB), Z5
-	MOVQ    ahead+144(FP), DI
-	VMOVUPS constant41<>+0(SB), Z6
-	VMOVUPS constant42<>+0(SB), Z7
-	LEAQ    3327(SP), R8
-	ANDQ    $-64, R8
-	MOVQ    codes_base+96(FP), R9
-	LEAQ    (R9), R11
-	MOVQ    R11, R10
-	CMPQ    pieceStride+128(FP), $0x00000100
-	JNE     skip14
-	XORQ    R10, R10
-
-skip14:
-	MOVQ pieces+136(FP), R12
-	SUBQ $0x00000001, R12
-	JL   done15
-
-loop15:
-	CMPQ            R11, R10
-	JNE             skip16
-	LEAQ            (R8), R11
-	LEAQ            (R9), R10
-	MOVQ            rowStride+120(FP), R13
+skip15:
+	CMPQ            rows+64(FP), $0x00000004
+	JNE             skip22
+	MOVQ            x_base+32(FP), AX
+	MOVQ            xStride+56(FP), CX
+	LEAQ            (AX), AX
+	LEAQ            (AX), DX
+	ADDQ            CX, DX
+	LEAQ            (DX), BX
+	ADDQ            CX, BX
+	LEAQ            (BX), SI
+	ADDQ            CX, SI
+	MOVQ            scales_base+72(FP), CX
+	MOVQ            sums_base+0(FP), DI
+	VMOVUPS         (DI), Z0
+	LEAQ            (DI), DI
+	MOVQ            sumStride+24(FP), R8
+	LEAQ            (DI)(R8*4), DI
+	VMOVUPS         (DI), Z1
+	LEAQ            (DI)(R8*4), DI
+	VMOVUPS         (DI), Z2
+	LEAQ            (DI)(R8*4), DI
+	VMOVUPS         (DI), Z3
+	VMOVUPS         constant36<>+0(SB), Z4
+	VMOVUPS         constant37<>+0(SB), Z5
+	MOVQ            ahead+144(FP), DI
+	VMOVUPS         constant38<>+0(SB), Z6
+	VMOVUPS         constant39<>+0(SB), Z7
+	MOVQ            pieces+136(FP), R8
+	LEAQ            22527(SP), R9
+	ANDQ            $-4096, R9
+	MOVQ            codes_base+96(FP), R10
+	LEAQ            (R10), R11
+	CMPQ            pieceStride+128(FP), $0x00000100
+	JE              skip23
+	TESTQ           R8, R8
+	JE              skip24
+	MOVQ            R9, R11
+	MOVQ            rowStride+120(FP), R9
 	VBROADCASTI64X4 (R10), Z8
-	VINSERTI64X4    $0x01, (R10)(R13*1), Z8, Z8
+	VINSERTI64X4    $0x01, (R10)(R9*1), Z8, Z8
 	VBROADCASTI64X4 32(R10), Z9
-	VINSERTI64X4    $0x01, 32(R10)(R13*1), Z9, Z9
-	LEAQ            (R10)(R13*2), R10
+	VINSERTI64X4    $0x01, 32(R10)(R9*1), Z9, Z9
+	LEAQ            (R10)(R9*2), R10
 	VBROADCASTI64X4 (R10), Z10
-	VINSERTI64X4    $0x01, (R10)(R13*1), Z10, Z10
+	VINSERTI64X4    $0x01, (R10)(R9*1), Z10, Z10
 	VBROADCASTI64X4 32(R10), Z11
-	VINSERTI64X4    $0x01, 32(R10)(R13*1), Z11, Z11
-	LEAQ            (R10)(R13*2), R10
+	VINSERTI64X4    $0x01, 32(R10)(R9*1), Z11, Z11
+	LEAQ            (R10)(R9*2), R10
 	VSHUFI64X2      $0x88, Z10, Z8, Z12
 	VMOVUPS         Z12, (R11)
 	VSHUFI64X2      $0xdd, Z10, Z8, Z8
@@ -7869,16 +8624,17 @@ loop15:
 	VMOVUPS         Z8, 512(R11)
 	VSHUFI64X2      $0xdd, Z11, Z9, Z8
 	VMOVUPS         Z8, 768(R11)
+	MOVQ            rowStride+120(FP), R9
 	VBROADCASTI64X4 (R10), Z8
-	VINSERTI64X4    $0x01, (R10)(R13*1), Z8, Z8
+	VINSERTI64X4    $0x01, (R10)(R9*1), Z8, Z8
 	VBROADCASTI64X4 32(R10), Z9
-	VINSERTI64X4    $0x01, 32(R10)(R13*1), Z9, Z9
-	LEAQ            (R10)(R13*2), R10
+	VINSERTI64X4    $0x01, 32(R10)(R9*1), Z9, Z9
+	LEAQ            (R10)(R9*2), R10
 	VBROADCASTI64X4 (R10), Z10
-	VINSERTI64X4    $0x01, (R10)(R13*1), Z10, Z10
+	VINSERTI64X4    $0x01, (R10)(R9*1), Z10, Z10
 	VBROADCASTI64X4 32(R10), Z11
-	VINSERTI64X4    $0x01, 32(R10)(R13*1), Z11, Z11
-	LEAQ            (R10)(R13*2), R10
+	VINSERTI64X4    $0x01, 32(R10)(R9*1), Z11, Z11
+	LEAQ            (R10)(R9*2), R10
 	VSHUFI64X2      $0x88, Z10, Z8, Z12
 	VMOVUPS         Z12, 64(R11)
 	VSHUFI64X2      $0xdd, Z10, Z8, Z8
@@ -7887,16 +8643,17 @@ loop15:
 	VMOVUPS         Z8, 576(R11)
 	VSHUFI64X2      $0xdd, Z11, Z9, Z8
 	VMOVUPS         Z8, 832(R11)
+	MOVQ            rowStride+120(FP), R9
 	VBROADCASTI64X4 (R10), Z8
-	VINSERTI64X4    $0x01, (R10)(R13*1), Z8, Z8
+	VINSERTI64X4    $0x01, (R10)(R9*1), Z8, Z8
 	VBROADCASTI64X4 32(R10), Z9
-	VINSERTI64X4    $0x01, 32(R10)(R13*1), Z9, Z9
-	LEAQ            (R10)(R13*2), R10
+	VINSERTI64X4    $0x01, 32(R10)(R9*1), Z9, Z9
+	LEAQ            (R10)(R9*2), R10
 	VBROADCASTI64X4 (R10), Z10
-	VINSERTI64X4    $0x01, (R10)(R13*1), Z10, Z10
+	VINSERTI64X4    $0x01, (R10)(R9*1), Z10, Z10
 	VBROADCASTI64X4 32(R10), Z11
-	VINSERTI64X4    $0x01, 32(R10)(R13*1), Z11, Z11
-	LEAQ            (R10)(R13*2), R10
+	VINSERTI64X4    $0x01, 32(R10)(R9*1), Z11, Z11
+	LEAQ            (R10)(R9*2), R10
 	VSHUFI64X2      $0x88, Z10, Z8, Z12
 	VMOVUPS         Z12, 128(R11)
 	VSHUFI64X2      $0xdd, Z10, Z8, Z8
@@ -7905,16 +8662,17 @@ loop15:
 	VMOVUPS         Z8, 640(R11)
 	VSHUFI64X2      $0xdd, Z11, Z9, Z8
 	VMOVUPS         Z8, 896(R11)
+	MOVQ            rowStride+120(FP), R9
 	VBROADCASTI64X4 (R10), Z8
-	VINSERTI64X4    $0x01, (R10)(R13*1), Z8, Z8
+	VINSERTI64X4    $0x01, (R10)(R9*1), Z8, Z8
 	VBROADCASTI64X4 32(R10), Z9
-	VINSERTI64X4    $0x01, 32(R10)(R13*1), Z9, Z9
-	LEAQ            (R10)(R13*2), R10
+	VINSERTI64X4    $0x01, 32(R10)(R9*1), Z9, Z9
+	LEAQ            (R10)(R9*2), R10
 	VBROADCASTI64X4 (R10), Z10
-	VINSERTI64X4    $0x01, (R10)(R13*1), Z10, Z10
+	VINSERTI64X4    $0x01, (R10)(R9*1), Z10, Z10
 	VBROADCASTI64X4 32(R10), Z11
-	VINSERTI64X4    $0x01, 32(R10)(R13*1), Z11, Z11
-	LEAQ            (R10)(R13*2), R10
+	VINSERTI64X4    $0x01, 32(R10)(R9*1), Z11, Z11
+	LEAQ            (R10)(R9*2), R10
 	VSHUFI64X2      $0x88, Z10, Z8, Z12
 	VMOVUPS         Z12, 192(R11)
 	VSHUFI64X2      $0xdd, Z10, Z8, Z8
@@ -7923,10 +8681,56 @@ loop15:
 	VMOVUPS         Z8, 704(R11)
 	VSHUFI64X2      $0xdd, Z11, Z9, Z8
 	VMOVUPS         Z8, 960(R11)
-	ADDQ            $0x00000040, R9
-	LEAQ            1024(R11), R10
 
-skip16:
+skip24:
+skip23:
+	SUBQ $0x00000001, R8
+	JL   done25
+
+loop25:
+	CMPQ pieceStride+128(FP), $0x00000100
+	JE   skip26
+	ANDQ $-2049, R11
+	LEAQ (R11), R9
+	LEAQ (R11), R12
+	SHRQ $0x08, R9
+	ANDQ $0x03, R9
+	JNE  skip27
+	MOVQ rowStride+120(FP), R13
+	SHLQ $0x04, R13
+	SUBQ R13, R10
+	ADDQ $0x00000040, R10
+
+skip27:
+	LEAQ            (R8)(R9*1), R13
+	CMPQ            R13, $0x04
+	JL              skip28
+	ANDQ            $-1024, R12
+	XORQ            $0x00000400, R12
+	SHLQ            $0x06, R9
+	ADDQ            R9, R12
+	MOVQ            rowStride+120(FP), R9
+	VBROADCASTI64X4 (R10), Z8
+	VINSERTI64X4    $0x01, (R10)(R9*1), Z8, Z8
+	VBROADCASTI64X4 32(R10), Z9
+	VINSERTI64X4    $0x01, 32(R10)(R9*1), Z9, Z9
+	LEAQ            (R10)(R9*2), R10
+	VBROADCASTI64X4 (R10), Z10
+	VINSERTI64X4    $0x01, (R10)(R9*1), Z10, Z10
+	VBROADCASTI64X4 32(R10), Z11
+	VINSERTI64X4    $0x01, 32(R10)(R9*1), Z11, Z11
+	LEAQ            (R10)(R9*2), R10
+	VSHUFI64X2      $0x88, Z10, Z8, Z12
+	VMOVUPS         Z12, (R12)
+	VSHUFI64X2      $0xdd, Z10, Z8, Z8
+	VMOVUPS         Z8, 256(R12)
+	VSHUFI64X2      $0x88, Z11, Z9, Z8
+	VMOVUPS         Z8, 512(R12)
+	VSHUFI64X2      $0xdd, Z11, Z9, Z8
+	VMOVUPS         Z8, 768(R12)
+
+skip28:
+skip26:
 	VMOVUPS       (R11), Z8
 	VPERMT2D      64(R11), Z6, Z8
 	VMOVUPS       128(R11), Z9
@@ -7940,11 +8744,16 @@ skip16:
 	VSHUFI64X2    $0x44, Z11, Z9, Z12
 	VSHUFI64X2    $0xee, Z11, Z9, Z9
 	ADDQ          $0x00000100, R11
+	LEAQ          (DI), R9
+	LEAQ          (DI), R12
+	ANDQ          $-16384, R9
+	SHRQ          $0x02, R12
+	ANDQ          $0x00000fc0, R12
 	VBROADCASTSS  32(AX), Z11
 	VBROADCASTSS  32(DX), Z13
 	VBROADCASTSS  32(BX), Z14
 	VBROADCASTSS  32(SI), Z15
-	PREFETCHT1    (DI)
+	PREFETCHT1    (R9)(R12*1)
 	VANDPS        Z5, Z10, Z16
 	VPSHUFB       Z16, Z4, Z16
 	VPDPBUSD.BCST (AX), Z16, Z11
@@ -7958,7 +8767,7 @@ skip16:
 	VPDPBUSD.BCST 4(DX), Z10, Z13
 	VPDPBUSD.BCST 4(BX), Z10, Z14
 	VPDPBUSD.BCST 4(SI), Z10, Z15
-	PREFETCHT1    64(DI)
+	PREFETCHT1    4096(R9)(R12*1)
 	VANDPS        Z5, Z8, Z10
 	VPSHUFB       Z10, Z4, Z10
 	VPDPBUSD.BCST 8(AX), Z10, Z11
@@ -7972,7 +8781,7 @@ skip16:
 	VPDPBUSD.BCST 12(DX), Z8, Z13
 	VPDPBUSD.BCST 12(BX), Z8, Z14
 	VPDPBUSD.BCST 12(SI), Z8, Z15
-	PREFETCHT1    128(DI)
+	PREFETCHT1    8192(R9)(R12*1)
 	VANDPS        Z5, Z12, Z8
 	VPSHUFB       Z8, Z4, Z8
 	VPDPBUSD.BCST 16(AX), Z8, Z11
@@ -7986,7 +8795,7 @@ skip16:
 	VPDPBUSD.BCST 20(DX), Z8, Z13
 	VPDPBUSD.BCST 20(BX), Z8, Z14
 	VPDPBUSD.BCST 20(SI), Z8, Z15
-	PREFETCHT1    192(DI)
+	PREFETCHT1    12288(R9)(R12*1)
 	VANDPS        Z5, Z9, Z8
 	VPSHUFB       Z8, Z4, Z8
 	VPDPBUSD.BCST 24(AX), Z8, Z11
@@ -8022,11 +8831,11 @@ skip16:
 	ADDQ          $0x00000028, BX
 	ADDQ          $0x00000028, SI
 	ADDQ          $0x00000100, DI
-	SUBQ          $0x00000001, R12
-	JGE           loop15
+	SUBQ          $0x00000001, R8
+	JGE           loop25
 
-done15:
-	ADDQ    $0x00000001, R12
+done25:
+	ADDQ    $0x00000001, R8
 	MOVQ    sums_base+0(FP), AX
 	VMOVUPS Z0, (AX)
 	LEAQ    (AX), AX
@@ -8038,55 +8847,46 @@ done15:
 	LEAQ    (AX)(CX*4), AX
 	VMOVUPS Z3, (AX)
 
-skip13:
+skip22:
 	VZEROUPPER
 	RET
 
 // func floatDirectMXAVX512(sums []float32, sumStride int, x []byte, xStride int, rows int, scales []float32, codes []byte, rowStride int, pieceStride int, pieces int, ahead uintptr)
 // Requires: AVX, AVX512F, MMX+
-TEXT ·floatDirectMXAVX512(SB), $4352-152
-	CMPQ    rows+64(FP), $0x00000001
-	JNE     skip1
-	MOVQ    x_base+32(FP), AX
-	MOVQ    xStride+56(FP), CX
-	LEAQ    (AX), AX
-	MOVQ    scales_base+72(FP), CX
-	MOVQ    sums_base+0(FP), DX
-	VMOVUPS (DX), Z0
-	VMOVUPS constant55<>+0(SB), Z1
-	MOVQ    ahead+144(FP), DX
-	VMOVUPS constant41<>+0(SB), Z2
-	VMOVUPS constant42<>+0(SB), Z3
-	LEAQ    63(SP), BX
-	ANDQ    $-64, BX
-	MOVQ    codes_base+96(FP), SI
-	LEAQ    (SI), R8
-	MOVQ    R8, DI
-	CMPQ    pieceStride+128(FP), $0x00000100
-	JNE     skip2
-	XORQ    DI, DI
-
-skip2:
-	MOVQ pieces+136(FP), R9
-	SUBQ $0x00000001, R9
-	JL   done3
-
-loop3:
-	CMPQ            R8, DI
-	JNE             skip4
-	LEAQ            (BX), R8
-	LEAQ            (SI), DI
-	MOVQ            rowStride+120(FP), R10
+TEXT ·floatDirectMXAVX512(SB), $24576-152
+	CMPQ            rows+64(FP), $0x00000001
+	JNE             skip1
+	MOVQ            x_base+32(FP), AX
+	MOVQ            xStride+56(FP), CX
+	LEAQ            (AX), AX
+	MOVQ            scales_base+72(FP), CX
+	MOVQ            sums_base+0(FP), DX
+	VMOVUPS         (DX), Z0
+	VMOVUPS         constant43<>+0(SB), Z1
+	MOVQ            ahead+144(FP), DX
+	VMOVUPS         constant38<>+0(SB), Z2
+	VMOVUPS         constant39<>+0(SB), Z3
+	MOVQ            pieces+136(FP), BX
+	LEAQ            4095(SP), SI
+	ANDQ            $-4096, SI
+	MOVQ            codes_base+96(FP), DI
+	LEAQ            (DI), R8
+	CMPQ            pieceStride+128(FP), $0x00000100
+	JE              skip2
+	TESTQ           BX, BX
+	JE              skip3
+	MOVQ            SI, R8
+	MOVQ            rowStride+120(FP), SI
 	VBROADCASTI64X4 (DI), Z4
-	VINSERTI64X4    $0x01, (DI)(R10*1), Z4, Z4
+	VINSERTI64X4    $0x01, (DI)(SI*1), Z4, Z4
 	VBROADCASTI64X4 32(DI), Z5
-	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z5, Z5
-	LEAQ            (DI)(R10*2), DI
+	VINSERTI64X4    $0x01, 32(DI)(SI*1), Z5, Z5
+	LEAQ            (DI)(SI*2), DI
 	VBROADCASTI64X4 (DI), Z6
-	VINSERTI64X4    $0x01, (DI)(R10*1), Z6, Z6
+	VINSERTI64X4    $0x01, (DI)(SI*1), Z6, Z6
 	VBROADCASTI64X4 32(DI), Z7
-	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z7, Z7
-	LEAQ            (DI)(R10*2), DI
+	VINSERTI64X4    $0x01, 32(DI)(SI*1), Z7, Z7
+	LEAQ            (DI)(SI*2), DI
 	VSHUFI64X2      $0x88, Z6, Z4, Z8
 	VMOVUPS         Z8, (R8)
 	VSHUFI64X2      $0xdd, Z6, Z4, Z4
@@ -8095,16 +8895,17 @@ loop3:
 	VMOVUPS         Z4, 512(R8)
 	VSHUFI64X2      $0xdd, Z7, Z5, Z4
 	VMOVUPS         Z4, 768(R8)
+	MOVQ            rowStride+120(FP), SI
 	VBROADCASTI64X4 (DI), Z4
-	VINSERTI64X4    $0x01, (DI)(R10*1), Z4, Z4
+	VINSERTI64X4    $0x01, (DI)(SI*1), Z4, Z4
 	VBROADCASTI64X4 32(DI), Z5
-	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z5, Z5
-	LEAQ            (DI)(R10*2), DI
+	VINSERTI64X4    $0x01, 32(DI)(SI*1), Z5, Z5
+	LEAQ            (DI)(SI*2), DI
 	VBROADCASTI64X4 (DI), Z6
-	VINSERTI64X4    $0x01, (DI)(R10*1), Z6, Z6
+	VINSERTI64X4    $0x01, (DI)(SI*1), Z6, Z6
 	VBROADCASTI64X4 32(DI), Z7
-	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z7, Z7
-	LEAQ            (DI)(R10*2), DI
+	VINSERTI64X4    $0x01, 32(DI)(SI*1), Z7, Z7
+	LEAQ            (DI)(SI*2), DI
 	VSHUFI64X2      $0x88, Z6, Z4, Z8
 	VMOVUPS         Z8, 64(R8)
 	VSHUFI64X2      $0xdd, Z6, Z4, Z4
@@ -8113,16 +8914,17 @@ loop3:
 	VMOVUPS         Z4, 576(R8)
 	VSHUFI64X2      $0xdd, Z7, Z5, Z4
 	VMOVUPS         Z4, 832(R8)
+	MOVQ            rowStride+120(FP), SI
 	VBROADCASTI64X4 (DI), Z4
-	VINSERTI64X4    $0x01, (DI)(R10*1), Z4, Z4
+	VINSERTI64X4    $0x01, (DI)(SI*1), Z4, Z4
 	VBROADCASTI64X4 32(DI), Z5
-	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z5, Z5
-	LEAQ            (DI)(R10*2), DI
+	VINSERTI64X4    $0x01, 32(DI)(SI*1), Z5, Z5
+	LEAQ            (DI)(SI*2), DI
 	VBROADCASTI64X4 (DI), Z6
-	VINSERTI64X4    $0x01, (DI)(R10*1), Z6, Z6
+	VINSERTI64X4    $0x01, (DI)(SI*1), Z6, Z6
 	VBROADCASTI64X4 32(DI), Z7
-	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z7, Z7
-	LEAQ            (DI)(R10*2), DI
+	VINSERTI64X4    $0x01, 32(DI)(SI*1), Z7, Z7
+	LEAQ            (DI)(SI*2), DI
 	VSHUFI64X2      $0x88, Z6, Z4, Z8
 	VMOVUPS         Z8, 128(R8)
 	VSHUFI64X2      $0xdd, Z6, Z4, Z4
@@ -8131,16 +8933,17 @@ loop3:
 	VMOVUPS         Z4, 640(R8)
 	VSHUFI64X2      $0xdd, Z7, Z5, Z4
 	VMOVUPS         Z4, 896(R8)
+	MOVQ            rowStride+120(FP), SI
 	VBROADCASTI64X4 (DI), Z4
-	VINSERTI64X4    $0x01, (DI)(R10*1), Z4, Z4
+	VINSERTI64X4    $0x01, (DI)(SI*1), Z4, Z4
 	VBROADCASTI64X4 32(DI), Z5
-	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z5, Z5
-	LEAQ            (DI)(R10*2), DI
+	VINSERTI64X4    $0x01, 32(DI)(SI*1), Z5, Z5
+	LEAQ            (DI)(SI*2), DI
 	VBROADCASTI64X4 (DI), Z6
-	VINSERTI64X4    $0x01, (DI)(R10*1), Z6, Z6
+	VINSERTI64X4    $0x01, (DI)(SI*1), Z6, Z6
 	VBROADCASTI64X4 32(DI), Z7
-	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z7, Z7
-	LEAQ            (DI)(R10*2), DI
+	VINSERTI64X4    $0x01, 32(DI)(SI*1), Z7, Z7
+	LEAQ            (DI)(SI*2), DI
 	VSHUFI64X2      $0x88, Z6, Z4, Z8
 	VMOVUPS         Z8, 192(R8)
 	VSHUFI64X2      $0xdd, Z6, Z4, Z4
@@ -8149,10 +8952,56 @@ loop3:
 	VMOVUPS         Z4, 704(R8)
 	VSHUFI64X2      $0xdd, Z7, Z5, Z4
 	VMOVUPS         Z4, 960(R8)
-	ADDQ            $0x00000040, SI
-	LEAQ            1024(R8), DI
 
-skip4:
+skip3:
+skip2:
+	SUBQ $0x00000001, BX
+	JL   done4
+
+loop4:
+	CMPQ pieceStride+128(FP), $0x00000100
+	JE   skip5
+	ANDQ $-2049, R8
+	LEAQ (R8), SI
+	LEAQ (R8), R9
+	SHRQ $0x08, SI
+	ANDQ $0x03, SI
+	JNE  skip6
+	MOVQ rowStride+120(FP), R10
+	SHLQ $0x04, R10
+	SUBQ R10, DI
+	ADDQ $0x00000040, DI
+
+skip6:
+	LEAQ            (BX)(SI*1), R10
+	CMPQ            R10, $0x04
+	JL              skip7
+	ANDQ            $-1024, R9
+	XORQ            $0x00000400, R9
+	SHLQ            $0x06, SI
+	ADDQ            SI, R9
+	MOVQ            rowStride+120(FP), SI
+	VBROADCASTI64X4 (DI), Z4
+	VINSERTI64X4    $0x01, (DI)(SI*1), Z4, Z4
+	VBROADCASTI64X4 32(DI), Z5
+	VINSERTI64X4    $0x01, 32(DI)(SI*1), Z5, Z5
+	LEAQ            (DI)(SI*2), DI
+	VBROADCASTI64X4 (DI), Z6
+	VINSERTI64X4    $0x01, (DI)(SI*1), Z6, Z6
+	VBROADCASTI64X4 32(DI), Z7
+	VINSERTI64X4    $0x01, 32(DI)(SI*1), Z7, Z7
+	LEAQ            (DI)(SI*2), DI
+	VSHUFI64X2      $0x88, Z6, Z4, Z8
+	VMOVUPS         Z8, (R9)
+	VSHUFI64X2      $0xdd, Z6, Z4, Z4
+	VMOVUPS         Z4, 256(R9)
+	VSHUFI64X2      $0x88, Z7, Z5, Z4
+	VMOVUPS         Z4, 512(R9)
+	VSHUFI64X2      $0xdd, Z7, Z5, Z4
+	VMOVUPS         Z4, 768(R9)
+
+skip7:
+skip5:
 	VMOVUPS          (R8), Z4
 	VPERMT2D         64(R8), Z2, Z4
 	VMOVUPS          128(R8), Z5
@@ -8166,7 +9015,12 @@ skip4:
 	VSHUFI64X2       $0x44, Z7, Z5, Z8
 	VSHUFI64X2       $0xee, Z7, Z5, Z5
 	ADDQ             $0x00000100, R8
-	PREFETCHT1       (DX)
+	LEAQ             (DX), SI
+	LEAQ             (DX), R9
+	ANDQ             $-16384, SI
+	SHRQ             $0x02, R9
+	ANDQ             $0x00000fc0, R9
+	PREFETCHT1       (SI)(R9*1)
 	VPERMPS          Z1, Z6, Z7
 	VBROADCASTSS     (AX), Z9
 	VMULPS           Z9, Z7, Z7
@@ -8191,7 +9045,7 @@ skip4:
 	VPSRLD           $0x1c, Z6, Z6
 	VPERMPS          Z1, Z6, Z6
 	VFMADD231PS.BCST 28(AX), Z6, Z7
-	PREFETCHT1       64(DX)
+	PREFETCHT1       4096(SI)(R9*1)
 	VPERMPS          Z1, Z4, Z6
 	VFMADD231PS.BCST 32(AX), Z6, Z7
 	VPSRLD           $0x04, Z4, Z6
@@ -8217,7 +9071,7 @@ skip4:
 	VFMADD231PS.BCST 60(AX), Z4, Z7
 	VMOVUPS          (CX), Z4
 	VFMADD231PS      Z7, Z4, Z0
-	PREFETCHT1       128(DX)
+	PREFETCHT1       8192(SI)(R9*1)
 	VPERMPS          Z1, Z8, Z4
 	VBROADCASTSS     64(AX), Z6
 	VMULPS           Z6, Z4, Z4
@@ -8242,7 +9096,7 @@ skip4:
 	VPSRLD           $0x1c, Z8, Z6
 	VPERMPS          Z1, Z6, Z6
 	VFMADD231PS.BCST 92(AX), Z6, Z4
-	PREFETCHT1       192(DX)
+	PREFETCHT1       12288(SI)(R9*1)
 	VPERMPS          Z1, Z5, Z6
 	VFMADD231PS.BCST 96(AX), Z6, Z4
 	VPSRLD           $0x04, Z5, Z6
@@ -8271,63 +9125,54 @@ skip4:
 	ADDQ             $0x00000080, CX
 	ADDQ             $0x00000080, AX
 	ADDQ             $0x00000100, DX
-	SUBQ             $0x00000001, R9
-	JGE              loop3
+	SUBQ             $0x00000001, BX
+	JGE              loop4
 
-done3:
-	ADDQ    $0x00000001, R9
+done4:
+	ADDQ    $0x00000001, BX
 	MOVQ    sums_base+0(FP), AX
 	VMOVUPS Z0, (AX)
 
 skip1:
-	CMPQ    rows+64(FP), $0x00000002
-	JNE     skip5
-	MOVQ    x_base+32(FP), AX
-	MOVQ    xStride+56(FP), CX
-	LEAQ    (AX), AX
-	LEAQ    (AX), DX
-	ADDQ    CX, DX
-	MOVQ    scales_base+72(FP), CX
-	MOVQ    sums_base+0(FP), BX
-	VMOVUPS (BX), Z0
-	LEAQ    (BX), BX
-	MOVQ    sumStride+24(FP), SI
-	LEAQ    (BX)(SI*4), BX
-	VMOVUPS (BX), Z1
-	VMOVUPS constant55<>+0(SB), Z2
-	MOVQ    ahead+144(FP), BX
-	VMOVUPS constant41<>+0(SB), Z3
-	VMOVUPS constant42<>+0(SB), Z4
-	LEAQ    1151(SP), SI
-	ANDQ    $-64, SI
-	MOVQ    codes_base+96(FP), DI
-	LEAQ    (DI), R9
-	MOVQ    R9, R8
-	CMPQ    pieceStride+128(FP), $0x00000100
-	JNE     skip6
-	XORQ    R8, R8
-
-skip6:
-	MOVQ pieces+136(FP), R10
-	SUBQ $0x00000001, R10
-	JL   done7
-
-loop7:
-	CMPQ            R9, R8
+	CMPQ            rows+64(FP), $0x00000002
 	JNE             skip8
-	LEAQ            (SI), R9
-	LEAQ            (DI), R8
-	MOVQ            rowStride+120(FP), R11
+	MOVQ            x_base+32(FP), AX
+	MOVQ            xStride+56(FP), CX
+	LEAQ            (AX), AX
+	LEAQ            (AX), DX
+	ADDQ            CX, DX
+	MOVQ            scales_base+72(FP), CX
+	MOVQ            sums_base+0(FP), BX
+	VMOVUPS         (BX), Z0
+	LEAQ            (BX), BX
+	MOVQ            sumStride+24(FP), SI
+	LEAQ            (BX)(SI*4), BX
+	VMOVUPS         (BX), Z1
+	VMOVUPS         constant43<>+0(SB), Z2
+	MOVQ            ahead+144(FP), BX
+	VMOVUPS         constant38<>+0(SB), Z3
+	VMOVUPS         constant39<>+0(SB), Z4
+	MOVQ            pieces+136(FP), SI
+	LEAQ            10239(SP), DI
+	ANDQ            $-4096, DI
+	MOVQ            codes_base+96(FP), R8
+	LEAQ            (R8), R9
+	CMPQ            pieceStride+128(FP), $0x00000100
+	JE              skip9
+	TESTQ           SI, SI
+	JE              skip10
+	MOVQ            DI, R9
+	MOVQ            rowStride+120(FP), DI
 	VBROADCASTI64X4 (R8), Z5
-	VINSERTI64X4    $0x01, (R8)(R11*1), Z5, Z5
+	VINSERTI64X4    $0x01, (R8)(DI*1), Z5, Z5
 	VBROADCASTI64X4 32(R8), Z6
-	VINSERTI64X4    $0x01, 32(R8)(R11*1), Z6, Z6
-	LEAQ            (R8)(R11*2), R8
+	VINSERTI64X4    $0x01, 32(R8)(DI*1), Z6, Z6
+	LEAQ            (R8)(DI*2), R8
 	VBROADCASTI64X4 (R8), Z7
-	VINSERTI64X4    $0x01, (R8)(R11*1), Z7, Z7
+	VINSERTI64X4    $0x01, (R8)(DI*1), Z7, Z7
 	VBROADCASTI64X4 32(R8), Z8
-	VINSERTI64X4    $0x01, 32(R8)(R11*1), Z8, Z8
-	LEAQ            (R8)(R11*2), R8
+	VINSERTI64X4    $0x01, 32(R8)(DI*1), Z8, Z8
+	LEAQ            (R8)(DI*2), R8
 	VSHUFI64X2      $0x88, Z7, Z5, Z9
 	VMOVUPS         Z9, (R9)
 	VSHUFI64X2      $0xdd, Z7, Z5, Z5
@@ -8336,16 +9181,17 @@ loop7:
 	VMOVUPS         Z5, 512(R9)
 	VSHUFI64X2      $0xdd, Z8, Z6, Z5
 	VMOVUPS         Z5, 768(R9)
+	MOVQ            rowStride+120(FP), DI
 	VBROADCASTI64X4 (R8), Z5
-	VINSERTI64X4    $0x01, (R8)(R11*1), Z5, Z5
+	VINSERTI64X4    $0x01, (R8)(DI*1), Z5, Z5
 	VBROADCASTI64X4 32(R8), Z6
-	VINSERTI64X4    $0x01, 32(R8)(R11*1), Z6, Z6
-	LEAQ            (R8)(R11*2), R8
+	VINSERTI64X4    $0x01, 32(R8)(DI*1), Z6, Z6
+	LEAQ            (R8)(DI*2), R8
 	VBROADCASTI64X4 (R8), Z7
-	VINSERTI64X4    $0x01, (R8)(R11*1), Z7, Z7
+	VINSERTI64X4    $0x01, (R8)(DI*1), Z7, Z7
 	VBROADCASTI64X4 32(R8), Z8
-	VINSERTI64X4    $0x01, 32(R8)(R11*1), Z8, Z8
-	LEAQ            (R8)(R11*2), R8
+	VINSERTI64X4    $0x01, 32(R8)(DI*1), Z8, Z8
+	LEAQ            (R8)(DI*2), R8
 	VSHUFI64X2      $0x88, Z7, Z5, Z9
 	VMOVUPS         Z9, 64(R9)
 	VSHUFI64X2      $0xdd, Z7, Z5, Z5
@@ -8354,16 +9200,17 @@ loop7:
 	VMOVUPS         Z5, 576(R9)
 	VSHUFI64X2      $0xdd, Z8, Z6, Z5
 	VMOVUPS         Z5, 832(R9)
+	MOVQ            rowStride+120(FP), DI
 	VBROADCASTI64X4 (R8), Z5
-	VINSERTI64X4    $0x01, (R8)(R11*1), Z5, Z5
+	VINSERTI64X4    $0x01, (R8)(DI*1), Z5, Z5
 	VBROADCASTI64X4 32(R8), Z6
-	VINSERTI64X4    $0x01, 32(R8)(R11*1), Z6, Z6
-	LEAQ            (R8)(R11*2), R8
+	VINSERTI64X4    $0x01, 32(R8)(DI*1), Z6, Z6
+	LEAQ            (R8)(DI*2), R8
 	VBROADCASTI64X4 (R8), Z7
-	VINSERTI64X4    $0x01, (R8)(R11*1), Z7, Z7
+	VINSERTI64X4    $0x01, (R8)(DI*1), Z7, Z7
 	VBROADCASTI64X4 32(R8), Z8
-	VINSERTI64X4    $0x01, 32(R8)(R11*1), Z8, Z8
-	LEAQ            (R8)(R11*2), R8
+	VINSERTI64X4    $0x01, 32(R8)(DI*1), Z8, Z8
+	LEAQ            (R8)(DI*2), R8
 	VSHUFI64X2      $0x88, Z7, Z5, Z9
 	VMOVUPS         Z9, 128(R9)
 	VSHUFI64X2      $0xdd, Z7, Z5, Z5
@@ -8372,16 +9219,17 @@ loop7:
 	VMOVUPS         Z5, 640(R9)
 	VSHUFI64X2      $0xdd, Z8, Z6, Z5
 	VMOVUPS         Z5, 896(R9)
+	MOVQ            rowStride+120(FP), DI
 	VBROADCASTI64X4 (R8), Z5
-	VINSERTI64X4    $0x01, (R8)(R11*1), Z5, Z5
+	VINSERTI64X4    $0x01, (R8)(DI*1), Z5, Z5
 	VBROADCASTI64X4 32(R8), Z6
-	VINSERTI64X4    $0x01, 32(R8)(R11*1), Z6, Z6
-	LEAQ            (R8)(R11*2), R8
+	VINSERTI64X4    $0x01, 32(R8)(DI*1), Z6, Z6
+	LEAQ            (R8)(DI*2), R8
 	VBROADCASTI64X4 (R8), Z7
-	VINSERTI64X4    $0x01, (R8)(R11*1), Z7, Z7
+	VINSERTI64X4    $0x01, (R8)(DI*1), Z7, Z7
 	VBROADCASTI64X4 32(R8), Z8
-	VINSERTI64X4    $0x01, 32(R8)(R11*1), Z8, Z8
-	LEAQ            (R8)(R11*2), R8
+	VINSERTI64X4    $0x01, 32(R8)(DI*1), Z8, Z8
+	LEAQ            (R8)(DI*2), R8
 	VSHUFI64X2      $0x88, Z7, Z5, Z9
 	VMOVUPS         Z9, 192(R9)
 	VSHUFI64X2      $0xdd, Z7, Z5, Z5
@@ -8390,10 +9238,56 @@ loop7:
 	VMOVUPS         Z5, 704(R9)
 	VSHUFI64X2      $0xdd, Z8, Z6, Z5
 	VMOVUPS         Z5, 960(R9)
-	ADDQ            $0x00000040, DI
-	LEAQ            1024(R9), R8
 
-skip8:
+skip10:
+skip9:
+	SUBQ $0x00000001, SI
+	JL   done11
+
+loop11:
+	CMPQ pieceStride+128(FP), $0x00000100
+	JE   skip12
+	ANDQ $-2049, R9
+	LEAQ (R9), DI
+	LEAQ (R9), R10
+	SHRQ $0x08, DI
+	ANDQ $0x03, DI
+	JNE  skip13
+	MOVQ rowStride+120(FP), R11
+	SHLQ $0x04, R11
+	SUBQ R11, R8
+	ADDQ $0x00000040, R8
+
+skip13:
+	LEAQ            (SI)(DI*1), R11
+	CMPQ            R11, $0x04
+	JL              skip14
+	ANDQ            $-1024, R10
+	XORQ            $0x00000400, R10
+	SHLQ            $0x06, DI
+	ADDQ            DI, R10
+	MOVQ            rowStride+120(FP), DI
+	VBROADCASTI64X4 (R8), Z5
+	VINSERTI64X4    $0x01, (R8)(DI*1), Z5, Z5
+	VBROADCASTI64X4 32(R8), Z6
+	VINSERTI64X4    $0x01, 32(R8)(DI*1), Z6, Z6
+	LEAQ            (R8)(DI*2), R8
+	VBROADCASTI64X4 (R8), Z7
+	VINSERTI64X4    $0x01, (R8)(DI*1), Z7, Z7
+	VBROADCASTI64X4 32(R8), Z8
+	VINSERTI64X4    $0x01, 32(R8)(DI*1), Z8, Z8
+	LEAQ            (R8)(DI*2), R8
+	VSHUFI64X2      $0x88, Z7, Z5, Z9
+	VMOVUPS         Z9, (R10)
+	VSHUFI64X2      $0xdd, Z7, Z5, Z5
+	VMOVUPS         Z5, 256(R10)
+	VSHUFI64X2      $0x88, Z8, Z6, Z5
+	VMOVUPS         Z5, 512(R10)
+	VSHUFI64X2      $0xdd, Z8, Z6, Z5
+	VMOVUPS         Z5, 768(R10)
+
+skip14:
+skip12:
 	VMOVUPS          (R9), Z5
 	VPERMT2D         64(R9), Z3, Z5
 	VMOVUPS          128(R9), Z6
@@ -8407,7 +9301,12 @@ skip8:
 	VSHUFI64X2       $0x44, Z8, Z6, Z9
 	VSHUFI64X2       $0xee, Z8, Z6, Z6
 	ADDQ             $0x00000100, R9
-	PREFETCHT1       (BX)
+	LEAQ             (BX), DI
+	LEAQ             (BX), R10
+	ANDQ             $-16384, DI
+	SHRQ             $0x02, R10
+	ANDQ             $0x00000fc0, R10
+	PREFETCHT1       (DI)(R10*1)
 	VPERMPS          Z2, Z7, Z8
 	VBROADCASTSS     (AX), Z10
 	VMULPS           Z10, Z8, Z10
@@ -8441,7 +9340,7 @@ skip8:
 	VPERMPS          Z2, Z7, Z7
 	VFMADD231PS.BCST 28(AX), Z7, Z10
 	VFMADD231PS.BCST 28(DX), Z7, Z8
-	PREFETCHT1       64(BX)
+	PREFETCHT1       4096(DI)(R10*1)
 	VPERMPS          Z2, Z5, Z7
 	VFMADD231PS.BCST 32(AX), Z7, Z10
 	VFMADD231PS.BCST 32(DX), Z7, Z8
@@ -8476,7 +9375,7 @@ skip8:
 	VMOVUPS          (CX), Z5
 	VFMADD231PS      Z10, Z5, Z0
 	VFMADD231PS      Z8, Z5, Z1
-	PREFETCHT1       128(BX)
+	PREFETCHT1       8192(DI)(R10*1)
 	VPERMPS          Z2, Z9, Z5
 	VBROADCASTSS     64(AX), Z7
 	VMULPS           Z7, Z5, Z7
@@ -8510,7 +9409,7 @@ skip8:
 	VPERMPS          Z2, Z8, Z8
 	VFMADD231PS.BCST 92(AX), Z8, Z7
 	VFMADD231PS.BCST 92(DX), Z8, Z5
-	PREFETCHT1       192(BX)
+	PREFETCHT1       12288(DI)(R10*1)
 	VPERMPS          Z2, Z6, Z8
 	VFMADD231PS.BCST 96(AX), Z8, Z7
 	VFMADD231PS.BCST 96(DX), Z8, Z5
@@ -8549,11 +9448,11 @@ skip8:
 	ADDQ             $0x00000080, AX
 	ADDQ             $0x00000080, DX
 	ADDQ             $0x00000100, BX
-	SUBQ             $0x00000001, R10
-	JGE              loop7
+	SUBQ             $0x00000001, SI
+	JGE              loop11
 
-done7:
-	ADDQ    $0x00000001, R10
+done11:
+	ADDQ    $0x00000001, SI
 	MOVQ    sums_base+0(FP), AX
 	VMOVUPS Z0, (AX)
 	LEAQ    (AX), AX
@@ -8561,59 +9460,50 @@ done7:
 	LEAQ    (AX)(CX*4), AX
 	VMOVUPS Z1, (AX)
 
-skip5:
-	CMPQ    rows+64(FP), $0x00000003
-	JNE     skip9
-	MOVQ    x_base+32(FP), AX
-	MOVQ    xStride+56(FP), CX
-	LEAQ    (AX), AX
-	LEAQ    (AX), DX
-	ADDQ    CX, DX
-	LEAQ    (DX), BX
-	ADDQ    CX, BX
-	MOVQ    scales_base+72(FP), CX
-	MOVQ    sums_base+0(FP), SI
-	VMOVUPS (SI), Z0
-	LEAQ    (SI), SI
-	MOVQ    sumStride+24(FP), DI
-	LEAQ    (SI)(DI*4), SI
-	VMOVUPS (SI), Z1
-	LEAQ    (SI)(DI*4), SI
-	VMOVUPS (SI), Z2
-	VMOVUPS constant55<>+0(SB), Z3
-	MOVQ    ahead+144(FP), SI
-	VMOVUPS constant41<>+0(SB), Z4
-	VMOVUPS constant42<>+0(SB), Z5
-	LEAQ    2239(SP), DI
-	ANDQ    $-64, DI
-	MOVQ    codes_base+96(FP), R8
-	LEAQ    (R8), R10
-	MOVQ    R10, R9
-	CMPQ    pieceStride+128(FP), $0x00000100
-	JNE     skip10
-	XORQ    R9, R9
-
-skip10:
-	MOVQ pieces+136(FP), R11
-	SUBQ $0x00000001, R11
-	JL   done11
-
-loop11:
-	CMPQ            R10, R9
-	JNE             skip12
-	LEAQ            (DI), R10
-	LEAQ            (R8), R9
-	MOVQ            rowStride+120(FP), R12
+skip8:
+	CMPQ            rows+64(FP), $0x00000003
+	JNE             skip15
+	MOVQ            x_base+32(FP), AX
+	MOVQ            xStride+56(FP), CX
+	LEAQ            (AX), AX
+	LEAQ            (AX), DX
+	ADDQ            CX, DX
+	LEAQ            (DX), BX
+	ADDQ            CX, BX
+	MOVQ            scales_base+72(FP), CX
+	MOVQ            sums_base+0(FP), SI
+	VMOVUPS         (SI), Z0
+	LEAQ            (SI), SI
+	MOVQ            sumStride+24(FP), DI
+	LEAQ            (SI)(DI*4), SI
+	VMOVUPS         (SI), Z1
+	LEAQ            (SI)(DI*4), SI
+	VMOVUPS         (SI), Z2
+	VMOVUPS         constant43<>+0(SB), Z3
+	MOVQ            ahead+144(FP), SI
+	VMOVUPS         constant38<>+0(SB), Z4
+	VMOVUPS         constant39<>+0(SB), Z5
+	MOVQ            pieces+136(FP), DI
+	LEAQ            16383(SP), R8
+	ANDQ            $-4096, R8
+	MOVQ            codes_base+96(FP), R9
+	LEAQ            (R9), R10
+	CMPQ            pieceStride+128(FP), $0x00000100
+	JE              skip16
+	TESTQ           DI, DI
+	JE              skip17
+	MOVQ            R8, R10
+	MOVQ            rowStride+120(FP), R8
 	VBROADCASTI64X4 (R9), Z6
-	VINSERTI64X4    $0x01, (R9)(R12*1), Z6, Z6
+	VINSERTI64X4    $0x01, (R9)(R8*1), Z6, Z6
 	VBROADCASTI64X4 32(R9), Z7
-	VINSERTI64X4    $0x01, 32(R9)(R12*1), Z7, Z7
-	LEAQ            (R9)(R12*2), R9
+	VINSERTI64X4    $0x01, 32(R9)(R8*1), Z7, Z7
+	LEAQ            (R9)(R8*2), R9
 	VBROADCASTI64X4 (R9), Z8
-	VINSERTI64X4    $0x01, (R9)(R12*1), Z8, Z8
+	VINSERTI64X4    $0x01, (R9)(R8*1), Z8, Z8
 	VBROADCASTI64X4 32(R9), Z9
-	VINSERTI64X4    $0x01, 32(R9)(R12*1), Z9, Z9
-	LEAQ            (R9)(R12*2), R9
+	VINSERTI64X4    $0x01, 32(R9)(R8*1), Z9, Z9
+	LEAQ            (R9)(R8*2), R9
 	VSHUFI64X2      $0x88, Z8, Z6, Z10
 	VMOVUPS         Z10, (R10)
 	VSHUFI64X2      $0xdd, Z8, Z6, Z6
@@ -8622,16 +9512,17 @@ loop11:
 	VMOVUPS         Z6, 512(R10)
 	VSHUFI64X2      $0xdd, Z9, Z7, Z6
 	VMOVUPS         Z6, 768(R10)
+	MOVQ            rowStride+120(FP), R8
 	VBROADCASTI64X4 (R9), Z6
-	VINSERTI64X4    $0x01, (R9)(R12*1), Z6, Z6
+	VINSERTI64X4    $0x01, (R9)(R8*1), Z6, Z6
 	VBROADCASTI64X4 32(R9), Z7
-	VINSERTI64X4    $0x01, 32(R9)(R12*1), Z7, Z7
-	LEAQ            (R9)(R12*2), R9
+	VINSERTI64X4    $0x01, 32(R9)(R8*1), Z7, Z7
+	LEAQ            (R9)(R8*2), R9
 	VBROADCASTI64X4 (R9), Z8
-	VINSERTI64X4    $0x01, (R9)(R12*1), Z8, Z8
+	VINSERTI64X4    $0x01, (R9)(R8*1), Z8, Z8
 	VBROADCASTI64X4 32(R9), Z9
-	VINSERTI64X4    $0x01, 32(R9)(R12*1), Z9, Z9
-	LEAQ            (R9)(R12*2), R9
+	VINSERTI64X4    $0x01, 32(R9)(R8*1), Z9, Z9
+	LEAQ            (R9)(R8*2), R9
 	VSHUFI64X2      $0x88, Z8, Z6, Z10
 	VMOVUPS         Z10, 64(R10)
 	VSHUFI64X2      $0xdd, Z8, Z6, Z6
@@ -8640,16 +9531,17 @@ loop11:
 	VMOVUPS         Z6, 576(R10)
 	VSHUFI64X2      $0xdd, Z9, Z7, Z6
 	VMOVUPS         Z6, 832(R10)
+	MOVQ            rowStride+120(FP), R8
 	VBROADCASTI64X4 (R9), Z6
-	VINSERTI64X4    $0x01, (R9)(R12*1), Z6, Z6
+	VINSERTI64X4    $0x01, (R9)(R8*1), Z6, Z6
 	VBROADCASTI64X4 32(R9), Z7
-	VINSERTI64X4    $0x01, 32(R9)(R12*1), Z7, Z7
-	LEAQ            (R9)(R12*2), R9
+	VINSERTI64X4    $0x01, 32(R9)(R8*1), Z7, Z7
+	LEAQ            (R9)(R8*2), R9
 	VBROADCASTI64X4 (R9), Z8
-	VINSERTI64X4    $0x01, (R9)(R12*1), Z8, Z8
+	VINSERTI64X4    $0x01, (R9)(R8*1), Z8, Z8
 	VBROADCASTI64X4 32(R9), Z9
-	VINSERTI64X4    $0x01, 32(R9)(R12*1), Z9, Z9
-	LEAQ            (R9)(R12*2), R9
+	VINSERTI64X4    $0x01, 32(R9)(R8*1), Z9, Z9
+	LEAQ            (R9)(R8*2), R9
 	VSHUFI64X2      $0x88, Z8, Z6, Z10
 	VMOVUPS         Z10, 128(R10)
 	VSHUFI64X2      $0xdd, Z8, Z6, Z6
@@ -8658,16 +9550,17 @@ loop11:
 	VMOVUPS         Z6, 640(R10)
 	VSHUFI64X2      $0xdd, Z9, Z7, Z6
 	VMOVUPS         Z6, 896(R10)
+	MOVQ            rowStride+120(FP), R8
 	VBROADCASTI64X4 (R9), Z6
-	VINSERTI64X4    $0x01, (R9)(R12*1), Z6, Z6
+	VINSERTI64X4    $0x01, (R9)(R8*1), Z6, Z6
 	VBROADCASTI64X4 32(R9), Z7
-	VINSERTI64X4    $0x01, 32(R9)(R12*1), Z7, Z7
-	LEAQ            (R9)(R12*2), R9
+	VINSERTI64X4    $0x01, 32(R9)(R8*1), Z7, Z7
+	LEAQ            (R9)(R8*2), R9
 	VBROADCASTI64X4 (R9), Z8
-	VINSERTI64X4    $0x01, (R9)(R12*1), Z8, Z8
+	VINSERTI64X4    $0x01, (R9)(R8*1), Z8, Z8
 	VBROADCASTI64X4 32(R9), Z9
-	VINSERTI64X4    $0x01, 32(R9)(R12*1), Z9, Z9
-	LEAQ            (R9)(R12*2), R9
+	VINSERTI64X4    $0x01, 32(R9)(R8*1), Z9, Z9
+	LEAQ            (R9)(R8*2), R9
 	VSHUFI64X2      $0x88, Z8, Z6, Z10
 	VMOVUPS         Z10, 192(R10)
 	VSHUFI64X2      $0xdd, Z8, Z6, Z6
@@ -8676,10 +9569,56 @@ loop11:
 	VMOVUPS         Z6, 704(R10)
 	VSHUFI64X2      $0xdd, Z9, Z7, Z6
 	VMOVUPS         Z6, 960(R10)
-	ADDQ            $0x00000040, R8
-	LEAQ            1024(R10), R9
 
-skip12:
+skip17:
+skip16:
+	SUBQ $0x00000001, DI
+	JL   done18
+
+loop18:
+	CMPQ pieceStride+128(FP), $0x00000100
+	JE   skip19
+	ANDQ $-2049, R10
+	LEAQ (R10), R8
+	LEAQ (R10), R11
+	SHRQ $0x08, R8
+	ANDQ $0x03, R8
+	JNE  skip20
+	MOVQ rowStride+120(FP), R12
+	SHLQ $0x04, R12
+	SUBQ R12, R9
+	ADDQ $0x00000040, R9
+
+skip20:
+	LEAQ            (DI)(R8*1), R12
+	CMPQ            R12, $0x04
+	JL              skip21
+	ANDQ            $-1024, R11
+	XORQ            $0x00000400, R11
+	SHLQ            $0x06, R8
+	ADDQ            R8, R11
+	MOVQ            rowStride+120(FP), R8
+	VBROADCASTI64X4 (R9), Z6
+	VINSERTI64X4    $0x01, (R9)(R8*1), Z6, Z6
+	VBROADCASTI64X4 32(R9), Z7
+	VINSERTI64X4    $0x01, 32(R9)(R8*1), Z7, Z7
+	LEAQ            (R9)(R8*2), R9
+	VBROADCASTI64X4 (R9), Z8
+	VINSERTI64X4    $0x01, (R9)(R8*1), Z8, Z8
+	VBROADCASTI64X4 32(R9), Z9
+	VINSERTI64X4    $0x01, 32(R9)(R8*1), Z9, Z9
+	LEAQ            (R9)(R8*2), R9
+	VSHUFI64X2      $0x88, Z8, Z6, Z10
+	VMOVUPS         Z10, (R11)
+	VSHUFI64X2      $0xdd, Z8, Z6, Z6
+	VMOVUPS         Z6, 256(R11)
+	VSHUFI64X2      $0x88, Z9, Z7, Z6
+	VMOVUPS         Z6, 512(R11)
+	VSHUFI64X2      $0xdd, Z9, Z7, Z6
+	VMOVUPS         Z6, 768(R11)
+
+skip21:
+skip19:
 	VMOVUPS          (R10), Z6
 	VPERMT2D         64(R10), Z4, Z6
 	VMOVUPS          128(R10), Z7
@@ -8693,7 +9632,12 @@ skip12:
 	VSHUFI64X2       $0x44, Z9, Z7, Z10
 	VSHUFI64X2       $0xee, Z9, Z7, Z7
 	ADDQ             $0x00000100, R10
-	PREFETCHT1       (SI)
+	LEAQ             (SI), R8
+	LEAQ             (SI), R11
+	ANDQ             $-16384, R8
+	SHRQ             $0x02, R11
+	ANDQ             $0x00000fc0, R11
+	PREFETCHT1       (R8)(R11*1)
 	VPERMPS          Z3, Z8, Z9
 	VBROADCASTSS     (AX), Z11
 	VMULPS           Z11, Z9, Z11
@@ -8736,7 +9680,7 @@ skip12:
 	VFMADD231PS.BCST 28(AX), Z8, Z11
 	VFMADD231PS.BCST 28(DX), Z8, Z12
 	VFMADD231PS.BCST 28(BX), Z8, Z9
-	PREFETCHT1       64(SI)
+	PREFETCHT1       4096(R8)(R11*1)
 	VPERMPS          Z3, Z6, Z8
 	VFMADD231PS.BCST 32(AX), Z8, Z11
 	VFMADD231PS.BCST 32(DX), Z8, Z12
@@ -8780,7 +9724,7 @@ skip12:
 	VFMADD231PS      Z11, Z6, Z0
 	VFMADD231PS      Z12, Z6, Z1
 	VFMADD231PS      Z9, Z6, Z2
-	PREFETCHT1       128(SI)
+	PREFETCHT1       8192(R8)(R11*1)
 	VPERMPS          Z3, Z10, Z6
 	VBROADCASTSS     64(AX), Z8
 	VMULPS           Z8, Z6, Z8
@@ -8823,7 +9767,7 @@ skip12:
 	VFMADD231PS.BCST 92(AX), Z10, Z8
 	VFMADD231PS.BCST 92(DX), Z10, Z9
 	VFMADD231PS.BCST 92(BX), Z10, Z6
-	PREFETCHT1       192(SI)
+	PREFETCHT1       12288(R8)(R11*1)
 	VPERMPS          Z3, Z7, Z10
 	VFMADD231PS.BCST 96(AX), Z10, Z8
 	VFMADD231PS.BCST 96(DX), Z10, Z9
@@ -8872,11 +9816,11 @@ skip12:
 	ADDQ             $0x00000080, DX
 	ADDQ             $0x00000080, BX
 	ADDQ             $0x00000100, SI
-	SUBQ             $0x00000001, R11
-	JGE              loop11
+	SUBQ             $0x00000001, DI
+	JGE              loop18
 
-done11:
-	ADDQ    $0x00000001, R11
+done18:
+	ADDQ    $0x00000001, DI
 	MOVQ    sums_base+0(FP), AX
 	VMOVUPS Z0, (AX)
 	LEAQ    (AX), AX
@@ -8886,63 +9830,54 @@ done11:
 	LEAQ    (AX)(CX*4), AX
 	VMOVUPS Z2, (AX)
 
-skip9:
-	CMPQ    rows+64(FP), $0x00000004
-	JNE     skip13
-	MOVQ    x_base+32(FP), AX
-	MOVQ    xStride+56(FP), CX
-	LEAQ    (AX), AX
-	LEAQ    (AX), DX
-	ADDQ    CX, DX
-	LEAQ    (DX), BX
-	ADDQ    CX, BX
-	LEAQ    (BX), SI
-	ADDQ    CX, SI
-	MOVQ    scales_base+72(FP), CX
-	MOVQ    sums_base+0(FP), DI
-	VMOVUPS (DI), Z0
-	LEAQ    (DI), DI
-	MOVQ    sumStride+24(FP), R8
-	LEAQ    (DI)(R8*4), DI
-	VMOVUPS (DI), Z1
-	LEAQ    (DI)(R8*4), DI
-	VMOVUPS (DI), Z2
-	LEAQ    (DI)(R8*4), DI
-	VMOVUPS (DI), Z3
-	VMOVUPS constant55<>+0(SB), Z4
-	MOVQ    ahead+144(FP), DI
-	VMOVUPS constant41<>+0(SB), Z5
-	VMOVUPS constant42<>+0(SB), Z6
-	LEAQ    3327(SP), R8
-	ANDQ    $-64, R8
-	MOVQ    codes_base+96(FP), R9
-	LEAQ    (R9), R11
-	MOVQ    R11, R10
-	CMPQ    pieceStride+128(FP), $0x00000100
-	JNE     skip14
-	XORQ    R10, R10
-
-skip14:
-	MOVQ pieces+136(FP), R12
-	SUBQ $0x00000001, R12
-	JL   done15
-
-loop15:
-	CMPQ            R11, R10
-	JNE             skip16
-	LEAQ            (R8), R11
-	LEAQ            (R9), R10
-	MOVQ            rowStride+120(FP), R13
+skip15:
+	CMPQ            rows+64(FP), $0x00000004
+	JNE             skip22
+	MOVQ            x_base+32(FP), AX
+	MOVQ            xStride+56(FP), CX
+	LEAQ            (AX), AX
+	LEAQ            (AX), DX
+	ADDQ            CX, DX
+	LEAQ            (DX), BX
+	ADDQ            CX, BX
+	LEAQ            (BX), SI
+	ADDQ            CX, SI
+	MOVQ            scales_base+72(FP), CX
+	MOVQ            sums_base+0(FP), DI
+	VMOVUPS         (DI), Z0
+	LEAQ            (DI), DI
+	MOVQ            sumStride+24(FP), R8
+	LEAQ            (DI)(R8*4), DI
+	VMOVUPS         (DI), Z1
+	LEAQ            (DI)(R8*4), DI
+	VMOVUPS         (DI), Z2
+	LEAQ            (DI)(R8*4), DI
+	VMOVUPS         (DI), Z3
+	VMOVUPS         constant43<>+0(SB), Z4
+	MOVQ            ahead+144(FP), DI
+	VMOVUPS         constant38<>+0(SB), Z5
+	VMOVUPS         constant39<>+0(SB), Z6
+	MOVQ            pieces+136(FP), R8
+	LEAQ            22527(SP), R9
+	ANDQ            $-4096, R9
+	MOVQ            codes_base+96(FP), R10
+	LEAQ            (R10), R11
+	CMPQ            pieceStride+128(FP), $0x00000100
+	JE              skip23
+	TESTQ           R8, R8
+	JE              skip24
+	MOVQ            R9, R11
+	MOVQ            rowStride+120(FP), R9
 	VBROADCASTI64X4 (R10), Z7
-	VINSERTI64X4    $0x01, (R10)(R13*1), Z7, Z7
+	VINSERTI64X4    $0x01, (R10)(R9*1), Z7, Z7
 	VBROADCASTI64X4 32(R10), Z8
-	VINSERTI64X4    $0x01, 32(R10)(R13*1), Z8, Z8
-	LEAQ            (R10)(R13*2), R10
+	VINSERTI64X4    $0x01, 32(R10)(R9*1), Z8, Z8
+	LEAQ            (R10)(R9*2), R10
 	VBROADCASTI64X4 (R10), Z9
-	VINSERTI64X4    $0x01, (R10)(R13*1), Z9, Z9
+	VINSERTI64X4    $0x01, (R10)(R9*1), Z9, Z9
 	VBROADCASTI64X4 32(R10), Z10
-	VINSERTI64X4    $0x01, 32(R10)(R13*1), Z10, Z10
-	LEAQ            (R10)(R13*2), R10
+	VINSERTI64X4    $0x01, 32(R10)(R9*1), Z10, Z10
+	LEAQ            (R10)(R9*2), R10
 	VSHUFI64X2      $0x88, Z9, Z7, Z11
 	VMOVUPS         Z11, (R11)
 	VSHUFI64X2      $0xdd, Z9, Z7, Z7
@@ -8951,16 +9886,17 @@ loop15:
 	VMOVUPS         Z7, 512(R11)
 	VSHUFI64X2      $0xdd, Z10, Z8, Z7
 	VMOVUPS         Z7, 768(R11)
+	MOVQ            rowStride+120(FP), R9
 	VBROADCASTI64X4 (R10), Z7
-	VINSERTI64X4    $0x01, (R10)(R13*1), Z7, Z7
+	VINSERTI64X4    $0x01, (R10)(R9*1), Z7, Z7
 	VBROADCASTI64X4 32(R10), Z8
-	VINSERTI64X4    $0x01, 32(R10)(R13*1), Z8, Z8
-	LEAQ            (R10)(R13*2), R10
+	VINSERTI64X4    $0x01, 32(R10)(R9*1), Z8, Z8
+	LEAQ            (R10)(R9*2), R10
 	VBROADCASTI64X4 (R10), Z9
-	VINSERTI64X4    $0x01, (R10)(R13*1), Z9, Z9
+	VINSERTI64X4    $0x01, (R10)(R9*1), Z9, Z9
 	VBROADCASTI64X4 32(R10), Z10
-	VINSERTI64X4    $0x01, 32(R10)(R13*1), Z10, Z10
-	LEAQ            (R10)(R13*2), R10
+	VINSERTI64X4    $0x01, 32(R10)(R9*1), Z10, Z10
+	LEAQ            (R10)(R9*2), R10
 	VSHUFI64X2      $0x88, Z9, Z7, Z11
 	VMOVUPS         Z11, 64(R11)
 	VSHUFI64X2      $0xdd, Z9, Z7, Z7
@@ -8969,16 +9905,17 @@ loop15:
 	VMOVUPS         Z7, 576(R11)
 	VSHUFI64X2      $0xdd, Z10, Z8, Z7
 	VMOVUPS         Z7, 832(R11)
+	MOVQ            rowStride+120(FP), R9
 	VBROADCASTI64X4 (R10), Z7
-	VINSERTI64X4    $0x01, (R10)(R13*1), Z7, Z7
+	VINSERTI64X4    $0x01, (R10)(R9*1), Z7, Z7
 	VBROADCASTI64X4 32(R10), Z8
-	VINSERTI64X4    $0x01, 32(R10)(R13*1), Z8, Z8
-	LEAQ            (R10)(R13*2), R10
+	VINSERTI64X4    $0x01, 32(R10)(R9*1), Z8, Z8
+	LEAQ            (R10)(R9*2), R10
 	VBROADCASTI64X4 (R10), Z9
-	VINSERTI64X4    $0x01, (R10)(R13*1), Z9, Z9
+	VINSERTI64X4    $0x01, (R10)(R9*1), Z9, Z9
 	VBROADCASTI64X4 32(R10), Z10
-	VINSERTI64X4    $0x01, 32(R10)(R13*1), Z10, Z10
-	LEAQ            (R10)(R13*2), R10
+	VINSERTI64X4    $0x01, 32(R10)(R9*1), Z10, Z10
+	LEAQ            (R10)(R9*2), R10
 	VSHUFI64X2      $0x88, Z9, Z7, Z11
 	VMOVUPS         Z11, 128(R11)
 	VSHUFI64X2      $0xdd, Z9, Z7, Z7
@@ -8987,16 +9924,17 @@ loop15:
 	VMOVUPS         Z7, 640(R11)
 	VSHUFI64X2      $0xdd, Z10, Z8, Z7
 	VMOVUPS         Z7, 896(R11)
+	MOVQ            rowStride+120(FP), R9
 	VBROADCASTI64X4 (R10), Z7
-	VINSERTI64X4    $0x01, (R10)(R13*1), Z7, Z7
+	VINSERTI64X4    $0x01, (R10)(R9*1), Z7, Z7
 	VBROADCASTI64X4 32(R10), Z8
-	VINSERTI64X4    $0x01, 32(R10)(R13*1), Z8, Z8
-	LEAQ            (R10)(R13*2), R10
+	VINSERTI64X4    $0x01, 32(R10)(R9*1), Z8, Z8
+	LEAQ            (R10)(R9*2), R10
 	VBROADCASTI64X4 (R10), Z9
-	VINSERTI64X4    $0x01, (R10)(R13*1), Z9, Z9
+	VINSERTI64X4    $0x01, (R10)(R9*1), Z9, Z9
 	VBROADCASTI64X4 32(R10), Z10
-	VINSERTI64X4    $0x01, 32(R10)(R13*1), Z10, Z10
-	LEAQ            (R10)(R13*2), R10
+	VINSERTI64X4    $0x01, 32(R10)(R9*1), Z10, Z10
+	LEAQ            (R10)(R9*2), R10
 	VSHUFI64X2      $0x88, Z9, Z7, Z11
 	VMOVUPS         Z11, 192(R11)
 	VSHUFI64X2      $0xdd, Z9, Z7, Z7
@@ -9005,10 +9943,56 @@ loop15:
 	VMOVUPS         Z7, 704(R11)
 	VSHUFI64X2      $0xdd, Z10, Z8, Z7
 	VMOVUPS         Z7, 960(R11)
-	ADDQ            $0x00000040, R9
-	LEAQ            1024(R11), R10
 
-skip16:
+skip24:
+skip23:
+	SUBQ $0x00000001, R8
+	JL   done25
+
+loop25:
+	CMPQ pieceStride+128(FP), $0x00000100
+	JE   skip26
+	ANDQ $-2049, R11
+	LEAQ (R11), R9
+	LEAQ (R11), R12
+	SHRQ $0x08, R9
+	ANDQ $0x03, R9
+	JNE  skip27
+	MOVQ rowStride+120(FP), R13
+	SHLQ $0x04, R13
+	SUBQ R13, R10
+	ADDQ $0x00000040, R10
+
+skip27:
+	LEAQ            (R8)(R9*1), R13
+	CMPQ            R13, $0x04
+	JL              skip28
+	ANDQ            $-1024, R12
+	XORQ            $0x00000400, R12
+	SHLQ            $0x06, R9
+	ADDQ            R9, R12
+	MOVQ            rowStride+120(FP), R9
+	VBROADCASTI64X4 (R10), Z7
+	VINSERTI64X4    $0x01, (R10)(R9*1), Z7, Z7
+	VBROADCASTI64X4 32(R10), Z8
+	VINSERTI64X4    $0x01, 32(R10)(R9*1), Z8, Z8
+	LEAQ            (R10)(R9*2), R10
+	VBROADCASTI64X4 (R10), Z9
+	VINSERTI64X4    $0x01, (R10)(R9*1), Z9, Z9
+	VBROADCASTI64X4 32(R10), Z10
+	VINSERTI64X4    $0x01, 32(R10)(R9*1), Z10, Z10
+	LEAQ            (R10)(R9*2), R10
+	VSHUFI64X2      $0x88, Z9, Z7, Z11
+	VMOVUPS         Z11, (R12)
+	VSHUFI64X2      $0xdd, Z9, Z7, Z7
+	VMOVUPS         Z7, 256(R12)
+	VSHUFI64X2      $0x88, Z10, Z8, Z7
+	VMOVUPS         Z7, 512(R12)
+	VSHUFI64X2      $0xdd, Z10, Z8, Z7
+	VMOVUPS         Z7, 768(R12)
+
+skip28:
+skip26:
 	VMOVUPS          (R11), Z7
 	VPERMT2D         64(R11), Z5, Z7
 	VMOVUPS          128(R11), Z8
@@ -9022,7 +10006,12 @@ skip16:
 	VSHUFI64X2       $0x44, Z10, Z8, Z11
 	VSHUFI64X2       $0xee, Z10, Z8, Z8
 	ADDQ             $0x00000100, R11
-	PREFETCHT1       (DI)
+	LEAQ             (DI), R9
+	LEAQ             (DI), R12
+	ANDQ             $-16384, R9
+	SHRQ             $0x02, R12
+	ANDQ             $0x00000fc0, R12
+	PREFETCHT1       (R9)(R12*1)
 	VPERMPS          Z4, Z9, Z10
 	VBROADCASTSS     (AX), Z12
 	VMULPS           Z12, Z10, Z12
@@ -9074,7 +10063,7 @@ skip16:
 	VFMADD231PS.BCST 28(DX), Z9, Z13
 	VFMADD231PS.BCST 28(BX), Z9, Z14
 	VFMADD231PS.BCST 28(SI), Z9, Z10
-	PREFETCHT1       64(DI)
+	PREFETCHT1       4096(R9)(R12*1)
 	VPERMPS          Z4, Z7, Z9
 	VFMADD231PS.BCST 32(AX), Z9, Z12
 	VFMADD231PS.BCST 32(DX), Z9, Z13
@@ -9127,7 +10116,7 @@ skip16:
 	VFMADD231PS      Z13, Z7, Z1
 	VFMADD231PS      Z14, Z7, Z2
 	VFMADD231PS      Z10, Z7, Z3
-	PREFETCHT1       128(DI)
+	PREFETCHT1       8192(R9)(R12*1)
 	VPERMPS          Z4, Z11, Z7
 	VBROADCASTSS     64(AX), Z9
 	VMULPS           Z9, Z7, Z9
@@ -9179,7 +10168,7 @@ skip16:
 	VFMADD231PS.BCST 92(DX), Z11, Z10
 	VFMADD231PS.BCST 92(BX), Z11, Z12
 	VFMADD231PS.BCST 92(SI), Z11, Z7
-	PREFETCHT1       192(DI)
+	PREFETCHT1       12288(R9)(R12*1)
 	VPERMPS          Z4, Z8, Z11
 	VFMADD231PS.BCST 96(AX), Z11, Z9
 	VFMADD231PS.BCST 96(DX), Z11, Z10
@@ -9238,11 +10227,11 @@ skip16:
 	ADDQ             $0x00000080, BX
 	ADDQ             $0x00000080, SI
 	ADDQ             $0x00000100, DI
-	SUBQ             $0x00000001, R12
-	JGE              loop15
+	SUBQ             $0x00000001, R8
+	JGE              loop25
 
-done15:
-	ADDQ    $0x00000001, R12
+done25:
+	ADDQ    $0x00000001, R8
 	MOVQ    sums_base+0(FP), AX
 	VMOVUPS Z0, (AX)
 	LEAQ    (AX), AX
@@ -9254,7 +10243,516 @@ done15:
 	LEAQ    (AX)(CX*4), AX
 	VMOVUPS Z3, (AX)
 
+skip22:
+	VZEROUPPER
+	RET
+
+// func digitDirectMXAVX512(sums []float32, words []uint32, x []byte, xStride int, digits int, scales []float32, codes []byte, rowStride int, pieceStride int, pieces int, ahead uintptr)
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VNNI, MMX+
+TEXT ·digitDirectMXAVX512(SB), $12288-168
+	CMPQ            digits+80(FP), $0x00000002
+	JNE             skip1
+	MOVQ            x_base+48(FP), AX
+	MOVQ            xStride+72(FP), CX
+	LEAQ            (AX), AX
+	LEAQ            (AX), DX
+	ADDQ            CX, DX
+	MOVQ            scales_base+88(FP), CX
+	MOVQ            words_base+24(FP), BX
+	MOVQ            sums_base+0(FP), SI
+	VMOVUPS         (SI), Z0
+	VMOVUPS         constant36<>+0(SB), Z1
+	VMOVUPS         constant37<>+0(SB), Z2
+	VMOVUPS         constant12<>+0(SB), Z3
+	VXORPS          Z4, Z4, Z4
+	VXORPS          Z5, Z5, Z5
+	MOVQ            ahead+160(FP), SI
+	VMOVUPS         constant38<>+0(SB), Z6
+	VMOVUPS         constant39<>+0(SB), Z7
+	MOVQ            pieces+152(FP), DI
+	LEAQ            4095(SP), R8
+	ANDQ            $-4096, R8
+	MOVQ            codes_base+112(FP), R9
+	LEAQ            (R9), R10
+	CMPQ            pieceStride+144(FP), $0x00000100
+	JE              skip2
+	TESTQ           DI, DI
+	JE              skip3
+	MOVQ            R8, R10
+	MOVQ            rowStride+136(FP), R8
+	VBROADCASTI64X4 (R9), Z8
+	VINSERTI64X4    $0x01, (R9)(R8*1), Z8, Z8
+	VBROADCASTI64X4 32(R9), Z9
+	VINSERTI64X4    $0x01, 32(R9)(R8*1), Z9, Z9
+	LEAQ            (R9)(R8*2), R9
+	VBROADCASTI64X4 (R9), Z10
+	VINSERTI64X4    $0x01, (R9)(R8*1), Z10, Z10
+	VBROADCASTI64X4 32(R9), Z11
+	VINSERTI64X4    $0x01, 32(R9)(R8*1), Z11, Z11
+	LEAQ            (R9)(R8*2), R9
+	VSHUFI64X2      $0x88, Z10, Z8, Z12
+	VMOVUPS         Z12, (R10)
+	VSHUFI64X2      $0xdd, Z10, Z8, Z8
+	VMOVUPS         Z8, 256(R10)
+	VSHUFI64X2      $0x88, Z11, Z9, Z8
+	VMOVUPS         Z8, 512(R10)
+	VSHUFI64X2      $0xdd, Z11, Z9, Z8
+	VMOVUPS         Z8, 768(R10)
+	MOVQ            rowStride+136(FP), R8
+	VBROADCASTI64X4 (R9), Z8
+	VINSERTI64X4    $0x01, (R9)(R8*1), Z8, Z8
+	VBROADCASTI64X4 32(R9), Z9
+	VINSERTI64X4    $0x01, 32(R9)(R8*1), Z9, Z9
+	LEAQ            (R9)(R8*2), R9
+	VBROADCASTI64X4 (R9), Z10
+	VINSERTI64X4    $0x01, (R9)(R8*1), Z10, Z10
+	VBROADCASTI64X4 32(R9), Z11
+	VINSERTI64X4    $0x01, 32(R9)(R8*1), Z11, Z11
+	LEAQ            (R9)(R8*2), R9
+	VSHUFI64X2      $0x88, Z10, Z8, Z12
+	VMOVUPS         Z12, 64(R10)
+	VSHUFI64X2      $0xdd, Z10, Z8, Z8
+	VMOVUPS         Z8, 320(R10)
+	VSHUFI64X2      $0x88, Z11, Z9, Z8
+	VMOVUPS         Z8, 576(R10)
+	VSHUFI64X2      $0xdd, Z11, Z9, Z8
+	VMOVUPS         Z8, 832(R10)
+	MOVQ            rowStride+136(FP), R8
+	VBROADCASTI64X4 (R9), Z8
+	VINSERTI64X4    $0x01, (R9)(R8*1), Z8, Z8
+	VBROADCASTI64X4 32(R9), Z9
+	VINSERTI64X4    $0x01, 32(R9)(R8*1), Z9, Z9
+	LEAQ            (R9)(R8*2), R9
+	VBROADCASTI64X4 (R9), Z10
+	VINSERTI64X4    $0x01, (R9)(R8*1), Z10, Z10
+	VBROADCASTI64X4 32(R9), Z11
+	VINSERTI64X4    $0x01, 32(R9)(R8*1), Z11, Z11
+	LEAQ            (R9)(R8*2), R9
+	VSHUFI64X2      $0x88, Z10, Z8, Z12
+	VMOVUPS         Z12, 128(R10)
+	VSHUFI64X2      $0xdd, Z10, Z8, Z8
+	VMOVUPS         Z8, 384(R10)
+	VSHUFI64X2      $0x88, Z11, Z9, Z8
+	VMOVUPS         Z8, 640(R10)
+	VSHUFI64X2      $0xdd, Z11, Z9, Z8
+	VMOVUPS         Z8, 896(R10)
+	MOVQ            rowStride+136(FP), R8
+	VBROADCASTI64X4 (R9), Z8
+	VINSERTI64X4    $0x01, (R9)(R8*1), Z8, Z8
+	VBROADCASTI64X4 32(R9), Z9
+	VINSERTI64X4    $0x01, 32(R9)(R8*1), Z9, Z9
+	LEAQ            (R9)(R8*2), R9
+	VBROADCASTI64X4 (R9), Z10
+	VINSERTI64X4    $0x01, (R9)(R8*1), Z10, Z10
+	VBROADCASTI64X4 32(R9), Z11
+	VINSERTI64X4    $0x01, 32(R9)(R8*1), Z11, Z11
+	LEAQ            (R9)(R8*2), R9
+	VSHUFI64X2      $0x88, Z10, Z8, Z12
+	VMOVUPS         Z12, 192(R10)
+	VSHUFI64X2      $0xdd, Z10, Z8, Z8
+	VMOVUPS         Z8, 448(R10)
+	VSHUFI64X2      $0x88, Z11, Z9, Z8
+	VMOVUPS         Z8, 704(R10)
+	VSHUFI64X2      $0xdd, Z11, Z9, Z8
+	VMOVUPS         Z8, 960(R10)
+
+skip3:
+skip2:
+	SUBQ $0x00000001, DI
+	JL   done4
+
+loop4:
+	CMPQ pieceStride+144(FP), $0x00000100
+	JE   skip5
+	ANDQ $-2049, R10
+	LEAQ (R10), R8
+	LEAQ (R10), R11
+	SHRQ $0x08, R8
+	ANDQ $0x03, R8
+	JNE  skip6
+	MOVQ rowStride+136(FP), R12
+	SHLQ $0x04, R12
+	SUBQ R12, R9
+	ADDQ $0x00000040, R9
+
+skip6:
+	LEAQ            (DI)(R8*1), R12
+	CMPQ            R12, $0x04
+	JL              skip7
+	ANDQ            $-1024, R11
+	XORQ            $0x00000400, R11
+	SHLQ            $0x06, R8
+	ADDQ            R8, R11
+	MOVQ            rowStride+136(FP), R8
+	VBROADCASTI64X4 (R9), Z8
+	VINSERTI64X4    $0x01, (R9)(R8*1), Z8, Z8
+	VBROADCASTI64X4 32(R9), Z9
+	VINSERTI64X4    $0x01, 32(R9)(R8*1), Z9, Z9
+	LEAQ            (R9)(R8*2), R9
+	VBROADCASTI64X4 (R9), Z10
+	VINSERTI64X4    $0x01, (R9)(R8*1), Z10, Z10
+	VBROADCASTI64X4 32(R9), Z11
+	VINSERTI64X4    $0x01, 32(R9)(R8*1), Z11, Z11
+	LEAQ            (R9)(R8*2), R9
+	VSHUFI64X2      $0x88, Z10, Z8, Z12
+	VMOVUPS         Z12, (R11)
+	VSHUFI64X2      $0xdd, Z10, Z8, Z8
+	VMOVUPS         Z8, 256(R11)
+	VSHUFI64X2      $0x88, Z11, Z9, Z8
+	VMOVUPS         Z8, 512(R11)
+	VSHUFI64X2      $0xdd, Z11, Z9, Z8
+	VMOVUPS         Z8, 768(R11)
+
+skip7:
+skip5:
+	VMOVUPS       (R10), Z8
+	VPERMT2D      64(R10), Z6, Z8
+	VMOVUPS       128(R10), Z9
+	VPERMT2D      192(R10), Z6, Z9
+	VSHUFI64X2    $0x44, Z9, Z8, Z10
+	VSHUFI64X2    $0xee, Z9, Z8, Z8
+	VMOVUPS       (R10), Z9
+	VPERMT2D      64(R10), Z7, Z9
+	VMOVUPS       128(R10), Z11
+	VPERMT2D      192(R10), Z7, Z11
+	VSHUFI64X2    $0x44, Z11, Z9, Z12
+	VSHUFI64X2    $0xee, Z11, Z9, Z9
+	ADDQ          $0x00000100, R10
+	LEAQ          (SI), R8
+	LEAQ          (SI), R11
+	ANDQ          $-16384, R8
+	SHRQ          $0x02, R11
+	ANDQ          $0x00000fc0, R11
+	VPSLLD        $0x08, Z5, Z5
+	VPADDD        Z4, Z5, Z11
+	VBROADCASTSS  32(AX), Z4
+	VBROADCASTSS  32(DX), Z5
+	PREFETCHT1    (R8)(R11*1)
+	VMOVUPS       Z10, (BX)
+	VANDPS        Z2, Z10, Z13
+	VPSHUFB       Z13, Z1, Z13
+	VPDPBUSD.BCST (AX), Z13, Z4
+	VPDPBUSD.BCST (DX), Z13, Z5
+	VPSRLD        $0x04, Z10, Z10
+	VANDPS        Z2, Z10, Z10
+	VPSHUFB       Z10, Z1, Z10
+	VPDPBUSD.BCST 4(AX), Z10, Z4
+	VPDPBUSD.BCST 4(DX), Z10, Z5
+	VCVTDQ2PS     Z11, Z10
+	VFMADD231PS   Z10, Z3, Z0
+	PREFETCHT1    4096(R8)(R11*1)
+	VMOVUPS       Z8, 64(BX)
+	VANDPS        Z2, Z8, Z3
+	VPSHUFB       Z3, Z1, Z3
+	VPDPBUSD.BCST 8(AX), Z3, Z4
+	VPDPBUSD.BCST 8(DX), Z3, Z5
+	VPSRLD        $0x04, Z8, Z3
+	VANDPS        Z2, Z3, Z3
+	VPSHUFB       Z3, Z1, Z3
+	VPDPBUSD.BCST 12(AX), Z3, Z4
+	VPDPBUSD.BCST 12(DX), Z3, Z5
+	PREFETCHT1    8192(R8)(R11*1)
+	VMOVUPS       Z12, 128(BX)
+	VANDPS        Z2, Z12, Z3
+	VPSHUFB       Z3, Z1, Z3
+	VPDPBUSD.BCST 16(AX), Z3, Z4
+	VPDPBUSD.BCST 16(DX), Z3, Z5
+	VPSRLD        $0x04, Z12, Z3
+	VANDPS        Z2, Z3, Z3
+	VPSHUFB       Z3, Z1, Z3
+	VPDPBUSD.BCST 20(AX), Z3, Z4
+	VPDPBUSD.BCST 20(DX), Z3, Z5
+	PREFETCHT1    12288(R8)(R11*1)
+	VMOVUPS       Z9, 192(BX)
+	VANDPS        Z2, Z9, Z3
+	VPSHUFB       Z3, Z1, Z3
+	VPDPBUSD.BCST 24(AX), Z3, Z4
+	VPDPBUSD.BCST 24(DX), Z3, Z5
+	VPSRLD        $0x04, Z9, Z3
+	VANDPS        Z2, Z3, Z3
+	VPSHUFB       Z3, Z1, Z3
+	VPDPBUSD.BCST 28(AX), Z3, Z4
+	VPDPBUSD.BCST 28(DX), Z3, Z5
+	VBROADCASTSS  36(AX), Z3
+	VMULPS        (CX), Z3, Z3
+	ADDQ          $0x00000100, BX
+	ADDQ          $0x00000080, CX
+	ADDQ          $0x00000028, AX
+	ADDQ          $0x00000028, DX
+	ADDQ          $0x00000100, SI
+	SUBQ          $0x00000001, DI
+	JGE           loop4
+
+done4:
+	ADDQ        $0x00000001, DI
+	VPSLLD      $0x08, Z5, Z1
+	VPADDD      Z4, Z1, Z1
+	VCVTDQ2PS   Z1, Z1
+	VFMADD231PS Z1, Z3, Z0
+	MOVQ        sums_base+0(FP), AX
+	VMOVUPS     Z0, (AX)
+
+skip1:
+	CMPQ            digits+80(FP), $0x00000003
+	JNE             skip8
+	MOVQ            x_base+48(FP), AX
+	MOVQ            xStride+72(FP), CX
+	LEAQ            (AX), AX
+	LEAQ            (AX), DX
+	ADDQ            CX, DX
+	LEAQ            (DX), BX
+	ADDQ            CX, BX
+	MOVQ            scales_base+88(FP), CX
+	MOVQ            words_base+24(FP), SI
+	MOVQ            sums_base+0(FP), DI
+	VMOVUPS         (DI), Z0
+	VMOVUPS         constant36<>+0(SB), Z1
+	VMOVUPS         constant37<>+0(SB), Z2
+	VMOVUPS         constant12<>+0(SB), Z3
+	VXORPS          Z4, Z4, Z4
+	VXORPS          Z5, Z5, Z5
+	VXORPS          Z6, Z6, Z6
+	MOVQ            ahead+160(FP), DI
+	VMOVUPS         constant38<>+0(SB), Z7
+	VMOVUPS         constant39<>+0(SB), Z8
+	MOVQ            pieces+152(FP), R8
+	LEAQ            10239(SP), R9
+	ANDQ            $-4096, R9
+	MOVQ            codes_base+112(FP), R10
+	LEAQ            (R10), R11
+	CMPQ            pieceStride+144(FP), $0x00000100
+	JE              skip9
+	TESTQ           R8, R8
+	JE              skip10
+	MOVQ            R9, R11
+	MOVQ            rowStride+136(FP), R9
+	VBROADCASTI64X4 (R10), Z9
+	VINSERTI64X4    $0x01, (R10)(R9*1), Z9, Z9
+	VBROADCASTI64X4 32(R10), Z10
+	VINSERTI64X4    $0x01, 32(R10)(R9*1), Z10, Z10
+	LEAQ            (R10)(R9*2), R10
+	VBROADCASTI64X4 (R10), Z11
+	VINSERTI64X4    $0x01, (R10)(R9*1), Z11, Z11
+	VBROADCASTI64X4 32(R10), Z12
+	VINSERTI64X4    $0x01, 32(R10)(R9*1), Z12, Z12
+	LEAQ            (R10)(R9*2), R10
+	VSHUFI64X2      $0x88, Z11, Z9, Z13
+	VMOVUPS         Z13, (R11)
+	VSHUFI64X2      $0xdd, Z11, Z9, Z9
+	VMOVUPS         Z9, 256(R11)
+	VSHUFI64X2      $0x88, Z12, Z10, Z9
+	VMOVUPS         Z9, 512(R11)
+	VSHUFI64X2      $0xdd, Z12, Z10, Z9
+	VMOVUPS         Z9, 768(R11)
+	MOVQ            rowStride+136(FP), R9
+	VBROADCASTI64X4 (R10), Z9
+	VINSERTI64X4    $0x01, (R10)(R9*1), Z9, Z9
+	VBROADCASTI64X4 32(R10), Z10
+	VINSERTI64X4    $0x01, 32(R10)(R9*1), Z10, Z10
+	LEAQ            (R10)(R9*2), R10
+	VBROADCASTI64X4 (R10), Z11
+	VINSERTI64X4    $0x01, (R10)(R9*1), Z11, Z11
+	VBROADCASTI64X4 32(R10), Z12
+	VINSERTI64X4    $0x01, 32(R10)(R9*1), Z12, Z12
+	LEAQ            (R10)(R9*2), R10
+	VSHUFI64X2      $0x88, Z11, Z9, Z13
+	VMOVUPS         Z13, 64(R11)
+	VSHUFI64X2      $0xdd, Z11, Z9, Z9
+	VMOVUPS         Z9, 320(R11)
+	VSHUFI64X2      $0x88, Z12, Z10, Z9
+	VMOVUPS         Z9, 576(R11)
+	VSHUFI64X2      $0xdd, Z12, Z10, Z9
+	VMOVUPS         Z9, 832(R11)
+	MOVQ            rowStride+136(FP), R9
+	VBROADCASTI64X4 (R10), Z9
+	VINSERTI64X4    $0x01, (R10)(R9*1), Z9, Z9
+	VBROADCASTI64X4 32(R10), Z10
+	VINSERTI64X4    $0x01, 32(R10)(R9*1), Z10, Z10
+	LEAQ            (R10)(R9*2), R10
+	VBROADCASTI64X4 (R10), Z11
+	VINSERTI64X4    $0x01, (R10)(R9*1), Z11, Z11
+	VBROADCASTI64X4 32(R10), Z12
+	VINSERTI64X4    $0x01, 32(R10)(R9*1), Z12, Z12
+	LEAQ            (R10)(R9*2), R10
+	VSHUFI64X2      $0x88, Z11, Z9, Z13
+	VMOVUPS         Z13, 128(R11)
+	VSHUFI64X2      $0xdd, Z11, Z9, Z9
+	VMOVUPS         Z9, 384(R11)
+	VSHUFI64X2      $0x88, Z12, Z10, Z9
+	VMOVUPS         Z9, 640(R11)
+	VSHUFI64X2      $0xdd, Z12, Z10, Z9
+	VMOVUPS         Z9, 896(R11)
+	MOVQ            rowStride+136(FP), R9
+	VBROADCASTI64X4 (R10), Z9
+	VINSERTI64X4    $0x01, (R10)(R9*1), Z9, Z9
+	VBROADCASTI64X4 32(R10), Z10
+	VINSERTI64X4    $0x01, 32(R10)(R9*1), Z10, Z10
+	LEAQ            (R10)(R9*2), R10
+	VBROADCASTI64X4 (R10), Z11
+	VINSERTI64X4    $0x01, (R10)(R9*1), Z11, Z11
+	VBROADCASTI64X4 32(R10), Z12
+	VINSERTI64X4    $0x01, 32(R10)(R9*1), Z12, Z12
+	LEAQ            (R10)(R9*2), R10
+	VSHUFI64X2      $0x88, Z11, Z9, Z13
+	VMOVUPS         Z13, 192(R11)
+	VSHUFI64X2      $0xdd, Z11, Z9, Z9
+	VMOVUPS         Z9, 448(R11)
+	VSHUFI64X2      $0x88, Z12, Z10, Z9
+	VMOVUPS         Z9, 704(R11)
+	VSHUFI64X2      $0xdd, Z12, Z10, Z9
+	VMOVUPS         Z9, 960(R11)
+
+skip10:
+skip9:
+	SUBQ $0x00000001, R8
+	JL   done11
+
+loop11:
+	CMPQ pieceStride+144(FP), $0x00000100
+	JE   skip12
+	ANDQ $-2049, R11
+	LEAQ (R11), R9
+	LEAQ (R11), R12
+	SHRQ $0x08, R9
+	ANDQ $0x03, R9
+	JNE  skip13
+	MOVQ rowStride+136(FP), R13
+	SHLQ $0x04, R13
+	SUBQ R13, R10
+	ADDQ $0x00000040, R10
+
 skip13:
+	LEAQ            (R8)(R9*1), R13
+	CMPQ            R13, $0x04
+	JL              skip14
+	ANDQ            $-1024, R12
+	XORQ            $0x00000400, R12
+	SHLQ            $0x06, R9
+	ADDQ            R9, R12
+	MOVQ            rowStride+136(FP), R9
+	VBROADCASTI64X4 (R10), Z9
+	VINSERTI64X4    $0x01, (R10)(R9*1), Z9, Z9
+	VBROADCASTI64X4 32(R10), Z10
+	VINSERTI64X4    $0x01, 32(R10)(R9*1), Z10, Z10
+	LEAQ            (R10)(R9*2), R10
+	VBROADCASTI64X4 (R10), Z11
+	VINSERTI64X4    $0x01, (R10)(R9*1), Z11, Z11
+	VBROADCASTI64X4 32(R10), Z12
+	VINSERTI64X4    $0x01, 32(R10)(R9*1), Z12, Z12
+	LEAQ            (R10)(R9*2), R10
+	VSHUFI64X2      $0x88, Z11, Z9, Z13
+	VMOVUPS         Z13, (R12)
+	VSHUFI64X2      $0xdd, Z11, Z9, Z9
+	VMOVUPS         Z9, 256(R12)
+	VSHUFI64X2      $0x88, Z12, Z10, Z9
+	VMOVUPS         Z9, 512(R12)
+	VSHUFI64X2      $0xdd, Z12, Z10, Z9
+	VMOVUPS         Z9, 768(R12)
+
+skip14:
+skip12:
+	VMOVUPS       (R11), Z9
+	VPERMT2D      64(R11), Z7, Z9
+	VMOVUPS       128(R11), Z10
+	VPERMT2D      192(R11), Z7, Z10
+	VSHUFI64X2    $0x44, Z10, Z9, Z11
+	VSHUFI64X2    $0xee, Z10, Z9, Z9
+	VMOVUPS       (R11), Z10
+	VPERMT2D      64(R11), Z8, Z10
+	VMOVUPS       128(R11), Z12
+	VPERMT2D      192(R11), Z8, Z12
+	VSHUFI64X2    $0x44, Z12, Z10, Z13
+	VSHUFI64X2    $0xee, Z12, Z10, Z10
+	ADDQ          $0x00000100, R11
+	LEAQ          (DI), R9
+	LEAQ          (DI), R12
+	ANDQ          $-16384, R9
+	SHRQ          $0x02, R12
+	ANDQ          $0x00000fc0, R12
+	VPSLLD        $0x08, Z5, Z5
+	VPADDD        Z4, Z5, Z4
+	VCVTDQ2PS     Z4, Z12
+	VCVTDQ2PS     Z6, Z4
+	VFMADD231PS   constant2<>+0(SB), Z4, Z12
+	VBROADCASTSS  32(AX), Z4
+	VBROADCASTSS  32(DX), Z5
+	VBROADCASTSS  32(BX), Z6
+	PREFETCHT1    (R9)(R12*1)
+	VMOVUPS       Z11, (SI)
+	VANDPS        Z2, Z11, Z14
+	VPSHUFB       Z14, Z1, Z14
+	VPDPBUSD.BCST (AX), Z14, Z4
+	VPDPBUSD.BCST (DX), Z14, Z5
+	VPDPBUSD.BCST (BX), Z14, Z6
+	VPSRLD        $0x04, Z11, Z11
+	VANDPS        Z2, Z11, Z11
+	VPSHUFB       Z11, Z1, Z11
+	VPDPBUSD.BCST 4(AX), Z11, Z4
+	VPDPBUSD.BCST 4(DX), Z11, Z5
+	VPDPBUSD.BCST 4(BX), Z11, Z6
+	VFMADD231PS   Z12, Z3, Z0
+	PREFETCHT1    4096(R9)(R12*1)
+	VMOVUPS       Z9, 64(SI)
+	VANDPS        Z2, Z9, Z3
+	VPSHUFB       Z3, Z1, Z3
+	VPDPBUSD.BCST 8(AX), Z3, Z4
+	VPDPBUSD.BCST 8(DX), Z3, Z5
+	VPDPBUSD.BCST 8(BX), Z3, Z6
+	VPSRLD        $0x04, Z9, Z3
+	VANDPS        Z2, Z3, Z3
+	VPSHUFB       Z3, Z1, Z3
+	VPDPBUSD.BCST 12(AX), Z3, Z4
+	VPDPBUSD.BCST 12(DX), Z3, Z5
+	VPDPBUSD.BCST 12(BX), Z3, Z6
+	PREFETCHT1    8192(R9)(R12*1)
+	VMOVUPS       Z13, 128(SI)
+	VANDPS        Z2, Z13, Z3
+	VPSHUFB       Z3, Z1, Z3
+	VPDPBUSD.BCST 16(AX), Z3, Z4
+	VPDPBUSD.BCST 16(DX), Z3, Z5
+	VPDPBUSD.BCST 16(BX), Z3, Z6
+	VPSRLD        $0x04, Z13, Z3
+	VANDPS        Z2, Z3, Z3
+	VPSHUFB       Z3, Z1, Z3
+	VPDPBUSD.BCST 20(AX), Z3, Z4
+	VPDPBUSD.BCST 20(DX), Z3, Z5
+	VPDPBUSD.BCST 20(BX), Z3, Z6
+	PREFETCHT1    12288(R9)(R12*1)
+	VMOVUPS       Z10, 192(SI)
+	VANDPS        Z2, Z10, Z3
+	VPSHUFB       Z3, Z1, Z3
+	VPDPBUSD.BCST 24(AX), Z3, Z4
+	VPDPBUSD.BCST 24(DX), Z3, Z5
+	VPDPBUSD.BCST 24(BX), Z3, Z6
+	VPSRLD        $0x04, Z10, Z3
+	VANDPS        Z2, Z3, Z3
+	VPSHUFB       Z3, Z1, Z3
+	VPDPBUSD.BCST 28(AX), Z3, Z4
+	VPDPBUSD.BCST 28(DX), Z3, Z5
+	VPDPBUSD.BCST 28(BX), Z3, Z6
+	VBROADCASTSS  36(AX), Z3
+	VMULPS        (CX), Z3, Z3
+	ADDQ          $0x00000100, SI
+	ADDQ          $0x00000080, CX
+	ADDQ          $0x00000028, AX
+	ADDQ          $0x00000028, DX
+	ADDQ          $0x00000028, BX
+	ADDQ          $0x00000100, DI
+	SUBQ          $0x00000001, R8
+	JGE           loop11
+
+done11:
+	ADDQ        $0x00000001, R8
+	VPSLLD      $0x08, Z5, Z1
+	VPADDD      Z4, Z1, Z1
+	VCVTDQ2PS   Z1, Z1
+	VCVTDQ2PS   Z6, Z2
+	VFMADD231PS constant2<>+0(SB), Z2, Z1
+	VFMADD231PS Z1, Z3, Z0
+	MOVQ        sums_base+0(FP), AX
+	VMOVUPS     Z0, (AX)
+
+skip8:
 	VZEROUPPER
 	RET
 
@@ -10505,12 +12003,2249 @@ done11:
 	VZEROUPPER
 	RET
 
+// func int16TiledMXAVX512(sums []float32, sumStride int, x []byte, xStride int, rows int, tile []byte, scales []float32, scaleStride int, blocks int, ahead uintptr)
+// Requires: AVX, AVX512BW, AVX512F, AVX512VNNI, MMX+
+TEXT ·int16TiledMXAVX512(SB), NOSPLIT, $0-144
+	MOVQ sums_base+0(FP), AX
+	MOVQ x_base+32(FP), CX
+	MOVQ xStride+56(FP), DX
+	MOVQ rows+64(FP), BX
+	SUBQ $0x0000000c, BX
+	JL   done1
+
+loop1:
+	LEAQ (CX), SI
+	LEAQ (SI)(DX*2), DI
+	ADDQ DX, DI
+	LEAQ (DI)(DX*2), R8
+	ADDQ DX, R8
+	LEAQ (R8)(DX*2), R9
+	ADDQ DX, R9
+	MOVQ tile_base+72(FP), R10
+	MOVQ scales_base+96(FP), R11
+	MOVQ ahead+136(FP), R12
+	MOVQ blocks+128(FP), R13
+	SUBQ $0x00000001, R13
+	JL   done2
+
+loop2:
+	VMOVUPS      (R10), Z0
+	VMOVUPS      64(R10), Z1
+	PREFETCHT1   (R12)
+	VBROADCASTSS (SI), Z2
+	VPMADDWD     Z2, Z0, Z3
+	VPMADDWD     Z2, Z1, Z2
+	VBROADCASTSS (SI)(DX*1), Z4
+	VPMADDWD     Z4, Z0, Z5
+	VPMADDWD     Z4, Z1, Z4
+	VBROADCASTSS (SI)(DX*2), Z6
+	VPMADDWD     Z6, Z0, Z7
+	VPMADDWD     Z6, Z1, Z6
+	VBROADCASTSS (DI), Z8
+	VPMADDWD     Z8, Z0, Z9
+	VPMADDWD     Z8, Z1, Z8
+	VBROADCASTSS (DI)(DX*1), Z10
+	VPMADDWD     Z10, Z0, Z11
+	VPMADDWD     Z10, Z1, Z10
+	VBROADCASTSS (DI)(DX*2), Z12
+	VPMADDWD     Z12, Z0, Z13
+	VPMADDWD     Z12, Z1, Z12
+	VBROADCASTSS (R8), Z14
+	VPMADDWD     Z14, Z0, Z15
+	VPMADDWD     Z14, Z1, Z14
+	VBROADCASTSS (R8)(DX*1), Z16
+	VPMADDWD     Z16, Z0, Z17
+	VPMADDWD     Z16, Z1, Z16
+	VBROADCASTSS (R8)(DX*2), Z18
+	VPMADDWD     Z18, Z0, Z19
+	VPMADDWD     Z18, Z1, Z18
+	VBROADCASTSS (R9), Z20
+	VPMADDWD     Z20, Z0, Z21
+	VPMADDWD     Z20, Z1, Z20
+	VBROADCASTSS (R9)(DX*1), Z22
+	VPMADDWD     Z22, Z0, Z23
+	VPMADDWD     Z22, Z1, Z22
+	VBROADCASTSS (R9)(DX*2), Z24
+	VPMADDWD     Z24, Z0, Z0
+	VPMADDWD     Z24, Z1, Z1
+	VMOVUPS      128(R10), Z24
+	VMOVUPS      192(R10), Z25
+	VBROADCASTSS 4(SI), Z26
+	VPDPWSSD     Z26, Z24, Z3
+	VPDPWSSD     Z26, Z25, Z2
+	VBROADCASTSS 4(SI)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z5
+	VPDPWSSD     Z26, Z25, Z4
+	VBROADCASTSS 4(SI)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z7
+	VPDPWSSD     Z26, Z25, Z6
+	VBROADCASTSS 4(DI), Z26
+	VPDPWSSD     Z26, Z24, Z9
+	VPDPWSSD     Z26, Z25, Z8
+	VBROADCASTSS 4(DI)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z11
+	VPDPWSSD     Z26, Z25, Z10
+	VBROADCASTSS 4(DI)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z13
+	VPDPWSSD     Z26, Z25, Z12
+	VBROADCASTSS 4(R8), Z26
+	VPDPWSSD     Z26, Z24, Z15
+	VPDPWSSD     Z26, Z25, Z14
+	VBROADCASTSS 4(R8)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z17
+	VPDPWSSD     Z26, Z25, Z16
+	VBROADCASTSS 4(R8)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z19
+	VPDPWSSD     Z26, Z25, Z18
+	VBROADCASTSS 4(R9), Z26
+	VPDPWSSD     Z26, Z24, Z21
+	VPDPWSSD     Z26, Z25, Z20
+	VBROADCASTSS 4(R9)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z23
+	VPDPWSSD     Z26, Z25, Z22
+	VBROADCASTSS 4(R9)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z0
+	VPDPWSSD     Z26, Z25, Z1
+	VMOVUPS      256(R10), Z24
+	VMOVUPS      320(R10), Z25
+	PREFETCHT1   64(R12)
+	VBROADCASTSS 8(SI), Z26
+	VPDPWSSD     Z26, Z24, Z3
+	VPDPWSSD     Z26, Z25, Z2
+	VBROADCASTSS 8(SI)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z5
+	VPDPWSSD     Z26, Z25, Z4
+	VBROADCASTSS 8(SI)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z7
+	VPDPWSSD     Z26, Z25, Z6
+	VBROADCASTSS 8(DI), Z26
+	VPDPWSSD     Z26, Z24, Z9
+	VPDPWSSD     Z26, Z25, Z8
+	VBROADCASTSS 8(DI)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z11
+	VPDPWSSD     Z26, Z25, Z10
+	VBROADCASTSS 8(DI)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z13
+	VPDPWSSD     Z26, Z25, Z12
+	VBROADCASTSS 8(R8), Z26
+	VPDPWSSD     Z26, Z24, Z15
+	VPDPWSSD     Z26, Z25, Z14
+	VBROADCASTSS 8(R8)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z17
+	VPDPWSSD     Z26, Z25, Z16
+	VBROADCASTSS 8(R8)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z19
+	VPDPWSSD     Z26, Z25, Z18
+	VBROADCASTSS 8(R9), Z26
+	VPDPWSSD     Z26, Z24, Z21
+	VPDPWSSD     Z26, Z25, Z20
+	VBROADCASTSS 8(R9)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z23
+	VPDPWSSD     Z26, Z25, Z22
+	VBROADCASTSS 8(R9)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z0
+	VPDPWSSD     Z26, Z25, Z1
+	VMOVUPS      384(R10), Z24
+	VMOVUPS      448(R10), Z25
+	VBROADCASTSS 12(SI), Z26
+	VPDPWSSD     Z26, Z24, Z3
+	VPDPWSSD     Z26, Z25, Z2
+	VBROADCASTSS 12(SI)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z5
+	VPDPWSSD     Z26, Z25, Z4
+	VBROADCASTSS 12(SI)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z7
+	VPDPWSSD     Z26, Z25, Z6
+	VBROADCASTSS 12(DI), Z26
+	VPDPWSSD     Z26, Z24, Z9
+	VPDPWSSD     Z26, Z25, Z8
+	VBROADCASTSS 12(DI)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z11
+	VPDPWSSD     Z26, Z25, Z10
+	VBROADCASTSS 12(DI)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z13
+	VPDPWSSD     Z26, Z25, Z12
+	VBROADCASTSS 12(R8), Z26
+	VPDPWSSD     Z26, Z24, Z15
+	VPDPWSSD     Z26, Z25, Z14
+	VBROADCASTSS 12(R8)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z17
+	VPDPWSSD     Z26, Z25, Z16
+	VBROADCASTSS 12(R8)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z19
+	VPDPWSSD     Z26, Z25, Z18
+	VBROADCASTSS 12(R9), Z26
+	VPDPWSSD     Z26, Z24, Z21
+	VPDPWSSD     Z26, Z25, Z20
+	VBROADCASTSS 12(R9)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z23
+	VPDPWSSD     Z26, Z25, Z22
+	VBROADCASTSS 12(R9)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z0
+	VPDPWSSD     Z26, Z25, Z1
+	VMOVUPS      512(R10), Z24
+	VMOVUPS      576(R10), Z25
+	PREFETCHT1   128(R12)
+	VBROADCASTSS 16(SI), Z26
+	VPDPWSSD     Z26, Z24, Z3
+	VPDPWSSD     Z26, Z25, Z2
+	VBROADCASTSS 16(SI)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z5
+	VPDPWSSD     Z26, Z25, Z4
+	VBROADCASTSS 16(SI)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z7
+	VPDPWSSD     Z26, Z25, Z6
+	VBROADCASTSS 16(DI), Z26
+	VPDPWSSD     Z26, Z24, Z9
+	VPDPWSSD     Z26, Z25, Z8
+	VBROADCASTSS 16(DI)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z11
+	VPDPWSSD     Z26, Z25, Z10
+	VBROADCASTSS 16(DI)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z13
+	VPDPWSSD     Z26, Z25, Z12
+	VBROADCASTSS 16(R8), Z26
+	VPDPWSSD     Z26, Z24, Z15
+	VPDPWSSD     Z26, Z25, Z14
+	VBROADCASTSS 16(R8)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z17
+	VPDPWSSD     Z26, Z25, Z16
+	VBROADCASTSS 16(R8)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z19
+	VPDPWSSD     Z26, Z25, Z18
+	VBROADCASTSS 16(R9), Z26
+	VPDPWSSD     Z26, Z24, Z21
+	VPDPWSSD     Z26, Z25, Z20
+	VBROADCASTSS 16(R9)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z23
+	VPDPWSSD     Z26, Z25, Z22
+	VBROADCASTSS 16(R9)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z0
+	VPDPWSSD     Z26, Z25, Z1
+	VMOVUPS      640(R10), Z24
+	VMOVUPS      704(R10), Z25
+	VBROADCASTSS 20(SI), Z26
+	VPDPWSSD     Z26, Z24, Z3
+	VPDPWSSD     Z26, Z25, Z2
+	VBROADCASTSS 20(SI)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z5
+	VPDPWSSD     Z26, Z25, Z4
+	VBROADCASTSS 20(SI)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z7
+	VPDPWSSD     Z26, Z25, Z6
+	VBROADCASTSS 20(DI), Z26
+	VPDPWSSD     Z26, Z24, Z9
+	VPDPWSSD     Z26, Z25, Z8
+	VBROADCASTSS 20(DI)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z11
+	VPDPWSSD     Z26, Z25, Z10
+	VBROADCASTSS 20(DI)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z13
+	VPDPWSSD     Z26, Z25, Z12
+	VBROADCASTSS 20(R8), Z26
+	VPDPWSSD     Z26, Z24, Z15
+	VPDPWSSD     Z26, Z25, Z14
+	VBROADCASTSS 20(R8)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z17
+	VPDPWSSD     Z26, Z25, Z16
+	VBROADCASTSS 20(R8)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z19
+	VPDPWSSD     Z26, Z25, Z18
+	VBROADCASTSS 20(R9), Z26
+	VPDPWSSD     Z26, Z24, Z21
+	VPDPWSSD     Z26, Z25, Z20
+	VBROADCASTSS 20(R9)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z23
+	VPDPWSSD     Z26, Z25, Z22
+	VBROADCASTSS 20(R9)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z0
+	VPDPWSSD     Z26, Z25, Z1
+	VMOVUPS      768(R10), Z24
+	VMOVUPS      832(R10), Z25
+	PREFETCHT1   192(R12)
+	VBROADCASTSS 24(SI), Z26
+	VPDPWSSD     Z26, Z24, Z3
+	VPDPWSSD     Z26, Z25, Z2
+	VBROADCASTSS 24(SI)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z5
+	VPDPWSSD     Z26, Z25, Z4
+	VBROADCASTSS 24(SI)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z7
+	VPDPWSSD     Z26, Z25, Z6
+	VBROADCASTSS 24(DI), Z26
+	VPDPWSSD     Z26, Z24, Z9
+	VPDPWSSD     Z26, Z25, Z8
+	VBROADCASTSS 24(DI)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z11
+	VPDPWSSD     Z26, Z25, Z10
+	VBROADCASTSS 24(DI)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z13
+	VPDPWSSD     Z26, Z25, Z12
+	VBROADCASTSS 24(R8), Z26
+	VPDPWSSD     Z26, Z24, Z15
+	VPDPWSSD     Z26, Z25, Z14
+	VBROADCASTSS 24(R8)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z17
+	VPDPWSSD     Z26, Z25, Z16
+	VBROADCASTSS 24(R8)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z19
+	VPDPWSSD     Z26, Z25, Z18
+	VBROADCASTSS 24(R9), Z26
+	VPDPWSSD     Z26, Z24, Z21
+	VPDPWSSD     Z26, Z25, Z20
+	VBROADCASTSS 24(R9)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z23
+	VPDPWSSD     Z26, Z25, Z22
+	VBROADCASTSS 24(R9)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z0
+	VPDPWSSD     Z26, Z25, Z1
+	VMOVUPS      896(R10), Z24
+	VMOVUPS      960(R10), Z25
+	VBROADCASTSS 28(SI), Z26
+	VPDPWSSD     Z26, Z24, Z3
+	VPDPWSSD     Z26, Z25, Z2
+	VBROADCASTSS 28(SI)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z5
+	VPDPWSSD     Z26, Z25, Z4
+	VBROADCASTSS 28(SI)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z7
+	VPDPWSSD     Z26, Z25, Z6
+	VBROADCASTSS 28(DI), Z26
+	VPDPWSSD     Z26, Z24, Z9
+	VPDPWSSD     Z26, Z25, Z8
+	VBROADCASTSS 28(DI)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z11
+	VPDPWSSD     Z26, Z25, Z10
+	VBROADCASTSS 28(DI)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z13
+	VPDPWSSD     Z26, Z25, Z12
+	VBROADCASTSS 28(R8), Z26
+	VPDPWSSD     Z26, Z24, Z15
+	VPDPWSSD     Z26, Z25, Z14
+	VBROADCASTSS 28(R8)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z17
+	VPDPWSSD     Z26, Z25, Z16
+	VBROADCASTSS 28(R8)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z19
+	VPDPWSSD     Z26, Z25, Z18
+	VBROADCASTSS 28(R9), Z26
+	VPDPWSSD     Z26, Z24, Z21
+	VPDPWSSD     Z26, Z25, Z20
+	VBROADCASTSS 28(R9)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z23
+	VPDPWSSD     Z26, Z25, Z22
+	VBROADCASTSS 28(R9)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z0
+	VPDPWSSD     Z26, Z25, Z1
+	VMOVUPS      1024(R10), Z24
+	VMOVUPS      1088(R10), Z25
+	PREFETCHT1   256(R12)
+	VBROADCASTSS 32(SI), Z26
+	VPDPWSSD     Z26, Z24, Z3
+	VPDPWSSD     Z26, Z25, Z2
+	VBROADCASTSS 32(SI)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z5
+	VPDPWSSD     Z26, Z25, Z4
+	VBROADCASTSS 32(SI)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z7
+	VPDPWSSD     Z26, Z25, Z6
+	VBROADCASTSS 32(DI), Z26
+	VPDPWSSD     Z26, Z24, Z9
+	VPDPWSSD     Z26, Z25, Z8
+	VBROADCASTSS 32(DI)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z11
+	VPDPWSSD     Z26, Z25, Z10
+	VBROADCASTSS 32(DI)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z13
+	VPDPWSSD     Z26, Z25, Z12
+	VBROADCASTSS 32(R8), Z26
+	VPDPWSSD     Z26, Z24, Z15
+	VPDPWSSD     Z26, Z25, Z14
+	VBROADCASTSS 32(R8)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z17
+	VPDPWSSD     Z26, Z25, Z16
+	VBROADCASTSS 32(R8)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z19
+	VPDPWSSD     Z26, Z25, Z18
+	VBROADCASTSS 32(R9), Z26
+	VPDPWSSD     Z26, Z24, Z21
+	VPDPWSSD     Z26, Z25, Z20
+	VBROADCASTSS 32(R9)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z23
+	VPDPWSSD     Z26, Z25, Z22
+	VBROADCASTSS 32(R9)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z0
+	VPDPWSSD     Z26, Z25, Z1
+	VMOVUPS      1152(R10), Z24
+	VMOVUPS      1216(R10), Z25
+	VBROADCASTSS 36(SI), Z26
+	VPDPWSSD     Z26, Z24, Z3
+	VPDPWSSD     Z26, Z25, Z2
+	VBROADCASTSS 36(SI)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z5
+	VPDPWSSD     Z26, Z25, Z4
+	VBROADCASTSS 36(SI)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z7
+	VPDPWSSD     Z26, Z25, Z6
+	VBROADCASTSS 36(DI), Z26
+	VPDPWSSD     Z26, Z24, Z9
+	VPDPWSSD     Z26, Z25, Z8
+	VBROADCASTSS 36(DI)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z11
+	VPDPWSSD     Z26, Z25, Z10
+	VBROADCASTSS 36(DI)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z13
+	VPDPWSSD     Z26, Z25, Z12
+	VBROADCASTSS 36(R8), Z26
+	VPDPWSSD     Z26, Z24, Z15
+	VPDPWSSD     Z26, Z25, Z14
+	VBROADCASTSS 36(R8)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z17
+	VPDPWSSD     Z26, Z25, Z16
+	VBROADCASTSS 36(R8)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z19
+	VPDPWSSD     Z26, Z25, Z18
+	VBROADCASTSS 36(R9), Z26
+	VPDPWSSD     Z26, Z24, Z21
+	VPDPWSSD     Z26, Z25, Z20
+	VBROADCASTSS 36(R9)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z23
+	VPDPWSSD     Z26, Z25, Z22
+	VBROADCASTSS 36(R9)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z0
+	VPDPWSSD     Z26, Z25, Z1
+	VMOVUPS      1280(R10), Z24
+	VMOVUPS      1344(R10), Z25
+	PREFETCHT1   320(R12)
+	VBROADCASTSS 40(SI), Z26
+	VPDPWSSD     Z26, Z24, Z3
+	VPDPWSSD     Z26, Z25, Z2
+	VBROADCASTSS 40(SI)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z5
+	VPDPWSSD     Z26, Z25, Z4
+	VBROADCASTSS 40(SI)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z7
+	VPDPWSSD     Z26, Z25, Z6
+	VBROADCASTSS 40(DI), Z26
+	VPDPWSSD     Z26, Z24, Z9
+	VPDPWSSD     Z26, Z25, Z8
+	VBROADCASTSS 40(DI)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z11
+	VPDPWSSD     Z26, Z25, Z10
+	VBROADCASTSS 40(DI)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z13
+	VPDPWSSD     Z26, Z25, Z12
+	VBROADCASTSS 40(R8), Z26
+	VPDPWSSD     Z26, Z24, Z15
+	VPDPWSSD     Z26, Z25, Z14
+	VBROADCASTSS 40(R8)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z17
+	VPDPWSSD     Z26, Z25, Z16
+	VBROADCASTSS 40(R8)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z19
+	VPDPWSSD     Z26, Z25, Z18
+	VBROADCASTSS 40(R9), Z26
+	VPDPWSSD     Z26, Z24, Z21
+	VPDPWSSD     Z26, Z25, Z20
+	VBROADCASTSS 40(R9)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z23
+	VPDPWSSD     Z26, Z25, Z22
+	VBROADCASTSS 40(R9)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z0
+	VPDPWSSD     Z26, Z25, Z1
+	VMOVUPS      1408(R10), Z24
+	VMOVUPS      1472(R10), Z25
+	VBROADCASTSS 44(SI), Z26
+	VPDPWSSD     Z26, Z24, Z3
+	VPDPWSSD     Z26, Z25, Z2
+	VBROADCASTSS 44(SI)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z5
+	VPDPWSSD     Z26, Z25, Z4
+	VBROADCASTSS 44(SI)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z7
+	VPDPWSSD     Z26, Z25, Z6
+	VBROADCASTSS 44(DI), Z26
+	VPDPWSSD     Z26, Z24, Z9
+	VPDPWSSD     Z26, Z25, Z8
+	VBROADCASTSS 44(DI)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z11
+	VPDPWSSD     Z26, Z25, Z10
+	VBROADCASTSS 44(DI)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z13
+	VPDPWSSD     Z26, Z25, Z12
+	VBROADCASTSS 44(R8), Z26
+	VPDPWSSD     Z26, Z24, Z15
+	VPDPWSSD     Z26, Z25, Z14
+	VBROADCASTSS 44(R8)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z17
+	VPDPWSSD     Z26, Z25, Z16
+	VBROADCASTSS 44(R8)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z19
+	VPDPWSSD     Z26, Z25, Z18
+	VBROADCASTSS 44(R9), Z26
+	VPDPWSSD     Z26, Z24, Z21
+	VPDPWSSD     Z26, Z25, Z20
+	VBROADCASTSS 44(R9)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z23
+	VPDPWSSD     Z26, Z25, Z22
+	VBROADCASTSS 44(R9)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z0
+	VPDPWSSD     Z26, Z25, Z1
+	VMOVUPS      1536(R10), Z24
+	VMOVUPS      1600(R10), Z25
+	PREFETCHT1   384(R12)
+	VBROADCASTSS 48(SI), Z26
+	VPDPWSSD     Z26, Z24, Z3
+	VPDPWSSD     Z26, Z25, Z2
+	VBROADCASTSS 48(SI)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z5
+	VPDPWSSD     Z26, Z25, Z4
+	VBROADCASTSS 48(SI)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z7
+	VPDPWSSD     Z26, Z25, Z6
+	VBROADCASTSS 48(DI), Z26
+	VPDPWSSD     Z26, Z24, Z9
+	VPDPWSSD     Z26, Z25, Z8
+	VBROADCASTSS 48(DI)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z11
+	VPDPWSSD     Z26, Z25, Z10
+	VBROADCASTSS 48(DI)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z13
+	VPDPWSSD     Z26, Z25, Z12
+	VBROADCASTSS 48(R8), Z26
+	VPDPWSSD     Z26, Z24, Z15
+	VPDPWSSD     Z26, Z25, Z14
+	VBROADCASTSS 48(R8)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z17
+	VPDPWSSD     Z26, Z25, Z16
+	VBROADCASTSS 48(R8)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z19
+	VPDPWSSD     Z26, Z25, Z18
+	VBROADCASTSS 48(R9), Z26
+	VPDPWSSD     Z26, Z24, Z21
+	VPDPWSSD     Z26, Z25, Z20
+	VBROADCASTSS 48(R9)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z23
+	VPDPWSSD     Z26, Z25, Z22
+	VBROADCASTSS 48(R9)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z0
+	VPDPWSSD     Z26, Z25, Z1
+	VMOVUPS      1664(R10), Z24
+	VMOVUPS      1728(R10), Z25
+	VBROADCASTSS 52(SI), Z26
+	VPDPWSSD     Z26, Z24, Z3
+	VPDPWSSD     Z26, Z25, Z2
+	VBROADCASTSS 52(SI)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z5
+	VPDPWSSD     Z26, Z25, Z4
+	VBROADCASTSS 52(SI)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z7
+	VPDPWSSD     Z26, Z25, Z6
+	VBROADCASTSS 52(DI), Z26
+	VPDPWSSD     Z26, Z24, Z9
+	VPDPWSSD     Z26, Z25, Z8
+	VBROADCASTSS 52(DI)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z11
+	VPDPWSSD     Z26, Z25, Z10
+	VBROADCASTSS 52(DI)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z13
+	VPDPWSSD     Z26, Z25, Z12
+	VBROADCASTSS 52(R8), Z26
+	VPDPWSSD     Z26, Z24, Z15
+	VPDPWSSD     Z26, Z25, Z14
+	VBROADCASTSS 52(R8)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z17
+	VPDPWSSD     Z26, Z25, Z16
+	VBROADCASTSS 52(R8)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z19
+	VPDPWSSD     Z26, Z25, Z18
+	VBROADCASTSS 52(R9), Z26
+	VPDPWSSD     Z26, Z24, Z21
+	VPDPWSSD     Z26, Z25, Z20
+	VBROADCASTSS 52(R9)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z23
+	VPDPWSSD     Z26, Z25, Z22
+	VBROADCASTSS 52(R9)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z0
+	VPDPWSSD     Z26, Z25, Z1
+	VMOVUPS      1792(R10), Z24
+	VMOVUPS      1856(R10), Z25
+	PREFETCHT1   448(R12)
+	VBROADCASTSS 56(SI), Z26
+	VPDPWSSD     Z26, Z24, Z3
+	VPDPWSSD     Z26, Z25, Z2
+	VBROADCASTSS 56(SI)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z5
+	VPDPWSSD     Z26, Z25, Z4
+	VBROADCASTSS 56(SI)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z7
+	VPDPWSSD     Z26, Z25, Z6
+	VBROADCASTSS 56(DI), Z26
+	VPDPWSSD     Z26, Z24, Z9
+	VPDPWSSD     Z26, Z25, Z8
+	VBROADCASTSS 56(DI)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z11
+	VPDPWSSD     Z26, Z25, Z10
+	VBROADCASTSS 56(DI)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z13
+	VPDPWSSD     Z26, Z25, Z12
+	VBROADCASTSS 56(R8), Z26
+	VPDPWSSD     Z26, Z24, Z15
+	VPDPWSSD     Z26, Z25, Z14
+	VBROADCASTSS 56(R8)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z17
+	VPDPWSSD     Z26, Z25, Z16
+	VBROADCASTSS 56(R8)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z19
+	VPDPWSSD     Z26, Z25, Z18
+	VBROADCASTSS 56(R9), Z26
+	VPDPWSSD     Z26, Z24, Z21
+	VPDPWSSD     Z26, Z25, Z20
+	VBROADCASTSS 56(R9)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z23
+	VPDPWSSD     Z26, Z25, Z22
+	VBROADCASTSS 56(R9)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z0
+	VPDPWSSD     Z26, Z25, Z1
+	VMOVUPS      1920(R10), Z24
+	VMOVUPS      1984(R10), Z25
+	VBROADCASTSS 60(SI), Z26
+	VPDPWSSD     Z26, Z24, Z3
+	VPDPWSSD     Z26, Z25, Z2
+	VBROADCASTSS 60(SI)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z5
+	VPDPWSSD     Z26, Z25, Z4
+	VBROADCASTSS 60(SI)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z7
+	VPDPWSSD     Z26, Z25, Z6
+	VBROADCASTSS 60(DI), Z26
+	VPDPWSSD     Z26, Z24, Z9
+	VPDPWSSD     Z26, Z25, Z8
+	VBROADCASTSS 60(DI)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z11
+	VPDPWSSD     Z26, Z25, Z10
+	VBROADCASTSS 60(DI)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z13
+	VPDPWSSD     Z26, Z25, Z12
+	VBROADCASTSS 60(R8), Z26
+	VPDPWSSD     Z26, Z24, Z15
+	VPDPWSSD     Z26, Z25, Z14
+	VBROADCASTSS 60(R8)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z17
+	VPDPWSSD     Z26, Z25, Z16
+	VBROADCASTSS 60(R8)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z19
+	VPDPWSSD     Z26, Z25, Z18
+	VBROADCASTSS 60(R9), Z26
+	VPDPWSSD     Z26, Z24, Z21
+	VPDPWSSD     Z26, Z25, Z20
+	VBROADCASTSS 60(R9)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z23
+	VPDPWSSD     Z26, Z25, Z22
+	VBROADCASTSS 60(R9)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z0
+	VPDPWSSD     Z26, Z25, Z1
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VBROADCASTSS 64(SI), Z26
+	VCVTDQ2PS    Z3, Z3
+	VMULPS       Z26, Z3, Z3
+	VFMADD213PS  (AX), Z24, Z3
+	VMOVUPS      Z3, (AX)
+	VCVTDQ2PS    Z2, Z2
+	VMULPS       Z26, Z2, Z2
+	VFMADD213PS  64(AX), Z25, Z2
+	VMOVUPS      Z2, 64(AX)
+	LEAQ         (AX), R14
+	MOVQ         sumStride+24(FP), R15
+	LEAQ         (R14)(R15*4), R14
+	VBROADCASTSS 64(SI)(DX*1), Z2
+	VCVTDQ2PS    Z5, Z3
+	VMULPS       Z2, Z3, Z3
+	VFMADD213PS  (R14), Z24, Z3
+	VMOVUPS      Z3, (R14)
+	VCVTDQ2PS    Z4, Z3
+	VMULPS       Z2, Z3, Z2
+	VFMADD213PS  64(R14), Z25, Z2
+	VMOVUPS      Z2, 64(R14)
+	LEAQ         (R14)(R15*4), R14
+	VBROADCASTSS 64(SI)(DX*2), Z2
+	VCVTDQ2PS    Z7, Z3
+	VMULPS       Z2, Z3, Z3
+	VFMADD213PS  (R14), Z24, Z3
+	VMOVUPS      Z3, (R14)
+	VCVTDQ2PS    Z6, Z3
+	VMULPS       Z2, Z3, Z2
+	VFMADD213PS  64(R14), Z25, Z2
+	VMOVUPS      Z2, 64(R14)
+	LEAQ         (R14)(R15*4), R14
+	VBROADCASTSS 64(DI), Z2
+	VCVTDQ2PS    Z9, Z3
+	VMULPS       Z2, Z3, Z3
+	VFMADD213PS  (R14), Z24, Z3
+	VMOVUPS      Z3, (R14)
+	VCVTDQ2PS    Z8, Z3
+	VMULPS       Z2, Z3, Z2
+	VFMADD213PS  64(R14), Z25, Z2
+	VMOVUPS      Z2, 64(R14)
+	LEAQ         (R14)(R15*4), R14
+	VBROADCASTSS 64(DI)(DX*1), Z2
+	VCVTDQ2PS    Z11, Z3
+	VMULPS       Z2, Z3, Z3
+	VFMADD213PS  (R14), Z24, Z3
+	VMOVUPS      Z3, (R14)
+	VCVTDQ2PS    Z10, Z3
+	VMULPS       Z2, Z3, Z2
+	VFMADD213PS  64(R14), Z25, Z2
+	VMOVUPS      Z2, 64(R14)
+	LEAQ         (R14)(R15*4), R14
+	VBROADCASTSS 64(DI)(DX*2), Z2
+	VCVTDQ2PS    Z13, Z3
+	VMULPS       Z2, Z3, Z3
+	VFMADD213PS  (R14), Z24, Z3
+	VMOVUPS      Z3, (R14)
+	VCVTDQ2PS    Z12, Z3
+	VMULPS       Z2, Z3, Z2
+	VFMADD213PS  64(R14), Z25, Z2
+	VMOVUPS      Z2, 64(R14)
+	LEAQ         (R14)(R15*4), R14
+	VBROADCASTSS 64(R8), Z2
+	VCVTDQ2PS    Z15, Z3
+	VMULPS       Z2, Z3, Z3
+	VFMADD213PS  (R14), Z24, Z3
+	VMOVUPS      Z3, (R14)
+	VCVTDQ2PS    Z14, Z3
+	VMULPS       Z2, Z3, Z2
+	VFMADD213PS  64(R14), Z25, Z2
+	VMOVUPS      Z2, 64(R14)
+	LEAQ         (R14)(R15*4), R14
+	VBROADCASTSS 64(R8)(DX*1), Z2
+	VCVTDQ2PS    Z17, Z3
+	VMULPS       Z2, Z3, Z3
+	VFMADD213PS  (R14), Z24, Z3
+	VMOVUPS      Z3, (R14)
+	VCVTDQ2PS    Z16, Z3
+	VMULPS       Z2, Z3, Z2
+	VFMADD213PS  64(R14), Z25, Z2
+	VMOVUPS      Z2, 64(R14)
+	LEAQ         (R14)(R15*4), R14
+	VBROADCASTSS 64(R8)(DX*2), Z2
+	VCVTDQ2PS    Z19, Z3
+	VMULPS       Z2, Z3, Z3
+	VFMADD213PS  (R14), Z24, Z3
+	VMOVUPS      Z3, (R14)
+	VCVTDQ2PS    Z18, Z3
+	VMULPS       Z2, Z3, Z2
+	VFMADD213PS  64(R14), Z25, Z2
+	VMOVUPS      Z2, 64(R14)
+	LEAQ         (R14)(R15*4), R14
+	VBROADCASTSS 64(R9), Z2
+	VCVTDQ2PS    Z21, Z3
+	VMULPS       Z2, Z3, Z3
+	VFMADD213PS  (R14), Z24, Z3
+	VMOVUPS      Z3, (R14)
+	VCVTDQ2PS    Z20, Z3
+	VMULPS       Z2, Z3, Z2
+	VFMADD213PS  64(R14), Z25, Z2
+	VMOVUPS      Z2, 64(R14)
+	LEAQ         (R14)(R15*4), R14
+	VBROADCASTSS 64(R9)(DX*1), Z2
+	VCVTDQ2PS    Z23, Z3
+	VMULPS       Z2, Z3, Z3
+	VFMADD213PS  (R14), Z24, Z3
+	VMOVUPS      Z3, (R14)
+	VCVTDQ2PS    Z22, Z3
+	VMULPS       Z2, Z3, Z2
+	VFMADD213PS  64(R14), Z25, Z2
+	VMOVUPS      Z2, 64(R14)
+	LEAQ         (R14)(R15*4), R14
+	VBROADCASTSS 64(R9)(DX*2), Z2
+	VCVTDQ2PS    Z0, Z0
+	VMULPS       Z2, Z0, Z0
+	VFMADD213PS  (R14), Z24, Z0
+	VMOVUPS      Z0, (R14)
+	VCVTDQ2PS    Z1, Z0
+	VMULPS       Z2, Z0, Z0
+	VFMADD213PS  64(R14), Z25, Z0
+	VMOVUPS      Z0, 64(R14)
+	ADDQ         $0x00000200, R12
+	ADDQ         $0x00000800, R10
+	MOVQ         scaleStride+120(FP), R14
+	LEAQ         (R11)(R14*4), R11
+	ADDQ         $0x00000044, SI
+	ADDQ         $0x00000044, DI
+	ADDQ         $0x00000044, R8
+	ADDQ         $0x00000044, R9
+	SUBQ         $0x00000001, R13
+	JGE          loop2
+
+done2:
+	ADDQ   $0x00000001, R13
+	IMUL3Q $0x0c, DX, SI
+	ADDQ   SI, CX
+	MOVQ   sumStride+24(FP), SI
+	IMUL3Q $0x30, SI, SI
+	ADDQ   SI, AX
+	SUBQ   $0x0000000c, BX
+	JGE    loop1
+
+done1:
+	ADDQ $0x0000000c, BX
+	SUBQ $0x00000008, BX
+	JL   done3
+
+loop3:
+	LEAQ (CX), SI
+	LEAQ (SI)(DX*2), DI
+	ADDQ DX, DI
+	LEAQ (DI)(DX*2), R8
+	ADDQ DX, R8
+	MOVQ tile_base+72(FP), R9
+	MOVQ scales_base+96(FP), R10
+	MOVQ ahead+136(FP), R11
+	MOVQ blocks+128(FP), R12
+	SUBQ $0x00000001, R12
+	JL   done4
+
+loop4:
+	VMOVUPS      (R9), Z0
+	VMOVUPS      64(R9), Z1
+	PREFETCHT1   (R11)
+	VBROADCASTSS (SI), Z2
+	VPMADDWD     Z2, Z0, Z3
+	VPMADDWD     Z2, Z1, Z2
+	VBROADCASTSS (SI)(DX*1), Z4
+	VPMADDWD     Z4, Z0, Z5
+	VPMADDWD     Z4, Z1, Z4
+	VBROADCASTSS (SI)(DX*2), Z6
+	VPMADDWD     Z6, Z0, Z7
+	VPMADDWD     Z6, Z1, Z6
+	VBROADCASTSS (DI), Z8
+	VPMADDWD     Z8, Z0, Z9
+	VPMADDWD     Z8, Z1, Z8
+	VBROADCASTSS (DI)(DX*1), Z10
+	VPMADDWD     Z10, Z0, Z11
+	VPMADDWD     Z10, Z1, Z10
+	VBROADCASTSS (DI)(DX*2), Z12
+	VPMADDWD     Z12, Z0, Z13
+	VPMADDWD     Z12, Z1, Z12
+	VBROADCASTSS (R8), Z14
+	VPMADDWD     Z14, Z0, Z15
+	VPMADDWD     Z14, Z1, Z14
+	VBROADCASTSS (R8)(DX*1), Z16
+	VPMADDWD     Z16, Z0, Z0
+	VPMADDWD     Z16, Z1, Z1
+	VMOVUPS      128(R9), Z16
+	VMOVUPS      192(R9), Z17
+	VBROADCASTSS 4(SI), Z18
+	VPDPWSSD     Z18, Z16, Z3
+	VPDPWSSD     Z18, Z17, Z2
+	VBROADCASTSS 4(SI)(DX*1), Z18
+	VPDPWSSD     Z18, Z16, Z5
+	VPDPWSSD     Z18, Z17, Z4
+	VBROADCASTSS 4(SI)(DX*2), Z18
+	VPDPWSSD     Z18, Z16, Z7
+	VPDPWSSD     Z18, Z17, Z6
+	VBROADCASTSS 4(DI), Z18
+	VPDPWSSD     Z18, Z16, Z9
+	VPDPWSSD     Z18, Z17, Z8
+	VBROADCASTSS 4(DI)(DX*1), Z18
+	VPDPWSSD     Z18, Z16, Z11
+	VPDPWSSD     Z18, Z17, Z10
+	VBROADCASTSS 4(DI)(DX*2), Z18
+	VPDPWSSD     Z18, Z16, Z13
+	VPDPWSSD     Z18, Z17, Z12
+	VBROADCASTSS 4(R8), Z18
+	VPDPWSSD     Z18, Z16, Z15
+	VPDPWSSD     Z18, Z17, Z14
+	VBROADCASTSS 4(R8)(DX*1), Z18
+	VPDPWSSD     Z18, Z16, Z0
+	VPDPWSSD     Z18, Z17, Z1
+	VMOVUPS      256(R9), Z16
+	VMOVUPS      320(R9), Z17
+	PREFETCHT1   64(R11)
+	VBROADCASTSS 8(SI), Z18
+	VPDPWSSD     Z18, Z16, Z3
+	VPDPWSSD     Z18, Z17, Z2
+	VBROADCASTSS 8(SI)(DX*1), Z18
+	VPDPWSSD     Z18, Z16, Z5
+	VPDPWSSD     Z18, Z17, Z4
+	VBROADCASTSS 8(SI)(DX*2), Z18
+	VPDPWSSD     Z18, Z16, Z7
+	VPDPWSSD     Z18, Z17, Z6
+	VBROADCASTSS 8(DI), Z18
+	VPDPWSSD     Z18, Z16, Z9
+	VPDPWSSD     Z18, Z17, Z8
+	VBROADCASTSS 8(DI)(DX*1), Z18
+	VPDPWSSD     Z18, Z16, Z11
+	VPDPWSSD     Z18, Z17, Z10
+	VBROADCASTSS 8(DI)(DX*2), Z18
+	VPDPWSSD     Z18, Z16, Z13
+	VPDPWSSD     Z18, Z17, Z12
+	VBROADCASTSS 8(R8), Z18
+	VPDPWSSD     Z18, Z16, Z15
+	VPDPWSSD     Z18, Z17, Z14
+	VBROADCASTSS 8(R8)(DX*1), Z18
+	VPDPWSSD     Z18, Z16, Z0
+	VPDPWSSD     Z18, Z17, Z1
+	VMOVUPS      384(R9), Z16
+	VMOVUPS      448(R9), Z17
+	VBROADCASTSS 12(SI), Z18
+	VPDPWSSD     Z18, Z16, Z3
+	VPDPWSSD     Z18, Z17, Z2
+	VBROADCASTSS 12(SI)(DX*1), Z18
+	VPDPWSSD     Z18, Z16, Z5
+	VPDPWSSD     Z18, Z17, Z4
+	VBROADCASTSS 12(SI)(DX*2), Z18
+	VPDPWSSD     Z18, Z16, Z7
+	VPDPWSSD     Z18, Z17, Z6
+	VBROADCASTSS 12(DI), Z18
+	VPDPWSSD     Z18, Z16, Z9
+	VPDPWSSD     Z18, Z17, Z8
+	VBROADCASTSS 12(DI)(DX*1), Z18
+	VPDPWSSD     Z18, Z16, Z11
+	VPDPWSSD     Z18, Z17, Z10
+	VBROADCASTSS 12(DI)(DX*2), Z18
+	VPDPWSSD     Z18, Z16, Z13
+	VPDPWSSD     Z18, Z17, Z12
+	VBROADCASTSS 12(R8), Z18
+	VPDPWSSD     Z18, Z16, Z15
+	VPDPWSSD     Z18, Z17, Z14
+	VBROADCASTSS 12(R8)(DX*1), Z18
+	VPDPWSSD     Z18, Z16, Z0
+	VPDPWSSD     Z18, Z17, Z1
+	VMOVUPS      512(R9), Z16
+	VMOVUPS      576(R9), Z17
+	PREFETCHT1   128(R11)
+	VBROADCASTSS 16(SI), Z18
+	VPDPWSSD     Z18, Z16, Z3
+	VPDPWSSD     Z18, Z17, Z2
+	VBROADCASTSS 16(SI)(DX*1), Z18
+	VPDPWSSD     Z18, Z16, Z5
+	VPDPWSSD     Z18, Z17, Z4
+	VBROADCASTSS 16(SI)(DX*2), Z18
+	VPDPWSSD     Z18, Z16, Z7
+	VPDPWSSD     Z18, Z17, Z6
+	VBROADCASTSS 16(DI), Z18
+	VPDPWSSD     Z18, Z16, Z9
+	VPDPWSSD     Z18, Z17, Z8
+	VBROADCASTSS 16(DI)(DX*1), Z18
+	VPDPWSSD     Z18, Z16, Z11
+	VPDPWSSD     Z18, Z17, Z10
+	VBROADCASTSS 16(DI)(DX*2), Z18
+	VPDPWSSD     Z18, Z16, Z13
+	VPDPWSSD     Z18, Z17, Z12
+	VBROADCASTSS 16(R8), Z18
+	VPDPWSSD     Z18, Z16, Z15
+	VPDPWSSD     Z18, Z17, Z14
+	VBROADCASTSS 16(R8)(DX*1), Z18
+	VPDPWSSD     Z18, Z16, Z0
+	VPDPWSSD     Z18, Z17, Z1
+	VMOVUPS      640(R9), Z16
+	VMOVUPS      704(R9), Z17
+	VBROADCASTSS 20(SI), Z18
+	VPDPWSSD     Z18, Z16, Z3
+	VPDPWSSD     Z18, Z17, Z2
+	VBROADCASTSS 20(SI)(DX*1), Z18
+	VPDPWSSD     Z18, Z16, Z5
+	VPDPWSSD     Z18, Z17, Z4
+	VBROADCASTSS 20(SI)(DX*2), Z18
+	VPDPWSSD     Z18, Z16, Z7
+	VPDPWSSD     Z18, Z17, Z6
+	VBROADCASTSS 20(DI), Z18
+	VPDPWSSD     Z18, Z16, Z9
+	VPDPWSSD     Z18, Z17, Z8
+	VBROADCASTSS 20(DI)(DX*1), Z18
+	VPDPWSSD     Z18, Z16, Z11
+	VPDPWSSD     Z18, Z17, Z10
+	VBROADCASTSS 20(DI)(DX*2), Z18
+	VPDPWSSD     Z18, Z16, Z13
+	VPDPWSSD     Z18, Z17, Z12
+	VBROADCASTSS 20(R8), Z18
+	VPDPWSSD     Z18, Z16, Z15
+	VPDPWSSD     Z18, Z17, Z14
+	VBROADCASTSS 20(R8)(DX*1), Z18
+	VPDPWSSD     Z18, Z16, Z0
+	VPDPWSSD     Z18, Z17, Z1
+	VMOVUPS      768(R9), Z16
+	VMOVUPS      832(R9), Z17
+	PREFETCHT1   192(R11)
+	VBROADCASTSS 24(SI), Z18
+	VPDPWSSD     Z18, Z16, Z3
+	VPDPWSSD     Z18, Z17, Z2
+	VBROADCASTSS 24(SI)(DX*1), Z18
+	VPDPWSSD     Z18, Z16, Z5
+	VPDPWSSD     Z18, Z17, Z4
+	VBROADCASTSS 24(SI)(DX*2), Z18
+	VPDPWSSD     Z18, Z16, Z7
+	VPDPWSSD     Z18, Z17, Z6
+	VBROADCASTSS 24(DI), Z18
+	VPDPWSSD     Z18, Z16, Z9
+	VPDPWSSD     Z18, Z17, Z8
+	VBROADCASTSS 24(DI)(DX*1), Z18
+	VPDPWSSD     Z18, Z16, Z11
+	VPDPWSSD     Z18, Z17, Z10
+	VBROADCASTSS 24(DI)(DX*2), Z18
+	VPDPWSSD     Z18, Z16, Z13
+	VPDPWSSD     Z18, Z17, Z12
+	VBROADCASTSS 24(R8), Z18
+	VPDPWSSD     Z18, Z16, Z15
+	VPDPWSSD     Z18, Z17, Z14
+	VBROADCASTSS 24(R8)(DX*1), Z18
+	VPDPWSSD     Z18, Z16, Z0
+	VPDPWSSD     Z18, Z17, Z1
+	VMOVUPS      896(R9), Z16
+	VMOVUPS      960(R9), Z17
+	VBROADCASTSS 28(SI), Z18
+	VPDPWSSD     Z18, Z16, Z3
+	VPDPWSSD     Z18, Z17, Z2
+	VBROADCASTSS 28(SI)(DX*1), Z18
+	VPDPWSSD     Z18, Z16, Z5
+	VPDPWSSD     Z18, Z17, Z4
+	VBROADCASTSS 28(SI)(DX*2), Z18
+	VPDPWSSD     Z18, Z16, Z7
+	VPDPWSSD     Z18, Z17, Z6
+	VBROADCASTSS 28(DI), Z18
+	VPDPWSSD     Z18, Z16, Z9
+	VPDPWSSD     Z18, Z17, Z8
+	VBROADCASTSS 28(DI)(DX*1), Z18
+	VPDPWSSD     Z18, Z16, Z11
+	VPDPWSSD     Z18, Z17, Z10
+	VBROADCASTSS 28(DI)(DX*2), Z18
+	VPDPWSSD     Z18, Z16, Z13
+	VPDPWSSD     Z18, Z17, Z12
+	VBROADCASTSS 28(R8), Z18
+	VPDPWSSD     Z18, Z16, Z15
+	VPDPWSSD     Z18, Z17, Z14
+	VBROADCASTSS 28(R8)(DX*1), Z18
+	VPDPWSSD     Z18, Z16, Z0
+	VPDPWSSD     Z18, Z17, Z1
+	VMOVUPS      1024(R9), Z16
+	VMOVUPS      1088(R9), Z17
+	PREFETCHT1   256(R11)
+	VBROADCASTSS 32(SI), Z18
+	VPDPWSSD     Z18, Z16, Z3
+	VPDPWSSD     Z18, Z17, Z2
+	VBROADCASTSS 32(SI)(DX*1), Z18
+	VPDPWSSD     Z18, Z16, Z5
+	VPDPWSSD     Z18, Z17, Z4
+	VBROADCASTSS 32(SI)(DX*2), Z18
+	VPDPWSSD     Z18, Z16, Z7
+	VPDPWSSD     Z18, Z17, Z6
+	VBROADCASTSS 32(DI), Z18
+	VPDPWSSD     Z18, Z16, Z9
+	VPDPWSSD     Z18, Z17, Z8
+	VBROADCASTSS 32(DI)(DX*1), Z18
+	VPDPWSSD     Z18, Z16, Z11
+	VPDPWSSD     Z18, Z17, Z10
+	VBROADCASTSS 32(DI)(DX*2), Z18
+	VPDPWSSD     Z18, Z16, Z13
+	VPDPWSSD     Z18, Z17, Z12
+	VBROADCASTSS 32(R8), Z18
+	VPDPWSSD     Z18, Z16, Z15
+	VPDPWSSD     Z18, Z17, Z14
+	VBROADCASTSS 32(R8)(DX*1), Z18
+	VPDPWSSD     Z18, Z16, Z0
+	VPDPWSSD     Z18, Z17, Z1
+	VMOVUPS      1152(R9), Z16
+	VMOVUPS      1216(R9), Z17
+	VBROADCASTSS 36(SI), Z18
+	VPDPWSSD     Z18, Z16, Z3
+	VPDPWSSD     Z18, Z17, Z2
+	VBROADCASTSS 36(SI)(DX*1), Z18
+	VPDPWSSD     Z18, Z16, Z5
+	VPDPWSSD     Z18, Z17, Z4
+	VBROADCASTSS 36(SI)(DX*2), Z18
+	VPDPWSSD     Z18, Z16, Z7
+	VPDPWSSD     Z18, Z17, Z6
+	VBROADCASTSS 36(DI), Z18
+	VPDPWSSD     Z18, Z16, Z9
+	VPDPWSSD     Z18, Z17, Z8
+	VBROADCASTSS 36(DI)(DX*1), Z18
+	VPDPWSSD     Z18, Z16, Z11
+	VPDPWSSD     Z18, Z17, Z10
+	VBROADCASTSS 36(DI)(DX*2), Z18
+	VPDPWSSD     Z18, Z16, Z13
+	VPDPWSSD     Z18, Z17, Z12
+	VBROADCASTSS 36(R8), Z18
+	VPDPWSSD     Z18, Z16, Z15
+	VPDPWSSD     Z18, Z17, Z14
+	VBROADCASTSS 36(R8)(DX*1), Z18
+	VPDPWSSD     Z18, Z16, Z0
+	VPDPWSSD     Z18, Z17, Z1
+	VMOVUPS      1280(R9), Z16
+	VMOVUPS      1344(R9), Z17
+	PREFETCHT1   320(R11)
+	VBROADCASTSS 40(SI), Z18
+	VPDPWSSD     Z18, Z16, Z3
+	VPDPWSSD     Z18, Z17, Z2
+	VBROADCASTSS 40(SI)(DX*1), Z18
+	VPDPWSSD     Z18, Z16, Z5
+	VPDPWSSD     Z18, Z17, Z4
+	VBROADCASTSS 40(SI)(DX*2), Z18
+	VPDPWSSD     Z18, Z16, Z7
+	VPDPWSSD     Z18, Z17, Z6
+	VBROADCASTSS 40(DI), Z18
+	VPDPWSSD     Z18, Z16, Z9
+	VPDPWSSD     Z18, Z17, Z8
+	VBROADCASTSS 40(DI)(DX*1), Z18
+	VPDPWSSD     Z18, Z16, Z11
+	VPDPWSSD     Z18, Z17, Z10
+	VBROADCASTSS 40(DI)(DX*2), Z18
+	VPDPWSSD     Z18, Z16, Z13
+	VPDPWSSD     Z18, Z17, Z12
+	VBROADCASTSS 40(R8), Z18
+	VPDPWSSD     Z18, Z16, Z15
+	VPDPWSSD     Z18, Z17, Z14
+	VBROADCASTSS 40(R8)(DX*1), Z18
+	VPDPWSSD     Z18, Z16, Z0
+	VPDPWSSD     Z18, Z17, Z1
+	VMOVUPS      1408(R9), Z16
+	VMOVUPS      1472(R9), Z17
+	VBROADCASTSS 44(SI), Z18
+	VPDPWSSD     Z18, Z16, Z3
+	VPDPWSSD     Z18, Z17, Z2
+	VBROADCASTSS 44(SI)(DX*1), Z18
+	VPDPWSSD     Z18, Z16, Z5
+	VPDPWSSD     Z18, Z17, Z4
+	VBROADCASTSS 44(SI)(DX*2), Z18
+	VPDPWSSD     Z18, Z16, Z7
+	VPDPWSSD     Z18, Z17, Z6
+	VBROADCASTSS 44(DI), Z18
+	VPDPWSSD     Z18, Z16, Z9
+	VPDPWSSD     Z18, Z17, Z8
+	VBROADCASTSS 44(DI)(DX*1), Z18
+	VPDPWSSD     Z18, Z16, Z11
+	VPDPWSSD     Z18, Z17, Z10
+	VBROADCASTSS 44(DI)(DX*2), Z18
+	VPDPWSSD     Z18, Z16, Z13
+	VPDPWSSD     Z18, Z17, Z12
+	VBROADCASTSS 44(R8), Z18
+	VPDPWSSD     Z18, Z16, Z15
+	VPDPWSSD     Z18, Z17, Z14
+	VBROADCASTSS 44(R8)(DX*1), Z18
+	VPDPWSSD     Z18, Z16, Z0
+	VPDPWSSD     Z18, Z17, Z1
+	VMOVUPS      1536(R9), Z16
+	VMOVUPS      1600(R9), Z17
+	PREFETCHT1   384(R11)
+	VBROADCASTSS 48(SI), Z18
+	VPDPWSSD     Z18, Z16, Z3
+	VPDPWSSD     Z18, Z17, Z2
+	VBROADCASTSS 48(SI)(DX*1), Z18
+	VPDPWSSD     Z18, Z16, Z5
+	VPDPWSSD     Z18, Z17, Z4
+	VBROADCASTSS 48(SI)(DX*2), Z18
+	VPDPWSSD     Z18, Z16, Z7
+	VPDPWSSD     Z18, Z17, Z6
+	VBROADCASTSS 48(DI), Z18
+	VPDPWSSD     Z18, Z16, Z9
+	VPDPWSSD     Z18, Z17, Z8
+	VBROADCASTSS 48(DI)(DX*1), Z18
+	VPDPWSSD     Z18, Z16, Z11
+	VPDPWSSD     Z18, Z17, Z10
+	VBROADCASTSS 48(DI)(DX*2), Z18
+	VPDPWSSD     Z18, Z16, Z13
+	VPDPWSSD     Z18, Z17, Z12
+	VBROADCASTSS 48(R8), Z18
+	VPDPWSSD     Z18, Z16, Z15
+	VPDPWSSD     Z18, Z17, Z14
+	VBROADCASTSS 48(R8)(DX*1), Z18
+	VPDPWSSD     Z18, Z16, Z0
+	VPDPWSSD     Z18, Z17, Z1
+	VMOVUPS      1664(R9), Z16
+	VMOVUPS      1728(R9), Z17
+	VBROADCASTSS 52(SI), Z18
+	VPDPWSSD     Z18, Z16, Z3
+	VPDPWSSD     Z18, Z17, Z2
+	VBROADCASTSS 52(SI)(DX*1), Z18
+	VPDPWSSD     Z18, Z16, Z5
+	VPDPWSSD     Z18, Z17, Z4
+	VBROADCASTSS 52(SI)(DX*2), Z18
+	VPDPWSSD     Z18, Z16, Z7
+	VPDPWSSD     Z18, Z17, Z6
+	VBROADCASTSS 52(DI), Z18
+	VPDPWSSD     Z18, Z16, Z9
+	VPDPWSSD     Z18, Z17, Z8
+	VBROADCASTSS 52(DI)(DX*1), Z18
+	VPDPWSSD     Z18, Z16, Z11
+	VPDPWSSD     Z18, Z17, Z10
+	VBROADCASTSS 52(DI)(DX*2), Z18
+	VPDPWSSD     Z18, Z16, Z13
+	VPDPWSSD     Z18, Z17, Z12
+	VBROADCASTSS 52(R8), Z18
+	VPDPWSSD     Z18, Z16, Z15
+	VPDPWSSD     Z18, Z17, Z14
+	VBROADCASTSS 52(R8)(DX*1), Z18
+	VPDPWSSD     Z18, Z16, Z0
+	VPDPWSSD     Z18, Z17, Z1
+	VMOVUPS      1792(R9), Z16
+	VMOVUPS      1856(R9), Z17
+	PREFETCHT1   448(R11)
+	VBROADCASTSS 56(SI), Z18
+	VPDPWSSD     Z18, Z16, Z3
+	VPDPWSSD     Z18, Z17, Z2
+	VBROADCASTSS 56(SI)(DX*1), Z18
+	VPDPWSSD     Z18, Z16, Z5
+	VPDPWSSD     Z18, Z17, Z4
+	VBROADCASTSS 56(SI)(DX*2), Z18
+	VPDPWSSD     Z18, Z16, Z7
+	VPDPWSSD     Z18, Z17, Z6
+	VBROADCASTSS 56(DI), Z18
+	VPDPWSSD     Z18, Z16, Z9
+	VPDPWSSD     Z18, Z17, Z8
+	VBROADCASTSS 56(DI)(DX*1), Z18
+	VPDPWSSD     Z18, Z16, Z11
+	VPDPWSSD     Z18, Z17, Z10
+	VBROADCASTSS 56(DI)(DX*2), Z18
+	VPDPWSSD     Z18, Z16, Z13
+	VPDPWSSD     Z18, Z17, Z12
+	VBROADCASTSS 56(R8), Z18
+	VPDPWSSD     Z18, Z16, Z15
+	VPDPWSSD     Z18, Z17, Z14
+	VBROADCASTSS 56(R8)(DX*1), Z18
+	VPDPWSSD     Z18, Z16, Z0
+	VPDPWSSD     Z18, Z17, Z1
+	VMOVUPS      1920(R9), Z16
+	VMOVUPS      1984(R9), Z17
+	VBROADCASTSS 60(SI), Z18
+	VPDPWSSD     Z18, Z16, Z3
+	VPDPWSSD     Z18, Z17, Z2
+	VBROADCASTSS 60(SI)(DX*1), Z18
+	VPDPWSSD     Z18, Z16, Z5
+	VPDPWSSD     Z18, Z17, Z4
+	VBROADCASTSS 60(SI)(DX*2), Z18
+	VPDPWSSD     Z18, Z16, Z7
+	VPDPWSSD     Z18, Z17, Z6
+	VBROADCASTSS 60(DI), Z18
+	VPDPWSSD     Z18, Z16, Z9
+	VPDPWSSD     Z18, Z17, Z8
+	VBROADCASTSS 60(DI)(DX*1), Z18
+	VPDPWSSD     Z18, Z16, Z11
+	VPDPWSSD     Z18, Z17, Z10
+	VBROADCASTSS 60(DI)(DX*2), Z18
+	VPDPWSSD     Z18, Z16, Z13
+	VPDPWSSD     Z18, Z17, Z12
+	VBROADCASTSS 60(R8), Z18
+	VPDPWSSD     Z18, Z16, Z15
+	VPDPWSSD     Z18, Z17, Z14
+	VBROADCASTSS 60(R8)(DX*1), Z18
+	VPDPWSSD     Z18, Z16, Z0
+	VPDPWSSD     Z18, Z17, Z1
+	VMOVUPS      (R10), Z16
+	VMOVUPS      64(R10), Z17
+	VBROADCASTSS 64(SI), Z18
+	VCVTDQ2PS    Z3, Z3
+	VMULPS       Z18, Z3, Z3
+	VFMADD213PS  (AX), Z16, Z3
+	VMOVUPS      Z3, (AX)
+	VCVTDQ2PS    Z2, Z2
+	VMULPS       Z18, Z2, Z2
+	VFMADD213PS  64(AX), Z17, Z2
+	VMOVUPS      Z2, 64(AX)
+	LEAQ         (AX), R13
+	MOVQ         sumStride+24(FP), R14
+	LEAQ         (R13)(R14*4), R13
+	VBROADCASTSS 64(SI)(DX*1), Z2
+	VCVTDQ2PS    Z5, Z3
+	VMULPS       Z2, Z3, Z3
+	VFMADD213PS  (R13), Z16, Z3
+	VMOVUPS      Z3, (R13)
+	VCVTDQ2PS    Z4, Z3
+	VMULPS       Z2, Z3, Z2
+	VFMADD213PS  64(R13), Z17, Z2
+	VMOVUPS      Z2, 64(R13)
+	LEAQ         (R13)(R14*4), R13
+	VBROADCASTSS 64(SI)(DX*2), Z2
+	VCVTDQ2PS    Z7, Z3
+	VMULPS       Z2, Z3, Z3
+	VFMADD213PS  (R13), Z16, Z3
+	VMOVUPS      Z3, (R13)
+	VCVTDQ2PS    Z6, Z3
+	VMULPS       Z2, Z3, Z2
+	VFMADD213PS  64(R13), Z17, Z2
+	VMOVUPS      Z2, 64(R13)
+	LEAQ         (R13)(R14*4), R13
+	VBROADCASTSS 64(DI), Z2
+	VCVTDQ2PS    Z9, Z3
+	VMULPS       Z2, Z3, Z3
+	VFMADD213PS  (R13), Z16, Z3
+	VMOVUPS      Z3, (R13)
+	VCVTDQ2PS    Z8, Z3
+	VMULPS       Z2, Z3, Z2
+	VFMADD213PS  64(R13), Z17, Z2
+	VMOVUPS      Z2, 64(R13)
+	LEAQ         (R13)(R14*4), R13
+	VBROADCASTSS 64(DI)(DX*1), Z2
+	VCVTDQ2PS    Z11, Z3
+	VMULPS       Z2, Z3, Z3
+	VFMADD213PS  (R13), Z16, Z3
+	VMOVUPS      Z3, (R13)
+	VCVTDQ2PS    Z10, Z3
+	VMULPS       Z2, Z3, Z2
+	VFMADD213PS  64(R13), Z17, Z2
+	VMOVUPS      Z2, 64(R13)
+	LEAQ         (R13)(R14*4), R13
+	VBROADCASTSS 64(DI)(DX*2), Z2
+	VCVTDQ2PS    Z13, Z3
+	VMULPS       Z2, Z3, Z3
+	VFMADD213PS  (R13), Z16, Z3
+	VMOVUPS      Z3, (R13)
+	VCVTDQ2PS    Z12, Z3
+	VMULPS       Z2, Z3, Z2
+	VFMADD213PS  64(R13), Z17, Z2
+	VMOVUPS      Z2, 64(R13)
+	LEAQ         (R13)(R14*4), R13
+	VBROADCASTSS 64(R8), Z2
+	VCVTDQ2PS    Z15, Z3
+	VMULPS       Z2, Z3, Z3
+	VFMADD213PS  (R13), Z16, Z3
+	VMOVUPS      Z3, (R13)
+	VCVTDQ2PS    Z14, Z3
+	VMULPS       Z2, Z3, Z2
+	VFMADD213PS  64(R13), Z17, Z2
+	VMOVUPS      Z2, 64(R13)
+	LEAQ         (R13)(R14*4), R13
+	VBROADCASTSS 64(R8)(DX*1), Z2
+	VCVTDQ2PS    Z0, Z0
+	VMULPS       Z2, Z0, Z0
+	VFMADD213PS  (R13), Z16, Z0
+	VMOVUPS      Z0, (R13)
+	VCVTDQ2PS    Z1, Z0
+	VMULPS       Z2, Z0, Z0
+	VFMADD213PS  64(R13), Z17, Z0
+	VMOVUPS      Z0, 64(R13)
+	ADDQ         $0x00000200, R11
+	ADDQ         $0x00000800, R9
+	MOVQ         scaleStride+120(FP), R13
+	LEAQ         (R10)(R13*4), R10
+	ADDQ         $0x00000044, SI
+	ADDQ         $0x00000044, DI
+	ADDQ         $0x00000044, R8
+	SUBQ         $0x00000001, R12
+	JGE          loop4
+
+done4:
+	ADDQ   $0x00000001, R12
+	IMUL3Q $0x08, DX, SI
+	ADDQ   SI, CX
+	MOVQ   sumStride+24(FP), SI
+	IMUL3Q $0x20, SI, SI
+	ADDQ   SI, AX
+	SUBQ   $0x00000008, BX
+	JGE    loop3
+
+done3:
+	ADDQ $0x00000008, BX
+	SUBQ $0x00000004, BX
+	JL   done5
+
+loop5:
+	LEAQ (CX), SI
+	LEAQ (SI), DI
+	ADDQ DX, DI
+	LEAQ (DI), R8
+	ADDQ DX, R8
+	LEAQ (R8), R9
+	ADDQ DX, R9
+	MOVQ tile_base+72(FP), R10
+	MOVQ scales_base+96(FP), R11
+	MOVQ ahead+136(FP), R12
+	MOVQ blocks+128(FP), R13
+	SUBQ $0x00000001, R13
+	JL   done6
+
+loop6:
+	VMOVUPS      (R10), Z0
+	VMOVUPS      64(R10), Z1
+	PREFETCHT1   (R12)
+	VBROADCASTSS (SI), Z2
+	VPMADDWD     Z2, Z0, Z3
+	VPMADDWD     Z2, Z1, Z2
+	VBROADCASTSS (DI), Z4
+	VPMADDWD     Z4, Z0, Z5
+	VPMADDWD     Z4, Z1, Z4
+	VBROADCASTSS (R8), Z6
+	VPMADDWD     Z6, Z0, Z7
+	VPMADDWD     Z6, Z1, Z6
+	VBROADCASTSS (R9), Z8
+	VPMADDWD     Z8, Z0, Z0
+	VPMADDWD     Z8, Z1, Z1
+	VMOVUPS      128(R10), Z8
+	VMOVUPS      192(R10), Z9
+	VBROADCASTSS 4(SI), Z10
+	VPDPWSSD     Z10, Z8, Z3
+	VPDPWSSD     Z10, Z9, Z2
+	VBROADCASTSS 4(DI), Z10
+	VPDPWSSD     Z10, Z8, Z5
+	VPDPWSSD     Z10, Z9, Z4
+	VBROADCASTSS 4(R8), Z10
+	VPDPWSSD     Z10, Z8, Z7
+	VPDPWSSD     Z10, Z9, Z6
+	VBROADCASTSS 4(R9), Z10
+	VPDPWSSD     Z10, Z8, Z0
+	VPDPWSSD     Z10, Z9, Z1
+	VMOVUPS      256(R10), Z8
+	VMOVUPS      320(R10), Z9
+	PREFETCHT1   64(R12)
+	VBROADCASTSS 8(SI), Z10
+	VPDPWSSD     Z10, Z8, Z3
+	VPDPWSSD     Z10, Z9, Z2
+	VBROADCASTSS 8(DI), Z10
+	VPDPWSSD     Z10, Z8, Z5
+	VPDPWSSD     Z10, Z9, Z4
+	VBROADCASTSS 8(R8), Z10
+	VPDPWSSD     Z10, Z8, Z7
+	VPDPWSSD     Z10, Z9, Z6
+	VBROADCASTSS 8(R9), Z10
+	VPDPWSSD     Z10, Z8, Z0
+	VPDPWSSD     Z10, Z9, Z1
+	VMOVUPS      384(R10), Z8
+	VMOVUPS      448(R10), Z9
+	VBROADCASTSS 12(SI), Z10
+	VPDPWSSD     Z10, Z8, Z3
+	VPDPWSSD     Z10, Z9, Z2
+	VBROADCASTSS 12(DI), Z10
+	VPDPWSSD     Z10, Z8, Z5
+	VPDPWSSD     Z10, Z9, Z4
+	VBROADCASTSS 12(R8), Z10
+	VPDPWSSD     Z10, Z8, Z7
+	VPDPWSSD     Z10, Z9, Z6
+	VBROADCASTSS 12(R9), Z10
+	VPDPWSSD     Z10, Z8, Z0
+	VPDPWSSD     Z10, Z9, Z1
+	VMOVUPS      512(R10), Z8
+	VMOVUPS      576(R10), Z9
+	PREFETCHT1   128(R12)
+	VBROADCASTSS 16(SI), Z10
+	VPDPWSSD     Z10, Z8, Z3
+	VPDPWSSD     Z10, Z9, Z2
+	VBROADCASTSS 16(DI), Z10
+	VPDPWSSD     Z10, Z8, Z5
+	VPDPWSSD     Z10, Z9, Z4
+	VBROADCASTSS 16(R8), Z10
+	VPDPWSSD     Z10, Z8, Z7
+	VPDPWSSD     Z10, Z9, Z6
+	VBROADCASTSS 16(R9), Z10
+	VPDPWSSD     Z10, Z8, Z0
+	VPDPWSSD     Z10, Z9, Z1
+	VMOVUPS      640(R10), Z8
+	VMOVUPS      704(R10), Z9
+	VBROADCASTSS 20(SI), Z10
+	VPDPWSSD     Z10, Z8, Z3
+	VPDPWSSD     Z10, Z9, Z2
+	VBROADCASTSS 20(DI), Z10
+	VPDPWSSD     Z10, Z8, Z5
+	VPDPWSSD     Z10, Z9, Z4
+	VBROADCASTSS 20(R8), Z10
+	VPDPWSSD     Z10, Z8, Z7
+	VPDPWSSD     Z10, Z9, Z6
+	VBROADCASTSS 20(R9), Z10
+	VPDPWSSD     Z10, Z8, Z0
+	VPDPWSSD     Z10, Z9, Z1
+	VMOVUPS      768(R10), Z8
+	VMOVUPS      832(R10), Z9
+	PREFETCHT1   192(R12)
+	VBROADCASTSS 24(SI), Z10
+	VPDPWSSD     Z10, Z8, Z3
+	VPDPWSSD     Z10, Z9, Z2
+	VBROADCASTSS 24(DI), Z10
+	VPDPWSSD     Z10, Z8, Z5
+	VPDPWSSD     Z10, Z9, Z4
+	VBROADCASTSS 24(R8), Z10
+	VPDPWSSD     Z10, Z8, Z7
+	VPDPWSSD     Z10, Z9, Z6
+	VBROADCASTSS 24(R9), Z10
+	VPDPWSSD     Z10, Z8, Z0
+	VPDPWSSD     Z10, Z9, Z1
+	VMOVUPS      896(R10), Z8
+	VMOVUPS      960(R10), Z9
+	VBROADCASTSS 28(SI), Z10
+	VPDPWSSD     Z10, Z8, Z3
+	VPDPWSSD     Z10, Z9, Z2
+	VBROADCASTSS 28(DI), Z10
+	VPDPWSSD     Z10, Z8, Z5
+	VPDPWSSD     Z10, Z9, Z4
+	VBROADCASTSS 28(R8), Z10
+	VPDPWSSD     Z10, Z8, Z7
+	VPDPWSSD     Z10, Z9, Z6
+	VBROADCASTSS 28(R9), Z10
+	VPDPWSSD     Z10, Z8, Z0
+	VPDPWSSD     Z10, Z9, Z1
+	VMOVUPS      1024(R10), Z8
+	VMOVUPS      1088(R10), Z9
+	PREFETCHT1   256(R12)
+	VBROADCASTSS 32(SI), Z10
+	VPDPWSSD     Z10, Z8, Z3
+	VPDPWSSD     Z10, Z9, Z2
+	VBROADCASTSS 32(DI), Z10
+	VPDPWSSD     Z10, Z8, Z5
+	VPDPWSSD     Z10, Z9, Z4
+	VBROADCASTSS 32(R8), Z10
+	VPDPWSSD     Z10, Z8, Z7
+	VPDPWSSD     Z10, Z9, Z6
+	VBROADCASTSS 32(R9), Z10
+	VPDPWSSD     Z10, Z8, Z0
+	VPDPWSSD     Z10, Z9, Z1
+	VMOVUPS      1152(R10), Z8
+	VMOVUPS      1216(R10), Z9
+	VBROADCASTSS 36(SI), Z10
+	VPDPWSSD     Z10, Z8, Z3
+	VPDPWSSD     Z10, Z9, Z2
+	VBROADCASTSS 36(DI), Z10
+	VPDPWSSD     Z10, Z8, Z5
+	VPDPWSSD     Z10, Z9, Z4
+	VBROADCASTSS 36(R8), Z10
+	VPDPWSSD     Z10, Z8, Z7
+	VPDPWSSD     Z10, Z9, Z6
+	VBROADCASTSS 36(R9), Z10
+	VPDPWSSD     Z10, Z8, Z0
+	VPDPWSSD     Z10, Z9, Z1
+	VMOVUPS      1280(R10), Z8
+	VMOVUPS      1344(R10), Z9
+	PREFETCHT1   320(R12)
+	VBROADCASTSS 40(SI), Z10
+	VPDPWSSD     Z10, Z8, Z3
+	VPDPWSSD     Z10, Z9, Z2
+	VBROADCASTSS 40(DI), Z10
+	VPDPWSSD     Z10, Z8, Z5
+	VPDPWSSD     Z10, Z9, Z4
+	VBROADCASTSS 40(R8), Z10
+	VPDPWSSD     Z10, Z8, Z7
+	VPDPWSSD     Z10, Z9, Z6
+	VBROADCASTSS 40(R9), Z10
+	VPDPWSSD     Z10, Z8, Z0
+	VPDPWSSD     Z10, Z9, Z1
+	VMOVUPS      1408(R10), Z8
+	VMOVUPS      1472(R10), Z9
+	VBROADCASTSS 44(SI), Z10
+	VPDPWSSD     Z10, Z8, Z3
+	VPDPWSSD     Z10, Z9, Z2
+	VBROADCASTSS 44(DI), Z10
+	VPDPWSSD     Z10, Z8, Z5
+	VPDPWSSD     Z10, Z9, Z4
+	VBROADCASTSS 44(R8), Z10
+	VPDPWSSD     Z10, Z8, Z7
+	VPDPWSSD     Z10, Z9, Z6
+	VBROADCASTSS 44(R9), Z10
+	VPDPWSSD     Z10, Z8, Z0
+	VPDPWSSD     Z10, Z9, Z1
+	VMOVUPS      1536(R10), Z8
+	VMOVUPS      1600(R10), Z9
+	PREFETCHT1   384(R12)
+	VBROADCASTSS 48(SI), Z10
+	VPDPWSSD     Z10, Z8, Z3
+	VPDPWSSD     Z10, Z9, Z2
+	VBROADCASTSS 48(DI), Z10
+	VPDPWSSD     Z10, Z8, Z5
+	VPDPWSSD     Z10, Z9, Z4
+	VBROADCASTSS 48(R8), Z10
+	VPDPWSSD     Z10, Z8, Z7
+	VPDPWSSD     Z10, Z9, Z6
+	VBROADCASTSS 48(R9), Z10
+	VPDPWSSD     Z10, Z8, Z0
+	VPDPWSSD     Z10, Z9, Z1
+	VMOVUPS      1664(R10), Z8
+	VMOVUPS      1728(R10), Z9
+	VBROADCASTSS 52(SI), Z10
+	VPDPWSSD     Z10, Z8, Z3
+	VPDPWSSD     Z10, Z9, Z2
+	VBROADCASTSS 52(DI), Z10
+	VPDPWSSD     Z10, Z8, Z5
+	VPDPWSSD     Z10, Z9, Z4
+	VBROADCASTSS 52(R8), Z10
+	VPDPWSSD     Z10, Z8, Z7
+	VPDPWSSD     Z10, Z9, Z6
+	VBROADCASTSS 52(R9), Z10
+	VPDPWSSD     Z10, Z8, Z0
+	VPDPWSSD     Z10, Z9, Z1
+	VMOVUPS      1792(R10), Z8
+	VMOVUPS      1856(R10), Z9
+	PREFETCHT1   448(R12)
+	VBROADCASTSS 56(SI), Z10
+	VPDPWSSD     Z10, Z8, Z3
+	VPDPWSSD     Z10, Z9, Z2
+	VBROADCASTSS 56(DI), Z10
+	VPDPWSSD     Z10, Z8, Z5
+	VPDPWSSD     Z10, Z9, Z4
+	VBROADCASTSS 56(R8), Z10
+	VPDPWSSD     Z10, Z8, Z7
+	VPDPWSSD     Z10, Z9, Z6
+	VBROADCASTSS 56(R9), Z10
+	VPDPWSSD     Z10, Z8, Z0
+	VPDPWSSD     Z10, Z9, Z1
+	VMOVUPS      1920(R10), Z8
+	VMOVUPS      1984(R10), Z9
+	VBROADCASTSS 60(SI), Z10
+	VPDPWSSD     Z10, Z8, Z3
+	VPDPWSSD     Z10, Z9, Z2
+	VBROADCASTSS 60(DI), Z10
+	VPDPWSSD     Z10, Z8, Z5
+	VPDPWSSD     Z10, Z9, Z4
+	VBROADCASTSS 60(R8), Z10
+	VPDPWSSD     Z10, Z8, Z7
+	VPDPWSSD     Z10, Z9, Z6
+	VBROADCASTSS 60(R9), Z10
+	VPDPWSSD     Z10, Z8, Z0
+	VPDPWSSD     Z10, Z9, Z1
+	VMOVUPS      (R11), Z8
+	VMOVUPS      64(R11), Z9
+	VBROADCASTSS 64(SI), Z10
+	VCVTDQ2PS    Z3, Z3
+	VMULPS       Z10, Z3, Z3
+	VFMADD213PS  (AX), Z8, Z3
+	VMOVUPS      Z3, (AX)
+	VCVTDQ2PS    Z2, Z2
+	VMULPS       Z10, Z2, Z2
+	VFMADD213PS  64(AX), Z9, Z2
+	VMOVUPS      Z2, 64(AX)
+	LEAQ         (AX), R14
+	MOVQ         sumStride+24(FP), R15
+	LEAQ         (R14)(R15*4), R14
+	VBROADCASTSS 64(DI), Z2
+	VCVTDQ2PS    Z5, Z3
+	VMULPS       Z2, Z3, Z3
+	VFMADD213PS  (R14), Z8, Z3
+	VMOVUPS      Z3, (R14)
+	VCVTDQ2PS    Z4, Z3
+	VMULPS       Z2, Z3, Z2
+	VFMADD213PS  64(R14), Z9, Z2
+	VMOVUPS      Z2, 64(R14)
+	LEAQ         (R14)(R15*4), R14
+	VBROADCASTSS 64(R8), Z2
+	VCVTDQ2PS    Z7, Z3
+	VMULPS       Z2, Z3, Z3
+	VFMADD213PS  (R14), Z8, Z3
+	VMOVUPS      Z3, (R14)
+	VCVTDQ2PS    Z6, Z3
+	VMULPS       Z2, Z3, Z2
+	VFMADD213PS  64(R14), Z9, Z2
+	VMOVUPS      Z2, 64(R14)
+	LEAQ         (R14)(R15*4), R14
+	VBROADCASTSS 64(R9), Z2
+	VCVTDQ2PS    Z0, Z0
+	VMULPS       Z2, Z0, Z0
+	VFMADD213PS  (R14), Z8, Z0
+	VMOVUPS      Z0, (R14)
+	VCVTDQ2PS    Z1, Z0
+	VMULPS       Z2, Z0, Z0
+	VFMADD213PS  64(R14), Z9, Z0
+	VMOVUPS      Z0, 64(R14)
+	ADDQ         $0x00000200, R12
+	ADDQ         $0x00000800, R10
+	MOVQ         scaleStride+120(FP), R14
+	LEAQ         (R11)(R14*4), R11
+	ADDQ         $0x00000044, SI
+	ADDQ         $0x00000044, DI
+	ADDQ         $0x00000044, R8
+	ADDQ         $0x00000044, R9
+	SUBQ         $0x00000001, R13
+	JGE          loop6
+
+done6:
+	ADDQ   $0x00000001, R13
+	IMUL3Q $0x04, DX, SI
+	ADDQ   SI, CX
+	MOVQ   sumStride+24(FP), SI
+	IMUL3Q $0x10, SI, SI
+	ADDQ   SI, AX
+	SUBQ   $0x00000004, BX
+	JGE    loop5
+
+done5:
+	ADDQ $0x00000004, BX
+	SUBQ $0x00000003, BX
+	JL   done7
+
+loop7:
+	LEAQ (CX), SI
+	LEAQ (SI), DI
+	ADDQ DX, DI
+	LEAQ (DI), R8
+	ADDQ DX, R8
+	MOVQ tile_base+72(FP), R9
+	MOVQ scales_base+96(FP), R10
+	MOVQ ahead+136(FP), R11
+	MOVQ blocks+128(FP), R12
+	SUBQ $0x00000001, R12
+	JL   done8
+
+loop8:
+	VMOVUPS      (R9), Z0
+	VMOVUPS      64(R9), Z1
+	PREFETCHT1   (R11)
+	VBROADCASTSS (SI), Z2
+	VPMADDWD     Z2, Z0, Z3
+	VPMADDWD     Z2, Z1, Z2
+	VBROADCASTSS (DI), Z4
+	VPMADDWD     Z4, Z0, Z5
+	VPMADDWD     Z4, Z1, Z4
+	VBROADCASTSS (R8), Z6
+	VPMADDWD     Z6, Z0, Z0
+	VPMADDWD     Z6, Z1, Z1
+	VMOVUPS      128(R9), Z6
+	VMOVUPS      192(R9), Z7
+	VBROADCASTSS 4(SI), Z8
+	VPDPWSSD     Z8, Z6, Z3
+	VPDPWSSD     Z8, Z7, Z2
+	VBROADCASTSS 4(DI), Z8
+	VPDPWSSD     Z8, Z6, Z5
+	VPDPWSSD     Z8, Z7, Z4
+	VBROADCASTSS 4(R8), Z8
+	VPDPWSSD     Z8, Z6, Z0
+	VPDPWSSD     Z8, Z7, Z1
+	VMOVUPS      256(R9), Z6
+	VMOVUPS      320(R9), Z7
+	PREFETCHT1   64(R11)
+	VBROADCASTSS 8(SI), Z8
+	VPDPWSSD     Z8, Z6, Z3
+	VPDPWSSD     Z8, Z7, Z2
+	VBROADCASTSS 8(DI), Z8
+	VPDPWSSD     Z8, Z6, Z5
+	VPDPWSSD     Z8, Z7, Z4
+	VBROADCASTSS 8(R8), Z8
+	VPDPWSSD     Z8, Z6, Z0
+	VPDPWSSD     Z8, Z7, Z1
+	VMOVUPS      384(R9), Z6
+	VMOVUPS      448(R9), Z7
+	VBROADCASTSS 12(SI), Z8
+	VPDPWSSD     Z8, Z6, Z3
+	VPDPWSSD     Z8, Z7, Z2
+	VBROADCASTSS 12(DI), Z8
+	VPDPWSSD     Z8, Z6, Z5
+	VPDPWSSD     Z8, Z7, Z4
+	VBROADCASTSS 12(R8), Z8
+	VPDPWSSD     Z8, Z6, Z0
+	VPDPWSSD     Z8, Z7, Z1
+	VMOVUPS      512(R9), Z6
+	VMOVUPS      576(R9), Z7
+	PREFETCHT1   128(R11)
+	VBROADCASTSS 16(SI), Z8
+	VPDPWSSD     Z8, Z6, Z3
+	VPDPWSSD     Z8, Z7, Z2
+	VBROADCASTSS 16(DI), Z8
+	VPDPWSSD     Z8, Z6, Z5
+	VPDPWSSD     Z8, Z7, Z4
+	VBROADCASTSS 16(R8), Z8
+	VPDPWSSD     Z8, Z6, Z0
+	VPDPWSSD     Z8, Z7, Z1
+	VMOVUPS      640(R9), Z6
+	VMOVUPS      704(R9), Z7
+	VBROADCASTSS 20(SI), Z8
+	VPDPWSSD     Z8, Z6, Z3
+	VPDPWSSD     Z8, Z7, Z2
+	VBROADCASTSS 20(DI), Z8
+	VPDPWSSD     Z8, Z6, Z5
+	VPDPWSSD     Z8, Z7, Z4
+	VBROADCASTSS 20(R8), Z8
+	VPDPWSSD     Z8, Z6, Z0
+	VPDPWSSD     Z8, Z7, Z1
+	VMOVUPS      768(R9), Z6
+	VMOVUPS      832(R9), Z7
+	PREFETCHT1   192(R11)
+	VBROADCASTSS 24(SI), Z8
+	VPDPWSSD     Z8, Z6, Z3
+	VPDPWSSD     Z8, Z7, Z2
+	VBROADCASTSS 24(DI), Z8
+	VPDPWSSD     Z8, Z6, Z5
+	VPDPWSSD     Z8, Z7, Z4
+	VBROADCASTSS 24(R8), Z8
+	VPDPWSSD     Z8, Z6, Z0
+	VPDPWSSD     Z8, Z7, Z1
+	VMOVUPS      896(R9), Z6
+	VMOVUPS      960(R9), Z7
+	VBROADCASTSS 28(SI), Z8
+	VPDPWSSD     Z8, Z6, Z3
+	VPDPWSSD     Z8, Z7, Z2
+	VBROADCASTSS 28(DI), Z8
+	VPDPWSSD     Z8, Z6, Z5
+	VPDPWSSD     Z8, Z7, Z4
+	VBROADCASTSS 28(R8), Z8
+	VPDPWSSD     Z8, Z6, Z0
+	VPDPWSSD     Z8, Z7, Z1
+	VMOVUPS      1024(R9), Z6
+	VMOVUPS      1088(R9), Z7
+	PREFETCHT1   256(R11)
+	VBROADCASTSS 32(SI), Z8
+	VPDPWSSD     Z8, Z6, Z3
+	VPDPWSSD     Z8, Z7, Z2
+	VBROADCASTSS 32(DI), Z8
+	VPDPWSSD     Z8, Z6, Z5
+	VPDPWSSD     Z8, Z7, Z4
+	VBROADCASTSS 32(R8), Z8
+	VPDPWSSD     Z8, Z6, Z0
+	VPDPWSSD     Z8, Z7, Z1
+	VMOVUPS      1152(R9), Z6
+	VMOVUPS      1216(R9), Z7
+	VBROADCASTSS 36(SI), Z8
+	VPDPWSSD     Z8, Z6, Z3
+	VPDPWSSD     Z8, Z7, Z2
+	VBROADCASTSS 36(DI), Z8
+	VPDPWSSD     Z8, Z6, Z5
+	VPDPWSSD     Z8, Z7, Z4
+	VBROADCASTSS 36(R8), Z8
+	VPDPWSSD     Z8, Z6, Z0
+	VPDPWSSD     Z8, Z7, Z1
+	VMOVUPS      1280(R9), Z6
+	VMOVUPS      1344(R9), Z7
+	PREFETCHT1   320(R11)
+	VBROADCASTSS 40(SI), Z8
+	VPDPWSSD     Z8, Z6, Z3
+	VPDPWSSD     Z8, Z7, Z2
+	VBROADCASTSS 40(DI), Z8
+	VPDPWSSD     Z8, Z6, Z5
+	VPDPWSSD     Z8, Z7, Z4
+	VBROADCASTSS 40(R8), Z8
+	VPDPWSSD     Z8, Z6, Z0
+	VPDPWSSD     Z8, Z7, Z1
+	VMOVUPS      1408(R9), Z6
+	VMOVUPS      1472(R9), Z7
+	VBROADCASTSS 44(SI), Z8
+	VPDPWSSD     Z8, Z6, Z3
+	VPDPWSSD     Z8, Z7, Z2
+	VBROADCASTSS 44(DI), Z8
+	VPDPWSSD     Z8, Z6, Z5
+	VPDPWSSD     Z8, Z7, Z4
+	VBROADCASTSS 44(R8), Z8
+	VPDPWSSD     Z8, Z6, Z0
+	VPDPWSSD     Z8, Z7, Z1
+	VMOVUPS      1536(R9), Z6
+	VMOVUPS      1600(R9), Z7
+	PREFETCHT1   384(R11)
+	VBROADCASTSS 48(SI), Z8
+	VPDPWSSD     Z8, Z6, Z3
+	VPDPWSSD     Z8, Z7, Z2
+	VBROADCASTSS 48(DI), Z8
+	VPDPWSSD     Z8, Z6, Z5
+	VPDPWSSD     Z8, Z7, Z4
+	VBROADCASTSS 48(R8), Z8
+	VPDPWSSD     Z8, Z6, Z0
+	VPDPWSSD     Z8, Z7, Z1
+	VMOVUPS      1664(R9), Z6
+	VMOVUPS      1728(R9), Z7
+	VBROADCASTSS 52(SI), Z8
+	VPDPWSSD     Z8, Z6, Z3
+	VPDPWSSD     Z8, Z7, Z2
+	VBROADCASTSS 52(DI), Z8
+	VPDPWSSD     Z8, Z6, Z5
+	VPDPWSSD     Z8, Z7, Z4
+	VBROADCASTSS 52(R8), Z8
+	VPDPWSSD     Z8, Z6, Z0
+	VPDPWSSD     Z8, Z7, Z1
+	VMOVUPS      1792(R9), Z6
+	VMOVUPS      1856(R9), Z7
+	PREFETCHT1   448(R11)
+	VBROADCASTSS 56(SI), Z8
+	VPDPWSSD     Z8, Z6, Z3
+	VPDPWSSD     Z8, Z7, Z2
+	VBROADCASTSS 56(DI), Z8
+	VPDPWSSD     Z8, Z6, Z5
+	VPDPWSSD     Z8, Z7, Z4
+	VBROADCASTSS 56(R8), Z8
+	VPDPWSSD     Z8, Z6, Z0
+	VPDPWSSD     Z8, Z7, Z1
+	VMOVUPS      1920(R9), Z6
+	VMOVUPS      1984(R9), Z7
+	VBROADCASTSS 60(SI), Z8
+	VPDPWSSD     Z8, Z6, Z3
+	VPDPWSSD     Z8, Z7, Z2
+	VBROADCASTSS 60(DI), Z8
+	VPDPWSSD     Z8, Z6, Z5
+	VPDPWSSD     Z8, Z7, Z4
+	VBROADCASTSS 60(R8), Z8
+	VPDPWSSD     Z8, Z6, Z0
+	VPDPWSSD     Z8, Z7, Z1
+	VMOVUPS      (R10), Z6
+	VMOVUPS      64(R10), Z7
+	VBROADCASTSS 64(SI), Z8
+	VCVTDQ2PS    Z3, Z3
+	VMULPS       Z8, Z3, Z3
+	VFMADD213PS  (AX), Z6, Z3
+	VMOVUPS      Z3, (AX)
+	VCVTDQ2PS    Z2, Z2
+	VMULPS       Z8, Z2, Z2
+	VFMADD213PS  64(AX), Z7, Z2
+	VMOVUPS      Z2, 64(AX)
+	LEAQ         (AX), R13
+	MOVQ         sumStride+24(FP), R14
+	LEAQ         (R13)(R14*4), R13
+	VBROADCASTSS 64(DI), Z2
+	VCVTDQ2PS    Z5, Z3
+	VMULPS       Z2, Z3, Z3
+	VFMADD213PS  (R13), Z6, Z3
+	VMOVUPS      Z3, (R13)
+	VCVTDQ2PS    Z4, Z3
+	VMULPS       Z2, Z3, Z2
+	VFMADD213PS  64(R13), Z7, Z2
+	VMOVUPS      Z2, 64(R13)
+	LEAQ         (R13)(R14*4), R13
+	VBROADCASTSS 64(R8), Z2
+	VCVTDQ2PS    Z0, Z0
+	VMULPS       Z2, Z0, Z0
+	VFMADD213PS  (R13), Z6, Z0
+	VMOVUPS      Z0, (R13)
+	VCVTDQ2PS    Z1, Z0
+	VMULPS       Z2, Z0, Z0
+	VFMADD213PS  64(R13), Z7, Z0
+	VMOVUPS      Z0, 64(R13)
+	ADDQ         $0x00000200, R11
+	ADDQ         $0x00000800, R9
+	MOVQ         scaleStride+120(FP), R13
+	LEAQ         (R10)(R13*4), R10
+	ADDQ         $0x00000044, SI
+	ADDQ         $0x00000044, DI
+	ADDQ         $0x00000044, R8
+	SUBQ         $0x00000001, R12
+	JGE          loop8
+
+done8:
+	ADDQ   $0x00000001, R12
+	IMUL3Q $0x03, DX, SI
+	ADDQ   SI, CX
+	MOVQ   sumStride+24(FP), SI
+	IMUL3Q $0x0c, SI, SI
+	ADDQ   SI, AX
+	SUBQ   $0x00000003, BX
+	JGE    loop7
+
+done7:
+	ADDQ $0x00000003, BX
+	SUBQ $0x00000002, BX
+	JL   done9
+
+loop9:
+	LEAQ (CX), SI
+	LEAQ (SI), DI
+	ADDQ DX, DI
+	MOVQ tile_base+72(FP), R8
+	MOVQ scales_base+96(FP), R9
+	MOVQ ahead+136(FP), R10
+	MOVQ blocks+128(FP), R11
+	SUBQ $0x00000001, R11
+	JL   done10
+
+loop10:
+	VMOVUPS      (R8), Z0
+	VMOVUPS      64(R8), Z1
+	PREFETCHT1   (R10)
+	VBROADCASTSS (SI), Z2
+	VPMADDWD     Z2, Z0, Z3
+	VPMADDWD     Z2, Z1, Z2
+	VBROADCASTSS (DI), Z4
+	VPMADDWD     Z4, Z0, Z0
+	VPMADDWD     Z4, Z1, Z1
+	VMOVUPS      128(R8), Z4
+	VMOVUPS      192(R8), Z5
+	VBROADCASTSS 4(SI), Z6
+	VPDPWSSD     Z6, Z4, Z3
+	VPDPWSSD     Z6, Z5, Z2
+	VBROADCASTSS 4(DI), Z6
+	VPDPWSSD     Z6, Z4, Z0
+	VPDPWSSD     Z6, Z5, Z1
+	VMOVUPS      256(R8), Z4
+	VMOVUPS      320(R8), Z5
+	PREFETCHT1   64(R10)
+	VBROADCASTSS 8(SI), Z6
+	VPDPWSSD     Z6, Z4, Z3
+	VPDPWSSD     Z6, Z5, Z2
+	VBROADCASTSS 8(DI), Z6
+	VPDPWSSD     Z6, Z4, Z0
+	VPDPWSSD     Z6, Z5, Z1
+	VMOVUPS      384(R8), Z4
+	VMOVUPS      448(R8), Z5
+	VBROADCASTSS 12(SI), Z6
+	VPDPWSSD     Z6, Z4, Z3
+	VPDPWSSD     Z6, Z5, Z2
+	VBROADCASTSS 12(DI), Z6
+	VPDPWSSD     Z6, Z4, Z0
+	VPDPWSSD     Z6, Z5, Z1
+	VMOVUPS      512(R8), Z4
+	VMOVUPS      576(R8), Z5
+	PREFETCHT1   128(R10)
+	VBROADCASTSS 16(SI), Z6
+	VPDPWSSD     Z6, Z4, Z3
+	VPDPWSSD     Z6, Z5, Z2
+	VBROADCASTSS 16(DI), Z6
+	VPDPWSSD     Z6, Z4, Z0
+	VPDPWSSD     Z6, Z5, Z1
+	VMOVUPS      640(R8), Z4
+	VMOVUPS      704(R8), Z5
+	VBROADCASTSS 20(SI), Z6
+	VPDPWSSD     Z6, Z4, Z3
+	VPDPWSSD     Z6, Z5, Z2
+	VBROADCASTSS 20(DI), Z6
+	VPDPWSSD     Z6, Z4, Z0
+	VPDPWSSD     Z6, Z5, Z1
+	VMOVUPS      768(R8), Z4
+	VMOVUPS      832(R8), Z5
+	PREFETCHT1   192(R10)
+	VBROADCASTSS 24(SI), Z6
+	VPDPWSSD     Z6, Z4, Z3
+	VPDPWSSD     Z6, Z5, Z2
+	VBROADCASTSS 24(DI), Z6
+	VPDPWSSD     Z6, Z4, Z0
+	VPDPWSSD     Z6, Z5, Z1
+	VMOVUPS      896(R8), Z4
+	VMOVUPS      960(R8), Z5
+	VBROADCASTSS 28(SI), Z6
+	VPDPWSSD     Z6, Z4, Z3
+	VPDPWSSD     Z6, Z5, Z2
+	VBROADCASTSS 28(DI), Z6
+	VPDPWSSD     Z6, Z4, Z0
+	VPDPWSSD     Z6, Z5, Z1
+	VMOVUPS      1024(R8), Z4
+	VMOVUPS      1088(R8), Z5
+	PREFETCHT1   256(R10)
+	VBROADCASTSS 32(SI), Z6
+	VPDPWSSD     Z6, Z4, Z3
+	VPDPWSSD     Z6, Z5, Z2
+	VBROADCASTSS 32(DI), Z6
+	VPDPWSSD     Z6, Z4, Z0
+	VPDPWSSD     Z6, Z5, Z1
+	VMOVUPS      1152(R8), Z4
+	VMOVUPS      1216(R8), Z5
+	VBROADCASTSS 36(SI), Z6
+	VPDPWSSD     Z6, Z4, Z3
+	VPDPWSSD     Z6, Z5, Z2
+	VBROADCASTSS 36(DI), Z6
+	VPDPWSSD     Z6, Z4, Z0
+	VPDPWSSD     Z6, Z5, Z1
+	VMOVUPS      1280(R8), Z4
+	VMOVUPS      1344(R8), Z5
+	PREFETCHT1   320(R10)
+	VBROADCASTSS 40(SI), Z6
+	VPDPWSSD     Z6, Z4, Z3
+	VPDPWSSD     Z6, Z5, Z2
+	VBROADCASTSS 40(DI), Z6
+	VPDPWSSD     Z6, Z4, Z0
+	VPDPWSSD     Z6, Z5, Z1
+	VMOVUPS      1408(R8), Z4
+	VMOVUPS      1472(R8), Z5
+	VBROADCASTSS 44(SI), Z6
+	VPDPWSSD     Z6, Z4, Z3
+	VPDPWSSD     Z6, Z5, Z2
+	VBROADCASTSS 44(DI), Z6
+	VPDPWSSD     Z6, Z4, Z0
+	VPDPWSSD     Z6, Z5, Z1
+	VMOVUPS      1536(R8), Z4
+	VMOVUPS      1600(R8), Z5
+	PREFETCHT1   384(R10)
+	VBROADCASTSS 48(SI), Z6
+	VPDPWSSD     Z6, Z4, Z3
+	VPDPWSSD     Z6, Z5, Z2
+	VBROADCASTSS 48(DI), Z6
+	VPDPWSSD     Z6, Z4, Z0
+	VPDPWSSD     Z6, Z5, Z1
+	VMOVUPS      1664(R8), Z4
+	VMOVUPS      1728(R8), Z5
+	VBROADCASTSS 52(SI), Z6
+	VPDPWSSD     Z6, Z4, Z3
+	VPDPWSSD     Z6, Z5, Z2
+	VBROADCASTSS 52(DI), Z6
+	VPDPWSSD     Z6, Z4, Z0
+	VPDPWSSD     Z6, Z5, Z1
+	VMOVUPS      1792(R8), Z4
+	VMOVUPS      1856(R8), Z5
+	PREFETCHT1   448(R10)
+	VBROADCASTSS 56(SI), Z6
+	VPDPWSSD     Z6, Z4, Z3
+	VPDPWSSD     Z6, Z5, Z2
+	VBROADCASTSS 56(DI), Z6
+	VPDPWSSD     Z6, Z4, Z0
+	VPDPWSSD     Z6, Z5, Z1
+	VMOVUPS      1920(R8), Z4
+	VMOVUPS      1984(R8), Z5
+	VBROADCASTSS 60(SI), Z6
+	VPDPWSSD     Z6, Z4, Z3
+	VPDPWSSD     Z6, Z5, Z2
+	VBROADCASTSS 60(DI), Z6
+	VPDPWSSD     Z6, Z4, Z0
+	VPDPWSSD     Z6, Z5, Z1
+	VMOVUPS      (R9), Z4
+	VMOVUPS      64(R9), Z5
+	VBROADCASTSS 64(SI), Z6
+	VCVTDQ2PS    Z3, Z3
+	VMULPS       Z6, Z3, Z3
+	VFMADD213PS  (AX), Z4, Z3
+	VMOVUPS      Z3, (AX)
+	VCVTDQ2PS    Z2, Z2
+	VMULPS       Z6, Z2, Z2
+	VFMADD213PS  64(AX), Z5, Z2
+	VMOVUPS      Z2, 64(AX)
+	LEAQ         (AX), R12
+	MOVQ         sumStride+24(FP), R13
+	LEAQ         (R12)(R13*4), R12
+	VBROADCASTSS 64(DI), Z2
+	VCVTDQ2PS    Z0, Z0
+	VMULPS       Z2, Z0, Z0
+	VFMADD213PS  (R12), Z4, Z0
+	VMOVUPS      Z0, (R12)
+	VCVTDQ2PS    Z1, Z0
+	VMULPS       Z2, Z0, Z0
+	VFMADD213PS  64(R12), Z5, Z0
+	VMOVUPS      Z0, 64(R12)
+	ADDQ         $0x00000200, R10
+	ADDQ         $0x00000800, R8
+	MOVQ         scaleStride+120(FP), R12
+	LEAQ         (R9)(R12*4), R9
+	ADDQ         $0x00000044, SI
+	ADDQ         $0x00000044, DI
+	SUBQ         $0x00000001, R11
+	JGE          loop10
+
+done10:
+	ADDQ   $0x00000001, R11
+	IMUL3Q $0x02, DX, SI
+	ADDQ   SI, CX
+	MOVQ   sumStride+24(FP), SI
+	IMUL3Q $0x08, SI, SI
+	ADDQ   SI, AX
+	SUBQ   $0x00000002, BX
+	JGE    loop9
+
+done9:
+	ADDQ $0x00000002, BX
+	SUBQ $0x00000001, BX
+	JL   done11
+
+loop11:
+	LEAQ (CX), SI
+	MOVQ tile_base+72(FP), DI
+	MOVQ scales_base+96(FP), R8
+	MOVQ ahead+136(FP), R9
+	MOVQ blocks+128(FP), R10
+	SUBQ $0x00000001, R10
+	JL   done12
+
+loop12:
+	VMOVUPS      (DI), Z0
+	VMOVUPS      64(DI), Z1
+	PREFETCHT1   (R9)
+	VBROADCASTSS (SI), Z2
+	VPMADDWD     Z2, Z0, Z0
+	VPMADDWD     Z2, Z1, Z1
+	VMOVUPS      128(DI), Z2
+	VMOVUPS      192(DI), Z3
+	VBROADCASTSS 4(SI), Z4
+	VPDPWSSD     Z4, Z2, Z0
+	VPDPWSSD     Z4, Z3, Z1
+	VMOVUPS      256(DI), Z2
+	VMOVUPS      320(DI), Z3
+	PREFETCHT1   64(R9)
+	VBROADCASTSS 8(SI), Z4
+	VPDPWSSD     Z4, Z2, Z0
+	VPDPWSSD     Z4, Z3, Z1
+	VMOVUPS      384(DI), Z2
+	VMOVUPS      448(DI), Z3
+	VBROADCASTSS 12(SI), Z4
+	VPDPWSSD     Z4, Z2, Z0
+	VPDPWSSD     Z4, Z3, Z1
+	VMOVUPS      512(DI), Z2
+	VMOVUPS      576(DI), Z3
+	PREFETCHT1   128(R9)
+	VBROADCASTSS 16(SI), Z4
+	VPDPWSSD     Z4, Z2, Z0
+	VPDPWSSD     Z4, Z3, Z1
+	VMOVUPS      640(DI), Z2
+	VMOVUPS      704(DI), Z3
+	VBROADCASTSS 20(SI), Z4
+	VPDPWSSD     Z4, Z2, Z0
+	VPDPWSSD     Z4, Z3, Z1
+	VMOVUPS      768(DI), Z2
+	VMOVUPS      832(DI), Z3
+	PREFETCHT1   192(R9)
+	VBROADCASTSS 24(SI), Z4
+	VPDPWSSD     Z4, Z2, Z0
+	VPDPWSSD     Z4, Z3, Z1
+	VMOVUPS      896(DI), Z2
+	VMOVUPS      960(DI), Z3
+	VBROADCASTSS 28(SI), Z4
+	VPDPWSSD     Z4, Z2, Z0
+	VPDPWSSD     Z4, Z3, Z1
+	VMOVUPS      1024(DI), Z2
+	VMOVUPS      1088(DI), Z3
+	PREFETCHT1   256(R9)
+	VBROADCASTSS 32(SI), Z4
+	VPDPWSSD     Z4, Z2, Z0
+	VPDPWSSD     Z4, Z3, Z1
+	VMOVUPS      1152(DI), Z2
+	VMOVUPS      1216(DI), Z3
+	VBROADCASTSS 36(SI), Z4
+	VPDPWSSD     Z4, Z2, Z0
+	VPDPWSSD     Z4, Z3, Z1
+	VMOVUPS      1280(DI), Z2
+	VMOVUPS      1344(DI), Z3
+	PREFETCHT1   320(R9)
+	VBROADCASTSS 40(SI), Z4
+	VPDPWSSD     Z4, Z2, Z0
+	VPDPWSSD     Z4, Z3, Z1
+	VMOVUPS      1408(DI), Z2
+	VMOVUPS      1472(DI), Z3
+	VBROADCASTSS 44(SI), Z4
+	VPDPWSSD     Z4, Z2, Z0
+	VPDPWSSD     Z4, Z3, Z1
+	VMOVUPS      1536(DI), Z2
+	VMOVUPS      1600(DI), Z3
+	PREFETCHT1   384(R9)
+	VBROADCASTSS 48(SI), Z4
+	VPDPWSSD     Z4, Z2, Z0
+	VPDPWSSD     Z4, Z3, Z1
+	VMOVUPS      1664(DI), Z2
+	VMOVUPS      1728(DI), Z3
+	VBROADCASTSS 52(SI), Z4
+	VPDPWSSD     Z4, Z2, Z0
+	VPDPWSSD     Z4, Z3, Z1
+	VMOVUPS      1792(DI), Z2
+	VMOVUPS      1856(DI), Z3
+	PREFETCHT1   448(R9)
+	VBROADCASTSS 56(SI), Z4
+	VPDPWSSD     Z4, Z2, Z0
+	VPDPWSSD     Z4, Z3, Z1
+	VMOVUPS      1920(DI), Z2
+	VMOVUPS      1984(DI), Z3
+	VBROADCASTSS 60(SI), Z4
+	VPDPWSSD     Z4, Z2, Z0
+	VPDPWSSD     Z4, Z3, Z1
+	VMOVUPS      (R8), Z2
+	VMOVUPS      64(R8), Z3
+	VBROADCASTSS 64(SI), Z4
+	VCVTDQ2PS    Z0, Z0
+	VMULPS       Z4, Z0, Z0
+	VFMADD213PS  (AX), Z2, Z0
+	VMOVUPS      Z0, (AX)
+	VCVTDQ2PS    Z1, Z0
+	VMULPS       Z4, Z0, Z0
+	VFMADD213PS  64(AX), Z3, Z0
+	VMOVUPS      Z0, 64(AX)
+	ADDQ         $0x00000200, R9
+	ADDQ         $0x00000800, DI
+	MOVQ         scaleStride+120(FP), R11
+	LEAQ         (R8)(R11*4), R8
+	ADDQ         $0x00000044, SI
+	SUBQ         $0x00000001, R10
+	JGE          loop12
+
+done12:
+	ADDQ   $0x00000001, R10
+	IMUL3Q $0x01, DX, SI
+	ADDQ   SI, CX
+	MOVQ   sumStride+24(FP), SI
+	IMUL3Q $0x04, SI, SI
+	ADDQ   SI, AX
+	SUBQ   $0x00000001, BX
+	JGE    loop11
+
+done11:
+	ADDQ $0x00000001, BX
+	VZEROUPPER
+	RET
+
 // func maximaNVAVX512(dst []uint32, values []float32, blocks int)
 // Requires: AVX, AVX2, AVX512DQ, AVX512F
 TEXT ·maximaNVAVX512(SB), NOSPLIT, $0-56
 	MOVQ    dst_base+0(FP), AX
 	MOVQ    values_base+24(FP), CX
-	VMOVUPS constant48<>+0(SB), Z0
+	VMOVUPS constant57<>+0(SB), Z0
 	MOVQ    blocks+48(FP), DX
 	SUBQ    $0x00000001, DX
 	JL      done1
@@ -10543,8 +14278,8 @@ TEXT ·encodeNVAVX512(SB), NOSPLIT, $0-88
 	MOVQ    values_base+24(FP), CX
 	MOVQ    factors_base+48(FP), DX
 	MOVQ    ahead+80(FP), BX
-	VMOVUPS constant49<>+0(SB), Z0
-	VMOVUPS constant24<>+0(SB), Z1
+	VMOVUPS constant58<>+0(SB), Z0
+	VMOVUPS constant23<>+0(SB), Z1
 	MOVQ    pieces+72(FP), SI
 	SUBQ    $0x00000001, SI
 	JL      done1
@@ -10552,35 +14287,35 @@ TEXT ·encodeNVAVX512(SB), NOSPLIT, $0-88
 loop1:
 	VBROADCASTSS (DX), Z2
 	VMOVUPS      (CX), Z3
-	VADDPS       constant30<>+0(SB), Z3, Z3
-	VANDPS       constant48<>+0(SB), Z3, Z4
+	VADDPS       constant56<>+0(SB), Z3, Z3
+	VANDPS       constant57<>+0(SB), Z3, Z4
 	VDIVPS       Z2, Z4, Z2
 	VMOVUPS      Z2, Z4
-	VADDPS       constant50<>+0(SB), Z2, Z5
-	VFMADD213PS  constant51<>+0(SB), Z0, Z4
-	VFMADD213PS  constant52<>+0(SB), Z1, Z2
+	VADDPS       constant59<>+0(SB), Z2, Z5
+	VFMADD213PS  constant60<>+0(SB), Z0, Z4
+	VFMADD213PS  constant61<>+0(SB), Z1, Z2
 	VPMINSD      Z4, Z2, Z2
-	VPMINSD      constant53<>+0(SB), Z5, Z4
+	VPMINSD      constant62<>+0(SB), Z5, Z4
 	VPMINSD      Z2, Z4, Z5
 	VPSRLD       $0x1c, Z3, Z2
-	VANDPS       constant29<>+0(SB), Z2, Z2
-	VANDPS       constant54<>+0(SB), Z5, Z3
+	VANDPS       constant63<>+0(SB), Z2, Z2
+	VANDPS       constant64<>+0(SB), Z5, Z3
 	VORPS        Z2, Z3, Z2
 	VBROADCASTSS 4(DX), Z3
 	VMOVUPS      64(CX), Z4
-	VADDPS       constant30<>+0(SB), Z4, Z4
-	VANDPS       constant48<>+0(SB), Z4, Z5
+	VADDPS       constant56<>+0(SB), Z4, Z4
+	VANDPS       constant57<>+0(SB), Z4, Z5
 	VDIVPS       Z3, Z5, Z3
 	VMOVUPS      Z3, Z5
-	VADDPS       constant50<>+0(SB), Z3, Z6
-	VFMADD213PS  constant51<>+0(SB), Z0, Z5
-	VFMADD213PS  constant52<>+0(SB), Z1, Z3
+	VADDPS       constant59<>+0(SB), Z3, Z6
+	VFMADD213PS  constant60<>+0(SB), Z0, Z5
+	VFMADD213PS  constant61<>+0(SB), Z1, Z3
 	VPMINSD      Z5, Z3, Z3
-	VPMINSD      constant53<>+0(SB), Z6, Z5
+	VPMINSD      constant62<>+0(SB), Z6, Z5
 	VPMINSD      Z3, Z5, Z6
 	VPSRLD       $0x1c, Z4, Z3
-	VANDPS       constant29<>+0(SB), Z3, Z3
-	VANDPS       constant54<>+0(SB), Z6, Z4
+	VANDPS       constant63<>+0(SB), Z3, Z3
+	VANDPS       constant64<>+0(SB), Z6, Z4
 	VORPS        Z3, Z4, Z3
 	VPSRLQ       $0x1c, Z2, Z4
 	VORPS        Z2, Z4, Z2
@@ -10607,10 +14342,10 @@ TEXT ·expandNVAVX512(SB), NOSPLIT, $0-96
 	MOVQ         dst_base+0(FP), AX
 	MOVQ         codes_base+24(FP), CX
 	MOVQ         scales_base+56(FP), DX
-	VMOVUPS      constant55<>+0(SB), Z0
+	VMOVUPS      constant43<>+0(SB), Z0
 	VBROADCASTSS global+80(FP), Z1
-	VMOVUPS      constant56<>+0(SB), Z2
-	VMOVUPS      constant44<>+0(SB), Z3
+	VMOVUPS      constant65<>+0(SB), Z2
+	VMOVUPS      constant45<>+0(SB), Z3
 	MOVQ         pieces+88(FP), BX
 	SUBQ         $0x00000001, BX
 	JL           done1
@@ -10647,7 +14382,7 @@ done1:
 // Requires: AVX, AVX2, AVX512BW, AVX512DQ, AVX512F
 TEXT ·correctBlocksNVAVX512(SB), NOSPLIT, $0-32
 	MOVQ    x_base+0(FP), AX
-	VMOVUPS constant47<>+0(SB), Z0
+	VMOVUPS constant52<>+0(SB), Z0
 	VXORPS  Z1, Z1, Z1
 	MOVQ    blocks+24(FP), CX
 	SUBQ    $0x00000001, CX
@@ -10658,7 +14393,7 @@ loop1:
 	VMOVUPS       (AX), X2
 	VPMADDUBSW    Z2, Z0, Z2
 	VPSUBW        Z2, Z1, Z2
-	VPMADDWD      constant57<>+0(SB), Z2, Z2
+	VPMADDWD      constant41<>+0(SB), Z2, Z2
 	VEXTRACTI64X4 $0x01, Z2, Y3
 	VPADDD        Y3, Y2, Y2
 	VEXTRACTI128  $0x01, Y2, X3
@@ -10679,43 +14414,34 @@ done1:
 
 // func decodeFloatsNVAVX512(tile []float32, scales []float32, codes []byte, rowStride int, pieceStride int, pieces int, ahead uintptr)
 // Requires: AVX, AVX512F, MMX+
-TEXT ·decodeFloatsNVAVX512(SB), $1088-104
-	MOVQ    tile_base+0(FP), AX
-	MOVQ    scales_base+24(FP), CX
-	VMOVUPS constant55<>+0(SB), Z0
-	MOVQ    ahead+96(FP), DX
-	VMOVUPS constant41<>+0(SB), Z1
-	VMOVUPS constant42<>+0(SB), Z2
-	LEAQ    63(SP), BX
-	ANDQ    $-64, BX
-	MOVQ    codes_base+48(FP), SI
-	LEAQ    (SI), R8
-	MOVQ    R8, DI
-	CMPQ    pieceStride+80(FP), $0x00000100
-	JNE     skip1
-	XORQ    DI, DI
-
-skip1:
-	MOVQ pieces+88(FP), R9
-	SUBQ $0x00000001, R9
-	JL   done2
-
-loop2:
-	CMPQ            R8, DI
-	JNE             skip3
-	LEAQ            (BX), R8
-	LEAQ            (SI), DI
-	MOVQ            rowStride+72(FP), R10
+TEXT ·decodeFloatsNVAVX512(SB), $6144-104
+	MOVQ            tile_base+0(FP), AX
+	MOVQ            scales_base+24(FP), CX
+	VMOVUPS         constant43<>+0(SB), Z0
+	MOVQ            ahead+96(FP), DX
+	VMOVUPS         constant38<>+0(SB), Z1
+	VMOVUPS         constant39<>+0(SB), Z2
+	MOVQ            pieces+88(FP), BX
+	LEAQ            4095(SP), SI
+	ANDQ            $-4096, SI
+	MOVQ            codes_base+48(FP), DI
+	LEAQ            (DI), R8
+	CMPQ            pieceStride+80(FP), $0x00000100
+	JE              skip1
+	TESTQ           BX, BX
+	JE              skip2
+	MOVQ            SI, R8
+	MOVQ            rowStride+72(FP), SI
 	VBROADCASTI64X4 (DI), Z3
-	VINSERTI64X4    $0x01, (DI)(R10*1), Z3, Z3
+	VINSERTI64X4    $0x01, (DI)(SI*1), Z3, Z3
 	VBROADCASTI64X4 32(DI), Z4
-	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z4, Z4
-	LEAQ            (DI)(R10*2), DI
+	VINSERTI64X4    $0x01, 32(DI)(SI*1), Z4, Z4
+	LEAQ            (DI)(SI*2), DI
 	VBROADCASTI64X4 (DI), Z5
-	VINSERTI64X4    $0x01, (DI)(R10*1), Z5, Z5
+	VINSERTI64X4    $0x01, (DI)(SI*1), Z5, Z5
 	VBROADCASTI64X4 32(DI), Z6
-	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z6, Z6
-	LEAQ            (DI)(R10*2), DI
+	VINSERTI64X4    $0x01, 32(DI)(SI*1), Z6, Z6
+	LEAQ            (DI)(SI*2), DI
 	VSHUFI64X2      $0x88, Z5, Z3, Z7
 	VMOVUPS         Z7, (R8)
 	VSHUFI64X2      $0xdd, Z5, Z3, Z3
@@ -10724,16 +14450,17 @@ loop2:
 	VMOVUPS         Z3, 512(R8)
 	VSHUFI64X2      $0xdd, Z6, Z4, Z3
 	VMOVUPS         Z3, 768(R8)
+	MOVQ            rowStride+72(FP), SI
 	VBROADCASTI64X4 (DI), Z3
-	VINSERTI64X4    $0x01, (DI)(R10*1), Z3, Z3
+	VINSERTI64X4    $0x01, (DI)(SI*1), Z3, Z3
 	VBROADCASTI64X4 32(DI), Z4
-	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z4, Z4
-	LEAQ            (DI)(R10*2), DI
+	VINSERTI64X4    $0x01, 32(DI)(SI*1), Z4, Z4
+	LEAQ            (DI)(SI*2), DI
 	VBROADCASTI64X4 (DI), Z5
-	VINSERTI64X4    $0x01, (DI)(R10*1), Z5, Z5
+	VINSERTI64X4    $0x01, (DI)(SI*1), Z5, Z5
 	VBROADCASTI64X4 32(DI), Z6
-	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z6, Z6
-	LEAQ            (DI)(R10*2), DI
+	VINSERTI64X4    $0x01, 32(DI)(SI*1), Z6, Z6
+	LEAQ            (DI)(SI*2), DI
 	VSHUFI64X2      $0x88, Z5, Z3, Z7
 	VMOVUPS         Z7, 64(R8)
 	VSHUFI64X2      $0xdd, Z5, Z3, Z3
@@ -10742,16 +14469,17 @@ loop2:
 	VMOVUPS         Z3, 576(R8)
 	VSHUFI64X2      $0xdd, Z6, Z4, Z3
 	VMOVUPS         Z3, 832(R8)
+	MOVQ            rowStride+72(FP), SI
 	VBROADCASTI64X4 (DI), Z3
-	VINSERTI64X4    $0x01, (DI)(R10*1), Z3, Z3
+	VINSERTI64X4    $0x01, (DI)(SI*1), Z3, Z3
 	VBROADCASTI64X4 32(DI), Z4
-	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z4, Z4
-	LEAQ            (DI)(R10*2), DI
+	VINSERTI64X4    $0x01, 32(DI)(SI*1), Z4, Z4
+	LEAQ            (DI)(SI*2), DI
 	VBROADCASTI64X4 (DI), Z5
-	VINSERTI64X4    $0x01, (DI)(R10*1), Z5, Z5
+	VINSERTI64X4    $0x01, (DI)(SI*1), Z5, Z5
 	VBROADCASTI64X4 32(DI), Z6
-	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z6, Z6
-	LEAQ            (DI)(R10*2), DI
+	VINSERTI64X4    $0x01, 32(DI)(SI*1), Z6, Z6
+	LEAQ            (DI)(SI*2), DI
 	VSHUFI64X2      $0x88, Z5, Z3, Z7
 	VMOVUPS         Z7, 128(R8)
 	VSHUFI64X2      $0xdd, Z5, Z3, Z3
@@ -10760,16 +14488,17 @@ loop2:
 	VMOVUPS         Z3, 640(R8)
 	VSHUFI64X2      $0xdd, Z6, Z4, Z3
 	VMOVUPS         Z3, 896(R8)
+	MOVQ            rowStride+72(FP), SI
 	VBROADCASTI64X4 (DI), Z3
-	VINSERTI64X4    $0x01, (DI)(R10*1), Z3, Z3
+	VINSERTI64X4    $0x01, (DI)(SI*1), Z3, Z3
 	VBROADCASTI64X4 32(DI), Z4
-	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z4, Z4
-	LEAQ            (DI)(R10*2), DI
+	VINSERTI64X4    $0x01, 32(DI)(SI*1), Z4, Z4
+	LEAQ            (DI)(SI*2), DI
 	VBROADCASTI64X4 (DI), Z5
-	VINSERTI64X4    $0x01, (DI)(R10*1), Z5, Z5
+	VINSERTI64X4    $0x01, (DI)(SI*1), Z5, Z5
 	VBROADCASTI64X4 32(DI), Z6
-	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z6, Z6
-	LEAQ            (DI)(R10*2), DI
+	VINSERTI64X4    $0x01, 32(DI)(SI*1), Z6, Z6
+	LEAQ            (DI)(SI*2), DI
 	VSHUFI64X2      $0x88, Z5, Z3, Z7
 	VMOVUPS         Z7, 192(R8)
 	VSHUFI64X2      $0xdd, Z5, Z3, Z3
@@ -10778,10 +14507,56 @@ loop2:
 	VMOVUPS         Z3, 704(R8)
 	VSHUFI64X2      $0xdd, Z6, Z4, Z3
 	VMOVUPS         Z3, 960(R8)
-	ADDQ            $0x00000040, SI
-	LEAQ            1024(R8), DI
 
-skip3:
+skip2:
+skip1:
+	SUBQ $0x00000001, BX
+	JL   done3
+
+loop3:
+	CMPQ pieceStride+80(FP), $0x00000100
+	JE   skip4
+	ANDQ $-2049, R8
+	LEAQ (R8), SI
+	LEAQ (R8), R9
+	SHRQ $0x08, SI
+	ANDQ $0x03, SI
+	JNE  skip5
+	MOVQ rowStride+72(FP), R10
+	SHLQ $0x04, R10
+	SUBQ R10, DI
+	ADDQ $0x00000040, DI
+
+skip5:
+	LEAQ            (BX)(SI*1), R10
+	CMPQ            R10, $0x04
+	JL              skip6
+	ANDQ            $-1024, R9
+	XORQ            $0x00000400, R9
+	SHLQ            $0x06, SI
+	ADDQ            SI, R9
+	MOVQ            rowStride+72(FP), SI
+	VBROADCASTI64X4 (DI), Z3
+	VINSERTI64X4    $0x01, (DI)(SI*1), Z3, Z3
+	VBROADCASTI64X4 32(DI), Z4
+	VINSERTI64X4    $0x01, 32(DI)(SI*1), Z4, Z4
+	LEAQ            (DI)(SI*2), DI
+	VBROADCASTI64X4 (DI), Z5
+	VINSERTI64X4    $0x01, (DI)(SI*1), Z5, Z5
+	VBROADCASTI64X4 32(DI), Z6
+	VINSERTI64X4    $0x01, 32(DI)(SI*1), Z6, Z6
+	LEAQ            (DI)(SI*2), DI
+	VSHUFI64X2      $0x88, Z5, Z3, Z7
+	VMOVUPS         Z7, (R9)
+	VSHUFI64X2      $0xdd, Z5, Z3, Z3
+	VMOVUPS         Z3, 256(R9)
+	VSHUFI64X2      $0x88, Z6, Z4, Z3
+	VMOVUPS         Z3, 512(R9)
+	VSHUFI64X2      $0xdd, Z6, Z4, Z3
+	VMOVUPS         Z3, 768(R9)
+
+skip6:
+skip4:
 	VMOVUPS    (R8), Z3
 	VPERMT2D   64(R8), Z1, Z3
 	VMOVUPS    128(R8), Z4
@@ -10795,8 +14570,13 @@ skip3:
 	VSHUFI64X2 $0x44, Z6, Z4, Z7
 	VSHUFI64X2 $0xee, Z6, Z4, Z4
 	ADDQ       $0x00000100, R8
+	LEAQ       (DX), SI
+	LEAQ       (DX), R9
+	ANDQ       $-16384, SI
+	SHRQ       $0x02, R9
+	ANDQ       $0x00000fc0, R9
 	VMOVUPS    (CX), Z6
-	PREFETCHT1 (DX)
+	PREFETCHT1 (SI)(R9*1)
 	VPERMPS    Z0, Z5, Z8
 	VMULPS     Z6, Z8, Z8
 	VMOVUPS    Z8, (AX)
@@ -10830,7 +14610,7 @@ skip3:
 	VMOVUPS    Z5, 896(AX)
 	ADDQ       $0x00000400, AX
 	VMOVUPS    (CX), Z5
-	PREFETCHT1 64(DX)
+	PREFETCHT1 4096(SI)(R9*1)
 	VPERMPS    Z0, Z3, Z6
 	VMULPS     Z5, Z6, Z6
 	VMOVUPS    Z6, (AX)
@@ -10864,7 +14644,7 @@ skip3:
 	VMOVUPS    Z3, 896(AX)
 	ADDQ       $0x00000400, AX
 	VMOVUPS    128(CX), Z3
-	PREFETCHT1 128(DX)
+	PREFETCHT1 8192(SI)(R9*1)
 	VPERMPS    Z0, Z7, Z5
 	VMULPS     Z3, Z5, Z5
 	VMOVUPS    Z5, (AX)
@@ -10898,7 +14678,7 @@ skip3:
 	VMOVUPS    Z3, 896(AX)
 	ADDQ       $0x00000400, AX
 	VMOVUPS    128(CX), Z3
-	PREFETCHT1 192(DX)
+	PREFETCHT1 12288(SI)(R9*1)
 	VPERMPS    Z0, Z4, Z5
 	VMULPS     Z3, Z5, Z5
 	VMOVUPS    Z5, (AX)
@@ -10933,242 +14713,282 @@ skip3:
 	ADDQ       $0x00000400, AX
 	ADDQ       $0x00000100, CX
 	ADDQ       $0x00000100, DX
-	SUBQ       $0x00000001, R9
-	JGE        loop2
+	SUBQ       $0x00000001, BX
+	JGE        loop3
 
-done2:
-	ADDQ $0x00000001, R9
+done3:
+	ADDQ $0x00000001, BX
 	VZEROUPPER
 	RET
 
 // func intDirectNVAVX512(sums []float32, sumStride int, x []byte, xStride int, rows int, scales []float32, codes []byte, rowStride int, pieceStride int, pieces int, ahead uintptr)
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VNNI, MMX+
-TEXT ·intDirectNVAVX512(SB), $4352-152
-	CMPQ    rows+64(FP), $0x00000001
-	JNE     skip1
-	MOVQ    x_base+32(FP), AX
-	MOVQ    xStride+56(FP), CX
-	LEAQ    (AX), AX
-	MOVQ    scales_base+72(FP), CX
-	MOVQ    sums_base+0(FP), DX
-	VMOVUPS (DX), Z0
-	VMOVUPS constant39<>+0(SB), Z1
-	VMOVUPS constant40<>+0(SB), Z2
-	MOVQ    ahead+144(FP), DX
-	VMOVUPS constant41<>+0(SB), Z3
-	VMOVUPS constant42<>+0(SB), Z4
-	LEAQ    63(SP), BX
-	ANDQ    $-64, BX
-	MOVQ    codes_base+96(FP), SI
-	LEAQ    (SI), R8
-	MOVQ    R8, DI
-	CMPQ    pieceStride+128(FP), $0x00000100
-	JNE     skip2
-	XORQ    DI, DI
+TEXT ·intDirectNVAVX512(SB), $24576-152
+	CMPQ            rows+64(FP), $0x00000001
+	JNE             skip1
+	MOVQ            x_base+32(FP), AX
+	MOVQ            xStride+56(FP), CX
+	LEAQ            (AX), AX
+	MOVQ            scales_base+72(FP), CX
+	MOVQ            sums_base+0(FP), DX
+	VMOVUPS         (DX), Z0
+	VMOVUPS         constant36<>+0(SB), Z1
+	VMOVUPS         constant37<>+0(SB), Z2
+	VMOVUPS         constant12<>+0(SB), Z3
+	VXORPS          Z4, Z4, Z4
+	MOVQ            ahead+144(FP), DX
+	VMOVUPS         constant38<>+0(SB), Z5
+	VMOVUPS         constant39<>+0(SB), Z6
+	MOVQ            pieces+136(FP), BX
+	LEAQ            4095(SP), SI
+	ANDQ            $-4096, SI
+	MOVQ            codes_base+96(FP), DI
+	LEAQ            (DI), R8
+	CMPQ            pieceStride+128(FP), $0x00000100
+	JE              skip2
+	TESTQ           BX, BX
+	JE              skip3
+	MOVQ            SI, R8
+	MOVQ            rowStride+120(FP), SI
+	VBROADCASTI64X4 (DI), Z7
+	VINSERTI64X4    $0x01, (DI)(SI*1), Z7, Z7
+	VBROADCASTI64X4 32(DI), Z8
+	VINSERTI64X4    $0x01, 32(DI)(SI*1), Z8, Z8
+	LEAQ            (DI)(SI*2), DI
+	VBROADCASTI64X4 (DI), Z9
+	VINSERTI64X4    $0x01, (DI)(SI*1), Z9, Z9
+	VBROADCASTI64X4 32(DI), Z10
+	VINSERTI64X4    $0x01, 32(DI)(SI*1), Z10, Z10
+	LEAQ            (DI)(SI*2), DI
+	VSHUFI64X2      $0x88, Z9, Z7, Z11
+	VMOVUPS         Z11, (R8)
+	VSHUFI64X2      $0xdd, Z9, Z7, Z7
+	VMOVUPS         Z7, 256(R8)
+	VSHUFI64X2      $0x88, Z10, Z8, Z7
+	VMOVUPS         Z7, 512(R8)
+	VSHUFI64X2      $0xdd, Z10, Z8, Z7
+	VMOVUPS         Z7, 768(R8)
+	MOVQ            rowStride+120(FP), SI
+	VBROADCASTI64X4 (DI), Z7
+	VINSERTI64X4    $0x01, (DI)(SI*1), Z7, Z7
+	VBROADCASTI64X4 32(DI), Z8
+	VINSERTI64X4    $0x01, 32(DI)(SI*1), Z8, Z8
+	LEAQ            (DI)(SI*2), DI
+	VBROADCASTI64X4 (DI), Z9
+	VINSERTI64X4    $0x01, (DI)(SI*1), Z9, Z9
+	VBROADCASTI64X4 32(DI), Z10
+	VINSERTI64X4    $0x01, 32(DI)(SI*1), Z10, Z10
+	LEAQ            (DI)(SI*2), DI
+	VSHUFI64X2      $0x88, Z9, Z7, Z11
+	VMOVUPS         Z11, 64(R8)
+	VSHUFI64X2      $0xdd, Z9, Z7, Z7
+	VMOVUPS         Z7, 320(R8)
+	VSHUFI64X2      $0x88, Z10, Z8, Z7
+	VMOVUPS         Z7, 576(R8)
+	VSHUFI64X2      $0xdd, Z10, Z8, Z7
+	VMOVUPS         Z7, 832(R8)
+	MOVQ            rowStride+120(FP), SI
+	VBROADCASTI64X4 (DI), Z7
+	VINSERTI64X4    $0x01, (DI)(SI*1), Z7, Z7
+	VBROADCASTI64X4 32(DI), Z8
+	VINSERTI64X4    $0x01, 32(DI)(SI*1), Z8, Z8
+	LEAQ            (DI)(SI*2), DI
+	VBROADCASTI64X4 (DI), Z9
+	VINSERTI64X4    $0x01, (DI)(SI*1), Z9, Z9
+	VBROADCASTI64X4 32(DI), Z10
+	VINSERTI64X4    $0x01, 32(DI)(SI*1), Z10, Z10
+	LEAQ            (DI)(SI*2), DI
+	VSHUFI64X2      $0x88, Z9, Z7, Z11
+	VMOVUPS         Z11, 128(R8)
+	VSHUFI64X2      $0xdd, Z9, Z7, Z7
+	VMOVUPS         Z7, 384(R8)
+	VSHUFI64X2      $0x88, Z10, Z8, Z7
+	VMOVUPS         Z7, 640(R8)
+	VSHUFI64X2      $0xdd, Z10, Z8, Z7
+	VMOVUPS         Z7, 896(R8)
+	MOVQ            rowStride+120(FP), SI
+	VBROADCASTI64X4 (DI), Z7
+	VINSERTI64X4    $0x01, (DI)(SI*1), Z7, Z7
+	VBROADCASTI64X4 32(DI), Z8
+	VINSERTI64X4    $0x01, 32(DI)(SI*1), Z8, Z8
+	LEAQ            (DI)(SI*2), DI
+	VBROADCASTI64X4 (DI), Z9
+	VINSERTI64X4    $0x01, (DI)(SI*1), Z9, Z9
+	VBROADCASTI64X4 32(DI), Z10
+	VINSERTI64X4    $0x01, 32(DI)(SI*1), Z10, Z10
+	LEAQ            (DI)(SI*2), DI
+	VSHUFI64X2      $0x88, Z9, Z7, Z11
+	VMOVUPS         Z11, 192(R8)
+	VSHUFI64X2      $0xdd, Z9, Z7, Z7
+	VMOVUPS         Z7, 448(R8)
+	VSHUFI64X2      $0x88, Z10, Z8, Z7
+	VMOVUPS         Z7, 704(R8)
+	VSHUFI64X2      $0xdd, Z10, Z8, Z7
+	VMOVUPS         Z7, 960(R8)
 
+skip3:
 skip2:
-	MOVQ pieces+136(FP), R9
-	SUBQ $0x00000001, R9
-	JL   done3
+	SUBQ $0x00000001, BX
+	JL   done4
 
-loop3:
-	CMPQ            R8, DI
-	JNE             skip4
-	LEAQ            (BX), R8
-	LEAQ            (SI), DI
-	MOVQ            rowStride+120(FP), R10
-	VBROADCASTI64X4 (DI), Z5
-	VINSERTI64X4    $0x01, (DI)(R10*1), Z5, Z5
-	VBROADCASTI64X4 32(DI), Z6
-	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z6, Z6
-	LEAQ            (DI)(R10*2), DI
-	VBROADCASTI64X4 (DI), Z7
-	VINSERTI64X4    $0x01, (DI)(R10*1), Z7, Z7
-	VBROADCASTI64X4 32(DI), Z8
-	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z8, Z8
-	LEAQ            (DI)(R10*2), DI
-	VSHUFI64X2      $0x88, Z7, Z5, Z9
-	VMOVUPS         Z9, (R8)
-	VSHUFI64X2      $0xdd, Z7, Z5, Z5
-	VMOVUPS         Z5, 256(R8)
-	VSHUFI64X2      $0x88, Z8, Z6, Z5
-	VMOVUPS         Z5, 512(R8)
-	VSHUFI64X2      $0xdd, Z8, Z6, Z5
-	VMOVUPS         Z5, 768(R8)
-	VBROADCASTI64X4 (DI), Z5
-	VINSERTI64X4    $0x01, (DI)(R10*1), Z5, Z5
-	VBROADCASTI64X4 32(DI), Z6
-	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z6, Z6
-	LEAQ            (DI)(R10*2), DI
-	VBROADCASTI64X4 (DI), Z7
-	VINSERTI64X4    $0x01, (DI)(R10*1), Z7, Z7
-	VBROADCASTI64X4 32(DI), Z8
-	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z8, Z8
-	LEAQ            (DI)(R10*2), DI
-	VSHUFI64X2      $0x88, Z7, Z5, Z9
-	VMOVUPS         Z9, 64(R8)
-	VSHUFI64X2      $0xdd, Z7, Z5, Z5
-	VMOVUPS         Z5, 320(R8)
-	VSHUFI64X2      $0x88, Z8, Z6, Z5
-	VMOVUPS         Z5, 576(R8)
-	VSHUFI64X2      $0xdd, Z8, Z6, Z5
-	VMOVUPS         Z5, 832(R8)
-	VBROADCASTI64X4 (DI), Z5
-	VINSERTI64X4    $0x01, (DI)(R10*1), Z5, Z5
-	VBROADCASTI64X4 32(DI), Z6
-	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z6, Z6
-	LEAQ            (DI)(R10*2), DI
-	VBROADCASTI64X4 (DI), Z7
-	VINSERTI64X4    $0x01, (DI)(R10*1), Z7, Z7
-	VBROADCASTI64X4 32(DI), Z8
-	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z8, Z8
-	LEAQ            (DI)(R10*2), DI
-	VSHUFI64X2      $0x88, Z7, Z5, Z9
-	VMOVUPS         Z9, 128(R8)
-	VSHUFI64X2      $0xdd, Z7, Z5, Z5
-	VMOVUPS         Z5, 384(R8)
-	VSHUFI64X2      $0x88, Z8, Z6, Z5
-	VMOVUPS         Z5, 640(R8)
-	VSHUFI64X2      $0xdd, Z8, Z6, Z5
-	VMOVUPS         Z5, 896(R8)
-	VBROADCASTI64X4 (DI), Z5
-	VINSERTI64X4    $0x01, (DI)(R10*1), Z5, Z5
-	VBROADCASTI64X4 32(DI), Z6
-	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z6, Z6
-	LEAQ            (DI)(R10*2), DI
-	VBROADCASTI64X4 (DI), Z7
-	VINSERTI64X4    $0x01, (DI)(R10*1), Z7, Z7
-	VBROADCASTI64X4 32(DI), Z8
-	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z8, Z8
-	LEAQ            (DI)(R10*2), DI
-	VSHUFI64X2      $0x88, Z7, Z5, Z9
-	VMOVUPS         Z9, 192(R8)
-	VSHUFI64X2      $0xdd, Z7, Z5, Z5
-	VMOVUPS         Z5, 448(R8)
-	VSHUFI64X2      $0x88, Z8, Z6, Z5
-	VMOVUPS         Z5, 704(R8)
-	VSHUFI64X2      $0xdd, Z8, Z6, Z5
-	VMOVUPS         Z5, 960(R8)
-	ADDQ            $0x00000040, SI
-	LEAQ            1024(R8), DI
+loop4:
+	CMPQ pieceStride+128(FP), $0x00000100
+	JE   skip5
+	ANDQ $-2049, R8
+	LEAQ (R8), SI
+	LEAQ (R8), R9
+	SHRQ $0x08, SI
+	ANDQ $0x03, SI
+	JNE  skip6
+	MOVQ rowStride+120(FP), R10
+	SHLQ $0x04, R10
+	SUBQ R10, DI
+	ADDQ $0x00000040, DI
 
-skip4:
-	VMOVUPS       (R8), Z5
-	VPERMT2D      64(R8), Z3, Z5
-	VMOVUPS       128(R8), Z6
-	VPERMT2D      192(R8), Z3, Z6
-	VSHUFI64X2    $0x44, Z6, Z5, Z7
-	VSHUFI64X2    $0xee, Z6, Z5, Z5
-	VMOVUPS       (R8), Z6
-	VPERMT2D      64(R8), Z4, Z6
+skip6:
+	LEAQ            (BX)(SI*1), R10
+	CMPQ            R10, $0x04
+	JL              skip7
+	ANDQ            $-1024, R9
+	XORQ            $0x00000400, R9
+	SHLQ            $0x06, SI
+	ADDQ            SI, R9
+	MOVQ            rowStride+120(FP), SI
+	VBROADCASTI64X4 (DI), Z7
+	VINSERTI64X4    $0x01, (DI)(SI*1), Z7, Z7
+	VBROADCASTI64X4 32(DI), Z8
+	VINSERTI64X4    $0x01, 32(DI)(SI*1), Z8, Z8
+	LEAQ            (DI)(SI*2), DI
+	VBROADCASTI64X4 (DI), Z9
+	VINSERTI64X4    $0x01, (DI)(SI*1), Z9, Z9
+	VBROADCASTI64X4 32(DI), Z10
+	VINSERTI64X4    $0x01, 32(DI)(SI*1), Z10, Z10
+	LEAQ            (DI)(SI*2), DI
+	VSHUFI64X2      $0x88, Z9, Z7, Z11
+	VMOVUPS         Z11, (R9)
+	VSHUFI64X2      $0xdd, Z9, Z7, Z7
+	VMOVUPS         Z7, 256(R9)
+	VSHUFI64X2      $0x88, Z10, Z8, Z7
+	VMOVUPS         Z7, 512(R9)
+	VSHUFI64X2      $0xdd, Z10, Z8, Z7
+	VMOVUPS         Z7, 768(R9)
+
+skip7:
+skip5:
+	VMOVUPS       (R8), Z7
+	VPERMT2D      64(R8), Z5, Z7
 	VMOVUPS       128(R8), Z8
-	VPERMT2D      192(R8), Z4, Z8
-	VSHUFI64X2    $0x44, Z8, Z6, Z9
-	VSHUFI64X2    $0xee, Z8, Z6, Z6
+	VPERMT2D      192(R8), Z5, Z8
+	VSHUFI64X2    $0x44, Z8, Z7, Z9
+	VSHUFI64X2    $0xee, Z8, Z7, Z7
+	VMOVUPS       (R8), Z8
+	VPERMT2D      64(R8), Z6, Z8
+	VMOVUPS       128(R8), Z10
+	VPERMT2D      192(R8), Z6, Z10
+	VSHUFI64X2    $0x44, Z10, Z8, Z11
+	VSHUFI64X2    $0xee, Z10, Z8, Z8
 	ADDQ          $0x00000100, R8
-	VBROADCASTSS  16(AX), Z8
-	PREFETCHT1    (DX)
-	VANDPS        Z2, Z7, Z10
-	VPSHUFB       Z10, Z1, Z10
-	VPDPBUSD.BCST (AX), Z10, Z8
-	VPSRLD        $0x04, Z7, Z7
-	VANDPS        Z2, Z7, Z7
-	VPSHUFB       Z7, Z1, Z7
-	VPDPBUSD.BCST 4(AX), Z7, Z8
-	PREFETCHT1    64(DX)
-	VANDPS        Z2, Z5, Z7
-	VPSHUFB       Z7, Z1, Z7
-	VPDPBUSD.BCST 8(AX), Z7, Z8
-	VPSRLD        $0x04, Z5, Z5
-	VANDPS        Z2, Z5, Z5
-	VPSHUFB       Z5, Z1, Z5
-	VPDPBUSD.BCST 12(AX), Z5, Z8
-	VBROADCASTSS  20(AX), Z5
-	VCVTDQ2PS     Z8, Z7
-	VMULPS        (CX), Z5, Z5
-	VFMADD231PS   Z7, Z5, Z0
-	VBROADCASTSS  40(AX), Z5
-	PREFETCHT1    128(DX)
-	VANDPS        Z2, Z9, Z7
-	VPSHUFB       Z7, Z1, Z7
-	VPDPBUSD.BCST 24(AX), Z7, Z5
-	VPSRLD        $0x04, Z9, Z7
-	VANDPS        Z2, Z7, Z7
-	VPSHUFB       Z7, Z1, Z7
-	VPDPBUSD.BCST 28(AX), Z7, Z5
-	PREFETCHT1    192(DX)
-	VANDPS        Z2, Z6, Z7
-	VPSHUFB       Z7, Z1, Z7
-	VPDPBUSD.BCST 32(AX), Z7, Z5
-	VPSRLD        $0x04, Z6, Z6
-	VANDPS        Z2, Z6, Z6
-	VPSHUFB       Z6, Z1, Z6
-	VPDPBUSD.BCST 36(AX), Z6, Z5
-	VBROADCASTSS  44(AX), Z6
-	VCVTDQ2PS     Z5, Z5
-	VMULPS        128(CX), Z6, Z6
-	VFMADD231PS   Z5, Z6, Z0
+	LEAQ          (DX), SI
+	LEAQ          (DX), R9
+	ANDQ          $-16384, SI
+	SHRQ          $0x02, R9
+	ANDQ          $0x00000fc0, R9
+	VCVTDQ2PS     Z4, Z10
+	VBROADCASTSS  16(AX), Z4
+	PREFETCHT1    (SI)(R9*1)
+	VANDPS        Z2, Z9, Z12
+	VPSHUFB       Z12, Z1, Z12
+	VPDPBUSD.BCST (AX), Z12, Z4
+	VPSRLD        $0x04, Z9, Z9
+	VANDPS        Z2, Z9, Z9
+	VPSHUFB       Z9, Z1, Z9
+	VPDPBUSD.BCST 4(AX), Z9, Z4
+	VFMADD231PS   Z10, Z3, Z0
+	PREFETCHT1    4096(SI)(R9*1)
+	VANDPS        Z2, Z7, Z3
+	VPSHUFB       Z3, Z1, Z3
+	VPDPBUSD.BCST 8(AX), Z3, Z4
+	VPSRLD        $0x04, Z7, Z3
+	VANDPS        Z2, Z3, Z3
+	VPSHUFB       Z3, Z1, Z3
+	VPDPBUSD.BCST 12(AX), Z3, Z4
+	VBROADCASTSS  20(AX), Z3
+	VMULPS        (CX), Z3, Z3
+	VCVTDQ2PS     Z4, Z7
+	VBROADCASTSS  40(AX), Z4
+	PREFETCHT1    8192(SI)(R9*1)
+	VANDPS        Z2, Z11, Z9
+	VPSHUFB       Z9, Z1, Z9
+	VPDPBUSD.BCST 24(AX), Z9, Z4
+	VPSRLD        $0x04, Z11, Z9
+	VANDPS        Z2, Z9, Z9
+	VPSHUFB       Z9, Z1, Z9
+	VPDPBUSD.BCST 28(AX), Z9, Z4
+	VFMADD231PS   Z7, Z3, Z0
+	PREFETCHT1    12288(SI)(R9*1)
+	VANDPS        Z2, Z8, Z3
+	VPSHUFB       Z3, Z1, Z3
+	VPDPBUSD.BCST 32(AX), Z3, Z4
+	VPSRLD        $0x04, Z8, Z3
+	VANDPS        Z2, Z3, Z3
+	VPSHUFB       Z3, Z1, Z3
+	VPDPBUSD.BCST 36(AX), Z3, Z4
+	VBROADCASTSS  44(AX), Z3
+	VMULPS        128(CX), Z3, Z3
 	ADDQ          $0x00000100, CX
 	ADDQ          $0x00000030, AX
 	ADDQ          $0x00000100, DX
-	SUBQ          $0x00000001, R9
-	JGE           loop3
+	SUBQ          $0x00000001, BX
+	JGE           loop4
 
-done3:
-	ADDQ    $0x00000001, R9
-	MOVQ    sums_base+0(FP), AX
-	VMOVUPS Z0, (AX)
+done4:
+	ADDQ        $0x00000001, BX
+	VCVTDQ2PS   Z4, Z1
+	VFMADD231PS Z1, Z3, Z0
+	MOVQ        sums_base+0(FP), AX
+	VMOVUPS     Z0, (AX)
 
 skip1:
-	CMPQ    rows+64(FP), $0x00000002
-	JNE     skip5
-	MOVQ    x_base+32(FP), AX
-	MOVQ    xStride+56(FP), CX
-	LEAQ    (AX), AX
-	LEAQ    (AX), DX
-	ADDQ    CX, DX
-	MOVQ    scales_base+72(FP), CX
-	MOVQ    sums_base+0(FP), BX
-	VMOVUPS (BX), Z0
-	LEAQ    (BX), BX
-	MOVQ    sumStride+24(FP), SI
-	LEAQ    (BX)(SI*4), BX
-	VMOVUPS (BX), Z1
-	VMOVUPS constant39<>+0(SB), Z2
-	VMOVUPS constant40<>+0(SB), Z3
-	MOVQ    ahead+144(FP), BX
-	VMOVUPS constant41<>+0(SB), Z4
-	VMOVUPS constant42<>+0(SB), Z5
-	LEAQ    1151(SP), SI
-	ANDQ    $-64, SI
-	MOVQ    codes_base+96(FP), DI
-	LEAQ    (DI), R9
-	MOVQ    R9, R8
-	CMPQ    pieceStride+128(FP), $0x00000100
-	JNE     skip6
-	XORQ    R8, R8
-
-skip6:
-	MOVQ pieces+136(FP), R10
-	SUBQ $0x00000001, R10
-	JL   done7
-
-loop7:
-	CMPQ            R9, R8
+	CMPQ            rows+64(FP), $0x00000002
 	JNE             skip8
-	LEAQ            (SI), R9
-	LEAQ            (DI), R8
-	MOVQ            rowStride+120(FP), R11
+	MOVQ            x_base+32(FP), AX
+	MOVQ            xStride+56(FP), CX
+	LEAQ            (AX), AX
+	LEAQ            (AX), DX
+	ADDQ            CX, DX
+	MOVQ            scales_base+72(FP), CX
+	MOVQ            sums_base+0(FP), BX
+	VMOVUPS         (BX), Z0
+	LEAQ            (BX), BX
+	MOVQ            sumStride+24(FP), SI
+	LEAQ            (BX)(SI*4), BX
+	VMOVUPS         (BX), Z1
+	VMOVUPS         constant36<>+0(SB), Z2
+	VMOVUPS         constant37<>+0(SB), Z3
+	MOVQ            ahead+144(FP), BX
+	VMOVUPS         constant38<>+0(SB), Z4
+	VMOVUPS         constant39<>+0(SB), Z5
+	MOVQ            pieces+136(FP), SI
+	LEAQ            10239(SP), DI
+	ANDQ            $-4096, DI
+	MOVQ            codes_base+96(FP), R8
+	LEAQ            (R8), R9
+	CMPQ            pieceStride+128(FP), $0x00000100
+	JE              skip9
+	TESTQ           SI, SI
+	JE              skip10
+	MOVQ            DI, R9
+	MOVQ            rowStride+120(FP), DI
 	VBROADCASTI64X4 (R8), Z6
-	VINSERTI64X4    $0x01, (R8)(R11*1), Z6, Z6
+	VINSERTI64X4    $0x01, (R8)(DI*1), Z6, Z6
 	VBROADCASTI64X4 32(R8), Z7
-	VINSERTI64X4    $0x01, 32(R8)(R11*1), Z7, Z7
-	LEAQ            (R8)(R11*2), R8
+	VINSERTI64X4    $0x01, 32(R8)(DI*1), Z7, Z7
+	LEAQ            (R8)(DI*2), R8
 	VBROADCASTI64X4 (R8), Z8
-	VINSERTI64X4    $0x01, (R8)(R11*1), Z8, Z8
+	VINSERTI64X4    $0x01, (R8)(DI*1), Z8, Z8
 	VBROADCASTI64X4 32(R8), Z9
-	VINSERTI64X4    $0x01, 32(R8)(R11*1), Z9, Z9
-	LEAQ            (R8)(R11*2), R8
+	VINSERTI64X4    $0x01, 32(R8)(DI*1), Z9, Z9
+	LEAQ            (R8)(DI*2), R8
 	VSHUFI64X2      $0x88, Z8, Z6, Z10
 	VMOVUPS         Z10, (R9)
 	VSHUFI64X2      $0xdd, Z8, Z6, Z6
@@ -11177,16 +14997,17 @@ loop7:
 	VMOVUPS         Z6, 512(R9)
 	VSHUFI64X2      $0xdd, Z9, Z7, Z6
 	VMOVUPS         Z6, 768(R9)
+	MOVQ            rowStride+120(FP), DI
 	VBROADCASTI64X4 (R8), Z6
-	VINSERTI64X4    $0x01, (R8)(R11*1), Z6, Z6
+	VINSERTI64X4    $0x01, (R8)(DI*1), Z6, Z6
 	VBROADCASTI64X4 32(R8), Z7
-	VINSERTI64X4    $0x01, 32(R8)(R11*1), Z7, Z7
-	LEAQ            (R8)(R11*2), R8
+	VINSERTI64X4    $0x01, 32(R8)(DI*1), Z7, Z7
+	LEAQ            (R8)(DI*2), R8
 	VBROADCASTI64X4 (R8), Z8
-	VINSERTI64X4    $0x01, (R8)(R11*1), Z8, Z8
+	VINSERTI64X4    $0x01, (R8)(DI*1), Z8, Z8
 	VBROADCASTI64X4 32(R8), Z9
-	VINSERTI64X4    $0x01, 32(R8)(R11*1), Z9, Z9
-	LEAQ            (R8)(R11*2), R8
+	VINSERTI64X4    $0x01, 32(R8)(DI*1), Z9, Z9
+	LEAQ            (R8)(DI*2), R8
 	VSHUFI64X2      $0x88, Z8, Z6, Z10
 	VMOVUPS         Z10, 64(R9)
 	VSHUFI64X2      $0xdd, Z8, Z6, Z6
@@ -11195,16 +15016,17 @@ loop7:
 	VMOVUPS         Z6, 576(R9)
 	VSHUFI64X2      $0xdd, Z9, Z7, Z6
 	VMOVUPS         Z6, 832(R9)
+	MOVQ            rowStride+120(FP), DI
 	VBROADCASTI64X4 (R8), Z6
-	VINSERTI64X4    $0x01, (R8)(R11*1), Z6, Z6
+	VINSERTI64X4    $0x01, (R8)(DI*1), Z6, Z6
 	VBROADCASTI64X4 32(R8), Z7
-	VINSERTI64X4    $0x01, 32(R8)(R11*1), Z7, Z7
-	LEAQ            (R8)(R11*2), R8
+	VINSERTI64X4    $0x01, 32(R8)(DI*1), Z7, Z7
+	LEAQ            (R8)(DI*2), R8
 	VBROADCASTI64X4 (R8), Z8
-	VINSERTI64X4    $0x01, (R8)(R11*1), Z8, Z8
+	VINSERTI64X4    $0x01, (R8)(DI*1), Z8, Z8
 	VBROADCASTI64X4 32(R8), Z9
-	VINSERTI64X4    $0x01, 32(R8)(R11*1), Z9, Z9
-	LEAQ            (R8)(R11*2), R8
+	VINSERTI64X4    $0x01, 32(R8)(DI*1), Z9, Z9
+	LEAQ            (R8)(DI*2), R8
 	VSHUFI64X2      $0x88, Z8, Z6, Z10
 	VMOVUPS         Z10, 128(R9)
 	VSHUFI64X2      $0xdd, Z8, Z6, Z6
@@ -11213,16 +15035,17 @@ loop7:
 	VMOVUPS         Z6, 640(R9)
 	VSHUFI64X2      $0xdd, Z9, Z7, Z6
 	VMOVUPS         Z6, 896(R9)
+	MOVQ            rowStride+120(FP), DI
 	VBROADCASTI64X4 (R8), Z6
-	VINSERTI64X4    $0x01, (R8)(R11*1), Z6, Z6
+	VINSERTI64X4    $0x01, (R8)(DI*1), Z6, Z6
 	VBROADCASTI64X4 32(R8), Z7
-	VINSERTI64X4    $0x01, 32(R8)(R11*1), Z7, Z7
-	LEAQ            (R8)(R11*2), R8
+	VINSERTI64X4    $0x01, 32(R8)(DI*1), Z7, Z7
+	LEAQ            (R8)(DI*2), R8
 	VBROADCASTI64X4 (R8), Z8
-	VINSERTI64X4    $0x01, (R8)(R11*1), Z8, Z8
+	VINSERTI64X4    $0x01, (R8)(DI*1), Z8, Z8
 	VBROADCASTI64X4 32(R8), Z9
-	VINSERTI64X4    $0x01, 32(R8)(R11*1), Z9, Z9
-	LEAQ            (R8)(R11*2), R8
+	VINSERTI64X4    $0x01, 32(R8)(DI*1), Z9, Z9
+	LEAQ            (R8)(DI*2), R8
 	VSHUFI64X2      $0x88, Z8, Z6, Z10
 	VMOVUPS         Z10, 192(R9)
 	VSHUFI64X2      $0xdd, Z8, Z6, Z6
@@ -11231,10 +15054,56 @@ loop7:
 	VMOVUPS         Z6, 704(R9)
 	VSHUFI64X2      $0xdd, Z9, Z7, Z6
 	VMOVUPS         Z6, 960(R9)
-	ADDQ            $0x00000040, DI
-	LEAQ            1024(R9), R8
 
-skip8:
+skip10:
+skip9:
+	SUBQ $0x00000001, SI
+	JL   done11
+
+loop11:
+	CMPQ pieceStride+128(FP), $0x00000100
+	JE   skip12
+	ANDQ $-2049, R9
+	LEAQ (R9), DI
+	LEAQ (R9), R10
+	SHRQ $0x08, DI
+	ANDQ $0x03, DI
+	JNE  skip13
+	MOVQ rowStride+120(FP), R11
+	SHLQ $0x04, R11
+	SUBQ R11, R8
+	ADDQ $0x00000040, R8
+
+skip13:
+	LEAQ            (SI)(DI*1), R11
+	CMPQ            R11, $0x04
+	JL              skip14
+	ANDQ            $-1024, R10
+	XORQ            $0x00000400, R10
+	SHLQ            $0x06, DI
+	ADDQ            DI, R10
+	MOVQ            rowStride+120(FP), DI
+	VBROADCASTI64X4 (R8), Z6
+	VINSERTI64X4    $0x01, (R8)(DI*1), Z6, Z6
+	VBROADCASTI64X4 32(R8), Z7
+	VINSERTI64X4    $0x01, 32(R8)(DI*1), Z7, Z7
+	LEAQ            (R8)(DI*2), R8
+	VBROADCASTI64X4 (R8), Z8
+	VINSERTI64X4    $0x01, (R8)(DI*1), Z8, Z8
+	VBROADCASTI64X4 32(R8), Z9
+	VINSERTI64X4    $0x01, 32(R8)(DI*1), Z9, Z9
+	LEAQ            (R8)(DI*2), R8
+	VSHUFI64X2      $0x88, Z8, Z6, Z10
+	VMOVUPS         Z10, (R10)
+	VSHUFI64X2      $0xdd, Z8, Z6, Z6
+	VMOVUPS         Z6, 256(R10)
+	VSHUFI64X2      $0x88, Z9, Z7, Z6
+	VMOVUPS         Z6, 512(R10)
+	VSHUFI64X2      $0xdd, Z9, Z7, Z6
+	VMOVUPS         Z6, 768(R10)
+
+skip14:
+skip12:
 	VMOVUPS       (R9), Z6
 	VPERMT2D      64(R9), Z4, Z6
 	VMOVUPS       128(R9), Z7
@@ -11248,9 +15117,14 @@ skip8:
 	VSHUFI64X2    $0x44, Z9, Z7, Z10
 	VSHUFI64X2    $0xee, Z9, Z7, Z7
 	ADDQ          $0x00000100, R9
+	LEAQ          (BX), DI
+	LEAQ          (BX), R10
+	ANDQ          $-16384, DI
+	SHRQ          $0x02, R10
+	ANDQ          $0x00000fc0, R10
 	VBROADCASTSS  16(AX), Z9
 	VBROADCASTSS  16(DX), Z11
-	PREFETCHT1    (BX)
+	PREFETCHT1    (DI)(R10*1)
 	VANDPS        Z3, Z8, Z12
 	VPSHUFB       Z12, Z2, Z12
 	VPDPBUSD.BCST (AX), Z12, Z9
@@ -11260,7 +15134,7 @@ skip8:
 	VPSHUFB       Z8, Z2, Z8
 	VPDPBUSD.BCST 4(AX), Z8, Z9
 	VPDPBUSD.BCST 4(DX), Z8, Z11
-	PREFETCHT1    64(BX)
+	PREFETCHT1    4096(DI)(R10*1)
 	VANDPS        Z3, Z6, Z8
 	VPSHUFB       Z8, Z2, Z8
 	VPDPBUSD.BCST 8(AX), Z8, Z9
@@ -11280,7 +15154,7 @@ skip8:
 	VFMADD231PS   Z8, Z6, Z1
 	VBROADCASTSS  40(AX), Z6
 	VBROADCASTSS  40(DX), Z8
-	PREFETCHT1    128(BX)
+	PREFETCHT1    8192(DI)(R10*1)
 	VANDPS        Z3, Z10, Z9
 	VPSHUFB       Z9, Z2, Z9
 	VPDPBUSD.BCST 24(AX), Z9, Z6
@@ -11290,7 +15164,7 @@ skip8:
 	VPSHUFB       Z9, Z2, Z9
 	VPDPBUSD.BCST 28(AX), Z9, Z6
 	VPDPBUSD.BCST 28(DX), Z9, Z8
-	PREFETCHT1    192(BX)
+	PREFETCHT1    12288(DI)(R10*1)
 	VANDPS        Z3, Z7, Z9
 	VPSHUFB       Z9, Z2, Z9
 	VPDPBUSD.BCST 32(AX), Z9, Z6
@@ -11312,11 +15186,11 @@ skip8:
 	ADDQ          $0x00000030, AX
 	ADDQ          $0x00000030, DX
 	ADDQ          $0x00000100, BX
-	SUBQ          $0x00000001, R10
-	JGE           loop7
+	SUBQ          $0x00000001, SI
+	JGE           loop11
 
-done7:
-	ADDQ    $0x00000001, R10
+done11:
+	ADDQ    $0x00000001, SI
 	MOVQ    sums_base+0(FP), AX
 	VMOVUPS Z0, (AX)
 	LEAQ    (AX), AX
@@ -11324,60 +15198,51 @@ done7:
 	LEAQ    (AX)(CX*4), AX
 	VMOVUPS Z1, (AX)
 
-skip5:
-	CMPQ    rows+64(FP), $0x00000003
-	JNE     skip9
-	MOVQ    x_base+32(FP), AX
-	MOVQ    xStride+56(FP), CX
-	LEAQ    (AX), AX
-	LEAQ    (AX), DX
-	ADDQ    CX, DX
-	LEAQ    (DX), BX
-	ADDQ    CX, BX
-	MOVQ    scales_base+72(FP), CX
-	MOVQ    sums_base+0(FP), SI
-	VMOVUPS (SI), Z0
-	LEAQ    (SI), SI
-	MOVQ    sumStride+24(FP), DI
-	LEAQ    (SI)(DI*4), SI
-	VMOVUPS (SI), Z1
-	LEAQ    (SI)(DI*4), SI
-	VMOVUPS (SI), Z2
-	VMOVUPS constant39<>+0(SB), Z3
-	VMOVUPS constant40<>+0(SB), Z4
-	MOVQ    ahead+144(FP), SI
-	VMOVUPS constant41<>+0(SB), Z5
-	VMOVUPS constant42<>+0(SB), Z6
-	LEAQ    2239(SP), DI
-	ANDQ    $-64, DI
-	MOVQ    codes_base+96(FP), R8
-	LEAQ    (R8), R10
-	MOVQ    R10, R9
-	CMPQ    pieceStride+128(FP), $0x00000100
-	JNE     skip10
-	XORQ    R9, R9
-
-skip10:
-	MOVQ pieces+136(FP), R11
-	SUBQ $0x00000001, R11
-	JL   done11
-
-loop11:
-	CMPQ            R10, R9
-	JNE             skip12
-	LEAQ            (DI), R10
-	LEAQ            (R8), R9
-	MOVQ            rowStride+120(FP), R12
+skip8:
+	CMPQ            rows+64(FP), $0x00000003
+	JNE             skip15
+	MOVQ            x_base+32(FP), AX
+	MOVQ            xStride+56(FP), CX
+	LEAQ            (AX), AX
+	LEAQ            (AX), DX
+	ADDQ            CX, DX
+	LEAQ            (DX), BX
+	ADDQ            CX, BX
+	MOVQ            scales_base+72(FP), CX
+	MOVQ            sums_base+0(FP), SI
+	VMOVUPS         (SI), Z0
+	LEAQ            (SI), SI
+	MOVQ            sumStride+24(FP), DI
+	LEAQ            (SI)(DI*4), SI
+	VMOVUPS         (SI), Z1
+	LEAQ            (SI)(DI*4), SI
+	VMOVUPS         (SI), Z2
+	VMOVUPS         constant36<>+0(SB), Z3
+	VMOVUPS         constant37<>+0(SB), Z4
+	MOVQ            ahead+144(FP), SI
+	VMOVUPS         constant38<>+0(SB), Z5
+	VMOVUPS         constant39<>+0(SB), Z6
+	MOVQ            pieces+136(FP), DI
+	LEAQ            16383(SP), R8
+	ANDQ            $-4096, R8
+	MOVQ            codes_base+96(FP), R9
+	LEAQ            (R9), R10
+	CMPQ            pieceStride+128(FP), $0x00000100
+	JE              skip16
+	TESTQ           DI, DI
+	JE              skip17
+	MOVQ            R8, R10
+	MOVQ            rowStride+120(FP), R8
 	VBROADCASTI64X4 (R9), Z7
-	VINSERTI64X4    $0x01, (R9)(R12*1), Z7, Z7
+	VINSERTI64X4    $0x01, (R9)(R8*1), Z7, Z7
 	VBROADCASTI64X4 32(R9), Z8
-	VINSERTI64X4    $0x01, 32(R9)(R12*1), Z8, Z8
-	LEAQ            (R9)(R12*2), R9
+	VINSERTI64X4    $0x01, 32(R9)(R8*1), Z8, Z8
+	LEAQ            (R9)(R8*2), R9
 	VBROADCASTI64X4 (R9), Z9
-	VINSERTI64X4    $0x01, (R9)(R12*1), Z9, Z9
+	VINSERTI64X4    $0x01, (R9)(R8*1), Z9, Z9
 	VBROADCASTI64X4 32(R9), Z10
-	VINSERTI64X4    $0x01, 32(R9)(R12*1), Z10, Z10
-	LEAQ            (R9)(R12*2), R9
+	VINSERTI64X4    $0x01, 32(R9)(R8*1), Z10, Z10
+	LEAQ            (R9)(R8*2), R9
 	VSHUFI64X2      $0x88, Z9, Z7, Z11
 	VMOVUPS         Z11, (R10)
 	VSHUFI64X2      $0xdd, Z9, Z7, Z7
@@ -11386,16 +15251,17 @@ loop11:
 	VMOVUPS         Z7, 512(R10)
 	VSHUFI64X2      $0xdd, Z10, Z8, Z7
 	VMOVUPS         Z7, 768(R10)
+	MOVQ            rowStride+120(FP), R8
 	VBROADCASTI64X4 (R9), Z7
-	VINSERTI64X4    $0x01, (R9)(R12*1), Z7, Z7
+	VINSERTI64X4    $0x01, (R9)(R8*1), Z7, Z7
 	VBROADCASTI64X4 32(R9), Z8
-	VINSERTI64X4    $0x01, 32(R9)(R12*1), Z8, Z8
-	LEAQ            (R9)(R12*2), R9
+	VINSERTI64X4    $0x01, 32(R9)(R8*1), Z8, Z8
+	LEAQ            (R9)(R8*2), R9
 	VBROADCASTI64X4 (R9), Z9
-	VINSERTI64X4    $0x01, (R9)(R12*1), Z9, Z9
+	VINSERTI64X4    $0x01, (R9)(R8*1), Z9, Z9
 	VBROADCASTI64X4 32(R9), Z10
-	VINSERTI64X4    $0x01, 32(R9)(R12*1), Z10, Z10
-	LEAQ            (R9)(R12*2), R9
+	VINSERTI64X4    $0x01, 32(R9)(R8*1), Z10, Z10
+	LEAQ            (R9)(R8*2), R9
 	VSHUFI64X2      $0x88, Z9, Z7, Z11
 	VMOVUPS         Z11, 64(R10)
 	VSHUFI64X2      $0xdd, Z9, Z7, Z7
@@ -11404,16 +15270,17 @@ loop11:
 	VMOVUPS         Z7, 576(R10)
 	VSHUFI64X2      $0xdd, Z10, Z8, Z7
 	VMOVUPS         Z7, 832(R10)
+	MOVQ            rowStride+120(FP), R8
 	VBROADCASTI64X4 (R9), Z7
-	VINSERTI64X4    $0x01, (R9)(R12*1), Z7, Z7
+	VINSERTI64X4    $0x01, (R9)(R8*1), Z7, Z7
 	VBROADCASTI64X4 32(R9), Z8
-	VINSERTI64X4    $0x01, 32(R9)(R12*1), Z8, Z8
-	LEAQ            (R9)(R12*2), R9
+	VINSERTI64X4    $0x01, 32(R9)(R8*1), Z8, Z8
+	LEAQ            (R9)(R8*2), R9
 	VBROADCASTI64X4 (R9), Z9
-	VINSERTI64X4    $0x01, (R9)(R12*1), Z9, Z9
+	VINSERTI64X4    $0x01, (R9)(R8*1), Z9, Z9
 	VBROADCASTI64X4 32(R9), Z10
-	VINSERTI64X4    $0x01, 32(R9)(R12*1), Z10, Z10
-	LEAQ            (R9)(R12*2), R9
+	VINSERTI64X4    $0x01, 32(R9)(R8*1), Z10, Z10
+	LEAQ            (R9)(R8*2), R9
 	VSHUFI64X2      $0x88, Z9, Z7, Z11
 	VMOVUPS         Z11, 128(R10)
 	VSHUFI64X2      $0xdd, Z9, Z7, Z7
@@ -11422,16 +15289,17 @@ loop11:
 	VMOVUPS         Z7, 640(R10)
 	VSHUFI64X2      $0xdd, Z10, Z8, Z7
 	VMOVUPS         Z7, 896(R10)
+	MOVQ            rowStride+120(FP), R8
 	VBROADCASTI64X4 (R9), Z7
-	VINSERTI64X4    $0x01, (R9)(R12*1), Z7, Z7
+	VINSERTI64X4    $0x01, (R9)(R8*1), Z7, Z7
 	VBROADCASTI64X4 32(R9), Z8
-	VINSERTI64X4    $0x01, 32(R9)(R12*1), Z8, Z8
-	LEAQ            (R9)(R12*2), R9
+	VINSERTI64X4    $0x01, 32(R9)(R8*1), Z8, Z8
+	LEAQ            (R9)(R8*2), R9
 	VBROADCASTI64X4 (R9), Z9
-	VINSERTI64X4    $0x01, (R9)(R12*1), Z9, Z9
+	VINSERTI64X4    $0x01, (R9)(R8*1), Z9, Z9
 	VBROADCASTI64X4 32(R9), Z10
-	VINSERTI64X4    $0x01, 32(R9)(R12*1), Z10, Z10
-	LEAQ            (R9)(R12*2), R9
+	VINSERTI64X4    $0x01, 32(R9)(R8*1), Z10, Z10
+	LEAQ            (R9)(R8*2), R9
 	VSHUFI64X2      $0x88, Z9, Z7, Z11
 	VMOVUPS         Z11, 192(R10)
 	VSHUFI64X2      $0xdd, Z9, Z7, Z7
@@ -11440,10 +15308,56 @@ loop11:
 	VMOVUPS         Z7, 704(R10)
 	VSHUFI64X2      $0xdd, Z10, Z8, Z7
 	VMOVUPS         Z7, 960(R10)
-	ADDQ            $0x00000040, R8
-	LEAQ            1024(R10), R9
 
-skip12:
+skip17:
+skip16:
+	SUBQ $0x00000001, DI
+	JL   done18
+
+loop18:
+	CMPQ pieceStride+128(FP), $0x00000100
+	JE   skip19
+	ANDQ $-2049, R10
+	LEAQ (R10), R8
+	LEAQ (R10), R11
+	SHRQ $0x08, R8
+	ANDQ $0x03, R8
+	JNE  skip20
+	MOVQ rowStride+120(FP), R12
+	SHLQ $0x04, R12
+	SUBQ R12, R9
+	ADDQ $0x00000040, R9
+
+skip20:
+	LEAQ            (DI)(R8*1), R12
+	CMPQ            R12, $0x04
+	JL              skip21
+	ANDQ            $-1024, R11
+	XORQ            $0x00000400, R11
+	SHLQ            $0x06, R8
+	ADDQ            R8, R11
+	MOVQ            rowStride+120(FP), R8
+	VBROADCASTI64X4 (R9), Z7
+	VINSERTI64X4    $0x01, (R9)(R8*1), Z7, Z7
+	VBROADCASTI64X4 32(R9), Z8
+	VINSERTI64X4    $0x01, 32(R9)(R8*1), Z8, Z8
+	LEAQ            (R9)(R8*2), R9
+	VBROADCASTI64X4 (R9), Z9
+	VINSERTI64X4    $0x01, (R9)(R8*1), Z9, Z9
+	VBROADCASTI64X4 32(R9), Z10
+	VINSERTI64X4    $0x01, 32(R9)(R8*1), Z10, Z10
+	LEAQ            (R9)(R8*2), R9
+	VSHUFI64X2      $0x88, Z9, Z7, Z11
+	VMOVUPS         Z11, (R11)
+	VSHUFI64X2      $0xdd, Z9, Z7, Z7
+	VMOVUPS         Z7, 256(R11)
+	VSHUFI64X2      $0x88, Z10, Z8, Z7
+	VMOVUPS         Z7, 512(R11)
+	VSHUFI64X2      $0xdd, Z10, Z8, Z7
+	VMOVUPS         Z7, 768(R11)
+
+skip21:
+skip19:
 	VMOVUPS       (R10), Z7
 	VPERMT2D      64(R10), Z5, Z7
 	VMOVUPS       128(R10), Z8
@@ -11457,10 +15371,15 @@ skip12:
 	VSHUFI64X2    $0x44, Z10, Z8, Z11
 	VSHUFI64X2    $0xee, Z10, Z8, Z8
 	ADDQ          $0x00000100, R10
+	LEAQ          (SI), R8
+	LEAQ          (SI), R11
+	ANDQ          $-16384, R8
+	SHRQ          $0x02, R11
+	ANDQ          $0x00000fc0, R11
 	VBROADCASTSS  16(AX), Z10
 	VBROADCASTSS  16(DX), Z12
 	VBROADCASTSS  16(BX), Z13
-	PREFETCHT1    (SI)
+	PREFETCHT1    (R8)(R11*1)
 	VANDPS        Z4, Z9, Z14
 	VPSHUFB       Z14, Z3, Z14
 	VPDPBUSD.BCST (AX), Z14, Z10
@@ -11472,7 +15391,7 @@ skip12:
 	VPDPBUSD.BCST 4(AX), Z9, Z10
 	VPDPBUSD.BCST 4(DX), Z9, Z12
 	VPDPBUSD.BCST 4(BX), Z9, Z13
-	PREFETCHT1    64(SI)
+	PREFETCHT1    4096(R8)(R11*1)
 	VANDPS        Z4, Z7, Z9
 	VPSHUFB       Z9, Z3, Z9
 	VPDPBUSD.BCST 8(AX), Z9, Z10
@@ -11499,7 +15418,7 @@ skip12:
 	VBROADCASTSS  40(AX), Z7
 	VBROADCASTSS  40(DX), Z9
 	VBROADCASTSS  40(BX), Z10
-	PREFETCHT1    128(SI)
+	PREFETCHT1    8192(R8)(R11*1)
 	VANDPS        Z4, Z11, Z12
 	VPSHUFB       Z12, Z3, Z12
 	VPDPBUSD.BCST 24(AX), Z12, Z7
@@ -11511,7 +15430,7 @@ skip12:
 	VPDPBUSD.BCST 28(AX), Z11, Z7
 	VPDPBUSD.BCST 28(DX), Z11, Z9
 	VPDPBUSD.BCST 28(BX), Z11, Z10
-	PREFETCHT1    192(SI)
+	PREFETCHT1    12288(R8)(R11*1)
 	VANDPS        Z4, Z8, Z11
 	VPSHUFB       Z11, Z3, Z11
 	VPDPBUSD.BCST 32(AX), Z11, Z7
@@ -11540,11 +15459,11 @@ skip12:
 	ADDQ          $0x00000030, DX
 	ADDQ          $0x00000030, BX
 	ADDQ          $0x00000100, SI
-	SUBQ          $0x00000001, R11
-	JGE           loop11
+	SUBQ          $0x00000001, DI
+	JGE           loop18
 
-done11:
-	ADDQ    $0x00000001, R11
+done18:
+	ADDQ    $0x00000001, DI
 	MOVQ    sums_base+0(FP), AX
 	VMOVUPS Z0, (AX)
 	LEAQ    (AX), AX
@@ -11554,64 +15473,55 @@ done11:
 	LEAQ    (AX)(CX*4), AX
 	VMOVUPS Z2, (AX)
 
-skip9:
-	CMPQ    rows+64(FP), $0x00000004
-	JNE     skip13
-	MOVQ    x_base+32(FP), AX
-	MOVQ    xStride+56(FP), CX
-	LEAQ    (AX), AX
-	LEAQ    (AX), DX
-	ADDQ    CX, DX
-	LEAQ    (DX), BX
-	ADDQ    CX, BX
-	LEAQ    (BX), SI
-	ADDQ    CX, SI
-	MOVQ    scales_base+72(FP), CX
-	MOVQ    sums_base+0(FP), DI
-	VMOVUPS (DI), Z0
-	LEAQ    (DI), DI
-	MOVQ    sumStride+24(FP), R8
-	LEAQ    (DI)(R8*4), DI
-	VMOVUPS (DI), Z1
-	LEAQ    (DI)(R8*4), DI
-	VMOVUPS (DI), Z2
-	LEAQ    (DI)(R8*4), DI
-	VMOVUPS (DI), Z3
-	VMOVUPS constant39<>+0(SB), Z4
-	VMOVUPS constant40<>+0(SB), Z5
-	MOVQ    ahead+144(FP), DI
-	VMOVUPS constant41<>+0(SB), Z6
-	VMOVUPS constant42<>+0(SB), Z7
-	LEAQ    3327(SP), R8
-	ANDQ    $-64, R8
-	MOVQ    codes_base+96(FP), R9
-	LEAQ    (R9), R11
-	MOVQ    R11, R10
-	CMPQ    pieceStride+128(FP), $0x00000100
-	JNE     skip14
-	XORQ    R10, R10
-
-skip14:
-	MOVQ pieces+136(FP), R12
-	SUBQ $0x00000001, R12
-	JL   done15
-
-loop15:
-	CMPQ            R11, R10
-	JNE             skip16
-	LEAQ            (R8), R11
-	LEAQ            (R9), R10
-	MOVQ            rowStride+120(FP), R13
+skip15:
+	CMPQ            rows+64(FP), $0x00000004
+	JNE             skip22
+	MOVQ            x_base+32(FP), AX
+	MOVQ            xStride+56(FP), CX
+	LEAQ            (AX), AX
+	LEAQ            (AX), DX
+	ADDQ            CX, DX
+	LEAQ            (DX), BX
+	ADDQ            CX, BX
+	LEAQ            (BX), SI
+	ADDQ            CX, SI
+	MOVQ            scales_base+72(FP), CX
+	MOVQ            sums_base+0(FP), DI
+	VMOVUPS         (DI), Z0
+	LEAQ            (DI), DI
+	MOVQ            sumStride+24(FP), R8
+	LEAQ            (DI)(R8*4), DI
+	VMOVUPS         (DI), Z1
+	LEAQ            (DI)(R8*4), DI
+	VMOVUPS         (DI), Z2
+	LEAQ            (DI)(R8*4), DI
+	VMOVUPS         (DI), Z3
+	VMOVUPS         constant36<>+0(SB), Z4
+	VMOVUPS         constant37<>+0(SB), Z5
+	MOVQ            ahead+144(FP), DI
+	VMOVUPS         constant38<>+0(SB), Z6
+	VMOVUPS         constant39<>+0(SB), Z7
+	MOVQ            pieces+136(FP), R8
+	LEAQ            22527(SP), R9
+	ANDQ            $-4096, R9
+	MOVQ            codes_base+96(FP), R10
+	LEAQ            (R10), R11
+	CMPQ            pieceStride+128(FP), $0x00000100
+	JE              skip23
+	TESTQ           R8, R8
+	JE              skip24
+	MOVQ            R9, R11
+	MOVQ            rowStride+120(FP), R9
 	VBROADCASTI64X4 (R10), Z8
-	VINSERTI64X4    $0x01, (R10)(R13*1), Z8, Z8
+	VINSERTI64X4    $0x01, (R10)(R9*1), Z8, Z8
 	VBROADCASTI64X4 32(R10), Z9
-	VINSERTI64X4    $0x01, 32(R10)(R13*1), Z9, Z9
-	LEAQ            (R10)(R13*2), R10
+	VINSERTI64X4    $0x01, 32(R10)(R9*1), Z9, Z9
+	LEAQ            (R10)(R9*2), R10
 	VBROADCASTI64X4 (R10), Z10
-	VINSERTI64X4    $0x01, (R10)(R13*1), Z10, Z10
+	VINSERTI64X4    $0x01, (R10)(R9*1), Z10, Z10
 	VBROADCASTI64X4 32(R10), Z11
-	VINSERTI64X4    $0x01, 32(R10)(R13*1), Z11, Z11
-	LEAQ            (R10)(R13*2), R10
+	VINSERTI64X4    $0x01, 32(R10)(R9*1), Z11, Z11
+	LEAQ            (R10)(R9*2), R10
 	VSHUFI64X2      $0x88, Z10, Z8, Z12
 	VMOVUPS         Z12, (R11)
 	VSHUFI64X2      $0xdd, Z10, Z8, Z8
@@ -11620,16 +15530,17 @@ loop15:
 	VMOVUPS         Z8, 512(R11)
 	VSHUFI64X2      $0xdd, Z11, Z9, Z8
 	VMOVUPS         Z8, 768(R11)
+	MOVQ            rowStride+120(FP), R9
 	VBROADCASTI64X4 (R10), Z8
-	VINSERTI64X4    $0x01, (R10)(R13*1), Z8, Z8
+	VINSERTI64X4    $0x01, (R10)(R9*1), Z8, Z8
 	VBROADCASTI64X4 32(R10), Z9
-	VINSERTI64X4    $0x01, 32(R10)(R13*1), Z9, Z9
-	LEAQ            (R10)(R13*2), R10
+	VINSERTI64X4    $0x01, 32(R10)(R9*1), Z9, Z9
+	LEAQ            (R10)(R9*2), R10
 	VBROADCASTI64X4 (R10), Z10
-	VINSERTI64X4    $0x01, (R10)(R13*1), Z10, Z10
+	VINSERTI64X4    $0x01, (R10)(R9*1), Z10, Z10
 	VBROADCASTI64X4 32(R10), Z11
-	VINSERTI64X4    $0x01, 32(R10)(R13*1), Z11, Z11
-	LEAQ            (R10)(R13*2), R10
+	VINSERTI64X4    $0x01, 32(R10)(R9*1), Z11, Z11
+	LEAQ            (R10)(R9*2), R10
 	VSHUFI64X2      $0x88, Z10, Z8, Z12
 	VMOVUPS         Z12, 64(R11)
 	VSHUFI64X2      $0xdd, Z10, Z8, Z8
@@ -11638,16 +15549,17 @@ loop15:
 	VMOVUPS         Z8, 576(R11)
 	VSHUFI64X2      $0xdd, Z11, Z9, Z8
 	VMOVUPS         Z8, 832(R11)
+	MOVQ            rowStride+120(FP), R9
 	VBROADCASTI64X4 (R10), Z8
-	VINSERTI64X4    $0x01, (R10)(R13*1), Z8, Z8
+	VINSERTI64X4    $0x01, (R10)(R9*1), Z8, Z8
 	VBROADCASTI64X4 32(R10), Z9
-	VINSERTI64X4    $0x01, 32(R10)(R13*1), Z9, Z9
-	LEAQ            (R10)(R13*2), R10
+	VINSERTI64X4    $0x01, 32(R10)(R9*1), Z9, Z9
+	LEAQ            (R10)(R9*2), R10
 	VBROADCASTI64X4 (R10), Z10
-	VINSERTI64X4    $0x01, (R10)(R13*1), Z10, Z10
+	VINSERTI64X4    $0x01, (R10)(R9*1), Z10, Z10
 	VBROADCASTI64X4 32(R10), Z11
-	VINSERTI64X4    $0x01, 32(R10)(R13*1), Z11, Z11
-	LEAQ            (R10)(R13*2), R10
+	VINSERTI64X4    $0x01, 32(R10)(R9*1), Z11, Z11
+	LEAQ            (R10)(R9*2), R10
 	VSHUFI64X2      $0x88, Z10, Z8, Z12
 	VMOVUPS         Z12, 128(R11)
 	VSHUFI64X2      $0xdd, Z10, Z8, Z8
@@ -11656,16 +15568,17 @@ loop15:
 	VMOVUPS         Z8, 640(R11)
 	VSHUFI64X2      $0xdd, Z11, Z9, Z8
 	VMOVUPS         Z8, 896(R11)
+	MOVQ            rowStride+120(FP), R9
 	VBROADCASTI64X4 (R10), Z8
-	VINSERTI64X4    $0x01, (R10)(R13*1), Z8, Z8
+	VINSERTI64X4    $0x01, (R10)(R9*1), Z8, Z8
 	VBROADCASTI64X4 32(R10), Z9
-	VINSERTI64X4    $0x01, 32(R10)(R13*1), Z9, Z9
-	LEAQ            (R10)(R13*2), R10
+	VINSERTI64X4    $0x01, 32(R10)(R9*1), Z9, Z9
+	LEAQ            (R10)(R9*2), R10
 	VBROADCASTI64X4 (R10), Z10
-	VINSERTI64X4    $0x01, (R10)(R13*1), Z10, Z10
+	VINSERTI64X4    $0x01, (R10)(R9*1), Z10, Z10
 	VBROADCASTI64X4 32(R10), Z11
-	VINSERTI64X4    $0x01, 32(R10)(R13*1), Z11, Z11
-	LEAQ            (R10)(R13*2), R10
+	VINSERTI64X4    $0x01, 32(R10)(R9*1), Z11, Z11
+	LEAQ            (R10)(R9*2), R10
 	VSHUFI64X2      $0x88, Z10, Z8, Z12
 	VMOVUPS         Z12, 192(R11)
 	VSHUFI64X2      $0xdd, Z10, Z8, Z8
@@ -11674,10 +15587,56 @@ loop15:
 	VMOVUPS         Z8, 704(R11)
 	VSHUFI64X2      $0xdd, Z11, Z9, Z8
 	VMOVUPS         Z8, 960(R11)
-	ADDQ            $0x00000040, R9
-	LEAQ            1024(R11), R10
 
-skip16:
+skip24:
+skip23:
+	SUBQ $0x00000001, R8
+	JL   done25
+
+loop25:
+	CMPQ pieceStride+128(FP), $0x00000100
+	JE   skip26
+	ANDQ $-2049, R11
+	LEAQ (R11), R9
+	LEAQ (R11), R12
+	SHRQ $0x08, R9
+	ANDQ $0x03, R9
+	JNE  skip27
+	MOVQ rowStride+120(FP), R13
+	SHLQ $0x04, R13
+	SUBQ R13, R10
+	ADDQ $0x00000040, R10
+
+skip27:
+	LEAQ            (R8)(R9*1), R13
+	CMPQ            R13, $0x04
+	JL              skip28
+	ANDQ            $-1024, R12
+	XORQ            $0x00000400, R12
+	SHLQ            $0x06, R9
+	ADDQ            R9, R12
+	MOVQ            rowStride+120(FP), R9
+	VBROADCASTI64X4 (R10), Z8
+	VINSERTI64X4    $0x01, (R10)(R9*1), Z8, Z8
+	VBROADCASTI64X4 32(R10), Z9
+	VINSERTI64X4    $0x01, 32(R10)(R9*1), Z9, Z9
+	LEAQ            (R10)(R9*2), R10
+	VBROADCASTI64X4 (R10), Z10
+	VINSERTI64X4    $0x01, (R10)(R9*1), Z10, Z10
+	VBROADCASTI64X4 32(R10), Z11
+	VINSERTI64X4    $0x01, 32(R10)(R9*1), Z11, Z11
+	LEAQ            (R10)(R9*2), R10
+	VSHUFI64X2      $0x88, Z10, Z8, Z12
+	VMOVUPS         Z12, (R12)
+	VSHUFI64X2      $0xdd, Z10, Z8, Z8
+	VMOVUPS         Z8, 256(R12)
+	VSHUFI64X2      $0x88, Z11, Z9, Z8
+	VMOVUPS         Z8, 512(R12)
+	VSHUFI64X2      $0xdd, Z11, Z9, Z8
+	VMOVUPS         Z8, 768(R12)
+
+skip28:
+skip26:
 	VMOVUPS       (R11), Z8
 	VPERMT2D      64(R11), Z6, Z8
 	VMOVUPS       128(R11), Z9
@@ -11691,11 +15650,16 @@ skip16:
 	VSHUFI64X2    $0x44, Z11, Z9, Z12
 	VSHUFI64X2    $0xee, Z11, Z9, Z9
 	ADDQ          $0x00000100, R11
+	LEAQ          (DI), R9
+	LEAQ          (DI), R12
+	ANDQ          $-16384, R9
+	SHRQ          $0x02, R12
+	ANDQ          $0x00000fc0, R12
 	VBROADCASTSS  16(AX), Z11
 	VBROADCASTSS  16(DX), Z13
 	VBROADCASTSS  16(BX), Z14
 	VBROADCASTSS  16(SI), Z15
-	PREFETCHT1    (DI)
+	PREFETCHT1    (R9)(R12*1)
 	VANDPS        Z5, Z10, Z16
 	VPSHUFB       Z16, Z4, Z16
 	VPDPBUSD.BCST (AX), Z16, Z11
@@ -11709,7 +15673,7 @@ skip16:
 	VPDPBUSD.BCST 4(DX), Z10, Z13
 	VPDPBUSD.BCST 4(BX), Z10, Z14
 	VPDPBUSD.BCST 4(SI), Z10, Z15
-	PREFETCHT1    64(DI)
+	PREFETCHT1    4096(R9)(R12*1)
 	VANDPS        Z5, Z8, Z10
 	VPSHUFB       Z10, Z4, Z10
 	VPDPBUSD.BCST 8(AX), Z10, Z11
@@ -11743,7 +15707,7 @@ skip16:
 	VBROADCASTSS  40(DX), Z10
 	VBROADCASTSS  40(BX), Z11
 	VBROADCASTSS  40(SI), Z13
-	PREFETCHT1    128(DI)
+	PREFETCHT1    8192(R9)(R12*1)
 	VANDPS        Z5, Z12, Z14
 	VPSHUFB       Z14, Z4, Z14
 	VPDPBUSD.BCST 24(AX), Z14, Z8
@@ -11757,7 +15721,7 @@ skip16:
 	VPDPBUSD.BCST 28(DX), Z12, Z10
 	VPDPBUSD.BCST 28(BX), Z12, Z11
 	VPDPBUSD.BCST 28(SI), Z12, Z13
-	PREFETCHT1    192(DI)
+	PREFETCHT1    12288(R9)(R12*1)
 	VANDPS        Z5, Z9, Z12
 	VPSHUFB       Z12, Z4, Z12
 	VPDPBUSD.BCST 32(AX), Z12, Z8
@@ -11793,11 +15757,11 @@ skip16:
 	ADDQ          $0x00000030, BX
 	ADDQ          $0x00000030, SI
 	ADDQ          $0x00000100, DI
-	SUBQ          $0x00000001, R12
-	JGE           loop15
+	SUBQ          $0x00000001, R8
+	JGE           loop25
 
-done15:
-	ADDQ    $0x00000001, R12
+done25:
+	ADDQ    $0x00000001, R8
 	MOVQ    sums_base+0(FP), AX
 	VMOVUPS Z0, (AX)
 	LEAQ    (AX), AX
@@ -11809,55 +15773,46 @@ done15:
 	LEAQ    (AX)(CX*4), AX
 	VMOVUPS Z3, (AX)
 
-skip13:
+skip22:
 	VZEROUPPER
 	RET
 
 // func floatDirectNVAVX512(sums []float32, sumStride int, x []byte, xStride int, rows int, scales []float32, codes []byte, rowStride int, pieceStride int, pieces int, ahead uintptr)
 // Requires: AVX, AVX512F, MMX+
-TEXT ·floatDirectNVAVX512(SB), $4352-152
-	CMPQ    rows+64(FP), $0x00000001
-	JNE     skip1
-	MOVQ    x_base+32(FP), AX
-	MOVQ    xStride+56(FP), CX
-	LEAQ    (AX), AX
-	MOVQ    scales_base+72(FP), CX
-	MOVQ    sums_base+0(FP), DX
-	VMOVUPS (DX), Z0
-	VMOVUPS constant55<>+0(SB), Z1
-	MOVQ    ahead+144(FP), DX
-	VMOVUPS constant41<>+0(SB), Z2
-	VMOVUPS constant42<>+0(SB), Z3
-	LEAQ    63(SP), BX
-	ANDQ    $-64, BX
-	MOVQ    codes_base+96(FP), SI
-	LEAQ    (SI), R8
-	MOVQ    R8, DI
-	CMPQ    pieceStride+128(FP), $0x00000100
-	JNE     skip2
-	XORQ    DI, DI
-
-skip2:
-	MOVQ pieces+136(FP), R9
-	SUBQ $0x00000001, R9
-	JL   done3
-
-loop3:
-	CMPQ            R8, DI
-	JNE             skip4
-	LEAQ            (BX), R8
-	LEAQ            (SI), DI
-	MOVQ            rowStride+120(FP), R10
+TEXT ·floatDirectNVAVX512(SB), $24576-152
+	CMPQ            rows+64(FP), $0x00000001
+	JNE             skip1
+	MOVQ            x_base+32(FP), AX
+	MOVQ            xStride+56(FP), CX
+	LEAQ            (AX), AX
+	MOVQ            scales_base+72(FP), CX
+	MOVQ            sums_base+0(FP), DX
+	VMOVUPS         (DX), Z0
+	VMOVUPS         constant43<>+0(SB), Z1
+	MOVQ            ahead+144(FP), DX
+	VMOVUPS         constant38<>+0(SB), Z2
+	VMOVUPS         constant39<>+0(SB), Z3
+	MOVQ            pieces+136(FP), BX
+	LEAQ            4095(SP), SI
+	ANDQ            $-4096, SI
+	MOVQ            codes_base+96(FP), DI
+	LEAQ            (DI), R8
+	CMPQ            pieceStride+128(FP), $0x00000100
+	JE              skip2
+	TESTQ           BX, BX
+	JE              skip3
+	MOVQ            SI, R8
+	MOVQ            rowStride+120(FP), SI
 	VBROADCASTI64X4 (DI), Z4
-	VINSERTI64X4    $0x01, (DI)(R10*1), Z4, Z4
+	VINSERTI64X4    $0x01, (DI)(SI*1), Z4, Z4
 	VBROADCASTI64X4 32(DI), Z5
-	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z5, Z5
-	LEAQ            (DI)(R10*2), DI
+	VINSERTI64X4    $0x01, 32(DI)(SI*1), Z5, Z5
+	LEAQ            (DI)(SI*2), DI
 	VBROADCASTI64X4 (DI), Z6
-	VINSERTI64X4    $0x01, (DI)(R10*1), Z6, Z6
+	VINSERTI64X4    $0x01, (DI)(SI*1), Z6, Z6
 	VBROADCASTI64X4 32(DI), Z7
-	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z7, Z7
-	LEAQ            (DI)(R10*2), DI
+	VINSERTI64X4    $0x01, 32(DI)(SI*1), Z7, Z7
+	LEAQ            (DI)(SI*2), DI
 	VSHUFI64X2      $0x88, Z6, Z4, Z8
 	VMOVUPS         Z8, (R8)
 	VSHUFI64X2      $0xdd, Z6, Z4, Z4
@@ -11866,16 +15821,17 @@ loop3:
 	VMOVUPS         Z4, 512(R8)
 	VSHUFI64X2      $0xdd, Z7, Z5, Z4
 	VMOVUPS         Z4, 768(R8)
+	MOVQ            rowStride+120(FP), SI
 	VBROADCASTI64X4 (DI), Z4
-	VINSERTI64X4    $0x01, (DI)(R10*1), Z4, Z4
+	VINSERTI64X4    $0x01, (DI)(SI*1), Z4, Z4
 	VBROADCASTI64X4 32(DI), Z5
-	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z5, Z5
-	LEAQ            (DI)(R10*2), DI
+	VINSERTI64X4    $0x01, 32(DI)(SI*1), Z5, Z5
+	LEAQ            (DI)(SI*2), DI
 	VBROADCASTI64X4 (DI), Z6
-	VINSERTI64X4    $0x01, (DI)(R10*1), Z6, Z6
+	VINSERTI64X4    $0x01, (DI)(SI*1), Z6, Z6
 	VBROADCASTI64X4 32(DI), Z7
-	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z7, Z7
-	LEAQ            (DI)(R10*2), DI
+	VINSERTI64X4    $0x01, 32(DI)(SI*1), Z7, Z7
+	LEAQ            (DI)(SI*2), DI
 	VSHUFI64X2      $0x88, Z6, Z4, Z8
 	VMOVUPS         Z8, 64(R8)
 	VSHUFI64X2      $0xdd, Z6, Z4, Z4
@@ -11884,16 +15840,17 @@ loop3:
 	VMOVUPS         Z4, 576(R8)
 	VSHUFI64X2      $0xdd, Z7, Z5, Z4
 	VMOVUPS         Z4, 832(R8)
+	MOVQ            rowStride+120(FP), SI
 	VBROADCASTI64X4 (DI), Z4
-	VINSERTI64X4    $0x01, (DI)(R10*1), Z4, Z4
+	VINSERTI64X4    $0x01, (DI)(SI*1), Z4, Z4
 	VBROADCASTI64X4 32(DI), Z5
-	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z5, Z5
-	LEAQ            (DI)(R10*2), DI
+	VINSERTI64X4    $0x01, 32(DI)(SI*1), Z5, Z5
+	LEAQ            (DI)(SI*2), DI
 	VBROADCASTI64X4 (DI), Z6
-	VINSERTI64X4    $0x01, (DI)(R10*1), Z6, Z6
+	VINSERTI64X4    $0x01, (DI)(SI*1), Z6, Z6
 	VBROADCASTI64X4 32(DI), Z7
-	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z7, Z7
-	LEAQ            (DI)(R10*2), DI
+	VINSERTI64X4    $0x01, 32(DI)(SI*1), Z7, Z7
+	LEAQ            (DI)(SI*2), DI
 	VSHUFI64X2      $0x88, Z6, Z4, Z8
 	VMOVUPS         Z8, 128(R8)
 	VSHUFI64X2      $0xdd, Z6, Z4, Z4
@@ -11902,16 +15859,17 @@ loop3:
 	VMOVUPS         Z4, 640(R8)
 	VSHUFI64X2      $0xdd, Z7, Z5, Z4
 	VMOVUPS         Z4, 896(R8)
+	MOVQ            rowStride+120(FP), SI
 	VBROADCASTI64X4 (DI), Z4
-	VINSERTI64X4    $0x01, (DI)(R10*1), Z4, Z4
+	VINSERTI64X4    $0x01, (DI)(SI*1), Z4, Z4
 	VBROADCASTI64X4 32(DI), Z5
-	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z5, Z5
-	LEAQ            (DI)(R10*2), DI
+	VINSERTI64X4    $0x01, 32(DI)(SI*1), Z5, Z5
+	LEAQ            (DI)(SI*2), DI
 	VBROADCASTI64X4 (DI), Z6
-	VINSERTI64X4    $0x01, (DI)(R10*1), Z6, Z6
+	VINSERTI64X4    $0x01, (DI)(SI*1), Z6, Z6
 	VBROADCASTI64X4 32(DI), Z7
-	VINSERTI64X4    $0x01, 32(DI)(R10*1), Z7, Z7
-	LEAQ            (DI)(R10*2), DI
+	VINSERTI64X4    $0x01, 32(DI)(SI*1), Z7, Z7
+	LEAQ            (DI)(SI*2), DI
 	VSHUFI64X2      $0x88, Z6, Z4, Z8
 	VMOVUPS         Z8, 192(R8)
 	VSHUFI64X2      $0xdd, Z6, Z4, Z4
@@ -11920,10 +15878,56 @@ loop3:
 	VMOVUPS         Z4, 704(R8)
 	VSHUFI64X2      $0xdd, Z7, Z5, Z4
 	VMOVUPS         Z4, 960(R8)
-	ADDQ            $0x00000040, SI
-	LEAQ            1024(R8), DI
 
-skip4:
+skip3:
+skip2:
+	SUBQ $0x00000001, BX
+	JL   done4
+
+loop4:
+	CMPQ pieceStride+128(FP), $0x00000100
+	JE   skip5
+	ANDQ $-2049, R8
+	LEAQ (R8), SI
+	LEAQ (R8), R9
+	SHRQ $0x08, SI
+	ANDQ $0x03, SI
+	JNE  skip6
+	MOVQ rowStride+120(FP), R10
+	SHLQ $0x04, R10
+	SUBQ R10, DI
+	ADDQ $0x00000040, DI
+
+skip6:
+	LEAQ            (BX)(SI*1), R10
+	CMPQ            R10, $0x04
+	JL              skip7
+	ANDQ            $-1024, R9
+	XORQ            $0x00000400, R9
+	SHLQ            $0x06, SI
+	ADDQ            SI, R9
+	MOVQ            rowStride+120(FP), SI
+	VBROADCASTI64X4 (DI), Z4
+	VINSERTI64X4    $0x01, (DI)(SI*1), Z4, Z4
+	VBROADCASTI64X4 32(DI), Z5
+	VINSERTI64X4    $0x01, 32(DI)(SI*1), Z5, Z5
+	LEAQ            (DI)(SI*2), DI
+	VBROADCASTI64X4 (DI), Z6
+	VINSERTI64X4    $0x01, (DI)(SI*1), Z6, Z6
+	VBROADCASTI64X4 32(DI), Z7
+	VINSERTI64X4    $0x01, 32(DI)(SI*1), Z7, Z7
+	LEAQ            (DI)(SI*2), DI
+	VSHUFI64X2      $0x88, Z6, Z4, Z8
+	VMOVUPS         Z8, (R9)
+	VSHUFI64X2      $0xdd, Z6, Z4, Z4
+	VMOVUPS         Z4, 256(R9)
+	VSHUFI64X2      $0x88, Z7, Z5, Z4
+	VMOVUPS         Z4, 512(R9)
+	VSHUFI64X2      $0xdd, Z7, Z5, Z4
+	VMOVUPS         Z4, 768(R9)
+
+skip7:
+skip5:
 	VMOVUPS          (R8), Z4
 	VPERMT2D         64(R8), Z2, Z4
 	VMOVUPS          128(R8), Z5
@@ -11937,7 +15941,12 @@ skip4:
 	VSHUFI64X2       $0x44, Z7, Z5, Z8
 	VSHUFI64X2       $0xee, Z7, Z5, Z5
 	ADDQ             $0x00000100, R8
-	PREFETCHT1       (DX)
+	LEAQ             (DX), SI
+	LEAQ             (DX), R9
+	ANDQ             $-16384, SI
+	SHRQ             $0x02, R9
+	ANDQ             $0x00000fc0, R9
+	PREFETCHT1       (SI)(R9*1)
 	VPERMPS          Z1, Z6, Z7
 	VBROADCASTSS     (AX), Z9
 	VMULPS           Z9, Z7, Z7
@@ -11962,7 +15971,7 @@ skip4:
 	VPSRLD           $0x1c, Z6, Z6
 	VPERMPS          Z1, Z6, Z6
 	VFMADD231PS.BCST 28(AX), Z6, Z7
-	PREFETCHT1       64(DX)
+	PREFETCHT1       4096(SI)(R9*1)
 	VPERMPS          Z1, Z4, Z6
 	VFMADD231PS.BCST 32(AX), Z6, Z7
 	VPSRLD           $0x04, Z4, Z6
@@ -11988,7 +15997,7 @@ skip4:
 	VFMADD231PS.BCST 60(AX), Z4, Z7
 	VMOVUPS          (CX), Z4
 	VFMADD231PS      Z7, Z4, Z0
-	PREFETCHT1       128(DX)
+	PREFETCHT1       8192(SI)(R9*1)
 	VPERMPS          Z1, Z8, Z4
 	VBROADCASTSS     64(AX), Z6
 	VMULPS           Z6, Z4, Z4
@@ -12013,7 +16022,7 @@ skip4:
 	VPSRLD           $0x1c, Z8, Z6
 	VPERMPS          Z1, Z6, Z6
 	VFMADD231PS.BCST 92(AX), Z6, Z4
-	PREFETCHT1       192(DX)
+	PREFETCHT1       12288(SI)(R9*1)
 	VPERMPS          Z1, Z5, Z6
 	VFMADD231PS.BCST 96(AX), Z6, Z4
 	VPSRLD           $0x04, Z5, Z6
@@ -12042,63 +16051,54 @@ skip4:
 	ADDQ             $0x00000100, CX
 	ADDQ             $0x00000080, AX
 	ADDQ             $0x00000100, DX
-	SUBQ             $0x00000001, R9
-	JGE              loop3
+	SUBQ             $0x00000001, BX
+	JGE              loop4
 
-done3:
-	ADDQ    $0x00000001, R9
+done4:
+	ADDQ    $0x00000001, BX
 	MOVQ    sums_base+0(FP), AX
 	VMOVUPS Z0, (AX)
 
 skip1:
-	CMPQ    rows+64(FP), $0x00000002
-	JNE     skip5
-	MOVQ    x_base+32(FP), AX
-	MOVQ    xStride+56(FP), CX
-	LEAQ    (AX), AX
-	LEAQ    (AX), DX
-	ADDQ    CX, DX
-	MOVQ    scales_base+72(FP), CX
-	MOVQ    sums_base+0(FP), BX
-	VMOVUPS (BX), Z0
-	LEAQ    (BX), BX
-	MOVQ    sumStride+24(FP), SI
-	LEAQ    (BX)(SI*4), BX
-	VMOVUPS (BX), Z1
-	VMOVUPS constant55<>+0(SB), Z2
-	MOVQ    ahead+144(FP), BX
-	VMOVUPS constant41<>+0(SB), Z3
-	VMOVUPS constant42<>+0(SB), Z4
-	LEAQ    1151(SP), SI
-	ANDQ    $-64, SI
-	MOVQ    codes_base+96(FP), DI
-	LEAQ    (DI), R9
-	MOVQ    R9, R8
-	CMPQ    pieceStride+128(FP), $0x00000100
-	JNE     skip6
-	XORQ    R8, R8
-
-skip6:
-	MOVQ pieces+136(FP), R10
-	SUBQ $0x00000001, R10
-	JL   done7
-
-loop7:
-	CMPQ            R9, R8
+	CMPQ            rows+64(FP), $0x00000002
 	JNE             skip8
-	LEAQ            (SI), R9
-	LEAQ            (DI), R8
-	MOVQ            rowStride+120(FP), R11
+	MOVQ            x_base+32(FP), AX
+	MOVQ            xStride+56(FP), CX
+	LEAQ            (AX), AX
+	LEAQ            (AX), DX
+	ADDQ            CX, DX
+	MOVQ            scales_base+72(FP), CX
+	MOVQ            sums_base+0(FP), BX
+	VMOVUPS         (BX), Z0
+	LEAQ            (BX), BX
+	MOVQ            sumStride+24(FP), SI
+	LEAQ            (BX)(SI*4), BX
+	VMOVUPS         (BX), Z1
+	VMOVUPS         constant43<>+0(SB), Z2
+	MOVQ            ahead+144(FP), BX
+	VMOVUPS         constant38<>+0(SB), Z3
+	VMOVUPS         constant39<>+0(SB), Z4
+	MOVQ            pieces+136(FP), SI
+	LEAQ            10239(SP), DI
+	ANDQ            $-4096, DI
+	MOVQ            codes_base+96(FP), R8
+	LEAQ            (R8), R9
+	CMPQ            pieceStride+128(FP), $0x00000100
+	JE              skip9
+	TESTQ           SI, SI
+	JE              skip10
+	MOVQ            DI, R9
+	MOVQ            rowStride+120(FP), DI
 	VBROADCASTI64X4 (R8), Z5
-	VINSERTI64X4    $0x01, (R8)(R11*1), Z5, Z5
+	VINSERTI64X4    $0x01, (R8)(DI*1), Z5, Z5
 	VBROADCASTI64X4 32(R8), Z6
-	VINSERTI64X4    $0x01, 32(R8)(R11*1), Z6, Z6
-	LEAQ            (R8)(R11*2), R8
+	VINSERTI64X4    $0x01, 32(R8)(DI*1), Z6, Z6
+	LEAQ            (R8)(DI*2), R8
 	VBROADCASTI64X4 (R8), Z7
-	VINSERTI64X4    $0x01, (R8)(R11*1), Z7, Z7
+	VINSERTI64X4    $0x01, (R8)(DI*1), Z7, Z7
 	VBROADCASTI64X4 32(R8), Z8
-	VINSERTI64X4    $0x01, 32(R8)(R11*1), Z8, Z8
-	LEAQ            (R8)(R11*2), R8
+	VINSERTI64X4    $0x01, 32(R8)(DI*1), Z8, Z8
+	LEAQ            (R8)(DI*2), R8
 	VSHUFI64X2      $0x88, Z7, Z5, Z9
 	VMOVUPS         Z9, (R9)
 	VSHUFI64X2      $0xdd, Z7, Z5, Z5
@@ -12107,16 +16107,17 @@ loop7:
 	VMOVUPS         Z5, 512(R9)
 	VSHUFI64X2      $0xdd, Z8, Z6, Z5
 	VMOVUPS         Z5, 768(R9)
+	MOVQ            rowStride+120(FP), DI
 	VBROADCASTI64X4 (R8), Z5
-	VINSERTI64X4    $0x01, (R8)(R11*1), Z5, Z5
+	VINSERTI64X4    $0x01, (R8)(DI*1), Z5, Z5
 	VBROADCASTI64X4 32(R8), Z6
-	VINSERTI64X4    $0x01, 32(R8)(R11*1), Z6, Z6
-	LEAQ            (R8)(R11*2), R8
+	VINSERTI64X4    $0x01, 32(R8)(DI*1), Z6, Z6
+	LEAQ            (R8)(DI*2), R8
 	VBROADCASTI64X4 (R8), Z7
-	VINSERTI64X4    $0x01, (R8)(R11*1), Z7, Z7
+	VINSERTI64X4    $0x01, (R8)(DI*1), Z7, Z7
 	VBROADCASTI64X4 32(R8), Z8
-	VINSERTI64X4    $0x01, 32(R8)(R11*1), Z8, Z8
-	LEAQ            (R8)(R11*2), R8
+	VINSERTI64X4    $0x01, 32(R8)(DI*1), Z8, Z8
+	LEAQ            (R8)(DI*2), R8
 	VSHUFI64X2      $0x88, Z7, Z5, Z9
 	VMOVUPS         Z9, 64(R9)
 	VSHUFI64X2      $0xdd, Z7, Z5, Z5
@@ -12125,16 +16126,17 @@ loop7:
 	VMOVUPS         Z5, 576(R9)
 	VSHUFI64X2      $0xdd, Z8, Z6, Z5
 	VMOVUPS         Z5, 832(R9)
+	MOVQ            rowStride+120(FP), DI
 	VBROADCASTI64X4 (R8), Z5
-	VINSERTI64X4    $0x01, (R8)(R11*1), Z5, Z5
+	VINSERTI64X4    $0x01, (R8)(DI*1), Z5, Z5
 	VBROADCASTI64X4 32(R8), Z6
-	VINSERTI64X4    $0x01, 32(R8)(R11*1), Z6, Z6
-	LEAQ            (R8)(R11*2), R8
+	VINSERTI64X4    $0x01, 32(R8)(DI*1), Z6, Z6
+	LEAQ            (R8)(DI*2), R8
 	VBROADCASTI64X4 (R8), Z7
-	VINSERTI64X4    $0x01, (R8)(R11*1), Z7, Z7
+	VINSERTI64X4    $0x01, (R8)(DI*1), Z7, Z7
 	VBROADCASTI64X4 32(R8), Z8
-	VINSERTI64X4    $0x01, 32(R8)(R11*1), Z8, Z8
-	LEAQ            (R8)(R11*2), R8
+	VINSERTI64X4    $0x01, 32(R8)(DI*1), Z8, Z8
+	LEAQ            (R8)(DI*2), R8
 	VSHUFI64X2      $0x88, Z7, Z5, Z9
 	VMOVUPS         Z9, 128(R9)
 	VSHUFI64X2      $0xdd, Z7, Z5, Z5
@@ -12143,16 +16145,17 @@ loop7:
 	VMOVUPS         Z5, 640(R9)
 	VSHUFI64X2      $0xdd, Z8, Z6, Z5
 	VMOVUPS         Z5, 896(R9)
+	MOVQ            rowStride+120(FP), DI
 	VBROADCASTI64X4 (R8), Z5
-	VINSERTI64X4    $0x01, (R8)(R11*1), Z5, Z5
+	VINSERTI64X4    $0x01, (R8)(DI*1), Z5, Z5
 	VBROADCASTI64X4 32(R8), Z6
-	VINSERTI64X4    $0x01, 32(R8)(R11*1), Z6, Z6
-	LEAQ            (R8)(R11*2), R8
+	VINSERTI64X4    $0x01, 32(R8)(DI*1), Z6, Z6
+	LEAQ            (R8)(DI*2), R8
 	VBROADCASTI64X4 (R8), Z7
-	VINSERTI64X4    $0x01, (R8)(R11*1), Z7, Z7
+	VINSERTI64X4    $0x01, (R8)(DI*1), Z7, Z7
 	VBROADCASTI64X4 32(R8), Z8
-	VINSERTI64X4    $0x01, 32(R8)(R11*1), Z8, Z8
-	LEAQ            (R8)(R11*2), R8
+	VINSERTI64X4    $0x01, 32(R8)(DI*1), Z8, Z8
+	LEAQ            (R8)(DI*2), R8
 	VSHUFI64X2      $0x88, Z7, Z5, Z9
 	VMOVUPS         Z9, 192(R9)
 	VSHUFI64X2      $0xdd, Z7, Z5, Z5
@@ -12161,10 +16164,56 @@ loop7:
 	VMOVUPS         Z5, 704(R9)
 	VSHUFI64X2      $0xdd, Z8, Z6, Z5
 	VMOVUPS         Z5, 960(R9)
-	ADDQ            $0x00000040, DI
-	LEAQ            1024(R9), R8
 
-skip8:
+skip10:
+skip9:
+	SUBQ $0x00000001, SI
+	JL   done11
+
+loop11:
+	CMPQ pieceStride+128(FP), $0x00000100
+	JE   skip12
+	ANDQ $-2049, R9
+	LEAQ (R9), DI
+	LEAQ (R9), R10
+	SHRQ $0x08, DI
+	ANDQ $0x03, DI
+	JNE  skip13
+	MOVQ rowStride+120(FP), R11
+	SHLQ $0x04, R11
+	SUBQ R11, R8
+	ADDQ $0x00000040, R8
+
+skip13:
+	LEAQ            (SI)(DI*1), R11
+	CMPQ            R11, $0x04
+	JL              skip14
+	ANDQ            $-1024, R10
+	XORQ            $0x00000400, R10
+	SHLQ            $0x06, DI
+	ADDQ            DI, R10
+	MOVQ            rowStride+120(FP), DI
+	VBROADCASTI64X4 (R8), Z5
+	VINSERTI64X4    $0x01, (R8)(DI*1), Z5, Z5
+	VBROADCASTI64X4 32(R8), Z6
+	VINSERTI64X4    $0x01, 32(R8)(DI*1), Z6, Z6
+	LEAQ            (R8)(DI*2), R8
+	VBROADCASTI64X4 (R8), Z7
+	VINSERTI64X4    $0x01, (R8)(DI*1), Z7, Z7
+	VBROADCASTI64X4 32(R8), Z8
+	VINSERTI64X4    $0x01, 32(R8)(DI*1), Z8, Z8
+	LEAQ            (R8)(DI*2), R8
+	VSHUFI64X2      $0x88, Z7, Z5, Z9
+	VMOVUPS         Z9, (R10)
+	VSHUFI64X2      $0xdd, Z7, Z5, Z5
+	VMOVUPS         Z5, 256(R10)
+	VSHUFI64X2      $0x88, Z8, Z6, Z5
+	VMOVUPS         Z5, 512(R10)
+	VSHUFI64X2      $0xdd, Z8, Z6, Z5
+	VMOVUPS         Z5, 768(R10)
+
+skip14:
+skip12:
 	VMOVUPS          (R9), Z5
 	VPERMT2D         64(R9), Z3, Z5
 	VMOVUPS          128(R9), Z6
@@ -12178,7 +16227,12 @@ skip8:
 	VSHUFI64X2       $0x44, Z8, Z6, Z9
 	VSHUFI64X2       $0xee, Z8, Z6, Z6
 	ADDQ             $0x00000100, R9
-	PREFETCHT1       (BX)
+	LEAQ             (BX), DI
+	LEAQ             (BX), R10
+	ANDQ             $-16384, DI
+	SHRQ             $0x02, R10
+	ANDQ             $0x00000fc0, R10
+	PREFETCHT1       (DI)(R10*1)
 	VPERMPS          Z2, Z7, Z8
 	VBROADCASTSS     (AX), Z10
 	VMULPS           Z10, Z8, Z10
@@ -12212,7 +16266,7 @@ skip8:
 	VPERMPS          Z2, Z7, Z7
 	VFMADD231PS.BCST 28(AX), Z7, Z10
 	VFMADD231PS.BCST 28(DX), Z7, Z8
-	PREFETCHT1       64(BX)
+	PREFETCHT1       4096(DI)(R10*1)
 	VPERMPS          Z2, Z5, Z7
 	VFMADD231PS.BCST 32(AX), Z7, Z10
 	VFMADD231PS.BCST 32(DX), Z7, Z8
@@ -12247,7 +16301,7 @@ skip8:
 	VMOVUPS          (CX), Z5
 	VFMADD231PS      Z10, Z5, Z0
 	VFMADD231PS      Z8, Z5, Z1
-	PREFETCHT1       128(BX)
+	PREFETCHT1       8192(DI)(R10*1)
 	VPERMPS          Z2, Z9, Z5
 	VBROADCASTSS     64(AX), Z7
 	VMULPS           Z7, Z5, Z7
@@ -12281,7 +16335,7 @@ skip8:
 	VPERMPS          Z2, Z8, Z8
 	VFMADD231PS.BCST 92(AX), Z8, Z7
 	VFMADD231PS.BCST 92(DX), Z8, Z5
-	PREFETCHT1       192(BX)
+	PREFETCHT1       12288(DI)(R10*1)
 	VPERMPS          Z2, Z6, Z8
 	VFMADD231PS.BCST 96(AX), Z8, Z7
 	VFMADD231PS.BCST 96(DX), Z8, Z5
@@ -12320,11 +16374,11 @@ skip8:
 	ADDQ             $0x00000080, AX
 	ADDQ             $0x00000080, DX
 	ADDQ             $0x00000100, BX
-	SUBQ             $0x00000001, R10
-	JGE              loop7
+	SUBQ             $0x00000001, SI
+	JGE              loop11
 
-done7:
-	ADDQ    $0x00000001, R10
+done11:
+	ADDQ    $0x00000001, SI
 	MOVQ    sums_base+0(FP), AX
 	VMOVUPS Z0, (AX)
 	LEAQ    (AX), AX
@@ -12332,59 +16386,50 @@ done7:
 	LEAQ    (AX)(CX*4), AX
 	VMOVUPS Z1, (AX)
 
-skip5:
-	CMPQ    rows+64(FP), $0x00000003
-	JNE     skip9
-	MOVQ    x_base+32(FP), AX
-	MOVQ    xStride+56(FP), CX
-	LEAQ    (AX), AX
-	LEAQ    (AX), DX
-	ADDQ    CX, DX
-	LEAQ    (DX), BX
-	ADDQ    CX, BX
-	MOVQ    scales_base+72(FP), CX
-	MOVQ    sums_base+0(FP), SI
-	VMOVUPS (SI), Z0
-	LEAQ    (SI), SI
-	MOVQ    sumStride+24(FP), DI
-	LEAQ    (SI)(DI*4), SI
-	VMOVUPS (SI), Z1
-	LEAQ    (SI)(DI*4), SI
-	VMOVUPS (SI), Z2
-	VMOVUPS constant55<>+0(SB), Z3
-	MOVQ    ahead+144(FP), SI
-	VMOVUPS constant41<>+0(SB), Z4
-	VMOVUPS constant42<>+0(SB), Z5
-	LEAQ    2239(SP), DI
-	ANDQ    $-64, DI
-	MOVQ    codes_base+96(FP), R8
-	LEAQ    (R8), R10
-	MOVQ    R10, R9
-	CMPQ    pieceStride+128(FP), $0x00000100
-	JNE     skip10
-	XORQ    R9, R9
-
-skip10:
-	MOVQ pieces+136(FP), R11
-	SUBQ $0x00000001, R11
-	JL   done11
-
-loop11:
-	CMPQ            R10, R9
-	JNE             skip12
-	LEAQ            (DI), R10
-	LEAQ            (R8), R9
-	MOVQ            rowStride+120(FP), R12
+skip8:
+	CMPQ            rows+64(FP), $0x00000003
+	JNE             skip15
+	MOVQ            x_base+32(FP), AX
+	MOVQ            xStride+56(FP), CX
+	LEAQ            (AX), AX
+	LEAQ            (AX), DX
+	ADDQ            CX, DX
+	LEAQ            (DX), BX
+	ADDQ            CX, BX
+	MOVQ            scales_base+72(FP), CX
+	MOVQ            sums_base+0(FP), SI
+	VMOVUPS         (SI), Z0
+	LEAQ            (SI), SI
+	MOVQ            sumStride+24(FP), DI
+	LEAQ            (SI)(DI*4), SI
+	VMOVUPS         (SI), Z1
+	LEAQ            (SI)(DI*4), SI
+	VMOVUPS         (SI), Z2
+	VMOVUPS         constant43<>+0(SB), Z3
+	MOVQ            ahead+144(FP), SI
+	VMOVUPS         constant38<>+0(SB), Z4
+	VMOVUPS         constant39<>+0(SB), Z5
+	MOVQ            pieces+136(FP), DI
+	LEAQ            16383(SP), R8
+	ANDQ            $-4096, R8
+	MOVQ            codes_base+96(FP), R9
+	LEAQ            (R9), R10
+	CMPQ            pieceStride+128(FP), $0x00000100
+	JE              skip16
+	TESTQ           DI, DI
+	JE              skip17
+	MOVQ            R8, R10
+	MOVQ            rowStride+120(FP), R8
 	VBROADCASTI64X4 (R9), Z6
-	VINSERTI64X4    $0x01, (R9)(R12*1), Z6, Z6
+	VINSERTI64X4    $0x01, (R9)(R8*1), Z6, Z6
 	VBROADCASTI64X4 32(R9), Z7
-	VINSERTI64X4    $0x01, 32(R9)(R12*1), Z7, Z7
-	LEAQ            (R9)(R12*2), R9
+	VINSERTI64X4    $0x01, 32(R9)(R8*1), Z7, Z7
+	LEAQ            (R9)(R8*2), R9
 	VBROADCASTI64X4 (R9), Z8
-	VINSERTI64X4    $0x01, (R9)(R12*1), Z8, Z8
+	VINSERTI64X4    $0x01, (R9)(R8*1), Z8, Z8
 	VBROADCASTI64X4 32(R9), Z9
-	VINSERTI64X4    $0x01, 32(R9)(R12*1), Z9, Z9
-	LEAQ            (R9)(R12*2), R9
+	VINSERTI64X4    $0x01, 32(R9)(R8*1), Z9, Z9
+	LEAQ            (R9)(R8*2), R9
 	VSHUFI64X2      $0x88, Z8, Z6, Z10
 	VMOVUPS         Z10, (R10)
 	VSHUFI64X2      $0xdd, Z8, Z6, Z6
@@ -12393,16 +16438,17 @@ loop11:
 	VMOVUPS         Z6, 512(R10)
 	VSHUFI64X2      $0xdd, Z9, Z7, Z6
 	VMOVUPS         Z6, 768(R10)
+	MOVQ            rowStride+120(FP), R8
 	VBROADCASTI64X4 (R9), Z6
-	VINSERTI64X4    $0x01, (R9)(R12*1), Z6, Z6
+	VINSERTI64X4    $0x01, (R9)(R8*1), Z6, Z6
 	VBROADCASTI64X4 32(R9), Z7
-	VINSERTI64X4    $0x01, 32(R9)(R12*1), Z7, Z7
-	LEAQ            (R9)(R12*2), R9
+	VINSERTI64X4    $0x01, 32(R9)(R8*1), Z7, Z7
+	LEAQ            (R9)(R8*2), R9
 	VBROADCASTI64X4 (R9), Z8
-	VINSERTI64X4    $0x01, (R9)(R12*1), Z8, Z8
+	VINSERTI64X4    $0x01, (R9)(R8*1), Z8, Z8
 	VBROADCASTI64X4 32(R9), Z9
-	VINSERTI64X4    $0x01, 32(R9)(R12*1), Z9, Z9
-	LEAQ            (R9)(R12*2), R9
+	VINSERTI64X4    $0x01, 32(R9)(R8*1), Z9, Z9
+	LEAQ            (R9)(R8*2), R9
 	VSHUFI64X2      $0x88, Z8, Z6, Z10
 	VMOVUPS         Z10, 64(R10)
 	VSHUFI64X2      $0xdd, Z8, Z6, Z6
@@ -12411,16 +16457,17 @@ loop11:
 	VMOVUPS         Z6, 576(R10)
 	VSHUFI64X2      $0xdd, Z9, Z7, Z6
 	VMOVUPS         Z6, 832(R10)
+	MOVQ            rowStride+120(FP), R8
 	VBROADCASTI64X4 (R9), Z6
-	VINSERTI64X4    $0x01, (R9)(R12*1), Z6, Z6
+	VINSERTI64X4    $0x01, (R9)(R8*1), Z6, Z6
 	VBROADCASTI64X4 32(R9), Z7
-	VINSERTI64X4    $0x01, 32(R9)(R12*1), Z7, Z7
-	LEAQ            (R9)(R12*2), R9
+	VINSERTI64X4    $0x01, 32(R9)(R8*1), Z7, Z7
+	LEAQ            (R9)(R8*2), R9
 	VBROADCASTI64X4 (R9), Z8
-	VINSERTI64X4    $0x01, (R9)(R12*1), Z8, Z8
+	VINSERTI64X4    $0x01, (R9)(R8*1), Z8, Z8
 	VBROADCASTI64X4 32(R9), Z9
-	VINSERTI64X4    $0x01, 32(R9)(R12*1), Z9, Z9
-	LEAQ            (R9)(R12*2), R9
+	VINSERTI64X4    $0x01, 32(R9)(R8*1), Z9, Z9
+	LEAQ            (R9)(R8*2), R9
 	VSHUFI64X2      $0x88, Z8, Z6, Z10
 	VMOVUPS         Z10, 128(R10)
 	VSHUFI64X2      $0xdd, Z8, Z6, Z6
@@ -12429,16 +16476,17 @@ loop11:
 	VMOVUPS         Z6, 640(R10)
 	VSHUFI64X2      $0xdd, Z9, Z7, Z6
 	VMOVUPS         Z6, 896(R10)
+	MOVQ            rowStride+120(FP), R8
 	VBROADCASTI64X4 (R9), Z6
-	VINSERTI64X4    $0x01, (R9)(R12*1), Z6, Z6
+	VINSERTI64X4    $0x01, (R9)(R8*1), Z6, Z6
 	VBROADCASTI64X4 32(R9), Z7
-	VINSERTI64X4    $0x01, 32(R9)(R12*1), Z7, Z7
-	LEAQ            (R9)(R12*2), R9
+	VINSERTI64X4    $0x01, 32(R9)(R8*1), Z7, Z7
+	LEAQ            (R9)(R8*2), R9
 	VBROADCASTI64X4 (R9), Z8
-	VINSERTI64X4    $0x01, (R9)(R12*1), Z8, Z8
+	VINSERTI64X4    $0x01, (R9)(R8*1), Z8, Z8
 	VBROADCASTI64X4 32(R9), Z9
-	VINSERTI64X4    $0x01, 32(R9)(R12*1), Z9, Z9
-	LEAQ            (R9)(R12*2), R9
+	VINSERTI64X4    $0x01, 32(R9)(R8*1), Z9, Z9
+	LEAQ            (R9)(R8*2), R9
 	VSHUFI64X2      $0x88, Z8, Z6, Z10
 	VMOVUPS         Z10, 192(R10)
 	VSHUFI64X2      $0xdd, Z8, Z6, Z6
@@ -12447,10 +16495,56 @@ loop11:
 	VMOVUPS         Z6, 704(R10)
 	VSHUFI64X2      $0xdd, Z9, Z7, Z6
 	VMOVUPS         Z6, 960(R10)
-	ADDQ            $0x00000040, R8
-	LEAQ            1024(R10), R9
 
-skip12:
+skip17:
+skip16:
+	SUBQ $0x00000001, DI
+	JL   done18
+
+loop18:
+	CMPQ pieceStride+128(FP), $0x00000100
+	JE   skip19
+	ANDQ $-2049, R10
+	LEAQ (R10), R8
+	LEAQ (R10), R11
+	SHRQ $0x08, R8
+	ANDQ $0x03, R8
+	JNE  skip20
+	MOVQ rowStride+120(FP), R12
+	SHLQ $0x04, R12
+	SUBQ R12, R9
+	ADDQ $0x00000040, R9
+
+skip20:
+	LEAQ            (DI)(R8*1), R12
+	CMPQ            R12, $0x04
+	JL              skip21
+	ANDQ            $-1024, R11
+	XORQ            $0x00000400, R11
+	SHLQ            $0x06, R8
+	ADDQ            R8, R11
+	MOVQ            rowStride+120(FP), R8
+	VBROADCASTI64X4 (R9), Z6
+	VINSERTI64X4    $0x01, (R9)(R8*1), Z6, Z6
+	VBROADCASTI64X4 32(R9), Z7
+	VINSERTI64X4    $0x01, 32(R9)(R8*1), Z7, Z7
+	LEAQ            (R9)(R8*2), R9
+	VBROADCASTI64X4 (R9), Z8
+	VINSERTI64X4    $0x01, (R9)(R8*1), Z8, Z8
+	VBROADCASTI64X4 32(R9), Z9
+	VINSERTI64X4    $0x01, 32(R9)(R8*1), Z9, Z9
+	LEAQ            (R9)(R8*2), R9
+	VSHUFI64X2      $0x88, Z8, Z6, Z10
+	VMOVUPS         Z10, (R11)
+	VSHUFI64X2      $0xdd, Z8, Z6, Z6
+	VMOVUPS         Z6, 256(R11)
+	VSHUFI64X2      $0x88, Z9, Z7, Z6
+	VMOVUPS         Z6, 512(R11)
+	VSHUFI64X2      $0xdd, Z9, Z7, Z6
+	VMOVUPS         Z6, 768(R11)
+
+skip21:
+skip19:
 	VMOVUPS          (R10), Z6
 	VPERMT2D         64(R10), Z4, Z6
 	VMOVUPS          128(R10), Z7
@@ -12464,7 +16558,12 @@ skip12:
 	VSHUFI64X2       $0x44, Z9, Z7, Z10
 	VSHUFI64X2       $0xee, Z9, Z7, Z7
 	ADDQ             $0x00000100, R10
-	PREFETCHT1       (SI)
+	LEAQ             (SI), R8
+	LEAQ             (SI), R11
+	ANDQ             $-16384, R8
+	SHRQ             $0x02, R11
+	ANDQ             $0x00000fc0, R11
+	PREFETCHT1       (R8)(R11*1)
 	VPERMPS          Z3, Z8, Z9
 	VBROADCASTSS     (AX), Z11
 	VMULPS           Z11, Z9, Z11
@@ -12507,7 +16606,7 @@ skip12:
 	VFMADD231PS.BCST 28(AX), Z8, Z11
 	VFMADD231PS.BCST 28(DX), Z8, Z12
 	VFMADD231PS.BCST 28(BX), Z8, Z9
-	PREFETCHT1       64(SI)
+	PREFETCHT1       4096(R8)(R11*1)
 	VPERMPS          Z3, Z6, Z8
 	VFMADD231PS.BCST 32(AX), Z8, Z11
 	VFMADD231PS.BCST 32(DX), Z8, Z12
@@ -12551,7 +16650,7 @@ skip12:
 	VFMADD231PS      Z11, Z6, Z0
 	VFMADD231PS      Z12, Z6, Z1
 	VFMADD231PS      Z9, Z6, Z2
-	PREFETCHT1       128(SI)
+	PREFETCHT1       8192(R8)(R11*1)
 	VPERMPS          Z3, Z10, Z6
 	VBROADCASTSS     64(AX), Z8
 	VMULPS           Z8, Z6, Z8
@@ -12594,7 +16693,7 @@ skip12:
 	VFMADD231PS.BCST 92(AX), Z10, Z8
 	VFMADD231PS.BCST 92(DX), Z10, Z9
 	VFMADD231PS.BCST 92(BX), Z10, Z6
-	PREFETCHT1       192(SI)
+	PREFETCHT1       12288(R8)(R11*1)
 	VPERMPS          Z3, Z7, Z10
 	VFMADD231PS.BCST 96(AX), Z10, Z8
 	VFMADD231PS.BCST 96(DX), Z10, Z9
@@ -12643,11 +16742,11 @@ skip12:
 	ADDQ             $0x00000080, DX
 	ADDQ             $0x00000080, BX
 	ADDQ             $0x00000100, SI
-	SUBQ             $0x00000001, R11
-	JGE              loop11
+	SUBQ             $0x00000001, DI
+	JGE              loop18
 
-done11:
-	ADDQ    $0x00000001, R11
+done18:
+	ADDQ    $0x00000001, DI
 	MOVQ    sums_base+0(FP), AX
 	VMOVUPS Z0, (AX)
 	LEAQ    (AX), AX
@@ -12657,63 +16756,54 @@ done11:
 	LEAQ    (AX)(CX*4), AX
 	VMOVUPS Z2, (AX)
 
-skip9:
-	CMPQ    rows+64(FP), $0x00000004
-	JNE     skip13
-	MOVQ    x_base+32(FP), AX
-	MOVQ    xStride+56(FP), CX
-	LEAQ    (AX), AX
-	LEAQ    (AX), DX
-	ADDQ    CX, DX
-	LEAQ    (DX), BX
-	ADDQ    CX, BX
-	LEAQ    (BX), SI
-	ADDQ    CX, SI
-	MOVQ    scales_base+72(FP), CX
-	MOVQ    sums_base+0(FP), DI
-	VMOVUPS (DI), Z0
-	LEAQ    (DI), DI
-	MOVQ    sumStride+24(FP), R8
-	LEAQ    (DI)(R8*4), DI
-	VMOVUPS (DI), Z1
-	LEAQ    (DI)(R8*4), DI
-	VMOVUPS (DI), Z2
-	LEAQ    (DI)(R8*4), DI
-	VMOVUPS (DI), Z3
-	VMOVUPS constant55<>+0(SB), Z4
-	MOVQ    ahead+144(FP), DI
-	VMOVUPS constant41<>+0(SB), Z5
-	VMOVUPS constant42<>+0(SB), Z6
-	LEAQ    3327(SP), R8
-	ANDQ    $-64, R8
-	MOVQ    codes_base+96(FP), R9
-	LEAQ    (R9), R11
-	MOVQ    R11, R10
-	CMPQ    pieceStride+128(FP), $0x00000100
-	JNE     skip14
-	XORQ    R10, R10
-
-skip14:
-	MOVQ pieces+136(FP), R12
-	SUBQ $0x00000001, R12
-	JL   done15
-
-loop15:
-	CMPQ            R11, R10
-	JNE             skip16
-	LEAQ            (R8), R11
-	LEAQ            (R9), R10
-	MOVQ            rowStride+120(FP), R13
+skip15:
+	CMPQ            rows+64(FP), $0x00000004
+	JNE             skip22
+	MOVQ            x_base+32(FP), AX
+	MOVQ            xStride+56(FP), CX
+	LEAQ            (AX), AX
+	LEAQ            (AX), DX
+	ADDQ            CX, DX
+	LEAQ            (DX), BX
+	ADDQ            CX, BX
+	LEAQ            (BX), SI
+	ADDQ            CX, SI
+	MOVQ            scales_base+72(FP), CX
+	MOVQ            sums_base+0(FP), DI
+	VMOVUPS         (DI), Z0
+	LEAQ            (DI), DI
+	MOVQ            sumStride+24(FP), R8
+	LEAQ            (DI)(R8*4), DI
+	VMOVUPS         (DI), Z1
+	LEAQ            (DI)(R8*4), DI
+	VMOVUPS         (DI), Z2
+	LEAQ            (DI)(R8*4), DI
+	VMOVUPS         (DI), Z3
+	VMOVUPS         constant43<>+0(SB), Z4
+	MOVQ            ahead+144(FP), DI
+	VMOVUPS         constant38<>+0(SB), Z5
+	VMOVUPS         constant39<>+0(SB), Z6
+	MOVQ            pieces+136(FP), R8
+	LEAQ            22527(SP), R9
+	ANDQ            $-4096, R9
+	MOVQ            codes_base+96(FP), R10
+	LEAQ            (R10), R11
+	CMPQ            pieceStride+128(FP), $0x00000100
+	JE              skip23
+	TESTQ           R8, R8
+	JE              skip24
+	MOVQ            R9, R11
+	MOVQ            rowStride+120(FP), R9
 	VBROADCASTI64X4 (R10), Z7
-	VINSERTI64X4    $0x01, (R10)(R13*1), Z7, Z7
+	VINSERTI64X4    $0x01, (R10)(R9*1), Z7, Z7
 	VBROADCASTI64X4 32(R10), Z8
-	VINSERTI64X4    $0x01, 32(R10)(R13*1), Z8, Z8
-	LEAQ            (R10)(R13*2), R10
+	VINSERTI64X4    $0x01, 32(R10)(R9*1), Z8, Z8
+	LEAQ            (R10)(R9*2), R10
 	VBROADCASTI64X4 (R10), Z9
-	VINSERTI64X4    $0x01, (R10)(R13*1), Z9, Z9
+	VINSERTI64X4    $0x01, (R10)(R9*1), Z9, Z9
 	VBROADCASTI64X4 32(R10), Z10
-	VINSERTI64X4    $0x01, 32(R10)(R13*1), Z10, Z10
-	LEAQ            (R10)(R13*2), R10
+	VINSERTI64X4    $0x01, 32(R10)(R9*1), Z10, Z10
+	LEAQ            (R10)(R9*2), R10
 	VSHUFI64X2      $0x88, Z9, Z7, Z11
 	VMOVUPS         Z11, (R11)
 	VSHUFI64X2      $0xdd, Z9, Z7, Z7
@@ -12722,16 +16812,17 @@ loop15:
 	VMOVUPS         Z7, 512(R11)
 	VSHUFI64X2      $0xdd, Z10, Z8, Z7
 	VMOVUPS         Z7, 768(R11)
+	MOVQ            rowStride+120(FP), R9
 	VBROADCASTI64X4 (R10), Z7
-	VINSERTI64X4    $0x01, (R10)(R13*1), Z7, Z7
+	VINSERTI64X4    $0x01, (R10)(R9*1), Z7, Z7
 	VBROADCASTI64X4 32(R10), Z8
-	VINSERTI64X4    $0x01, 32(R10)(R13*1), Z8, Z8
-	LEAQ            (R10)(R13*2), R10
+	VINSERTI64X4    $0x01, 32(R10)(R9*1), Z8, Z8
+	LEAQ            (R10)(R9*2), R10
 	VBROADCASTI64X4 (R10), Z9
-	VINSERTI64X4    $0x01, (R10)(R13*1), Z9, Z9
+	VINSERTI64X4    $0x01, (R10)(R9*1), Z9, Z9
 	VBROADCASTI64X4 32(R10), Z10
-	VINSERTI64X4    $0x01, 32(R10)(R13*1), Z10, Z10
-	LEAQ            (R10)(R13*2), R10
+	VINSERTI64X4    $0x01, 32(R10)(R9*1), Z10, Z10
+	LEAQ            (R10)(R9*2), R10
 	VSHUFI64X2      $0x88, Z9, Z7, Z11
 	VMOVUPS         Z11, 64(R11)
 	VSHUFI64X2      $0xdd, Z9, Z7, Z7
@@ -12740,16 +16831,17 @@ loop15:
 	VMOVUPS         Z7, 576(R11)
 	VSHUFI64X2      $0xdd, Z10, Z8, Z7
 	VMOVUPS         Z7, 832(R11)
+	MOVQ            rowStride+120(FP), R9
 	VBROADCASTI64X4 (R10), Z7
-	VINSERTI64X4    $0x01, (R10)(R13*1), Z7, Z7
+	VINSERTI64X4    $0x01, (R10)(R9*1), Z7, Z7
 	VBROADCASTI64X4 32(R10), Z8
-	VINSERTI64X4    $0x01, 32(R10)(R13*1), Z8, Z8
-	LEAQ            (R10)(R13*2), R10
+	VINSERTI64X4    $0x01, 32(R10)(R9*1), Z8, Z8
+	LEAQ            (R10)(R9*2), R10
 	VBROADCASTI64X4 (R10), Z9
-	VINSERTI64X4    $0x01, (R10)(R13*1), Z9, Z9
+	VINSERTI64X4    $0x01, (R10)(R9*1), Z9, Z9
 	VBROADCASTI64X4 32(R10), Z10
-	VINSERTI64X4    $0x01, 32(R10)(R13*1), Z10, Z10
-	LEAQ            (R10)(R13*2), R10
+	VINSERTI64X4    $0x01, 32(R10)(R9*1), Z10, Z10
+	LEAQ            (R10)(R9*2), R10
 	VSHUFI64X2      $0x88, Z9, Z7, Z11
 	VMOVUPS         Z11, 128(R11)
 	VSHUFI64X2      $0xdd, Z9, Z7, Z7
@@ -12758,16 +16850,17 @@ loop15:
 	VMOVUPS         Z7, 640(R11)
 	VSHUFI64X2      $0xdd, Z10, Z8, Z7
 	VMOVUPS         Z7, 896(R11)
+	MOVQ            rowStride+120(FP), R9
 	VBROADCASTI64X4 (R10), Z7
-	VINSERTI64X4    $0x01, (R10)(R13*1), Z7, Z7
+	VINSERTI64X4    $0x01, (R10)(R9*1), Z7, Z7
 	VBROADCASTI64X4 32(R10), Z8
-	VINSERTI64X4    $0x01, 32(R10)(R13*1), Z8, Z8
-	LEAQ            (R10)(R13*2), R10
+	VINSERTI64X4    $0x01, 32(R10)(R9*1), Z8, Z8
+	LEAQ            (R10)(R9*2), R10
 	VBROADCASTI64X4 (R10), Z9
-	VINSERTI64X4    $0x01, (R10)(R13*1), Z9, Z9
+	VINSERTI64X4    $0x01, (R10)(R9*1), Z9, Z9
 	VBROADCASTI64X4 32(R10), Z10
-	VINSERTI64X4    $0x01, 32(R10)(R13*1), Z10, Z10
-	LEAQ            (R10)(R13*2), R10
+	VINSERTI64X4    $0x01, 32(R10)(R9*1), Z10, Z10
+	LEAQ            (R10)(R9*2), R10
 	VSHUFI64X2      $0x88, Z9, Z7, Z11
 	VMOVUPS         Z11, 192(R11)
 	VSHUFI64X2      $0xdd, Z9, Z7, Z7
@@ -12776,10 +16869,56 @@ loop15:
 	VMOVUPS         Z7, 704(R11)
 	VSHUFI64X2      $0xdd, Z10, Z8, Z7
 	VMOVUPS         Z7, 960(R11)
-	ADDQ            $0x00000040, R9
-	LEAQ            1024(R11), R10
 
-skip16:
+skip24:
+skip23:
+	SUBQ $0x00000001, R8
+	JL   done25
+
+loop25:
+	CMPQ pieceStride+128(FP), $0x00000100
+	JE   skip26
+	ANDQ $-2049, R11
+	LEAQ (R11), R9
+	LEAQ (R11), R12
+	SHRQ $0x08, R9
+	ANDQ $0x03, R9
+	JNE  skip27
+	MOVQ rowStride+120(FP), R13
+	SHLQ $0x04, R13
+	SUBQ R13, R10
+	ADDQ $0x00000040, R10
+
+skip27:
+	LEAQ            (R8)(R9*1), R13
+	CMPQ            R13, $0x04
+	JL              skip28
+	ANDQ            $-1024, R12
+	XORQ            $0x00000400, R12
+	SHLQ            $0x06, R9
+	ADDQ            R9, R12
+	MOVQ            rowStride+120(FP), R9
+	VBROADCASTI64X4 (R10), Z7
+	VINSERTI64X4    $0x01, (R10)(R9*1), Z7, Z7
+	VBROADCASTI64X4 32(R10), Z8
+	VINSERTI64X4    $0x01, 32(R10)(R9*1), Z8, Z8
+	LEAQ            (R10)(R9*2), R10
+	VBROADCASTI64X4 (R10), Z9
+	VINSERTI64X4    $0x01, (R10)(R9*1), Z9, Z9
+	VBROADCASTI64X4 32(R10), Z10
+	VINSERTI64X4    $0x01, 32(R10)(R9*1), Z10, Z10
+	LEAQ            (R10)(R9*2), R10
+	VSHUFI64X2      $0x88, Z9, Z7, Z11
+	VMOVUPS         Z11, (R12)
+	VSHUFI64X2      $0xdd, Z9, Z7, Z7
+	VMOVUPS         Z7, 256(R12)
+	VSHUFI64X2      $0x88, Z10, Z8, Z7
+	VMOVUPS         Z7, 512(R12)
+	VSHUFI64X2      $0xdd, Z10, Z8, Z7
+	VMOVUPS         Z7, 768(R12)
+
+skip28:
+skip26:
 	VMOVUPS          (R11), Z7
 	VPERMT2D         64(R11), Z5, Z7
 	VMOVUPS          128(R11), Z8
@@ -12793,7 +16932,12 @@ skip16:
 	VSHUFI64X2       $0x44, Z10, Z8, Z11
 	VSHUFI64X2       $0xee, Z10, Z8, Z8
 	ADDQ             $0x00000100, R11
-	PREFETCHT1       (DI)
+	LEAQ             (DI), R9
+	LEAQ             (DI), R12
+	ANDQ             $-16384, R9
+	SHRQ             $0x02, R12
+	ANDQ             $0x00000fc0, R12
+	PREFETCHT1       (R9)(R12*1)
 	VPERMPS          Z4, Z9, Z10
 	VBROADCASTSS     (AX), Z12
 	VMULPS           Z12, Z10, Z12
@@ -12845,7 +16989,7 @@ skip16:
 	VFMADD231PS.BCST 28(DX), Z9, Z13
 	VFMADD231PS.BCST 28(BX), Z9, Z14
 	VFMADD231PS.BCST 28(SI), Z9, Z10
-	PREFETCHT1       64(DI)
+	PREFETCHT1       4096(R9)(R12*1)
 	VPERMPS          Z4, Z7, Z9
 	VFMADD231PS.BCST 32(AX), Z9, Z12
 	VFMADD231PS.BCST 32(DX), Z9, Z13
@@ -12898,7 +17042,7 @@ skip16:
 	VFMADD231PS      Z13, Z7, Z1
 	VFMADD231PS      Z14, Z7, Z2
 	VFMADD231PS      Z10, Z7, Z3
-	PREFETCHT1       128(DI)
+	PREFETCHT1       8192(R9)(R12*1)
 	VPERMPS          Z4, Z11, Z7
 	VBROADCASTSS     64(AX), Z9
 	VMULPS           Z9, Z7, Z9
@@ -12950,7 +17094,7 @@ skip16:
 	VFMADD231PS.BCST 92(DX), Z11, Z10
 	VFMADD231PS.BCST 92(BX), Z11, Z12
 	VFMADD231PS.BCST 92(SI), Z11, Z7
-	PREFETCHT1       192(DI)
+	PREFETCHT1       12288(R9)(R12*1)
 	VPERMPS          Z4, Z8, Z11
 	VFMADD231PS.BCST 96(AX), Z11, Z9
 	VFMADD231PS.BCST 96(DX), Z11, Z10
@@ -13009,11 +17153,11 @@ skip16:
 	ADDQ             $0x00000080, BX
 	ADDQ             $0x00000080, SI
 	ADDQ             $0x00000100, DI
-	SUBQ             $0x00000001, R12
-	JGE              loop15
+	SUBQ             $0x00000001, R8
+	JGE              loop25
 
-done15:
-	ADDQ    $0x00000001, R12
+done25:
+	ADDQ    $0x00000001, R8
 	MOVQ    sums_base+0(FP), AX
 	VMOVUPS Z0, (AX)
 	LEAQ    (AX), AX
@@ -13025,7 +17169,535 @@ done15:
 	LEAQ    (AX)(CX*4), AX
 	VMOVUPS Z3, (AX)
 
+skip22:
+	VZEROUPPER
+	RET
+
+// func digitDirectNVAVX512(sums []float32, words []uint32, x []byte, xStride int, digits int, scales []float32, codes []byte, rowStride int, pieceStride int, pieces int, ahead uintptr)
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VNNI, MMX+
+TEXT ·digitDirectNVAVX512(SB), $12288-168
+	CMPQ            digits+80(FP), $0x00000002
+	JNE             skip1
+	MOVQ            x_base+48(FP), AX
+	MOVQ            xStride+72(FP), CX
+	LEAQ            (AX), AX
+	LEAQ            (AX), DX
+	ADDQ            CX, DX
+	MOVQ            scales_base+88(FP), CX
+	MOVQ            words_base+24(FP), BX
+	MOVQ            sums_base+0(FP), SI
+	VMOVUPS         (SI), Z0
+	VMOVUPS         constant36<>+0(SB), Z1
+	VMOVUPS         constant37<>+0(SB), Z2
+	VMOVUPS         constant12<>+0(SB), Z3
+	VXORPS          Z4, Z4, Z4
+	VXORPS          Z5, Z5, Z5
+	MOVQ            ahead+160(FP), SI
+	VMOVUPS         constant38<>+0(SB), Z6
+	VMOVUPS         constant39<>+0(SB), Z7
+	MOVQ            pieces+152(FP), DI
+	LEAQ            4095(SP), R8
+	ANDQ            $-4096, R8
+	MOVQ            codes_base+112(FP), R9
+	LEAQ            (R9), R10
+	CMPQ            pieceStride+144(FP), $0x00000100
+	JE              skip2
+	TESTQ           DI, DI
+	JE              skip3
+	MOVQ            R8, R10
+	MOVQ            rowStride+136(FP), R8
+	VBROADCASTI64X4 (R9), Z8
+	VINSERTI64X4    $0x01, (R9)(R8*1), Z8, Z8
+	VBROADCASTI64X4 32(R9), Z9
+	VINSERTI64X4    $0x01, 32(R9)(R8*1), Z9, Z9
+	LEAQ            (R9)(R8*2), R9
+	VBROADCASTI64X4 (R9), Z10
+	VINSERTI64X4    $0x01, (R9)(R8*1), Z10, Z10
+	VBROADCASTI64X4 32(R9), Z11
+	VINSERTI64X4    $0x01, 32(R9)(R8*1), Z11, Z11
+	LEAQ            (R9)(R8*2), R9
+	VSHUFI64X2      $0x88, Z10, Z8, Z12
+	VMOVUPS         Z12, (R10)
+	VSHUFI64X2      $0xdd, Z10, Z8, Z8
+	VMOVUPS         Z8, 256(R10)
+	VSHUFI64X2      $0x88, Z11, Z9, Z8
+	VMOVUPS         Z8, 512(R10)
+	VSHUFI64X2      $0xdd, Z11, Z9, Z8
+	VMOVUPS         Z8, 768(R10)
+	MOVQ            rowStride+136(FP), R8
+	VBROADCASTI64X4 (R9), Z8
+	VINSERTI64X4    $0x01, (R9)(R8*1), Z8, Z8
+	VBROADCASTI64X4 32(R9), Z9
+	VINSERTI64X4    $0x01, 32(R9)(R8*1), Z9, Z9
+	LEAQ            (R9)(R8*2), R9
+	VBROADCASTI64X4 (R9), Z10
+	VINSERTI64X4    $0x01, (R9)(R8*1), Z10, Z10
+	VBROADCASTI64X4 32(R9), Z11
+	VINSERTI64X4    $0x01, 32(R9)(R8*1), Z11, Z11
+	LEAQ            (R9)(R8*2), R9
+	VSHUFI64X2      $0x88, Z10, Z8, Z12
+	VMOVUPS         Z12, 64(R10)
+	VSHUFI64X2      $0xdd, Z10, Z8, Z8
+	VMOVUPS         Z8, 320(R10)
+	VSHUFI64X2      $0x88, Z11, Z9, Z8
+	VMOVUPS         Z8, 576(R10)
+	VSHUFI64X2      $0xdd, Z11, Z9, Z8
+	VMOVUPS         Z8, 832(R10)
+	MOVQ            rowStride+136(FP), R8
+	VBROADCASTI64X4 (R9), Z8
+	VINSERTI64X4    $0x01, (R9)(R8*1), Z8, Z8
+	VBROADCASTI64X4 32(R9), Z9
+	VINSERTI64X4    $0x01, 32(R9)(R8*1), Z9, Z9
+	LEAQ            (R9)(R8*2), R9
+	VBROADCASTI64X4 (R9), Z10
+	VINSERTI64X4    $0x01, (R9)(R8*1), Z10, Z10
+	VBROADCASTI64X4 32(R9), Z11
+	VINSERTI64X4    $0x01, 32(R9)(R8*1), Z11, Z11
+	LEAQ            (R9)(R8*2), R9
+	VSHUFI64X2      $0x88, Z10, Z8, Z12
+	VMOVUPS         Z12, 128(R10)
+	VSHUFI64X2      $0xdd, Z10, Z8, Z8
+	VMOVUPS         Z8, 384(R10)
+	VSHUFI64X2      $0x88, Z11, Z9, Z8
+	VMOVUPS         Z8, 640(R10)
+	VSHUFI64X2      $0xdd, Z11, Z9, Z8
+	VMOVUPS         Z8, 896(R10)
+	MOVQ            rowStride+136(FP), R8
+	VBROADCASTI64X4 (R9), Z8
+	VINSERTI64X4    $0x01, (R9)(R8*1), Z8, Z8
+	VBROADCASTI64X4 32(R9), Z9
+	VINSERTI64X4    $0x01, 32(R9)(R8*1), Z9, Z9
+	LEAQ            (R9)(R8*2), R9
+	VBROADCASTI64X4 (R9), Z10
+	VINSERTI64X4    $0x01, (R9)(R8*1), Z10, Z10
+	VBROADCASTI64X4 32(R9), Z11
+	VINSERTI64X4    $0x01, 32(R9)(R8*1), Z11, Z11
+	LEAQ            (R9)(R8*2), R9
+	VSHUFI64X2      $0x88, Z10, Z8, Z12
+	VMOVUPS         Z12, 192(R10)
+	VSHUFI64X2      $0xdd, Z10, Z8, Z8
+	VMOVUPS         Z8, 448(R10)
+	VSHUFI64X2      $0x88, Z11, Z9, Z8
+	VMOVUPS         Z8, 704(R10)
+	VSHUFI64X2      $0xdd, Z11, Z9, Z8
+	VMOVUPS         Z8, 960(R10)
+
+skip3:
+skip2:
+	SUBQ $0x00000001, DI
+	JL   done4
+
+loop4:
+	CMPQ pieceStride+144(FP), $0x00000100
+	JE   skip5
+	ANDQ $-2049, R10
+	LEAQ (R10), R8
+	LEAQ (R10), R11
+	SHRQ $0x08, R8
+	ANDQ $0x03, R8
+	JNE  skip6
+	MOVQ rowStride+136(FP), R12
+	SHLQ $0x04, R12
+	SUBQ R12, R9
+	ADDQ $0x00000040, R9
+
+skip6:
+	LEAQ            (DI)(R8*1), R12
+	CMPQ            R12, $0x04
+	JL              skip7
+	ANDQ            $-1024, R11
+	XORQ            $0x00000400, R11
+	SHLQ            $0x06, R8
+	ADDQ            R8, R11
+	MOVQ            rowStride+136(FP), R8
+	VBROADCASTI64X4 (R9), Z8
+	VINSERTI64X4    $0x01, (R9)(R8*1), Z8, Z8
+	VBROADCASTI64X4 32(R9), Z9
+	VINSERTI64X4    $0x01, 32(R9)(R8*1), Z9, Z9
+	LEAQ            (R9)(R8*2), R9
+	VBROADCASTI64X4 (R9), Z10
+	VINSERTI64X4    $0x01, (R9)(R8*1), Z10, Z10
+	VBROADCASTI64X4 32(R9), Z11
+	VINSERTI64X4    $0x01, 32(R9)(R8*1), Z11, Z11
+	LEAQ            (R9)(R8*2), R9
+	VSHUFI64X2      $0x88, Z10, Z8, Z12
+	VMOVUPS         Z12, (R11)
+	VSHUFI64X2      $0xdd, Z10, Z8, Z8
+	VMOVUPS         Z8, 256(R11)
+	VSHUFI64X2      $0x88, Z11, Z9, Z8
+	VMOVUPS         Z8, 512(R11)
+	VSHUFI64X2      $0xdd, Z11, Z9, Z8
+	VMOVUPS         Z8, 768(R11)
+
+skip7:
+skip5:
+	VMOVUPS       (R10), Z8
+	VPERMT2D      64(R10), Z6, Z8
+	VMOVUPS       128(R10), Z9
+	VPERMT2D      192(R10), Z6, Z9
+	VSHUFI64X2    $0x44, Z9, Z8, Z10
+	VSHUFI64X2    $0xee, Z9, Z8, Z8
+	VMOVUPS       (R10), Z9
+	VPERMT2D      64(R10), Z7, Z9
+	VMOVUPS       128(R10), Z11
+	VPERMT2D      192(R10), Z7, Z11
+	VSHUFI64X2    $0x44, Z11, Z9, Z12
+	VSHUFI64X2    $0xee, Z11, Z9, Z9
+	ADDQ          $0x00000100, R10
+	LEAQ          (SI), R8
+	LEAQ          (SI), R11
+	ANDQ          $-16384, R8
+	SHRQ          $0x02, R11
+	ANDQ          $0x00000fc0, R11
+	VPSLLD        $0x08, Z5, Z5
+	VPADDD        Z4, Z5, Z11
+	VBROADCASTSS  16(AX), Z4
+	VBROADCASTSS  16(DX), Z5
+	PREFETCHT1    (R8)(R11*1)
+	VMOVUPS       Z10, (BX)
+	VANDPS        Z2, Z10, Z13
+	VPSHUFB       Z13, Z1, Z13
+	VPDPBUSD.BCST (AX), Z13, Z4
+	VPDPBUSD.BCST (DX), Z13, Z5
+	VPSRLD        $0x04, Z10, Z10
+	VANDPS        Z2, Z10, Z10
+	VPSHUFB       Z10, Z1, Z10
+	VPDPBUSD.BCST 4(AX), Z10, Z4
+	VPDPBUSD.BCST 4(DX), Z10, Z5
+	VCVTDQ2PS     Z11, Z10
+	VFMADD231PS   Z10, Z3, Z0
+	PREFETCHT1    4096(R8)(R11*1)
+	VMOVUPS       Z8, 64(BX)
+	VANDPS        Z2, Z8, Z3
+	VPSHUFB       Z3, Z1, Z3
+	VPDPBUSD.BCST 8(AX), Z3, Z4
+	VPDPBUSD.BCST 8(DX), Z3, Z5
+	VPSRLD        $0x04, Z8, Z3
+	VANDPS        Z2, Z3, Z3
+	VPSHUFB       Z3, Z1, Z3
+	VPDPBUSD.BCST 12(AX), Z3, Z4
+	VPDPBUSD.BCST 12(DX), Z3, Z5
+	VBROADCASTSS  20(AX), Z3
+	VMULPS        (CX), Z3, Z3
+	VPSLLD        $0x08, Z5, Z5
+	VPADDD        Z4, Z5, Z8
+	VBROADCASTSS  40(AX), Z4
+	VBROADCASTSS  40(DX), Z5
+	PREFETCHT1    8192(R8)(R11*1)
+	VMOVUPS       Z12, 128(BX)
+	VANDPS        Z2, Z12, Z10
+	VPSHUFB       Z10, Z1, Z10
+	VPDPBUSD.BCST 24(AX), Z10, Z4
+	VPDPBUSD.BCST 24(DX), Z10, Z5
+	VPSRLD        $0x04, Z12, Z10
+	VANDPS        Z2, Z10, Z10
+	VPSHUFB       Z10, Z1, Z10
+	VPDPBUSD.BCST 28(AX), Z10, Z4
+	VPDPBUSD.BCST 28(DX), Z10, Z5
+	VCVTDQ2PS     Z8, Z8
+	VFMADD231PS   Z8, Z3, Z0
+	PREFETCHT1    12288(R8)(R11*1)
+	VMOVUPS       Z9, 192(BX)
+	VANDPS        Z2, Z9, Z3
+	VPSHUFB       Z3, Z1, Z3
+	VPDPBUSD.BCST 32(AX), Z3, Z4
+	VPDPBUSD.BCST 32(DX), Z3, Z5
+	VPSRLD        $0x04, Z9, Z3
+	VANDPS        Z2, Z3, Z3
+	VPSHUFB       Z3, Z1, Z3
+	VPDPBUSD.BCST 36(AX), Z3, Z4
+	VPDPBUSD.BCST 36(DX), Z3, Z5
+	VBROADCASTSS  44(AX), Z3
+	VMULPS        128(CX), Z3, Z3
+	ADDQ          $0x00000100, BX
+	ADDQ          $0x00000100, CX
+	ADDQ          $0x00000030, AX
+	ADDQ          $0x00000030, DX
+	ADDQ          $0x00000100, SI
+	SUBQ          $0x00000001, DI
+	JGE           loop4
+
+done4:
+	ADDQ        $0x00000001, DI
+	VPSLLD      $0x08, Z5, Z1
+	VPADDD      Z4, Z1, Z1
+	VCVTDQ2PS   Z1, Z1
+	VFMADD231PS Z1, Z3, Z0
+	MOVQ        sums_base+0(FP), AX
+	VMOVUPS     Z0, (AX)
+
+skip1:
+	CMPQ            digits+80(FP), $0x00000003
+	JNE             skip8
+	MOVQ            x_base+48(FP), AX
+	MOVQ            xStride+72(FP), CX
+	LEAQ            (AX), AX
+	LEAQ            (AX), DX
+	ADDQ            CX, DX
+	LEAQ            (DX), BX
+	ADDQ            CX, BX
+	MOVQ            scales_base+88(FP), CX
+	MOVQ            words_base+24(FP), SI
+	MOVQ            sums_base+0(FP), DI
+	VMOVUPS         (DI), Z0
+	VMOVUPS         constant36<>+0(SB), Z1
+	VMOVUPS         constant37<>+0(SB), Z2
+	VMOVUPS         constant12<>+0(SB), Z3
+	VXORPS          Z4, Z4, Z4
+	VXORPS          Z5, Z5, Z5
+	VXORPS          Z6, Z6, Z6
+	MOVQ            ahead+160(FP), DI
+	VMOVUPS         constant38<>+0(SB), Z7
+	VMOVUPS         constant39<>+0(SB), Z8
+	MOVQ            pieces+152(FP), R8
+	LEAQ            10239(SP), R9
+	ANDQ            $-4096, R9
+	MOVQ            codes_base+112(FP), R10
+	LEAQ            (R10), R11
+	CMPQ            pieceStride+144(FP), $0x00000100
+	JE              skip9
+	TESTQ           R8, R8
+	JE              skip10
+	MOVQ            R9, R11
+	MOVQ            rowStride+136(FP), R9
+	VBROADCASTI64X4 (R10), Z9
+	VINSERTI64X4    $0x01, (R10)(R9*1), Z9, Z9
+	VBROADCASTI64X4 32(R10), Z10
+	VINSERTI64X4    $0x01, 32(R10)(R9*1), Z10, Z10
+	LEAQ            (R10)(R9*2), R10
+	VBROADCASTI64X4 (R10), Z11
+	VINSERTI64X4    $0x01, (R10)(R9*1), Z11, Z11
+	VBROADCASTI64X4 32(R10), Z12
+	VINSERTI64X4    $0x01, 32(R10)(R9*1), Z12, Z12
+	LEAQ            (R10)(R9*2), R10
+	VSHUFI64X2      $0x88, Z11, Z9, Z13
+	VMOVUPS         Z13, (R11)
+	VSHUFI64X2      $0xdd, Z11, Z9, Z9
+	VMOVUPS         Z9, 256(R11)
+	VSHUFI64X2      $0x88, Z12, Z10, Z9
+	VMOVUPS         Z9, 512(R11)
+	VSHUFI64X2      $0xdd, Z12, Z10, Z9
+	VMOVUPS         Z9, 768(R11)
+	MOVQ            rowStride+136(FP), R9
+	VBROADCASTI64X4 (R10), Z9
+	VINSERTI64X4    $0x01, (R10)(R9*1), Z9, Z9
+	VBROADCASTI64X4 32(R10), Z10
+	VINSERTI64X4    $0x01, 32(R10)(R9*1), Z10, Z10
+	LEAQ            (R10)(R9*2), R10
+	VBROADCASTI64X4 (R10), Z11
+	VINSERTI64X4    $0x01, (R10)(R9*1), Z11, Z11
+	VBROADCASTI64X4 32(R10), Z12
+	VINSERTI64X4    $0x01, 32(R10)(R9*1), Z12, Z12
+	LEAQ            (R10)(R9*2), R10
+	VSHUFI64X2      $0x88, Z11, Z9, Z13
+	VMOVUPS         Z13, 64(R11)
+	VSHUFI64X2      $0xdd, Z11, Z9, Z9
+	VMOVUPS         Z9, 320(R11)
+	VSHUFI64X2      $0x88, Z12, Z10, Z9
+	VMOVUPS         Z9, 576(R11)
+	VSHUFI64X2      $0xdd, Z12, Z10, Z9
+	VMOVUPS         Z9, 832(R11)
+	MOVQ            rowStride+136(FP), R9
+	VBROADCASTI64X4 (R10), Z9
+	VINSERTI64X4    $0x01, (R10)(R9*1), Z9, Z9
+	VBROADCASTI64X4 32(R10), Z10
+	VINSERTI64X4    $0x01, 32(R10)(R9*1), Z10, Z10
+	LEAQ            (R10)(R9*2), R10
+	VBROADCASTI64X4 (R10), Z11
+	VINSERTI64X4    $0x01, (R10)(R9*1), Z11, Z11
+	VBROADCASTI64X4 32(R10), Z12
+	VINSERTI64X4    $0x01, 32(R10)(R9*1), Z12, Z12
+	LEAQ            (R10)(R9*2), R10
+	VSHUFI64X2      $0x88, Z11, Z9, Z13
+	VMOVUPS         Z13, 128(R11)
+	VSHUFI64X2      $0xdd, Z11, Z9, Z9
+	VMOVUPS         Z9, 384(R11)
+	VSHUFI64X2      $0x88, Z12, Z10, Z9
+	VMOVUPS         Z9, 640(R11)
+	VSHUFI64X2      $0xdd, Z12, Z10, Z9
+	VMOVUPS         Z9, 896(R11)
+	MOVQ            rowStride+136(FP), R9
+	VBROADCASTI64X4 (R10), Z9
+	VINSERTI64X4    $0x01, (R10)(R9*1), Z9, Z9
+	VBROADCASTI64X4 32(R10), Z10
+	VINSERTI64X4    $0x01, 32(R10)(R9*1), Z10, Z10
+	LEAQ            (R10)(R9*2), R10
+	VBROADCASTI64X4 (R10), Z11
+	VINSERTI64X4    $0x01, (R10)(R9*1), Z11, Z11
+	VBROADCASTI64X4 32(R10), Z12
+	VINSERTI64X4    $0x01, 32(R10)(R9*1), Z12, Z12
+	LEAQ            (R10)(R9*2), R10
+	VSHUFI64X2      $0x88, Z11, Z9, Z13
+	VMOVUPS         Z13, 192(R11)
+	VSHUFI64X2      $0xdd, Z11, Z9, Z9
+	VMOVUPS         Z9, 448(R11)
+	VSHUFI64X2      $0x88, Z12, Z10, Z9
+	VMOVUPS         Z9, 704(R11)
+	VSHUFI64X2      $0xdd, Z12, Z10, Z9
+	VMOVUPS         Z9, 960(R11)
+
+skip10:
+skip9:
+	SUBQ $0x00000001, R8
+	JL   done11
+
+loop11:
+	CMPQ pieceStride+144(FP), $0x00000100
+	JE   skip12
+	ANDQ $-2049, R11
+	LEAQ (R11), R9
+	LEAQ (R11), R12
+	SHRQ $0x08, R9
+	ANDQ $0x03, R9
+	JNE  skip13
+	MOVQ rowStride+136(FP), R13
+	SHLQ $0x04, R13
+	SUBQ R13, R10
+	ADDQ $0x00000040, R10
+
 skip13:
+	LEAQ            (R8)(R9*1), R13
+	CMPQ            R13, $0x04
+	JL              skip14
+	ANDQ            $-1024, R12
+	XORQ            $0x00000400, R12
+	SHLQ            $0x06, R9
+	ADDQ            R9, R12
+	MOVQ            rowStride+136(FP), R9
+	VBROADCASTI64X4 (R10), Z9
+	VINSERTI64X4    $0x01, (R10)(R9*1), Z9, Z9
+	VBROADCASTI64X4 32(R10), Z10
+	VINSERTI64X4    $0x01, 32(R10)(R9*1), Z10, Z10
+	LEAQ            (R10)(R9*2), R10
+	VBROADCASTI64X4 (R10), Z11
+	VINSERTI64X4    $0x01, (R10)(R9*1), Z11, Z11
+	VBROADCASTI64X4 32(R10), Z12
+	VINSERTI64X4    $0x01, 32(R10)(R9*1), Z12, Z12
+	LEAQ            (R10)(R9*2), R10
+	VSHUFI64X2      $0x88, Z11, Z9, Z13
+	VMOVUPS         Z13, (R12)
+	VSHUFI64X2      $0xdd, Z11, Z9, Z9
+	VMOVUPS         Z9, 256(R12)
+	VSHUFI64X2      $0x88, Z12, Z10, Z9
+	VMOVUPS         Z9, 512(R12)
+	VSHUFI64X2      $0xdd, Z12, Z10, Z9
+	VMOVUPS         Z9, 768(R12)
+
+skip14:
+skip12:
+	VMOVUPS       (R11), Z9
+	VPERMT2D      64(R11), Z7, Z9
+	VMOVUPS       128(R11), Z10
+	VPERMT2D      192(R11), Z7, Z10
+	VSHUFI64X2    $0x44, Z10, Z9, Z11
+	VSHUFI64X2    $0xee, Z10, Z9, Z9
+	VMOVUPS       (R11), Z10
+	VPERMT2D      64(R11), Z8, Z10
+	VMOVUPS       128(R11), Z12
+	VPERMT2D      192(R11), Z8, Z12
+	VSHUFI64X2    $0x44, Z12, Z10, Z13
+	VSHUFI64X2    $0xee, Z12, Z10, Z10
+	ADDQ          $0x00000100, R11
+	LEAQ          (DI), R9
+	LEAQ          (DI), R12
+	ANDQ          $-16384, R9
+	SHRQ          $0x02, R12
+	ANDQ          $0x00000fc0, R12
+	VPSLLD        $0x08, Z5, Z5
+	VPADDD        Z4, Z5, Z4
+	VCVTDQ2PS     Z4, Z12
+	VCVTDQ2PS     Z6, Z4
+	VFMADD231PS   constant2<>+0(SB), Z4, Z12
+	VBROADCASTSS  16(AX), Z4
+	VBROADCASTSS  16(DX), Z5
+	VBROADCASTSS  16(BX), Z6
+	PREFETCHT1    (R9)(R12*1)
+	VMOVUPS       Z11, (SI)
+	VANDPS        Z2, Z11, Z14
+	VPSHUFB       Z14, Z1, Z14
+	VPDPBUSD.BCST (AX), Z14, Z4
+	VPDPBUSD.BCST (DX), Z14, Z5
+	VPDPBUSD.BCST (BX), Z14, Z6
+	VPSRLD        $0x04, Z11, Z11
+	VANDPS        Z2, Z11, Z11
+	VPSHUFB       Z11, Z1, Z11
+	VPDPBUSD.BCST 4(AX), Z11, Z4
+	VPDPBUSD.BCST 4(DX), Z11, Z5
+	VPDPBUSD.BCST 4(BX), Z11, Z6
+	VFMADD231PS   Z12, Z3, Z0
+	PREFETCHT1    4096(R9)(R12*1)
+	VMOVUPS       Z9, 64(SI)
+	VANDPS        Z2, Z9, Z3
+	VPSHUFB       Z3, Z1, Z3
+	VPDPBUSD.BCST 8(AX), Z3, Z4
+	VPDPBUSD.BCST 8(DX), Z3, Z5
+	VPDPBUSD.BCST 8(BX), Z3, Z6
+	VPSRLD        $0x04, Z9, Z3
+	VANDPS        Z2, Z3, Z3
+	VPSHUFB       Z3, Z1, Z3
+	VPDPBUSD.BCST 12(AX), Z3, Z4
+	VPDPBUSD.BCST 12(DX), Z3, Z5
+	VPDPBUSD.BCST 12(BX), Z3, Z6
+	VBROADCASTSS  20(AX), Z3
+	VMULPS        (CX), Z3, Z3
+	VPSLLD        $0x08, Z5, Z5
+	VPADDD        Z4, Z5, Z4
+	VCVTDQ2PS     Z4, Z9
+	VCVTDQ2PS     Z6, Z4
+	VFMADD231PS   constant2<>+0(SB), Z4, Z9
+	VBROADCASTSS  40(AX), Z4
+	VBROADCASTSS  40(DX), Z5
+	VBROADCASTSS  40(BX), Z6
+	PREFETCHT1    8192(R9)(R12*1)
+	VMOVUPS       Z13, 128(SI)
+	VANDPS        Z2, Z13, Z11
+	VPSHUFB       Z11, Z1, Z11
+	VPDPBUSD.BCST 24(AX), Z11, Z4
+	VPDPBUSD.BCST 24(DX), Z11, Z5
+	VPDPBUSD.BCST 24(BX), Z11, Z6
+	VPSRLD        $0x04, Z13, Z11
+	VANDPS        Z2, Z11, Z11
+	VPSHUFB       Z11, Z1, Z11
+	VPDPBUSD.BCST 28(AX), Z11, Z4
+	VPDPBUSD.BCST 28(DX), Z11, Z5
+	VPDPBUSD.BCST 28(BX), Z11, Z6
+	VFMADD231PS   Z9, Z3, Z0
+	PREFETCHT1    12288(R9)(R12*1)
+	VMOVUPS       Z10, 192(SI)
+	VANDPS        Z2, Z10, Z3
+	VPSHUFB       Z3, Z1, Z3
+	VPDPBUSD.BCST 32(AX), Z3, Z4
+	VPDPBUSD.BCST 32(DX), Z3, Z5
+	VPDPBUSD.BCST 32(BX), Z3, Z6
+	VPSRLD        $0x04, Z10, Z3
+	VANDPS        Z2, Z3, Z3
+	VPSHUFB       Z3, Z1, Z3
+	VPDPBUSD.BCST 36(AX), Z3, Z4
+	VPDPBUSD.BCST 36(DX), Z3, Z5
+	VPDPBUSD.BCST 36(BX), Z3, Z6
+	VBROADCASTSS  44(AX), Z3
+	VMULPS        128(CX), Z3, Z3
+	ADDQ          $0x00000100, SI
+	ADDQ          $0x00000100, CX
+	ADDQ          $0x00000030, AX
+	ADDQ          $0x00000030, DX
+	ADDQ          $0x00000030, BX
+	ADDQ          $0x00000100, DI
+	SUBQ          $0x00000001, R8
+	JGE           loop11
+
+done11:
+	ADDQ        $0x00000001, R8
+	VPSLLD      $0x08, Z5, Z1
+	VPADDD      Z4, Z1, Z1
+	VCVTDQ2PS   Z1, Z1
+	VCVTDQ2PS   Z6, Z2
+	VFMADD231PS constant2<>+0(SB), Z2, Z1
+	VFMADD231PS Z1, Z3, Z0
+	MOVQ        sums_base+0(FP), AX
+	VMOVUPS     Z0, (AX)
+
+skip8:
 	VZEROUPPER
 	RET
 
@@ -13898,6 +18570,1403 @@ loop12:
 	MOVQ         scaleStride+120(FP), R11
 	LEAQ         (R8)(R11*4), R8
 	ADDQ         $0x00000018, SI
+	SUBQ         $0x00000001, R10
+	JGE          loop12
+
+done12:
+	ADDQ   $0x00000001, R10
+	IMUL3Q $0x01, DX, SI
+	ADDQ   SI, CX
+	MOVQ   sumStride+24(FP), SI
+	IMUL3Q $0x04, SI, SI
+	ADDQ   SI, AX
+	SUBQ   $0x00000001, BX
+	JGE    loop11
+
+done11:
+	ADDQ $0x00000001, BX
+	VZEROUPPER
+	RET
+
+// func int16TiledNVAVX512(sums []float32, sumStride int, x []byte, xStride int, rows int, tile []byte, scales []float32, scaleStride int, blocks int, ahead uintptr)
+// Requires: AVX, AVX512BW, AVX512F, AVX512VNNI, MMX+
+TEXT ·int16TiledNVAVX512(SB), NOSPLIT, $0-144
+	MOVQ sums_base+0(FP), AX
+	MOVQ x_base+32(FP), CX
+	MOVQ xStride+56(FP), DX
+	MOVQ rows+64(FP), BX
+	SUBQ $0x0000000c, BX
+	JL   done1
+
+loop1:
+	LEAQ (CX), SI
+	LEAQ (SI)(DX*2), DI
+	ADDQ DX, DI
+	LEAQ (DI)(DX*2), R8
+	ADDQ DX, R8
+	LEAQ (R8)(DX*2), R9
+	ADDQ DX, R9
+	MOVQ tile_base+72(FP), R10
+	MOVQ scales_base+96(FP), R11
+	MOVQ ahead+136(FP), R12
+	MOVQ blocks+128(FP), R13
+	SUBQ $0x00000001, R13
+	JL   done2
+
+loop2:
+	VMOVUPS      (R10), Z0
+	VMOVUPS      64(R10), Z1
+	PREFETCHT1   (R12)
+	VBROADCASTSS (SI), Z2
+	VPMADDWD     Z2, Z0, Z3
+	VPMADDWD     Z2, Z1, Z2
+	VBROADCASTSS (SI)(DX*1), Z4
+	VPMADDWD     Z4, Z0, Z5
+	VPMADDWD     Z4, Z1, Z4
+	VBROADCASTSS (SI)(DX*2), Z6
+	VPMADDWD     Z6, Z0, Z7
+	VPMADDWD     Z6, Z1, Z6
+	VBROADCASTSS (DI), Z8
+	VPMADDWD     Z8, Z0, Z9
+	VPMADDWD     Z8, Z1, Z8
+	VBROADCASTSS (DI)(DX*1), Z10
+	VPMADDWD     Z10, Z0, Z11
+	VPMADDWD     Z10, Z1, Z10
+	VBROADCASTSS (DI)(DX*2), Z12
+	VPMADDWD     Z12, Z0, Z13
+	VPMADDWD     Z12, Z1, Z12
+	VBROADCASTSS (R8), Z14
+	VPMADDWD     Z14, Z0, Z15
+	VPMADDWD     Z14, Z1, Z14
+	VBROADCASTSS (R8)(DX*1), Z16
+	VPMADDWD     Z16, Z0, Z17
+	VPMADDWD     Z16, Z1, Z16
+	VBROADCASTSS (R8)(DX*2), Z18
+	VPMADDWD     Z18, Z0, Z19
+	VPMADDWD     Z18, Z1, Z18
+	VBROADCASTSS (R9), Z20
+	VPMADDWD     Z20, Z0, Z21
+	VPMADDWD     Z20, Z1, Z20
+	VBROADCASTSS (R9)(DX*1), Z22
+	VPMADDWD     Z22, Z0, Z23
+	VPMADDWD     Z22, Z1, Z22
+	VBROADCASTSS (R9)(DX*2), Z24
+	VPMADDWD     Z24, Z0, Z0
+	VPMADDWD     Z24, Z1, Z1
+	VMOVUPS      128(R10), Z24
+	VMOVUPS      192(R10), Z25
+	VBROADCASTSS 4(SI), Z26
+	VPDPWSSD     Z26, Z24, Z3
+	VPDPWSSD     Z26, Z25, Z2
+	VBROADCASTSS 4(SI)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z5
+	VPDPWSSD     Z26, Z25, Z4
+	VBROADCASTSS 4(SI)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z7
+	VPDPWSSD     Z26, Z25, Z6
+	VBROADCASTSS 4(DI), Z26
+	VPDPWSSD     Z26, Z24, Z9
+	VPDPWSSD     Z26, Z25, Z8
+	VBROADCASTSS 4(DI)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z11
+	VPDPWSSD     Z26, Z25, Z10
+	VBROADCASTSS 4(DI)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z13
+	VPDPWSSD     Z26, Z25, Z12
+	VBROADCASTSS 4(R8), Z26
+	VPDPWSSD     Z26, Z24, Z15
+	VPDPWSSD     Z26, Z25, Z14
+	VBROADCASTSS 4(R8)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z17
+	VPDPWSSD     Z26, Z25, Z16
+	VBROADCASTSS 4(R8)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z19
+	VPDPWSSD     Z26, Z25, Z18
+	VBROADCASTSS 4(R9), Z26
+	VPDPWSSD     Z26, Z24, Z21
+	VPDPWSSD     Z26, Z25, Z20
+	VBROADCASTSS 4(R9)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z23
+	VPDPWSSD     Z26, Z25, Z22
+	VBROADCASTSS 4(R9)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z0
+	VPDPWSSD     Z26, Z25, Z1
+	VMOVUPS      256(R10), Z24
+	VMOVUPS      320(R10), Z25
+	PREFETCHT1   64(R12)
+	VBROADCASTSS 8(SI), Z26
+	VPDPWSSD     Z26, Z24, Z3
+	VPDPWSSD     Z26, Z25, Z2
+	VBROADCASTSS 8(SI)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z5
+	VPDPWSSD     Z26, Z25, Z4
+	VBROADCASTSS 8(SI)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z7
+	VPDPWSSD     Z26, Z25, Z6
+	VBROADCASTSS 8(DI), Z26
+	VPDPWSSD     Z26, Z24, Z9
+	VPDPWSSD     Z26, Z25, Z8
+	VBROADCASTSS 8(DI)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z11
+	VPDPWSSD     Z26, Z25, Z10
+	VBROADCASTSS 8(DI)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z13
+	VPDPWSSD     Z26, Z25, Z12
+	VBROADCASTSS 8(R8), Z26
+	VPDPWSSD     Z26, Z24, Z15
+	VPDPWSSD     Z26, Z25, Z14
+	VBROADCASTSS 8(R8)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z17
+	VPDPWSSD     Z26, Z25, Z16
+	VBROADCASTSS 8(R8)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z19
+	VPDPWSSD     Z26, Z25, Z18
+	VBROADCASTSS 8(R9), Z26
+	VPDPWSSD     Z26, Z24, Z21
+	VPDPWSSD     Z26, Z25, Z20
+	VBROADCASTSS 8(R9)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z23
+	VPDPWSSD     Z26, Z25, Z22
+	VBROADCASTSS 8(R9)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z0
+	VPDPWSSD     Z26, Z25, Z1
+	VMOVUPS      384(R10), Z24
+	VMOVUPS      448(R10), Z25
+	VBROADCASTSS 12(SI), Z26
+	VPDPWSSD     Z26, Z24, Z3
+	VPDPWSSD     Z26, Z25, Z2
+	VBROADCASTSS 12(SI)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z5
+	VPDPWSSD     Z26, Z25, Z4
+	VBROADCASTSS 12(SI)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z7
+	VPDPWSSD     Z26, Z25, Z6
+	VBROADCASTSS 12(DI), Z26
+	VPDPWSSD     Z26, Z24, Z9
+	VPDPWSSD     Z26, Z25, Z8
+	VBROADCASTSS 12(DI)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z11
+	VPDPWSSD     Z26, Z25, Z10
+	VBROADCASTSS 12(DI)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z13
+	VPDPWSSD     Z26, Z25, Z12
+	VBROADCASTSS 12(R8), Z26
+	VPDPWSSD     Z26, Z24, Z15
+	VPDPWSSD     Z26, Z25, Z14
+	VBROADCASTSS 12(R8)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z17
+	VPDPWSSD     Z26, Z25, Z16
+	VBROADCASTSS 12(R8)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z19
+	VPDPWSSD     Z26, Z25, Z18
+	VBROADCASTSS 12(R9), Z26
+	VPDPWSSD     Z26, Z24, Z21
+	VPDPWSSD     Z26, Z25, Z20
+	VBROADCASTSS 12(R9)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z23
+	VPDPWSSD     Z26, Z25, Z22
+	VBROADCASTSS 12(R9)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z0
+	VPDPWSSD     Z26, Z25, Z1
+	VMOVUPS      512(R10), Z24
+	VMOVUPS      576(R10), Z25
+	PREFETCHT1   128(R12)
+	VBROADCASTSS 16(SI), Z26
+	VPDPWSSD     Z26, Z24, Z3
+	VPDPWSSD     Z26, Z25, Z2
+	VBROADCASTSS 16(SI)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z5
+	VPDPWSSD     Z26, Z25, Z4
+	VBROADCASTSS 16(SI)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z7
+	VPDPWSSD     Z26, Z25, Z6
+	VBROADCASTSS 16(DI), Z26
+	VPDPWSSD     Z26, Z24, Z9
+	VPDPWSSD     Z26, Z25, Z8
+	VBROADCASTSS 16(DI)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z11
+	VPDPWSSD     Z26, Z25, Z10
+	VBROADCASTSS 16(DI)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z13
+	VPDPWSSD     Z26, Z25, Z12
+	VBROADCASTSS 16(R8), Z26
+	VPDPWSSD     Z26, Z24, Z15
+	VPDPWSSD     Z26, Z25, Z14
+	VBROADCASTSS 16(R8)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z17
+	VPDPWSSD     Z26, Z25, Z16
+	VBROADCASTSS 16(R8)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z19
+	VPDPWSSD     Z26, Z25, Z18
+	VBROADCASTSS 16(R9), Z26
+	VPDPWSSD     Z26, Z24, Z21
+	VPDPWSSD     Z26, Z25, Z20
+	VBROADCASTSS 16(R9)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z23
+	VPDPWSSD     Z26, Z25, Z22
+	VBROADCASTSS 16(R9)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z0
+	VPDPWSSD     Z26, Z25, Z1
+	VMOVUPS      640(R10), Z24
+	VMOVUPS      704(R10), Z25
+	VBROADCASTSS 20(SI), Z26
+	VPDPWSSD     Z26, Z24, Z3
+	VPDPWSSD     Z26, Z25, Z2
+	VBROADCASTSS 20(SI)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z5
+	VPDPWSSD     Z26, Z25, Z4
+	VBROADCASTSS 20(SI)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z7
+	VPDPWSSD     Z26, Z25, Z6
+	VBROADCASTSS 20(DI), Z26
+	VPDPWSSD     Z26, Z24, Z9
+	VPDPWSSD     Z26, Z25, Z8
+	VBROADCASTSS 20(DI)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z11
+	VPDPWSSD     Z26, Z25, Z10
+	VBROADCASTSS 20(DI)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z13
+	VPDPWSSD     Z26, Z25, Z12
+	VBROADCASTSS 20(R8), Z26
+	VPDPWSSD     Z26, Z24, Z15
+	VPDPWSSD     Z26, Z25, Z14
+	VBROADCASTSS 20(R8)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z17
+	VPDPWSSD     Z26, Z25, Z16
+	VBROADCASTSS 20(R8)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z19
+	VPDPWSSD     Z26, Z25, Z18
+	VBROADCASTSS 20(R9), Z26
+	VPDPWSSD     Z26, Z24, Z21
+	VPDPWSSD     Z26, Z25, Z20
+	VBROADCASTSS 20(R9)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z23
+	VPDPWSSD     Z26, Z25, Z22
+	VBROADCASTSS 20(R9)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z0
+	VPDPWSSD     Z26, Z25, Z1
+	VMOVUPS      768(R10), Z24
+	VMOVUPS      832(R10), Z25
+	PREFETCHT1   192(R12)
+	VBROADCASTSS 24(SI), Z26
+	VPDPWSSD     Z26, Z24, Z3
+	VPDPWSSD     Z26, Z25, Z2
+	VBROADCASTSS 24(SI)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z5
+	VPDPWSSD     Z26, Z25, Z4
+	VBROADCASTSS 24(SI)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z7
+	VPDPWSSD     Z26, Z25, Z6
+	VBROADCASTSS 24(DI), Z26
+	VPDPWSSD     Z26, Z24, Z9
+	VPDPWSSD     Z26, Z25, Z8
+	VBROADCASTSS 24(DI)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z11
+	VPDPWSSD     Z26, Z25, Z10
+	VBROADCASTSS 24(DI)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z13
+	VPDPWSSD     Z26, Z25, Z12
+	VBROADCASTSS 24(R8), Z26
+	VPDPWSSD     Z26, Z24, Z15
+	VPDPWSSD     Z26, Z25, Z14
+	VBROADCASTSS 24(R8)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z17
+	VPDPWSSD     Z26, Z25, Z16
+	VBROADCASTSS 24(R8)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z19
+	VPDPWSSD     Z26, Z25, Z18
+	VBROADCASTSS 24(R9), Z26
+	VPDPWSSD     Z26, Z24, Z21
+	VPDPWSSD     Z26, Z25, Z20
+	VBROADCASTSS 24(R9)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z23
+	VPDPWSSD     Z26, Z25, Z22
+	VBROADCASTSS 24(R9)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z0
+	VPDPWSSD     Z26, Z25, Z1
+	VMOVUPS      896(R10), Z24
+	VMOVUPS      960(R10), Z25
+	VBROADCASTSS 28(SI), Z26
+	VPDPWSSD     Z26, Z24, Z3
+	VPDPWSSD     Z26, Z25, Z2
+	VBROADCASTSS 28(SI)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z5
+	VPDPWSSD     Z26, Z25, Z4
+	VBROADCASTSS 28(SI)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z7
+	VPDPWSSD     Z26, Z25, Z6
+	VBROADCASTSS 28(DI), Z26
+	VPDPWSSD     Z26, Z24, Z9
+	VPDPWSSD     Z26, Z25, Z8
+	VBROADCASTSS 28(DI)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z11
+	VPDPWSSD     Z26, Z25, Z10
+	VBROADCASTSS 28(DI)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z13
+	VPDPWSSD     Z26, Z25, Z12
+	VBROADCASTSS 28(R8), Z26
+	VPDPWSSD     Z26, Z24, Z15
+	VPDPWSSD     Z26, Z25, Z14
+	VBROADCASTSS 28(R8)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z17
+	VPDPWSSD     Z26, Z25, Z16
+	VBROADCASTSS 28(R8)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z19
+	VPDPWSSD     Z26, Z25, Z18
+	VBROADCASTSS 28(R9), Z26
+	VPDPWSSD     Z26, Z24, Z21
+	VPDPWSSD     Z26, Z25, Z20
+	VBROADCASTSS 28(R9)(DX*1), Z26
+	VPDPWSSD     Z26, Z24, Z23
+	VPDPWSSD     Z26, Z25, Z22
+	VBROADCASTSS 28(R9)(DX*2), Z26
+	VPDPWSSD     Z26, Z24, Z0
+	VPDPWSSD     Z26, Z25, Z1
+	VMOVUPS      (R11), Z24
+	VMOVUPS      64(R11), Z25
+	VBROADCASTSS 32(SI), Z26
+	VCVTDQ2PS    Z3, Z3
+	VMULPS       Z26, Z3, Z3
+	VFMADD213PS  (AX), Z24, Z3
+	VMOVUPS      Z3, (AX)
+	VCVTDQ2PS    Z2, Z2
+	VMULPS       Z26, Z2, Z2
+	VFMADD213PS  64(AX), Z25, Z2
+	VMOVUPS      Z2, 64(AX)
+	LEAQ         (AX), R14
+	MOVQ         sumStride+24(FP), R15
+	LEAQ         (R14)(R15*4), R14
+	VBROADCASTSS 32(SI)(DX*1), Z2
+	VCVTDQ2PS    Z5, Z3
+	VMULPS       Z2, Z3, Z3
+	VFMADD213PS  (R14), Z24, Z3
+	VMOVUPS      Z3, (R14)
+	VCVTDQ2PS    Z4, Z3
+	VMULPS       Z2, Z3, Z2
+	VFMADD213PS  64(R14), Z25, Z2
+	VMOVUPS      Z2, 64(R14)
+	LEAQ         (R14)(R15*4), R14
+	VBROADCASTSS 32(SI)(DX*2), Z2
+	VCVTDQ2PS    Z7, Z3
+	VMULPS       Z2, Z3, Z3
+	VFMADD213PS  (R14), Z24, Z3
+	VMOVUPS      Z3, (R14)
+	VCVTDQ2PS    Z6, Z3
+	VMULPS       Z2, Z3, Z2
+	VFMADD213PS  64(R14), Z25, Z2
+	VMOVUPS      Z2, 64(R14)
+	LEAQ         (R14)(R15*4), R14
+	VBROADCASTSS 32(DI), Z2
+	VCVTDQ2PS    Z9, Z3
+	VMULPS       Z2, Z3, Z3
+	VFMADD213PS  (R14), Z24, Z3
+	VMOVUPS      Z3, (R14)
+	VCVTDQ2PS    Z8, Z3
+	VMULPS       Z2, Z3, Z2
+	VFMADD213PS  64(R14), Z25, Z2
+	VMOVUPS      Z2, 64(R14)
+	LEAQ         (R14)(R15*4), R14
+	VBROADCASTSS 32(DI)(DX*1), Z2
+	VCVTDQ2PS    Z11, Z3
+	VMULPS       Z2, Z3, Z3
+	VFMADD213PS  (R14), Z24, Z3
+	VMOVUPS      Z3, (R14)
+	VCVTDQ2PS    Z10, Z3
+	VMULPS       Z2, Z3, Z2
+	VFMADD213PS  64(R14), Z25, Z2
+	VMOVUPS      Z2, 64(R14)
+	LEAQ         (R14)(R15*4), R14
+	VBROADCASTSS 32(DI)(DX*2), Z2
+	VCVTDQ2PS    Z13, Z3
+	VMULPS       Z2, Z3, Z3
+	VFMADD213PS  (R14), Z24, Z3
+	VMOVUPS      Z3, (R14)
+	VCVTDQ2PS    Z12, Z3
+	VMULPS       Z2, Z3, Z2
+	VFMADD213PS  64(R14), Z25, Z2
+	VMOVUPS      Z2, 64(R14)
+	LEAQ         (R14)(R15*4), R14
+	VBROADCASTSS 32(R8), Z2
+	VCVTDQ2PS    Z15, Z3
+	VMULPS       Z2, Z3, Z3
+	VFMADD213PS  (R14), Z24, Z3
+	VMOVUPS      Z3, (R14)
+	VCVTDQ2PS    Z14, Z3
+	VMULPS       Z2, Z3, Z2
+	VFMADD213PS  64(R14), Z25, Z2
+	VMOVUPS      Z2, 64(R14)
+	LEAQ         (R14)(R15*4), R14
+	VBROADCASTSS 32(R8)(DX*1), Z2
+	VCVTDQ2PS    Z17, Z3
+	VMULPS       Z2, Z3, Z3
+	VFMADD213PS  (R14), Z24, Z3
+	VMOVUPS      Z3, (R14)
+	VCVTDQ2PS    Z16, Z3
+	VMULPS       Z2, Z3, Z2
+	VFMADD213PS  64(R14), Z25, Z2
+	VMOVUPS      Z2, 64(R14)
+	LEAQ         (R14)(R15*4), R14
+	VBROADCASTSS 32(R8)(DX*2), Z2
+	VCVTDQ2PS    Z19, Z3
+	VMULPS       Z2, Z3, Z3
+	VFMADD213PS  (R14), Z24, Z3
+	VMOVUPS      Z3, (R14)
+	VCVTDQ2PS    Z18, Z3
+	VMULPS       Z2, Z3, Z2
+	VFMADD213PS  64(R14), Z25, Z2
+	VMOVUPS      Z2, 64(R14)
+	LEAQ         (R14)(R15*4), R14
+	VBROADCASTSS 32(R9), Z2
+	VCVTDQ2PS    Z21, Z3
+	VMULPS       Z2, Z3, Z3
+	VFMADD213PS  (R14), Z24, Z3
+	VMOVUPS      Z3, (R14)
+	VCVTDQ2PS    Z20, Z3
+	VMULPS       Z2, Z3, Z2
+	VFMADD213PS  64(R14), Z25, Z2
+	VMOVUPS      Z2, 64(R14)
+	LEAQ         (R14)(R15*4), R14
+	VBROADCASTSS 32(R9)(DX*1), Z2
+	VCVTDQ2PS    Z23, Z3
+	VMULPS       Z2, Z3, Z3
+	VFMADD213PS  (R14), Z24, Z3
+	VMOVUPS      Z3, (R14)
+	VCVTDQ2PS    Z22, Z3
+	VMULPS       Z2, Z3, Z2
+	VFMADD213PS  64(R14), Z25, Z2
+	VMOVUPS      Z2, 64(R14)
+	LEAQ         (R14)(R15*4), R14
+	VBROADCASTSS 32(R9)(DX*2), Z2
+	VCVTDQ2PS    Z0, Z0
+	VMULPS       Z2, Z0, Z0
+	VFMADD213PS  (R14), Z24, Z0
+	VMOVUPS      Z0, (R14)
+	VCVTDQ2PS    Z1, Z0
+	VMULPS       Z2, Z0, Z0
+	VFMADD213PS  64(R14), Z25, Z0
+	VMOVUPS      Z0, 64(R14)
+	ADDQ         $0x00000100, R12
+	ADDQ         $0x00000400, R10
+	MOVQ         scaleStride+120(FP), R14
+	LEAQ         (R11)(R14*4), R11
+	ADDQ         $0x00000024, SI
+	ADDQ         $0x00000024, DI
+	ADDQ         $0x00000024, R8
+	ADDQ         $0x00000024, R9
+	SUBQ         $0x00000001, R13
+	JGE          loop2
+
+done2:
+	ADDQ   $0x00000001, R13
+	IMUL3Q $0x0c, DX, SI
+	ADDQ   SI, CX
+	MOVQ   sumStride+24(FP), SI
+	IMUL3Q $0x30, SI, SI
+	ADDQ   SI, AX
+	SUBQ   $0x0000000c, BX
+	JGE    loop1
+
+done1:
+	ADDQ $0x0000000c, BX
+	SUBQ $0x00000008, BX
+	JL   done3
+
+loop3:
+	LEAQ (CX), SI
+	LEAQ (SI)(DX*2), DI
+	ADDQ DX, DI
+	LEAQ (DI)(DX*2), R8
+	ADDQ DX, R8
+	MOVQ tile_base+72(FP), R9
+	MOVQ scales_base+96(FP), R10
+	MOVQ ahead+136(FP), R11
+	MOVQ blocks+128(FP), R12
+	SUBQ $0x00000001, R12
+	JL   done4
+
+loop4:
+	VMOVUPS      (R9), Z0
+	VMOVUPS      64(R9), Z1
+	PREFETCHT1   (R11)
+	VBROADCASTSS (SI), Z2
+	VPMADDWD     Z2, Z0, Z3
+	VPMADDWD     Z2, Z1, Z2
+	VBROADCASTSS (SI)(DX*1), Z4
+	VPMADDWD     Z4, Z0, Z5
+	VPMADDWD     Z4, Z1, Z4
+	VBROADCASTSS (SI)(DX*2), Z6
+	VPMADDWD     Z6, Z0, Z7
+	VPMADDWD     Z6, Z1, Z6
+	VBROADCASTSS (DI), Z8
+	VPMADDWD     Z8, Z0, Z9
+	VPMADDWD     Z8, Z1, Z8
+	VBROADCASTSS (DI)(DX*1), Z10
+	VPMADDWD     Z10, Z0, Z11
+	VPMADDWD     Z10, Z1, Z10
+	VBROADCASTSS (DI)(DX*2), Z12
+	VPMADDWD     Z12, Z0, Z13
+	VPMADDWD     Z12, Z1, Z12
+	VBROADCASTSS (R8), Z14
+	VPMADDWD     Z14, Z0, Z15
+	VPMADDWD     Z14, Z1, Z14
+	VBROADCASTSS (R8)(DX*1), Z16
+	VPMADDWD     Z16, Z0, Z0
+	VPMADDWD     Z16, Z1, Z1
+	VMOVUPS      128(R9), Z16
+	VMOVUPS      192(R9), Z17
+	VBROADCASTSS 4(SI), Z18
+	VPDPWSSD     Z18, Z16, Z3
+	VPDPWSSD     Z18, Z17, Z2
+	VBROADCASTSS 4(SI)(DX*1), Z18
+	VPDPWSSD     Z18, Z16, Z5
+	VPDPWSSD     Z18, Z17, Z4
+	VBROADCASTSS 4(SI)(DX*2), Z18
+	VPDPWSSD     Z18, Z16, Z7
+	VPDPWSSD     Z18, Z17, Z6
+	VBROADCASTSS 4(DI), Z18
+	VPDPWSSD     Z18, Z16, Z9
+	VPDPWSSD     Z18, Z17, Z8
+	VBROADCASTSS 4(DI)(DX*1), Z18
+	VPDPWSSD     Z18, Z16, Z11
+	VPDPWSSD     Z18, Z17, Z10
+	VBROADCASTSS 4(DI)(DX*2), Z18
+	VPDPWSSD     Z18, Z16, Z13
+	VPDPWSSD     Z18, Z17, Z12
+	VBROADCASTSS 4(R8), Z18
+	VPDPWSSD     Z18, Z16, Z15
+	VPDPWSSD     Z18, Z17, Z14
+	VBROADCASTSS 4(R8)(DX*1), Z18
+	VPDPWSSD     Z18, Z16, Z0
+	VPDPWSSD     Z18, Z17, Z1
+	VMOVUPS      256(R9), Z16
+	VMOVUPS      320(R9), Z17
+	PREFETCHT1   64(R11)
+	VBROADCASTSS 8(SI), Z18
+	VPDPWSSD     Z18, Z16, Z3
+	VPDPWSSD     Z18, Z17, Z2
+	VBROADCASTSS 8(SI)(DX*1), Z18
+	VPDPWSSD     Z18, Z16, Z5
+	VPDPWSSD     Z18, Z17, Z4
+	VBROADCASTSS 8(SI)(DX*2), Z18
+	VPDPWSSD     Z18, Z16, Z7
+	VPDPWSSD     Z18, Z17, Z6
+	VBROADCASTSS 8(DI), Z18
+	VPDPWSSD     Z18, Z16, Z9
+	VPDPWSSD     Z18, Z17, Z8
+	VBROADCASTSS 8(DI)(DX*1), Z18
+	VPDPWSSD     Z18, Z16, Z11
+	VPDPWSSD     Z18, Z17, Z10
+	VBROADCASTSS 8(DI)(DX*2), Z18
+	VPDPWSSD     Z18, Z16, Z13
+	VPDPWSSD     Z18, Z17, Z12
+	VBROADCASTSS 8(R8), Z18
+	VPDPWSSD     Z18, Z16, Z15
+	VPDPWSSD     Z18, Z17, Z14
+	VBROADCASTSS 8(R8)(DX*1), Z18
+	VPDPWSSD     Z18, Z16, Z0
+	VPDPWSSD     Z18, Z17, Z1
+	VMOVUPS      384(R9), Z16
+	VMOVUPS      448(R9), Z17
+	VBROADCASTSS 12(SI), Z18
+	VPDPWSSD     Z18, Z16, Z3
+	VPDPWSSD     Z18, Z17, Z2
+	VBROADCASTSS 12(SI)(DX*1), Z18
+	VPDPWSSD     Z18, Z16, Z5
+	VPDPWSSD     Z18, Z17, Z4
+	VBROADCASTSS 12(SI)(DX*2), Z18
+	VPDPWSSD     Z18, Z16, Z7
+	VPDPWSSD     Z18, Z17, Z6
+	VBROADCASTSS 12(DI), Z18
+	VPDPWSSD     Z18, Z16, Z9
+	VPDPWSSD     Z18, Z17, Z8
+	VBROADCASTSS 12(DI)(DX*1), Z18
+	VPDPWSSD     Z18, Z16, Z11
+	VPDPWSSD     Z18, Z17, Z10
+	VBROADCASTSS 12(DI)(DX*2), Z18
+	VPDPWSSD     Z18, Z16, Z13
+	VPDPWSSD     Z18, Z17, Z12
+	VBROADCASTSS 12(R8), Z18
+	VPDPWSSD     Z18, Z16, Z15
+	VPDPWSSD     Z18, Z17, Z14
+	VBROADCASTSS 12(R8)(DX*1), Z18
+	VPDPWSSD     Z18, Z16, Z0
+	VPDPWSSD     Z18, Z17, Z1
+	VMOVUPS      512(R9), Z16
+	VMOVUPS      576(R9), Z17
+	PREFETCHT1   128(R11)
+	VBROADCASTSS 16(SI), Z18
+	VPDPWSSD     Z18, Z16, Z3
+	VPDPWSSD     Z18, Z17, Z2
+	VBROADCASTSS 16(SI)(DX*1), Z18
+	VPDPWSSD     Z18, Z16, Z5
+	VPDPWSSD     Z18, Z17, Z4
+	VBROADCASTSS 16(SI)(DX*2), Z18
+	VPDPWSSD     Z18, Z16, Z7
+	VPDPWSSD     Z18, Z17, Z6
+	VBROADCASTSS 16(DI), Z18
+	VPDPWSSD     Z18, Z16, Z9
+	VPDPWSSD     Z18, Z17, Z8
+	VBROADCASTSS 16(DI)(DX*1), Z18
+	VPDPWSSD     Z18, Z16, Z11
+	VPDPWSSD     Z18, Z17, Z10
+	VBROADCASTSS 16(DI)(DX*2), Z18
+	VPDPWSSD     Z18, Z16, Z13
+	VPDPWSSD     Z18, Z17, Z12
+	VBROADCASTSS 16(R8), Z18
+	VPDPWSSD     Z18, Z16, Z15
+	VPDPWSSD     Z18, Z17, Z14
+	VBROADCASTSS 16(R8)(DX*1), Z18
+	VPDPWSSD     Z18, Z16, Z0
+	VPDPWSSD     Z18, Z17, Z1
+	VMOVUPS      640(R9), Z16
+	VMOVUPS      704(R9), Z17
+	VBROADCASTSS 20(SI), Z18
+	VPDPWSSD     Z18, Z16, Z3
+	VPDPWSSD     Z18, Z17, Z2
+	VBROADCASTSS 20(SI)(DX*1), Z18
+	VPDPWSSD     Z18, Z16, Z5
+	VPDPWSSD     Z18, Z17, Z4
+	VBROADCASTSS 20(SI)(DX*2), Z18
+	VPDPWSSD     Z18, Z16, Z7
+	VPDPWSSD     Z18, Z17, Z6
+	VBROADCASTSS 20(DI), Z18
+	VPDPWSSD     Z18, Z16, Z9
+	VPDPWSSD     Z18, Z17, Z8
+	VBROADCASTSS 20(DI)(DX*1), Z18
+	VPDPWSSD     Z18, Z16, Z11
+	VPDPWSSD     Z18, Z17, Z10
+	VBROADCASTSS 20(DI)(DX*2), Z18
+	VPDPWSSD     Z18, Z16, Z13
+	VPDPWSSD     Z18, Z17, Z12
+	VBROADCASTSS 20(R8), Z18
+	VPDPWSSD     Z18, Z16, Z15
+	VPDPWSSD     Z18, Z17, Z14
+	VBROADCASTSS 20(R8)(DX*1), Z18
+	VPDPWSSD     Z18, Z16, Z0
+	VPDPWSSD     Z18, Z17, Z1
+	VMOVUPS      768(R9), Z16
+	VMOVUPS      832(R9), Z17
+	PREFETCHT1   192(R11)
+	VBROADCASTSS 24(SI), Z18
+	VPDPWSSD     Z18, Z16, Z3
+	VPDPWSSD     Z18, Z17, Z2
+	VBROADCASTSS 24(SI)(DX*1), Z18
+	VPDPWSSD     Z18, Z16, Z5
+	VPDPWSSD     Z18, Z17, Z4
+	VBROADCASTSS 24(SI)(DX*2), Z18
+	VPDPWSSD     Z18, Z16, Z7
+	VPDPWSSD     Z18, Z17, Z6
+	VBROADCASTSS 24(DI), Z18
+	VPDPWSSD     Z18, Z16, Z9
+	VPDPWSSD     Z18, Z17, Z8
+	VBROADCASTSS 24(DI)(DX*1), Z18
+	VPDPWSSD     Z18, Z16, Z11
+	VPDPWSSD     Z18, Z17, Z10
+	VBROADCASTSS 24(DI)(DX*2), Z18
+	VPDPWSSD     Z18, Z16, Z13
+	VPDPWSSD     Z18, Z17, Z12
+	VBROADCASTSS 24(R8), Z18
+	VPDPWSSD     Z18, Z16, Z15
+	VPDPWSSD     Z18, Z17, Z14
+	VBROADCASTSS 24(R8)(DX*1), Z18
+	VPDPWSSD     Z18, Z16, Z0
+	VPDPWSSD     Z18, Z17, Z1
+	VMOVUPS      896(R9), Z16
+	VMOVUPS      960(R9), Z17
+	VBROADCASTSS 28(SI), Z18
+	VPDPWSSD     Z18, Z16, Z3
+	VPDPWSSD     Z18, Z17, Z2
+	VBROADCASTSS 28(SI)(DX*1), Z18
+	VPDPWSSD     Z18, Z16, Z5
+	VPDPWSSD     Z18, Z17, Z4
+	VBROADCASTSS 28(SI)(DX*2), Z18
+	VPDPWSSD     Z18, Z16, Z7
+	VPDPWSSD     Z18, Z17, Z6
+	VBROADCASTSS 28(DI), Z18
+	VPDPWSSD     Z18, Z16, Z9
+	VPDPWSSD     Z18, Z17, Z8
+	VBROADCASTSS 28(DI)(DX*1), Z18
+	VPDPWSSD     Z18, Z16, Z11
+	VPDPWSSD     Z18, Z17, Z10
+	VBROADCASTSS 28(DI)(DX*2), Z18
+	VPDPWSSD     Z18, Z16, Z13
+	VPDPWSSD     Z18, Z17, Z12
+	VBROADCASTSS 28(R8), Z18
+	VPDPWSSD     Z18, Z16, Z15
+	VPDPWSSD     Z18, Z17, Z14
+	VBROADCASTSS 28(R8)(DX*1), Z18
+	VPDPWSSD     Z18, Z16, Z0
+	VPDPWSSD     Z18, Z17, Z1
+	VMOVUPS      (R10), Z16
+	VMOVUPS      64(R10), Z17
+	VBROADCASTSS 32(SI), Z18
+	VCVTDQ2PS    Z3, Z3
+	VMULPS       Z18, Z3, Z3
+	VFMADD213PS  (AX), Z16, Z3
+	VMOVUPS      Z3, (AX)
+	VCVTDQ2PS    Z2, Z2
+	VMULPS       Z18, Z2, Z2
+	VFMADD213PS  64(AX), Z17, Z2
+	VMOVUPS      Z2, 64(AX)
+	LEAQ         (AX), R13
+	MOVQ         sumStride+24(FP), R14
+	LEAQ         (R13)(R14*4), R13
+	VBROADCASTSS 32(SI)(DX*1), Z2
+	VCVTDQ2PS    Z5, Z3
+	VMULPS       Z2, Z3, Z3
+	VFMADD213PS  (R13), Z16, Z3
+	VMOVUPS      Z3, (R13)
+	VCVTDQ2PS    Z4, Z3
+	VMULPS       Z2, Z3, Z2
+	VFMADD213PS  64(R13), Z17, Z2
+	VMOVUPS      Z2, 64(R13)
+	LEAQ         (R13)(R14*4), R13
+	VBROADCASTSS 32(SI)(DX*2), Z2
+	VCVTDQ2PS    Z7, Z3
+	VMULPS       Z2, Z3, Z3
+	VFMADD213PS  (R13), Z16, Z3
+	VMOVUPS      Z3, (R13)
+	VCVTDQ2PS    Z6, Z3
+	VMULPS       Z2, Z3, Z2
+	VFMADD213PS  64(R13), Z17, Z2
+	VMOVUPS      Z2, 64(R13)
+	LEAQ         (R13)(R14*4), R13
+	VBROADCASTSS 32(DI), Z2
+	VCVTDQ2PS    Z9, Z3
+	VMULPS       Z2, Z3, Z3
+	VFMADD213PS  (R13), Z16, Z3
+	VMOVUPS      Z3, (R13)
+	VCVTDQ2PS    Z8, Z3
+	VMULPS       Z2, Z3, Z2
+	VFMADD213PS  64(R13), Z17, Z2
+	VMOVUPS      Z2, 64(R13)
+	LEAQ         (R13)(R14*4), R13
+	VBROADCASTSS 32(DI)(DX*1), Z2
+	VCVTDQ2PS    Z11, Z3
+	VMULPS       Z2, Z3, Z3
+	VFMADD213PS  (R13), Z16, Z3
+	VMOVUPS      Z3, (R13)
+	VCVTDQ2PS    Z10, Z3
+	VMULPS       Z2, Z3, Z2
+	VFMADD213PS  64(R13), Z17, Z2
+	VMOVUPS      Z2, 64(R13)
+	LEAQ         (R13)(R14*4), R13
+	VBROADCASTSS 32(DI)(DX*2), Z2
+	VCVTDQ2PS    Z13, Z3
+	VMULPS       Z2, Z3, Z3
+	VFMADD213PS  (R13), Z16, Z3
+	VMOVUPS      Z3, (R13)
+	VCVTDQ2PS    Z12, Z3
+	VMULPS       Z2, Z3, Z2
+	VFMADD213PS  64(R13), Z17, Z2
+	VMOVUPS      Z2, 64(R13)
+	LEAQ         (R13)(R14*4), R13
+	VBROADCASTSS 32(R8), Z2
+	VCVTDQ2PS    Z15, Z3
+	VMULPS       Z2, Z3, Z3
+	VFMADD213PS  (R13), Z16, Z3
+	VMOVUPS      Z3, (R13)
+	VCVTDQ2PS    Z14, Z3
+	VMULPS       Z2, Z3, Z2
+	VFMADD213PS  64(R13), Z17, Z2
+	VMOVUPS      Z2, 64(R13)
+	LEAQ         (R13)(R14*4), R13
+	VBROADCASTSS 32(R8)(DX*1), Z2
+	VCVTDQ2PS    Z0, Z0
+	VMULPS       Z2, Z0, Z0
+	VFMADD213PS  (R13), Z16, Z0
+	VMOVUPS      Z0, (R13)
+	VCVTDQ2PS    Z1, Z0
+	VMULPS       Z2, Z0, Z0
+	VFMADD213PS  64(R13), Z17, Z0
+	VMOVUPS      Z0, 64(R13)
+	ADDQ         $0x00000100, R11
+	ADDQ         $0x00000400, R9
+	MOVQ         scaleStride+120(FP), R13
+	LEAQ         (R10)(R13*4), R10
+	ADDQ         $0x00000024, SI
+	ADDQ         $0x00000024, DI
+	ADDQ         $0x00000024, R8
+	SUBQ         $0x00000001, R12
+	JGE          loop4
+
+done4:
+	ADDQ   $0x00000001, R12
+	IMUL3Q $0x08, DX, SI
+	ADDQ   SI, CX
+	MOVQ   sumStride+24(FP), SI
+	IMUL3Q $0x20, SI, SI
+	ADDQ   SI, AX
+	SUBQ   $0x00000008, BX
+	JGE    loop3
+
+done3:
+	ADDQ $0x00000008, BX
+	SUBQ $0x00000004, BX
+	JL   done5
+
+loop5:
+	LEAQ (CX), SI
+	LEAQ (SI), DI
+	ADDQ DX, DI
+	LEAQ (DI), R8
+	ADDQ DX, R8
+	LEAQ (R8), R9
+	ADDQ DX, R9
+	MOVQ tile_base+72(FP), R10
+	MOVQ scales_base+96(FP), R11
+	MOVQ ahead+136(FP), R12
+	MOVQ blocks+128(FP), R13
+	SUBQ $0x00000001, R13
+	JL   done6
+
+loop6:
+	VMOVUPS      (R10), Z0
+	VMOVUPS      64(R10), Z1
+	PREFETCHT1   (R12)
+	VBROADCASTSS (SI), Z2
+	VPMADDWD     Z2, Z0, Z3
+	VPMADDWD     Z2, Z1, Z2
+	VBROADCASTSS (DI), Z4
+	VPMADDWD     Z4, Z0, Z5
+	VPMADDWD     Z4, Z1, Z4
+	VBROADCASTSS (R8), Z6
+	VPMADDWD     Z6, Z0, Z7
+	VPMADDWD     Z6, Z1, Z6
+	VBROADCASTSS (R9), Z8
+	VPMADDWD     Z8, Z0, Z0
+	VPMADDWD     Z8, Z1, Z1
+	VMOVUPS      128(R10), Z8
+	VMOVUPS      192(R10), Z9
+	VBROADCASTSS 4(SI), Z10
+	VPDPWSSD     Z10, Z8, Z3
+	VPDPWSSD     Z10, Z9, Z2
+	VBROADCASTSS 4(DI), Z10
+	VPDPWSSD     Z10, Z8, Z5
+	VPDPWSSD     Z10, Z9, Z4
+	VBROADCASTSS 4(R8), Z10
+	VPDPWSSD     Z10, Z8, Z7
+	VPDPWSSD     Z10, Z9, Z6
+	VBROADCASTSS 4(R9), Z10
+	VPDPWSSD     Z10, Z8, Z0
+	VPDPWSSD     Z10, Z9, Z1
+	VMOVUPS      256(R10), Z8
+	VMOVUPS      320(R10), Z9
+	PREFETCHT1   64(R12)
+	VBROADCASTSS 8(SI), Z10
+	VPDPWSSD     Z10, Z8, Z3
+	VPDPWSSD     Z10, Z9, Z2
+	VBROADCASTSS 8(DI), Z10
+	VPDPWSSD     Z10, Z8, Z5
+	VPDPWSSD     Z10, Z9, Z4
+	VBROADCASTSS 8(R8), Z10
+	VPDPWSSD     Z10, Z8, Z7
+	VPDPWSSD     Z10, Z9, Z6
+	VBROADCASTSS 8(R9), Z10
+	VPDPWSSD     Z10, Z8, Z0
+	VPDPWSSD     Z10, Z9, Z1
+	VMOVUPS      384(R10), Z8
+	VMOVUPS      448(R10), Z9
+	VBROADCASTSS 12(SI), Z10
+	VPDPWSSD     Z10, Z8, Z3
+	VPDPWSSD     Z10, Z9, Z2
+	VBROADCASTSS 12(DI), Z10
+	VPDPWSSD     Z10, Z8, Z5
+	VPDPWSSD     Z10, Z9, Z4
+	VBROADCASTSS 12(R8), Z10
+	VPDPWSSD     Z10, Z8, Z7
+	VPDPWSSD     Z10, Z9, Z6
+	VBROADCASTSS 12(R9), Z10
+	VPDPWSSD     Z10, Z8, Z0
+	VPDPWSSD     Z10, Z9, Z1
+	VMOVUPS      512(R10), Z8
+	VMOVUPS      576(R10), Z9
+	PREFETCHT1   128(R12)
+	VBROADCASTSS 16(SI), Z10
+	VPDPWSSD     Z10, Z8, Z3
+	VPDPWSSD     Z10, Z9, Z2
+	VBROADCASTSS 16(DI), Z10
+	VPDPWSSD     Z10, Z8, Z5
+	VPDPWSSD     Z10, Z9, Z4
+	VBROADCASTSS 16(R8), Z10
+	VPDPWSSD     Z10, Z8, Z7
+	VPDPWSSD     Z10, Z9, Z6
+	VBROADCASTSS 16(R9), Z10
+	VPDPWSSD     Z10, Z8, Z0
+	VPDPWSSD     Z10, Z9, Z1
+	VMOVUPS      640(R10), Z8
+	VMOVUPS      704(R10), Z9
+	VBROADCASTSS 20(SI), Z10
+	VPDPWSSD     Z10, Z8, Z3
+	VPDPWSSD     Z10, Z9, Z2
+	VBROADCASTSS 20(DI), Z10
+	VPDPWSSD     Z10, Z8, Z5
+	VPDPWSSD     Z10, Z9, Z4
+	VBROADCASTSS 20(R8), Z10
+	VPDPWSSD     Z10, Z8, Z7
+	VPDPWSSD     Z10, Z9, Z6
+	VBROADCASTSS 20(R9), Z10
+	VPDPWSSD     Z10, Z8, Z0
+	VPDPWSSD     Z10, Z9, Z1
+	VMOVUPS      768(R10), Z8
+	VMOVUPS      832(R10), Z9
+	PREFETCHT1   192(R12)
+	VBROADCASTSS 24(SI), Z10
+	VPDPWSSD     Z10, Z8, Z3
+	VPDPWSSD     Z10, Z9, Z2
+	VBROADCASTSS 24(DI), Z10
+	VPDPWSSD     Z10, Z8, Z5
+	VPDPWSSD     Z10, Z9, Z4
+	VBROADCASTSS 24(R8), Z10
+	VPDPWSSD     Z10, Z8, Z7
+	VPDPWSSD     Z10, Z9, Z6
+	VBROADCASTSS 24(R9), Z10
+	VPDPWSSD     Z10, Z8, Z0
+	VPDPWSSD     Z10, Z9, Z1
+	VMOVUPS      896(R10), Z8
+	VMOVUPS      960(R10), Z9
+	VBROADCASTSS 28(SI), Z10
+	VPDPWSSD     Z10, Z8, Z3
+	VPDPWSSD     Z10, Z9, Z2
+	VBROADCASTSS 28(DI), Z10
+	VPDPWSSD     Z10, Z8, Z5
+	VPDPWSSD     Z10, Z9, Z4
+	VBROADCASTSS 28(R8), Z10
+	VPDPWSSD     Z10, Z8, Z7
+	VPDPWSSD     Z10, Z9, Z6
+	VBROADCASTSS 28(R9), Z10
+	VPDPWSSD     Z10, Z8, Z0
+	VPDPWSSD     Z10, Z9, Z1
+	VMOVUPS      (R11), Z8
+	VMOVUPS      64(R11), Z9
+	VBROADCASTSS 32(SI), Z10
+	VCVTDQ2PS    Z3, Z3
+	VMULPS       Z10, Z3, Z3
+	VFMADD213PS  (AX), Z8, Z3
+	VMOVUPS      Z3, (AX)
+	VCVTDQ2PS    Z2, Z2
+	VMULPS       Z10, Z2, Z2
+	VFMADD213PS  64(AX), Z9, Z2
+	VMOVUPS      Z2, 64(AX)
+	LEAQ         (AX), R14
+	MOVQ         sumStride+24(FP), R15
+	LEAQ         (R14)(R15*4), R14
+	VBROADCASTSS 32(DI), Z2
+	VCVTDQ2PS    Z5, Z3
+	VMULPS       Z2, Z3, Z3
+	VFMADD213PS  (R14), Z8, Z3
+	VMOVUPS      Z3, (R14)
+	VCVTDQ2PS    Z4, Z3
+	VMULPS       Z2, Z3, Z2
+	VFMADD213PS  64(R14), Z9, Z2
+	VMOVUPS      Z2, 64(R14)
+	LEAQ         (R14)(R15*4), R14
+	VBROADCASTSS 32(R8), Z2
+	VCVTDQ2PS    Z7, Z3
+	VMULPS       Z2, Z3, Z3
+	VFMADD213PS  (R14), Z8, Z3
+	VMOVUPS      Z3, (R14)
+	VCVTDQ2PS    Z6, Z3
+	VMULPS       Z2, Z3, Z2
+	VFMADD213PS  64(R14), Z9, Z2
+	VMOVUPS      Z2, 64(R14)
+	LEAQ         (R14)(R15*4), R14
+	VBROADCASTSS 32(R9), Z2
+	VCVTDQ2PS    Z0, Z0
+	VMULPS       Z2, Z0, Z0
+	VFMADD213PS  (R14), Z8, Z0
+	VMOVUPS      Z0, (R14)
+	VCVTDQ2PS    Z1, Z0
+	VMULPS       Z2, Z0, Z0
+	VFMADD213PS  64(R14), Z9, Z0
+	VMOVUPS      Z0, 64(R14)
+	ADDQ         $0x00000100, R12
+	ADDQ         $0x00000400, R10
+	MOVQ         scaleStride+120(FP), R14
+	LEAQ         (R11)(R14*4), R11
+	ADDQ         $0x00000024, SI
+	ADDQ         $0x00000024, DI
+	ADDQ         $0x00000024, R8
+	ADDQ         $0x00000024, R9
+	SUBQ         $0x00000001, R13
+	JGE          loop6
+
+done6:
+	ADDQ   $0x00000001, R13
+	IMUL3Q $0x04, DX, SI
+	ADDQ   SI, CX
+	MOVQ   sumStride+24(FP), SI
+	IMUL3Q $0x10, SI, SI
+	ADDQ   SI, AX
+	SUBQ   $0x00000004, BX
+	JGE    loop5
+
+done5:
+	ADDQ $0x00000004, BX
+	SUBQ $0x00000003, BX
+	JL   done7
+
+loop7:
+	LEAQ (CX), SI
+	LEAQ (SI), DI
+	ADDQ DX, DI
+	LEAQ (DI), R8
+	ADDQ DX, R8
+	MOVQ tile_base+72(FP), R9
+	MOVQ scales_base+96(FP), R10
+	MOVQ ahead+136(FP), R11
+	MOVQ blocks+128(FP), R12
+	SUBQ $0x00000001, R12
+	JL   done8
+
+loop8:
+	VMOVUPS      (R9), Z0
+	VMOVUPS      64(R9), Z1
+	PREFETCHT1   (R11)
+	VBROADCASTSS (SI), Z2
+	VPMADDWD     Z2, Z0, Z3
+	VPMADDWD     Z2, Z1, Z2
+	VBROADCASTSS (DI), Z4
+	VPMADDWD     Z4, Z0, Z5
+	VPMADDWD     Z4, Z1, Z4
+	VBROADCASTSS (R8), Z6
+	VPMADDWD     Z6, Z0, Z0
+	VPMADDWD     Z6, Z1, Z1
+	VMOVUPS      128(R9), Z6
+	VMOVUPS      192(R9), Z7
+	VBROADCASTSS 4(SI), Z8
+	VPDPWSSD     Z8, Z6, Z3
+	VPDPWSSD     Z8, Z7, Z2
+	VBROADCASTSS 4(DI), Z8
+	VPDPWSSD     Z8, Z6, Z5
+	VPDPWSSD     Z8, Z7, Z4
+	VBROADCASTSS 4(R8), Z8
+	VPDPWSSD     Z8, Z6, Z0
+	VPDPWSSD     Z8, Z7, Z1
+	VMOVUPS      256(R9), Z6
+	VMOVUPS      320(R9), Z7
+	PREFETCHT1   64(R11)
+	VBROADCASTSS 8(SI), Z8
+	VPDPWSSD     Z8, Z6, Z3
+	VPDPWSSD     Z8, Z7, Z2
+	VBROADCASTSS 8(DI), Z8
+	VPDPWSSD     Z8, Z6, Z5
+	VPDPWSSD     Z8, Z7, Z4
+	VBROADCASTSS 8(R8), Z8
+	VPDPWSSD     Z8, Z6, Z0
+	VPDPWSSD     Z8, Z7, Z1
+	VMOVUPS      384(R9), Z6
+	VMOVUPS      448(R9), Z7
+	VBROADCASTSS 12(SI), Z8
+	VPDPWSSD     Z8, Z6, Z3
+	VPDPWSSD     Z8, Z7, Z2
+	VBROADCASTSS 12(DI), Z8
+	VPDPWSSD     Z8, Z6, Z5
+	VPDPWSSD     Z8, Z7, Z4
+	VBROADCASTSS 12(R8), Z8
+	VPDPWSSD     Z8, Z6, Z0
+	VPDPWSSD     Z8, Z7, Z1
+	VMOVUPS      512(R9), Z6
+	VMOVUPS      576(R9), Z7
+	PREFETCHT1   128(R11)
+	VBROADCASTSS 16(SI), Z8
+	VPDPWSSD     Z8, Z6, Z3
+	VPDPWSSD     Z8, Z7, Z2
+	VBROADCASTSS 16(DI), Z8
+	VPDPWSSD     Z8, Z6, Z5
+	VPDPWSSD     Z8, Z7, Z4
+	VBROADCASTSS 16(R8), Z8
+	VPDPWSSD     Z8, Z6, Z0
+	VPDPWSSD     Z8, Z7, Z1
+	VMOVUPS      640(R9), Z6
+	VMOVUPS      704(R9), Z7
+	VBROADCASTSS 20(SI), Z8
+	VPDPWSSD     Z8, Z6, Z3
+	VPDPWSSD     Z8, Z7, Z2
+	VBROADCASTSS 20(DI), Z8
+	VPDPWSSD     Z8, Z6, Z5
+	VPDPWSSD     Z8, Z7, Z4
+	VBROADCASTSS 20(R8), Z8
+	VPDPWSSD     Z8, Z6, Z0
+	VPDPWSSD     Z8, Z7, Z1
+	VMOVUPS      768(R9), Z6
+	VMOVUPS      832(R9), Z7
+	PREFETCHT1   192(R11)
+	VBROADCASTSS 24(SI), Z8
+	VPDPWSSD     Z8, Z6, Z3
+	VPDPWSSD     Z8, Z7, Z2
+	VBROADCASTSS 24(DI), Z8
+	VPDPWSSD     Z8, Z6, Z5
+	VPDPWSSD     Z8, Z7, Z4
+	VBROADCASTSS 24(R8), Z8
+	VPDPWSSD     Z8, Z6, Z0
+	VPDPWSSD     Z8, Z7, Z1
+	VMOVUPS      896(R9), Z6
+	VMOVUPS      960(R9), Z7
+	VBROADCASTSS 28(SI), Z8
+	VPDPWSSD     Z8, Z6, Z3
+	VPDPWSSD     Z8, Z7, Z2
+	VBROADCASTSS 28(DI), Z8
+	VPDPWSSD     Z8, Z6, Z5
+	VPDPWSSD     Z8, Z7, Z4
+	VBROADCASTSS 28(R8), Z8
+	VPDPWSSD     Z8, Z6, Z0
+	VPDPWSSD     Z8, Z7, Z1
+	VMOVUPS      (R10), Z6
+	VMOVUPS      64(R10), Z7
+	VBROADCASTSS 32(SI), Z8
+	VCVTDQ2PS    Z3, Z3
+	VMULPS       Z8, Z3, Z3
+	VFMADD213PS  (AX), Z6, Z3
+	VMOVUPS      Z3, (AX)
+	VCVTDQ2PS    Z2, Z2
+	VMULPS       Z8, Z2, Z2
+	VFMADD213PS  64(AX), Z7, Z2
+	VMOVUPS      Z2, 64(AX)
+	LEAQ         (AX), R13
+	MOVQ         sumStride+24(FP), R14
+	LEAQ         (R13)(R14*4), R13
+	VBROADCASTSS 32(DI), Z2
+	VCVTDQ2PS    Z5, Z3
+	VMULPS       Z2, Z3, Z3
+	VFMADD213PS  (R13), Z6, Z3
+	VMOVUPS      Z3, (R13)
+	VCVTDQ2PS    Z4, Z3
+	VMULPS       Z2, Z3, Z2
+	VFMADD213PS  64(R13), Z7, Z2
+	VMOVUPS      Z2, 64(R13)
+	LEAQ         (R13)(R14*4), R13
+	VBROADCASTSS 32(R8), Z2
+	VCVTDQ2PS    Z0, Z0
+	VMULPS       Z2, Z0, Z0
+	VFMADD213PS  (R13), Z6, Z0
+	VMOVUPS      Z0, (R13)
+	VCVTDQ2PS    Z1, Z0
+	VMULPS       Z2, Z0, Z0
+	VFMADD213PS  64(R13), Z7, Z0
+	VMOVUPS      Z0, 64(R13)
+	ADDQ         $0x00000100, R11
+	ADDQ         $0x00000400, R9
+	MOVQ         scaleStride+120(FP), R13
+	LEAQ         (R10)(R13*4), R10
+	ADDQ         $0x00000024, SI
+	ADDQ         $0x00000024, DI
+	ADDQ         $0x00000024, R8
+	SUBQ         $0x00000001, R12
+	JGE          loop8
+
+done8:
+	ADDQ   $0x00000001, R12
+	IMUL3Q $0x03, DX, SI
+	ADDQ   SI, CX
+	MOVQ   sumStride+24(FP), SI
+	IMUL3Q $0x0c, SI, SI
+	ADDQ   SI, AX
+	SUBQ   $0x00000003, BX
+	JGE    loop7
+
+done7:
+	ADDQ $0x00000003, BX
+	SUBQ $0x00000002, BX
+	JL   done9
+
+loop9:
+	LEAQ (CX), SI
+	LEAQ (SI), DI
+	ADDQ DX, DI
+	MOVQ tile_base+72(FP), R8
+	MOVQ scales_base+96(FP), R9
+	MOVQ ahead+136(FP), R10
+	MOVQ blocks+128(FP), R11
+	SUBQ $0x00000001, R11
+	JL   done10
+
+loop10:
+	VMOVUPS      (R8), Z0
+	VMOVUPS      64(R8), Z1
+	PREFETCHT1   (R10)
+	VBROADCASTSS (SI), Z2
+	VPMADDWD     Z2, Z0, Z3
+	VPMADDWD     Z2, Z1, Z2
+	VBROADCASTSS (DI), Z4
+	VPMADDWD     Z4, Z0, Z0
+	VPMADDWD     Z4, Z1, Z1
+	VMOVUPS      128(R8), Z4
+	VMOVUPS      192(R8), Z5
+	VBROADCASTSS 4(SI), Z6
+	VPDPWSSD     Z6, Z4, Z3
+	VPDPWSSD     Z6, Z5, Z2
+	VBROADCASTSS 4(DI), Z6
+	VPDPWSSD     Z6, Z4, Z0
+	VPDPWSSD     Z6, Z5, Z1
+	VMOVUPS      256(R8), Z4
+	VMOVUPS      320(R8), Z5
+	PREFETCHT1   64(R10)
+	VBROADCASTSS 8(SI), Z6
+	VPDPWSSD     Z6, Z4, Z3
+	VPDPWSSD     Z6, Z5, Z2
+	VBROADCASTSS 8(DI), Z6
+	VPDPWSSD     Z6, Z4, Z0
+	VPDPWSSD     Z6, Z5, Z1
+	VMOVUPS      384(R8), Z4
+	VMOVUPS      448(R8), Z5
+	VBROADCASTSS 12(SI), Z6
+	VPDPWSSD     Z6, Z4, Z3
+	VPDPWSSD     Z6, Z5, Z2
+	VBROADCASTSS 12(DI), Z6
+	VPDPWSSD     Z6, Z4, Z0
+	VPDPWSSD     Z6, Z5, Z1
+	VMOVUPS      512(R8), Z4
+	VMOVUPS      576(R8), Z5
+	PREFETCHT1   128(R10)
+	VBROADCASTSS 16(SI), Z6
+	VPDPWSSD     Z6, Z4, Z3
+	VPDPWSSD     Z6, Z5, Z2
+	VBROADCASTSS 16(DI), Z6
+	VPDPWSSD     Z6, Z4, Z0
+	VPDPWSSD     Z6, Z5, Z1
+	VMOVUPS      640(R8), Z4
+	VMOVUPS      704(R8), Z5
+	VBROADCASTSS 20(SI), Z6
+	VPDPWSSD     Z6, Z4, Z3
+	VPDPWSSD     Z6, Z5, Z2
+	VBROADCASTSS 20(DI), Z6
+	VPDPWSSD     Z6, Z4, Z0
+	VPDPWSSD     Z6, Z5, Z1
+	VMOVUPS      768(R8), Z4
+	VMOVUPS      832(R8), Z5
+	PREFETCHT1   192(R10)
+	VBROADCASTSS 24(SI), Z6
+	VPDPWSSD     Z6, Z4, Z3
+	VPDPWSSD     Z6, Z5, Z2
+	VBROADCASTSS 24(DI), Z6
+	VPDPWSSD     Z6, Z4, Z0
+	VPDPWSSD     Z6, Z5, Z1
+	VMOVUPS      896(R8), Z4
+	VMOVUPS      960(R8), Z5
+	VBROADCASTSS 28(SI), Z6
+	VPDPWSSD     Z6, Z4, Z3
+	VPDPWSSD     Z6, Z5, Z2
+	VBROADCASTSS 28(DI), Z6
+	VPDPWSSD     Z6, Z4, Z0
+	VPDPWSSD     Z6, Z5, Z1
+	VMOVUPS      (R9), Z4
+	VMOVUPS      64(R9), Z5
+	VBROADCASTSS 32(SI), Z6
+	VCVTDQ2PS    Z3, Z3
+	VMULPS       Z6, Z3, Z3
+	VFMADD213PS  (AX), Z4, Z3
+	VMOVUPS      Z3, (AX)
+	VCVTDQ2PS    Z2, Z2
+	VMULPS       Z6, Z2, Z2
+	VFMADD213PS  64(AX), Z5, Z2
+	VMOVUPS      Z2, 64(AX)
+	LEAQ         (AX), R12
+	MOVQ         sumStride+24(FP), R13
+	LEAQ         (R12)(R13*4), R12
+	VBROADCASTSS 32(DI), Z2
+	VCVTDQ2PS    Z0, Z0
+	VMULPS       Z2, Z0, Z0
+	VFMADD213PS  (R12), Z4, Z0
+	VMOVUPS      Z0, (R12)
+	VCVTDQ2PS    Z1, Z0
+	VMULPS       Z2, Z0, Z0
+	VFMADD213PS  64(R12), Z5, Z0
+	VMOVUPS      Z0, 64(R12)
+	ADDQ         $0x00000100, R10
+	ADDQ         $0x00000400, R8
+	MOVQ         scaleStride+120(FP), R12
+	LEAQ         (R9)(R12*4), R9
+	ADDQ         $0x00000024, SI
+	ADDQ         $0x00000024, DI
+	SUBQ         $0x00000001, R11
+	JGE          loop10
+
+done10:
+	ADDQ   $0x00000001, R11
+	IMUL3Q $0x02, DX, SI
+	ADDQ   SI, CX
+	MOVQ   sumStride+24(FP), SI
+	IMUL3Q $0x08, SI, SI
+	ADDQ   SI, AX
+	SUBQ   $0x00000002, BX
+	JGE    loop9
+
+done9:
+	ADDQ $0x00000002, BX
+	SUBQ $0x00000001, BX
+	JL   done11
+
+loop11:
+	LEAQ (CX), SI
+	MOVQ tile_base+72(FP), DI
+	MOVQ scales_base+96(FP), R8
+	MOVQ ahead+136(FP), R9
+	MOVQ blocks+128(FP), R10
+	SUBQ $0x00000001, R10
+	JL   done12
+
+loop12:
+	VMOVUPS      (DI), Z0
+	VMOVUPS      64(DI), Z1
+	PREFETCHT1   (R9)
+	VBROADCASTSS (SI), Z2
+	VPMADDWD     Z2, Z0, Z0
+	VPMADDWD     Z2, Z1, Z1
+	VMOVUPS      128(DI), Z2
+	VMOVUPS      192(DI), Z3
+	VBROADCASTSS 4(SI), Z4
+	VPDPWSSD     Z4, Z2, Z0
+	VPDPWSSD     Z4, Z3, Z1
+	VMOVUPS      256(DI), Z2
+	VMOVUPS      320(DI), Z3
+	PREFETCHT1   64(R9)
+	VBROADCASTSS 8(SI), Z4
+	VPDPWSSD     Z4, Z2, Z0
+	VPDPWSSD     Z4, Z3, Z1
+	VMOVUPS      384(DI), Z2
+	VMOVUPS      448(DI), Z3
+	VBROADCASTSS 12(SI), Z4
+	VPDPWSSD     Z4, Z2, Z0
+	VPDPWSSD     Z4, Z3, Z1
+	VMOVUPS      512(DI), Z2
+	VMOVUPS      576(DI), Z3
+	PREFETCHT1   128(R9)
+	VBROADCASTSS 16(SI), Z4
+	VPDPWSSD     Z4, Z2, Z0
+	VPDPWSSD     Z4, Z3, Z1
+	VMOVUPS      640(DI), Z2
+	VMOVUPS      704(DI), Z3
+	VBROADCASTSS 20(SI), Z4
+	VPDPWSSD     Z4, Z2, Z0
+	VPDPWSSD     Z4, Z3, Z1
+	VMOVUPS      768(DI), Z2
+	VMOVUPS      832(DI), Z3
+	PREFETCHT1   192(R9)
+	VBROADCASTSS 24(SI), Z4
+	VPDPWSSD     Z4, Z2, Z0
+	VPDPWSSD     Z4, Z3, Z1
+	VMOVUPS      896(DI), Z2
+	VMOVUPS      960(DI), Z3
+	VBROADCASTSS 28(SI), Z4
+	VPDPWSSD     Z4, Z2, Z0
+	VPDPWSSD     Z4, Z3, Z1
+	VMOVUPS      (R8), Z2
+	VMOVUPS      64(R8), Z3
+	VBROADCASTSS 32(SI), Z4
+	VCVTDQ2PS    Z0, Z0
+	VMULPS       Z4, Z0, Z0
+	VFMADD213PS  (AX), Z2, Z0
+	VMOVUPS      Z0, (AX)
+	VCVTDQ2PS    Z1, Z0
+	VMULPS       Z4, Z0, Z0
+	VFMADD213PS  64(AX), Z3, Z0
+	VMOVUPS      Z0, 64(AX)
+	ADDQ         $0x00000100, R9
+	ADDQ         $0x00000400, DI
+	MOVQ         scaleStride+120(FP), R11
+	LEAQ         (R8)(R11*4), R8
+	ADDQ         $0x00000024, SI
 	SUBQ         $0x00000001, R10
 	JGE          loop12
 

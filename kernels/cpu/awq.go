@@ -9,6 +9,10 @@ import (
 const (
 	// awqDepth is the number of k that are decoded to floats at once, which for a chunk fills the L1 cache.
 	awqDepth = 64
+	// tableDepth is the number of k for which the method tables makes its tables anew.
+	tableDepth = 128
+	// panelFloats is the distance between the four decoded panels of a chunk.
+	panelFloats = (awqDepth + 1) * maxPanel
 	// maxChunk is the most columns that a vector of words holds.
 	maxChunk = maxPanel / 2 * quant.AWQColumns
 	// maxStrip is the most columns of a tile. A row of the weights runs along N, and memory is best read in long runs.
@@ -52,7 +56,8 @@ type awqRun struct {
 // multiplyAWQ sets w.sums, which is zero, to the tile's products.
 //
 // The kernels take the columns in chunks, a vector of words each, and turn a chunk into eight vectors, of which the
-// c-th holds column c of every word. Scales are woven into that order, and the sums out of it.
+// c-th holds column c of every word. Scales are woven into that order, and the sums out of it. Those that
+// look weights up keep the order of the columns.
 func (w *worker) multiplyAWQ(t *tile) {
 	o, chunk, step := t.weights, w.lanes()*quant.AWQColumns, awqDepth
 	switch {
@@ -62,13 +67,17 @@ func (w *worker) multiplyAWQ(t *tile) {
 		step = quant.MXBlock
 	case t.method == integer:
 		step = 2 * awqDepth
+	case t.method == split:
+		step = t.split.step
+	case t.method == tables:
+		step = tableDepth
 	case t.rows == 1 && t.run == shortRun:
 		step = shortRun
 	}
 	nanos := t.nanos(step)
 	for start := 0; start < o.K; start += o.Group {
-		w.weaveScales(t, start/o.Group)
 		zeros, _ := awqWords(w.gatheredScales[:], &o.Zeros, start/o.Group, 1, t.n, t.columns, chunk)
+		w.loadGroup(t, start/o.Group, zeros)
 		for k, end := start, min(start+o.Group, o.K); k < end; k += step {
 			if !w.proceed(nanos) {
 				return
@@ -84,6 +93,9 @@ func (w *worker) multiplyAWQ(t *tile) {
 				w.multiplyRun(t, &run)
 			}
 		}
+	}
+	if t.looksUp() {
+		return
 	}
 	for m := range t.rows {
 		for column := 0; column < t.columns; column += chunk {
@@ -104,6 +116,20 @@ func (w *worker) multiplyRun(t *tile, r *awqRun) {
 	case t.method == paired:
 		w.multiplyPairedRun(t, r, ahead)
 		return
+	case t.method == split && t.holds(r.k):
+		w.multiplyInt16Run(t, r, ahead)
+		return
+	case t.method == split && r.depth > awqDepth: // floats take twice the room
+		first, second := *r, *r
+		first.depth = awqDepth
+		second.k, second.depth, second.codes = r.k+awqDepth, r.depth-awqDepth, r.codes[awqDepth*r.stride:]
+		w.multiplyRun(t, &first)
+		w.multiplyRun(t, &second)
+		return
+	case t.method == tables:
+		w.awq.lookUp(sums, view[float32](x), r.codes, r.stride, scales, w.offsets[r.column:], rounder,
+			address(r.codes, ahead), r.chunks)
+		return
 	case t.rows == 1 && t.method == integer:
 		w.awq.intDirect(sums, x, r.codes, r.stride, r.zeros, ahead, scales, r.chunks)
 		return
@@ -111,7 +137,6 @@ func (w *worker) multiplyRun(t *tile, r *awqRun) {
 		w.awq.floatDirect(sums, view[float32](x), r.codes, r.stride, r.zeros, ahead, scales, rounder, r.depth, r.chunks)
 		return
 	}
-	const panelFloats = (awqDepth + 1) * maxPanel
 	tile, run := view[byte](w.tile[:]), r.depth
 	if t.run != longRun {
 		run = t.run
@@ -140,8 +165,11 @@ func (w *worker) multiplyRun(t *tile, r *awqRun) {
 	}
 }
 
-// weaveScales fills w.scales for a group.
-func (w *worker) weaveScales(t *tile, group int) {
+// looksUp reports whether the kernels make a table of the 16 weights that each column can have in a group.
+func (p *plan) looksUp() bool { return p.method == tables || p.method == paired }
+
+// loadGroup fills w.scales, and for tables also w.offsets, which are the zero points times the scales.
+func (w *worker) loadGroup(t *tile, group int, zeros []byte) {
 	o, lanes := t.weights, w.lanes()
 	chunkBytes := 4 * lanes * quant.AWQColumns
 	for first := 0; first < t.columns; first += segment {
@@ -151,7 +179,14 @@ func (w *worker) weaveScales(t *tile, group int) {
 		if t.method == integer { // an intBlock has half its unit
 			w.weigh(w.values[:], allOnes, 2, padded)
 		} else if o.RoundedTo() == quant.F16 {
-			w.spoilHugeScales(scales)
+			w.spoilHugeScales(scales, 1<<12)
+		} else if t.method == split {
+			w.spoilHugeScales(scales, 1<<124)
+		}
+		if t.looksUp() {
+			copy(w.scales[first:], w.values[:padded])
+			w.awq.expand(w.offsets[first:], zeros[first/2:], allZeros[:], w.values[:], padded)
+			continue
 		}
 		dst, src := view[byte](w.scales[first:]), view[byte](w.values[:])
 		for lane := 0; lane < lanes; lane += gatherRows {
@@ -163,9 +198,8 @@ func (w *worker) weaveScales(t *tile, group int) {
 	}
 }
 
-// spoilHugeScales leaves to repair the columns whose weights might overflow float16, which the kernels cannot see.
-func (w *worker) spoilHugeScales(scales []float32) {
-	const huge = 4096
+// spoilHugeScales leaves to repair the columns whose weights might overflow their type, which the kernels cannot see.
+func (w *worker) spoilHugeScales(scales []float32, huge float32) {
 	if w.largestBits(scales) >= math.Float32bits(huge) {
 		for n, scale := range scales {
 			if max(scale, -scale) >= huge {

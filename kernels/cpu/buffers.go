@@ -31,13 +31,15 @@ type buffers struct {
 	codeBytes      [segment / 2]byte
 	tileShapes     [64]byte
 	scaleBytes     [segmentBlocks]byte
+	strayBits      [bandRows][segment / 64]uint64
 
 	staged         [maxPanel * segment / 2]byte
 	gatheredScales [max(maxPanel*segmentBlocks, maxStrip/2)]byte
 	scales         [max(maxPanel*segmentBlocks, maxStrip)]float32
+	offsets        [maxStrip]float32
 	tile           [maxChunk * (awqDepth + 1)]float32
 	sums, gates    [tileFloats]float32
-	transposed     [(tileColumns + maxPanel) * (pairedRows + sheetRows)]float32
+	transposed     [transposedFloats]float32
 }
 
 func tabulate[T any](count int, entry func(byte) T) []T {

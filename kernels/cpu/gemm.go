@@ -102,25 +102,23 @@ func (w *worker) compute(t *tile, index int) {
 func (w *worker) sum(t *tile, first, count int) []float32 {
 	lead := (t.origin + first) % rowUnit(t.weights)
 	t.n, t.columns = t.origin+first-lead, lead+count
-	clear(w.sums[:max(t.rows, maxDigits*t.digits.rows)*t.sumStride])
-	if t.method == paired && w.pairs.take != nil {
-		w.pairs.take(w.tileShapes[:])
-		defer w.pairs.release(w.tileShapes[:])
-	}
-	switch {
-	case t.weights.Format.Traits().Transposed:
-		w.multiplyAWQ(t)
-	case t.method == paired:
-		w.multiplyPairedFP4(t)
-	default:
-		w.multiplyFP4(t)
-	}
-	if t.method == split {
-		w.addDigits(t)
+	clear(w.sums[:t.rows*t.sumStride])
+	if t.method == paired {
+		w.multiplyPaired(t)
+	} else {
+		w.multiply(t)
 	}
 	w.repair(t)
 	for done := 0; done < count; done += segment {
 		w.scale(t, w.sums[lead+done:], first+done, min(segment, count-done))
 	}
 	return w.sums[lead:]
+}
+
+func (w *worker) multiply(t *tile) {
+	if t.weights.Format.Traits().Transposed {
+		w.multiplyAWQ(t)
+	} else {
+		w.multiplyFP4(t)
+	}
 }

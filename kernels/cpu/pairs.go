@@ -9,9 +9,8 @@ import (
 // The method paired uses the instructions that multiply pairs of bfloat16 and sum in float32. Every weight is exactly
 // a bfloat16, and so are the activations that take this method.
 //
-// Both operands come in sheets: a piece of 16 rows, in pairOrder. The first operand's sheets are [row][pair], and the
-// second's [pair][row]; the sums are [row of the first][row of the second]. FP4 weights are cheapest to decode as the
-// first operand, and AWQ's as the second.
+// Both operands come in sheets: a piece of 16 rows, in pairOrder. Those of the weights are [row][pair], and those of X
+// [pair][row]; the sums are [row of the weights][row of X].
 const (
 	sheetRows  = 16
 	sheetBytes = sheetRows * 2 * pieceDepth
@@ -19,6 +18,8 @@ const (
 	pairedRows = 256
 	// pairedDepth is how many k of a panel are decoded at once, and awqPairedDepth how many of a chunk.
 	pairedDepth, awqPairedDepth = 512, 128
+	// awqRunBytes is the distance between the sheets of a chunk's columns, 16 at a time. Assembly knows it.
+	awqRunBytes = awqPairedDepth/pieceDepth*sheetBytes + 64
 )
 
 // pairKernels exist for panels of two sheets. The product flushes subnormals to zero.
@@ -32,12 +33,12 @@ type pairKernels struct {
 	take, release func(saved []byte)
 
 	prefetch                           func(ahead uintptr, bytes int)
-	order                              func(dst []byte, dstStride int, src []byte, pieces int)
+	order                              func(dst, src []byte, pieces int)
 	decodeMX, decodeNV, decodeShuffled pairDecoder
-	decodeAWQ                          func(sheets []byte, columnBytes int,
-		codes []byte, codeStride int, zeros []byte, ahead int, scales []float32, pieces int)
+	decodeAWQ                          func(sheets, codes []byte, codeStride int, scales, offsets []float32, pieces int,
+		ahead uintptr, chunk, chunks int)
 	product func(sums []float32, sumStride int,
-		a []byte, aStride, aCount int, b []byte, bStride, bCount int, pieces int, ahead uintptr)
+		a []byte, aStride int, b []byte, bStride, bCount int, pieces int, ahead uintptr)
 }
 
 type pairDecoder func(sheets []byte, tables []uint16, scales []byte, scaleStride int,
@@ -66,20 +67,15 @@ func pairTables(scales *[256]float32) (tables []uint16) {
 // pairedX holds the activations as sheets, those of each 16 rows together.
 type pairedX struct {
 	data []byte
-	// stride is the number of bytes for each row, and first says that they are the first operand.
+	// stride is the number of bytes for each row.
 	stride int
-	first  bool
 }
 
 func (x *pairedX) sheets(m, k int) []byte { return x.data[m*x.stride+k/pieceDepth*sheetBytes:] }
 
 func (x *pairedX) value(m, k int) float64 {
-	outer, inner := pairOrder(k%pieceDepth)/2, m%sheetRows
-	if x.first {
-		outer, inner = inner, outer
-	}
-	sheet := view[uint16](x.sheets(m-m%sheetRows, k))
-	return float64(quant.DecodeBF16(sheet[(outer*sheetRows+inner)*2+pairOrder(k%pieceDepth)%2]))
+	at, sheet := pairOrder(k%pieceDepth), view[uint16](x.sheets(m-m%sheetRows, k))
+	return float64(quant.DecodeBF16(sheet[(at/2*sheetRows+m%sheetRows)*2+at%2]))
 }
 
 // preparePairs fills a segment of the sheets that start at row m. Those of rows past the end hold whatever was there.
@@ -88,16 +84,9 @@ func (w *worker) preparePairs(t *tile, m, first, count int) {
 	const stagedStride = 2*segment + 64
 	for start := 0; start < min(sheetRows, x.Rows-m); start += gatherRows {
 		for i := start; i < min(start+gatherRows, x.Rows-m); i++ {
-			src := w.bf16Row(t, m+i, first, count)
-			if t.pairs.first {
-				w.pairs.order(dst[i*2*pieceDepth:], sheetBytes, src, pieces)
-			} else {
-				w.pairs.order(view[byte](w.tile[:])[(i-start)*stagedStride:], 2*pieceDepth, src, pieces)
-			}
+			w.pairs.order(view[byte](w.tile[:])[(i-start)*stagedStride:], w.bf16Row(t, m+i, first, count), pieces)
 		}
-		if !t.pairs.first {
-			w.gather(dst[4*start:], 4*sheetRows, 16*sheetRows, view[byte](w.tile[:]), stagedStride, 16, 4*pieces)
-		}
+		w.gather(dst[4*start:], 4*sheetRows, 16*sheetRows, view[byte](w.tile[:]), stagedStride, 16, 4*pieces)
 	}
 }
 
@@ -120,11 +109,15 @@ func (w *worker) bf16Row(t *tile, m, first, count int) []byte {
 	return w.staged[:]
 }
 
-// multiplyPairedFP4 sets w.sums to the tile's products.
-func (w *worker) multiplyPairedFP4(t *tile) {
+// multiplyPaired sets w.sums to the tile's products.
+func (w *worker) multiplyPaired(t *tile) {
+	if w.pairs.take != nil {
+		w.pairs.take(w.tileShapes[:])
+		defer w.pairs.release(w.tileShapes[:])
+	}
 	stride := t.transposedStride()
 	clear(w.transposed[:quant.RoundUp(t.columns, w.panel)*stride])
-	w.multiplyFP4(t)
+	w.multiply(t)
 	for n := 0; n < t.columns; n += gatherRows {
 		w.gather(view[byte](w.sums[n:]), 4*t.sumStride, 16*t.sumStride,
 			view[byte](w.transposed[n*stride:]), 4*stride, 16, quant.CeilDiv(t.rows, 4))
@@ -132,7 +125,7 @@ func (w *worker) multiplyPairedFP4(t *tile) {
 }
 
 // transposedStride is the distance between the rows of buffers.transposed: an odd number of cache lines.
-func (t *tile) transposedStride() int { return (quant.CeilDiv(t.rows, sheetRows) | 1) * sheetRows }
+func (p *plan) transposedStride() int { return (quant.CeilDiv(p.rows, sheetRows) | 1) * sheetRows }
 
 // multiplyPairs adds the product of a part and X to w.transposed.
 func (w *worker) multiplyPairs(t *tile, part *panelPart) {
@@ -152,7 +145,7 @@ func (w *worker) multiplyPairs(t *tile, part *panelPart) {
 			ahead += uintptr(sheetRows * count / 4)
 		}
 		for m := 0; m < t.rows; m += 2 * sheetRows {
-			w.pairs.product(w.transposed[part.column*stride+m:], stride, sheets, sideBytes, 2,
+			w.pairs.product(w.transposed[part.column*stride+m:], stride, sheets, sideBytes,
 				t.pairs.sheets(m, part.first+k), sheetRows*t.pairs.stride, t.sheetsFrom(m), pieces, ahead)
 		}
 		ahead += uintptr(w.panel * count / 4)
@@ -184,18 +177,17 @@ func (w *worker) pairScales(o *quant.Operand,
 	return decode, tables, staged, segmentBlocks
 }
 
-// multiplyPairedRun is multiplyRun for the method paired.
+// multiplyPairedRun adds the product of a run and X to w.transposed.
 func (w *worker) multiplyPairedRun(t *tile, r *awqRun, ahead int) {
-	const columnBytes = awqPairedDepth/pieceDepth*sheetBytes + 64
-	sheets, pieces := view[byte](w.tile[:]), r.depth/pieceDepth
-	for column := 0; column < r.chunks*maxChunk; column += maxChunk {
-		at := r.column + column
-		w.pairs.decodeAWQ(sheets, columnBytes, r.codes[column/2:], r.stride, r.zeros[column/2:], ahead, w.scales[at:], pieces)
+	sheets, stride, pieces := view[byte](w.tile[:]), t.transposedStride(), r.depth/pieceDepth
+	for chunk := range r.chunks {
+		first, prefetched := r.column+chunk*maxChunk, chunk*r.depth/2
+		w.pairs.decodeAWQ(sheets, r.codes[chunk*maxChunk/2:], r.stride, w.scales[first:], w.offsets[first:], pieces,
+			address(r.codes, ahead+prefetched/r.chunks*2*r.stride), prefetched%r.chunks, r.chunks)
 		for m := 0; m < t.rows; m += 2 * sheetRows {
-			for c := 0; c < quant.AWQColumns; c += 2 {
-				w.pairs.product(w.sums[m*t.sumStride+at+c*sheetRows:], t.sumStride,
-					t.pairs.sheets(m, r.k), sheetRows*t.pairs.stride, t.sheetsFrom(m),
-					sheets[c*columnBytes:], columnBytes, 2, pieces, address(sheets, 0))
+			for n := 0; n < min(maxChunk, t.columns-first); n += w.panel {
+				w.pairs.product(w.transposed[(first+n)*stride+m:], stride, sheets[n/sheetRows*awqRunBytes:], awqRunBytes,
+					t.pairs.sheets(m, r.k), sheetRows*t.pairs.stride, t.sheetsFrom(m), pieces, address(sheets, 0))
 			}
 		}
 	}

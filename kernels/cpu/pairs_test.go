@@ -28,7 +28,7 @@ func TestPortablePairs(t *testing.T) {
 func (m *maker) pairedGemm(p product, rows, columns, k int) *quant.Gemm {
 	job := m.gemm(p, rows, columns, k)
 	if p.w == quant.AWQ {
-		group := oneOf(m, 32, 64, 160)
+		group := oneOf(m, 32, 64, 96, 160)
 		job.W = m.awq(oneOf(m, quant.BF16, quant.F16), job.W.Rows, quant.CeilDiv(k, group), group, m.NormFloat64)
 		job.W.ValueType, job.X.K = quant.BF16, job.W.K
 	}

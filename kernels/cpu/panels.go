@@ -1,11 +1,17 @@
 package cpu
 
-import "aiter_go/quant"
+import (
+	"slices"
+
+	"aiter_go/quant"
+)
 
 const (
 	gatherRows = 8
 	// decodedBytes is the size of a decoded panel: half of the L1 cache.
 	decodedBytes = 16 << 10
+	// windowBytes is the span within which the kernels for FP4 codes prefetch out of order.
+	windowBytes = 16 << 10
 )
 
 // A panelPart is a segment of the weights' rows that a product takes at once, whose scales are in w.scales.
@@ -33,16 +39,19 @@ func (w *worker) multiplyFP4(t *tile) {
 	if !t.cached() {
 		group = t.columns
 	}
-	if t.method != paired && t.rows*t.x.offset(depth) > cachedBytes {
+	if t.method != paired && t.rows*t.x.offset(depth) > cachedBytes && t.method != split {
 		depth /= 2
 	}
 	nanos := t.nanos(depth) * group / t.columns
-	near := o.Shuffled && group == w.panel && t.rows == 1 && t.method != paired
+	if t.rows == 1 && t.cached() && (t.method == integer || t.split.inDigits) && w.multiplyRow(t) {
+		return
+	}
+	var part panelPart
 	for start := 0; start < t.columns; start += group {
 		codesAhead, scalesAhead := rowAddresses(o, t.n+start+group)
 		for k := 0; k < o.K && w.proceed(nanos); k += depth {
 			for column := start; column < min(start+group, t.columns); column += w.panel {
-				part := panelPart{column: column, first: k, count: min(depth, o.K-k)}
+				part.column, part.first, part.count, part.sides = column, k, min(depth, o.K-k), 0
 				blocks := quant.CeilDiv(part.count, block)
 				if t.method == paired {
 					w.pairs.prefetch(scalesAhead, w.panel*blocks)
@@ -51,11 +60,9 @@ func (w *worker) multiplyFP4(t *tile) {
 					clear(w.scales[blocks*w.panel : quant.RoundUp(blocks, pieceDepth/block)*w.panel])
 				}
 				for row := column; row < min(column+w.panel, t.columns); row += w.lanes() {
-					part.codes[part.sides] = w.codesOf(o, t.n+row, k, part.count, part.sides)
+					c := &part.codes[part.sides] // a copy of the whole struct would wait for the stores of its fields
+					c.data, c.rowStride, c.pieceStride = w.codesOf(o, t.n+row, k, part.count, part.sides)
 					part.ahead[part.sides] = codesAhead
-					if near {
-						part.ahead[part.sides] = w.nextShuffled(o, t.n+row, k, depth)
-					}
 					part.sides++
 					codesAhead += uintptr(w.lanes() * part.count / 2)
 				}
@@ -78,28 +85,60 @@ func rowAddresses(o *quant.Operand, row int) (codes, scales uintptr) {
 	return address(o.Data.Data, codeOffset), address(o.Scales.Data, scaleOffset)
 }
 
-// nextShuffled returns a vector of rows' share of the segment that follows the one at k. Shuffled panels lie in the
-// order of their use, and looking no further wastes least where another thread takes over.
-func (w *worker) nextShuffled(o *quant.Operand, row, k, depth int) uintptr {
-	if k += depth; k >= o.K {
-		row, k = row+w.panel, 0
+// multiplyRow is multiplyFP4 for one row of integers, where the time between the kernels' calls counts. It reports
+// false, and does nothing, unless those can take all of the tile's codes in place and all of X.
+func (w *worker) multiplyRow(t *tile) bool {
+	o, s, format, lanes := t.weights, &t.split, w.forFormat(t.weights.Format), w.lanes()
+	last, rowStride, pieceStride := codesInPlace(o, t.n+(t.columns-1)/lanes*lanes, 0, o.K)
+	if last == nil || !o.Shuffled && len(last) < (lanes-1)*rowStride+quant.RoundUp(o.K/2, 64) ||
+		slices.ContainsFunc(s.parts, func(part splitPart) bool { return part.digits == 0 }) {
+		return false
 	}
-	within := row % quant.WeightGroupRows
-	return address(o.Data.Data, quant.ShuffledWeightIndex(row-within, k/2, o.K/2)+within*min(depth, o.K-k)/2)
+	words, pieceBlocks, pieceBytes := view[uint32](w.tile[:]), pieceDepth/format.block, t.x.offset(pieceDepth)
+	if t.method == split {
+		pieceBytes = s.offset(pieceDepth)
+	}
+	nanos := t.nanos(o.K) * w.panel / t.columns
+	for column := 0; column < t.columns && w.proceed(nanos); column += w.panel {
+		var codes [2][]byte
+		sides := min(quant.CeilDiv(t.columns-column, lanes), 2)
+		for side := range sides {
+			codes[side], _, _ = codesInPlace(o, t.n+column+side*lanes, 0, o.K)
+		}
+		codesAhead, scalesAhead := rowAddresses(o, t.n+column+w.panel)
+		codesAhead += windowBytes
+		for piece, index := 0, 0; piece < o.K/pieceDepth; piece, index = piece+segment/pieceDepth, index+1 {
+			pieces := min(segment, o.K-piece*pieceDepth) / pieceDepth
+			w.gatherScales(o, t.n+column, piece*pieceBlocks, pieces*pieceBlocks, scalesAhead)
+			scalesAhead += uintptr(w.panel * pieces * pieceBlocks)
+			for side := range sides {
+				sums, scales, from := w.sums[column+side*lanes:], w.scales[side*lanes:], codes[side][piece*pieceStride:]
+				if t.method == integer {
+					format.intDirect(sums, 0, t.x.data[piece*pieceBytes:], 0, 1,
+						scales, from, rowStride, pieceStride, pieces, codesAhead)
+				} else {
+					part := &s.parts[index]
+					format.digitDirect(sums, words, s.data[piece*pieceBytes:], s.stride, int(part.digits),
+						scales, from, rowStride, pieceStride, pieces, codesAhead)
+					w.addCodeStrays(sums, words, scales, view[byte](s.strays[index*s.room:]), int(part.starts[1]))
+				}
+				codesAhead += uintptr(lanes * pieces * quant.PieceBytes)
+			}
+		}
+	}
+	return true
 }
 
 // multiplyPanel adds the product of a part and X to w.sums.
 func (w *worker) multiplyPanel(t *tile, part *panelPart) {
-	x, rows := &t.x, t.rows
-	if t.method == split {
-		if needed := t.digits.rowsNeeded(part.first); needed > 0 {
-			x, rows = &t.digits.activations, needed
-		}
-	}
-	format := w.forFormat(t.weights.Format)
+	x, rows, format := &t.x, t.rows, w.forFormat(t.weights.Format)
 	switch {
 	case t.method == paired:
 		w.multiplyPairs(t, part)
+	case t.method == split && t.holds(part.first) && t.split.inDigits:
+		w.multiplyDigits(t, part)
+	case t.method == split && t.holds(part.first):
+		w.multiplyInt16(t, part)
 	case x.block != 0 && rows <= directRows:
 		w.multiplyDirectly(t, part, format.intDirect, x, rows)
 	case x.block != 0:
@@ -113,7 +152,8 @@ func (w *worker) multiplyPanel(t *tile, part *panelPart) {
 
 func (w *worker) multiplyDirectly(t *tile, part *panelPart, kernel directKernel, x *activations, rows int) {
 	offset, pieces := x.offset(part.first), quant.CeilDiv(part.count, pieceDepth)
-	for side, c := range part.codes[:part.sides] {
+	for side := range part.sides {
+		c := &part.codes[side]
 		kernel(w.sums[part.column+side*w.lanes():], t.sumStride, x.data[offset:], x.stride, rows,
 			w.scales[side*w.lanes():], c.data, c.rowStride, c.pieceStride, pieces, part.ahead[side])
 	}
@@ -157,17 +197,17 @@ func (w *worker) multiplyFloats(t *tile, part *panelPart) {
 // codesOf returns count elements from first on, of the vector of rows that starts at row n. They are copied to one side
 // of w.staged unless a kernel can read them in place.
 // Here and in gatherScales, rows past the end hold whatever was there: no result is taken from their lanes.
-func (w *worker) codesOf(o *quant.Operand, n, first, count, side int) fp4Codes {
-	src, rowStride, pieceStride := codesInPlace(o, n, first, count)
+func (w *worker) codesOf(o *quant.Operand, n, first, count, side int) (src []byte, rowStride, pieceStride int) {
+	src, rowStride, pieceStride = codesInPlace(o, n, first, count)
 	// The kernels read plain rows in whole cache lines.
 	if src != nil && (o.Shuffled || len(src) >= (w.lanes()-1)*rowStride+quant.RoundUp(count/2, 64)) {
-		return fp4Codes{src, rowStride, pieceStride}
+		return src, rowStride, pieceStride
 	}
 	staged := w.staged[side*len(w.staged)/2:]
 	for i := range min(w.lanes(), o.Rows-n) {
 		loadCodes(staged[i*segment/2:], o, n+i, first, count)
 	}
-	return fp4Codes{staged, segment / 2, quant.PieceBytes}
+	return staged, segment / 2, quant.PieceBytes
 }
 
 // gatherScales fills w.scales for the panel that starts at row n.

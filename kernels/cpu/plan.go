@@ -9,6 +9,8 @@ const (
 	tileRows, tileColumns = 192, 256
 	// tileFloats is the room for its sums. Tiles of AWQ weights are as wide as that allows.
 	tileFloats = pairedRows * (tileColumns + maxPanel + vectorFloats)
+	// transposedFloats is the same for the method paired.
+	transposedFloats = (tileColumns + maxPanel) * (pairedRows + sheetRows)
 	// cachedBytes is how much of X we expect to stay there.
 	cachedBytes = 256 << 10
 	// directRows is the most rows of X for which weights are decoded in registers, not into the L1 cache.
@@ -21,8 +23,9 @@ type method int
 const (
 	exact   method = iota // in float64, one column at a time
 	integer               // on intBlocks: each block's sum is exact, and they are added in their order
-	split                 // integer on digitRows, and floats for the segments that those cannot hold
+	split                 // on a splitX, and floats for the segments that it cannot hold
 	paired                // on pairs of bfloat16
+	tables                // in float32, for one row: each column of AWQ looks its weights up in a table
 	floats                // in float32: runs of products are summed, and the runs are added in their order
 )
 
@@ -50,16 +53,22 @@ func (c *call) chooseMethod(job *quant.Gemm, weights *quant.Operand) (_ method, 
 		return integer, 0
 	case careful:
 		return floats, carefulRun
+	case !c.invariant && awq && rows == 1 && c.awq.lookUp != nil && weights.Group%tableDepth == 0 && k%tableDepth == 0:
+		return tables, 0
 	case c.invariant || awq && rows == 1:
 		return floats, shortRun
-	case awq || rows > c.floatDirectRows:
-		return floats, longRun
-	case rows <= 2 && job.X.Data.DType != quant.F32 && min(job.W.Rows, k) >= 128 && job.Batches <= 1 &&
-		c.instructionSet != &portable:
-		return split, shortRun
-	default:
-		return floats, shortRun
 	}
+	run = shortRun
+	if awq || rows > c.floatDirectRows {
+		run = longRun
+	}
+	// The 11 bits of a float16 would leave too many strays beside 16-bit whole numbers.
+	fits := job.X.Data.DType == quant.BF16 || job.X.Data.DType == quant.F16 && rows <= digitRows && !awq
+	if c.splits && fits && min(job.W.Rows, k) >= 128 && wholePieces &&
+		(!awq || weights.RoundedTo() == quant.BF16 && rows >= awqSplitRows) {
+		return split, run
+	}
+	return floats, run
 }
 
 // pairsPay reports whether the method paired can do a job, and faster than integers or floats.
@@ -73,8 +82,6 @@ func (c *call) pairsPay(job *quant.Gemm, integers bool) bool {
 		return c.pairs.invariant
 	case !integers:
 		return rows >= c.pairs.leastRows
-	case job.W.Format.Traits().Transposed: // rounding these weights is slow
-		return rows/3 >= c.pairs.leastIntRows
 	default:
 		return rows >= c.pairs.leastIntRows
 	}
@@ -90,7 +97,7 @@ type plan struct {
 	method   method
 	run      int
 	x        activations
-	digits   digitRows
+	split    splitX
 	pairs    pairedX
 	// rows and columns are the shape of a tile, and sumStride the distance between its rows in buffers.sums.
 	rows, columns, sumStride int
@@ -112,15 +119,15 @@ func (c *call) newPlan(job *quant.Gemm, weights *quant.Operand, origin int) *pla
 	if job.X.Format != quant.Dense || job.QuantizeX || p.method == integer {
 		p.x = newActivations(block, k)
 	} else if p.method == split {
-		p.digits = digitRows{newActivations(block, k), rows, make([]byte, rows*quant.CeilDiv(k, segment))}
+		p.split = c.newSplitX(&job.X, weights)
 	} else if p.method == paired {
 		p.x.stride = 0
 	}
-	// Equal heights avoid a last tile that decodes all its weights for a few rows. The tallest kernels divide 24.
-	most, unit, threads := tileRows*c.panel/maxPanel, 24, max(c.host.Threads(), 1)
+	// Equal heights avoid a last tile that decodes all its weights for a few rows. The tallest kernels divide a band.
+	most, unit, threads := tileRows*c.panel/maxPanel, bandRows, max(c.host.Threads(), 1)
 	if p.method == paired {
 		most, unit = pairedRows, 2*sheetRows
-		p.pairs = pairedX{stride: 2 * quant.RoundUp(k, pieceDepth), first: weights.Format.Traits().Transposed}
+		p.pairs.stride = 2 * quant.RoundUp(k, pieceDepth)
 	}
 	down := quant.CeilDiv(rows, most)
 	p.rows = min(rows, quant.RoundUp(quant.CeilDiv(rows, down), unit))
@@ -128,8 +135,8 @@ func (c *call) newPlan(job *quant.Gemm, weights *quant.Operand, origin int) *pla
 	case weights.Format.Traits().Transposed:
 		lead = quant.RoundUp(lead, maxChunk)
 		widest := min((tileFloats/p.sumRows()-vectorFloats)/maxChunk*maxChunk, maxStrip) - lead
-		if p.method == paired { // always sums 16 rows, which so stay near the core
-			widest = min(widest, segment)
+		if p.method == paired {
+			widest = min(widest, transposedFloats/p.transposedStride()/maxChunk*maxChunk-lead)
 		}
 		across := quant.RoundUp(quant.CeilDiv(p.passRows(), widest), quant.CeilDiv(threads, down))
 		p.columns = quant.RoundUp(quant.CeilDiv(p.passRows(), across), maxChunk)
@@ -183,22 +190,29 @@ func (p *plan) sumRows() int {
 
 // preparedUnits counts the rows of X, or the groups of them that are prepared together.
 func (p *plan) preparedUnits() int {
-	if p.method == paired {
+	switch p.method {
+	case paired:
 		return quant.CeilDiv(p.job.X.Rows, sheetRows)
+	case split:
+		return quant.CeilDiv(p.job.X.Rows, p.split.band)
+	default:
+		return p.job.X.Rows
 	}
-	return p.job.X.Rows
 }
 
 // scratchBytes is the size of the prepared activations of one batch, a multiple of 64.
 func (p *plan) scratchBytes() int {
 	rows := p.job.X.Rows
-	return rows*p.x.stride + maxDigits*p.digits.rows*p.digits.stride + quant.RoundUp(rows, sheetRows)*p.pairs.stride
+	return rows*p.x.stride + p.split.bytes() + quant.RoundUp(rows, sheetRows)*p.pairs.stride
 }
 
 // place gives the activations their memory.
 func (p *plan) place(scratch []byte) {
 	rest := scratch[p.job.X.Rows*p.x.stride:]
-	p.x.data, p.digits.data, p.pairs.data = scratch, rest, rest // no method uses both
+	p.x.data, p.pairs.data = scratch, rest
+	if p.method == split {
+		p.split.place(rest)
+	}
 }
 
 // cached reports whether a tile's whole rows of X stay in the cache.
@@ -206,7 +220,10 @@ func (p *plan) cached() bool {
 	if p.method == paired { // the processors that have it have 1 MB or more
 		return p.sumRows()*p.pairs.stride <= 2*cachedBytes
 	}
-	return p.method == split || p.rows*p.x.stride <= cachedBytes
+	if p.method == split {
+		return p.split.inDigits || p.rows*p.split.stride <= cachedBytes
+	}
+	return p.rows*p.x.stride <= cachedBytes
 }
 
 // nanos estimates the time that so many k of a tile take.
@@ -229,7 +246,7 @@ func (p *plan) nanos(depth int) int {
 func (p *plan) prepareNanos() int {
 	switch p.method {
 	case split:
-		return 3 * segmentNanos
+		return 3 * p.split.band * segmentNanos
 	case paired:
 		return min(p.rows, sheetRows) * segmentNanos
 	default:

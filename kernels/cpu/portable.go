@@ -18,8 +18,8 @@ var portable = instructionSet{
 
 	combine: combine, sigmoidGate: sigmoidGate, addSquares: addSquares, weigh: weigh,
 	gather: gather, scalesShuffled: scalesShuffled, decodeBytes: decodeBytes, floatTiled: floatTiled,
-	tryGrids: tryGrids,
-	awq:      awqKernels{awqExpand, awqDecodeBytes, awqDecodeFloats, awqIntDirect, awqFloatDirect},
+	decodeInt16: decodeInt16, addCodeStrays: addCodeStrays, addInt16Strays: addInt16Strays, tryGrids: tryGrids,
+	awq: awqKernels{awqExpand, awqDecodeBytes, awqDecodeFloats, awqDecodeInt16, awqIntDirect, awqFloatDirect, awqLookUp},
 }
 
 // portableFormat is the number of elements in a block.
@@ -27,8 +27,8 @@ type portableFormat int
 
 func (f portableFormat) kernels() blockKernels {
 	return blockKernels{
-		int(f), f.maxima, f.encode, f.expand, f.roundBlocks, f.splitBlocks, f.correctBlocks, f.scalesGathered,
-		f.decodeFloats, f.intDirect, f.floatDirect, f.intTiled,
+		int(f), f.maxima, f.encode, f.expand, f.roundBlocks, f.splitDigits, f.splitInt16, f.correctBlocks,
+		f.scalesGathered, f.decodeFloats, f.intDirect, f.floatDirect, f.digitDirect, f.intTiled, f.int16Tiled,
 	}
 }
 
@@ -78,24 +78,6 @@ func (f portableFormat) roundBlocks(dst []byte, values, factors []float32, piece
 	for k, v := range values[:pieces*pieceDepth] {
 		rounded := math.RoundToEven(float64(v * factors[k/int(f)]))
 		intBlockAt(dst, k/int(f), int(f))[intOrder(k%int(f))] = byte(int8(rounded))
-	}
-}
-
-// splitBlocks fills the bytes of four rows of intBlocks with the digits of values times their block's factor, the
-// leading one first. It sets seen[0] to the OR of those whole numbers, and seen[1] to 0 only if all are exact.
-func (f portableFormat) splitBlocks(dst []byte, digitStride int, values, factors []float32, blocks int, seen []uint32) {
-	const halves = 0x808080 // make the lesser digits unsigned
-	clear(seen[:2])
-	for k, v := range values[:blocks*int(f)] {
-		scaled := v * factors[k/int(f)]
-		whole := int32(scaled)
-		if seen[0] |= uint32(whole); float32(whole) != scaled {
-			seen[1] = math.MaxUint32
-		}
-		for digit := range maxDigits {
-			to := intBlockAt(dst[digit*digitStride:], k/int(f), int(f))
-			to[intOrder(k%int(f))] = byte(((whole + halves) ^ halves) >> (digitBits * (maxDigits - 1 - digit)))
-		}
 	}
 }
 

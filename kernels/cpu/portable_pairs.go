@@ -15,13 +15,13 @@ var portablePairs = pairKernels{
 }
 
 // orderPairs puts pieces of bfloat16 into pairOrder.
-func orderPairs(dst []byte, dstStride int, src []byte, pieces int) {
+func orderPairs(dst, src []byte, pieces int) {
 	for k, v := range view[uint16](src)[:pieces*pieceDepth] {
-		view[uint16](dst[k/pieceDepth*dstStride:])[pairOrder(k%pieceDepth)] = v
+		view[uint16](dst)[k-k%pieceDepth+pairOrder(k%pieceDepth)] = v
 	}
 }
 
-// decodePairs returns what fills sheets of a first operand with FP4 weights.
+// decodePairs returns what fills sheets with FP4 weights.
 func decodePairs(block int, scaleOffset func(block int) int) pairDecoder {
 	return func(sheets []byte, tables []uint16, scales []byte, scaleStride int,
 		codes []byte, rowStride, pieceStride, pieces int, _ uintptr) {
@@ -36,23 +36,23 @@ func decodePairs(block int, scaleOffset func(block int) int) pairDecoder {
 	}
 }
 
-// awqDecodePairs fills sheets of a second operand with a chunk: one run of them for each column of the words.
-func awqDecodePairs(sheets []byte, columnBytes int,
-	codes []byte, codeStride int, zeros []byte, _ int, scales []float32, pieces int) {
+// awqDecodePairs fills a run of sheets for every 16 columns of a chunk. A weight is its code times the scale, less the
+// offset. The kernels prefetch as many lines as they read: for two rows from ahead on, the given chunk and the later
+// ones, then all chunks of the next two rows, and so on.
+func awqDecodePairs(sheets, codes []byte, codeStride int, scales, offsets []float32, pieces int, _ uintptr, _, _ int) {
 	for n := range maxChunk {
-		word, column := n/quant.AWQColumns, n%quant.AWQColumns
 		for k := range pieces * pieceDepth {
-			steps := float64(awqCode(codes[k*codeStride:], n)) - float64(awqCode(zeros, n))
-			sheet, at := view[uint16](sheets[column*columnBytes+k/pieceDepth*sheetBytes:]), pairOrder(k%pieceDepth)
-			sheet[(at/2*sheetRows+word)*2+at%2] = quant.EncodeBF16(steps * float64(scales[column*sheetRows+word]))
+			w := float64(awqCode(codes[k*codeStride:], n))*float64(scales[n]) - float64(offsets[n])
+			sheet := view[uint16](sheets[n/sheetRows*awqRunBytes+k/pieceDepth*sheetBytes:])
+			sheet[n%sheetRows*pieceDepth+pairOrder(k%pieceDepth)] = quant.EncodeBF16(w)
 		}
 	}
 }
 
-// pairProduct adds to sums the products of aCount by bCount runs of sheets. Each count is 1 or 2, and one is 2.
+// pairProduct adds to sums the products of two runs of sheets by one or two.
 func pairProduct(sums []float32, sumStride int,
-	a []byte, aStride, aCount int, b []byte, bStride, bCount int, pieces int, _ uintptr) {
-	for i := range aCount * sheetRows {
+	a []byte, aStride int, b []byte, bStride, bCount int, pieces int, _ uintptr) {
+	for i := range 2 * sheetRows {
 		for j := range bCount * sheetRows {
 			for piece := range pieces {
 				first := view[uint16](a[i/sheetRows*aStride+piece*sheetBytes:])[i%sheetRows*pieceDepth:]

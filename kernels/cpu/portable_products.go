@@ -192,3 +192,24 @@ func awqFloatDirect(sums, x []float32,
 		addRun(sums[n:][:portablePanel], x[:depth], tile[n%portableChunk*shortRun:], allOnes)
 	}
 }
+
+// awqLookUp adds the product of tableDepth rows and one row of X to sums. A weight is its code times the scale, less
+// the offset, and is rounded as in awqDecodeFloats. Sums, scales and offsets are in the order of the columns.
+func awqLookUp(sums, x []float32,
+	codes []byte, codeStride int, scales, offsets []float32, rounder float32, _ uintptr, chunks int) {
+	for n := range chunks * portableChunk {
+		var table, partial [16]float32
+		for code := range table {
+			w := float32(code)*scales[n] - offsets[n]
+			table[code] = float32(w*rounder+w) - w*rounder
+		}
+		for k, v := range x[:tableDepth] {
+			partial[k%len(partial)] += v * table[awqCode(codes[k*codeStride:], n)]
+		}
+		var total float32
+		for _, v := range partial {
+			total += v
+		}
+		sums[n] += total
+	}
+}

@@ -21,6 +21,8 @@ type instructionSet struct {
 
 	// floatDirectRows is the most rows that floatDirect takes.
 	floatDirectRows int
+	// splits says that the method split is faster than floats.
+	splits bool
 
 	combine        func(sums, bias []float32, global, alpha, beta float32, count int)
 	sigmoidGate    func(dst, gates, ups []float32, limit, linear, cubic, upOffset float32, count int)
@@ -29,6 +31,9 @@ type instructionSet struct {
 	gather         func(dst []byte, dstStride, dstStep int, src []byte, rowStride, pieceStride, pieces int)
 	scalesShuffled scaleKernel
 	decodeBytes    func(tile, codes []byte, rowStride, pieceStride, pieces int, ahead uintptr)
+	decodeInt16    func(tile, codes []byte, rowStride, pieceStride, pieces int, ahead uintptr)
+	addCodeStrays  func(sums []float32, words []uint32, scales []float32, strays []byte, count int)
+	addInt16Strays func(sums []float32, sumStride int, tile []byte, scales []float32, strays []byte, count int)
 	floatTiled     func(sums []float32, sumStride int, x []byte, xStride, rows int, tile, scales []float32, run, runs int)
 	tryGrids       func(levels, errors, grids, weights, importance, feedback []float32, mask uint32, rounder float32)
 
@@ -46,27 +51,36 @@ type blockKernels struct {
 	expand func(dst []float32,
 		codes []byte, pieceStride int, scales []float32, global float32, pieces int)
 	roundBlocks    func(dst []byte, values, factors []float32, pieces int)
-	splitBlocks    func(dst []byte, digitStride int, values, factors []float32, blocks int, seen []uint32)
+	splitDigits    func(dst []byte, digitStride int, strayBits []byte, values, factors []float32, limit float32, blocks int)
+	splitInt16     func(dst, strayBits []byte, values, factors []float32, limit float32, blocks int)
 	correctBlocks  func(x []byte, blocks int)
 	scalesGathered scaleKernel
 	decodeFloats   func(tile, scales []float32, codes []byte, rowStride, pieceStride, pieces int, ahead uintptr)
 
 	intDirect, floatDirect directKernel
 
-	intTiled func(sums []float32, sumStride int, x []byte, xStride, rows int,
+	digitDirect func(sums []float32, words []uint32, x []byte, xStride, digits int,
+		scales []float32, codes []byte, rowStride, pieceStride, pieces int, ahead uintptr)
+
+	intTiled, int16Tiled func(sums []float32, sumStride int, x []byte, xStride, rows int,
 		tile []byte, scales []float32, scaleStride, blocks int, ahead uintptr)
 }
 
-// With every load of codes, the awqKernels prefetch those that lie ahead bytes further on.
+// With every load of codes, the awqKernels prefetch those that lie ahead bytes further on, or from the address ahead.
 type awqKernels struct {
 	expand       func(dst []float32, codes []byte, zeros, scales []float32, count int)
 	decodeBytes  func(tile []byte, panelBytes int, codes []byte, codeStride int, zeros []byte, ahead, depth int)
 	decodeFloats func(tile []byte, panelBytes int,
 		codes []byte, codeStride int, zeros []byte, ahead int, scales []float32, rounder float32, depth int)
+	decodeInt16 func(tile []byte, panelBytes int, powers []float32,
+		codes []byte, codeStride int, zeros []byte, ahead int, scales []float32, depth int)
 	intDirect func(sums []float32, x []byte,
 		codes []byte, codeStride int, zeros []byte, ahead int, scales []float32, chunks int)
 	floatDirect func(sums, x []float32,
 		codes []byte, codeStride int, zeros []byte, ahead int, scales []float32, rounder float32, depth, chunks int)
+	// lookUp is nil where a vector is too short for a table.
+	lookUp func(sums, x []float32,
+		codes []byte, codeStride int, scales, offsets []float32, rounder float32, ahead uintptr, chunks int)
 }
 
 // halfKernels are those that differ between bfloat16 and float16.
@@ -75,7 +89,8 @@ type halfKernels struct {
 	narrow func(dst []byte, src []float32, count int)
 }
 
-// A kernel with a parameter ahead prefetches from there as many bytes as it consumes. The address need not be valid.
+// A kernel with a parameter ahead prefetches from there as many bytes as it consumes, in any order within windowBytes.
+// The address need not be valid.
 type (
 	scaleKernel  func(dst []float32, src []byte, blocks int, skip uint32, ahead uintptr)
 	directKernel func(sums []float32, sumStride int, x []byte, xStride, rows int,

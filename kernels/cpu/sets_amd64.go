@@ -51,52 +51,63 @@ func withPairs(name string, pairs pairKernels) *instructionSet {
 }
 
 var avx2 = instructionSet{
-	name: "avx2", panel: 16, macsPerNano: 40, floatDirectRows: 2,
+	name: "avx2", panel: 16, macsPerNano: 40, floatDirectRows: 2, splits: true,
 	mx: blockKernels{
 		block: quant.MXBlock, maxima: maximaMXAVX2, encode: encodeMXAVX2, expand: expandMXAVX2,
-		roundBlocks: roundBlocksMXAVX2, splitBlocks: splitBlocksMXAVX2, correctBlocks: correctBlocksMXAVX2,
+		roundBlocks: roundBlocksMXAVX2, correctBlocks: correctBlocksMXAVX2,
+		splitDigits: splitDigitsMXAVX2, splitInt16: splitInt16MXAVX2,
 		scalesGathered: scalesE8M0AVX2, decodeFloats: decodeFloatsMXAVX2,
 		intDirect: intDirectMXAVX2, floatDirect: floatDirectMXAVX2, intTiled: intTiledMXAVX2,
+		digitDirect: digitDirectMXAVX2, int16Tiled: int16TiledMXAVX2,
 	},
 	nv: blockKernels{
 		block: quant.NVBlock, maxima: maximaNVAVX2, encode: encodeNVAVX2, expand: expandNVAVX2,
-		roundBlocks: roundBlocksNVAVX2, splitBlocks: splitBlocksNVAVX2, correctBlocks: correctBlocksNVAVX2,
+		roundBlocks: roundBlocksNVAVX2, correctBlocks: correctBlocksNVAVX2,
+		splitDigits: splitDigitsNVAVX2, splitInt16: splitInt16NVAVX2,
 		scalesGathered: scalesE4M3AVX2, decodeFloats: decodeFloatsNVAVX2,
 		intDirect: intDirectNVAVX2, floatDirect: floatDirectNVAVX2, intTiled: intTiledNVAVX2,
+		digitDirect: digitDirectNVAVX2, int16Tiled: int16TiledNVAVX2,
 	},
 	bf16:    halfKernels{widenBF16AVX2, narrowBF16AVX2},
 	f16:     halfKernels{widenF16AVX2, narrowF16AVX2},
 	combine: combineAVX2, sigmoidGate: sigmoidGateAVX2, addSquares: addSquaresAVX2, weigh: weighAVX2,
 	gather: gatherAVX2, scalesShuffled: scalesShuffledAVX2,
 	decodeBytes: decodeBytesAVX2, floatTiled: floatTiledAVX2, tryGrids: tryGridsAVX2,
+	decodeInt16: decodeInt16AVX2, addCodeStrays: addCodeStraysAVX2, addInt16Strays: addInt16StraysAVX2,
 	awq: awqKernels{
 		expand: awqExpandAVX2, decodeBytes: awqDecodeBytesAVX2, decodeFloats: awqDecodeFloatsAVX2,
-		intDirect: awqIntDirectAVX2, floatDirect: awqFloatDirectAVX2,
+		decodeInt16: awqDecodeInt16AVX2, intDirect: awqIntDirectAVX2, floatDirect: awqFloatDirectAVX2,
 	},
 }
 
 var avx512 = instructionSet{
-	name: "avx512", panel: 32, macsPerNano: 60, floatDirectRows: 4,
+	name: "avx512", panel: 32, macsPerNano: 60, floatDirectRows: 4, splits: true,
 	mx: blockKernels{
 		block: quant.MXBlock, maxima: maximaMXAVX512, encode: encodeMXAVX512, expand: expandMXAVX512,
-		roundBlocks: roundBlocksMXAVX2, splitBlocks: splitBlocksMXAVX2, correctBlocks: correctBlocksMXAVX512,
+		roundBlocks: roundBlocksMXAVX2, correctBlocks: correctBlocksMXAVX512,
+		splitDigits: splitDigitsMXAVX2, splitInt16: splitInt16MXAVX2,
 		scalesGathered: scalesE8M0AVX512, decodeFloats: decodeFloatsMXAVX512,
 		intDirect: intDirectMXAVX512, floatDirect: floatDirectMXAVX512, intTiled: intTiledMXAVX512,
+		digitDirect: digitDirectMXAVX512, int16Tiled: int16TiledMXAVX512,
 	},
 	nv: blockKernels{
 		block: quant.NVBlock, maxima: maximaNVAVX512, encode: encodeNVAVX512, expand: expandNVAVX512,
-		roundBlocks: roundBlocksNVAVX2, splitBlocks: splitBlocksNVAVX2, correctBlocks: correctBlocksNVAVX512,
+		roundBlocks: roundBlocksNVAVX2, correctBlocks: correctBlocksNVAVX512,
+		splitDigits: splitDigitsNVAVX2, splitInt16: splitInt16NVAVX2,
 		scalesGathered: scalesE4M3AVX512, decodeFloats: decodeFloatsNVAVX512,
 		intDirect: intDirectNVAVX512, floatDirect: floatDirectNVAVX512, intTiled: intTiledNVAVX512,
+		digitDirect: digitDirectNVAVX512, int16Tiled: int16TiledNVAVX512,
 	},
 	bf16:    halfKernels{widenBF16AVX512, narrowBF16AVX512},
 	f16:     halfKernels{widenF16AVX512, narrowF16AVX512},
 	combine: combineAVX512, sigmoidGate: sigmoidGateAVX512, addSquares: addSquaresAVX512, weigh: weighAVX512,
 	gather: gatherAVX2, scalesShuffled: scalesShuffledAVX512,
 	decodeBytes: decodeBytesAVX512, floatTiled: floatTiledAVX512, tryGrids: tryGridsAVX512,
+	decodeInt16: decodeInt16AVX512, addCodeStrays: addCodeStraysAVX512, addInt16Strays: addInt16StraysAVX512,
 	awq: awqKernels{
 		expand: awqExpandAVX512, decodeBytes: awqDecodeBytesAVX512, decodeFloats: awqDecodeFloatsAVX512,
-		intDirect: awqIntDirectAVX512, floatDirect: awqFloatDirectAVX512,
+		decodeInt16: awqDecodeInt16AVX512, intDirect: awqIntDirectAVX512, floatDirect: awqFloatDirectAVX512,
+		lookUp: awqLookUpAVX512,
 	},
 }
 

@@ -17,6 +17,7 @@ func (m *machine) awq() {
 	m.awqExpand()
 	m.awqFloatKernels()
 	m.awqIntKernels()
+	m.awqDecodeInt16()
 }
 
 // awqExpand decodes a row in the order of its columns.
@@ -35,56 +36,78 @@ func (m *machine) awqExpand() {
 	})
 }
 
-// biasedNibbles emits each nibble of the words at from as a float, with a power of 2 added that depends on its column.
-// Three nibbles at a time are moved to the top of a mantissa, where the sum needs at most 13 bits, so that its product
-// with a 16-bit scale is exact.
-func (m *machine) biasedNibbles(from Mem, use func(column int, v vector)) {
-	const lowest = 11
-	for first := 0; first < 8; first += 3 {
-		var moved vector
-		if shift := lowest - 4*first; shift > 0 {
-			moved = m.do(VPSLLD, U8(shift), m.load(from))
-		} else {
-			moved = m.do(VPSRLD, U8(-shift), m.load(from))
-		}
-		VORPS(m.bits(0x7F800000), moved, moved)
-		for nibble := first; nibble < min(first+3, 8); nibble++ {
-			bit := lowest + 4*(nibble-first)
-			use(awqColumn(nibble), m.do(VANDPS, m.bits(uint32(127+23-bit)<<23|15<<bit), moved))
-		}
-	}
+// A nibbleRun is up to three nibbles of a word, from first on, that are moved to the top of a mantissa together. As
+// floats they then have a power of 2 added, and need at most 13 bits, so that their product with a 16-bit scale is exact.
+type nibbleRun struct{ first, count int }
+
+var nibbleRuns = []nibbleRun{{0, 3}, {3, 3}, {6, 2}}
+
+const lowestNibbleBit = 11
+
+// An awqDecoder emits the rounded weights of some runs of nibbles, in any row of a chunk.
+type awqDecoder struct {
+	*machine
+	runs           []nibbleRun
+	masks          [3]Op
+	scales, biases [8]Op // by column, times the rounder
+	spoiler        vector
 }
 
-// awqWeights prepares a chunk's zero points in biases, and returns what emits the rounded weights of one of its rows.
-func (m *machine) awqWeights(zeros, scales, biases Mem, rounder vector) func(row Mem, use func(column int, w vector)) {
-	scale := func(column int) vector { return m.load(scales.Offset(column * m.bytes())) }
-	if m.wide { // has the registers to hold them
-		var held [8]vector
-		for column := range held {
-			held[column] = scale(column)
-		}
-		scale = func(column int) vector { return held[column] }
+// newAWQDecoder keeps its constants in registers as far as they go, and the others in 16 vectors at spill.
+func (m *machine) newAWQDecoder(zeros, scales, spill, rounder Mem) *awqDecoder {
+	d := &awqDecoder{machine: m, runs: nibbleRuns}
+	for i := range d.masks {
+		bit := lowestNibbleBit + 4*i
+		d.masks[i] = m.load(m.bits(uint32(127+23-bit)<<23 | 15<<bit))
 	}
-	m.biasedNibbles(zeros, func(column int, zero vector) {
-		VMOVUPS(m.do(VMULPS, scales.Offset(column*m.bytes()), zero), biases.Offset(column*m.bytes()))
+	factor := m.broadcast(rounder)
+	d.biased(zeros, func(column int, zero vector) {
+		scale := m.do(VMULPS, scales.Offset(column*m.bytes()), factor)
+		d.scales[column], d.biases[column] = scale, spill.Offset(column*m.bytes())
+		VMOVUPS(m.do(VMULPS, scale, zero), d.biases[column])
+		if !m.wide {
+			d.scales[column] = spill.Offset((8 + column) * m.bytes())
+			VMOVUPS(scale, d.scales[column])
+		}
 	})
-	return func(row Mem, use func(int, vector)) {
-		m.biasedNibbles(row, func(column int, w vector) {
-			VFMSUB213PS(biases.Offset(column*m.bytes()), scale(column), w)
-			sum := m.load(w) // w * rounder + w has no room for the low bits of w
-			VFMADD231PS(rounder, w, sum)
-			VFNMADD231PS(rounder, w, sum)
-			use(column, sum)
-		})
+	// The rounder is a power of 2, whose inverse has the opposite exponent.
+	d.spoiler = m.do(VADDPS, m.float(1), m.do(VPSUBD, factor, m.load(m.bits(254<<23))))
+	return d
+}
+
+// biased emits each nibble of the words at from as a float, plus the power of 2 of its column.
+func (d *awqDecoder) biased(from Mem, use func(column int, v vector)) {
+	for _, run := range d.runs {
+		shift, by := VPSLLD, lowestNibbleBit-4*run.first
+		if by < 0 {
+			shift, by = VPSRLD, -by
+		}
+		moved := d.do(shift, U8(by), d.load(from))
+		VORPS(d.bits(0x7F800000), moved, moved)
+		for i := range run.count {
+			use(awqColumn(run.first+i), d.do(VANDPS, d.masks[i], moved))
+		}
 	}
 }
 
-// eachAWQRow emits body for every row of a chunk. The body gets what emits the row's weights.
-func (m *machine) eachAWQRow(first, zeros, scales, biases Mem, body func(weights func(use func(int, vector)))) {
-	codes, ahead, weights := clone(first), integer("ahead"), m.awqWeights(zeros, scales, biases, m.scalar("rounder"))
+// weights emits a row. With u for a weight times the rounder, u * (1 + 1 / rounder) has no room for its low bits.
+func (d *awqDecoder) weights(row Mem, use func(column int, w vector)) {
+	d.biased(row, func(column int, u vector) {
+		scale, held := d.scales[column].(vector)
+		if !held {
+			scale = d.load(d.scales[column])
+		}
+		VFMSUB213PS(d.biases[column], scale, u)
+		use(column, d.do(VSUBPS, u, d.do(VMULPS, d.spoiler, u)))
+	})
+}
+
+// eachAWQRow emits body for every row of a chunk.
+func (m *machine) eachAWQRow(first Mem, body func(row Mem)) {
+	codes, ahead := clone(first), integer("ahead")
 	m.while(integer("depth"), 1, func() {
 		PREFETCHT1(codes.Idx(ahead, 1))
-		body(func(use func(int, vector)) { weights(codes, use) })
+		body(codes)
 		ADDQ(argument("codeStride"), codes.Base)
 	})
 }
@@ -109,16 +132,16 @@ func (m *machine) tileColumn(panels rowCursor, column int) Mem {
 func (m *machine) awqFloatKernels() {
 	const source = awqSource + ", scales []float32, rounder float32, depth"
 	m.kernel("awqFloatDirect", "(sums, x []float32, "+source+", chunks int)", func() {
-		biases := m.local(8 * m.bytes())
+		spill := m.local(16 * m.bytes())
 		m.eachChunk(func(sums, codes, zeros, scales Mem) {
+			d, x := m.newAWQDecoder(zeros, scales, spill, argument("rounder")), pointer("x")
 			var partial [8]vector
 			for column := range partial {
 				partial[column] = m.zero()
 			}
-			x := pointer("x")
-			m.eachAWQRow(codes, zeros, scales, biases, func(weights func(func(int, vector))) {
+			m.eachAWQRow(codes, func(row Mem) {
 				value := m.broadcast(x)
-				weights(func(column int, w vector) { VFMADD231PS(value, w, partial[column]) })
+				d.weights(row, func(column int, w vector) { VFMADD231PS(value, w, partial[column]) })
 				advance(x, 4)
 			})
 			for column, sum := range partial {
@@ -127,9 +150,10 @@ func (m *machine) awqFloatKernels() {
 		})
 	})
 	m.kernel("awqDecodeFloats", "(tile []byte, panelBytes int, "+source+" int)", func() {
-		panels, biases := newRowCursor(pointer("tile"), integer("panelBytes"), 4), m.local(8*m.bytes())
-		m.eachAWQRow(pointer("codes"), pointer("zeros"), pointer("scales"), biases, func(weights func(func(int, vector))) {
-			weights(func(column int, w vector) { VMOVUPS(w, m.tileColumn(panels, column)) })
+		panels, spill := newRowCursor(pointer("tile"), integer("panelBytes"), 4), m.local(16*m.bytes())
+		d := m.newAWQDecoder(pointer("zeros"), pointer("scales"), spill, argument("rounder"))
+		m.eachAWQRow(pointer("codes"), func(row Mem) {
+			d.weights(row, func(column int, w vector) { VMOVUPS(w, m.tileColumn(panels, column)) })
 			panels.advance(2 * m.bytes())
 		})
 	})

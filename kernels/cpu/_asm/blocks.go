@@ -48,38 +48,3 @@ func (m *machine) correctBlocks(f format) {
 		})
 	})
 }
-
-// splitBlocks is written for AVX2 alone, whose vector holds the four digits of eight values.
-func (m *machine) splitBlocks(f format) {
-	const signature = "(dst []byte, digitStride int, values, factors []float32, blocks int, seen []uint32)"
-	m.kernel("splitBlocks"+f.name, signature, func() {
-		dst, values, factors := newRowCursor(pointer("dst"), integer("digitStride"), 4), pointer("values"), pointer("factors")
-		evenFirst := m.load(m.table(func(i int) uint32 { return uint32(i%4*2 + i/4) }))
-		byDigit := m.byteTable(func(i int) byte { return byte(i%4*4 + 3 - i/4) })
-		joined := m.load(m.table(func(i int) uint32 { return uint32(i/2 + i%2*4) }))
-		halves, bits, inexact := m.load(m.bits(0x808080)), m.zero(), m.zero()
-		m.while(integer("blocks"), 1, func() {
-			factor := m.broadcast(factors)
-			for k := 0; k < f.block; k += 8 {
-				const notEqual = U8(4)
-				scaled := m.do(VMULPS, factor, m.do(VPERMPS, values.Offset(4*k), evenFirst))
-				whole := m.do(VCVTTPS2DQ, scaled)
-				VORPS(whole, bits, bits)
-				VORPS(m.do(VCMPPS, notEqual, m.do(VCVTDQ2PS, whole), scaled), inexact, inexact)
-				digits := m.do(VPERMD, m.do(VPSHUFB, byDigit, m.do(VXORPS, halves, m.do(VPADDD, halves, whole))), joined)
-				lesser := XMM()
-				VEXTRACTI128(U8(1), digits, lesser)
-				for i, two := range []Op{digits.AsX(), lesser} {
-					VMOVQ(two, dst.row(2*i).Offset(k))
-					VMOVHPS(two, dst.row(2*i+1).Offset(k))
-				}
-			}
-			dst.advance(f.block + 8)
-			advance(values, 4*f.block)
-			advance(factors, 4)
-		})
-		seen := pointer("seen")
-		m.storeReduced(seen, bits, VORPS)
-		m.storeReduced(seen.Offset(4), inexact, VORPS)
-	})
-}

@@ -54,15 +54,22 @@ func (c rowCursor) advanceBy(bytes Op) {
 	}
 }
 
-// transposeEight returns the four words of a piece of eight rows. Rows i and i + 4 share a register, whose halves are
-// transposed apart.
-func (m *machine) transposeEight(src rowCursor) (words []vector) {
-	var rows [4]vector
-	for i := range rows {
-		rows[i] = YMM()
-		VBROADCASTF128(src.row(i), rows[i])
-		VINSERTF128(U8(1), src.row(i+4), rows[i], rows[i])
+// loadEight loads a piece of eight rows. Rows i and i + 4 share a register.
+func loadEight(rows [4]vector, src rowCursor) {
+	for i, both := range rows {
+		VBROADCASTF128(src.row(i), both)
+		VINSERTF128(U8(1), src.row(i+4), both, both)
 	}
+}
+
+// transposeEight returns the four words of a piece of eight rows.
+func (m *machine) transposeEight(src rowCursor) []vector {
+	rows := [4]vector{YMM(), YMM(), YMM(), YMM()}
+	loadEight(rows, src)
+	return m.transposeHalves(rows)
+}
+
+func (m *machine) transposeHalves(rows [4]vector) (words []vector) {
 	for _, unpack := range []func(...Op){VPUNPCKLDQ, VPUNPCKHDQ} {
 		first, second := m.do(unpack, rows[1], rows[0]), m.do(unpack, rows[3], rows[2])
 		words = append(words, m.do(VPUNPCKLQDQ, second, first), m.do(VPUNPCKHQDQ, second, first))
@@ -87,20 +94,11 @@ func (m *machine) gather() {
 // eachPiece emits body for every piece of fp4Source. The body takes each of its four words once; lane i of a word
 // belongs to row i. Prefetches go with the words: spread out, they read a tenth faster than in bursts of four.
 func (m *machine) eachPiece(body func(word func(i int) vector)) {
-	ahead := Mem{Base: integer("ahead")}
-	use := func(words []vector) {
-		body(func(i int) vector {
-			if offset := i * m.bytes(); offset%64 == 0 {
-				PREFETCHT1(ahead.Offset(offset))
-			}
-			return words[i]
-		})
-		advance(ahead, 4*m.bytes())
-	}
+	use := m.prefetching()
 	if !m.wide {
 		src := newRowCursor(pointer("codes"), integer("rowStride"), 8)
 		m.while(integer("pieces"), 1, func() {
-			use(m.transposeEight(src))
+			use(m.transposeEight(src), body)
 			src.advanceBy(argument("pieceStride"))
 		})
 		return
@@ -109,8 +107,9 @@ func (m *machine) eachPiece(body func(word func(i int) vector)) {
 	for i := range pairs {
 		pairs[i] = m.load(m.table(func(lane int) uint32 { return uint32(lane%8*4 + lane/8 + 2*i) }))
 	}
-	src, refill := m.shuffledPieces()
-	m.while(integer("pieces"), 1, func() {
+	pieces := integer("pieces")
+	src, refill := m.shuffledPieces(pieces)
+	m.while(pieces, 1, func() {
 		refill()
 		var words []vector
 		for _, pair := range pairs {
@@ -123,41 +122,118 @@ func (m *machine) eachPiece(body func(word func(i int) vector)) {
 				m.do(VSHUFI64X2, U8(0x44), halves[1], halves[0]), m.do(VSHUFI64X2, U8(0xEE), halves[1], halves[0]))
 		}
 		advance(src, 4*m.bytes())
-		use(words)
+		use(words, body)
 	})
 }
 
-// shuffledPieces returns a cursor over 16 rows in the shuffled layout, and what must be emitted before each piece.
-// Plain rows are shuffled into a buffer, a whole cache line of each at a time: when their stride is a power of 2, the
-// 16 lines overflow a set of the L1 cache. That reads up to three pieces too far.
-func (m *machine) shuffledPieces() (src Mem, refill func()) {
-	const pieceBytes, stagedBytes = 256, 4 * 256
-	staged, plain, end := m.local(stagedBytes), pointer("codes"), GP64()
-	src = clone(plain)
-	MOVQ(src.Base, end)
-	CMPQ(argument("pieceStride"), U32(pieceBytes))
-	m.unless(JNE, func() { XORQ(end, end) })
-	return src, func() {
-		CMPQ(src.Base, end)
-		m.unless(JNE, func() {
-			LEAQ(staged, src.Base)
-			row, stride := clone(plain), integer("rowStride")
-			for four := range 4 {
-				var lines [2][2]vector // two pieces of two rows
-				for i := range lines {
-					for half := range 2 {
-						lines[i][half] = m.do(VBROADCASTI64X4, row.Offset(32*half))
-						VINSERTI64X4(U8(1), row.Idx(stride, 1).Offset(32*half), lines[i][half], lines[i][half])
-					}
-					LEAQ(row.Idx(stride, 2), row.Base)
-				}
-				for piece := range 4 {
-					rows := m.do(VSHUFI64X2, []U8{0x88, 0xDD}[piece%2], lines[1][piece/2], lines[0][piece/2])
-					VMOVUPS(rows, src.Offset(piece*pieceBytes+four*m.bytes()))
-				}
+// eachPieceEarly is eachPiece for a body that says when to load the next piece. There must be at least one.
+func (m *machine) eachPieceEarly(body func(word func(i int) vector, loadNext func())) {
+	if m.wide {
+		m.eachPiece(func(word func(int) vector) { body(word, func() {}) })
+		return
+	}
+	use, src := m.prefetching(), newRowCursor(pointer("codes"), integer("rowStride"), 8)
+	rows, pieces := [4]vector{YMM(), YMM(), YMM(), YMM()}, integer("pieces")
+	loadEight(rows, src)
+	m.while(pieces, 1, func() {
+		use(m.transposeHalves(rows), func(word func(int) vector) {
+			body(word, func() {
+				step := integer("pieceStride")
+				TESTQ(pieces, pieces)
+				CMOVQEQ(pieces, step) // the last piece is loaded twice
+				src.advanceBy(step)
+				loadEight(rows, src)
+			})
+		})
+	})
+}
+
+// prefetching returns what emits the body of a piece, given its words.
+//
+// The lines of each window of four pages are asked for from those pages in turn. The processor's own prefetcher then
+// runs ahead in all four: two cores of a Sapphire Rapids read 21 GB/s in place of 16.
+func (m *machine) prefetching() func(words []vector, body func(word func(i int) vector)) {
+	const pageBytes, windowBytes = 4096, 4 * 4096
+	ahead := Mem{Base: integer("ahead")}
+	return func(words []vector, body func(func(int) vector)) {
+		window, line := clone(ahead), clone(ahead).Base
+		ANDQ(I32(-windowBytes), window.Base)
+		SHRQ(U8(2), line)
+		ANDQ(U32(pageBytes-64), line)
+		if !m.wide { // a piece has two lines, so every other one takes the last two pages
+			half := clone(ahead).Base
+			ANDQ(U32(128), half)
+			IMUL3Q(U8(2*pageBytes/128), half, half)
+			ADDQ(half, line)
+		}
+		body(func(i int) vector {
+			if offset := i * m.bytes(); offset%64 == 0 {
+				PREFETCHT1(window.Idx(line, 1).Offset(offset / 64 * pageBytes))
 			}
-			advance(plain, 64)
-			LEAQ(src.Offset(stagedBytes), end)
+			return words[i]
+		})
+		advance(ahead, 4*m.bytes())
+	}
+}
+
+// shuffledPieces returns a cursor over 16 rows in the shuffled layout, and what must be emitted before each piece, when
+// pieces counts those after it.
+//
+// Plain rows are shuffled into a ring, a whole cache line of each at a time: when their stride is a power of 2, the
+// 16 lines overflow a set of the L1 cache. That reads up to three pieces too far. Each piece shuffles four rows of the
+// next lines, which hides the wait for the L2 cache.
+func (m *machine) shuffledPieces(pieces reg.Register) (src Mem, refill func()) {
+	const pieceBytes, lineBytes = 256, 4 * 256
+	ring, plain := m.localAligned(2*lineBytes, 4*lineBytes), pointer("codes")
+	src = clone(plain)
+	ifPlain := func(body func()) {
+		CMPQ(argument("pieceStride"), U32(pieceBytes))
+		m.unless(JE, body)
+	}
+	shuffleFour := func(to Mem) {
+		stride := integer("rowStride")
+		var lines [2][2]vector // two pieces of two rows
+		for i := range lines {
+			for half := range 2 {
+				lines[i][half] = m.do(VBROADCASTI64X4, plain.Offset(32*half))
+				VINSERTI64X4(U8(1), plain.Idx(stride, 1).Offset(32*half), lines[i][half], lines[i][half])
+			}
+			LEAQ(plain.Idx(stride, 2), plain.Base)
+		}
+		for piece := range 4 {
+			VMOVUPS(m.do(VSHUFI64X2, []U8{0x88, 0xDD}[piece%2], lines[1][piece/2], lines[0][piece/2]), to.Offset(piece*pieceBytes))
+		}
+	}
+	ifPlain(func() {
+		TESTQ(pieces, pieces)
+		m.unless(JE, func() {
+			MOVQ(ring.Base, src.Base)
+			for four := range 4 {
+				shuffleFour(src.Offset(four * m.bytes()))
+			}
+		})
+	})
+	return src, func() {
+		ifPlain(func() {
+			ANDQ(I32(^(2 * lineBytes)), src.Base) // the ring's alignment makes this wrap round
+			four, to := clone(src).Base, clone(src)
+			SHRQ(U8(8), four)
+			ANDQ(U8(3), four)
+			m.unless(JNE, func() { // on to the next line of the first row
+				back := integer("rowStride")
+				SHLQ(U8(4), back)
+				SUBQ(back, plain.Base)
+				advance(plain, 64)
+			})
+			left := clone(Mem{Base: pieces}.Idx(four, 1)).Base
+			CMPQ(left, U8(4))
+			m.unless(JL, func() { // there are pieces in the next lines
+				ANDQ(I32(-lineBytes), to.Base)
+				XORQ(U32(lineBytes), to.Base)
+				SHLQ(U8(6), four)
+				ADDQ(four, to.Base)
+				shuffleFour(to)
+			})
 		})
 	}
 }
@@ -171,8 +247,8 @@ func (m *machine) nibbleBytes(bytes vector, which int, mask Op) vector {
 }
 
 // byteDecoder loads its tables, and returns what emits the even (0) or odd (1) values of words, doubled and offset.
-func (m *machine) byteDecoder() func(words vector, odd int) vector {
-	table := m.load(m.byteTable(func(code int) byte { return byte(2*e2m1(code) + weightOffset) }))
+func (m *machine) byteDecoder(offset int) func(words vector, odd int) vector {
+	table := m.load(m.byteTable(func(code int) byte { return byte(int(2*e2m1(code)) + offset) }))
 	mask := m.load(m.bits(0x0F0F0F0F))
 	return func(words vector, odd int) vector { return m.do(VPSHUFB, m.nibbleBytes(words, odd, mask), table) }
 }
@@ -215,7 +291,7 @@ func (m *machine) floatDecoder() func(words vector, use func(k int, v vector)) {
 
 func (m *machine) decodeBytes() {
 	m.kernel("decodeBytes", "(tile []byte, "+fp4Source, func() {
-		tile, decode := pointer("tile"), m.byteDecoder()
+		tile, decode := pointer("tile"), m.byteDecoder(weightOffset)
 		m.eachPiece(func(word func(int) vector) {
 			for i := range 4 {
 				words := word(i)

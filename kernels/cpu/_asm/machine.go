@@ -51,10 +51,12 @@ func (m *machine) zero() vector {
 }
 
 // local returns memory on the stack that starts a cache line.
-func (m *machine) local(bytes int) Mem {
+func (m *machine) local(bytes int) Mem { return m.localAligned(bytes, 64) }
+
+func (m *machine) localAligned(bytes, alignment int) Mem {
 	Attributes(0) // the frame may be too large for NOSPLIT
-	memory := clone(AllocLocal(bytes + 64).Offset(63))
-	ANDQ(I8(-64), memory.Base)
+	memory := clone(AllocLocal(bytes + alignment).Offset(alignment - 1))
+	ANDQ(I32(-alignment), memory.Base)
 	return memory
 }
 
@@ -136,6 +138,13 @@ func (m *machine) while(count reg.Register, step int, body func()) {
 	JGE(LabelRef(loop))
 	Label(done)
 	ADDQ(U32(step), count)
+}
+
+// times emits a loop that runs count times.
+func (m *machine) times(count int, body func()) {
+	left := GP64()
+	MOVQ(U32(count), left)
+	m.while(left, 1, body)
 }
 
 // unless emits a body that the jump skips.

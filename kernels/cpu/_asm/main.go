@@ -34,13 +34,14 @@ func main() {
 	}
 	if m.wide {
 		m.pairs()
+		m.awqLookUp()
 		vendor()
 	} else { // AVX-512 borrows these
 		m.gather()
 		floatControl()
 		for _, f := range formats {
 			m.roundBlocks(f)
-			m.splitBlocks(f)
+			m.splitters(f)
 		}
 	}
 	m.conversions()
@@ -49,7 +50,9 @@ func main() {
 	m.norms()
 	m.scaleDecoders()
 	m.decodeBytes()
+	m.decodeInt16()
 	m.floatTiled()
+	m.strayKernels()
 	m.awq()
 	m.tryGrids()
 	for _, f := range formats {
@@ -60,7 +63,9 @@ func main() {
 		m.decodeFloats(f)
 		m.intDirect(f)
 		m.floatDirect(f)
+		m.digitDirect(f)
 		m.intTiled(f)
+		m.int16Tiled(f)
 	}
 	Generate()
 	if !m.wide {

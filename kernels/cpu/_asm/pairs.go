@@ -37,12 +37,12 @@ func (m *machine) mask(bits uint64) reg.OpmaskVirtual {
 }
 
 func (m *machine) orderPairs() {
-	m.kernel("orderPairs", "(dst []byte, dstStride int, src []byte, pieces int)", func() {
+	m.kernel("orderPairs", "(dst, src []byte, pieces int)", func() {
 		dst, src, order := pointer("dst"), pointer("src"), m.load(m.wordTable(func(i int) int { return i%8*4 + i/8 }))
 		m.while(integer("pieces"), 1, func() {
 			VMOVUPS(m.do(VPERMW, src, order), dst)
 			advance(src, m.bytes())
-			ADDQ(argument("dstStride"), dst.Base)
+			advance(dst, m.bytes())
 		})
 	})
 }
@@ -104,46 +104,6 @@ func (m *machine) decodePairs(name string, block, scaleStep int, scaleOffset fun
 	})
 }
 
-func (m *machine) awqDecodePairs() {
-	const signature = "(sheets []byte, columnBytes int, " + awqSource + ", scales []float32, pieces int)"
-	m.kernel("awqDecodePairs", signature, func() {
-		dst, biases := newRowCursor(pointer("sheets"), integer("columnBytes"), 8), m.local(8*m.bytes())
-		codes, stride, ahead := pointer("codes"), integer("codeStride"), integer("ahead")
-		rounder, lowHalves := m.load(m.float(1<<16)), m.mask(0x3333333333333333)
-		highHalves := m.load(m.byteTable(func(i int) byte { return byte(i | 2) }))
-		weights := m.awqWeights(pointer("zeros"), pointer("scales"), biases, rounder)
-		// Rows k and k + 4 make a pair.
-		times := func(count int, body func()) {
-			left := GP64()
-			MOVQ(U32(count), left)
-			m.while(left, 1, body)
-		}
-		m.while(integer("pieces"), 1, func() {
-			times(4, func() {
-				times(4, func() {
-					var firsts [8]vector
-					for i, row := range []Mem{codes, clone(codes.Idx(stride, 4))} {
-						PREFETCHT1(row.Idx(ahead, 1))
-						weights(row, func(column int, w vector) {
-							if i == 0 {
-								firsts[column] = w
-								return
-							}
-							VPSHUFB(highHalves, firsts[column], lowHalves, w)
-							VMOVUPS(w, dst.row(column))
-						})
-					}
-					ADDQ(stride, codes.Base)
-					dst.advance(sheetBytes / 4)
-				})
-				LEAQ(codes.Idx(stride, 4), codes.Base)
-				dst.advanceBy(I32(m.bytes() - sheetBytes))
-			})
-			dst.advance(sheetBytes - 4*m.bytes())
-		})
-	})
-}
-
 // tileControl writes what makes all eight tile registers as large as a sheet, and what restores their shapes:
 // other libraries set those once for each thread. Restoring none frees the registers.
 func (m *machine) tileControl() {
@@ -157,21 +117,18 @@ func (m *machine) tileControl() {
 	m.kernel("releaseTiles", "(saved []byte)", func() { ldtilecfg(pointer("saved")) })
 }
 
-// pairProduct emits a body for two sheets by two, and for one of them on either side.
-func (m *machine) pairProduct(name string, body func(aCount, bCount int)) {
-	const signature = "(sums []float32, sumStride int, a []byte, aStride, aCount int, b []byte, bStride, bCount int, " +
+// pairProduct emits a body for two sheets by one, and by two.
+func (m *machine) pairProduct(name string, body func(bCount int)) {
+	const signature = "(sums []float32, sumStride int, a []byte, aStride int, b []byte, bStride, bCount int, " +
 		"pieces int, ahead uintptr)"
 	m.kernel(name, signature, func() {
-		CMPQ(argument("aCount"), U32(1))
-		m.either(JNE, func() { body(1, 2) }, func() {
-			CMPQ(argument("bCount"), U32(1))
-			m.either(JNE, func() { body(2, 1) }, func() { body(2, 2) })
-		})
+		CMPQ(argument("bCount"), U32(1))
+		m.either(JNE, func() { body(1) }, func() { body(2) })
 	})
 }
 
-func (m *machine) onTiles(aCount, bCount int) {
-	const firstA, firstB = 4, 6
+func (m *machine) onTiles(bCount int) {
+	const aCount, firstA, firstB = 2, 4, 6
 	sheetStride, sumStride := reg.RCX, reg.RDX
 	MOVQ(U32(m.bytes()), sheetStride)
 	IMUL3Q(U8(4), integer("sumStride"), sumStride)
@@ -204,12 +161,10 @@ func (m *machine) onTiles(aCount, bCount int) {
 }
 
 // onVectors keeps 16 vectors of sums in registers.
-func (m *machine) onVectors(aCount, bCount int) {
+func (m *machine) onVectors(bCount int) {
 	const firstB, pair = 16, 18
 	height, sums, rows := 16/bCount, pointer("sums"), pointer("a")
-	sheets := GP64()
-	MOVQ(U32(aCount), sheets)
-	m.while(sheets, 1, func() {
+	m.times(2, func() {
 		for first := 0; first < 16; first += height {
 			a, b := clone(rows.Offset(first*m.bytes())), newRowCursor(pointer("b"), integer("bStride"), bCount)
 			for i := range 16 {

@@ -43,13 +43,17 @@ func eachSumRow(sums Mem, height int, body func(row int, at Mem)) {
 type adder func(factors func(row int) (a, b vector))
 
 // direct emits a direct product, with a body for each number of rows.
-// Up to heldRows of them keep their sums in registers.
-func (m *machine) direct(name string, mostRows, heldRows int,
+// Up to heldRows of them keep their sums in registers. If there is a single, that emits the body for one row.
+func (m *machine) direct(name string, mostRows, heldRows int, single func(),
 	body func(height int, x rowCursor, scales Mem, add adder)) {
 	m.kernel(name, productRows+"scales []float32, "+fp4Source, func() {
 		for height := 1; height <= mostRows; height++ {
 			CMPQ(argument("rows"), U32(height))
 			m.unless(JNE, func() {
+				if height == 1 && single != nil {
+					single()
+					return
+				}
 				x, scales := newRowCursor(pointer("x"), integer("xStride"), height), pointer("scales")
 				if height > heldRows {
 					body(height, x, scales, func(factors func(int) (vector, vector)) {
@@ -107,8 +111,9 @@ func (m *machine) dotToFloat(dot vector) vector {
 }
 
 func (m *machine) intDirect(f format) {
-	m.direct("intDirect"+f.name, 4, pick(m, 2, 4), func(height int, x rowCursor, scales Mem, add adder) {
-		decode := m.byteDecoder()
+	single := func() { m.oneRow(f, 1) }
+	m.direct("intDirect"+f.name, 4, pick(m, 2, 4), single, func(height int, x rowCursor, scales Mem, add adder) {
+		decode := m.byteDecoder(weightOffset)
 		m.eachPiece(func(word func(int) vector) {
 			for block := range 32 / f.block {
 				at := func(row, offset int) Mem { return x.row(row).Offset(block*(f.block+8) + offset) }
@@ -137,7 +142,7 @@ func (m *machine) intDirect(f format) {
 }
 
 func (m *machine) floatDirect(f format) {
-	m.direct("floatDirect"+f.name, pick(m, 2, 4), pick(m, 0, 4), func(height int, x rowCursor, scales Mem, add adder) {
+	m.direct("floatDirect"+f.name, pick(m, 2, 4), pick(m, 0, 4), nil, func(height int, x rowCursor, scales Mem, add adder) {
 		decode := m.floatDecoder()
 		m.eachPiece(func(word func(int) vector) {
 			for first := 0; first < 32; first += shortRun {

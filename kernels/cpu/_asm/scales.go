@@ -9,24 +9,28 @@ import (
 func (m *machine) scaleDecoders() {
 	// locate says in which vector of words, and in which of their bytes, the scales of a block and a first row lie.
 	type locator func(block, row int) (offset, index int)
-	// A decoder's body gets the bytes, and what emits the floats from a function of each lane's top byte.
+	// A decoder's body gets the bytes, and what emits the floats from a function of each lane's top byte, below which
+	// are zeros.
 	decoder := func(name string, step int, locate locator, body func(src Mem, emit func(func(vector) vector))) {
 		m.kernel(name, "(dst []float32, src []byte, blocks int, skip uint32, ahead uintptr)", func() {
 			dst, src, ahead := pointer("dst"), pointer("src"), Mem{Base: integer("ahead")}
-			skip := m.do(VPSLLD, U8(3), m.scalar("skip"))
+			skip := m.do(VPSLLD, U8(24), m.scalar("skip"))
 			toTop := map[int]vector{}
 			for index := range 4 {
-				toTop[index] = m.do(VPSUBD, skip, m.load(m.bits(uint32(24-8*index))))
+				toTop[index] = m.do(VPADDD, m.table(func(lane int) uint32 { return uint32(lane%4*4+index)<<24 | 0x808080 }), skip)
 			}
 			m.while(integer("blocks"), 8, func() {
 				body(src, func(decode func(vector) vector) {
+					loaded := map[int]vector{}
 					for i := range 16 {
 						if i*m.lanes%64 == 0 {
 							PREFETCHT1(ahead.Offset(i * m.lanes))
 						}
 						offset, index := locate(i/2, i%2*m.lanes)
-						top := m.do(VPSLLVD, toTop[index], m.load(src.Offset(offset)))
-						VMOVUPS(decode(top), dst.Offset(i*m.bytes()))
+						if loaded[offset] == nil {
+							loaded[offset] = m.load(src.Offset(offset))
+						}
+						VMOVUPS(decode(m.do(VPSHUFB, toTop[index], loaded[offset])), dst.Offset(i*m.bytes()))
 					}
 				})
 				advance(ahead, 16*m.lanes)
@@ -67,17 +71,18 @@ func (m *machine) testNormalE4M3(src Mem, vectors int) {
 
 // e8m0, normalE4M3 and e4m3 decode the scale in the top byte of each lane.
 func (m *machine) e8m0(top vector) vector {
-	return m.do(VPMAXSD, m.float(0x1p-127), m.do(VANDPS, m.bits(0x7F800000), m.do(VPSRLD, U8(1), top)))
+	return m.do(VPMAXSD, m.float(0x1p-127), m.do(VPSRLD, U8(1), top))
 }
 
 func (m *machine) normalE4M3(top vector) vector {
-	return m.do(VPADDD, m.bits(120<<23), m.do(VANDPS, m.bits(0x07F00000), m.do(VPSRLD, U8(4), top)))
+	return m.do(VPADDD, m.bits(120<<23), m.do(VPSRLD, U8(4), top))
 }
 
 func (m *machine) e4m3(top vector) vector {
 	// Read as a normal number n, a subnormal is 2n - 2^-6. That is more than n for all the others.
-	normal := m.normalE4M3(top)
+	magnitude := m.do(VANDPS, m.bits(0x7F000000), top)
+	normal := m.normalE4M3(magnitude)
 	v := m.do(VMINPS, normal, m.do(VSUBPS, m.float(0x1p-6), m.do(VADDPS, normal, normal)))
-	nan := m.do(VPSRAD, U8(31), m.do(VPADDD, m.bits(0x01000000), m.do(VANDPS, m.bits(0x7F000000), top)))
+	nan := m.do(VPSRAD, U8(31), m.do(VPADDD, m.bits(0x01000000), magnitude))
 	return m.do(VORPS, nan, m.do(VORPS, v, m.do(VANDPS, m.bits(1<<31), top)))
 }
