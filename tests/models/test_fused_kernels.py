@@ -1,4 +1,4 @@
-"""The Triton kernels of `optimize`, and how the modules that they stand in for are recognised."""
+"""The kernels of `optimize`, and how the modules that they stand in for are recognised."""
 
 import importlib
 import os
@@ -12,7 +12,7 @@ transformers = pytest.importorskip("transformers")
 pytest.importorskip("triton")
 
 import decoders  # noqa: E402
-from aiter_go._integrations.optimize import decoder, fused  # noqa: E402
+from aiter_go._integrations.optimize import cpu_kernels, decoder, fused  # noqa: E402
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
@@ -118,6 +118,36 @@ def test_kernel_calls_of_a_model_that_computes_with_its_residual(kernels, where,
     model = decoders.model("llama", None, where)
     model.model.layers[0].__class__ = Scaled
     assert decoders.errors(*decoders.pair(model), decoders.prompts(where, [2]), 2).max() < 1e-4
+
+
+@pytest.mark.parametrize("width", [24, 25, 5000])
+def test_the_cpus_norm(width):
+    test_kernel_norm(cpu_kernels, "cpu", width)
+
+
+def test_the_cpus_norm_of_float64():
+    x, weight = torch.randn(3, 24, dtype=torch.float64), torch.randn(24, dtype=torch.float64)
+    want = torch.nn.functional.rms_norm(x, (24,), weight, 0.1)
+    torch.testing.assert_close(cpu_kernels.rms_norm(x, weight, 0.1, 0.0), want)
+
+
+@pytest.mark.parametrize(("kind", "table", "turned"), [("llama", 24, 24), ("phi3", 12, 12), ("gpt_oss", 12, 24)])
+def test_the_cpus_rotation(kind, table, turned):
+    test_kernel_rotation(cpu_kernels, "cpu", kind, table, turned)
+
+
+def test_the_cpus_cache_write():
+    test_kernel_cache_write(cpu_kernels, "cpu")
+
+
+def test_the_cpus_kernels_are_called(monkeypatch):
+    called = set()
+    for name in cpu_kernels.__all__:
+        kernel = getattr(cpu_kernels, name)
+        monkeypatch.setattr(cpu_kernels, name, lambda *a, name=name, f=kernel, **k: called.add(name) or f(*a, **k))
+    fast, plain = decoders.pair(decoders.model("gemma3_text", None, "cpu"))
+    assert decoders.errors(fast, plain, decoders.prompts("cpu", [2]), 2).max() < 1e-4
+    assert called == set(cpu_kernels.__all__)
 
 
 @pytest.mark.parametrize(

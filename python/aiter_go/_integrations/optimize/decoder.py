@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from aiter_go import _invariance
-from aiter_go._integrations.optimize import Unsupported, attention, cache, fused, residual, twin
+from aiter_go._integrations.optimize import Unsupported, attention, cache, cpu_kernels, fused, residual, twin
 
 SHORTEST = 256  # tokens of a cache; attention reads all of it, so it grows only as the text does
 HEADROOM = 64  # new tokens that the first cache of a call has room for
@@ -40,9 +40,9 @@ def cache_length(tokens: int) -> int:
 
 
 def fused_kernels(device: torch.device, say: Callable[[str], None]) -> Any:
-    """The module `kernels`, if Triton works here. It comes with torch for CUDA, but needs a C compiler."""
+    """The device's module of kernels, if any. A GPU's needs Triton, which comes with torch, and a C compiler."""
     if device.type != "cuda":
-        return None
+        return cpu_kernels if device.type == "cpu" else None
     try:
         from aiter_go._integrations.optimize import kernels
 

@@ -83,7 +83,7 @@ def _settings(module: nn.Module) -> str:
 
 
 class Twins:
-    """Makes twins of one model, which share their stand-ins. `kernels` is that module, where it can run."""
+    """Makes twins of one model, which share their stand-ins. `kernels` is the device's module of those, or None."""
 
     def __init__(self, model: Any, kernels: Any) -> None:
         self.dtype, self.kernels = model.dtype, kernels
@@ -120,7 +120,7 @@ class Twins:
         if self.kernels and kind.__name__.endswith("RMSNorm"):
             if formula := self._probe(fused.norm_formula, module, self.dtype):
                 self._stand_ins[module] = fused.Norm(module, formula, self.dtype, self.kernels)
-        elif self.kernels and kind.__name__.endswith("Router"):
+        elif hasattr(self.kernels, "route") and kind.__name__.endswith("Router"):
             if formula := self._probe(fused.router_formula, module, self.dtype):
                 self._stand_ins[module] = fused.Router(module, formula, self.kernels)
         elif self.kernels and kind.__name__.endswith("Attention") and kind not in self._classes:
