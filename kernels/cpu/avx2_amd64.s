@@ -2297,17 +2297,11 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant38<>+0(SB)/8, $0x2f00000000000000
-DATA constant38<>+8(SB)/8, $0x0fc000001f800000
-DATA constant38<>+16(SB)/8, $0x1040000000000000
-DATA constant38<>+24(SB)/8, $0x30c0000020800000
+DATA constant38<>+0(SB)/8, $0x2f80000000000000
+DATA constant38<>+8(SB)/8, $0x7040000060000000
+DATA constant38<>+16(SB)/8, $0x10c0000000800000
+DATA constant38<>+24(SB)/8, $0x3140000021000000
 GLOBL constant38<>(SB), RODATA|NOPTR, $32
-
-DATA constant39<>+0(SB)/8, $0x3f00000000000000
-DATA constant39<>+8(SB)/8, $0x3fc000003f800000
-DATA constant39<>+16(SB)/8, $0x4040000040000000
-DATA constant39<>+24(SB)/8, $0x40c0000040800000
-GLOBL constant39<>(SB), RODATA|NOPTR, $32
 
 // func addInt16StraysAVX2(sums []float32, sumStride int, tile []byte, scales []float32, strays []byte, count int)
 // Requires: AVX, AVX2, FMA3
@@ -2354,7 +2348,7 @@ TEXT ·awqExpandAVX2(SB), NOSPLIT, $0-104
 	MOVQ    codes_base+24(FP), CX
 	MOVQ    zeros_base+48(FP), DX
 	MOVQ    scales_base+72(FP), BX
-	VMOVUPS constant40<>+0(SB), Y0
+	VMOVUPS constant39<>+0(SB), Y0
 	MOVQ    count+96(FP), SI
 	SUBQ    $0x00000008, SI
 	JL      done1
@@ -2362,7 +2356,7 @@ TEXT ·awqExpandAVX2(SB), NOSPLIT, $0-104
 loop1:
 	VBROADCASTSS (CX), Y1
 	VPSRLVD      Y0, Y1, Y1
-	VANDPS       constant41<>+0(SB), Y1, Y1
+	VANDPS       constant40<>+0(SB), Y1, Y1
 	VCVTDQ2PS    Y1, Y1
 	VSUBPS       (DX), Y1, Y1
 	VMULPS       (BX), Y1, Y1
@@ -2379,17 +2373,17 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant40<>+0(SB)/8, $0x0000001000000000
-DATA constant40<>+8(SB)/8, $0x0000001400000004
-DATA constant40<>+16(SB)/8, $0x0000001800000008
-DATA constant40<>+24(SB)/8, $0x0000001c0000000c
-GLOBL constant40<>(SB), RODATA|NOPTR, $32
+DATA constant39<>+0(SB)/8, $0x0000001000000000
+DATA constant39<>+8(SB)/8, $0x0000001400000004
+DATA constant39<>+16(SB)/8, $0x0000001800000008
+DATA constant39<>+24(SB)/8, $0x0000001c0000000c
+GLOBL constant39<>(SB), RODATA|NOPTR, $32
 
-DATA constant41<>+0(SB)/8, $0x0000000f0000000f
-DATA constant41<>+8(SB)/8, $0x0000000f0000000f
-DATA constant41<>+16(SB)/8, $0x0000000f0000000f
-DATA constant41<>+24(SB)/8, $0x0000000f0000000f
-GLOBL constant41<>(SB), RODATA|NOPTR, $32
+DATA constant40<>+0(SB)/8, $0x0000000f0000000f
+DATA constant40<>+8(SB)/8, $0x0000000f0000000f
+DATA constant40<>+16(SB)/8, $0x0000000f0000000f
+DATA constant40<>+24(SB)/8, $0x0000000f0000000f
+GLOBL constant40<>(SB), RODATA|NOPTR, $32
 
 // func awqFloatDirectAVX2(sums []float32, x []float32, codes []byte, codeStride int, zeros []byte, ahead int, scales []float32, rounder float32, depth int, chunks int)
 // Requires: AVX, AVX2, FMA3, MMX+
@@ -2405,13 +2399,13 @@ TEXT ·awqFloatDirectAVX2(SB), $576-160
 	JL   done1
 
 loop1:
-	VMOVUPS      constant42<>+0(SB), Y0
-	VMOVUPS      constant43<>+0(SB), Y1
-	VMOVUPS      constant44<>+0(SB), Y2
+	VMOVUPS      constant41<>+0(SB), Y0
+	VMOVUPS      constant42<>+0(SB), Y1
+	VMOVUPS      constant43<>+0(SB), Y2
 	VBROADCASTSS rounder+136(FP), Y3
 	VMOVUPS      (BX), Y4
 	VPSLLD       $0x0b, Y4, Y4
-	VORPS        constant45<>+0(SB), Y4, Y4
+	VORPS        constant44<>+0(SB), Y4, Y4
 	VANDPS       Y0, Y4, Y5
 	VMULPS       (SI), Y3, Y6
 	VMULPS       Y6, Y5, Y5
@@ -2429,7 +2423,7 @@ loop1:
 	VMOVUPS      Y5, 384(AX)
 	VMOVUPS      (BX), Y4
 	VPSRLD       $0x01, Y4, Y4
-	VORPS        constant45<>+0(SB), Y4, Y4
+	VORPS        constant44<>+0(SB), Y4, Y4
 	VANDPS       Y0, Y4, Y5
 	VMULPS       192(SI), Y3, Y6
 	VMULPS       Y6, Y5, Y5
@@ -2447,7 +2441,7 @@ loop1:
 	VMOVUPS      Y5, 352(AX)
 	VMOVUPS      (BX), Y4
 	VPSRLD       $0x0d, Y4, Y4
-	VORPS        constant45<>+0(SB), Y4, Y4
+	VORPS        constant44<>+0(SB), Y4, Y4
 	VANDPS       Y0, Y4, Y5
 	VMULPS       160(SI), Y3, Y6
 	VMULPS       Y6, Y5, Y5
@@ -2481,7 +2475,7 @@ loop2:
 	VBROADCASTSS (R8), Y12
 	VMOVUPS      (R9), Y13
 	VPSLLD       $0x0b, Y13, Y13
-	VORPS        constant45<>+0(SB), Y13, Y13
+	VORPS        constant44<>+0(SB), Y13, Y13
 	VANDPS       Y0, Y13, Y14
 	VMOVUPS      256(AX), Y15
 	VFMSUB213PS  (AX), Y15, Y14
@@ -2502,7 +2496,7 @@ loop2:
 	VFMADD231PS  Y12, Y13, Y8
 	VMOVUPS      (R9), Y13
 	VPSRLD       $0x01, Y13, Y13
-	VORPS        constant45<>+0(SB), Y13, Y13
+	VORPS        constant44<>+0(SB), Y13, Y13
 	VANDPS       Y0, Y13, Y14
 	VMOVUPS      448(AX), Y15
 	VFMSUB213PS  192(AX), Y15, Y14
@@ -2523,7 +2517,7 @@ loop2:
 	VFMADD231PS  Y12, Y13, Y7
 	VMOVUPS      (R9), Y13
 	VPSRLD       $0x0d, Y13, Y13
-	VORPS        constant45<>+0(SB), Y13, Y13
+	VORPS        constant44<>+0(SB), Y13, Y13
 	VANDPS       Y0, Y13, Y14
 	VMOVUPS      416(AX), Y15
 	VFMSUB213PS  160(AX), Y15, Y14
@@ -2571,29 +2565,29 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant42<>+0(SB)/8, $0x4580780045807800
-DATA constant42<>+8(SB)/8, $0x4580780045807800
-DATA constant42<>+16(SB)/8, $0x4580780045807800
-DATA constant42<>+24(SB)/8, $0x4580780045807800
+DATA constant41<>+0(SB)/8, $0x4580780045807800
+DATA constant41<>+8(SB)/8, $0x4580780045807800
+DATA constant41<>+16(SB)/8, $0x4580780045807800
+DATA constant41<>+24(SB)/8, $0x4580780045807800
+GLOBL constant41<>(SB), RODATA|NOPTR, $32
+
+DATA constant42<>+0(SB)/8, $0x4387800043878000
+DATA constant42<>+8(SB)/8, $0x4387800043878000
+DATA constant42<>+16(SB)/8, $0x4387800043878000
+DATA constant42<>+24(SB)/8, $0x4387800043878000
 GLOBL constant42<>(SB), RODATA|NOPTR, $32
 
-DATA constant43<>+0(SB)/8, $0x4387800043878000
-DATA constant43<>+8(SB)/8, $0x4387800043878000
-DATA constant43<>+16(SB)/8, $0x4387800043878000
-DATA constant43<>+24(SB)/8, $0x4387800043878000
+DATA constant43<>+0(SB)/8, $0x41f8000041f80000
+DATA constant43<>+8(SB)/8, $0x41f8000041f80000
+DATA constant43<>+16(SB)/8, $0x41f8000041f80000
+DATA constant43<>+24(SB)/8, $0x41f8000041f80000
 GLOBL constant43<>(SB), RODATA|NOPTR, $32
 
-DATA constant44<>+0(SB)/8, $0x41f8000041f80000
-DATA constant44<>+8(SB)/8, $0x41f8000041f80000
-DATA constant44<>+16(SB)/8, $0x41f8000041f80000
-DATA constant44<>+24(SB)/8, $0x41f8000041f80000
+DATA constant44<>+0(SB)/8, $0x7f8000007f800000
+DATA constant44<>+8(SB)/8, $0x7f8000007f800000
+DATA constant44<>+16(SB)/8, $0x7f8000007f800000
+DATA constant44<>+24(SB)/8, $0x7f8000007f800000
 GLOBL constant44<>(SB), RODATA|NOPTR, $32
-
-DATA constant45<>+0(SB)/8, $0x7f8000007f800000
-DATA constant45<>+8(SB)/8, $0x7f8000007f800000
-DATA constant45<>+16(SB)/8, $0x7f8000007f800000
-DATA constant45<>+24(SB)/8, $0x7f8000007f800000
-GLOBL constant45<>(SB), RODATA|NOPTR, $32
 
 // func awqDecodeFloatsAVX2(tile []byte, panelBytes int, codes []byte, codeStride int, zeros []byte, ahead int, scales []float32, rounder float32, depth int)
 // Requires: AVX, AVX2, FMA3, MMX+
@@ -2611,13 +2605,13 @@ TEXT ·awqDecodeFloatsAVX2(SB), $576-136
 	ANDQ         $-64, CX
 	MOVQ         zeros_base+64(FP), DI
 	MOVQ         scales_base+96(FP), R8
-	VMOVUPS      constant42<>+0(SB), Y0
-	VMOVUPS      constant43<>+0(SB), Y1
-	VMOVUPS      constant44<>+0(SB), Y2
+	VMOVUPS      constant41<>+0(SB), Y0
+	VMOVUPS      constant42<>+0(SB), Y1
+	VMOVUPS      constant43<>+0(SB), Y2
 	VBROADCASTSS rounder+120(FP), Y3
 	VMOVUPS      (DI), Y4
 	VPSLLD       $0x0b, Y4, Y4
-	VORPS        constant45<>+0(SB), Y4, Y4
+	VORPS        constant44<>+0(SB), Y4, Y4
 	VANDPS       Y0, Y4, Y5
 	VMULPS       (R8), Y3, Y6
 	VMULPS       Y6, Y5, Y5
@@ -2635,7 +2629,7 @@ TEXT ·awqDecodeFloatsAVX2(SB), $576-136
 	VMOVUPS      Y5, 384(CX)
 	VMOVUPS      (DI), Y4
 	VPSRLD       $0x01, Y4, Y4
-	VORPS        constant45<>+0(SB), Y4, Y4
+	VORPS        constant44<>+0(SB), Y4, Y4
 	VANDPS       Y0, Y4, Y5
 	VMULPS       192(R8), Y3, Y6
 	VMULPS       Y6, Y5, Y5
@@ -2653,7 +2647,7 @@ TEXT ·awqDecodeFloatsAVX2(SB), $576-136
 	VMOVUPS      Y5, 352(CX)
 	VMOVUPS      (DI), Y4
 	VPSRLD       $0x0d, Y4, Y4
-	VORPS        constant45<>+0(SB), Y4, Y4
+	VORPS        constant44<>+0(SB), Y4, Y4
 	VANDPS       Y0, Y4, Y5
 	VMULPS       160(R8), Y3, Y6
 	VMULPS       Y6, Y5, Y5
@@ -2678,7 +2672,7 @@ loop1:
 	PREFETCHT1  (DI)(R8*1)
 	VMOVUPS     (DI), Y4
 	VPSLLD      $0x0b, Y4, Y4
-	VORPS       constant45<>+0(SB), Y4, Y4
+	VORPS       constant44<>+0(SB), Y4, Y4
 	VANDPS      Y0, Y4, Y5
 	VMOVUPS     256(CX), Y6
 	VFMSUB213PS (CX), Y6, Y5
@@ -2699,7 +2693,7 @@ loop1:
 	VMOVUPS     Y4, (BX)
 	VMOVUPS     (DI), Y4
 	VPSRLD      $0x01, Y4, Y4
-	VORPS       constant45<>+0(SB), Y4, Y4
+	VORPS       constant44<>+0(SB), Y4, Y4
 	VANDPS      Y0, Y4, Y5
 	VMOVUPS     448(CX), Y6
 	VFMSUB213PS 192(CX), Y6, Y5
@@ -2720,7 +2714,7 @@ loop1:
 	VMOVUPS     Y4, 32(DX)
 	VMOVUPS     (DI), Y4
 	VPSRLD      $0x0d, Y4, Y4
-	VORPS       constant45<>+0(SB), Y4, Y4
+	VORPS       constant44<>+0(SB), Y4, Y4
 	VANDPS      Y0, Y4, Y5
 	VMOVUPS     416(CX), Y6
 	VFMSUB213PS 160(CX), Y6, Y5
@@ -2784,42 +2778,42 @@ loop1:
 	VPUNPCKHBW   Y11, Y9, Y9
 	VPUNPCKLWD   Y12, Y10, Y11
 	VANDPS       constant35<>+0(SB), Y11, Y13
-	VMOVUPS      constant46<>+0(SB), Y14
+	VMOVUPS      constant45<>+0(SB), Y14
 	VPSUBB       Y13, Y14, Y13
 	VMOVUPS      Y13, (AX)
 	VPSRLD       $0x04, Y11, Y11
 	VANDPS       constant35<>+0(SB), Y11, Y11
-	VMOVUPS      constant46<>+0(SB), Y13
+	VMOVUPS      constant45<>+0(SB), Y13
 	VPSUBB       Y11, Y13, Y11
 	VMOVUPS      Y11, 64(AX)
 	VPUNPCKHWD   Y12, Y10, Y10
 	VANDPS       constant35<>+0(SB), Y10, Y11
-	VMOVUPS      constant46<>+0(SB), Y12
+	VMOVUPS      constant45<>+0(SB), Y12
 	VPSUBB       Y11, Y12, Y11
 	VMOVUPS      Y11, 128(AX)
 	VPSRLD       $0x04, Y10, Y10
 	VANDPS       constant35<>+0(SB), Y10, Y10
-	VMOVUPS      constant46<>+0(SB), Y11
+	VMOVUPS      constant45<>+0(SB), Y11
 	VPSUBB       Y10, Y11, Y10
 	VMOVUPS      Y10, 192(AX)
 	VPUNPCKLWD   Y9, Y8, Y10
 	VANDPS       constant35<>+0(SB), Y10, Y11
-	VMOVUPS      constant46<>+0(SB), Y12
+	VMOVUPS      constant45<>+0(SB), Y12
 	VPSUBB       Y11, Y12, Y11
 	VMOVUPS      Y11, 32(AX)
 	VPSRLD       $0x04, Y10, Y10
 	VANDPS       constant35<>+0(SB), Y10, Y10
-	VMOVUPS      constant46<>+0(SB), Y11
+	VMOVUPS      constant45<>+0(SB), Y11
 	VPSUBB       Y10, Y11, Y10
 	VMOVUPS      Y10, 96(AX)
 	VPUNPCKHWD   Y9, Y8, Y8
 	VANDPS       constant35<>+0(SB), Y8, Y9
-	VMOVUPS      constant46<>+0(SB), Y10
+	VMOVUPS      constant45<>+0(SB), Y10
 	VPSUBB       Y9, Y10, Y9
 	VMOVUPS      Y9, 160(AX)
 	VPSRLD       $0x04, Y8, Y8
 	VANDPS       constant35<>+0(SB), Y8, Y8
-	VMOVUPS      constant46<>+0(SB), Y9
+	VMOVUPS      constant45<>+0(SB), Y9
 	VPSUBB       Y8, Y9, Y8
 	VMOVUPS      Y8, 224(AX)
 	LEAQ         (DX), R10
@@ -3033,11 +3027,11 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant46<>+0(SB)/8, $0x1010101010101010
-DATA constant46<>+8(SB)/8, $0x1010101010101010
-DATA constant46<>+16(SB)/8, $0x1010101010101010
-DATA constant46<>+24(SB)/8, $0x1010101010101010
-GLOBL constant46<>(SB), RODATA|NOPTR, $32
+DATA constant45<>+0(SB)/8, $0x1010101010101010
+DATA constant45<>+8(SB)/8, $0x1010101010101010
+DATA constant45<>+16(SB)/8, $0x1010101010101010
+DATA constant45<>+24(SB)/8, $0x1010101010101010
+GLOBL constant45<>(SB), RODATA|NOPTR, $32
 
 // func awqDecodeBytesAVX2(tile []byte, panelBytes int, codes []byte, codeStride int, zeros []byte, ahead int, depth int)
 // Requires: AVX, AVX2, MMX+
@@ -3070,42 +3064,42 @@ TEXT ·awqDecodeBytesAVX2(SB), $320-104
 	VPUNPCKHBW Y3, Y1, Y1
 	VPUNPCKLWD Y4, Y2, Y3
 	VANDPS     constant35<>+0(SB), Y3, Y5
-	VMOVUPS    constant46<>+0(SB), Y6
+	VMOVUPS    constant45<>+0(SB), Y6
 	VPSUBB     Y5, Y6, Y5
 	VMOVUPS    Y5, (CX)
 	VPSRLD     $0x04, Y3, Y3
 	VANDPS     constant35<>+0(SB), Y3, Y3
-	VMOVUPS    constant46<>+0(SB), Y5
+	VMOVUPS    constant45<>+0(SB), Y5
 	VPSUBB     Y3, Y5, Y3
 	VMOVUPS    Y3, 64(CX)
 	VPUNPCKHWD Y4, Y2, Y2
 	VANDPS     constant35<>+0(SB), Y2, Y3
-	VMOVUPS    constant46<>+0(SB), Y4
+	VMOVUPS    constant45<>+0(SB), Y4
 	VPSUBB     Y3, Y4, Y3
 	VMOVUPS    Y3, 128(CX)
 	VPSRLD     $0x04, Y2, Y2
 	VANDPS     constant35<>+0(SB), Y2, Y2
-	VMOVUPS    constant46<>+0(SB), Y3
+	VMOVUPS    constant45<>+0(SB), Y3
 	VPSUBB     Y2, Y3, Y2
 	VMOVUPS    Y2, 192(CX)
 	VPUNPCKLWD Y1, Y0, Y2
 	VANDPS     constant35<>+0(SB), Y2, Y3
-	VMOVUPS    constant46<>+0(SB), Y4
+	VMOVUPS    constant45<>+0(SB), Y4
 	VPSUBB     Y3, Y4, Y3
 	VMOVUPS    Y3, 32(CX)
 	VPSRLD     $0x04, Y2, Y2
 	VANDPS     constant35<>+0(SB), Y2, Y2
-	VMOVUPS    constant46<>+0(SB), Y3
+	VMOVUPS    constant45<>+0(SB), Y3
 	VPSUBB     Y2, Y3, Y2
 	VMOVUPS    Y2, 96(CX)
 	VPUNPCKHWD Y1, Y0, Y0
 	VANDPS     constant35<>+0(SB), Y0, Y1
-	VMOVUPS    constant46<>+0(SB), Y2
+	VMOVUPS    constant45<>+0(SB), Y2
 	VPSUBB     Y1, Y2, Y1
 	VMOVUPS    Y1, 160(CX)
 	VPSRLD     $0x04, Y0, Y0
 	VANDPS     constant35<>+0(SB), Y0, Y0
-	VMOVUPS    constant46<>+0(SB), Y1
+	VMOVUPS    constant45<>+0(SB), Y1
 	VPSUBB     Y0, Y1, Y0
 	VMOVUPS    Y0, 224(CX)
 	LEAQ       (DI), DI
@@ -3251,69 +3245,69 @@ TEXT ·awqDecodeInt16AVX2(SB), $832-152
 	MOVQ         scales_base+120(FP), CX
 	MOVQ         powers_base+32(FP), DX
 	VMOVUPS      (CX), Y0
-	VANDPS       constant45<>+0(SB), Y0, Y1
-	VPMAXSD      constant47<>+0(SB), Y1, Y1
+	VANDPS       constant44<>+0(SB), Y0, Y1
+	VPMAXSD      constant46<>+0(SB), Y1, Y1
 	VMOVUPS      Y1, (DX)
 	VDIVPS       Y1, Y0, Y0
-	VMULPS       constant48<>+0(SB), Y0, Y0
+	VMULPS       constant47<>+0(SB), Y0, Y0
 	VMOVUPS      Y0, 512(AX)
 	VMOVUPS      32(CX), Y0
-	VANDPS       constant45<>+0(SB), Y0, Y1
-	VPMAXSD      constant47<>+0(SB), Y1, Y1
+	VANDPS       constant44<>+0(SB), Y0, Y1
+	VPMAXSD      constant46<>+0(SB), Y1, Y1
 	VMOVUPS      Y1, 32(DX)
 	VDIVPS       Y1, Y0, Y0
-	VMULPS       constant48<>+0(SB), Y0, Y0
+	VMULPS       constant47<>+0(SB), Y0, Y0
 	VMOVUPS      Y0, 544(AX)
 	VMOVUPS      64(CX), Y0
-	VANDPS       constant45<>+0(SB), Y0, Y1
-	VPMAXSD      constant47<>+0(SB), Y1, Y1
+	VANDPS       constant44<>+0(SB), Y0, Y1
+	VPMAXSD      constant46<>+0(SB), Y1, Y1
 	VMOVUPS      Y1, 64(DX)
 	VDIVPS       Y1, Y0, Y0
-	VMULPS       constant48<>+0(SB), Y0, Y0
+	VMULPS       constant47<>+0(SB), Y0, Y0
 	VMOVUPS      Y0, 576(AX)
 	VMOVUPS      96(CX), Y0
-	VANDPS       constant45<>+0(SB), Y0, Y1
-	VPMAXSD      constant47<>+0(SB), Y1, Y1
+	VANDPS       constant44<>+0(SB), Y0, Y1
+	VPMAXSD      constant46<>+0(SB), Y1, Y1
 	VMOVUPS      Y1, 96(DX)
 	VDIVPS       Y1, Y0, Y0
-	VMULPS       constant48<>+0(SB), Y0, Y0
+	VMULPS       constant47<>+0(SB), Y0, Y0
 	VMOVUPS      Y0, 608(AX)
 	VMOVUPS      128(CX), Y0
-	VANDPS       constant45<>+0(SB), Y0, Y1
-	VPMAXSD      constant47<>+0(SB), Y1, Y1
+	VANDPS       constant44<>+0(SB), Y0, Y1
+	VPMAXSD      constant46<>+0(SB), Y1, Y1
 	VMOVUPS      Y1, 128(DX)
 	VDIVPS       Y1, Y0, Y0
-	VMULPS       constant48<>+0(SB), Y0, Y0
+	VMULPS       constant47<>+0(SB), Y0, Y0
 	VMOVUPS      Y0, 640(AX)
 	VMOVUPS      160(CX), Y0
-	VANDPS       constant45<>+0(SB), Y0, Y1
-	VPMAXSD      constant47<>+0(SB), Y1, Y1
+	VANDPS       constant44<>+0(SB), Y0, Y1
+	VPMAXSD      constant46<>+0(SB), Y1, Y1
 	VMOVUPS      Y1, 160(DX)
 	VDIVPS       Y1, Y0, Y0
-	VMULPS       constant48<>+0(SB), Y0, Y0
+	VMULPS       constant47<>+0(SB), Y0, Y0
 	VMOVUPS      Y0, 672(AX)
 	VMOVUPS      192(CX), Y0
-	VANDPS       constant45<>+0(SB), Y0, Y1
-	VPMAXSD      constant47<>+0(SB), Y1, Y1
+	VANDPS       constant44<>+0(SB), Y0, Y1
+	VPMAXSD      constant46<>+0(SB), Y1, Y1
 	VMOVUPS      Y1, 192(DX)
 	VDIVPS       Y1, Y0, Y0
-	VMULPS       constant48<>+0(SB), Y0, Y0
+	VMULPS       constant47<>+0(SB), Y0, Y0
 	VMOVUPS      Y0, 704(AX)
 	VMOVUPS      224(CX), Y0
-	VANDPS       constant45<>+0(SB), Y0, Y1
-	VPMAXSD      constant47<>+0(SB), Y1, Y1
+	VANDPS       constant44<>+0(SB), Y0, Y1
+	VPMAXSD      constant46<>+0(SB), Y1, Y1
 	VMOVUPS      Y1, 224(DX)
 	VDIVPS       Y1, Y0, Y0
-	VMULPS       constant48<>+0(SB), Y0, Y0
+	VMULPS       constant47<>+0(SB), Y0, Y0
 	VMOVUPS      Y0, 736(AX)
 	MOVQ         zeros_base+88(FP), CX
-	VMOVUPS      constant42<>+0(SB), Y0
-	VMOVUPS      constant43<>+0(SB), Y1
-	VMOVUPS      constant44<>+0(SB), Y2
-	VBROADCASTSS constant49<>+0(SB), Y3
+	VMOVUPS      constant41<>+0(SB), Y0
+	VMOVUPS      constant42<>+0(SB), Y1
+	VMOVUPS      constant43<>+0(SB), Y2
+	VBROADCASTSS constant48<>+0(SB), Y3
 	VMOVUPS      (CX), Y4
 	VPSLLD       $0x0b, Y4, Y4
-	VORPS        constant45<>+0(SB), Y4, Y4
+	VORPS        constant44<>+0(SB), Y4, Y4
 	VANDPS       Y0, Y4, Y5
 	VMULPS       512(AX), Y3, Y6
 	VMULPS       Y6, Y5, Y5
@@ -3331,7 +3325,7 @@ TEXT ·awqDecodeInt16AVX2(SB), $832-152
 	VMOVUPS      Y5, 384(AX)
 	VMOVUPS      (CX), Y4
 	VPSRLD       $0x01, Y4, Y4
-	VORPS        constant45<>+0(SB), Y4, Y4
+	VORPS        constant44<>+0(SB), Y4, Y4
 	VANDPS       Y0, Y4, Y5
 	VMULPS       704(AX), Y3, Y6
 	VMULPS       Y6, Y5, Y5
@@ -3349,7 +3343,7 @@ TEXT ·awqDecodeInt16AVX2(SB), $832-152
 	VMOVUPS      Y5, 352(AX)
 	VMOVUPS      (CX), Y4
 	VPSRLD       $0x0d, Y4, Y4
-	VORPS        constant45<>+0(SB), Y4, Y4
+	VORPS        constant44<>+0(SB), Y4, Y4
 	VANDPS       Y0, Y4, Y5
 	VMULPS       672(AX), Y3, Y6
 	VMULPS       Y6, Y5, Y5
@@ -3390,7 +3384,7 @@ loop2:
 	PREFETCHT1  (R12)(R9*1)
 	VMOVUPS     (DX), Y4
 	VPSLLD      $0x0b, Y4, Y4
-	VORPS       constant45<>+0(SB), Y4, Y4
+	VORPS       constant44<>+0(SB), Y4, Y4
 	VANDPS      Y0, Y4, Y5
 	VMOVUPS     256(AX), Y6
 	VFMSUB213PS (AX), Y6, Y5
@@ -3411,7 +3405,7 @@ loop2:
 	VCVTPS2DQ   Y4, Y4
 	VMOVUPS     (R12), Y7
 	VPSLLD      $0x0b, Y7, Y7
-	VORPS       constant45<>+0(SB), Y7, Y7
+	VORPS       constant44<>+0(SB), Y7, Y7
 	VANDPS      Y0, Y7, Y8
 	VMOVUPS     256(AX), Y9
 	VFMSUB213PS (AX), Y9, Y8
@@ -3441,7 +3435,7 @@ loop2:
 	VMOVUPS     Y5, (SI)
 	VMOVUPS     (DX), Y4
 	VPSRLD      $0x01, Y4, Y4
-	VORPS       constant45<>+0(SB), Y4, Y4
+	VORPS       constant44<>+0(SB), Y4, Y4
 	VANDPS      Y0, Y4, Y5
 	VMOVUPS     448(AX), Y6
 	VFMSUB213PS 192(AX), Y6, Y5
@@ -3462,7 +3456,7 @@ loop2:
 	VCVTPS2DQ   Y4, Y4
 	VMOVUPS     (R12), Y7
 	VPSRLD      $0x01, Y7, Y7
-	VORPS       constant45<>+0(SB), Y7, Y7
+	VORPS       constant44<>+0(SB), Y7, Y7
 	VANDPS      Y0, Y7, Y8
 	VMOVUPS     448(AX), Y9
 	VFMSUB213PS 192(AX), Y9, Y8
@@ -3492,7 +3486,7 @@ loop2:
 	VMOVUPS     Y5, 32(BX)
 	VMOVUPS     (DX), Y4
 	VPSRLD      $0x0d, Y4, Y4
-	VORPS       constant45<>+0(SB), Y4, Y4
+	VORPS       constant44<>+0(SB), Y4, Y4
 	VANDPS      Y0, Y4, Y5
 	VMOVUPS     416(AX), Y6
 	VFMSUB213PS 160(AX), Y6, Y5
@@ -3507,7 +3501,7 @@ loop2:
 	VCVTPS2DQ   Y4, Y4
 	VMOVUPS     (R12), Y6
 	VPSRLD      $0x0d, Y6, Y6
-	VORPS       constant45<>+0(SB), Y6, Y6
+	VORPS       constant44<>+0(SB), Y6, Y6
 	VANDPS      Y0, Y6, Y7
 	VMOVUPS     416(AX), Y8
 	VFMSUB213PS 160(AX), Y8, Y7
@@ -3545,23 +3539,23 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant47<>+0(SB)/8, $0x0080000000800000
-DATA constant47<>+8(SB)/8, $0x0080000000800000
-DATA constant47<>+16(SB)/8, $0x0080000000800000
-DATA constant47<>+24(SB)/8, $0x0080000000800000
+DATA constant46<>+0(SB)/8, $0x0080000000800000
+DATA constant46<>+8(SB)/8, $0x0080000000800000
+DATA constant46<>+16(SB)/8, $0x0080000000800000
+DATA constant46<>+24(SB)/8, $0x0080000000800000
+GLOBL constant46<>(SB), RODATA|NOPTR, $32
+
+DATA constant47<>+0(SB)/8, $0x4300000043000000
+DATA constant47<>+8(SB)/8, $0x4300000043000000
+DATA constant47<>+16(SB)/8, $0x4300000043000000
+DATA constant47<>+24(SB)/8, $0x4300000043000000
 GLOBL constant47<>(SB), RODATA|NOPTR, $32
 
-DATA constant48<>+0(SB)/8, $0x4300000043000000
-DATA constant48<>+8(SB)/8, $0x4300000043000000
-DATA constant48<>+16(SB)/8, $0x4300000043000000
-DATA constant48<>+24(SB)/8, $0x4300000043000000
+DATA constant48<>+0(SB)/8, $0x4780000047800000
+DATA constant48<>+8(SB)/8, $0x4780000047800000
+DATA constant48<>+16(SB)/8, $0x4780000047800000
+DATA constant48<>+24(SB)/8, $0x4780000047800000
 GLOBL constant48<>(SB), RODATA|NOPTR, $32
-
-DATA constant49<>+0(SB)/8, $0x4780000047800000
-DATA constant49<>+8(SB)/8, $0x4780000047800000
-DATA constant49<>+16(SB)/8, $0x4780000047800000
-DATA constant49<>+24(SB)/8, $0x4780000047800000
-GLOBL constant49<>(SB), RODATA|NOPTR, $32
 
 // func tryGridsAVX2(levels []float32, errors []float32, grids []float32, weights []float32, importance []float32, feedback []float32, mask uint32, rounder float32)
 // Requires: AVX
@@ -3579,19 +3573,19 @@ TEXT ·tryGridsAVX2(SB), NOSPLIT, $0-152
 	XORL    R9, R9
 	VMOVUPS constant21<>+0(SB), Y0
 	VDIVPS  (BX), Y0, Y0
-	VMOVUPS constant50<>+0(SB), Y1
+	VMOVUPS constant49<>+0(SB), Y1
 	VMOVUPS Y1, 768(BX)
 	VMOVUPS constant21<>+0(SB), Y1
 	VDIVPS  32(BX), Y1, Y1
-	VMOVUPS constant50<>+0(SB), Y2
+	VMOVUPS constant49<>+0(SB), Y2
 	VMOVUPS Y2, 800(BX)
 	VMOVUPS constant21<>+0(SB), Y2
 	VDIVPS  64(BX), Y2, Y2
-	VMOVUPS constant50<>+0(SB), Y3
+	VMOVUPS constant49<>+0(SB), Y3
 	VMOVUPS Y3, 832(BX)
 	VMOVUPS constant21<>+0(SB), Y3
 	VDIVPS  96(BX), Y3, Y3
-	VMOVUPS constant50<>+0(SB), Y4
+	VMOVUPS constant49<>+0(SB), Y4
 	VMOVUPS Y4, 864(BX)
 	MOVQ    importance_len+104(FP), R10
 	SUBQ    $0x00000001, R10
@@ -3718,19 +3712,19 @@ done1:
 	XORL    R9, R9
 	VMOVUPS constant21<>+0(SB), Y0
 	VDIVPS  128(BX), Y0, Y0
-	VMOVUPS constant50<>+0(SB), Y1
+	VMOVUPS constant49<>+0(SB), Y1
 	VMOVUPS Y1, 896(BX)
 	VMOVUPS constant21<>+0(SB), Y1
 	VDIVPS  160(BX), Y1, Y1
-	VMOVUPS constant50<>+0(SB), Y2
+	VMOVUPS constant49<>+0(SB), Y2
 	VMOVUPS Y2, 928(BX)
 	VMOVUPS constant21<>+0(SB), Y2
 	VDIVPS  192(BX), Y2, Y2
-	VMOVUPS constant50<>+0(SB), Y3
+	VMOVUPS constant49<>+0(SB), Y3
 	VMOVUPS Y3, 960(BX)
 	VMOVUPS constant21<>+0(SB), Y3
 	VDIVPS  224(BX), Y3, Y3
-	VMOVUPS constant50<>+0(SB), Y4
+	VMOVUPS constant49<>+0(SB), Y4
 	VMOVUPS Y4, 992(BX)
 	MOVQ    importance_len+104(FP), R10
 	SUBQ    $0x00000001, R10
@@ -3851,18 +3845,18 @@ done3:
 	VZEROUPPER
 	RET
 
-DATA constant50<>+0(SB)/8, $0x0000000000000000
-DATA constant50<>+8(SB)/8, $0x0000000000000000
-DATA constant50<>+16(SB)/8, $0x0000000000000000
-DATA constant50<>+24(SB)/8, $0x0000000000000000
-GLOBL constant50<>(SB), RODATA|NOPTR, $32
+DATA constant49<>+0(SB)/8, $0x0000000000000000
+DATA constant49<>+8(SB)/8, $0x0000000000000000
+DATA constant49<>+16(SB)/8, $0x0000000000000000
+DATA constant49<>+24(SB)/8, $0x0000000000000000
+GLOBL constant49<>(SB), RODATA|NOPTR, $32
 
 // func maximaMXAVX2(dst []uint32, values []float32, blocks int)
 // Requires: AVX, AVX2
 TEXT ·maximaMXAVX2(SB), NOSPLIT, $0-56
 	MOVQ    dst_base+0(FP), AX
 	MOVQ    values_base+24(FP), CX
-	VMOVUPS constant51<>+0(SB), Y0
+	VMOVUPS constant50<>+0(SB), Y0
 	MOVQ    blocks+48(FP), DX
 	SUBQ    $0x00000001, DX
 	JL      done1
@@ -3892,11 +3886,11 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant51<>+0(SB)/8, $0x7fffffff7fffffff
-DATA constant51<>+8(SB)/8, $0x7fffffff7fffffff
-DATA constant51<>+16(SB)/8, $0x7fffffff7fffffff
-DATA constant51<>+24(SB)/8, $0x7fffffff7fffffff
-GLOBL constant51<>(SB), RODATA|NOPTR, $32
+DATA constant50<>+0(SB)/8, $0x7fffffff7fffffff
+DATA constant50<>+8(SB)/8, $0x7fffffff7fffffff
+DATA constant50<>+16(SB)/8, $0x7fffffff7fffffff
+DATA constant50<>+24(SB)/8, $0x7fffffff7fffffff
+GLOBL constant50<>(SB), RODATA|NOPTR, $32
 
 // func encodeMXAVX2(codes []byte, values []float32, factors []float32, pieces int, ahead uintptr)
 // Requires: AVX, AVX2, FMA3, MMX+
@@ -3905,7 +3899,7 @@ TEXT ·encodeMXAVX2(SB), NOSPLIT, $0-88
 	MOVQ    values_base+24(FP), CX
 	MOVQ    factors_base+48(FP), DX
 	MOVQ    ahead+80(FP), BX
-	VMOVUPS constant52<>+0(SB), Y0
+	VMOVUPS constant51<>+0(SB), Y0
 	VMOVUPS constant20<>+0(SB), Y1
 	MOVQ    pieces+72(FP), SI
 	SUBQ    $0x00000001, SI
@@ -3914,65 +3908,65 @@ TEXT ·encodeMXAVX2(SB), NOSPLIT, $0-88
 loop1:
 	VBROADCASTSS (DX), Y2
 	VMOVUPS      (CX), Y3
-	VANDPS       constant51<>+0(SB), Y3, Y4
+	VANDPS       constant50<>+0(SB), Y3, Y4
 	VMULPS       Y2, Y4, Y4
 	VMOVUPS      Y4, Y5
-	VADDPS       constant53<>+0(SB), Y4, Y6
-	VFMADD213PS  constant54<>+0(SB), Y0, Y5
-	VFMADD213PS  constant55<>+0(SB), Y1, Y4
+	VADDPS       constant52<>+0(SB), Y4, Y6
+	VFMADD213PS  constant53<>+0(SB), Y0, Y5
+	VFMADD213PS  constant54<>+0(SB), Y1, Y4
 	VPMINSD      Y5, Y4, Y4
-	VPMINSD      constant56<>+0(SB), Y6, Y5
+	VPMINSD      constant55<>+0(SB), Y6, Y5
 	VPMINSD      Y4, Y5, Y6
 	VPSRLD       $0x1c, Y3, Y3
-	VANDPS       constant57<>+0(SB), Y3, Y3
-	VANDPS       constant58<>+0(SB), Y6, Y4
+	VANDPS       constant56<>+0(SB), Y3, Y3
+	VANDPS       constant57<>+0(SB), Y6, Y4
 	VORPS        Y3, Y4, Y3
 	VMOVUPS      32(CX), Y4
-	VANDPS       constant51<>+0(SB), Y4, Y5
+	VANDPS       constant50<>+0(SB), Y4, Y5
 	VMULPS       Y2, Y5, Y5
 	VMOVUPS      Y5, Y6
-	VADDPS       constant53<>+0(SB), Y5, Y7
-	VFMADD213PS  constant54<>+0(SB), Y0, Y6
-	VFMADD213PS  constant55<>+0(SB), Y1, Y5
+	VADDPS       constant52<>+0(SB), Y5, Y7
+	VFMADD213PS  constant53<>+0(SB), Y0, Y6
+	VFMADD213PS  constant54<>+0(SB), Y1, Y5
 	VPMINSD      Y6, Y5, Y5
-	VPMINSD      constant56<>+0(SB), Y7, Y6
+	VPMINSD      constant55<>+0(SB), Y7, Y6
 	VPMINSD      Y5, Y6, Y7
 	VPSRLD       $0x1c, Y4, Y4
-	VANDPS       constant57<>+0(SB), Y4, Y4
-	VANDPS       constant58<>+0(SB), Y7, Y5
+	VANDPS       constant56<>+0(SB), Y4, Y4
+	VANDPS       constant57<>+0(SB), Y7, Y5
 	VORPS        Y4, Y5, Y4
 	VMOVUPS      64(CX), Y5
-	VANDPS       constant51<>+0(SB), Y5, Y6
+	VANDPS       constant50<>+0(SB), Y5, Y6
 	VMULPS       Y2, Y6, Y6
 	VMOVUPS      Y6, Y7
-	VADDPS       constant53<>+0(SB), Y6, Y8
-	VFMADD213PS  constant54<>+0(SB), Y0, Y7
-	VFMADD213PS  constant55<>+0(SB), Y1, Y6
+	VADDPS       constant52<>+0(SB), Y6, Y8
+	VFMADD213PS  constant53<>+0(SB), Y0, Y7
+	VFMADD213PS  constant54<>+0(SB), Y1, Y6
 	VPMINSD      Y7, Y6, Y6
-	VPMINSD      constant56<>+0(SB), Y8, Y7
+	VPMINSD      constant55<>+0(SB), Y8, Y7
 	VPMINSD      Y6, Y7, Y8
 	VPSRLD       $0x1c, Y5, Y5
-	VANDPS       constant57<>+0(SB), Y5, Y5
-	VANDPS       constant58<>+0(SB), Y8, Y6
+	VANDPS       constant56<>+0(SB), Y5, Y5
+	VANDPS       constant57<>+0(SB), Y8, Y6
 	VORPS        Y5, Y6, Y5
 	VMOVUPS      96(CX), Y6
-	VANDPS       constant51<>+0(SB), Y6, Y7
+	VANDPS       constant50<>+0(SB), Y6, Y7
 	VMULPS       Y2, Y7, Y2
 	VMOVUPS      Y2, Y7
-	VADDPS       constant53<>+0(SB), Y2, Y8
-	VFMADD213PS  constant54<>+0(SB), Y0, Y7
-	VFMADD213PS  constant55<>+0(SB), Y1, Y2
+	VADDPS       constant52<>+0(SB), Y2, Y8
+	VFMADD213PS  constant53<>+0(SB), Y0, Y7
+	VFMADD213PS  constant54<>+0(SB), Y1, Y2
 	VPMINSD      Y7, Y2, Y2
-	VPMINSD      constant56<>+0(SB), Y8, Y7
+	VPMINSD      constant55<>+0(SB), Y8, Y7
 	VPMINSD      Y2, Y7, Y8
 	VPSRLD       $0x1c, Y6, Y2
-	VANDPS       constant57<>+0(SB), Y2, Y2
-	VANDPS       constant58<>+0(SB), Y8, Y6
+	VANDPS       constant56<>+0(SB), Y2, Y2
+	VANDPS       constant57<>+0(SB), Y8, Y6
 	VORPS        Y2, Y6, Y2
 	VPACKUSDW    Y2, Y5, Y2
 	VPACKUSDW    Y4, Y3, Y3
 	VPACKUSWB    Y2, Y3, Y2
-	VPMADDUBSW   constant59<>+0(SB), Y2, Y2
+	VPMADDUBSW   constant58<>+0(SB), Y2, Y2
 	VPACKUSWB    Y2, Y2, Y2
 	VEXTRACTI128 $0x01, Y2, X3
 	VPUNPCKLWD   X3, X2, X3
@@ -3990,53 +3984,53 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant52<>+0(SB)/8, $0x4000000040000000
-DATA constant52<>+8(SB)/8, $0x4000000040000000
-DATA constant52<>+16(SB)/8, $0x4000000040000000
-DATA constant52<>+24(SB)/8, $0x4000000040000000
+DATA constant51<>+0(SB)/8, $0x4000000040000000
+DATA constant51<>+8(SB)/8, $0x4000000040000000
+DATA constant51<>+16(SB)/8, $0x4000000040000000
+DATA constant51<>+24(SB)/8, $0x4000000040000000
+GLOBL constant51<>(SB), RODATA|NOPTR, $32
+
+DATA constant52<>+0(SB)/8, $0x4b0000024b000002
+DATA constant52<>+8(SB)/8, $0x4b0000024b000002
+DATA constant52<>+16(SB)/8, $0x4b0000024b000002
+DATA constant52<>+24(SB)/8, $0x4b0000024b000002
 GLOBL constant52<>(SB), RODATA|NOPTR, $32
 
-DATA constant53<>+0(SB)/8, $0x4b0000024b000002
-DATA constant53<>+8(SB)/8, $0x4b0000024b000002
-DATA constant53<>+16(SB)/8, $0x4b0000024b000002
-DATA constant53<>+24(SB)/8, $0x4b0000024b000002
+DATA constant53<>+0(SB)/8, $0x4b0000004b000000
+DATA constant53<>+8(SB)/8, $0x4b0000004b000000
+DATA constant53<>+16(SB)/8, $0x4b0000004b000000
+DATA constant53<>+24(SB)/8, $0x4b0000004b000000
 GLOBL constant53<>(SB), RODATA|NOPTR, $32
 
-DATA constant54<>+0(SB)/8, $0x4b0000004b000000
-DATA constant54<>+8(SB)/8, $0x4b0000004b000000
-DATA constant54<>+16(SB)/8, $0x4b0000004b000000
-DATA constant54<>+24(SB)/8, $0x4b0000004b000000
+DATA constant54<>+0(SB)/8, $0x4b0000044b000004
+DATA constant54<>+8(SB)/8, $0x4b0000044b000004
+DATA constant54<>+16(SB)/8, $0x4b0000044b000004
+DATA constant54<>+24(SB)/8, $0x4b0000044b000004
 GLOBL constant54<>(SB), RODATA|NOPTR, $32
 
-DATA constant55<>+0(SB)/8, $0x4b0000044b000004
-DATA constant55<>+8(SB)/8, $0x4b0000044b000004
-DATA constant55<>+16(SB)/8, $0x4b0000044b000004
-DATA constant55<>+24(SB)/8, $0x4b0000044b000004
+DATA constant55<>+0(SB)/8, $0x4b0000074b000007
+DATA constant55<>+8(SB)/8, $0x4b0000074b000007
+DATA constant55<>+16(SB)/8, $0x4b0000074b000007
+DATA constant55<>+24(SB)/8, $0x4b0000074b000007
 GLOBL constant55<>(SB), RODATA|NOPTR, $32
 
-DATA constant56<>+0(SB)/8, $0x4b0000074b000007
-DATA constant56<>+8(SB)/8, $0x4b0000074b000007
-DATA constant56<>+16(SB)/8, $0x4b0000074b000007
-DATA constant56<>+24(SB)/8, $0x4b0000074b000007
+DATA constant56<>+0(SB)/8, $0x0000000800000008
+DATA constant56<>+8(SB)/8, $0x0000000800000008
+DATA constant56<>+16(SB)/8, $0x0000000800000008
+DATA constant56<>+24(SB)/8, $0x0000000800000008
 GLOBL constant56<>(SB), RODATA|NOPTR, $32
 
-DATA constant57<>+0(SB)/8, $0x0000000800000008
-DATA constant57<>+8(SB)/8, $0x0000000800000008
-DATA constant57<>+16(SB)/8, $0x0000000800000008
-DATA constant57<>+24(SB)/8, $0x0000000800000008
+DATA constant57<>+0(SB)/8, $0x0000000700000007
+DATA constant57<>+8(SB)/8, $0x0000000700000007
+DATA constant57<>+16(SB)/8, $0x0000000700000007
+DATA constant57<>+24(SB)/8, $0x0000000700000007
 GLOBL constant57<>(SB), RODATA|NOPTR, $32
 
-DATA constant58<>+0(SB)/8, $0x0000000700000007
-DATA constant58<>+8(SB)/8, $0x0000000700000007
-DATA constant58<>+16(SB)/8, $0x0000000700000007
-DATA constant58<>+24(SB)/8, $0x0000000700000007
+DATA constant58<>+0(SB)/8, $0x1001100110011001
+DATA constant58<>+8(SB)/8, $0x1001100110011001
+DATA constant58<>+16(SB)/8, $0x1001100110011001
+DATA constant58<>+24(SB)/8, $0x1001100110011001
 GLOBL constant58<>(SB), RODATA|NOPTR, $32
-
-DATA constant59<>+0(SB)/8, $0x1001100110011001
-DATA constant59<>+8(SB)/8, $0x1001100110011001
-DATA constant59<>+16(SB)/8, $0x1001100110011001
-DATA constant59<>+24(SB)/8, $0x1001100110011001
-GLOBL constant59<>(SB), RODATA|NOPTR, $32
 
 // func expandMXAVX2(dst []float32, codes []byte, pieceStride int, scales []float32, global float32, pieces int)
 // Requires: AVX, AVX2
@@ -4044,7 +4038,7 @@ TEXT ·expandMXAVX2(SB), NOSPLIT, $0-96
 	MOVQ         dst_base+0(FP), AX
 	MOVQ         codes_base+24(FP), CX
 	MOVQ         scales_base+56(FP), DX
-	VMOVUPS      constant39<>+0(SB), Y0
+	VMOVUPS      constant59<>+0(SB), Y0
 	VBROADCASTSS global+80(FP), Y1
 	VMOVUPS      constant60<>+0(SB), Y2
 	MOVQ         pieces+88(FP), BX
@@ -4103,6 +4097,12 @@ done1:
 	VZEROUPPER
 	RET
 
+DATA constant59<>+0(SB)/8, $0x3f00000000000000
+DATA constant59<>+8(SB)/8, $0x3fc000003f800000
+DATA constant59<>+16(SB)/8, $0x4040000040000000
+DATA constant59<>+24(SB)/8, $0x40c0000040800000
+GLOBL constant59<>(SB), RODATA|NOPTR, $32
+
 DATA constant60<>+0(SB)/8, $0x0000000400000000
 DATA constant60<>+8(SB)/8, $0x0000000c00000008
 DATA constant60<>+16(SB)/8, $0x0000001400000010
@@ -4113,7 +4113,7 @@ GLOBL constant60<>(SB), RODATA|NOPTR, $32
 // Requires: AVX, AVX2
 TEXT ·correctBlocksMXAVX2(SB), NOSPLIT, $0-32
 	MOVQ    x_base+0(FP), AX
-	VMOVUPS constant46<>+0(SB), Y0
+	VMOVUPS constant45<>+0(SB), Y0
 	VXORPS  Y1, Y1, Y1
 	MOVQ    blocks+24(FP), CX
 	SUBQ    $0x00000001, CX
@@ -5861,7 +5861,7 @@ loop4:
 	VCVTDQ2PS      Y4, Y7
 	VPMADDWD       constant37<>+0(SB), Y6, Y4
 	VCVTDQ2PS      Y4, Y4
-	VFMADD231PS    constant49<>+0(SB), Y4, Y7
+	VFMADD231PS    constant48<>+0(SB), Y4, Y7
 	VBROADCASTSS   32(AX), Y4
 	VBROADCASTSS   32(DX), Y5
 	VBROADCASTSS   32(BX), Y6
@@ -5997,7 +5997,7 @@ done4:
 	VCVTDQ2PS   Y1, Y1
 	VPMADDWD    constant37<>+0(SB), Y6, Y2
 	VCVTDQ2PS   Y2, Y2
-	VFMADD231PS constant49<>+0(SB), Y2, Y1
+	VFMADD231PS constant48<>+0(SB), Y2, Y1
 	VFMADD231PS Y1, Y3, Y0
 	MOVQ        sums_base+0(FP), AX
 	VMOVUPS     Y0, (AX)
@@ -7324,65 +7324,65 @@ loop2:
 	VMOVUPS      32(R9), Y13
 	VBROADCASTSS 64(SI), Y14
 	VCVTDQ2PS    Y3, Y3
-	VMULPS       Y14, Y3, Y3
-	VFMADD213PS  (AX), Y12, Y3
-	VMOVUPS      Y3, (AX)
+	VMULPS       Y14, Y12, Y15
+	VFMADD213PS  (AX), Y3, Y15
+	VMOVUPS      Y15, (AX)
 	VCVTDQ2PS    Y2, Y2
-	VMULPS       Y14, Y2, Y2
-	VFMADD213PS  32(AX), Y13, Y2
-	VMOVUPS      Y2, 32(AX)
+	VMULPS       Y14, Y13, Y3
+	VFMADD213PS  32(AX), Y2, Y3
+	VMOVUPS      Y3, 32(AX)
 	LEAQ         (AX), R12
 	MOVQ         sumStride+24(FP), R13
 	LEAQ         (R12)(R13*4), R12
 	VBROADCASTSS 64(SI)(DX*1), Y2
 	VCVTDQ2PS    Y5, Y3
-	VMULPS       Y2, Y3, Y3
-	VFMADD213PS  (R12), Y12, Y3
-	VMOVUPS      Y3, (R12)
+	VMULPS       Y2, Y12, Y5
+	VFMADD213PS  (R12), Y3, Y5
+	VMOVUPS      Y5, (R12)
 	VCVTDQ2PS    Y4, Y3
-	VMULPS       Y2, Y3, Y2
-	VFMADD213PS  32(R12), Y13, Y2
+	VMULPS       Y2, Y13, Y2
+	VFMADD213PS  32(R12), Y3, Y2
 	VMOVUPS      Y2, 32(R12)
 	LEAQ         (R12)(R13*4), R12
 	VBROADCASTSS 64(SI)(DX*2), Y2
 	VCVTDQ2PS    Y7, Y3
-	VMULPS       Y2, Y3, Y3
-	VFMADD213PS  (R12), Y12, Y3
-	VMOVUPS      Y3, (R12)
+	VMULPS       Y2, Y12, Y4
+	VFMADD213PS  (R12), Y3, Y4
+	VMOVUPS      Y4, (R12)
 	VCVTDQ2PS    Y6, Y3
-	VMULPS       Y2, Y3, Y2
-	VFMADD213PS  32(R12), Y13, Y2
+	VMULPS       Y2, Y13, Y2
+	VFMADD213PS  32(R12), Y3, Y2
 	VMOVUPS      Y2, 32(R12)
 	LEAQ         (R12)(R13*4), R12
 	VBROADCASTSS 64(DI), Y2
 	VCVTDQ2PS    Y9, Y3
-	VMULPS       Y2, Y3, Y3
-	VFMADD213PS  (R12), Y12, Y3
-	VMOVUPS      Y3, (R12)
+	VMULPS       Y2, Y12, Y4
+	VFMADD213PS  (R12), Y3, Y4
+	VMOVUPS      Y4, (R12)
 	VCVTDQ2PS    Y8, Y3
-	VMULPS       Y2, Y3, Y2
-	VFMADD213PS  32(R12), Y13, Y2
+	VMULPS       Y2, Y13, Y2
+	VFMADD213PS  32(R12), Y3, Y2
 	VMOVUPS      Y2, 32(R12)
 	LEAQ         (R12)(R13*4), R12
 	VBROADCASTSS 64(DI)(DX*1), Y2
 	VCVTDQ2PS    Y11, Y3
-	VMULPS       Y2, Y3, Y3
-	VFMADD213PS  (R12), Y12, Y3
-	VMOVUPS      Y3, (R12)
+	VMULPS       Y2, Y12, Y4
+	VFMADD213PS  (R12), Y3, Y4
+	VMOVUPS      Y4, (R12)
 	VCVTDQ2PS    Y10, Y3
-	VMULPS       Y2, Y3, Y2
-	VFMADD213PS  32(R12), Y13, Y2
+	VMULPS       Y2, Y13, Y2
+	VFMADD213PS  32(R12), Y3, Y2
 	VMOVUPS      Y2, 32(R12)
 	LEAQ         (R12)(R13*4), R12
 	VBROADCASTSS 64(DI)(DX*2), Y2
 	VCVTDQ2PS    Y0, Y0
-	VMULPS       Y2, Y0, Y0
-	VFMADD213PS  (R12), Y12, Y0
-	VMOVUPS      Y0, (R12)
+	VMULPS       Y2, Y12, Y3
+	VFMADD213PS  (R12), Y0, Y3
+	VMOVUPS      Y3, (R12)
 	VCVTDQ2PS    Y1, Y0
-	VMULPS       Y2, Y0, Y0
-	VFMADD213PS  32(R12), Y13, Y0
-	VMOVUPS      Y0, 32(R12)
+	VMULPS       Y2, Y13, Y1
+	VFMADD213PS  32(R12), Y0, Y1
+	VMOVUPS      Y1, 32(R12)
 	ADDQ         $0x00000100, R10
 	ADDQ         $0x00000400, R8
 	MOVQ         scaleStride+120(FP), R12
@@ -7775,45 +7775,45 @@ loop4:
 	VMOVUPS      32(R11), Y9
 	VBROADCASTSS 64(SI), Y10
 	VCVTDQ2PS    Y3, Y3
-	VMULPS       Y10, Y3, Y3
-	VFMADD213PS  (AX), Y8, Y3
-	VMOVUPS      Y3, (AX)
+	VMULPS       Y10, Y8, Y11
+	VFMADD213PS  (AX), Y3, Y11
+	VMOVUPS      Y11, (AX)
 	VCVTDQ2PS    Y2, Y2
-	VMULPS       Y10, Y2, Y2
-	VFMADD213PS  32(AX), Y9, Y2
-	VMOVUPS      Y2, 32(AX)
+	VMULPS       Y10, Y9, Y3
+	VFMADD213PS  32(AX), Y2, Y3
+	VMOVUPS      Y3, 32(AX)
 	LEAQ         (AX), R14
 	MOVQ         sumStride+24(FP), R15
 	LEAQ         (R14)(R15*4), R14
 	VBROADCASTSS 64(DI), Y2
 	VCVTDQ2PS    Y5, Y3
-	VMULPS       Y2, Y3, Y3
-	VFMADD213PS  (R14), Y8, Y3
-	VMOVUPS      Y3, (R14)
+	VMULPS       Y2, Y8, Y5
+	VFMADD213PS  (R14), Y3, Y5
+	VMOVUPS      Y5, (R14)
 	VCVTDQ2PS    Y4, Y3
-	VMULPS       Y2, Y3, Y2
-	VFMADD213PS  32(R14), Y9, Y2
+	VMULPS       Y2, Y9, Y2
+	VFMADD213PS  32(R14), Y3, Y2
 	VMOVUPS      Y2, 32(R14)
 	LEAQ         (R14)(R15*4), R14
 	VBROADCASTSS 64(R8), Y2
 	VCVTDQ2PS    Y7, Y3
-	VMULPS       Y2, Y3, Y3
-	VFMADD213PS  (R14), Y8, Y3
-	VMOVUPS      Y3, (R14)
+	VMULPS       Y2, Y8, Y4
+	VFMADD213PS  (R14), Y3, Y4
+	VMOVUPS      Y4, (R14)
 	VCVTDQ2PS    Y6, Y3
-	VMULPS       Y2, Y3, Y2
-	VFMADD213PS  32(R14), Y9, Y2
+	VMULPS       Y2, Y9, Y2
+	VFMADD213PS  32(R14), Y3, Y2
 	VMOVUPS      Y2, 32(R14)
 	LEAQ         (R14)(R15*4), R14
 	VBROADCASTSS 64(R9), Y2
 	VCVTDQ2PS    Y0, Y0
-	VMULPS       Y2, Y0, Y0
-	VFMADD213PS  (R14), Y8, Y0
-	VMOVUPS      Y0, (R14)
+	VMULPS       Y2, Y8, Y3
+	VFMADD213PS  (R14), Y0, Y3
+	VMOVUPS      Y3, (R14)
 	VCVTDQ2PS    Y1, Y0
-	VMULPS       Y2, Y0, Y0
-	VFMADD213PS  32(R14), Y9, Y0
-	VMOVUPS      Y0, 32(R14)
+	VMULPS       Y2, Y9, Y1
+	VFMADD213PS  32(R14), Y0, Y1
+	VMOVUPS      Y1, 32(R14)
 	ADDQ         $0x00000100, R12
 	ADDQ         $0x00000400, R10
 	MOVQ         scaleStride+120(FP), R14
@@ -8128,35 +8128,35 @@ loop6:
 	VMOVUPS      32(R10), Y7
 	VBROADCASTSS 64(SI), Y8
 	VCVTDQ2PS    Y3, Y3
-	VMULPS       Y8, Y3, Y3
-	VFMADD213PS  (AX), Y6, Y3
-	VMOVUPS      Y3, (AX)
+	VMULPS       Y8, Y6, Y9
+	VFMADD213PS  (AX), Y3, Y9
+	VMOVUPS      Y9, (AX)
 	VCVTDQ2PS    Y2, Y2
-	VMULPS       Y8, Y2, Y2
-	VFMADD213PS  32(AX), Y7, Y2
-	VMOVUPS      Y2, 32(AX)
+	VMULPS       Y8, Y7, Y3
+	VFMADD213PS  32(AX), Y2, Y3
+	VMOVUPS      Y3, 32(AX)
 	LEAQ         (AX), R13
 	MOVQ         sumStride+24(FP), R14
 	LEAQ         (R13)(R14*4), R13
 	VBROADCASTSS 64(DI), Y2
 	VCVTDQ2PS    Y5, Y3
-	VMULPS       Y2, Y3, Y3
-	VFMADD213PS  (R13), Y6, Y3
-	VMOVUPS      Y3, (R13)
+	VMULPS       Y2, Y6, Y5
+	VFMADD213PS  (R13), Y3, Y5
+	VMOVUPS      Y5, (R13)
 	VCVTDQ2PS    Y4, Y3
-	VMULPS       Y2, Y3, Y2
-	VFMADD213PS  32(R13), Y7, Y2
+	VMULPS       Y2, Y7, Y2
+	VFMADD213PS  32(R13), Y3, Y2
 	VMOVUPS      Y2, 32(R13)
 	LEAQ         (R13)(R14*4), R13
 	VBROADCASTSS 64(R8), Y2
 	VCVTDQ2PS    Y0, Y0
-	VMULPS       Y2, Y0, Y0
-	VFMADD213PS  (R13), Y6, Y0
-	VMOVUPS      Y0, (R13)
+	VMULPS       Y2, Y6, Y3
+	VFMADD213PS  (R13), Y0, Y3
+	VMOVUPS      Y3, (R13)
 	VCVTDQ2PS    Y1, Y0
-	VMULPS       Y2, Y0, Y0
-	VFMADD213PS  32(R13), Y7, Y0
-	VMOVUPS      Y0, 32(R13)
+	VMULPS       Y2, Y7, Y1
+	VFMADD213PS  32(R13), Y0, Y1
+	VMOVUPS      Y1, 32(R13)
 	ADDQ         $0x00000100, R11
 	ADDQ         $0x00000400, R9
 	MOVQ         scaleStride+120(FP), R13
@@ -8390,25 +8390,25 @@ loop8:
 	VMOVUPS      32(R9), Y5
 	VBROADCASTSS 64(SI), Y6
 	VCVTDQ2PS    Y3, Y3
-	VMULPS       Y6, Y3, Y3
-	VFMADD213PS  (AX), Y4, Y3
-	VMOVUPS      Y3, (AX)
+	VMULPS       Y6, Y4, Y7
+	VFMADD213PS  (AX), Y3, Y7
+	VMOVUPS      Y7, (AX)
 	VCVTDQ2PS    Y2, Y2
-	VMULPS       Y6, Y2, Y2
-	VFMADD213PS  32(AX), Y5, Y2
-	VMOVUPS      Y2, 32(AX)
+	VMULPS       Y6, Y5, Y3
+	VFMADD213PS  32(AX), Y2, Y3
+	VMOVUPS      Y3, 32(AX)
 	LEAQ         (AX), R12
 	MOVQ         sumStride+24(FP), R13
 	LEAQ         (R12)(R13*4), R12
 	VBROADCASTSS 64(DI), Y2
 	VCVTDQ2PS    Y0, Y0
-	VMULPS       Y2, Y0, Y0
-	VFMADD213PS  (R12), Y4, Y0
-	VMOVUPS      Y0, (R12)
+	VMULPS       Y2, Y4, Y3
+	VFMADD213PS  (R12), Y0, Y3
+	VMOVUPS      Y3, (R12)
 	VCVTDQ2PS    Y1, Y0
-	VMULPS       Y2, Y0, Y0
-	VFMADD213PS  32(R12), Y5, Y0
-	VMOVUPS      Y0, 32(R12)
+	VMULPS       Y2, Y5, Y1
+	VFMADD213PS  32(R12), Y0, Y1
+	VMOVUPS      Y1, 32(R12)
 	ADDQ         $0x00000100, R10
 	ADDQ         $0x00000400, R8
 	MOVQ         scaleStride+120(FP), R12
@@ -8561,13 +8561,13 @@ loop10:
 	VMOVUPS      32(R8), Y3
 	VBROADCASTSS 64(SI), Y4
 	VCVTDQ2PS    Y0, Y0
-	VMULPS       Y4, Y0, Y0
-	VFMADD213PS  (AX), Y2, Y0
-	VMOVUPS      Y0, (AX)
+	VMULPS       Y4, Y2, Y2
+	VFMADD213PS  (AX), Y0, Y2
+	VMOVUPS      Y2, (AX)
 	VCVTDQ2PS    Y1, Y0
-	VMULPS       Y4, Y0, Y0
-	VFMADD213PS  32(AX), Y3, Y0
-	VMOVUPS      Y0, 32(AX)
+	VMULPS       Y4, Y3, Y1
+	VFMADD213PS  32(AX), Y0, Y1
+	VMOVUPS      Y1, 32(AX)
 	ADDQ         $0x00000100, R9
 	ADDQ         $0x00000400, DI
 	MOVQ         scaleStride+120(FP), R11
@@ -8596,7 +8596,7 @@ done9:
 TEXT ·maximaNVAVX2(SB), NOSPLIT, $0-56
 	MOVQ    dst_base+0(FP), AX
 	MOVQ    values_base+24(FP), CX
-	VMOVUPS constant51<>+0(SB), Y0
+	VMOVUPS constant50<>+0(SB), Y0
 	MOVQ    blocks+48(FP), DX
 	SUBQ    $0x00000001, DX
 	JL      done1
@@ -8629,7 +8629,7 @@ TEXT ·encodeNVAVX2(SB), NOSPLIT, $0-88
 	MOVQ    values_base+24(FP), CX
 	MOVQ    factors_base+48(FP), DX
 	MOVQ    ahead+80(FP), BX
-	VMOVUPS constant52<>+0(SB), Y0
+	VMOVUPS constant51<>+0(SB), Y0
 	VMOVUPS constant20<>+0(SB), Y1
 	MOVQ    pieces+72(FP), SI
 	SUBQ    $0x00000001, SI
@@ -8638,70 +8638,70 @@ TEXT ·encodeNVAVX2(SB), NOSPLIT, $0-88
 loop1:
 	VBROADCASTSS (DX), Y2
 	VMOVUPS      (CX), Y3
-	VADDPS       constant50<>+0(SB), Y3, Y3
-	VANDPS       constant51<>+0(SB), Y3, Y4
+	VADDPS       constant49<>+0(SB), Y3, Y3
+	VANDPS       constant50<>+0(SB), Y3, Y4
 	VDIVPS       Y2, Y4, Y4
 	VMOVUPS      Y4, Y5
-	VADDPS       constant53<>+0(SB), Y4, Y6
-	VFMADD213PS  constant54<>+0(SB), Y0, Y5
-	VFMADD213PS  constant55<>+0(SB), Y1, Y4
+	VADDPS       constant52<>+0(SB), Y4, Y6
+	VFMADD213PS  constant53<>+0(SB), Y0, Y5
+	VFMADD213PS  constant54<>+0(SB), Y1, Y4
 	VPMINSD      Y5, Y4, Y4
-	VPMINSD      constant56<>+0(SB), Y6, Y5
+	VPMINSD      constant55<>+0(SB), Y6, Y5
 	VPMINSD      Y4, Y5, Y6
 	VPSRLD       $0x1c, Y3, Y3
-	VANDPS       constant57<>+0(SB), Y3, Y3
-	VANDPS       constant58<>+0(SB), Y6, Y4
+	VANDPS       constant56<>+0(SB), Y3, Y3
+	VANDPS       constant57<>+0(SB), Y6, Y4
 	VORPS        Y3, Y4, Y3
 	VMOVUPS      32(CX), Y4
-	VADDPS       constant50<>+0(SB), Y4, Y4
-	VANDPS       constant51<>+0(SB), Y4, Y5
+	VADDPS       constant49<>+0(SB), Y4, Y4
+	VANDPS       constant50<>+0(SB), Y4, Y5
 	VDIVPS       Y2, Y5, Y2
 	VMOVUPS      Y2, Y5
-	VADDPS       constant53<>+0(SB), Y2, Y6
-	VFMADD213PS  constant54<>+0(SB), Y0, Y5
-	VFMADD213PS  constant55<>+0(SB), Y1, Y2
+	VADDPS       constant52<>+0(SB), Y2, Y6
+	VFMADD213PS  constant53<>+0(SB), Y0, Y5
+	VFMADD213PS  constant54<>+0(SB), Y1, Y2
 	VPMINSD      Y5, Y2, Y2
-	VPMINSD      constant56<>+0(SB), Y6, Y5
+	VPMINSD      constant55<>+0(SB), Y6, Y5
 	VPMINSD      Y2, Y5, Y6
 	VPSRLD       $0x1c, Y4, Y2
-	VANDPS       constant57<>+0(SB), Y2, Y2
-	VANDPS       constant58<>+0(SB), Y6, Y4
+	VANDPS       constant56<>+0(SB), Y2, Y2
+	VANDPS       constant57<>+0(SB), Y6, Y4
 	VORPS        Y2, Y4, Y2
 	VBROADCASTSS 4(DX), Y4
 	VMOVUPS      64(CX), Y5
-	VADDPS       constant50<>+0(SB), Y5, Y5
-	VANDPS       constant51<>+0(SB), Y5, Y6
+	VADDPS       constant49<>+0(SB), Y5, Y5
+	VANDPS       constant50<>+0(SB), Y5, Y6
 	VDIVPS       Y4, Y6, Y6
 	VMOVUPS      Y6, Y7
-	VADDPS       constant53<>+0(SB), Y6, Y8
-	VFMADD213PS  constant54<>+0(SB), Y0, Y7
-	VFMADD213PS  constant55<>+0(SB), Y1, Y6
+	VADDPS       constant52<>+0(SB), Y6, Y8
+	VFMADD213PS  constant53<>+0(SB), Y0, Y7
+	VFMADD213PS  constant54<>+0(SB), Y1, Y6
 	VPMINSD      Y7, Y6, Y6
-	VPMINSD      constant56<>+0(SB), Y8, Y7
+	VPMINSD      constant55<>+0(SB), Y8, Y7
 	VPMINSD      Y6, Y7, Y8
 	VPSRLD       $0x1c, Y5, Y5
-	VANDPS       constant57<>+0(SB), Y5, Y5
-	VANDPS       constant58<>+0(SB), Y8, Y6
+	VANDPS       constant56<>+0(SB), Y5, Y5
+	VANDPS       constant57<>+0(SB), Y8, Y6
 	VORPS        Y5, Y6, Y5
 	VMOVUPS      96(CX), Y6
-	VADDPS       constant50<>+0(SB), Y6, Y6
-	VANDPS       constant51<>+0(SB), Y6, Y7
+	VADDPS       constant49<>+0(SB), Y6, Y6
+	VANDPS       constant50<>+0(SB), Y6, Y7
 	VDIVPS       Y4, Y7, Y4
 	VMOVUPS      Y4, Y7
-	VADDPS       constant53<>+0(SB), Y4, Y8
-	VFMADD213PS  constant54<>+0(SB), Y0, Y7
-	VFMADD213PS  constant55<>+0(SB), Y1, Y4
+	VADDPS       constant52<>+0(SB), Y4, Y8
+	VFMADD213PS  constant53<>+0(SB), Y0, Y7
+	VFMADD213PS  constant54<>+0(SB), Y1, Y4
 	VPMINSD      Y7, Y4, Y4
-	VPMINSD      constant56<>+0(SB), Y8, Y7
+	VPMINSD      constant55<>+0(SB), Y8, Y7
 	VPMINSD      Y4, Y7, Y8
 	VPSRLD       $0x1c, Y6, Y4
-	VANDPS       constant57<>+0(SB), Y4, Y4
-	VANDPS       constant58<>+0(SB), Y8, Y6
+	VANDPS       constant56<>+0(SB), Y4, Y4
+	VANDPS       constant57<>+0(SB), Y8, Y6
 	VORPS        Y4, Y6, Y4
 	VPACKUSDW    Y4, Y5, Y4
 	VPACKUSDW    Y2, Y3, Y2
 	VPACKUSWB    Y4, Y2, Y2
-	VPMADDUBSW   constant59<>+0(SB), Y2, Y2
+	VPMADDUBSW   constant58<>+0(SB), Y2, Y2
 	VPACKUSWB    Y2, Y2, Y2
 	VEXTRACTI128 $0x01, Y2, X3
 	VPUNPCKLWD   X3, X2, X3
@@ -8725,7 +8725,7 @@ TEXT ·expandNVAVX2(SB), NOSPLIT, $0-96
 	MOVQ         dst_base+0(FP), AX
 	MOVQ         codes_base+24(FP), CX
 	MOVQ         scales_base+56(FP), DX
-	VMOVUPS      constant39<>+0(SB), Y0
+	VMOVUPS      constant59<>+0(SB), Y0
 	VBROADCASTSS global+80(FP), Y1
 	VMOVUPS      constant60<>+0(SB), Y2
 	MOVQ         pieces+88(FP), BX
@@ -8788,7 +8788,7 @@ done1:
 // Requires: AVX, AVX2
 TEXT ·correctBlocksNVAVX2(SB), NOSPLIT, $0-32
 	MOVQ    x_base+0(FP), AX
-	VMOVUPS constant46<>+0(SB), Y0
+	VMOVUPS constant45<>+0(SB), Y0
 	VXORPS  Y1, Y1, Y1
 	MOVQ    blocks+24(FP), CX
 	SUBQ    $0x00000001, CX
@@ -10599,7 +10599,7 @@ loop4:
 	VCVTDQ2PS      Y4, Y7
 	VPMADDWD       constant37<>+0(SB), Y6, Y4
 	VCVTDQ2PS      Y4, Y4
-	VFMADD231PS    constant49<>+0(SB), Y4, Y7
+	VFMADD231PS    constant48<>+0(SB), Y4, Y7
 	VBROADCASTSS   16(AX), Y4
 	VBROADCASTSS   16(DX), Y5
 	VBROADCASTSS   16(BX), Y6
@@ -10661,7 +10661,7 @@ loop4:
 	VCVTDQ2PS      Y4, Y7
 	VPMADDWD       constant37<>+0(SB), Y6, Y4
 	VCVTDQ2PS      Y4, Y4
-	VFMADD231PS    constant49<>+0(SB), Y4, Y7
+	VFMADD231PS    constant48<>+0(SB), Y4, Y7
 	VBROADCASTSS   40(AX), Y4
 	VBROADCASTSS   40(DX), Y5
 	VBROADCASTSS   40(BX), Y6
@@ -10748,7 +10748,7 @@ done4:
 	VCVTDQ2PS   Y1, Y1
 	VPMADDWD    constant37<>+0(SB), Y6, Y2
 	VCVTDQ2PS   Y2, Y2
-	VFMADD231PS constant49<>+0(SB), Y2, Y1
+	VFMADD231PS constant48<>+0(SB), Y2, Y1
 	VFMADD231PS Y1, Y3, Y0
 	MOVQ        sums_base+0(FP), AX
 	VMOVUPS     Y0, (AX)

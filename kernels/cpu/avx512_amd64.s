@@ -5846,7 +5846,7 @@ done17:
 // func addCodeStraysAVX512(sums []float32, words []uint32, scales []float32, strays []byte, count int)
 // Requires: AVX, AVX512F
 TEXT ·addCodeStraysAVX512(SB), NOSPLIT, $0-104
-	VMOVUPS constant43<>+0(SB), Z0
+	VMOVUPS constant42<>+0(SB), Z0
 	MOVQ    sums_base+0(FP), AX
 	VMOVUPS (AX), Z1
 	MOVQ    words_base+24(FP), CX
@@ -5876,25 +5876,15 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant42<>+0(SB)/8, $0x2f00000000000000
-DATA constant42<>+8(SB)/8, $0x0fc000001f800000
-DATA constant42<>+16(SB)/8, $0x1040000000000000
-DATA constant42<>+24(SB)/8, $0x30c0000020800000
-DATA constant42<>+32(SB)/8, $0x2f00000000000000
-DATA constant42<>+40(SB)/8, $0x0fc000001f800000
-DATA constant42<>+48(SB)/8, $0x1040000000000000
-DATA constant42<>+56(SB)/8, $0x30c0000020800000
+DATA constant42<>+0(SB)/8, $0x3f80000000000000
+DATA constant42<>+8(SB)/8, $0x4040000040000000
+DATA constant42<>+16(SB)/8, $0x40c0000040800000
+DATA constant42<>+24(SB)/8, $0x4140000041000000
+DATA constant42<>+32(SB)/8, $0xbf80000080000000
+DATA constant42<>+40(SB)/8, $0xc0400000c0000000
+DATA constant42<>+48(SB)/8, $0xc0c00000c0800000
+DATA constant42<>+56(SB)/8, $0xc1400000c1000000
 GLOBL constant42<>(SB), RODATA|NOPTR, $64
-
-DATA constant43<>+0(SB)/8, $0x3f00000000000000
-DATA constant43<>+8(SB)/8, $0x3fc000003f800000
-DATA constant43<>+16(SB)/8, $0x4040000040000000
-DATA constant43<>+24(SB)/8, $0x40c0000040800000
-DATA constant43<>+32(SB)/8, $0xbf00000080000000
-DATA constant43<>+40(SB)/8, $0xbfc00000bf800000
-DATA constant43<>+48(SB)/8, $0xc0400000c0000000
-DATA constant43<>+56(SB)/8, $0xc0c00000c0800000
-GLOBL constant43<>(SB), RODATA|NOPTR, $64
 
 // func addInt16StraysAVX512(sums []float32, sumStride int, tile []byte, scales []float32, strays []byte, count int)
 // Requires: AVX, AVX512BW, AVX512F
@@ -5941,8 +5931,8 @@ TEXT ·awqExpandAVX512(SB), NOSPLIT, $0-104
 	MOVQ    codes_base+24(FP), CX
 	MOVQ    zeros_base+48(FP), DX
 	MOVQ    scales_base+72(FP), BX
-	VMOVUPS constant44<>+0(SB), Z0
-	VMOVUPS constant45<>+0(SB), Z1
+	VMOVUPS constant43<>+0(SB), Z0
+	VMOVUPS constant44<>+0(SB), Z1
 	MOVQ    count+96(FP), SI
 	SUBQ    $0x00000010, SI
 	JL      done1
@@ -5951,7 +5941,7 @@ loop1:
 	VPBROADCASTQ (CX), Z2
 	VPERMD       Z2, Z1, Z2
 	VPSRLVD      Z0, Z2, Z2
-	VANDPS       constant46<>+0(SB), Z2, Z2
+	VANDPS       constant45<>+0(SB), Z2, Z2
 	VCVTDQ2PS    Z2, Z2
 	VSUBPS       (DX), Z2, Z2
 	VMULPS       (BX), Z2, Z2
@@ -5968,35 +5958,35 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant44<>+0(SB)/8, $0x0000001000000000
-DATA constant44<>+8(SB)/8, $0x0000001400000004
-DATA constant44<>+16(SB)/8, $0x0000001800000008
-DATA constant44<>+24(SB)/8, $0x0000001c0000000c
-DATA constant44<>+32(SB)/8, $0x0000001000000000
-DATA constant44<>+40(SB)/8, $0x0000001400000004
-DATA constant44<>+48(SB)/8, $0x0000001800000008
-DATA constant44<>+56(SB)/8, $0x0000001c0000000c
+DATA constant43<>+0(SB)/8, $0x0000001000000000
+DATA constant43<>+8(SB)/8, $0x0000001400000004
+DATA constant43<>+16(SB)/8, $0x0000001800000008
+DATA constant43<>+24(SB)/8, $0x0000001c0000000c
+DATA constant43<>+32(SB)/8, $0x0000001000000000
+DATA constant43<>+40(SB)/8, $0x0000001400000004
+DATA constant43<>+48(SB)/8, $0x0000001800000008
+DATA constant43<>+56(SB)/8, $0x0000001c0000000c
+GLOBL constant43<>(SB), RODATA|NOPTR, $64
+
+DATA constant44<>+0(SB)/8, $0x0000000000000000
+DATA constant44<>+8(SB)/8, $0x0000000000000000
+DATA constant44<>+16(SB)/8, $0x0000000000000000
+DATA constant44<>+24(SB)/8, $0x0000000000000000
+DATA constant44<>+32(SB)/8, $0x0000000100000001
+DATA constant44<>+40(SB)/8, $0x0000000100000001
+DATA constant44<>+48(SB)/8, $0x0000000100000001
+DATA constant44<>+56(SB)/8, $0x0000000100000001
 GLOBL constant44<>(SB), RODATA|NOPTR, $64
 
-DATA constant45<>+0(SB)/8, $0x0000000000000000
-DATA constant45<>+8(SB)/8, $0x0000000000000000
-DATA constant45<>+16(SB)/8, $0x0000000000000000
-DATA constant45<>+24(SB)/8, $0x0000000000000000
-DATA constant45<>+32(SB)/8, $0x0000000100000001
-DATA constant45<>+40(SB)/8, $0x0000000100000001
-DATA constant45<>+48(SB)/8, $0x0000000100000001
-DATA constant45<>+56(SB)/8, $0x0000000100000001
+DATA constant45<>+0(SB)/8, $0x0000000f0000000f
+DATA constant45<>+8(SB)/8, $0x0000000f0000000f
+DATA constant45<>+16(SB)/8, $0x0000000f0000000f
+DATA constant45<>+24(SB)/8, $0x0000000f0000000f
+DATA constant45<>+32(SB)/8, $0x0000000f0000000f
+DATA constant45<>+40(SB)/8, $0x0000000f0000000f
+DATA constant45<>+48(SB)/8, $0x0000000f0000000f
+DATA constant45<>+56(SB)/8, $0x0000000f0000000f
 GLOBL constant45<>(SB), RODATA|NOPTR, $64
-
-DATA constant46<>+0(SB)/8, $0x0000000f0000000f
-DATA constant46<>+8(SB)/8, $0x0000000f0000000f
-DATA constant46<>+16(SB)/8, $0x0000000f0000000f
-DATA constant46<>+24(SB)/8, $0x0000000f0000000f
-DATA constant46<>+32(SB)/8, $0x0000000f0000000f
-DATA constant46<>+40(SB)/8, $0x0000000f0000000f
-DATA constant46<>+48(SB)/8, $0x0000000f0000000f
-DATA constant46<>+56(SB)/8, $0x0000000f0000000f
-GLOBL constant46<>(SB), RODATA|NOPTR, $64
 
 // func awqFloatDirectAVX512(sums []float32, x []float32, codes []byte, codeStride int, zeros []byte, ahead int, scales []float32, rounder float32, depth int, chunks int)
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
@@ -6012,13 +6002,13 @@ TEXT ·awqFloatDirectAVX512(SB), $1088-160
 	JL   done1
 
 loop1:
-	VMOVUPS      constant47<>+0(SB), Z0
-	VMOVUPS      constant48<>+0(SB), Z1
-	VMOVUPS      constant49<>+0(SB), Z2
+	VMOVUPS      constant46<>+0(SB), Z0
+	VMOVUPS      constant47<>+0(SB), Z1
+	VMOVUPS      constant48<>+0(SB), Z2
 	VBROADCASTSS rounder+136(FP), Z3
 	VMOVUPS      (BX), Z4
 	VPSLLD       $0x0b, Z4, Z4
-	VORPS        constant50<>+0(SB), Z4, Z4
+	VORPS        constant49<>+0(SB), Z4, Z4
 	VANDPS       Z0, Z4, Z5
 	VMULPS       (SI), Z3, Z6
 	VMULPS       Z6, Z5, Z5
@@ -6033,7 +6023,7 @@ loop1:
 	VMOVUPS      Z4, 256(AX)
 	VMOVUPS      (BX), Z4
 	VPSRLD       $0x01, Z4, Z4
-	VORPS        constant50<>+0(SB), Z4, Z4
+	VORPS        constant49<>+0(SB), Z4, Z4
 	VANDPS       Z0, Z4, Z8
 	VMULPS       384(SI), Z3, Z9
 	VMULPS       Z9, Z8, Z8
@@ -6048,7 +6038,7 @@ loop1:
 	VMOVUPS      Z4, 192(AX)
 	VMOVUPS      (BX), Z4
 	VPSRLD       $0x0d, Z4, Z4
-	VORPS        constant50<>+0(SB), Z4, Z4
+	VORPS        constant49<>+0(SB), Z4, Z4
 	VANDPS       Z0, Z4, Z11
 	VMULPS       320(SI), Z3, Z12
 	VMULPS       Z12, Z11, Z11
@@ -6080,7 +6070,7 @@ loop2:
 	VBROADCASTSS (R8), Z20
 	VMOVUPS      (R9), Z21
 	VPSLLD       $0x0b, Z21, Z21
-	VORPS        constant50<>+0(SB), Z21, Z21
+	VORPS        constant49<>+0(SB), Z21, Z21
 	VANDPS       Z0, Z21, Z22
 	VFMSUB213PS  (AX), Z6, Z22
 	VMULPS       Z3, Z22, Z23
@@ -6098,7 +6088,7 @@ loop2:
 	VFMADD231PS  Z20, Z21, Z16
 	VMOVUPS      (R9), Z21
 	VPSRLD       $0x01, Z21, Z21
-	VORPS        constant50<>+0(SB), Z21, Z21
+	VORPS        constant49<>+0(SB), Z21, Z21
 	VANDPS       Z0, Z21, Z22
 	VFMSUB213PS  384(AX), Z9, Z22
 	VMULPS       Z3, Z22, Z23
@@ -6116,7 +6106,7 @@ loop2:
 	VFMADD231PS  Z20, Z21, Z15
 	VMOVUPS      (R9), Z21
 	VPSRLD       $0x0d, Z21, Z21
-	VORPS        constant50<>+0(SB), Z21, Z21
+	VORPS        constant49<>+0(SB), Z21, Z21
 	VANDPS       Z0, Z21, Z22
 	VFMSUB213PS  320(AX), Z12, Z22
 	VMULPS       Z3, Z22, Z23
@@ -6162,45 +6152,45 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant47<>+0(SB)/8, $0x4580780045807800
-DATA constant47<>+8(SB)/8, $0x4580780045807800
-DATA constant47<>+16(SB)/8, $0x4580780045807800
-DATA constant47<>+24(SB)/8, $0x4580780045807800
-DATA constant47<>+32(SB)/8, $0x4580780045807800
-DATA constant47<>+40(SB)/8, $0x4580780045807800
-DATA constant47<>+48(SB)/8, $0x4580780045807800
-DATA constant47<>+56(SB)/8, $0x4580780045807800
+DATA constant46<>+0(SB)/8, $0x4580780045807800
+DATA constant46<>+8(SB)/8, $0x4580780045807800
+DATA constant46<>+16(SB)/8, $0x4580780045807800
+DATA constant46<>+24(SB)/8, $0x4580780045807800
+DATA constant46<>+32(SB)/8, $0x4580780045807800
+DATA constant46<>+40(SB)/8, $0x4580780045807800
+DATA constant46<>+48(SB)/8, $0x4580780045807800
+DATA constant46<>+56(SB)/8, $0x4580780045807800
+GLOBL constant46<>(SB), RODATA|NOPTR, $64
+
+DATA constant47<>+0(SB)/8, $0x4387800043878000
+DATA constant47<>+8(SB)/8, $0x4387800043878000
+DATA constant47<>+16(SB)/8, $0x4387800043878000
+DATA constant47<>+24(SB)/8, $0x4387800043878000
+DATA constant47<>+32(SB)/8, $0x4387800043878000
+DATA constant47<>+40(SB)/8, $0x4387800043878000
+DATA constant47<>+48(SB)/8, $0x4387800043878000
+DATA constant47<>+56(SB)/8, $0x4387800043878000
 GLOBL constant47<>(SB), RODATA|NOPTR, $64
 
-DATA constant48<>+0(SB)/8, $0x4387800043878000
-DATA constant48<>+8(SB)/8, $0x4387800043878000
-DATA constant48<>+16(SB)/8, $0x4387800043878000
-DATA constant48<>+24(SB)/8, $0x4387800043878000
-DATA constant48<>+32(SB)/8, $0x4387800043878000
-DATA constant48<>+40(SB)/8, $0x4387800043878000
-DATA constant48<>+48(SB)/8, $0x4387800043878000
-DATA constant48<>+56(SB)/8, $0x4387800043878000
+DATA constant48<>+0(SB)/8, $0x41f8000041f80000
+DATA constant48<>+8(SB)/8, $0x41f8000041f80000
+DATA constant48<>+16(SB)/8, $0x41f8000041f80000
+DATA constant48<>+24(SB)/8, $0x41f8000041f80000
+DATA constant48<>+32(SB)/8, $0x41f8000041f80000
+DATA constant48<>+40(SB)/8, $0x41f8000041f80000
+DATA constant48<>+48(SB)/8, $0x41f8000041f80000
+DATA constant48<>+56(SB)/8, $0x41f8000041f80000
 GLOBL constant48<>(SB), RODATA|NOPTR, $64
 
-DATA constant49<>+0(SB)/8, $0x41f8000041f80000
-DATA constant49<>+8(SB)/8, $0x41f8000041f80000
-DATA constant49<>+16(SB)/8, $0x41f8000041f80000
-DATA constant49<>+24(SB)/8, $0x41f8000041f80000
-DATA constant49<>+32(SB)/8, $0x41f8000041f80000
-DATA constant49<>+40(SB)/8, $0x41f8000041f80000
-DATA constant49<>+48(SB)/8, $0x41f8000041f80000
-DATA constant49<>+56(SB)/8, $0x41f8000041f80000
+DATA constant49<>+0(SB)/8, $0x7f8000007f800000
+DATA constant49<>+8(SB)/8, $0x7f8000007f800000
+DATA constant49<>+16(SB)/8, $0x7f8000007f800000
+DATA constant49<>+24(SB)/8, $0x7f8000007f800000
+DATA constant49<>+32(SB)/8, $0x7f8000007f800000
+DATA constant49<>+40(SB)/8, $0x7f8000007f800000
+DATA constant49<>+48(SB)/8, $0x7f8000007f800000
+DATA constant49<>+56(SB)/8, $0x7f8000007f800000
 GLOBL constant49<>(SB), RODATA|NOPTR, $64
-
-DATA constant50<>+0(SB)/8, $0x7f8000007f800000
-DATA constant50<>+8(SB)/8, $0x7f8000007f800000
-DATA constant50<>+16(SB)/8, $0x7f8000007f800000
-DATA constant50<>+24(SB)/8, $0x7f8000007f800000
-DATA constant50<>+32(SB)/8, $0x7f8000007f800000
-DATA constant50<>+40(SB)/8, $0x7f8000007f800000
-DATA constant50<>+48(SB)/8, $0x7f8000007f800000
-DATA constant50<>+56(SB)/8, $0x7f8000007f800000
-GLOBL constant50<>(SB), RODATA|NOPTR, $64
 
 // func awqDecodeFloatsAVX512(tile []byte, panelBytes int, codes []byte, codeStride int, zeros []byte, ahead int, scales []float32, rounder float32, depth int)
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
@@ -6218,13 +6208,13 @@ TEXT ·awqDecodeFloatsAVX512(SB), $1088-136
 	ANDQ         $-64, CX
 	MOVQ         zeros_base+64(FP), DI
 	MOVQ         scales_base+96(FP), R8
-	VMOVUPS      constant47<>+0(SB), Z0
-	VMOVUPS      constant48<>+0(SB), Z1
-	VMOVUPS      constant49<>+0(SB), Z2
+	VMOVUPS      constant46<>+0(SB), Z0
+	VMOVUPS      constant47<>+0(SB), Z1
+	VMOVUPS      constant48<>+0(SB), Z2
 	VBROADCASTSS rounder+120(FP), Z3
 	VMOVUPS      (DI), Z4
 	VPSLLD       $0x0b, Z4, Z4
-	VORPS        constant50<>+0(SB), Z4, Z4
+	VORPS        constant49<>+0(SB), Z4, Z4
 	VANDPS       Z0, Z4, Z5
 	VMULPS       (R8), Z3, Z6
 	VMULPS       Z6, Z5, Z5
@@ -6239,7 +6229,7 @@ TEXT ·awqDecodeFloatsAVX512(SB), $1088-136
 	VMOVUPS      Z4, 256(CX)
 	VMOVUPS      (DI), Z4
 	VPSRLD       $0x01, Z4, Z4
-	VORPS        constant50<>+0(SB), Z4, Z4
+	VORPS        constant49<>+0(SB), Z4, Z4
 	VANDPS       Z0, Z4, Z8
 	VMULPS       384(R8), Z3, Z9
 	VMULPS       Z9, Z8, Z8
@@ -6254,7 +6244,7 @@ TEXT ·awqDecodeFloatsAVX512(SB), $1088-136
 	VMOVUPS      Z4, 192(CX)
 	VMOVUPS      (DI), Z4
 	VPSRLD       $0x0d, Z4, Z4
-	VORPS        constant50<>+0(SB), Z4, Z4
+	VORPS        constant49<>+0(SB), Z4, Z4
 	VANDPS       Z0, Z4, Z11
 	VMULPS       320(R8), Z3, Z12
 	VMULPS       Z12, Z11, Z11
@@ -6277,7 +6267,7 @@ loop1:
 	PREFETCHT1  (DI)(R8*1)
 	VMOVUPS     (DI), Z4
 	VPSLLD      $0x0b, Z4, Z4
-	VORPS       constant50<>+0(SB), Z4, Z4
+	VORPS       constant49<>+0(SB), Z4, Z4
 	VANDPS      Z0, Z4, Z13
 	VFMSUB213PS (CX), Z6, Z13
 	VMULPS      Z3, Z13, Z14
@@ -6295,7 +6285,7 @@ loop1:
 	VMOVUPS     Z4, (BX)
 	VMOVUPS     (DI), Z4
 	VPSRLD      $0x01, Z4, Z4
-	VORPS       constant50<>+0(SB), Z4, Z4
+	VORPS       constant49<>+0(SB), Z4, Z4
 	VANDPS      Z0, Z4, Z13
 	VFMSUB213PS 384(CX), Z9, Z13
 	VMULPS      Z3, Z13, Z14
@@ -6313,7 +6303,7 @@ loop1:
 	VMOVUPS     Z4, 64(DX)
 	VMOVUPS     (DI), Z4
 	VPSRLD      $0x0d, Z4, Z4
-	VORPS       constant50<>+0(SB), Z4, Z4
+	VORPS       constant49<>+0(SB), Z4, Z4
 	VANDPS      Z0, Z4, Z13
 	VFMSUB213PS 320(CX), Z12, Z13
 	VMULPS      Z3, Z13, Z14
@@ -6362,55 +6352,55 @@ loop1:
 	VBROADCASTSS 32(R8), Z7
 	MOVQ         $0x00000020, R9
 	VMOVUPS      (BX), Z8
-	VPSHUFB      constant51<>+0(SB), Z8, Z8
+	VPSHUFB      constant50<>+0(SB), Z8, Z8
 	VMOVUPS      (BX), Z9
-	VPSHUFB      constant51<>+0(SB), Z9, Z9
+	VPSHUFB      constant50<>+0(SB), Z9, Z9
 	VPUNPCKLBW   Z9, Z8, Z10
 	VPUNPCKHBW   Z9, Z8, Z8
 	VMOVUPS      (BX), Z9
-	VPSHUFB      constant51<>+0(SB), Z9, Z9
+	VPSHUFB      constant50<>+0(SB), Z9, Z9
 	VMOVUPS      (BX), Z11
-	VPSHUFB      constant51<>+0(SB), Z11, Z11
+	VPSHUFB      constant50<>+0(SB), Z11, Z11
 	VPUNPCKLBW   Z11, Z9, Z12
 	VPUNPCKHBW   Z11, Z9, Z9
 	VPUNPCKLWD   Z12, Z10, Z11
 	VANDPS       constant37<>+0(SB), Z11, Z13
-	VMOVUPS      constant52<>+0(SB), Z14
+	VMOVUPS      constant51<>+0(SB), Z14
 	VPSUBB       Z13, Z14, Z13
 	VMOVUPS      Z13, (AX)
 	VPSRLD       $0x04, Z11, Z11
 	VANDPS       constant37<>+0(SB), Z11, Z11
-	VMOVUPS      constant52<>+0(SB), Z13
+	VMOVUPS      constant51<>+0(SB), Z13
 	VPSUBB       Z11, Z13, Z11
 	VMOVUPS      Z11, 128(AX)
 	VPUNPCKHWD   Z12, Z10, Z10
 	VANDPS       constant37<>+0(SB), Z10, Z11
-	VMOVUPS      constant52<>+0(SB), Z12
+	VMOVUPS      constant51<>+0(SB), Z12
 	VPSUBB       Z11, Z12, Z11
 	VMOVUPS      Z11, 256(AX)
 	VPSRLD       $0x04, Z10, Z10
 	VANDPS       constant37<>+0(SB), Z10, Z10
-	VMOVUPS      constant52<>+0(SB), Z11
+	VMOVUPS      constant51<>+0(SB), Z11
 	VPSUBB       Z10, Z11, Z10
 	VMOVUPS      Z10, 384(AX)
 	VPUNPCKLWD   Z9, Z8, Z10
 	VANDPS       constant37<>+0(SB), Z10, Z11
-	VMOVUPS      constant52<>+0(SB), Z12
+	VMOVUPS      constant51<>+0(SB), Z12
 	VPSUBB       Z11, Z12, Z11
 	VMOVUPS      Z11, 64(AX)
 	VPSRLD       $0x04, Z10, Z10
 	VANDPS       constant37<>+0(SB), Z10, Z10
-	VMOVUPS      constant52<>+0(SB), Z11
+	VMOVUPS      constant51<>+0(SB), Z11
 	VPSUBB       Z10, Z11, Z10
 	VMOVUPS      Z10, 192(AX)
 	VPUNPCKHWD   Z9, Z8, Z8
 	VANDPS       constant37<>+0(SB), Z8, Z9
-	VMOVUPS      constant52<>+0(SB), Z10
+	VMOVUPS      constant51<>+0(SB), Z10
 	VPSUBB       Z9, Z10, Z9
 	VMOVUPS      Z9, 320(AX)
 	VPSRLD       $0x04, Z8, Z8
 	VANDPS       constant37<>+0(SB), Z8, Z8
-	VMOVUPS      constant52<>+0(SB), Z9
+	VMOVUPS      constant51<>+0(SB), Z9
 	VPSUBB       Z8, Z9, Z8
 	VMOVUPS      Z8, 448(AX)
 	LEAQ         (DX), R10
@@ -6423,15 +6413,15 @@ loop2:
 	LEAQ          (R10)(R12*4), R13
 	LEAQ          (R10)(R11*1), R14
 	VMOVUPS       (R10), Z8
-	VPSHUFB       constant51<>+0(SB), Z8, Z8
+	VPSHUFB       constant50<>+0(SB), Z8, Z8
 	VMOVUPS       (R10)(R12*2), Z9
-	VPSHUFB       constant51<>+0(SB), Z9, Z9
+	VPSHUFB       constant50<>+0(SB), Z9, Z9
 	VPUNPCKLBW    Z9, Z8, Z10
 	VPUNPCKHBW    Z9, Z8, Z8
 	VMOVUPS       (R13), Z9
-	VPSHUFB       constant51<>+0(SB), Z9, Z9
+	VPSHUFB       constant50<>+0(SB), Z9, Z9
 	VMOVUPS       (R13)(R12*2), Z11
-	VPSHUFB       constant51<>+0(SB), Z11, Z11
+	VPSHUFB       constant50<>+0(SB), Z11, Z11
 	VPUNPCKLBW    Z11, Z9, Z12
 	VPUNPCKHBW    Z11, Z9, Z9
 	VPUNPCKLWD    Z12, Z10, Z11
@@ -6479,15 +6469,15 @@ loop2:
 	LEAQ          (R10)(R12*4), R13
 	LEAQ          (R10)(R11*1), R14
 	VMOVUPS       (R10), Z8
-	VPSHUFB       constant51<>+0(SB), Z8, Z8
+	VPSHUFB       constant50<>+0(SB), Z8, Z8
 	VMOVUPS       (R10)(R12*2), Z9
-	VPSHUFB       constant51<>+0(SB), Z9, Z9
+	VPSHUFB       constant50<>+0(SB), Z9, Z9
 	VPUNPCKLBW    Z9, Z8, Z10
 	VPUNPCKHBW    Z9, Z8, Z8
 	VMOVUPS       (R13), Z9
-	VPSHUFB       constant51<>+0(SB), Z9, Z9
+	VPSHUFB       constant50<>+0(SB), Z9, Z9
 	VMOVUPS       (R13)(R12*2), Z11
-	VPSHUFB       constant51<>+0(SB), Z11, Z11
+	VPSHUFB       constant50<>+0(SB), Z11, Z11
 	VPUNPCKLBW    Z11, Z9, Z12
 	VPUNPCKHBW    Z11, Z9, Z9
 	VPUNPCKLWD    Z12, Z10, Z11
@@ -6584,25 +6574,25 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant51<>+0(SB)/8, $0x0d0905010c080400
-DATA constant51<>+8(SB)/8, $0x0f0b07030e0a0602
-DATA constant51<>+16(SB)/8, $0x0d0905010c080400
-DATA constant51<>+24(SB)/8, $0x0f0b07030e0a0602
-DATA constant51<>+32(SB)/8, $0x0d0905010c080400
-DATA constant51<>+40(SB)/8, $0x0f0b07030e0a0602
-DATA constant51<>+48(SB)/8, $0x0d0905010c080400
-DATA constant51<>+56(SB)/8, $0x0f0b07030e0a0602
-GLOBL constant51<>(SB), RODATA|NOPTR, $64
+DATA constant50<>+0(SB)/8, $0x0d0905010c080400
+DATA constant50<>+8(SB)/8, $0x0f0b07030e0a0602
+DATA constant50<>+16(SB)/8, $0x0d0905010c080400
+DATA constant50<>+24(SB)/8, $0x0f0b07030e0a0602
+DATA constant50<>+32(SB)/8, $0x0d0905010c080400
+DATA constant50<>+40(SB)/8, $0x0f0b07030e0a0602
+DATA constant50<>+48(SB)/8, $0x0d0905010c080400
+DATA constant50<>+56(SB)/8, $0x0f0b07030e0a0602
+GLOBL constant50<>(SB), RODATA|NOPTR, $64
 
-DATA constant52<>+0(SB)/8, $0x1010101010101010
-DATA constant52<>+8(SB)/8, $0x1010101010101010
-DATA constant52<>+16(SB)/8, $0x1010101010101010
-DATA constant52<>+24(SB)/8, $0x1010101010101010
-DATA constant52<>+32(SB)/8, $0x1010101010101010
-DATA constant52<>+40(SB)/8, $0x1010101010101010
-DATA constant52<>+48(SB)/8, $0x1010101010101010
-DATA constant52<>+56(SB)/8, $0x1010101010101010
-GLOBL constant52<>(SB), RODATA|NOPTR, $64
+DATA constant51<>+0(SB)/8, $0x1010101010101010
+DATA constant51<>+8(SB)/8, $0x1010101010101010
+DATA constant51<>+16(SB)/8, $0x1010101010101010
+DATA constant51<>+24(SB)/8, $0x1010101010101010
+DATA constant51<>+32(SB)/8, $0x1010101010101010
+DATA constant51<>+40(SB)/8, $0x1010101010101010
+DATA constant51<>+48(SB)/8, $0x1010101010101010
+DATA constant51<>+56(SB)/8, $0x1010101010101010
+GLOBL constant51<>(SB), RODATA|NOPTR, $64
 
 // func awqDecodeBytesAVX512(tile []byte, panelBytes int, codes []byte, codeStride int, zeros []byte, ahead int, depth int)
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, MMX+
@@ -6622,55 +6612,55 @@ TEXT ·awqDecodeBytesAVX512(SB), $576-104
 	MOVQ       zeros_base+64(FP), R8
 	MOVQ       depth+96(FP), R9
 	VMOVUPS    (R8), Z0
-	VPSHUFB    constant51<>+0(SB), Z0, Z0
+	VPSHUFB    constant50<>+0(SB), Z0, Z0
 	VMOVUPS    (R8), Z1
-	VPSHUFB    constant51<>+0(SB), Z1, Z1
+	VPSHUFB    constant50<>+0(SB), Z1, Z1
 	VPUNPCKLBW Z1, Z0, Z2
 	VPUNPCKHBW Z1, Z0, Z0
 	VMOVUPS    (R8), Z1
-	VPSHUFB    constant51<>+0(SB), Z1, Z1
+	VPSHUFB    constant50<>+0(SB), Z1, Z1
 	VMOVUPS    (R8), Z3
-	VPSHUFB    constant51<>+0(SB), Z3, Z3
+	VPSHUFB    constant50<>+0(SB), Z3, Z3
 	VPUNPCKLBW Z3, Z1, Z4
 	VPUNPCKHBW Z3, Z1, Z1
 	VPUNPCKLWD Z4, Z2, Z3
 	VANDPS     constant37<>+0(SB), Z3, Z5
-	VMOVUPS    constant52<>+0(SB), Z6
+	VMOVUPS    constant51<>+0(SB), Z6
 	VPSUBB     Z5, Z6, Z5
 	VMOVUPS    Z5, (CX)
 	VPSRLD     $0x04, Z3, Z3
 	VANDPS     constant37<>+0(SB), Z3, Z3
-	VMOVUPS    constant52<>+0(SB), Z5
+	VMOVUPS    constant51<>+0(SB), Z5
 	VPSUBB     Z3, Z5, Z3
 	VMOVUPS    Z3, 128(CX)
 	VPUNPCKHWD Z4, Z2, Z2
 	VANDPS     constant37<>+0(SB), Z2, Z3
-	VMOVUPS    constant52<>+0(SB), Z4
+	VMOVUPS    constant51<>+0(SB), Z4
 	VPSUBB     Z3, Z4, Z3
 	VMOVUPS    Z3, 256(CX)
 	VPSRLD     $0x04, Z2, Z2
 	VANDPS     constant37<>+0(SB), Z2, Z2
-	VMOVUPS    constant52<>+0(SB), Z3
+	VMOVUPS    constant51<>+0(SB), Z3
 	VPSUBB     Z2, Z3, Z2
 	VMOVUPS    Z2, 384(CX)
 	VPUNPCKLWD Z1, Z0, Z2
 	VANDPS     constant37<>+0(SB), Z2, Z3
-	VMOVUPS    constant52<>+0(SB), Z4
+	VMOVUPS    constant51<>+0(SB), Z4
 	VPSUBB     Z3, Z4, Z3
 	VMOVUPS    Z3, 64(CX)
 	VPSRLD     $0x04, Z2, Z2
 	VANDPS     constant37<>+0(SB), Z2, Z2
-	VMOVUPS    constant52<>+0(SB), Z3
+	VMOVUPS    constant51<>+0(SB), Z3
 	VPSUBB     Z2, Z3, Z2
 	VMOVUPS    Z2, 192(CX)
 	VPUNPCKHWD Z1, Z0, Z0
 	VANDPS     constant37<>+0(SB), Z0, Z1
-	VMOVUPS    constant52<>+0(SB), Z2
+	VMOVUPS    constant51<>+0(SB), Z2
 	VPSUBB     Z1, Z2, Z1
 	VMOVUPS    Z1, 320(CX)
 	VPSRLD     $0x04, Z0, Z0
 	VANDPS     constant37<>+0(SB), Z0, Z0
-	VMOVUPS    constant52<>+0(SB), Z1
+	VMOVUPS    constant51<>+0(SB), Z1
 	VPSUBB     Z0, Z1, Z0
 	VMOVUPS    Z0, 448(CX)
 	LEAQ       (DI), DI
@@ -6683,15 +6673,15 @@ loop1:
 	LEAQ       (DI)(R10*4), R11
 	LEAQ       (DI)(R8*1), R12
 	VMOVUPS    (DI), Z0
-	VPSHUFB    constant51<>+0(SB), Z0, Z0
+	VPSHUFB    constant50<>+0(SB), Z0, Z0
 	VMOVUPS    (DI)(R10*2), Z1
-	VPSHUFB    constant51<>+0(SB), Z1, Z1
+	VPSHUFB    constant50<>+0(SB), Z1, Z1
 	VPUNPCKLBW Z1, Z0, Z2
 	VPUNPCKHBW Z1, Z0, Z0
 	VMOVUPS    (R11), Z1
-	VPSHUFB    constant51<>+0(SB), Z1, Z1
+	VPSHUFB    constant50<>+0(SB), Z1, Z1
 	VMOVUPS    (R11)(R10*2), Z3
-	VPSHUFB    constant51<>+0(SB), Z3, Z3
+	VPSHUFB    constant50<>+0(SB), Z3, Z3
 	VPUNPCKLBW Z3, Z1, Z4
 	VPUNPCKHBW Z3, Z1, Z1
 	VPUNPCKLWD Z4, Z2, Z3
@@ -6742,15 +6732,15 @@ loop1:
 	LEAQ       (DI)(R10*4), R11
 	LEAQ       (DI)(R8*1), R12
 	VMOVUPS    (DI), Z0
-	VPSHUFB    constant51<>+0(SB), Z0, Z0
+	VPSHUFB    constant50<>+0(SB), Z0, Z0
 	VMOVUPS    (DI)(R10*2), Z1
-	VPSHUFB    constant51<>+0(SB), Z1, Z1
+	VPSHUFB    constant50<>+0(SB), Z1, Z1
 	VPUNPCKLBW Z1, Z0, Z2
 	VPUNPCKHBW Z1, Z0, Z0
 	VMOVUPS    (R11), Z1
-	VPSHUFB    constant51<>+0(SB), Z1, Z1
+	VPSHUFB    constant50<>+0(SB), Z1, Z1
 	VMOVUPS    (R11)(R10*2), Z3
-	VPSHUFB    constant51<>+0(SB), Z3, Z3
+	VPSHUFB    constant50<>+0(SB), Z3, Z3
 	VPUNPCKLBW Z3, Z1, Z4
 	VPUNPCKHBW Z3, Z1, Z1
 	VPUNPCKLWD Z4, Z2, Z3
@@ -6816,69 +6806,69 @@ TEXT ·awqDecodeInt16AVX512(SB), $1600-152
 	MOVQ         scales_base+120(FP), CX
 	MOVQ         powers_base+32(FP), DX
 	VMOVUPS      (CX), Z0
-	VANDPS       constant50<>+0(SB), Z0, Z1
-	VPMAXSD      constant53<>+0(SB), Z1, Z1
+	VANDPS       constant49<>+0(SB), Z0, Z1
+	VPMAXSD      constant52<>+0(SB), Z1, Z1
 	VMOVUPS      Z1, (DX)
 	VDIVPS       Z1, Z0, Z0
-	VMULPS       constant54<>+0(SB), Z0, Z0
+	VMULPS       constant53<>+0(SB), Z0, Z0
 	VMOVUPS      Z0, 1024(AX)
 	VMOVUPS      64(CX), Z0
-	VANDPS       constant50<>+0(SB), Z0, Z1
-	VPMAXSD      constant53<>+0(SB), Z1, Z1
+	VANDPS       constant49<>+0(SB), Z0, Z1
+	VPMAXSD      constant52<>+0(SB), Z1, Z1
 	VMOVUPS      Z1, 64(DX)
 	VDIVPS       Z1, Z0, Z0
-	VMULPS       constant54<>+0(SB), Z0, Z0
+	VMULPS       constant53<>+0(SB), Z0, Z0
 	VMOVUPS      Z0, 1088(AX)
 	VMOVUPS      128(CX), Z0
-	VANDPS       constant50<>+0(SB), Z0, Z1
-	VPMAXSD      constant53<>+0(SB), Z1, Z1
+	VANDPS       constant49<>+0(SB), Z0, Z1
+	VPMAXSD      constant52<>+0(SB), Z1, Z1
 	VMOVUPS      Z1, 128(DX)
 	VDIVPS       Z1, Z0, Z0
-	VMULPS       constant54<>+0(SB), Z0, Z0
+	VMULPS       constant53<>+0(SB), Z0, Z0
 	VMOVUPS      Z0, 1152(AX)
 	VMOVUPS      192(CX), Z0
-	VANDPS       constant50<>+0(SB), Z0, Z1
-	VPMAXSD      constant53<>+0(SB), Z1, Z1
+	VANDPS       constant49<>+0(SB), Z0, Z1
+	VPMAXSD      constant52<>+0(SB), Z1, Z1
 	VMOVUPS      Z1, 192(DX)
 	VDIVPS       Z1, Z0, Z0
-	VMULPS       constant54<>+0(SB), Z0, Z0
+	VMULPS       constant53<>+0(SB), Z0, Z0
 	VMOVUPS      Z0, 1216(AX)
 	VMOVUPS      256(CX), Z0
-	VANDPS       constant50<>+0(SB), Z0, Z1
-	VPMAXSD      constant53<>+0(SB), Z1, Z1
+	VANDPS       constant49<>+0(SB), Z0, Z1
+	VPMAXSD      constant52<>+0(SB), Z1, Z1
 	VMOVUPS      Z1, 256(DX)
 	VDIVPS       Z1, Z0, Z0
-	VMULPS       constant54<>+0(SB), Z0, Z0
+	VMULPS       constant53<>+0(SB), Z0, Z0
 	VMOVUPS      Z0, 1280(AX)
 	VMOVUPS      320(CX), Z0
-	VANDPS       constant50<>+0(SB), Z0, Z1
-	VPMAXSD      constant53<>+0(SB), Z1, Z1
+	VANDPS       constant49<>+0(SB), Z0, Z1
+	VPMAXSD      constant52<>+0(SB), Z1, Z1
 	VMOVUPS      Z1, 320(DX)
 	VDIVPS       Z1, Z0, Z0
-	VMULPS       constant54<>+0(SB), Z0, Z0
+	VMULPS       constant53<>+0(SB), Z0, Z0
 	VMOVUPS      Z0, 1344(AX)
 	VMOVUPS      384(CX), Z0
-	VANDPS       constant50<>+0(SB), Z0, Z1
-	VPMAXSD      constant53<>+0(SB), Z1, Z1
+	VANDPS       constant49<>+0(SB), Z0, Z1
+	VPMAXSD      constant52<>+0(SB), Z1, Z1
 	VMOVUPS      Z1, 384(DX)
 	VDIVPS       Z1, Z0, Z0
-	VMULPS       constant54<>+0(SB), Z0, Z0
+	VMULPS       constant53<>+0(SB), Z0, Z0
 	VMOVUPS      Z0, 1408(AX)
 	VMOVUPS      448(CX), Z0
-	VANDPS       constant50<>+0(SB), Z0, Z1
-	VPMAXSD      constant53<>+0(SB), Z1, Z1
+	VANDPS       constant49<>+0(SB), Z0, Z1
+	VPMAXSD      constant52<>+0(SB), Z1, Z1
 	VMOVUPS      Z1, 448(DX)
 	VDIVPS       Z1, Z0, Z0
-	VMULPS       constant54<>+0(SB), Z0, Z0
+	VMULPS       constant53<>+0(SB), Z0, Z0
 	VMOVUPS      Z0, 1472(AX)
 	MOVQ         zeros_base+88(FP), CX
-	VMOVUPS      constant47<>+0(SB), Z0
-	VMOVUPS      constant48<>+0(SB), Z1
-	VMOVUPS      constant49<>+0(SB), Z2
+	VMOVUPS      constant46<>+0(SB), Z0
+	VMOVUPS      constant47<>+0(SB), Z1
+	VMOVUPS      constant48<>+0(SB), Z2
 	VBROADCASTSS constant2<>+0(SB), Z3
 	VMOVUPS      (CX), Z4
 	VPSLLD       $0x0b, Z4, Z4
-	VORPS        constant50<>+0(SB), Z4, Z4
+	VORPS        constant49<>+0(SB), Z4, Z4
 	VANDPS       Z0, Z4, Z5
 	VMULPS       1024(AX), Z3, Z6
 	VMULPS       Z6, Z5, Z5
@@ -6893,7 +6883,7 @@ TEXT ·awqDecodeInt16AVX512(SB), $1600-152
 	VMOVUPS      Z4, 256(AX)
 	VMOVUPS      (CX), Z4
 	VPSRLD       $0x01, Z4, Z4
-	VORPS        constant50<>+0(SB), Z4, Z4
+	VORPS        constant49<>+0(SB), Z4, Z4
 	VANDPS       Z0, Z4, Z8
 	VMULPS       1408(AX), Z3, Z9
 	VMULPS       Z9, Z8, Z8
@@ -6908,7 +6898,7 @@ TEXT ·awqDecodeInt16AVX512(SB), $1600-152
 	VMOVUPS      Z4, 192(AX)
 	VMOVUPS      (CX), Z4
 	VPSRLD       $0x0d, Z4, Z4
-	VORPS        constant50<>+0(SB), Z4, Z4
+	VORPS        constant49<>+0(SB), Z4, Z4
 	VANDPS       Z0, Z4, Z11
 	VMULPS       1344(AX), Z3, Z12
 	VMULPS       Z12, Z11, Z11
@@ -6947,7 +6937,7 @@ loop2:
 	PREFETCHT1  (R12)(R9*1)
 	VMOVUPS     (DX), Z4
 	VPSLLD      $0x0b, Z4, Z4
-	VORPS       constant50<>+0(SB), Z4, Z4
+	VORPS       constant49<>+0(SB), Z4, Z4
 	VANDPS      Z0, Z4, Z13
 	VFMSUB213PS (AX), Z6, Z13
 	VMULPS      Z3, Z13, Z14
@@ -6965,14 +6955,14 @@ loop2:
 	VCVTPS2DQ   Z4, Z4
 	VMOVUPS     (R12), Z15
 	VPSLLD      $0x0b, Z15, Z15
-	VORPS       constant50<>+0(SB), Z15, Z15
+	VORPS       constant49<>+0(SB), Z15, Z15
 	VANDPS      Z0, Z15, Z16
 	VFMSUB213PS (AX), Z6, Z16
 	VMULPS      Z3, Z16, Z17
 	VSUBPS      Z16, Z17, Z16
 	VCVTPS2DQ   Z16, Z16
 	VPSLLD      $0x10, Z16, Z16
-	VPTERNLOGD  $0xf8, constant55<>+0(SB), Z13, Z16
+	VPTERNLOGD  $0xf8, constant54<>+0(SB), Z13, Z16
 	VMOVUPS     Z16, (CX)
 	VANDPS      Z1, Z15, Z13
 	VFMSUB213PS 128(AX), Z7, Z13
@@ -6980,7 +6970,7 @@ loop2:
 	VSUBPS      Z13, Z16, Z13
 	VCVTPS2DQ   Z13, Z13
 	VPSLLD      $0x10, Z13, Z13
-	VPTERNLOGD  $0xf8, constant55<>+0(SB), Z14, Z13
+	VPTERNLOGD  $0xf8, constant54<>+0(SB), Z14, Z13
 	VMOVUPS     Z13, (BX)
 	VANDPS      Z2, Z15, Z13
 	VFMSUB213PS 256(AX), Z5, Z13
@@ -6988,11 +6978,11 @@ loop2:
 	VSUBPS      Z13, Z14, Z13
 	VCVTPS2DQ   Z13, Z13
 	VPSLLD      $0x10, Z13, Z13
-	VPTERNLOGD  $0xf8, constant55<>+0(SB), Z4, Z13
+	VPTERNLOGD  $0xf8, constant54<>+0(SB), Z4, Z13
 	VMOVUPS     Z13, (SI)
 	VMOVUPS     (DX), Z4
 	VPSRLD      $0x01, Z4, Z4
-	VORPS       constant50<>+0(SB), Z4, Z4
+	VORPS       constant49<>+0(SB), Z4, Z4
 	VANDPS      Z0, Z4, Z13
 	VFMSUB213PS 384(AX), Z9, Z13
 	VMULPS      Z3, Z13, Z14
@@ -7010,14 +7000,14 @@ loop2:
 	VCVTPS2DQ   Z4, Z4
 	VMOVUPS     (R12), Z15
 	VPSRLD      $0x01, Z15, Z15
-	VORPS       constant50<>+0(SB), Z15, Z15
+	VORPS       constant49<>+0(SB), Z15, Z15
 	VANDPS      Z0, Z15, Z16
 	VFMSUB213PS 384(AX), Z9, Z16
 	VMULPS      Z3, Z16, Z17
 	VSUBPS      Z16, Z17, Z16
 	VCVTPS2DQ   Z16, Z16
 	VPSLLD      $0x10, Z16, Z16
-	VPTERNLOGD  $0xf8, constant55<>+0(SB), Z13, Z16
+	VPTERNLOGD  $0xf8, constant54<>+0(SB), Z13, Z16
 	VMOVUPS     Z16, (DI)
 	VANDPS      Z1, Z15, Z13
 	VFMSUB213PS 64(AX), Z10, Z13
@@ -7025,7 +7015,7 @@ loop2:
 	VSUBPS      Z13, Z16, Z13
 	VCVTPS2DQ   Z13, Z13
 	VPSLLD      $0x10, Z13, Z13
-	VPTERNLOGD  $0xf8, constant55<>+0(SB), Z14, Z13
+	VPTERNLOGD  $0xf8, constant54<>+0(SB), Z14, Z13
 	VMOVUPS     Z13, 64(CX)
 	VANDPS      Z2, Z15, Z13
 	VFMSUB213PS 192(AX), Z8, Z13
@@ -7033,11 +7023,11 @@ loop2:
 	VSUBPS      Z13, Z14, Z13
 	VCVTPS2DQ   Z13, Z13
 	VPSLLD      $0x10, Z13, Z13
-	VPTERNLOGD  $0xf8, constant55<>+0(SB), Z4, Z13
+	VPTERNLOGD  $0xf8, constant54<>+0(SB), Z4, Z13
 	VMOVUPS     Z13, 64(BX)
 	VMOVUPS     (DX), Z4
 	VPSRLD      $0x0d, Z4, Z4
-	VORPS       constant50<>+0(SB), Z4, Z4
+	VORPS       constant49<>+0(SB), Z4, Z4
 	VANDPS      Z0, Z4, Z13
 	VFMSUB213PS 320(AX), Z12, Z13
 	VMULPS      Z3, Z13, Z14
@@ -7050,14 +7040,14 @@ loop2:
 	VCVTPS2DQ   Z4, Z4
 	VMOVUPS     (R12), Z14
 	VPSRLD      $0x0d, Z14, Z14
-	VORPS       constant50<>+0(SB), Z14, Z14
+	VORPS       constant49<>+0(SB), Z14, Z14
 	VANDPS      Z0, Z14, Z15
 	VFMSUB213PS 320(AX), Z12, Z15
 	VMULPS      Z3, Z15, Z16
 	VSUBPS      Z15, Z16, Z15
 	VCVTPS2DQ   Z15, Z15
 	VPSLLD      $0x10, Z15, Z15
-	VPTERNLOGD  $0xf8, constant55<>+0(SB), Z13, Z15
+	VPTERNLOGD  $0xf8, constant54<>+0(SB), Z13, Z15
 	VMOVUPS     Z15, 64(SI)
 	VANDPS      Z1, Z14, Z13
 	VFMSUB213PS 448(AX), Z11, Z13
@@ -7065,7 +7055,7 @@ loop2:
 	VSUBPS      Z13, Z14, Z13
 	VCVTPS2DQ   Z13, Z13
 	VPSLLD      $0x10, Z13, Z13
-	VPTERNLOGD  $0xf8, constant55<>+0(SB), Z4, Z13
+	VPTERNLOGD  $0xf8, constant54<>+0(SB), Z4, Z13
 	VMOVUPS     Z13, 64(DI)
 	ADDQ        R8, DX
 	ADDQ        $0x00000080, CX
@@ -7086,35 +7076,35 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant53<>+0(SB)/8, $0x0080000000800000
-DATA constant53<>+8(SB)/8, $0x0080000000800000
-DATA constant53<>+16(SB)/8, $0x0080000000800000
-DATA constant53<>+24(SB)/8, $0x0080000000800000
-DATA constant53<>+32(SB)/8, $0x0080000000800000
-DATA constant53<>+40(SB)/8, $0x0080000000800000
-DATA constant53<>+48(SB)/8, $0x0080000000800000
-DATA constant53<>+56(SB)/8, $0x0080000000800000
+DATA constant52<>+0(SB)/8, $0x0080000000800000
+DATA constant52<>+8(SB)/8, $0x0080000000800000
+DATA constant52<>+16(SB)/8, $0x0080000000800000
+DATA constant52<>+24(SB)/8, $0x0080000000800000
+DATA constant52<>+32(SB)/8, $0x0080000000800000
+DATA constant52<>+40(SB)/8, $0x0080000000800000
+DATA constant52<>+48(SB)/8, $0x0080000000800000
+DATA constant52<>+56(SB)/8, $0x0080000000800000
+GLOBL constant52<>(SB), RODATA|NOPTR, $64
+
+DATA constant53<>+0(SB)/8, $0x4300000043000000
+DATA constant53<>+8(SB)/8, $0x4300000043000000
+DATA constant53<>+16(SB)/8, $0x4300000043000000
+DATA constant53<>+24(SB)/8, $0x4300000043000000
+DATA constant53<>+32(SB)/8, $0x4300000043000000
+DATA constant53<>+40(SB)/8, $0x4300000043000000
+DATA constant53<>+48(SB)/8, $0x4300000043000000
+DATA constant53<>+56(SB)/8, $0x4300000043000000
 GLOBL constant53<>(SB), RODATA|NOPTR, $64
 
-DATA constant54<>+0(SB)/8, $0x4300000043000000
-DATA constant54<>+8(SB)/8, $0x4300000043000000
-DATA constant54<>+16(SB)/8, $0x4300000043000000
-DATA constant54<>+24(SB)/8, $0x4300000043000000
-DATA constant54<>+32(SB)/8, $0x4300000043000000
-DATA constant54<>+40(SB)/8, $0x4300000043000000
-DATA constant54<>+48(SB)/8, $0x4300000043000000
-DATA constant54<>+56(SB)/8, $0x4300000043000000
+DATA constant54<>+0(SB)/8, $0x0000ffff0000ffff
+DATA constant54<>+8(SB)/8, $0x0000ffff0000ffff
+DATA constant54<>+16(SB)/8, $0x0000ffff0000ffff
+DATA constant54<>+24(SB)/8, $0x0000ffff0000ffff
+DATA constant54<>+32(SB)/8, $0x0000ffff0000ffff
+DATA constant54<>+40(SB)/8, $0x0000ffff0000ffff
+DATA constant54<>+48(SB)/8, $0x0000ffff0000ffff
+DATA constant54<>+56(SB)/8, $0x0000ffff0000ffff
 GLOBL constant54<>(SB), RODATA|NOPTR, $64
-
-DATA constant55<>+0(SB)/8, $0x0000ffff0000ffff
-DATA constant55<>+8(SB)/8, $0x0000ffff0000ffff
-DATA constant55<>+16(SB)/8, $0x0000ffff0000ffff
-DATA constant55<>+24(SB)/8, $0x0000ffff0000ffff
-DATA constant55<>+32(SB)/8, $0x0000ffff0000ffff
-DATA constant55<>+40(SB)/8, $0x0000ffff0000ffff
-DATA constant55<>+48(SB)/8, $0x0000ffff0000ffff
-DATA constant55<>+56(SB)/8, $0x0000ffff0000ffff
-GLOBL constant55<>(SB), RODATA|NOPTR, $64
 
 // func tryGridsAVX512(levels []float32, errors []float32, grids []float32, weights []float32, importance []float32, feedback []float32, mask uint32, rounder float32)
 // Requires: AVX, AVX512DQ, AVX512F
@@ -7132,19 +7122,19 @@ TEXT ·tryGridsAVX512(SB), NOSPLIT, $0-152
 	XORL    R9, R9
 	VMOVUPS constant3<>+0(SB), Z0
 	VDIVPS  (BX), Z0, Z0
-	VMOVUPS constant56<>+0(SB), Z1
+	VMOVUPS constant55<>+0(SB), Z1
 	VMOVUPS Z1, 768(BX)
 	VMOVUPS constant3<>+0(SB), Z1
 	VDIVPS  64(BX), Z1, Z1
-	VMOVUPS constant56<>+0(SB), Z2
+	VMOVUPS constant55<>+0(SB), Z2
 	VMOVUPS Z2, 832(BX)
 	VMOVUPS constant3<>+0(SB), Z2
 	VDIVPS  128(BX), Z2, Z2
-	VMOVUPS constant56<>+0(SB), Z3
+	VMOVUPS constant55<>+0(SB), Z3
 	VMOVUPS Z3, 896(BX)
 	VMOVUPS constant3<>+0(SB), Z3
 	VDIVPS  192(BX), Z3, Z3
-	VMOVUPS constant56<>+0(SB), Z4
+	VMOVUPS constant55<>+0(SB), Z4
 	VMOVUPS Z4, 960(BX)
 	MOVQ    importance_len+104(FP), R10
 	SUBQ    $0x00000001, R10
@@ -7265,22 +7255,22 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant56<>+0(SB)/8, $0x0000000000000000
-DATA constant56<>+8(SB)/8, $0x0000000000000000
-DATA constant56<>+16(SB)/8, $0x0000000000000000
-DATA constant56<>+24(SB)/8, $0x0000000000000000
-DATA constant56<>+32(SB)/8, $0x0000000000000000
-DATA constant56<>+40(SB)/8, $0x0000000000000000
-DATA constant56<>+48(SB)/8, $0x0000000000000000
-DATA constant56<>+56(SB)/8, $0x0000000000000000
-GLOBL constant56<>(SB), RODATA|NOPTR, $64
+DATA constant55<>+0(SB)/8, $0x0000000000000000
+DATA constant55<>+8(SB)/8, $0x0000000000000000
+DATA constant55<>+16(SB)/8, $0x0000000000000000
+DATA constant55<>+24(SB)/8, $0x0000000000000000
+DATA constant55<>+32(SB)/8, $0x0000000000000000
+DATA constant55<>+40(SB)/8, $0x0000000000000000
+DATA constant55<>+48(SB)/8, $0x0000000000000000
+DATA constant55<>+56(SB)/8, $0x0000000000000000
+GLOBL constant55<>(SB), RODATA|NOPTR, $64
 
 // func maximaMXAVX512(dst []uint32, values []float32, blocks int)
 // Requires: AVX, AVX2, AVX512DQ, AVX512F
 TEXT ·maximaMXAVX512(SB), NOSPLIT, $0-56
 	MOVQ    dst_base+0(FP), AX
 	MOVQ    values_base+24(FP), CX
-	VMOVUPS constant57<>+0(SB), Z0
+	VMOVUPS constant56<>+0(SB), Z0
 	MOVQ    blocks+48(FP), DX
 	SUBQ    $0x00000001, DX
 	JL      done1
@@ -7308,15 +7298,15 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant57<>+0(SB)/8, $0x7fffffff7fffffff
-DATA constant57<>+8(SB)/8, $0x7fffffff7fffffff
-DATA constant57<>+16(SB)/8, $0x7fffffff7fffffff
-DATA constant57<>+24(SB)/8, $0x7fffffff7fffffff
-DATA constant57<>+32(SB)/8, $0x7fffffff7fffffff
-DATA constant57<>+40(SB)/8, $0x7fffffff7fffffff
-DATA constant57<>+48(SB)/8, $0x7fffffff7fffffff
-DATA constant57<>+56(SB)/8, $0x7fffffff7fffffff
-GLOBL constant57<>(SB), RODATA|NOPTR, $64
+DATA constant56<>+0(SB)/8, $0x7fffffff7fffffff
+DATA constant56<>+8(SB)/8, $0x7fffffff7fffffff
+DATA constant56<>+16(SB)/8, $0x7fffffff7fffffff
+DATA constant56<>+24(SB)/8, $0x7fffffff7fffffff
+DATA constant56<>+32(SB)/8, $0x7fffffff7fffffff
+DATA constant56<>+40(SB)/8, $0x7fffffff7fffffff
+DATA constant56<>+48(SB)/8, $0x7fffffff7fffffff
+DATA constant56<>+56(SB)/8, $0x7fffffff7fffffff
+GLOBL constant56<>(SB), RODATA|NOPTR, $64
 
 // func encodeMXAVX512(codes []byte, values []float32, factors []float32, pieces int, ahead uintptr)
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
@@ -7325,7 +7315,7 @@ TEXT ·encodeMXAVX512(SB), NOSPLIT, $0-88
 	MOVQ    values_base+24(FP), CX
 	MOVQ    factors_base+48(FP), DX
 	MOVQ    ahead+80(FP), BX
-	VMOVUPS constant58<>+0(SB), Z0
+	VMOVUPS constant57<>+0(SB), Z0
 	VMOVUPS constant23<>+0(SB), Z1
 	MOVQ    pieces+72(FP), SI
 	SUBQ    $0x00000001, SI
@@ -7334,32 +7324,32 @@ TEXT ·encodeMXAVX512(SB), NOSPLIT, $0-88
 loop1:
 	VBROADCASTSS (DX), Z2
 	VMOVUPS      (CX), Z3
-	VANDPS       constant57<>+0(SB), Z3, Z4
+	VANDPS       constant56<>+0(SB), Z3, Z4
 	VMULPS       Z2, Z4, Z4
 	VMOVUPS      Z4, Z5
-	VADDPS       constant59<>+0(SB), Z4, Z6
-	VFMADD213PS  constant60<>+0(SB), Z0, Z5
-	VFMADD213PS  constant61<>+0(SB), Z1, Z4
+	VADDPS       constant58<>+0(SB), Z4, Z6
+	VFMADD213PS  constant59<>+0(SB), Z0, Z5
+	VFMADD213PS  constant60<>+0(SB), Z1, Z4
 	VPMINSD      Z5, Z4, Z4
-	VPMINSD      constant62<>+0(SB), Z6, Z5
+	VPMINSD      constant61<>+0(SB), Z6, Z5
 	VPMINSD      Z4, Z5, Z6
 	VPSRLD       $0x1c, Z3, Z3
-	VANDPS       constant63<>+0(SB), Z3, Z3
-	VANDPS       constant64<>+0(SB), Z6, Z4
+	VANDPS       constant62<>+0(SB), Z3, Z3
+	VANDPS       constant63<>+0(SB), Z6, Z4
 	VORPS        Z3, Z4, Z3
 	VMOVUPS      64(CX), Z4
-	VANDPS       constant57<>+0(SB), Z4, Z5
+	VANDPS       constant56<>+0(SB), Z4, Z5
 	VMULPS       Z2, Z5, Z2
 	VMOVUPS      Z2, Z5
-	VADDPS       constant59<>+0(SB), Z2, Z6
-	VFMADD213PS  constant60<>+0(SB), Z0, Z5
-	VFMADD213PS  constant61<>+0(SB), Z1, Z2
+	VADDPS       constant58<>+0(SB), Z2, Z6
+	VFMADD213PS  constant59<>+0(SB), Z0, Z5
+	VFMADD213PS  constant60<>+0(SB), Z1, Z2
 	VPMINSD      Z5, Z2, Z2
-	VPMINSD      constant62<>+0(SB), Z6, Z5
+	VPMINSD      constant61<>+0(SB), Z6, Z5
 	VPMINSD      Z2, Z5, Z6
 	VPSRLD       $0x1c, Z4, Z2
-	VANDPS       constant63<>+0(SB), Z2, Z2
-	VANDPS       constant64<>+0(SB), Z6, Z4
+	VANDPS       constant62<>+0(SB), Z2, Z2
+	VANDPS       constant63<>+0(SB), Z6, Z4
 	VORPS        Z2, Z4, Z2
 	VPSRLQ       $0x1c, Z3, Z4
 	VORPS        Z3, Z4, Z3
@@ -7380,75 +7370,75 @@ done1:
 	VZEROUPPER
 	RET
 
-DATA constant58<>+0(SB)/8, $0x4000000040000000
-DATA constant58<>+8(SB)/8, $0x4000000040000000
-DATA constant58<>+16(SB)/8, $0x4000000040000000
-DATA constant58<>+24(SB)/8, $0x4000000040000000
-DATA constant58<>+32(SB)/8, $0x4000000040000000
-DATA constant58<>+40(SB)/8, $0x4000000040000000
-DATA constant58<>+48(SB)/8, $0x4000000040000000
-DATA constant58<>+56(SB)/8, $0x4000000040000000
+DATA constant57<>+0(SB)/8, $0x4000000040000000
+DATA constant57<>+8(SB)/8, $0x4000000040000000
+DATA constant57<>+16(SB)/8, $0x4000000040000000
+DATA constant57<>+24(SB)/8, $0x4000000040000000
+DATA constant57<>+32(SB)/8, $0x4000000040000000
+DATA constant57<>+40(SB)/8, $0x4000000040000000
+DATA constant57<>+48(SB)/8, $0x4000000040000000
+DATA constant57<>+56(SB)/8, $0x4000000040000000
+GLOBL constant57<>(SB), RODATA|NOPTR, $64
+
+DATA constant58<>+0(SB)/8, $0x4b0000024b000002
+DATA constant58<>+8(SB)/8, $0x4b0000024b000002
+DATA constant58<>+16(SB)/8, $0x4b0000024b000002
+DATA constant58<>+24(SB)/8, $0x4b0000024b000002
+DATA constant58<>+32(SB)/8, $0x4b0000024b000002
+DATA constant58<>+40(SB)/8, $0x4b0000024b000002
+DATA constant58<>+48(SB)/8, $0x4b0000024b000002
+DATA constant58<>+56(SB)/8, $0x4b0000024b000002
 GLOBL constant58<>(SB), RODATA|NOPTR, $64
 
-DATA constant59<>+0(SB)/8, $0x4b0000024b000002
-DATA constant59<>+8(SB)/8, $0x4b0000024b000002
-DATA constant59<>+16(SB)/8, $0x4b0000024b000002
-DATA constant59<>+24(SB)/8, $0x4b0000024b000002
-DATA constant59<>+32(SB)/8, $0x4b0000024b000002
-DATA constant59<>+40(SB)/8, $0x4b0000024b000002
-DATA constant59<>+48(SB)/8, $0x4b0000024b000002
-DATA constant59<>+56(SB)/8, $0x4b0000024b000002
+DATA constant59<>+0(SB)/8, $0x4b0000004b000000
+DATA constant59<>+8(SB)/8, $0x4b0000004b000000
+DATA constant59<>+16(SB)/8, $0x4b0000004b000000
+DATA constant59<>+24(SB)/8, $0x4b0000004b000000
+DATA constant59<>+32(SB)/8, $0x4b0000004b000000
+DATA constant59<>+40(SB)/8, $0x4b0000004b000000
+DATA constant59<>+48(SB)/8, $0x4b0000004b000000
+DATA constant59<>+56(SB)/8, $0x4b0000004b000000
 GLOBL constant59<>(SB), RODATA|NOPTR, $64
 
-DATA constant60<>+0(SB)/8, $0x4b0000004b000000
-DATA constant60<>+8(SB)/8, $0x4b0000004b000000
-DATA constant60<>+16(SB)/8, $0x4b0000004b000000
-DATA constant60<>+24(SB)/8, $0x4b0000004b000000
-DATA constant60<>+32(SB)/8, $0x4b0000004b000000
-DATA constant60<>+40(SB)/8, $0x4b0000004b000000
-DATA constant60<>+48(SB)/8, $0x4b0000004b000000
-DATA constant60<>+56(SB)/8, $0x4b0000004b000000
+DATA constant60<>+0(SB)/8, $0x4b0000044b000004
+DATA constant60<>+8(SB)/8, $0x4b0000044b000004
+DATA constant60<>+16(SB)/8, $0x4b0000044b000004
+DATA constant60<>+24(SB)/8, $0x4b0000044b000004
+DATA constant60<>+32(SB)/8, $0x4b0000044b000004
+DATA constant60<>+40(SB)/8, $0x4b0000044b000004
+DATA constant60<>+48(SB)/8, $0x4b0000044b000004
+DATA constant60<>+56(SB)/8, $0x4b0000044b000004
 GLOBL constant60<>(SB), RODATA|NOPTR, $64
 
-DATA constant61<>+0(SB)/8, $0x4b0000044b000004
-DATA constant61<>+8(SB)/8, $0x4b0000044b000004
-DATA constant61<>+16(SB)/8, $0x4b0000044b000004
-DATA constant61<>+24(SB)/8, $0x4b0000044b000004
-DATA constant61<>+32(SB)/8, $0x4b0000044b000004
-DATA constant61<>+40(SB)/8, $0x4b0000044b000004
-DATA constant61<>+48(SB)/8, $0x4b0000044b000004
-DATA constant61<>+56(SB)/8, $0x4b0000044b000004
+DATA constant61<>+0(SB)/8, $0x4b0000074b000007
+DATA constant61<>+8(SB)/8, $0x4b0000074b000007
+DATA constant61<>+16(SB)/8, $0x4b0000074b000007
+DATA constant61<>+24(SB)/8, $0x4b0000074b000007
+DATA constant61<>+32(SB)/8, $0x4b0000074b000007
+DATA constant61<>+40(SB)/8, $0x4b0000074b000007
+DATA constant61<>+48(SB)/8, $0x4b0000074b000007
+DATA constant61<>+56(SB)/8, $0x4b0000074b000007
 GLOBL constant61<>(SB), RODATA|NOPTR, $64
 
-DATA constant62<>+0(SB)/8, $0x4b0000074b000007
-DATA constant62<>+8(SB)/8, $0x4b0000074b000007
-DATA constant62<>+16(SB)/8, $0x4b0000074b000007
-DATA constant62<>+24(SB)/8, $0x4b0000074b000007
-DATA constant62<>+32(SB)/8, $0x4b0000074b000007
-DATA constant62<>+40(SB)/8, $0x4b0000074b000007
-DATA constant62<>+48(SB)/8, $0x4b0000074b000007
-DATA constant62<>+56(SB)/8, $0x4b0000074b000007
+DATA constant62<>+0(SB)/8, $0x0000000800000008
+DATA constant62<>+8(SB)/8, $0x0000000800000008
+DATA constant62<>+16(SB)/8, $0x0000000800000008
+DATA constant62<>+24(SB)/8, $0x0000000800000008
+DATA constant62<>+32(SB)/8, $0x0000000800000008
+DATA constant62<>+40(SB)/8, $0x0000000800000008
+DATA constant62<>+48(SB)/8, $0x0000000800000008
+DATA constant62<>+56(SB)/8, $0x0000000800000008
 GLOBL constant62<>(SB), RODATA|NOPTR, $64
 
-DATA constant63<>+0(SB)/8, $0x0000000800000008
-DATA constant63<>+8(SB)/8, $0x0000000800000008
-DATA constant63<>+16(SB)/8, $0x0000000800000008
-DATA constant63<>+24(SB)/8, $0x0000000800000008
-DATA constant63<>+32(SB)/8, $0x0000000800000008
-DATA constant63<>+40(SB)/8, $0x0000000800000008
-DATA constant63<>+48(SB)/8, $0x0000000800000008
-DATA constant63<>+56(SB)/8, $0x0000000800000008
+DATA constant63<>+0(SB)/8, $0x0000000700000007
+DATA constant63<>+8(SB)/8, $0x0000000700000007
+DATA constant63<>+16(SB)/8, $0x0000000700000007
+DATA constant63<>+24(SB)/8, $0x0000000700000007
+DATA constant63<>+32(SB)/8, $0x0000000700000007
+DATA constant63<>+40(SB)/8, $0x0000000700000007
+DATA constant63<>+48(SB)/8, $0x0000000700000007
+DATA constant63<>+56(SB)/8, $0x0000000700000007
 GLOBL constant63<>(SB), RODATA|NOPTR, $64
-
-DATA constant64<>+0(SB)/8, $0x0000000700000007
-DATA constant64<>+8(SB)/8, $0x0000000700000007
-DATA constant64<>+16(SB)/8, $0x0000000700000007
-DATA constant64<>+24(SB)/8, $0x0000000700000007
-DATA constant64<>+32(SB)/8, $0x0000000700000007
-DATA constant64<>+40(SB)/8, $0x0000000700000007
-DATA constant64<>+48(SB)/8, $0x0000000700000007
-DATA constant64<>+56(SB)/8, $0x0000000700000007
-GLOBL constant64<>(SB), RODATA|NOPTR, $64
 
 // func expandMXAVX512(dst []float32, codes []byte, pieceStride int, scales []float32, global float32, pieces int)
 // Requires: AVX, AVX512F
@@ -7456,10 +7446,10 @@ TEXT ·expandMXAVX512(SB), NOSPLIT, $0-96
 	MOVQ         dst_base+0(FP), AX
 	MOVQ         codes_base+24(FP), CX
 	MOVQ         scales_base+56(FP), DX
-	VMOVUPS      constant43<>+0(SB), Z0
+	VMOVUPS      constant64<>+0(SB), Z0
 	VBROADCASTSS global+80(FP), Z1
 	VMOVUPS      constant65<>+0(SB), Z2
-	VMOVUPS      constant45<>+0(SB), Z3
+	VMOVUPS      constant44<>+0(SB), Z3
 	MOVQ         pieces+88(FP), BX
 	SUBQ         $0x00000001, BX
 	JL           done1
@@ -7492,6 +7482,16 @@ done1:
 	VZEROUPPER
 	RET
 
+DATA constant64<>+0(SB)/8, $0x3f00000000000000
+DATA constant64<>+8(SB)/8, $0x3fc000003f800000
+DATA constant64<>+16(SB)/8, $0x4040000040000000
+DATA constant64<>+24(SB)/8, $0x40c0000040800000
+DATA constant64<>+32(SB)/8, $0xbf00000080000000
+DATA constant64<>+40(SB)/8, $0xbfc00000bf800000
+DATA constant64<>+48(SB)/8, $0xc0400000c0000000
+DATA constant64<>+56(SB)/8, $0xc0c00000c0800000
+GLOBL constant64<>(SB), RODATA|NOPTR, $64
+
 DATA constant65<>+0(SB)/8, $0x0000000400000000
 DATA constant65<>+8(SB)/8, $0x0000000c00000008
 DATA constant65<>+16(SB)/8, $0x0000001400000010
@@ -7506,7 +7506,7 @@ GLOBL constant65<>(SB), RODATA|NOPTR, $64
 // Requires: AVX, AVX2, AVX512BW, AVX512DQ, AVX512F
 TEXT ·correctBlocksMXAVX512(SB), NOSPLIT, $0-32
 	MOVQ    x_base+0(FP), AX
-	VMOVUPS constant52<>+0(SB), Z0
+	VMOVUPS constant51<>+0(SB), Z0
 	VXORPS  Z1, Z1, Z1
 	MOVQ    blocks+24(FP), CX
 	SUBQ    $0x00000001, CX
@@ -7541,7 +7541,7 @@ done1:
 TEXT ·decodeFloatsMXAVX512(SB), $6144-104
 	MOVQ            tile_base+0(FP), AX
 	MOVQ            scales_base+24(FP), CX
-	VMOVUPS         constant43<>+0(SB), Z0
+	VMOVUPS         constant64<>+0(SB), Z0
 	MOVQ            ahead+96(FP), DX
 	VMOVUPS         constant38<>+0(SB), Z1
 	VMOVUPS         constant39<>+0(SB), Z2
@@ -8862,7 +8862,7 @@ TEXT ·floatDirectMXAVX512(SB), $24576-152
 	MOVQ            scales_base+72(FP), CX
 	MOVQ            sums_base+0(FP), DX
 	VMOVUPS         (DX), Z0
-	VMOVUPS         constant43<>+0(SB), Z1
+	VMOVUPS         constant64<>+0(SB), Z1
 	MOVQ            ahead+144(FP), DX
 	VMOVUPS         constant38<>+0(SB), Z2
 	VMOVUPS         constant39<>+0(SB), Z3
@@ -9148,7 +9148,7 @@ skip1:
 	MOVQ            sumStride+24(FP), SI
 	LEAQ            (BX)(SI*4), BX
 	VMOVUPS         (BX), Z1
-	VMOVUPS         constant43<>+0(SB), Z2
+	VMOVUPS         constant64<>+0(SB), Z2
 	MOVQ            ahead+144(FP), BX
 	VMOVUPS         constant38<>+0(SB), Z3
 	VMOVUPS         constant39<>+0(SB), Z4
@@ -9479,7 +9479,7 @@ skip8:
 	VMOVUPS         (SI), Z1
 	LEAQ            (SI)(DI*4), SI
 	VMOVUPS         (SI), Z2
-	VMOVUPS         constant43<>+0(SB), Z3
+	VMOVUPS         constant64<>+0(SB), Z3
 	MOVQ            ahead+144(FP), SI
 	VMOVUPS         constant38<>+0(SB), Z4
 	VMOVUPS         constant39<>+0(SB), Z5
@@ -9853,7 +9853,7 @@ skip15:
 	VMOVUPS         (DI), Z2
 	LEAQ            (DI)(R8*4), DI
 	VMOVUPS         (DI), Z3
-	VMOVUPS         constant43<>+0(SB), Z4
+	VMOVUPS         constant64<>+0(SB), Z4
 	MOVQ            ahead+144(FP), DI
 	VMOVUPS         constant38<>+0(SB), Z5
 	VMOVUPS         constant39<>+0(SB), Z6
@@ -12649,125 +12649,125 @@ loop2:
 	VMOVUPS      64(R11), Z25
 	VBROADCASTSS 64(SI), Z26
 	VCVTDQ2PS    Z3, Z3
-	VMULPS       Z26, Z3, Z3
-	VFMADD213PS  (AX), Z24, Z3
-	VMOVUPS      Z3, (AX)
+	VMULPS       Z26, Z24, Z27
+	VFMADD213PS  (AX), Z3, Z27
+	VMOVUPS      Z27, (AX)
 	VCVTDQ2PS    Z2, Z2
-	VMULPS       Z26, Z2, Z2
-	VFMADD213PS  64(AX), Z25, Z2
-	VMOVUPS      Z2, 64(AX)
+	VMULPS       Z26, Z25, Z3
+	VFMADD213PS  64(AX), Z2, Z3
+	VMOVUPS      Z3, 64(AX)
 	LEAQ         (AX), R14
 	MOVQ         sumStride+24(FP), R15
 	LEAQ         (R14)(R15*4), R14
 	VBROADCASTSS 64(SI)(DX*1), Z2
 	VCVTDQ2PS    Z5, Z3
-	VMULPS       Z2, Z3, Z3
-	VFMADD213PS  (R14), Z24, Z3
-	VMOVUPS      Z3, (R14)
+	VMULPS       Z2, Z24, Z5
+	VFMADD213PS  (R14), Z3, Z5
+	VMOVUPS      Z5, (R14)
 	VCVTDQ2PS    Z4, Z3
-	VMULPS       Z2, Z3, Z2
-	VFMADD213PS  64(R14), Z25, Z2
+	VMULPS       Z2, Z25, Z2
+	VFMADD213PS  64(R14), Z3, Z2
 	VMOVUPS      Z2, 64(R14)
 	LEAQ         (R14)(R15*4), R14
 	VBROADCASTSS 64(SI)(DX*2), Z2
 	VCVTDQ2PS    Z7, Z3
-	VMULPS       Z2, Z3, Z3
-	VFMADD213PS  (R14), Z24, Z3
-	VMOVUPS      Z3, (R14)
+	VMULPS       Z2, Z24, Z4
+	VFMADD213PS  (R14), Z3, Z4
+	VMOVUPS      Z4, (R14)
 	VCVTDQ2PS    Z6, Z3
-	VMULPS       Z2, Z3, Z2
-	VFMADD213PS  64(R14), Z25, Z2
+	VMULPS       Z2, Z25, Z2
+	VFMADD213PS  64(R14), Z3, Z2
 	VMOVUPS      Z2, 64(R14)
 	LEAQ         (R14)(R15*4), R14
 	VBROADCASTSS 64(DI), Z2
 	VCVTDQ2PS    Z9, Z3
-	VMULPS       Z2, Z3, Z3
-	VFMADD213PS  (R14), Z24, Z3
-	VMOVUPS      Z3, (R14)
+	VMULPS       Z2, Z24, Z4
+	VFMADD213PS  (R14), Z3, Z4
+	VMOVUPS      Z4, (R14)
 	VCVTDQ2PS    Z8, Z3
-	VMULPS       Z2, Z3, Z2
-	VFMADD213PS  64(R14), Z25, Z2
+	VMULPS       Z2, Z25, Z2
+	VFMADD213PS  64(R14), Z3, Z2
 	VMOVUPS      Z2, 64(R14)
 	LEAQ         (R14)(R15*4), R14
 	VBROADCASTSS 64(DI)(DX*1), Z2
 	VCVTDQ2PS    Z11, Z3
-	VMULPS       Z2, Z3, Z3
-	VFMADD213PS  (R14), Z24, Z3
-	VMOVUPS      Z3, (R14)
+	VMULPS       Z2, Z24, Z4
+	VFMADD213PS  (R14), Z3, Z4
+	VMOVUPS      Z4, (R14)
 	VCVTDQ2PS    Z10, Z3
-	VMULPS       Z2, Z3, Z2
-	VFMADD213PS  64(R14), Z25, Z2
+	VMULPS       Z2, Z25, Z2
+	VFMADD213PS  64(R14), Z3, Z2
 	VMOVUPS      Z2, 64(R14)
 	LEAQ         (R14)(R15*4), R14
 	VBROADCASTSS 64(DI)(DX*2), Z2
 	VCVTDQ2PS    Z13, Z3
-	VMULPS       Z2, Z3, Z3
-	VFMADD213PS  (R14), Z24, Z3
-	VMOVUPS      Z3, (R14)
+	VMULPS       Z2, Z24, Z4
+	VFMADD213PS  (R14), Z3, Z4
+	VMOVUPS      Z4, (R14)
 	VCVTDQ2PS    Z12, Z3
-	VMULPS       Z2, Z3, Z2
-	VFMADD213PS  64(R14), Z25, Z2
+	VMULPS       Z2, Z25, Z2
+	VFMADD213PS  64(R14), Z3, Z2
 	VMOVUPS      Z2, 64(R14)
 	LEAQ         (R14)(R15*4), R14
 	VBROADCASTSS 64(R8), Z2
 	VCVTDQ2PS    Z15, Z3
-	VMULPS       Z2, Z3, Z3
-	VFMADD213PS  (R14), Z24, Z3
-	VMOVUPS      Z3, (R14)
+	VMULPS       Z2, Z24, Z4
+	VFMADD213PS  (R14), Z3, Z4
+	VMOVUPS      Z4, (R14)
 	VCVTDQ2PS    Z14, Z3
-	VMULPS       Z2, Z3, Z2
-	VFMADD213PS  64(R14), Z25, Z2
+	VMULPS       Z2, Z25, Z2
+	VFMADD213PS  64(R14), Z3, Z2
 	VMOVUPS      Z2, 64(R14)
 	LEAQ         (R14)(R15*4), R14
 	VBROADCASTSS 64(R8)(DX*1), Z2
 	VCVTDQ2PS    Z17, Z3
-	VMULPS       Z2, Z3, Z3
-	VFMADD213PS  (R14), Z24, Z3
-	VMOVUPS      Z3, (R14)
+	VMULPS       Z2, Z24, Z4
+	VFMADD213PS  (R14), Z3, Z4
+	VMOVUPS      Z4, (R14)
 	VCVTDQ2PS    Z16, Z3
-	VMULPS       Z2, Z3, Z2
-	VFMADD213PS  64(R14), Z25, Z2
+	VMULPS       Z2, Z25, Z2
+	VFMADD213PS  64(R14), Z3, Z2
 	VMOVUPS      Z2, 64(R14)
 	LEAQ         (R14)(R15*4), R14
 	VBROADCASTSS 64(R8)(DX*2), Z2
 	VCVTDQ2PS    Z19, Z3
-	VMULPS       Z2, Z3, Z3
-	VFMADD213PS  (R14), Z24, Z3
-	VMOVUPS      Z3, (R14)
+	VMULPS       Z2, Z24, Z4
+	VFMADD213PS  (R14), Z3, Z4
+	VMOVUPS      Z4, (R14)
 	VCVTDQ2PS    Z18, Z3
-	VMULPS       Z2, Z3, Z2
-	VFMADD213PS  64(R14), Z25, Z2
+	VMULPS       Z2, Z25, Z2
+	VFMADD213PS  64(R14), Z3, Z2
 	VMOVUPS      Z2, 64(R14)
 	LEAQ         (R14)(R15*4), R14
 	VBROADCASTSS 64(R9), Z2
 	VCVTDQ2PS    Z21, Z3
-	VMULPS       Z2, Z3, Z3
-	VFMADD213PS  (R14), Z24, Z3
-	VMOVUPS      Z3, (R14)
+	VMULPS       Z2, Z24, Z4
+	VFMADD213PS  (R14), Z3, Z4
+	VMOVUPS      Z4, (R14)
 	VCVTDQ2PS    Z20, Z3
-	VMULPS       Z2, Z3, Z2
-	VFMADD213PS  64(R14), Z25, Z2
+	VMULPS       Z2, Z25, Z2
+	VFMADD213PS  64(R14), Z3, Z2
 	VMOVUPS      Z2, 64(R14)
 	LEAQ         (R14)(R15*4), R14
 	VBROADCASTSS 64(R9)(DX*1), Z2
 	VCVTDQ2PS    Z23, Z3
-	VMULPS       Z2, Z3, Z3
-	VFMADD213PS  (R14), Z24, Z3
-	VMOVUPS      Z3, (R14)
+	VMULPS       Z2, Z24, Z4
+	VFMADD213PS  (R14), Z3, Z4
+	VMOVUPS      Z4, (R14)
 	VCVTDQ2PS    Z22, Z3
-	VMULPS       Z2, Z3, Z2
-	VFMADD213PS  64(R14), Z25, Z2
+	VMULPS       Z2, Z25, Z2
+	VFMADD213PS  64(R14), Z3, Z2
 	VMOVUPS      Z2, 64(R14)
 	LEAQ         (R14)(R15*4), R14
 	VBROADCASTSS 64(R9)(DX*2), Z2
 	VCVTDQ2PS    Z0, Z0
-	VMULPS       Z2, Z0, Z0
-	VFMADD213PS  (R14), Z24, Z0
-	VMOVUPS      Z0, (R14)
+	VMULPS       Z2, Z24, Z3
+	VFMADD213PS  (R14), Z0, Z3
+	VMOVUPS      Z3, (R14)
 	VCVTDQ2PS    Z1, Z0
-	VMULPS       Z2, Z0, Z0
-	VFMADD213PS  64(R14), Z25, Z0
-	VMOVUPS      Z0, 64(R14)
+	VMULPS       Z2, Z25, Z1
+	VFMADD213PS  64(R14), Z0, Z1
+	VMOVUPS      Z1, 64(R14)
 	ADDQ         $0x00000200, R12
 	ADDQ         $0x00000800, R10
 	MOVQ         scaleStride+120(FP), R14
@@ -13236,85 +13236,85 @@ loop4:
 	VMOVUPS      64(R10), Z17
 	VBROADCASTSS 64(SI), Z18
 	VCVTDQ2PS    Z3, Z3
-	VMULPS       Z18, Z3, Z3
-	VFMADD213PS  (AX), Z16, Z3
-	VMOVUPS      Z3, (AX)
+	VMULPS       Z18, Z16, Z19
+	VFMADD213PS  (AX), Z3, Z19
+	VMOVUPS      Z19, (AX)
 	VCVTDQ2PS    Z2, Z2
-	VMULPS       Z18, Z2, Z2
-	VFMADD213PS  64(AX), Z17, Z2
-	VMOVUPS      Z2, 64(AX)
+	VMULPS       Z18, Z17, Z3
+	VFMADD213PS  64(AX), Z2, Z3
+	VMOVUPS      Z3, 64(AX)
 	LEAQ         (AX), R13
 	MOVQ         sumStride+24(FP), R14
 	LEAQ         (R13)(R14*4), R13
 	VBROADCASTSS 64(SI)(DX*1), Z2
 	VCVTDQ2PS    Z5, Z3
-	VMULPS       Z2, Z3, Z3
-	VFMADD213PS  (R13), Z16, Z3
-	VMOVUPS      Z3, (R13)
+	VMULPS       Z2, Z16, Z5
+	VFMADD213PS  (R13), Z3, Z5
+	VMOVUPS      Z5, (R13)
 	VCVTDQ2PS    Z4, Z3
-	VMULPS       Z2, Z3, Z2
-	VFMADD213PS  64(R13), Z17, Z2
+	VMULPS       Z2, Z17, Z2
+	VFMADD213PS  64(R13), Z3, Z2
 	VMOVUPS      Z2, 64(R13)
 	LEAQ         (R13)(R14*4), R13
 	VBROADCASTSS 64(SI)(DX*2), Z2
 	VCVTDQ2PS    Z7, Z3
-	VMULPS       Z2, Z3, Z3
-	VFMADD213PS  (R13), Z16, Z3
-	VMOVUPS      Z3, (R13)
+	VMULPS       Z2, Z16, Z4
+	VFMADD213PS  (R13), Z3, Z4
+	VMOVUPS      Z4, (R13)
 	VCVTDQ2PS    Z6, Z3
-	VMULPS       Z2, Z3, Z2
-	VFMADD213PS  64(R13), Z17, Z2
+	VMULPS       Z2, Z17, Z2
+	VFMADD213PS  64(R13), Z3, Z2
 	VMOVUPS      Z2, 64(R13)
 	LEAQ         (R13)(R14*4), R13
 	VBROADCASTSS 64(DI), Z2
 	VCVTDQ2PS    Z9, Z3
-	VMULPS       Z2, Z3, Z3
-	VFMADD213PS  (R13), Z16, Z3
-	VMOVUPS      Z3, (R13)
+	VMULPS       Z2, Z16, Z4
+	VFMADD213PS  (R13), Z3, Z4
+	VMOVUPS      Z4, (R13)
 	VCVTDQ2PS    Z8, Z3
-	VMULPS       Z2, Z3, Z2
-	VFMADD213PS  64(R13), Z17, Z2
+	VMULPS       Z2, Z17, Z2
+	VFMADD213PS  64(R13), Z3, Z2
 	VMOVUPS      Z2, 64(R13)
 	LEAQ         (R13)(R14*4), R13
 	VBROADCASTSS 64(DI)(DX*1), Z2
 	VCVTDQ2PS    Z11, Z3
-	VMULPS       Z2, Z3, Z3
-	VFMADD213PS  (R13), Z16, Z3
-	VMOVUPS      Z3, (R13)
+	VMULPS       Z2, Z16, Z4
+	VFMADD213PS  (R13), Z3, Z4
+	VMOVUPS      Z4, (R13)
 	VCVTDQ2PS    Z10, Z3
-	VMULPS       Z2, Z3, Z2
-	VFMADD213PS  64(R13), Z17, Z2
+	VMULPS       Z2, Z17, Z2
+	VFMADD213PS  64(R13), Z3, Z2
 	VMOVUPS      Z2, 64(R13)
 	LEAQ         (R13)(R14*4), R13
 	VBROADCASTSS 64(DI)(DX*2), Z2
 	VCVTDQ2PS    Z13, Z3
-	VMULPS       Z2, Z3, Z3
-	VFMADD213PS  (R13), Z16, Z3
-	VMOVUPS      Z3, (R13)
+	VMULPS       Z2, Z16, Z4
+	VFMADD213PS  (R13), Z3, Z4
+	VMOVUPS      Z4, (R13)
 	VCVTDQ2PS    Z12, Z3
-	VMULPS       Z2, Z3, Z2
-	VFMADD213PS  64(R13), Z17, Z2
+	VMULPS       Z2, Z17, Z2
+	VFMADD213PS  64(R13), Z3, Z2
 	VMOVUPS      Z2, 64(R13)
 	LEAQ         (R13)(R14*4), R13
 	VBROADCASTSS 64(R8), Z2
 	VCVTDQ2PS    Z15, Z3
-	VMULPS       Z2, Z3, Z3
-	VFMADD213PS  (R13), Z16, Z3
-	VMOVUPS      Z3, (R13)
+	VMULPS       Z2, Z16, Z4
+	VFMADD213PS  (R13), Z3, Z4
+	VMOVUPS      Z4, (R13)
 	VCVTDQ2PS    Z14, Z3
-	VMULPS       Z2, Z3, Z2
-	VFMADD213PS  64(R13), Z17, Z2
+	VMULPS       Z2, Z17, Z2
+	VFMADD213PS  64(R13), Z3, Z2
 	VMOVUPS      Z2, 64(R13)
 	LEAQ         (R13)(R14*4), R13
 	VBROADCASTSS 64(R8)(DX*1), Z2
 	VCVTDQ2PS    Z0, Z0
-	VMULPS       Z2, Z0, Z0
-	VFMADD213PS  (R13), Z16, Z0
-	VMOVUPS      Z0, (R13)
+	VMULPS       Z2, Z16, Z3
+	VFMADD213PS  (R13), Z0, Z3
+	VMOVUPS      Z3, (R13)
 	VCVTDQ2PS    Z1, Z0
-	VMULPS       Z2, Z0, Z0
-	VFMADD213PS  64(R13), Z17, Z0
-	VMOVUPS      Z0, 64(R13)
+	VMULPS       Z2, Z17, Z1
+	VFMADD213PS  64(R13), Z0, Z1
+	VMOVUPS      Z1, 64(R13)
 	ADDQ         $0x00000200, R11
 	ADDQ         $0x00000800, R9
 	MOVQ         scaleStride+120(FP), R13
@@ -13592,45 +13592,45 @@ loop6:
 	VMOVUPS      64(R11), Z9
 	VBROADCASTSS 64(SI), Z10
 	VCVTDQ2PS    Z3, Z3
-	VMULPS       Z10, Z3, Z3
-	VFMADD213PS  (AX), Z8, Z3
-	VMOVUPS      Z3, (AX)
+	VMULPS       Z10, Z8, Z11
+	VFMADD213PS  (AX), Z3, Z11
+	VMOVUPS      Z11, (AX)
 	VCVTDQ2PS    Z2, Z2
-	VMULPS       Z10, Z2, Z2
-	VFMADD213PS  64(AX), Z9, Z2
-	VMOVUPS      Z2, 64(AX)
+	VMULPS       Z10, Z9, Z3
+	VFMADD213PS  64(AX), Z2, Z3
+	VMOVUPS      Z3, 64(AX)
 	LEAQ         (AX), R14
 	MOVQ         sumStride+24(FP), R15
 	LEAQ         (R14)(R15*4), R14
 	VBROADCASTSS 64(DI), Z2
 	VCVTDQ2PS    Z5, Z3
-	VMULPS       Z2, Z3, Z3
-	VFMADD213PS  (R14), Z8, Z3
-	VMOVUPS      Z3, (R14)
+	VMULPS       Z2, Z8, Z5
+	VFMADD213PS  (R14), Z3, Z5
+	VMOVUPS      Z5, (R14)
 	VCVTDQ2PS    Z4, Z3
-	VMULPS       Z2, Z3, Z2
-	VFMADD213PS  64(R14), Z9, Z2
+	VMULPS       Z2, Z9, Z2
+	VFMADD213PS  64(R14), Z3, Z2
 	VMOVUPS      Z2, 64(R14)
 	LEAQ         (R14)(R15*4), R14
 	VBROADCASTSS 64(R8), Z2
 	VCVTDQ2PS    Z7, Z3
-	VMULPS       Z2, Z3, Z3
-	VFMADD213PS  (R14), Z8, Z3
-	VMOVUPS      Z3, (R14)
+	VMULPS       Z2, Z8, Z4
+	VFMADD213PS  (R14), Z3, Z4
+	VMOVUPS      Z4, (R14)
 	VCVTDQ2PS    Z6, Z3
-	VMULPS       Z2, Z3, Z2
-	VFMADD213PS  64(R14), Z9, Z2
+	VMULPS       Z2, Z9, Z2
+	VFMADD213PS  64(R14), Z3, Z2
 	VMOVUPS      Z2, 64(R14)
 	LEAQ         (R14)(R15*4), R14
 	VBROADCASTSS 64(R9), Z2
 	VCVTDQ2PS    Z0, Z0
-	VMULPS       Z2, Z0, Z0
-	VFMADD213PS  (R14), Z8, Z0
-	VMOVUPS      Z0, (R14)
+	VMULPS       Z2, Z8, Z3
+	VFMADD213PS  (R14), Z0, Z3
+	VMOVUPS      Z3, (R14)
 	VCVTDQ2PS    Z1, Z0
-	VMULPS       Z2, Z0, Z0
-	VFMADD213PS  64(R14), Z9, Z0
-	VMOVUPS      Z0, 64(R14)
+	VMULPS       Z2, Z9, Z1
+	VFMADD213PS  64(R14), Z0, Z1
+	VMOVUPS      Z1, 64(R14)
 	ADDQ         $0x00000200, R12
 	ADDQ         $0x00000800, R10
 	MOVQ         scaleStride+120(FP), R14
@@ -13859,35 +13859,35 @@ loop8:
 	VMOVUPS      64(R10), Z7
 	VBROADCASTSS 64(SI), Z8
 	VCVTDQ2PS    Z3, Z3
-	VMULPS       Z8, Z3, Z3
-	VFMADD213PS  (AX), Z6, Z3
-	VMOVUPS      Z3, (AX)
+	VMULPS       Z8, Z6, Z9
+	VFMADD213PS  (AX), Z3, Z9
+	VMOVUPS      Z9, (AX)
 	VCVTDQ2PS    Z2, Z2
-	VMULPS       Z8, Z2, Z2
-	VFMADD213PS  64(AX), Z7, Z2
-	VMOVUPS      Z2, 64(AX)
+	VMULPS       Z8, Z7, Z3
+	VFMADD213PS  64(AX), Z2, Z3
+	VMOVUPS      Z3, 64(AX)
 	LEAQ         (AX), R13
 	MOVQ         sumStride+24(FP), R14
 	LEAQ         (R13)(R14*4), R13
 	VBROADCASTSS 64(DI), Z2
 	VCVTDQ2PS    Z5, Z3
-	VMULPS       Z2, Z3, Z3
-	VFMADD213PS  (R13), Z6, Z3
-	VMOVUPS      Z3, (R13)
+	VMULPS       Z2, Z6, Z5
+	VFMADD213PS  (R13), Z3, Z5
+	VMOVUPS      Z5, (R13)
 	VCVTDQ2PS    Z4, Z3
-	VMULPS       Z2, Z3, Z2
-	VFMADD213PS  64(R13), Z7, Z2
+	VMULPS       Z2, Z7, Z2
+	VFMADD213PS  64(R13), Z3, Z2
 	VMOVUPS      Z2, 64(R13)
 	LEAQ         (R13)(R14*4), R13
 	VBROADCASTSS 64(R8), Z2
 	VCVTDQ2PS    Z0, Z0
-	VMULPS       Z2, Z0, Z0
-	VFMADD213PS  (R13), Z6, Z0
-	VMOVUPS      Z0, (R13)
+	VMULPS       Z2, Z6, Z3
+	VFMADD213PS  (R13), Z0, Z3
+	VMOVUPS      Z3, (R13)
 	VCVTDQ2PS    Z1, Z0
-	VMULPS       Z2, Z0, Z0
-	VFMADD213PS  64(R13), Z7, Z0
-	VMOVUPS      Z0, 64(R13)
+	VMULPS       Z2, Z7, Z1
+	VFMADD213PS  64(R13), Z0, Z1
+	VMOVUPS      Z1, 64(R13)
 	ADDQ         $0x00000200, R11
 	ADDQ         $0x00000800, R9
 	MOVQ         scaleStride+120(FP), R13
@@ -14065,25 +14065,25 @@ loop10:
 	VMOVUPS      64(R9), Z5
 	VBROADCASTSS 64(SI), Z6
 	VCVTDQ2PS    Z3, Z3
-	VMULPS       Z6, Z3, Z3
-	VFMADD213PS  (AX), Z4, Z3
-	VMOVUPS      Z3, (AX)
+	VMULPS       Z6, Z4, Z7
+	VFMADD213PS  (AX), Z3, Z7
+	VMOVUPS      Z7, (AX)
 	VCVTDQ2PS    Z2, Z2
-	VMULPS       Z6, Z2, Z2
-	VFMADD213PS  64(AX), Z5, Z2
-	VMOVUPS      Z2, 64(AX)
+	VMULPS       Z6, Z5, Z3
+	VFMADD213PS  64(AX), Z2, Z3
+	VMOVUPS      Z3, 64(AX)
 	LEAQ         (AX), R12
 	MOVQ         sumStride+24(FP), R13
 	LEAQ         (R12)(R13*4), R12
 	VBROADCASTSS 64(DI), Z2
 	VCVTDQ2PS    Z0, Z0
-	VMULPS       Z2, Z0, Z0
-	VFMADD213PS  (R12), Z4, Z0
-	VMOVUPS      Z0, (R12)
+	VMULPS       Z2, Z4, Z3
+	VFMADD213PS  (R12), Z0, Z3
+	VMOVUPS      Z3, (R12)
 	VCVTDQ2PS    Z1, Z0
-	VMULPS       Z2, Z0, Z0
-	VFMADD213PS  64(R12), Z5, Z0
-	VMOVUPS      Z0, 64(R12)
+	VMULPS       Z2, Z5, Z1
+	VFMADD213PS  64(R12), Z0, Z1
+	VMOVUPS      Z1, 64(R12)
 	ADDQ         $0x00000200, R10
 	ADDQ         $0x00000800, R8
 	MOVQ         scaleStride+120(FP), R12
@@ -14210,13 +14210,13 @@ loop12:
 	VMOVUPS      64(R8), Z3
 	VBROADCASTSS 64(SI), Z4
 	VCVTDQ2PS    Z0, Z0
-	VMULPS       Z4, Z0, Z0
-	VFMADD213PS  (AX), Z2, Z0
-	VMOVUPS      Z0, (AX)
+	VMULPS       Z4, Z2, Z2
+	VFMADD213PS  (AX), Z0, Z2
+	VMOVUPS      Z2, (AX)
 	VCVTDQ2PS    Z1, Z0
-	VMULPS       Z4, Z0, Z0
-	VFMADD213PS  64(AX), Z3, Z0
-	VMOVUPS      Z0, 64(AX)
+	VMULPS       Z4, Z3, Z1
+	VFMADD213PS  64(AX), Z0, Z1
+	VMOVUPS      Z1, 64(AX)
 	ADDQ         $0x00000200, R9
 	ADDQ         $0x00000800, DI
 	MOVQ         scaleStride+120(FP), R11
@@ -14245,7 +14245,7 @@ done11:
 TEXT ·maximaNVAVX512(SB), NOSPLIT, $0-56
 	MOVQ    dst_base+0(FP), AX
 	MOVQ    values_base+24(FP), CX
-	VMOVUPS constant57<>+0(SB), Z0
+	VMOVUPS constant56<>+0(SB), Z0
 	MOVQ    blocks+48(FP), DX
 	SUBQ    $0x00000001, DX
 	JL      done1
@@ -14278,7 +14278,7 @@ TEXT ·encodeNVAVX512(SB), NOSPLIT, $0-88
 	MOVQ    values_base+24(FP), CX
 	MOVQ    factors_base+48(FP), DX
 	MOVQ    ahead+80(FP), BX
-	VMOVUPS constant58<>+0(SB), Z0
+	VMOVUPS constant57<>+0(SB), Z0
 	VMOVUPS constant23<>+0(SB), Z1
 	MOVQ    pieces+72(FP), SI
 	SUBQ    $0x00000001, SI
@@ -14287,35 +14287,35 @@ TEXT ·encodeNVAVX512(SB), NOSPLIT, $0-88
 loop1:
 	VBROADCASTSS (DX), Z2
 	VMOVUPS      (CX), Z3
-	VADDPS       constant56<>+0(SB), Z3, Z3
-	VANDPS       constant57<>+0(SB), Z3, Z4
+	VADDPS       constant55<>+0(SB), Z3, Z3
+	VANDPS       constant56<>+0(SB), Z3, Z4
 	VDIVPS       Z2, Z4, Z2
 	VMOVUPS      Z2, Z4
-	VADDPS       constant59<>+0(SB), Z2, Z5
-	VFMADD213PS  constant60<>+0(SB), Z0, Z4
-	VFMADD213PS  constant61<>+0(SB), Z1, Z2
+	VADDPS       constant58<>+0(SB), Z2, Z5
+	VFMADD213PS  constant59<>+0(SB), Z0, Z4
+	VFMADD213PS  constant60<>+0(SB), Z1, Z2
 	VPMINSD      Z4, Z2, Z2
-	VPMINSD      constant62<>+0(SB), Z5, Z4
+	VPMINSD      constant61<>+0(SB), Z5, Z4
 	VPMINSD      Z2, Z4, Z5
 	VPSRLD       $0x1c, Z3, Z2
-	VANDPS       constant63<>+0(SB), Z2, Z2
-	VANDPS       constant64<>+0(SB), Z5, Z3
+	VANDPS       constant62<>+0(SB), Z2, Z2
+	VANDPS       constant63<>+0(SB), Z5, Z3
 	VORPS        Z2, Z3, Z2
 	VBROADCASTSS 4(DX), Z3
 	VMOVUPS      64(CX), Z4
-	VADDPS       constant56<>+0(SB), Z4, Z4
-	VANDPS       constant57<>+0(SB), Z4, Z5
+	VADDPS       constant55<>+0(SB), Z4, Z4
+	VANDPS       constant56<>+0(SB), Z4, Z5
 	VDIVPS       Z3, Z5, Z3
 	VMOVUPS      Z3, Z5
-	VADDPS       constant59<>+0(SB), Z3, Z6
-	VFMADD213PS  constant60<>+0(SB), Z0, Z5
-	VFMADD213PS  constant61<>+0(SB), Z1, Z3
+	VADDPS       constant58<>+0(SB), Z3, Z6
+	VFMADD213PS  constant59<>+0(SB), Z0, Z5
+	VFMADD213PS  constant60<>+0(SB), Z1, Z3
 	VPMINSD      Z5, Z3, Z3
-	VPMINSD      constant62<>+0(SB), Z6, Z5
+	VPMINSD      constant61<>+0(SB), Z6, Z5
 	VPMINSD      Z3, Z5, Z6
 	VPSRLD       $0x1c, Z4, Z3
-	VANDPS       constant63<>+0(SB), Z3, Z3
-	VANDPS       constant64<>+0(SB), Z6, Z4
+	VANDPS       constant62<>+0(SB), Z3, Z3
+	VANDPS       constant63<>+0(SB), Z6, Z4
 	VORPS        Z3, Z4, Z3
 	VPSRLQ       $0x1c, Z2, Z4
 	VORPS        Z2, Z4, Z2
@@ -14342,10 +14342,10 @@ TEXT ·expandNVAVX512(SB), NOSPLIT, $0-96
 	MOVQ         dst_base+0(FP), AX
 	MOVQ         codes_base+24(FP), CX
 	MOVQ         scales_base+56(FP), DX
-	VMOVUPS      constant43<>+0(SB), Z0
+	VMOVUPS      constant64<>+0(SB), Z0
 	VBROADCASTSS global+80(FP), Z1
 	VMOVUPS      constant65<>+0(SB), Z2
-	VMOVUPS      constant45<>+0(SB), Z3
+	VMOVUPS      constant44<>+0(SB), Z3
 	MOVQ         pieces+88(FP), BX
 	SUBQ         $0x00000001, BX
 	JL           done1
@@ -14382,7 +14382,7 @@ done1:
 // Requires: AVX, AVX2, AVX512BW, AVX512DQ, AVX512F
 TEXT ·correctBlocksNVAVX512(SB), NOSPLIT, $0-32
 	MOVQ    x_base+0(FP), AX
-	VMOVUPS constant52<>+0(SB), Z0
+	VMOVUPS constant51<>+0(SB), Z0
 	VXORPS  Z1, Z1, Z1
 	MOVQ    blocks+24(FP), CX
 	SUBQ    $0x00000001, CX
@@ -14417,7 +14417,7 @@ done1:
 TEXT ·decodeFloatsNVAVX512(SB), $6144-104
 	MOVQ            tile_base+0(FP), AX
 	MOVQ            scales_base+24(FP), CX
-	VMOVUPS         constant43<>+0(SB), Z0
+	VMOVUPS         constant64<>+0(SB), Z0
 	MOVQ            ahead+96(FP), DX
 	VMOVUPS         constant38<>+0(SB), Z1
 	VMOVUPS         constant39<>+0(SB), Z2
@@ -15788,7 +15788,7 @@ TEXT ·floatDirectNVAVX512(SB), $24576-152
 	MOVQ            scales_base+72(FP), CX
 	MOVQ            sums_base+0(FP), DX
 	VMOVUPS         (DX), Z0
-	VMOVUPS         constant43<>+0(SB), Z1
+	VMOVUPS         constant64<>+0(SB), Z1
 	MOVQ            ahead+144(FP), DX
 	VMOVUPS         constant38<>+0(SB), Z2
 	VMOVUPS         constant39<>+0(SB), Z3
@@ -16074,7 +16074,7 @@ skip1:
 	MOVQ            sumStride+24(FP), SI
 	LEAQ            (BX)(SI*4), BX
 	VMOVUPS         (BX), Z1
-	VMOVUPS         constant43<>+0(SB), Z2
+	VMOVUPS         constant64<>+0(SB), Z2
 	MOVQ            ahead+144(FP), BX
 	VMOVUPS         constant38<>+0(SB), Z3
 	VMOVUPS         constant39<>+0(SB), Z4
@@ -16405,7 +16405,7 @@ skip8:
 	VMOVUPS         (SI), Z1
 	LEAQ            (SI)(DI*4), SI
 	VMOVUPS         (SI), Z2
-	VMOVUPS         constant43<>+0(SB), Z3
+	VMOVUPS         constant64<>+0(SB), Z3
 	MOVQ            ahead+144(FP), SI
 	VMOVUPS         constant38<>+0(SB), Z4
 	VMOVUPS         constant39<>+0(SB), Z5
@@ -16779,7 +16779,7 @@ skip15:
 	VMOVUPS         (DI), Z2
 	LEAQ            (DI)(R8*4), DI
 	VMOVUPS         (DI), Z3
-	VMOVUPS         constant43<>+0(SB), Z4
+	VMOVUPS         constant64<>+0(SB), Z4
 	MOVQ            ahead+144(FP), DI
 	VMOVUPS         constant38<>+0(SB), Z5
 	VMOVUPS         constant39<>+0(SB), Z6

@@ -32,6 +32,7 @@ type buffers struct {
 	tileShapes     [64]byte
 	scaleBytes     [segmentBlocks]byte
 	strayBits      [bandRows][segment / 64]uint64
+	rowRuns        [2][tileRows / 2]rowRun
 
 	staged         [maxPanel * segment / 2]byte
 	gatheredScales [max(maxPanel*segmentBlocks, maxStrip/2)]byte

@@ -375,15 +375,20 @@ func TestBatchInvariantRowsHaveTheBitsOfAnyBatch(t *testing.T) {
 		} else {
 			job.X = m.packed(p.x, job.X.Rows, job.X.K, false, false, m.ordinaryScale(p.x))
 		}
-		m.must(Backend{}.Gemm(testHost{threads: 3, invariant: true}, job))
-		for _, rows := range []int{1, 2, 3, 4, 5, 17} {
-			first, part := m.IntN(job.X.Rows-rows), *job
-			part.X.Rows, part.Out = rows, m.contiguous(quant.F32, rows, job.W.Rows)
-			if part.X.Data.Data = job.X.Data.From(first, 0); p.x != quant.Dense {
-				part.X.Scales.Data = job.X.Scales.From(first, 0)
-			}
-			m.matchReference(func() { copy(part.Out.Data, job.Out.From(first, 0)) },
-				func() error { return Backend{}.Gemm(testHost{threads: 1, invariant: true}, &part) }, &part.Out)
-		}
+		m.checkInvariance(job)
 	})
+}
+
+// checkInvariance compares a few runs of rows, multiplied alone, with the whole product, which it leaves in job.Out.
+func (m *maker) checkInvariance(job *quant.Gemm) {
+	m.must(Backend{}.Gemm(testHost{threads: 3, invariant: true}, job))
+	for _, rows := range []int{1, 2, 3, 4, 5, 17} {
+		first, part := m.IntN(job.X.Rows-rows), *job
+		part.X.Rows, part.Out = rows, m.contiguous(quant.F32, rows, job.W.Rows)
+		if part.X.Data.Data = job.X.Data.From(first, 0); job.X.Format != quant.Dense {
+			part.X.Scales.Data = job.X.Scales.From(first, 0)
+		}
+		m.matchReference(func() { copy(part.Out.Data, job.Out.From(first, 0)) },
+			func() error { return Backend{}.Gemm(testHost{threads: 1, invariant: true}, &part) }, &part.Out)
+	}
 }

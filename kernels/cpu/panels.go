@@ -91,38 +91,36 @@ func (w *worker) multiplyRow(t *tile) bool {
 	o, s, format, lanes := t.weights, &t.split, w.forFormat(t.weights.Format), w.lanes()
 	last, rowStride, pieceStride := codesInPlace(o, t.n+(t.columns-1)/lanes*lanes, 0, o.K)
 	if last == nil || !o.Shuffled && len(last) < (lanes-1)*rowStride+quant.RoundUp(o.K/2, 64) ||
-		slices.ContainsFunc(s.parts, func(part splitPart) bool { return part.digits == 0 }) {
+		slices.ContainsFunc(s.parts, func(part splitPart) bool { return part.floatRows != 0 }) {
 		return false
 	}
-	words, pieceBlocks, pieceBytes := view[uint32](w.tile[:]), pieceDepth/format.block, t.x.offset(pieceDepth)
-	if t.method == split {
-		pieceBytes = s.offset(pieceDepth)
-	}
+	pieceBlocks, pieceBytes := pieceDepth/format.block, t.x.offset(pieceDepth)
 	nanos := t.nanos(o.K) * w.panel / t.columns
+	part := panelPart{codes: [2]fp4Codes{{nil, rowStride, pieceStride}, {nil, rowStride, pieceStride}}}
 	for column := 0; column < t.columns && w.proceed(nanos); column += w.panel {
 		var codes [2][]byte
-		sides := min(quant.CeilDiv(t.columns-column, lanes), 2)
-		for side := range sides {
+		part.column, part.sides = column, min(quant.CeilDiv(t.columns-column, lanes), 2)
+		for side := range part.sides {
 			codes[side], _, _ = codesInPlace(o, t.n+column+side*lanes, 0, o.K)
 		}
 		codesAhead, scalesAhead := rowAddresses(o, t.n+column+w.panel)
 		codesAhead += windowBytes
-		for piece, index := 0, 0; piece < o.K/pieceDepth; piece, index = piece+segment/pieceDepth, index+1 {
+		for piece := 0; piece < o.K/pieceDepth; piece += segment / pieceDepth {
 			pieces := min(segment, o.K-piece*pieceDepth) / pieceDepth
 			w.gatherScales(o, t.n+column, piece*pieceBlocks, pieces*pieceBlocks, scalesAhead)
 			scalesAhead += uintptr(w.panel * pieces * pieceBlocks)
-			for side := range sides {
-				sums, scales, from := w.sums[column+side*lanes:], w.scales[side*lanes:], codes[side][piece*pieceStride:]
+			part.first, part.count = piece*pieceDepth, pieces*pieceDepth
+			for side := range part.sides {
+				from := codes[side][piece*pieceStride:]
 				if t.method == integer {
-					format.intDirect(sums, 0, t.x.data[piece*pieceBytes:], 0, 1,
-						scales, from, rowStride, pieceStride, pieces, codesAhead)
-				} else {
-					part := &s.parts[index]
-					format.digitDirect(sums, words, s.data[piece*pieceBytes:], s.stride, int(part.digits),
-						scales, from, rowStride, pieceStride, pieces, codesAhead)
-					w.addCodeStrays(sums, words, scales, view[byte](s.strays[index*s.room:]), int(part.starts[1]))
+					format.intDirect(w.sums[column+side*lanes:], 0, t.x.data[piece*pieceBytes:], 0, 1,
+						w.scales[side*lanes:], from, rowStride, pieceStride, pieces, codesAhead)
 				}
+				part.codes[side].data, part.ahead[side] = from, codesAhead
 				codesAhead += uintptr(lanes * pieces * quant.PieceBytes)
+			}
+			if t.method == split {
+				w.multiplyDigits(t, &part, 0)
 			}
 		}
 	}
@@ -135,26 +133,23 @@ func (w *worker) multiplyPanel(t *tile, part *panelPart) {
 	switch {
 	case t.method == paired:
 		w.multiplyPairs(t, part)
-	case t.method == split && t.holds(part.first) && t.split.inDigits:
-		w.multiplyDigits(t, part)
-	case t.method == split && t.holds(part.first):
-		w.multiplyInt16(t, part)
+	case t.method == split:
+		w.multiplySplit(t, part)
 	case x.block != 0 && rows <= directRows:
-		w.multiplyDirectly(t, part, format.intDirect, x, rows)
+		w.multiplyDirectly(t, part, format.intDirect, rowRun{0, rows})
 	case x.block != 0:
 		w.multiplyBytes(t, part, x, rows)
-	case t.run == shortRun && rows <= w.floatDirectRows:
-		w.multiplyDirectly(t, part, format.floatDirect, x, rows)
 	default:
-		w.multiplyFloats(t, part)
+		w.multiplyFloats(t, part, []rowRun{{0, rows}})
 	}
 }
 
-func (w *worker) multiplyDirectly(t *tile, part *panelPart, kernel directKernel, x *activations, rows int) {
-	offset, pieces := x.offset(part.first), quant.CeilDiv(part.count, pieceDepth)
+func (w *worker) multiplyDirectly(t *tile, part *panelPart, kernel directKernel, rows rowRun) {
+	x, sums := t.x.data[rows.first*t.x.stride+t.x.offset(part.first):], w.sums[rows.first*t.sumStride+part.column:]
+	pieces := quant.CeilDiv(part.count, pieceDepth)
 	for side := range part.sides {
 		c := &part.codes[side]
-		kernel(w.sums[part.column+side*w.lanes():], t.sumStride, x.data[offset:], x.stride, rows,
+		kernel(sums[side*w.lanes():], t.sumStride, x, t.x.stride, rows.count,
 			w.scales[side*w.lanes():], c.data, c.rowStride, c.pieceStride, pieces, part.ahead[side])
 	}
 }
@@ -173,8 +168,12 @@ func (w *worker) multiplyBytes(t *tile, part *panelPart, x *activations, rows in
 }
 
 // multiplyFloats scales the weights if it sums them in one run. Short runs are scaled as floatDirect does it.
-func (w *worker) multiplyFloats(t *tile, part *panelPart) {
+func (w *worker) multiplyFloats(t *tile, part *panelPart, runs []rowRun) {
 	format, step := w.forFormat(t.weights.Format), decodedBytes/4/w.panel
+	if t.run == shortRun && len(runs) == 1 && runs[0].count <= w.floatDirectRows {
+		w.multiplyDirectly(t, part, format.floatDirect, runs[0])
+		return
+	}
 	for k := 0; k < part.count; k += step {
 		piece, pieces := k/pieceDepth, quant.CeilDiv(min(step, part.count-k), pieceDepth)
 		depth, scales := pieces*pieceDepth, w.scales[k/format.block*w.panel:]
@@ -189,8 +188,10 @@ func (w *worker) multiplyFloats(t *tile, part *panelPart) {
 			format.decodeFloats(w.tile[side*w.lanes():], weightScales[side*w.lanes():],
 				c.data[piece*c.pieceStride:], c.rowStride, c.pieceStride, pieces, part.ahead[side]+uintptr(k/2*w.lanes()))
 		}
-		w.floatTiled(w.sums[part.column:], t.sumStride, t.x.data[4*(part.first+k):], t.x.stride, t.rows,
-			w.tile[:], runScales, run, depth/run)
+		for _, rows := range runs {
+			w.floatTiled(w.sums[rows.first*t.sumStride+part.column:], t.sumStride,
+				t.x.data[rows.first*t.x.stride+4*(part.first+k):], t.x.stride, rows.count, w.tile[:], runScales, run, depth/run)
+		}
 	}
 }
 

@@ -23,7 +23,7 @@ type method int
 const (
 	exact   method = iota // in float64, one column at a time
 	integer               // on intBlocks: each block's sum is exact, and they are added in their order
-	split                 // on a splitX, and floats for the segments that it cannot hold
+	split                 // on a splitX, and floats for the segments of rows that it cannot hold
 	paired                // on pairs of bfloat16
 	tables                // in float32, for one row: each column of AWQ looks its weights up in a table
 	floats                // in float32: runs of products are summed, and the runs are added in their order
@@ -55,15 +55,15 @@ func (c *call) chooseMethod(job *quant.Gemm, weights *quant.Operand) (_ method, 
 		return floats, carefulRun
 	case !c.invariant && awq && rows == 1 && c.awq.lookUp != nil && weights.Group%tableDepth == 0 && k%tableDepth == 0:
 		return tables, 0
-	case c.invariant || awq && rows == 1:
+	case awq && (c.invariant || rows == 1):
 		return floats, shortRun
 	}
 	run = shortRun
-	if awq || rows > c.floatDirectRows {
+	if !c.invariant && (awq || rows > c.floatDirectRows) {
 		run = longRun
 	}
 	// The 11 bits of a float16 would leave too many strays beside 16-bit whole numbers.
-	fits := job.X.Data.DType == quant.BF16 || job.X.Data.DType == quant.F16 && rows <= digitRows && !awq
+	fits := job.X.Data.DType == quant.BF16 || job.X.Data.DType == quant.F16 && rows <= digitRows && !awq && !c.invariant
 	if c.splits && fits && min(job.W.Rows, k) >= 128 && wholePieces &&
 		(!awq || weights.RoundedTo() == quant.BF16 && rows >= awqSplitRows) {
 		return split, run

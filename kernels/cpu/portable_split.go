@@ -3,6 +3,8 @@ package cpu
 import (
 	"encoding/binary"
 	"math"
+
+	"aiter_go/quant"
 )
 
 // eachWhole calls do with every value times its block's factor. Those that are no whole numbers up to limit become 0,
@@ -59,11 +61,11 @@ func (f portableFormat) digitDirect(sums []float32, words []uint32, x []byte, xS
 	}
 }
 
-// addCodeStrays adds the products of strays and the words that digitDirect left to sums.
+// addCodeStrays adds the products of strays and the words that digitDirect left, doubled, to sums.
 func addCodeStrays(sums []float32, words []uint32, scales []float32, strays []byte, count int) {
 	for _, s := range view[stray](strays)[:count] {
 		for n, eight := range words[s.weights:][:portableLanes] {
-			sums[n] += e2m1Values[eight>>s.selector&15] * scales[int(s.scales)+n] * s.value
+			sums[n] += float32(doubledE2M1[eight>>s.selector&15]) * scales[int(s.scales)+n] * s.value
 		}
 	}
 }
@@ -106,7 +108,11 @@ func (f portableFormat) int16Tiled(sums []float32, sumStride int, x []byte, xStr
 				for k := range int(f) {
 					dot += int32(view[int16](b)[int16Order(k)]) * int32(view[int16](tile)[int16Index(block*int(f)+k, n)])
 				}
-				sums[m*sumStride+n] += float32(dot) * unit * scale
+				if f == quant.MXBlock {
+					sums[m*sumStride+n] += float32(dot) * (scale * unit)
+				} else {
+					sums[m*sumStride+n] += float32(dot) * unit * scale
+				}
 			}
 		}
 	}

@@ -15,6 +15,9 @@ import (
 //
 // Up to digitRows rows become digits in base 256, as rows of intBlocks for a direct product. They take a third digit
 // where that is cheaper than their strays. More rows become int16Blocks.
+//
+// Two digits and int16Blocks give the same bits if they add their strays after the same steps. The batch-invariant mode
+// relies on that, and decides row by row whether there are too many strays.
 const (
 	digitRows            = 2
 	maxDigits, digitBits = 3, 8
@@ -25,6 +28,8 @@ const (
 	bandRows = 24
 	// With more than one stray in so many values, a third digit or floats are faster: measured on a Zen 3.
 	valuesPerStray = 22
+	// valuesPerInvariantStray lets all rows of a gate's output through: a mix of methods is slower than either.
+	valuesPerInvariantStray = 12
 	// leastSplitExponent keeps a unit, times any E4M3 scale, a normal number.
 	leastSplitExponent = -60
 	// awqMantissaBits is how far awqDecodeInt16 moves the point of a scale.
@@ -48,8 +53,10 @@ type stray struct {
 
 // A splitPart describes a segment of a band.
 type splitPart struct {
-	// digits is the number of bytes of each whole number, or 0 if only floats can hold the part.
+	// digits is the number of bytes of each whole number.
 	digits int32
+	// floatRows has a bit for each row that only floats can hold.
+	floatRows uint32
 	// starts[i] is the index of the first stray of step i.
 	starts [segment/pieceDepth + 1]int32
 }
@@ -84,8 +91,11 @@ func (c *call) newSplitX(x, weights *quant.Operand) splitX {
 	} else if rows == 1 || x.Data.DType == quant.F16 {
 		s.inDigits, s.band, s.step = true, 1, segment
 	}
-	s.stride = 64 * (quant.CeilDiv(s.offset(quant.RoundUp(k, pieceDepth)), 64) | 1)
 	s.room = s.band * min(k, segment) / valuesPerStray
+	if c.invariant {
+		s.step, s.room = decodedBytes/2/c.panel, s.band*min(k, segment)/valuesPerInvariantStray
+	}
+	s.stride = 64 * (quant.CeilDiv(s.offset(quant.RoundUp(k, pieceDepth)), 64) | 1)
 	return s
 }
 
@@ -129,11 +139,31 @@ func (s *splitX) straysAt(band, k int) (strays []byte, count int) {
 func (t *tile) holds(k int) bool {
 	s := &t.split
 	for m, band := 0, t.m/s.band; m < t.rows; m, band = m+s.band, band+1 {
-		if s.parts[band*s.segments+k/segment].digits == 0 {
+		if s.parts[band*s.segments+k/segment].floatRows != 0 {
 			return false
 		}
 	}
 	return true
+}
+
+// A rowRun is consecutive rows of a tile.
+type rowRun struct{ first, count int }
+
+// sortRows returns the tile's rows that are split in the segment of element k, and the others.
+func (w *worker) sortRows(t *tile, k int) (held, others []rowRun) {
+	s, runs := &t.split, [2][]rowRun{w.rowRuns[0][:0], w.rowRuns[1][:0]}
+	for m, band := 0, t.m/s.band; m < t.rows; band++ {
+		floatRows := s.parts[band*s.segments+k/segment].floatRows
+		for end := min(m+s.band, t.rows); m < end; m, floatRows = m+1, floatRows>>1 {
+			kind := &runs[floatRows&1]
+			if last := len(*kind) - 1; last >= 0 && (*kind)[last].first+(*kind)[last].count == m {
+				(*kind)[last].count++
+			} else {
+				*kind = append(*kind, rowRun{m, 1})
+			}
+		}
+	}
+	return runs[0], runs[1]
 }
 
 // prepareSplit fills a segment of a band, and the same of the floats.
@@ -142,18 +172,25 @@ func (w *worker) prepareSplit(t *tile, band, first, count int) {
 	index, rows := band*s.segments+first/segment, min(s.band, s.rows-band*s.band)
 	part, strays := &s.parts[index], 0
 	var values [bandRows][]float32
-	part.digits = 2
+	part.digits, part.floatRows = 2, 0
 	for i := range rows {
 		m := band*s.band + i
 		w.prepareRow(t, m, first, count)
 		values[i] = view[float32](t.x.row(m))[first:][:padded]
-		strays += w.splitRow(s, values[i], m, first, 2)
-		if s.inDigits && strays > count/valuesPerStray {
+		switch own := w.splitRow(s, values[i], m, first, 2); {
+		case w.invariant && own > count/valuesPerInvariantStray:
+			part.floatRows |= 1 << i
+			clear(w.strayBits[i][:])
+		case w.invariant:
+		case s.inDigits && own > count/valuesPerStray:
 			part.digits, strays = maxDigits, w.splitRow(s, values[i], m, first, maxDigits)
+		default:
+			strays += own
 		}
 	}
 	if strays > rows*count/valuesPerStray {
-		part.digits = 0
+		part.floatRows = 1<<rows - 1
+		clear(part.starts[:])
 		return
 	}
 	w.listStrays(s, part, s.strays[index*s.room:][:0:s.room], values[:rows])
@@ -213,11 +250,10 @@ func (w *worker) listStrays(s *splitX, part *splitPart, list []stray, values [][
 				piece := &pieces[next[row]]
 				k := next[row]*pieceDepth + bits.TrailingZeros32(*piece)
 				*piece &= *piece - 1
-				one := stray{value: values[row][start+k], row: uint32(row)}
+				one := stray{value: values[row][start+k] * weightUnit, row: uint32(row)}
 				if s.inDigits {
 					one.selector, one.weights = uint32(k%8*4), uint16(k/8*w.lanes())
 				} else {
-					one.value *= weightUnit
 					one.selector, one.weights = 1<<(int16Order(k)%2*16), uint16(int16Order(k)/2*w.panel)
 				}
 				if !s.sharedScales {
@@ -227,60 +263,5 @@ func (w *worker) listStrays(s *splitX, part *splitPart, list []stray, values [][
 			}
 		}
 		part.starts[start/s.step+1] = int32(len(list))
-	}
-}
-
-// multiplyDigits adds the product of a part and X to w.sums.
-func (w *worker) multiplyDigits(t *tile, part *panelPart) {
-	s, format, words := &t.split, w.forFormat(t.weights.Format), view[uint32](w.tile[:])
-	offset, pieces := s.offset(part.first), quant.CeilDiv(part.count, pieceDepth)
-	for m := range t.rows {
-		digits := int(s.parts[m*s.segments+part.first/segment].digits)
-		strays, count := s.straysAt(m, part.first)
-		for side := range part.sides {
-			c, sums, scales := &part.codes[side], w.sums[m*t.sumStride+part.column+side*w.lanes():], w.scales[side*w.lanes():]
-			format.digitDirect(sums, words, s.data[maxDigits*m*s.stride+offset:], s.stride, digits,
-				scales, c.data, c.rowStride, c.pieceStride, pieces, part.ahead[side])
-			w.addCodeStrays(sums, words, scales, strays, count)
-		}
-	}
-}
-
-// multiplyInt16 does the same for int16Blocks.
-func (w *worker) multiplyInt16(t *tile, part *panelPart) {
-	format, tile, step := w.forFormat(t.weights.Format), view[byte](w.tile[:]), t.split.step
-	for k := 0; k < part.count; k += step {
-		piece, pieces := k/pieceDepth, quant.CeilDiv(min(step, part.count-k), pieceDepth)
-		for side, c := range part.codes[:part.sides] {
-			w.decodeInt16(tile[4*side*w.lanes():],
-				c.data[piece*c.pieceStride:], c.rowStride, c.pieceStride, pieces, address(tile, 0))
-		}
-		w.addInt16(t, format, part.column, part.first+k, pieces*pieceDepth,
-			tile, w.scales[k/format.block*w.panel:], w.panel, part.ahead[0]+uintptr(k/2*w.panel))
-	}
-}
-
-// multiplyInt16Run is multiplyRun for int16Blocks.
-func (w *worker) multiplyInt16Run(t *tile, r *awqRun, ahead int) {
-	tile, powers := view[byte](w.tile[:]), w.others[:]
-	for column := 0; column < r.chunks*4*w.panel; column += 4 * w.panel {
-		w.awq.decodeInt16(tile, 4*panelFloats, powers,
-			r.codes[column/2:], r.stride, r.zeros[column/2:], ahead, w.scales[r.column+column:], r.depth)
-		for p := range 4 {
-			w.addInt16(t, &w.nv, r.column+column+p*w.panel, r.k, r.depth,
-				tile[4*p*panelFloats:], powers[p*w.panel:], 0, address(tile, 0))
-		}
-	}
-}
-
-// addInt16 adds the product of a decoded panel and the step of X from element k on, to w.sums from a column on.
-func (w *worker) addInt16(t *tile, format *blockKernels, column, k, depth int,
-	panel []byte, scales []float32, scaleStride int, ahead uintptr) {
-	s := &t.split
-	format.int16Tiled(w.sums[column:], t.sumStride, s.data[t.m*s.stride+s.offset(k):], s.stride, t.rows,
-		panel, scales, scaleStride, depth/s.block, ahead)
-	for m, band := 0, t.m/s.band; m < t.rows; m, band = m+s.band, band+1 {
-		strays, count := s.straysAt(band, k)
-		w.addInt16Strays(w.sums[m*t.sumStride+column:], t.sumStride, panel, scales, strays, count)
 	}
 }

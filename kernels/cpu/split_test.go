@@ -124,3 +124,25 @@ func TestSplitOfALastTileWithOneRow(t *testing.T) {
 		m.checkGemm(m.splitGemm(m.weightFormat(), tileRows*4+1, 512, m.withStrays(0.01)))
 	})
 }
+
+// Rows have few strays or too many, so that digits, int16Blocks and floats take turns. Some products underflow.
+func TestSplitIsBatchInvariant(t *testing.T) {
+	eachSplitCase(t, 12, func(m *maker) {
+		format, k := oneOf(m, quant.MXFP4, quant.NVFP4), oneOf(m, 768, 2*segment+160)
+		job := m.splitGemm(format, 2*bandRows+3, k, m.NormFloat64)
+		extreme := format == quant.MXFP4 && m.IntN(2) == 0
+		if extreme {
+			least := oneOf(m, 0, 240)
+			job.W = m.fp4(format, job.W.Rows, k, true, func() byte { return byte(least + m.IntN(14)) })
+		}
+		for row := range job.X.Rows {
+			value, exponent := m.withStrays(oneOf(m, 0, 0.02, 0.06, 1.0/valuesPerInvariantStray, 0.3)), oneOf(m, 0, 0, -12)
+			for i := range k {
+				job.X.Data.SetFloat(row, i, math.Ldexp(value(), exponent))
+			}
+		}
+		if m.checkInvariance(job); !extreme {
+			m.checkResult(job, job.Bias)
+		}
+	})
+}

@@ -152,7 +152,11 @@ func (m *machine) int16Tiled(f format) {
 				eachSumRow(sums, height, func(row int, at Mem) {
 					unit := m.broadcast(x.row(row).Offset(2 * f.block))
 					for side, dot := range dots[row] {
-						m.addProduct(at.Offset(side*m.bytes()), m.do(VMULPS, unit, m.do(VCVTDQ2PS, dot)), scale[side])
+						first, second := m.do(VCVTDQ2PS, dot), scale[side]
+						if f.block == 32 { // an E8M0 scale times the unit can underflow, and must do so as in digitDirect
+							first, second = second, first
+						}
+						m.addProduct(at.Offset(side*m.bytes()), m.do(VMULPS, unit, first), second)
 					}
 				})
 				advance(ahead, f.block*m.lanes)
@@ -182,9 +186,9 @@ func (m *machine) eachStray(weights Mem, body func(value, selector vector, weigh
 func (m *machine) strayKernels() {
 	m.kernel("addCodeStrays", "(sums []float32, words []uint32, scales []float32, strays []byte, count int)", func() {
 		// AVX2's table has room for the magnitudes only. The code, moved to the top, undoes their mark and gives the sign.
-		table := m.load(pick(m, m.table(func(code int) uint32 {
-			return math.Float32bits(e2m1(code)) ^ uint32(code)<<28
-		}), m.e2m1Table()))
+		table := m.load(m.table(func(code int) uint32 {
+			return math.Float32bits(2*e2m1(code)) ^ pick(m, uint32(code)<<28, 0)
+		}))
 		sums := pointer("sums")
 		sum := m.load(sums)
 		m.eachStray(pointer("words"), func(value, shift vector, words, scales Mem, _ func() reg.Register) {
