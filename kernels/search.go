@@ -16,6 +16,7 @@ type RoundBlocksArgs struct {
 }
 
 // RoundBlocks searches for the scale of each block of the transposed weights w [K, N], and rounds the block.
+// A block may be one longer than the format's, so that a further term of the loss can pose as a weight.
 func RoundBlocks(host backend.Host, a *RoundBlocksArgs) (err error) {
 	c := begin(host)
 	defer c.end(&err)
@@ -27,7 +28,7 @@ func RoundBlocks(host backend.Host, a *RoundBlocksArgs) (err error) {
 	format, block := a.Format, a.Block
 	job := quant.RoundBlocks{Format: quant.MXFP4 + quant.Format(choose("format", format, packedFormats)), Block: block}
 	traits := job.Format.Traits()
-	if block < 1 || traits.Block != 0 && block != traits.Block {
+	if block < 1 || traits.Block != 0 && block != traits.Block && block != traits.Block+1 {
 		refuse("block is %d, which %s does not have", block, format)
 	}
 	w.needRank(onlySingle, 2, "[K, N]")

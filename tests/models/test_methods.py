@@ -16,6 +16,7 @@ from aiter_go._nn import mixtures
 from aiter_go._nn.stacked import StackedExperts
 from aiter_go._quantize import samples, solver
 from aiter_go._quantize.rounding import Rounder
+from reference import E2M1
 
 transformers = pytest.importorskip("transformers")
 import tiny  # noqa: E402
@@ -83,10 +84,14 @@ def test_each_method_loses_less_than_the_one_before(device, format):
     assert search < nearest * (1.02 if format == "mxfp4" else 0.95)  # its scales are too coarse to gain much
 
 
-@pytest.mark.parametrize(("inputs", "group_size"), [(128, 128), (96, 32), (40, 32)])
-def test_the_search_of_int4_counts_the_error_in_the_mean_output(device, inputs, group_size):
+@pytest.mark.parametrize(
+    ("format", "inputs", "group_size"),
+    [("awq", 128, 128), ("awq", 96, 32), ("awq", 40, 32), ("nvfp4", 48, 16), ("mxfp4", 72, 32)],
+)
+def test_the_search_counts_the_error_in_the_mean_output(device, format, inputs, group_size):
     weights, means, variances = torch.randn(inputs, 72), torch.randn(inputs), torch.rand(inputs)
-    rounder = Rounder(Scheme("awq", group_size=group_size), torch.float16, None)
+    global_scales = torch.ones(72, device=device) if format == "nvfp4" else None
+    rounder = Rounder(Scheme(format, False, group_size), torch.half if format == "awq" else torch.float, global_scales)
     operands = [x.to(device) for x in (weights, variances + means.square(), means)]
 
     def blocks(x):
@@ -96,8 +101,9 @@ def test_the_search_of_int4_counts_the_error_in_the_mean_output(device, inputs, 
         levels, steps, zeros = (x.cpu().double() for x in rounded[:3])
         levels, steps, zeros = levels.unflatten(0, (-1, group_size)), steps[:, None], zeros[:, None]
         errors = blocks(weights) - levels * steps
-        least = blocks(weights) - (blocks(weights) / steps).round().clamp(-zeros, 15 - zeros) * steps
-        torch.testing.assert_close(errors.abs(), least.abs(), rtol=0, atol=1e-5)  # no error is fed back
+        grid = torch.arange(16) - zeros[..., None] if format == "awq" else torch.tensor([*E2M1, *(-v for v in E2M1)])
+        least = (blocks(weights)[..., None] - grid * steps[..., None]).abs().amin(-1)
+        torch.testing.assert_close(errors.abs(), least, rtol=0, atol=1e-5)  # no error is fed back
         return (blocks(variances) * errors.square()).sum(1) + (blocks(means) * errors).sum(1).square()
 
     rounded = rounder.search_with_means(*operands)

@@ -1,6 +1,6 @@
 """The matrix algebra around the operator `round_blocks`. Weights are transposed here, [K, N], and in fp32."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -75,11 +75,8 @@ class Rounder:
             (importance - means^2) @ e^2 + (means @ e)^2
 
         For the last term each block gets one more weight, a zero, which every grid holds. It alone has feedback, and
-        so little that it stays at level 0: it misses its target by `_FAINT * means @ e`. That needs a format whose
-        blocks may have any size; the others get `search`.
+        so little that it stays at level 0: it misses its target by `_FAINT * means @ e`.
         """
-        if self.scheme.spec.block is not None:
-            return self.search(weights, importance)
         block = self.scheme.block
 
         def in_blocks(x: Tensor) -> Tensor:
@@ -90,8 +87,7 @@ class Rounder:
 
         variances = lengthened((importance - means.square()).clamp(min=0), _FAINT**-2).flatten()
         feedback = pad(_FAINT * in_blocks(means).mT, (0, 1, block, 0)).flatten(0, 1).contiguous()
-        longer = replace(self, scheme=replace(self.scheme, group_size=block + 1))
-        rounded = longer._round(lengthened(weights, 0), variances, feedback)
+        rounded = self._round(lengthened(weights, 0), variances, feedback)
         return rounded._replace(levels=rounded.levels.unflatten(0, (-1, block + 1))[:, :block].flatten(0, 1))
 
     def gptq(self, weights: Tensor, factors: Factors) -> Rounded:
@@ -122,5 +118,6 @@ class Rounder:
         return pad(weights, (0, 0, 0, extra)) if extra else weights
 
     def _round(self, weights: Tensor, importance: Tensor, feedback: Tensor | None) -> Rounded:
-        options = self.scheme.format, self.scheme.block, self.scale_dtype
+        block = self.scheme.block if feedback is None else feedback.shape[1]
+        options = self.scheme.format, block, self.scale_dtype
         return Rounded(*_ops.round_blocks(weights, importance, feedback, self.global_scales, *options))
