@@ -110,7 +110,7 @@ func (maps *tensorMaps) fill(host backend.Host, t *task, p *plan.Plan, d deliver
 	codes, scales, zeros := formats[t.W.Format].tensors(all, rows)
 	var x, out gpu.Tensor
 	if d.directX {
-		x = boxed(&t.X.Data, p.Tokens, 128)
+		x = boxed(&t.X.Data, p.Tokens/p.Widths, 128)
 		x.Swizzled = true
 	}
 	if d.boxTokens > 0 {

@@ -72,23 +72,28 @@ func (v gemmVariant) macros() string {
 	}
 	text := fmt.Sprintf("#define WEIGHTS_HEADER \"gemm/weights/%s.cuh\"\n", decoder)
 	if v.WGMMA {
-		text += wgmmaMacros(v.Tokens, instruction)
+		text += wgmmaMacros(v.Tokens, v.Widths, instruction)
 	}
 	return text
 }
 
-// wgmmaMacros spells out wgmma for accumulator.cuh: an asm statement cannot take an array.
-func wgmmaMacros(tokens int, instruction string) string {
-	sums := tokens / 2
-	var numbers, operands []string
-	for i := range sums + 5 {
+// wgmmaMacros spells out wgmma for accumulator.cuh, at each width: an asm statement cannot take an array.
+func wgmmaMacros(tokens, widths int, instruction string) string {
+	var numbers, operands, cases []string
+	for i := range tokens/2 + 5 {
 		numbers = append(numbers, fmt.Sprintf("%%%d", i))
 		operands = append(operands, fmt.Sprintf(`"+f"(d[%d])`, i))
 	}
-	arguments := fmt.Sprintf("{%s}, {%s}, %s, 1, 1, 1",
-		strings.Join(numbers[:sums], ", "), strings.Join(numbers[sums:sums+4], ", "), numbers[sums+4])
-	return fmt.Sprintf("#define WGMMA_INSTRUCTION \"wgmma.mma_async.sync.aligned.m64n%d%s;\"\n#define WGMMA_SUMS(d) %s\n",
-		tokens, fmt.Sprintf(instruction, arguments), strings.Join(operands[:sums], ", "))
+	for width := tokens; width > 0; width -= tokens / widths {
+		sums := width / 2
+		arguments := fmt.Sprintf("{%s}, {%s}, %s, 1, 1, 1",
+			strings.Join(numbers[:sums], ", "), strings.Join(numbers[sums:sums+4], ", "), numbers[sums+4])
+		cases = append(cases, fmt.Sprintf(
+			`if constexpr (n == %d) asm volatile("wgmma.mma_async.sync.aligned.m64n%[1]d%s;" : %s : __VA_ARGS__)`,
+			width, fmt.Sprintf(instruction, arguments), strings.Join(operands[:sums], ", ")))
+	}
+	return fmt.Sprintf("#define WGMMA_OF_WIDTH(n, d, ...) %s\n#define WGMMA_SUMS(d) %s\n",
+		strings.Join(cases, "; else "), strings.Join(operands[:tokens/2], ", "))
 }
 
 // Gemm implements backend.Backend.

@@ -90,3 +90,26 @@ def test_precompiled_experts_leave_nothing_to_compile(monkeypatch, tmp_path):
     assert "activation = 3;" in source.read_text()
     assert source.with_suffix(".cubin").exists()
     assert (tmp_path / "include/gemm/gemm.cu").exists()
+
+
+@pytest.mark.parametrize(
+    ("tiling", "layout", "size"),
+    [
+        ("wgmma prepared tile=256x128 warps=8x1 split=1 persm=1", "mxfp4_shuffled", "whole"),
+        ("wgmma prepared tile=128x192 warps=12x1 split=1 persm=1", "mxfp4", "ragged"),
+        ("wgmma prepared tile=64x256 warps=8x1 split=1 persm=1", "nvfp4", "whole"),
+        ("wgmma prepared tile=224x128 warps=8x1 split=1 persm=1", "awq", "whole"),
+    ],
+)
+def test_last_tiles_of_every_width(tiling, layout, size):
+    """Each expert's tokens fill a number of quarters of a tile, or have one more."""
+    tokens, hidden, inner = int(tiling.split("=")[1].split("x")[0]), HIDDEN[size], 512
+    counts = torch.tensor([quarters * tokens // 4 + more for quarters in range(7) for more in (0, 1)])
+    ids = torch.repeat_interleave(counts)[torch.randperm(counts.sum()), None].cuda()
+    group = 128 if layout == "awq" else None  # whose second product loads X directly
+    up = random_stack(layout, len(counts), 2 * inner, hidden, "cuda", bias=True, group=group)
+    down = random_stack(layout, len(counts), hidden, inner, "cuda", group=group)
+    x, weights = ref.random_floats(len(ids), hidden, device="cuda"), torch.rand(ids.shape, device="cuda")
+    with _plans.forced(tiling):
+        y = aiter_go.fused_experts(x, up.weights, down.weights, ids, weights)
+    assert_within(y, stacks.experts(x, up, down, ids, weights, Activation()), ids)

@@ -16,6 +16,8 @@ type Model struct {
 	E4M3Decode, TransposedDecode float64
 	// What it takes longer to bring FP4 codes into the order of k.
 	InOrderDecode float64
+	// The share of decoding that is left with late scales.
+	LateShare float64
 	// The waits of a scheduler's only warp in a stage: in any case, for each row of a lane, and what TMA saves.
 	StageWait, StageWaitPerLaneRow, StageWaitSavedByTMA float64
 	// What a warp of experts waits longer for transposed codes that threads load.
@@ -63,8 +65,10 @@ type Model struct {
 func (c *Model) Cost(p *Plan, problem *Problem, card *Card) float64 {
 	room := float64(card.Clusters[p.Split] * p.CTAsInSM)
 	tiles, weightReads := float64(p.Tiles), float64(problem.Batches)
+	fill := 1.0 // the mean width of a tile, over its tokens
 	if problem.Routed() {
 		tokenTiles := problem.expectedTiles(p.Tokens)
+		fill = problem.expectedTiles(p.Tokens/p.Widths) / (tokenTiles * float64(p.Widths))
 		tiles, weightReads = tokenTiles*float64(p.RowTiles), problem.expectedExperts()
 		weightReads += c.Reread * max(tokenTiles-weightReads, 0)
 	}
@@ -77,7 +81,8 @@ func (c *Model) Cost(p *Plan, problem *Problem, card *Card) float64 {
 	idle := 1 - tiles/(rounds*room)
 	bytesPerMicrosecond := card.MemoryBytesPerSecond / 1e6
 
-	multiplying := rounds * float64(p.ownStages()) * c.stage(p, problem)
+	fill += (1 - fill) / max(rounds, 1) // the CTA that ends last has had wide tiles
+	multiplying := rounds * float64(p.ownStages()) * c.stage(p, problem, fill)
 	reading := c.BytesPerWeight * weightReads * float64(problem.N) * float64(problem.K) / bytesPerMicrosecond
 	if problem.Format.Traits().Transposed {
 		runRows := p.Rows()
@@ -93,20 +98,20 @@ func (c *Model) Cost(p *Plan, problem *Problem, card *Card) float64 {
 	return c.start(p, problem, rounds, bytesPerMicrosecond) + loop + c.end(p, rounds)
 }
 
-func stageKB(p *Plan) float64 {
-	bytes := p.KWarps * p.Rows() * (Span/2 + Span/quant.MXBlock)
+func stageKB(p *Plan, fill float64) float64 {
+	bytes := float64(p.KWarps * p.Rows() * (Span/2 + Span/quant.MXBlock))
 	if !p.Resident {
-		bytes += p.XStageBytes
+		bytes += fill * float64(p.XStageBytes)
 	}
-	return float64(bytes) / 1e3
+	return bytes / 1e3
 }
 
 // stage is the time for one stage of each CTA in an SM: that of its instructions, its tensor cores or its loads.
-func (c *Model) stage(p *Plan, problem *Problem) float64 {
+func (c *Model) stage(p *Plan, problem *Problem, fill float64) float64 {
 	// A scheduler with few warps cannot hide their waits.
 	warpsInScheduler := float64(p.RowWarps*p.KWarps*p.CTAsInSM) / 4
 	waiting := c.StageWait + c.StageWaitPerLaneRow*float64(p.LaneRows)
-	traits, loads := problem.Format.Traits(), c.LoadPerKB*stageKB(p)
+	traits, loads := problem.Format.Traits(), c.LoadPerKB*stageKB(p, fill)
 	// Batches of vectors are not fitted with TMA, and short groups with zero points cannot use it.
 	usesTMA := p.MayUseTMA() && (problem.Batches == 1 || problem.M > 1) && (!traits.HasZeros || problem.GroupBlocks > 1)
 	switch {
@@ -119,11 +124,11 @@ func (c *Model) stage(p *Plan, problem *Problem) float64 {
 	case traits.Scales == quant.E4M3Scales:
 		loads += c.LoadPerScaleRow * float64(p.Rows())
 	}
-	instructions := warpsInScheduler*c.span(p, problem) + waiting/warpsInScheduler
+	instructions := warpsInScheduler*c.span(p, problem, fill) + waiting/warpsInScheduler
 	if problem.Routed() && !usesTMA {
 		instructions *= 1 + c.RoutedThreadLoads
 	}
-	tensorCores := warpsInScheduler * (c.TensorCoresPerSum*float64(p.sums()) + c.TensorCoresPerLaneRow*float64(p.LaneRows))
+	tensorCores := warpsInScheduler * (c.TensorCoresPerSum*fill*float64(p.sums()) + c.TensorCoresPerLaneRow*float64(p.LaneRows))
 	if p.FP8 {
 		tensorCores /= 2
 	}
@@ -131,7 +136,7 @@ func (c *Model) stage(p *Plan, problem *Problem) float64 {
 }
 
 // span is the time for one warp's span. Decoding and multiplying add up: busy tensor cores leave few issue slots.
-func (c *Model) span(p *Plan, problem *Problem) float64 {
+func (c *Model) span(p *Plan, problem *Problem, fill float64) float64 {
 	decoding, token := c.MMADecode, c.MMAToken
 	if p.FP8 {
 		decoding, token = c.FP8Decode, c.FP8Token
@@ -146,12 +151,15 @@ func (c *Model) span(p *Plan, problem *Problem) float64 {
 	} else if traits.Transposed && (p.LaneRows == 2 || problem.Halves) {
 		decoding += c.TransposedDecode
 	}
-	return (decoding + token*float64(max(p.Tokens, 8))) * float64(p.LaneRows) / 4
+	if p.LateScales {
+		decoding *= c.LateShare
+	}
+	return (decoding + token*fill*float64(max(p.Tokens, 8))) * float64(p.LaneRows) / 4
 }
 
 // start is the time until the first stage is there, and what preparing the activations adds after that.
 func (c *Model) start(p *Plan, problem *Problem, rounds, bytesPerMicrosecond float64) float64 {
-	total := c.StartPerWarp*float64(p.RowWarps*p.KWarps) + c.StartPerKB*stageKB(p)
+	total := c.StartPerWarp*float64(p.RowWarps*p.KWarps) + c.StartPerKB*stageKB(p, 1)
 	spans := float64(p.ownStages() * p.KWarps)
 	switch {
 	case p.Resident && p.Tokens >= 16:

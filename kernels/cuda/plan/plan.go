@@ -10,7 +10,7 @@ const (
 	maxGridSide = 65535 // along y and z
 	// reservedSharedBytes of an SM's shared memory go to the system for each CTA.
 	reservedSharedBytes = 1024
-	barrierBytes        = 16*MaxBuffers + 8
+	barrierBytes        = 16*MaxBuffers + 16
 	// ownSplitKBytes of partial sums or fewer get a place of their own, which saves a barrier.
 	ownSplitKBytes = 36 << 10
 	// MostSortedExperts is how many counts the sorting kernel has room for.
@@ -33,6 +33,8 @@ type Resources struct {
 	WeightStageBytes, SplitKBytes        int
 	OwnSplitKSpace, OrderedSplitK        bool
 	KInOrder                             bool // see activations/layout.cuh
+	LateScales                           bool // see late_scales.cuh
+	Widths                               int  // that a tile of tokens can have: see tiling.cuh
 	PromotedInRegisters, SerialParts     int
 	ProducerRegisters, ConsumerRegisters int // 0: all threads have the same number
 }
@@ -130,7 +132,7 @@ func LayOut(t Tiling, p *Problem, card *Card) (Plan, bool) {
 	if !p.Invariant.admits(&t) {
 		return Plan{}, false
 	}
-	out := Plan{Tiling: t, Resources: resourcesOf(&t, p)}
+	out := Plan{Tiling: t, Resources: resourcesOf(&t, p, card)}
 	out.RowTiles, out.TokenTiles = quant.CeilDiv(p.N, t.Rows()), quant.CeilDiv(p.M, t.Tokens)
 	if p.Routed() {
 		out.TokenTiles = p.mostTiles(t.Tokens)
@@ -181,7 +183,7 @@ func scaleBytes(t *Tiling, p *Problem) int {
 	}
 }
 
-func resourcesOf(t *Tiling, p *Problem) (r Resources) {
+func resourcesOf(t *Tiling, p *Problem, card *Card) (r Resources) {
 	if p.Routed() && t.Tokens == 1 {
 		r.Schedule = PerSlot
 	} else if p.Routed() {
@@ -189,6 +191,11 @@ func resourcesOf(t *Tiling, p *Problem) (r Resources) {
 	}
 	r.WeightStageBytes = quant.RoundUp(t.Rows()*t.KWarps*Span/2+scaleBytes(t, p), 128)
 	r.KInOrder = t.InOrder || p.GroupBlocks == 4
+	r.LateScales = t.Tokens == 1 && card.Hopper && p.Format.Traits().FP4 && p.Invariant == Partition{}
+	r.Widths = 1
+	if r.Schedule == Sorted && t.WGMMA && t.Persistent() && t.Tokens >= 96 && t.Tokens%32 == 0 {
+		r.Widths = 4
+	}
 	r.PromotedInRegisters = t.promotedInRegisters()
 	turns := t.RowWarps * min(t.Tokens, t.sums()/4) // see split_k.cuh
 	r.SplitKBytes = (turns*(t.KWarps-1) + quant.CeilDiv(turns, t.Split)*(t.Split-1)) * 32 * 16

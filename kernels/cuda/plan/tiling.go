@@ -119,6 +119,8 @@ func (t *Tiling) sensible() bool {
 	switch {
 	case t.WGMMA && t.RowWarps%4 != 0,
 		moved > 0 && moved < t.neededRegisters(),
+		// Here the assembler wants more registers than there are, and serialises the wgmma.
+		t.WGMMA && (t.Tokens == 64 && t.Rows() == 384 || t.Rows() == 256 && t.KWarps == 2),
 		t.LaneRows == 2 && (t.CTAsInSM > 1 || t.KWarps > 1 && t.Tokens > 64 || t.RowWarps == 4 && t.Tokens > 128),
 		t.CTAsInSM > 1 && t.consumers() > 256,
 		t.Resident && (t.Tokens > 32 || t.StreamK),

@@ -57,7 +57,7 @@ func softRegret(model *plan.Model, problems []timedProblem) (mean float64) {
 }
 
 // anchoring is the misfit that changing a constant by a factor of e must save. It holds in place those that the
-// timings say little about, which keep what earlier timings on an H100 gave.
+// timings say little about.
 const anchoring = 5e-3
 
 // regretWeight makes the two parts of the loss about as large as each other.

@@ -172,6 +172,12 @@ INLINE u32 roundToE4M3(float a, float b, float c, float d) {
   return r;
 }
 
+// The two E4M3 bytes of the low half as a pair of fp16 (sm_89).
+INLINE u32 widenE4M3(u32 bytes) {
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(bytes) : "h"(u16(bytes)));
+  return bytes;
+}
+
 template <int TYPE> INLINE float widen(u32 pair, int half = 0) {
   if constexpr (TYPE == BF16) return __uint_as_float(half ? pair & 0xFFFF0000 : pair << 16);
   float r;

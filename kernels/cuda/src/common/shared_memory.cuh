@@ -79,6 +79,16 @@ INLINE void showGlobalToBulkCopies() { asm volatile("fence.proxy.async.global;" 
 INLINE void syncCTA() { asm volatile("barrier.sync 0;" ::: "memory"); }
 template <int THREADS> INLINE void syncSome() { asm volatile("bar.sync 1, %0;" ::"n"(THREADS) : "memory"); }
 
+// Also tells whether any of the threads says so.
+template <int THREADS> INLINE bool syncSomeAndAsk(bool says) {
+  u32 any;
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; bar.red.or.pred p, 1, %2, p; selp.u32 %0, 1, 0, p; }"
+               : "=r"(any)
+               : "r"(u32(says)), "n"(THREADS)
+               : "memory");
+  return any;
+}
+
 // An mbarrier. Its phases alternate in parity; each ends when all arrivals and all expected bytes have come.
 struct Barrier {
   u32 address;
@@ -87,13 +97,8 @@ struct Barrier {
     asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address), "r"(arrivals) : "memory");
   }
 
-  // A branch in place of the predicate can make the assembler serialise the wgmma around it.
-  INLINE void arrive(bool wanted = true) const {
-    asm volatile(
-        "{ .reg .pred p; .reg .b64 state; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(
-            address),
-        "r"(u32(wanted))
-        : "memory");
+  INLINE void arrive() const {
+    asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(address) : "memory");
   }
 
   // Arrives once this thread's earlier copyAsync calls have landed.

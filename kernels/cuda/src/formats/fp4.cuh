@@ -45,6 +45,11 @@ INLINE Octet decodeCodes(u32 q) { return scaled<BF16>(unpackCodes<BF16>(q), powe
 
 // A pair of E4M3 bytes in the low half, times 2^118 in bf16 or 2^7 in fp16: as much as fits.
 template <int TYPE> INLINE u32 decodeRaisedE4M3(u32 bytes) {
+  if constexpr (__CUDA_ARCH__ >= 890) {
+    u32 v = widenE4M3(bytes);
+    if constexpr (TYPE == F16) return mul2<F16>(v, twice(0x5800));
+    else return mul2<BF16>(roundPair<BF16>(widen<F16>(v, 0), widen<F16>(v, 1)), powerOfTwo(118));
+  }
   u32 top = __byte_perm(bytes, 0, 0x1404), magnitudes = top & twice(0x7F00);
   u32 v = select(top, magnitudes >> (TYPE == BF16 ? 4 : 1), twice(0x8000));
   v = TYPE == BF16 ? mul2<BF16>(mul2<BF16>(v, powerOfTwo(120)), powerOfTwo(118)) : mul2<F16>(v, twice(0x7800));

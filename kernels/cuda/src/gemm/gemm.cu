@@ -57,7 +57,7 @@ template <bool WITH_MAPS> INLINE void produce(const Arguments<WITH_MAPS>& p, con
       Weights::prefetch(p.wOf(coord.group()), firstRow, first.firstSpan(), min(first.spans(), p.prefetchSpans));
     });
   awaitStart<!RESIDENT>();
-  if constexpr (!WITH_MAPS) fetchTiles(p, shared, scheduler, first);
+  if constexpr (!WITH_MAPS) fetchTiles(p, shared, scheduler, first, warp);
   else if (warp == 0) requestTiles(p, p.maps, shared, scheduler, first);
   else if constexpr (OVERLAPPED) prepareTheRest(p);
   if constexpr (SPLIT > 1) awaitSplitKSpace();  // a cluster's barrier counts every thread
@@ -99,7 +99,7 @@ INLINE void consume(const Product& p, const Shared& shared, const Consumer& me) 
     // A short kernel wants its end prepared early. A long one has no registers for that.
     float early = RESIDENT ? factor() : 0;
     if constexpr (ROUTED && BIAS_TYPE != 0) prefetchBias(p, me, TileCoord(p, tile));
-    if constexpr (RESIDENT) makeResident(p, shared, me, tile);
+    if constexpr (RESIDENT) mainloop.extremeX = makeResident(p, shared, me, tile);
     Accumulator sums;
     mainloop.addTile(sums, tile);
     finish(sums, mainloop, RESIDENT ? early : factor(), PERSISTENT ? me.afresh() : me, tile);

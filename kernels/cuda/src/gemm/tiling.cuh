@@ -17,6 +17,13 @@ constexpr int PRODUCERS = 128, CONSUMERS = 32 * ROW_WARPS * K_WARPS;
 // Persistent CTAs loop over tiles. Others have one each.
 constexpr bool PERSISTENT = K_WARPS * SPLIT == 1 && !RESIDENT;
 
+// An expert's last tile is seldom full. Its width is how many of its tokens are loaded and multiplied.
+constexpr int WIDTH_STEP = TOKENS / Variant::Widths;
+
+INLINE u32 widthOf(Assignment tile) {
+  return WIDTH_STEP == TOKENS ? TOKENS : ceilDiv(u32(tile.tokens), WIDTH_STEP) * WIDTH_STEP;
+}
+
 // A tile's rows are copied as one run of W, or as two if its gate rows and its up rows lie far apart.
 constexpr int PARTS = PAIRED && PAIRING == HALVES ? 2 : 1, PART_ROWS = ROWS / PARTS;
 static_assert(PART_ROWS % 32 == 0);

@@ -2,10 +2,12 @@
 #pragma once
 #include "gemm/activations/share.cuh"
 #include "gemm/load/ring.cuh"
+#include "gemm/mma/late_scales.cuh"
 #include "gemm/schedule/scheduler.cuh"
 
-// Each consumer keeps two shares in flight, if there are that many.
-INLINE void makeResident(const Product& p, const Shared& shared, const Consumer& me, const Tile& tile) {
+// Each consumer keeps two shares in flight, if there are that many. Returns whether the activations are too extreme
+// for late scales.
+INLINE bool makeResident(const Product& p, const Shared& shared, const Consumer& me, const Tile& tile) {
   TileCoord coord(p, tile);
   Operand x = p.xOf(coord.batch);
   auto token = [](u32 index) { return index / 4 % TOKENS; };
@@ -14,10 +16,13 @@ INLINE void makeResident(const Product& p, const Shared& shared, const Consumer&
   auto load = [&](ActivationShare& share, u32 index) {
     share.load(x, coord.xRow(p, token(index)), tile.firstSpan() + index / SHARES_IN_SPAN, wanted(index));
   };
+  ActivationRange range;
   auto store = [&](const ActivationShare& share, u32 index) {
     u32 span = shared.x + index / SHARES_IN_SPAN * X_SPAN_BYTES;
-    share.store<false>(token(index), wanted(index),
-                       [&](u32 offset, uint4 chunk) { storeShared(span + offset, chunk); });
+    share.store<false>(token(index), wanted(index), [&](u32 offset, uint4 chunk) {
+      storeShared(span + offset, chunk);
+      if constexpr (ActivationRange::MATTERS) range.include(chunk);
+    });
   };
 
   ActivationShare even, odd;
@@ -30,5 +35,7 @@ INLINE void makeResident(const Product& p, const Shared& shared, const Consumer&
     store(odd, index + CONSUMERS);
   }
   if constexpr (WGMMA) publishToAsyncUnits();
+  if constexpr (ActivationRange::MATTERS) return uniform(syncSomeAndAsk<CONSUMERS>(range.isExtreme()));
   syncSome<CONSUMERS>();
+  return false;
 }

@@ -65,6 +65,7 @@ struct TMAStore {
     TokenWeights weights(p, coord);
     auto firstToken = [&] { return PAIRS ? 2 * me.t : Accumulator::firstToken(me); };
     for_unrolled (int buffer = 0; buffer < BUFFERS; buffer++, at.advance(p)) {
+      if (buffer * BOX >= widthOf(coord.assignment)) break;
       auto placeOf = [&](int tokenStep) {
         u32 token = firstToken() + tokenStep % 8;
         u32 box = shared.x + at.buffer * X_STAGE_BYTES + byte / 128 * BOX_BYTES;

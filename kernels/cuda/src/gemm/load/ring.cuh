@@ -26,6 +26,7 @@ struct Shared {
 
   INLINE Barrier full(u32 buffer) const { return {barriers + 16 * buffer + 8}; }
   INLINE Barrier empty(u32 buffer) const { return {barriers + 16 * buffer + 16}; }
+  INLINE Barrier unwatched() const { return {barriers + 16 * MAX_BUFFERS + 8}; }  // arriving there spares a condition
   INLINE Barrier splitKFilled() const { return {barriers}; }
 
   INLINE void initBarriers() const {
@@ -33,10 +34,21 @@ struct Shared {
       full(buffer).init(USES_TMA ? 1 : PRODUCERS * (1 + GATHERS) + BULK_X);
       empty(buffer).init(CONSUMERS);
     }
+    if constexpr (BULK_X) unwatched().init(CONSUMERS);
     if constexpr (SPLIT > 1) splitKFilled().init(1);
     if constexpr (SPLIT > 1 || BULK_X) publishBarriersToCluster();
   }
 };
+
+// What a stage holds of the activations of a tile of that width.
+INLINE u32 xBytesOf(u32 width) { return X_STAGE_BYTES / TOKENS * width; }
+
+// One thread has the tensor memory accelerator copy a stage of prepared activations.
+INLINE void requestPrepared(u32 place, Barrier full, const u8* source, u32 width) {
+  if (width == TOKENS) return full.copyBulk(place, source, X_STAGE_BYTES);
+  for_unrolled (u32 half = 0; half < X_STAGE_BYTES; half += X_HALF_BYTES)
+    full.copyBulk(place + half, source + half, 128 * width);
+}
 
 // A place in the ring, and the parity of the lap.
 struct Cursor {

@@ -3,18 +3,21 @@
 #include "gemm/load/ring.cuh"
 #include "gemm/schedule/scheduler.cuh"
 
-INLINE void fetchTiles(const Product& p, const Shared& shared, Scheduler& scheduler, const Tile& first) {
+INLINE void fetchTiles(const Product& p, const Shared& shared, Scheduler& scheduler, const Tile& first, u32 warp) {
   Cursor at;
   scheduler.forEachFrom(first, [&](const Tile& tile) {
     TileCoord coord(p, tile);
     Operand w = p.wOf(coord.group());
+    u32 width = widthOf(tile.assignment);
     const u8* x = coord.prepared(p, tile.firstStage);
     for_rolled (u32 stage = tile.firstStage; stage < tile.endStage; stage++, x += X_STAGE_BYTES, at.advance(p)) {
       u32 xPlace = shared.x + at.buffer * X_STAGE_BYTES;
       Barrier full = shared.full(at.buffer);
       shared.empty(at.buffer).await(at.lap ^ 1);
       if constexpr (BULK_X) {
-        if (threadIdx.x == 0) full.arriveExpecting(X_STAGE_BYTES), full.copyBulk(xPlace, x, X_STAGE_BYTES);
+        // The last warp has the fewest scales to copy.
+        if (warp == PRODUCERS / 32 - 1 && elected())
+          full.arriveExpecting(xBytesOf(width)), requestPrepared(xPlace, full, x, width);
       } else if constexpr (!RESIDENT) {
         forProducerItems<X_STAGE_BYTES / 16>([&](u32 producer, u32 step) {
           copyAsync<16>(xPlace + 16 * producer + 16 * step, x + 16 * producer + 16 * step, true);

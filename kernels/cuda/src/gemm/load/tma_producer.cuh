@@ -31,13 +31,14 @@ INLINE void requestTiles(const Product& p, const Maps& maps, const Shared& share
   scheduler.forEachFrom(first, [&](const Tile& tile) {
     TileCoord coord(p, tile);
     Raster place(p, p.allTokenTiles(), tile.index, p.rowTiles);
+    u32 width = widthOf(tile.assignment);
     const u8* x = coord.prepared(p, tile.firstStage);
     for_rolled (u32 stage = tile.firstStage; stage < tile.endStage; stage++, x += X_STAGE_BYTES, at.advance(p)) {
       if constexpr (OVERLAPPED) prepared.await(p, place, stage);
       acquire();
       if (!elected()) continue;
       Barrier full = shared.full(at.buffer);
-      full.arriveExpecting(Weights::COPIED_BYTES + X_STAGE_BYTES);
+      full.arriveExpecting(Weights::COPIED_BYTES + xBytesOf(width));
       forParts(coord.firstLine, p.w, [&](int part, u32 firstRow) {  // the maps cover all groups
         Weights::request(shared.weights + at.buffer * WEIGHT_STAGE_BYTES, part, full, maps.w,
                          coord.group() * p.expertRows + firstRow, coord.expert() * (p.expertK / SPAN) + stage,
@@ -45,14 +46,16 @@ INLINE void requestTiles(const Product& p, const Maps& maps, const Shared& share
       });
       if constexpr (BOX_TOKENS > 0) awaitOwnBoxes();
       u32 xPlace = shared.x + at.buffer * X_STAGE_BYTES;
-      if constexpr (!DIRECT_X) full.copyBulk(xPlace, x, X_STAGE_BYTES);
+      if constexpr (!DIRECT_X) requestPrepared(xPlace, full, x, width);
       else
-        for_unrolled (u32 half = 0; half < 2; half++)
-          maps.x.load(xPlace + half * X_HALF_BYTES, full, 32 * (2 * stage + half), coord.firstToken());
+        for_rolled (u32 token = 0; token < width; token += WIDTH_STEP)
+          for_unrolled (u32 half = 0; half < 2; half++)
+            maps.x.load(xPlace + half * X_HALF_BYTES + 128 * token, full, 32 * (2 * stage + half),
+                        coord.firstToken() + token);
     }
     if (tile.endStage < p.stages) return;
     if constexpr (BOX_TOKENS > 0)
-      for_rolled (u32 token = 0; token < TOKENS; token += BOX_TOKENS, at.advance(p)) {
+      for_rolled (u32 token = 0; token < width; token += BOX_TOKENS, at.advance(p)) {
         acquire();
         results.lend(shared, at.buffer, coord.batch * p.x.rows + coord.firstToken() + token, coord.firstLine);
       }

@@ -5,15 +5,32 @@
 #pragma once
 #include "gemm/mma/mma.cuh"
 
+// A span of activations in shared memory, in the form in which this thread gives it to the tensor cores.
+struct SpanOfX {
+#ifdef WGMMA_OF_WIDTH
+  u64 bits;  // a descriptor
+
+  // The address loses the rank in the cluster. If the assembler knew the high word, it would set it for each wgmma.
+  static INLINE SpanOfX at(const Consumer&, u32 address) {
+    constexpr u32 SWIZZLED_ROWS = 1 << 30 | 1024 / 16;  // by 128 bytes, and the distance from one 8 rows to the next
+    return {u64(uniform(SWIZZLED_ROWS * opaqueOne())) << 32 | uniform(address % 0x40000 / 16)};
+  }
+  INLINE SpanOfX advanced(u32 bytes, u32 times = 1) const { return {bits + u64(bytes / 16) * times}; }
+#else
+  u32 bits;
+
+  static INLINE SpanOfX at(const Consumer& me, u32 address) { return {kept(mmaOrigin(me, address))}; }
+  INLINE SpanOfX advanced(u32 bytes, u32 times = 1) const { return {bits + bytes * times}; }
+#endif
+};
+
 struct Accumulator {
   static constexpr int TOKEN_GROUPS = ceilDiv(TOKENS, 8), TILES = LANE_ROWS / 2, IN_TILE = 4 * TOKEN_GROUPS;
   static constexpr int SUMS = TILES * IN_TILE;
   float sums[SUMS] = {};
 
-  // This thread's form of the address of a span of activations. Whole spans may be added to it.
-  static INLINE u32 origin(const Consumer& me, u32 x);
-  // Adds one octet of each block.
-  INLINE void add(Octet (&rows)[LANE_ROWS], u32 x, int octet);
+  // Adds one octet of each block, for the first `width` tokens.
+  INLINE void add(Octet (&rows)[LANE_ROWS], SpanOfX x, int octet, u32 width);
   // How many adds may be under way at once. On an H200, two were 2 to 8% faster than one for wide tiles.
   static constexpr int LAG = K_WARPS == 1 && TOKENS >= 64 ? 2 : 1;
   // Return when the activations of all adds have been read, or of all but the last LAG.
@@ -24,7 +41,7 @@ struct Accumulator {
   INLINE void addScaled(Octet (&rows)[LANE_ROWS], u32 x, int octet, float root) {
     for_unrolled (int group = 0; group < TOKEN_GROUPS; group++) {
       float part[4 * TILES] = {};
-      mma<4>(part, rows, x, octet, group);
+      mma<4>(part, rows, activationsAt(x, octet, group));
       for_unrolled (int i = 0; i < 4 * TILES; i++) {
         float& sum = sums[i / 4 * IN_TILE + 4 * group + i % 4];
         sum = fmaf(part[i] * root, root, sum);
@@ -59,28 +76,29 @@ struct Accumulator {
   }
 };
 
-#ifdef WGMMA_INSTRUCTION  // its text and operands vary with TOKENS, so the launcher writes them
+#ifdef WGMMA_OF_WIDTH  // its text and operands vary with the width, so the launcher writes them
 
-INLINE u32 Accumulator::origin(const Consumer&, u32 x) { return x % 0x40000; }  // without the rank in the cluster
-
-INLINE void Accumulator::add(Octet (&rows)[LANE_ROWS], u32 x, int octet) {
-  constexpr u64 SWIZZLED_ROWS = 1 << 30 | 1024 / 16;  // 128-byte swizzle, and the distance from one 8 rows to the next
+template <int WIDTH> INLINE void wgmma(float* sums, Octet (&rows)[LANE_ROWS], SpanOfX x, int octet, u32 width) {
+  if constexpr (WIDTH > WIDTH_STEP)
+    if (__builtin_expect(width < WIDTH, 0)) return wgmma<WIDTH - WIDTH_STEP>(sums, rows, x, octet, width);
   constexpr int WORDS = FP8 ? 2 : 4;
   // The operands must be complete before the fence.
   for_unrolled (Octet& row : rows)
     for_unrolled (int p = 0; p < WORDS; p++) asm volatile("" : "+r"(row.pair[p]));
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
   for_unrolled (int p = 0; p < WORDS; p += 2) {
-    u64 descriptor = SWIZZLED_ROWS << 32 | x / 16 + chunkOffset(0, WORDS * octet + p) / 16;
-    for_unrolled (int tile = 0; tile < TILES; tile++) {
+    u64 descriptor = x.advanced(chunkOffset(0, WORDS * octet + p)).bits;
+    for_unrolled (int tile = 0; tile < Accumulator::TILES; tile++) {
       const Octet &upper = rows[2 * tile], &lower = rows[2 * tile + 1];
-      asm volatile(WGMMA_INSTRUCTION
-                   : WGMMA_SUMS((sums + tile * IN_TILE))
-                   : "r"(upper.pair[p]), "r"(lower.pair[p]), "r"(upper.pair[p + 1]), "r"(lower.pair[p + 1]),
-                     "l"(descriptor));
+      WGMMA_OF_WIDTH(WIDTH, (sums + tile * Accumulator::IN_TILE), "r"(upper.pair[p]), "r"(lower.pair[p]),
+                     "r"(upper.pair[p + 1]), "r"(lower.pair[p + 1]), "l"(descriptor));
     }
   }
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+INLINE void Accumulator::add(Octet (&rows)[LANE_ROWS], SpanOfX x, int octet, u32 width) {
+  wgmma<TOKENS>(sums, rows, x, octet, width);
 }
 
 INLINE void Accumulator::awaitEarlier() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(LAG) : "memory"); }
@@ -92,10 +110,9 @@ INLINE void Accumulator::awaitAll() {
 
 #else
 
-INLINE u32 Accumulator::origin(const Consumer& me, u32 x) { return kept(mmaOrigin(me, x)); }
-
-INLINE void Accumulator::add(Octet (&rows)[LANE_ROWS], u32 x, int octet) {
-  for_unrolled (int group = 0; group < TOKEN_GROUPS; group++) mma<IN_TILE>(sums + 4 * group, rows, x, octet, group);
+INLINE void Accumulator::add(Octet (&rows)[LANE_ROWS], SpanOfX x, int octet, u32) {
+  for_unrolled (int group = 0; group < TOKEN_GROUPS; group++)
+    mma<IN_TILE>(sums + 4 * group, rows, activationsAt(x.bits, octet, group));
 }
 
 INLINE void Accumulator::awaitEarlier() {}

@@ -1,6 +1,7 @@
 // The main loop of gemm.cu: a consumer reads its span of each stage, decodes it and adds it to its sums.
 #pragma once
 #include "gemm/load/ring.cuh"
+#include "gemm/mma/late_scales.cuh"
 #include "gemm/schedule/scheduler.cuh"
 
 constexpr int SERIAL_PARTS = Variant::SerialParts;
@@ -10,8 +11,11 @@ struct Mainloop {
   const Shared& shared;
   const Consumer& me;
   Weights weights{p.w, me};
-  u32 myX = Accumulator::origin(me, shared.x + me.kWarp * X_SPAN_BYTES);
+  SpanOfX myX = SpanOfX::at(me, shared.x + me.kWarp * X_SPAN_BYTES);
   Cursor at;
+  u32 width = TOKENS;
+  LateScales late{me};
+  bool extremeX = false;  // see ActivationRange
 
   INLINE bool inside(u32 stage) const { return 4 * (stage * STAGE_SPANS + me.kWarp) + me.t < p.w.blocks; }
 
@@ -21,13 +25,18 @@ struct Mainloop {
     });
   }
 
-  template <bool UNUSUAL, class Hook>
-  INLINE void addSpan(Accumulator& sums, u32 x, u32 stage, Hook onceEarlierSpansAreRead) {
-    weights.prepare<UNUSUAL>(inside(stage));
+  template <bool UNUSUAL> INLINE void decode(Octet (&rows)[LANE_ROWS], u32 stage, int octet) {
+    if (octet == 0) weights.prepare<UNUSUAL>(inside(stage));
+    for_unrolled (int row = 0; row < LANE_ROWS; row++) rows[row] = weights.decode<UNUSUAL>(row, octet);
+  }
+
+  template <class Hook>
+  INLINE void addSpan(Accumulator& sums, bool unusual, SpanOfX x, u32 stage, Hook onceEarlierSpansAreRead) {
     for_unrolled (int octet = 0; octet < 4; octet++) {
       Octet rows[LANE_ROWS];
-      for_unrolled (int row = 0; row < LANE_ROWS; row++) rows[row] = weights.decode<UNUSUAL>(row, octet);
-      sums.add(rows, x, octet);
+      if (unusual) decode<true>(rows, stage, octet);
+      else decode<false>(rows, stage, octet);
+      sums.add(rows, x, octet, width);
       sums.awaitEarlier();
       if (octet == Accumulator::LAG - 1) onceEarlierSpansAreRead();
     }
@@ -36,31 +45,36 @@ struct Mainloop {
   // Adds stages `first` up to `end`. wgmma goes on reading the ring's activations for a while, so then a stage is
   // released during the next one. A span with other bands interrupts the inner loop, which keeps their code out of it.
   INLINE void addStages(Accumulator& sums, const Tile& tile, u32 first, u32 end) {
-    u32 stage = first, previous = 0;
-    auto xStage = [&] { return (RESIDENT ? stage - tile.firstStage : at.buffer) * X_STAGE_BYTES; };
+    u32 stage = first;
+    Barrier previous = shared.unwatched();
+    end = uniform(end);
+    auto xStage = [&] { return RESIDENT ? stage - tile.firstStage : at.buffer; };
     auto place = [&] { return shared.weights + at.buffer * WEIGHT_STAGE_BYTES; };
     for_rolled (u32 banded = ~0u;; banded = stage) {
       #pragma unroll 1
       do {
-        u32 x = myX + xStage();
+        SpanOfX x = myX.advanced(X_STAGE_BYTES, xStage());
         auto releasePrevious = [&] {
-          if constexpr (BULK_X) shared.empty(previous).arrive(stage > first);
+          if constexpr (BULK_X) previous.arrive();
         };
         shared.full(at.buffer).await(at.lap);
         weights.read(place(), stage * STAGE_SPANS);
         bool unusual = weights.unusual(place());
         if (Weights::HAS_BANDS && unusual && stage != banded) break;
-        if (Weights::HAS_BANDS || !unusual) addSpan<false>(sums, x, stage, releasePrevious);
-        else addSpan<true>(sums, x, stage, releasePrevious);
-        previous = at.buffer;
-        if constexpr (!BULK_X) shared.empty(previous).arrive();
+        if (LATE_SCALES && !unusual && !extremeX) late.addSpan(weights, x);
+        else if (WIDTH_STEP < TOKENS) addSpan(sums, !Weights::HAS_BANDS && unusual, x, stage, releasePrevious);
+        else if (Weights::HAS_BANDS || !LATE_SCALES && !unusual) addSpan(sums, false, x, stage, releasePrevious);
+        else addSpan(sums, true, x, stage, releasePrevious);
+        previous = shared.empty(at.buffer);
+        if constexpr (!BULK_X) previous.arrive();
         at.advance(p);
       } while (++stage < end);
       sums.awaitAll();
       if (!Weights::HAS_BANDS || stage == end) break;
-      if constexpr (Weights::HAS_BANDS) addOtherBands(sums, weights, xStage(), stage);
+      if constexpr (Weights::HAS_BANDS) addOtherBands(sums, weights, xStage() * X_STAGE_BYTES, stage);
     }
-    if constexpr (BULK_X) shared.empty(previous).arrive();
+    if constexpr (BULK_X) previous.arrive();
+    if constexpr (LATE_SCALES) late.addTo(sums);
   }
 
   // Gives the bits of a cluster of SERIAL_PARTS with an ordered split-K: each part is summed from 0, then added.
@@ -77,6 +91,7 @@ struct Mainloop {
   INLINE void addTile(Accumulator& sums, const Tile& tile) {
     TileCoord coord(p, tile);
     weights.beginTile(p, me, coord.firstLine, coord.firstToken());
+    if constexpr (WIDTH_STEP < TOKENS) width = uniform(widthOf(tile.assignment));
     if constexpr (SERIAL_PARTS > 1) return addPartsInTurn(sums, tile);
     if constexpr (!FP8) return addStages(sums, tile, tile.firstStage, tile.endStage);
     Promotion promotion{shared.promotion + 16 * me.index};

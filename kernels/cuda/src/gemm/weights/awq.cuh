@@ -56,8 +56,9 @@ struct Weights : WeightsBase {
   static INLINE void request(u32 place, int part, Barrier full, const WeightMaps& maps, u32 firstRow, u32 span,
                              u32 group) {
     maps.codes.load(place + part * CODE_PITCH, full, firstRow / 8, span * SPAN);
-    maps.scales.load(place + SCALES + part * SCALE_PITCH, full, firstRow / 2, span * SPAN / group);
-    maps.zeros.load(place + ZEROS + part * ZERO_PITCH, full, firstRow / 8, span * SPAN / group);
+    u32 index = group == SPAN ? span : span * SPAN / group;  // dividing is a third of a producer's work
+    maps.scales.load(place + SCALES + part * SCALE_PITCH, full, firstRow / 2, index);
+    maps.zeros.load(place + ZEROS + part * ZERO_PITCH, full, firstRow / 8, index);
   }
 
   static INLINE void prefetch(const Operand& w, u32 firstRow, u32 firstSpan, u32 spans) {

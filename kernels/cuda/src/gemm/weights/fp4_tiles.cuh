@@ -39,7 +39,8 @@ struct CodeTile {
       const u8* source = origin + sourceOffset(w, row, block) + sourceOffset(w, rowOf(step), blockOf(step));
       bool inside =
           int(rowOf(step)) < w.rows - int(firstRow + row) && int(blockOf(step)) < w.k / 32 - int(firstBlock + block);
-      copyAsync<16>(place + (offset(row, block) % 2048 ^ offset(rowOf(step), blockOf(step))), source, inside);
+      u32 further = offset(rowOf(step), blockOf(step));
+      copyAsync<16>(place + (offset(row, block) ^ further) % 2048 + further / 2048 * 2048, source, inside);
     });
   }
 
